@@ -1,0 +1,1 @@
+"""Data as users bring it, checked and cut into rows."""

@@ -1,0 +1,74 @@
+"""Small validators for options. Each returns the value in its plain Python type."""
+
+import importlib
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from types import ModuleType
+from typing import Any
+
+
+def integer(name: str, value: Any, *, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
+    return int(value)
+
+
+def number(name: str, value: Any, *, below: float = math.inf) -> float:
+    """A real number in [0, below)."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be at least 0 and {limit}, but got {value}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {listing(options)}, but got {value!r}.")
+    return value
+
+
+def listing(items: Iterable[Any], limit: int = 40) -> str:
+    """Items for an error message, cut short if there are many."""
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest
+
+
+def squeezed(shape: Iterable[int]) -> tuple[int, ...]:
+    """A shape without its axes of size 1."""
+    return tuple(size for size in shape if size != 1)
+
+
+def optional_import(module: str, *, needed_by: str) -> ModuleType:
+    """Imports an extra, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f"{needed_by} needs {package}. Install it with `pip install {package}`."
+        ) from error
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals["__name__"].startswith("jaxgrad."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def axes_or_new(ax: Any) -> Any:
+    """The matplotlib axes to draw on."""
+    if ax is not None:
+        return ax
+    return optional_import("matplotlib.pyplot", needed_by="plot()").subplots()[1]

@@ -1,0 +1,63 @@
+"""How much memory there is, and arrays that cost only what is written to them."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+_ALIGNMENT = 64
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that JAX adopts on the CPU without a copy. Pages never written take no memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def nbytes(tree: Any) -> int:
+    """The size of a pytree of arrays, or of their shapes and dtypes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def free_bytes() -> float:
+    """The memory that this process can still take. Infinite where the system does not say."""
+    available = _read("/proc/meminfo", r"MemAvailable:\s+(\d+) kB")
+    if available is None:
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (AttributeError, ValueError):
+            return math.inf
+    limit = _read("/sys/fs/cgroup/memory.max", r"(\d+)") or math.inf
+    used = _read("/sys/fs/cgroup/memory.stat", r"anon (\d+)") or 0
+    return min(1024 * available, limit - used)
+
+
+def require_room(needed: int, what: str, way_out: str, *, free: float | None = None) -> None:
+    """Refuses work that would exhaust memory, before it starts."""
+    if free is None:
+        if needed < 2**26:  # Not worth asking the system.
+            return
+        free = free_bytes()
+    if needed > 0.9 * free:
+        raise ValueError(
+            f"{what} would take {_size(needed)}, but {_size(free)} of memory is free. {way_out}"
+        )
+
+
+def _read(path: str, pattern: str) -> int | None:
+    try:
+        match = re.search(pattern, Path(path).read_text())
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

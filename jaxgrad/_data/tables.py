@@ -1,0 +1,148 @@
+"""Any array-like as a NumPy array of numbers, with errors that point at a row and column."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxgrad._data import checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The caller's data, not copied if it was already an array, and not yet checked for NaN."""
+
+    name: str
+    values: np.ndarray
+    columns: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.values.dtype.kind in "iub"
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        values = self.values
+        if values.flags.c_contiguous and values.flags.aligned:
+            return values.take(positions, axis=0)
+        return values[positions]  # Slower, but `take` would first copy the whole array.
+
+    def refuse(self, positions: np.ndarray, bad: np.ndarray, expected: str) -> None:
+        """Raises for the first true entry of `bad`, a mask over the rows at `positions`."""
+        if not bad.any():
+            return
+        first, *column = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
+        row = int(positions[first])
+        place = f"row {row}"
+        if len(column) == 1:
+            place += f", column {self.columns[column[0]] if self.columns else column[0]!r}"
+        elif column:
+            place += f", position {tuple(column)}"
+        value = str(self.values[(row, *column)]).replace("nan", "NaN").replace("inf", "infinity")
+        raise ValueError(f"{self.name} has {value} at {place}. {expected}")
+
+    def warn_if_flattened(self, positions: np.ndarray, dtype: DTypeLike) -> None:
+        """Warns if rounding the rows at `positions` to `dtype` hides how a column varies."""
+        if np.can_cast(self.values.dtype, dtype) or np.dtype(dtype).itemsize == 8:
+            return
+        if len(positions) < 2:
+            return
+        exact = self.take(positions).reshape(len(positions), -1).astype(np.float64)
+        with np.errstate(all="ignore"):
+            spread = np.fmax.reduce(exact) - np.fmin.reduce(exact)
+            error = np.fmax.reduce(np.abs(exact.astype(dtype) - exact))
+            # A column that varies only by float64's own rounding is a constant one.
+            lost = (error > 0.01 * spread) & (spread > 1e-6 * error) & np.isfinite(error)
+        if lost.any():
+            column = int(lost.argmax())
+            checks.warn(
+                f"Column {self.columns[column] if self.columns else column!r} of {self.name} "
+                f"varies by {spread[column]:.3g}, and the cast to {np.dtype(dtype)} rounds it by "
+                f"{error[column]:.3g}. Subtract its offset (for timestamps, the first one), or "
+                "enable float64 in JAX."
+            )
+
+
+def as_table(name: str, data: Any) -> Table:
+    library = library_of(data)
+    columns = None
+    if library in ("pandas", "polars") and hasattr(data, "columns"):
+        columns = tuple(str(column) for column in data.columns)
+        values = _from_frame(name, data)
+    else:
+        values = _numeric(name, to_numpy(name, data))
+    if values.ndim == 0:
+        raise TypeError(f"{name} must have a row for each example, but got the scalar {data!r}.")
+    return Table(name, values, columns)
+
+
+def library_of(data: Any) -> str | None:
+    """Which library an object is from, told without importing any."""
+    roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
+    return next((root for root in roots if root in ("pandas", "polars", "torch")), None)
+
+
+def to_numpy(name: str, data: Any) -> np.ndarray:
+    """An array of any dtype. Missing numbers become NaN."""
+    library = library_of(data)
+    if library == "torch" and hasattr(data, "detach"):
+        data = data.detach().cpu()
+        return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
+    if library == "pandas" and data.ndim == 1 and data.dtype.kind in "iufb":
+        plain = getattr(data.dtype, "numpy_dtype", data.dtype)
+        missing = plain is not data.dtype and data.isna().any()
+        return data.to_numpy(np.float64, na_value=np.nan) if missing else data.to_numpy(plain)
+    if hasattr(data, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        return np.ma.filled(data.astype(np.float64), np.nan)
+    if isinstance(data, list | tuple) and data and library_of(data[0]) == "torch":
+        data = [to_numpy(name, row) for row in data]
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must all have one shape: {error}") from error
+
+
+def _from_frame(name: str, frame: Any) -> np.ndarray:
+    dtypes = set(frame.dtypes)
+    if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind in "iufb":
+        return frame.to_numpy()
+    series = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
+    columns = [_numeric(name, to_numpy(name, values), label) for label, values in series]
+    return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
+
+
+def _numeric(name: str, values: np.ndarray, column: Any = None) -> np.ndarray:
+    kind = values.dtype.kind
+    if kind in "iufb":
+        return values
+    if jnp.issubdtype(values.dtype, jnp.floating):  # bfloat16 and its kin.
+        return values.astype(np.float32)
+    subject = name if column is None else f"Column {column!r} of {name}"
+    source = name if column is None else f"{name}[{column!r}]"
+    if kind in "mM":
+        raise TypeError(
+            f"{subject} holds dates or durations, not numbers. Drop it, or convert it to a "
+            "number such as the hours since the first row."
+        )
+    if kind in "OUST":
+        text = next((item for item in values.flat if isinstance(item, str | bytes)), None)
+        if text is not None:
+            raise TypeError(
+                f"{subject} holds text, such as {str(text)!r}. Encode labels with `classes, codes "
+                f"= np.unique({source}, return_inverse=True)`, and features with "
+                "`pandas.get_dummies` or Polars' `to_dummies`."
+            )
+        try:
+            items = [np.nan if type(item).__name__ == "NAType" else item for item in values.flat]
+            numbers = np.array(items).reshape(values.shape)
+            return _numeric(name, numbers.astype(float) if numbers.dtype == object else numbers)
+        except (TypeError, ValueError):
+            pass
+    found = type(values.flat[0]).__name__ if values.size else values.dtype
+    raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.")

@@ -1,0 +1,276 @@
+"""Sliding windows over one or many series."""
+
+import copy
+import itertools
+import numbers
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._data import checks
+from jaxgrad._data import series as storage
+from jaxgrad._data.geometry import Geometry, WindowSource, touches
+from jaxgrad._data.indices import in_range
+from jaxgrad._data.tables import as_table, to_numpy
+
+_gather = jax.jit(WindowSource.gather)
+
+
+@jax.tree_util.register_pytree_node_class
+class Windows:
+    """Sliding windows over a series, gathered on the device as they are needed.
+
+    A `Windows` stands for both `x` and `y` in every function. For each start
+    `s = 0, stride, ...` that fits, with `last = s + (length - 1) * dilation`, it holds
+
+        x = series[s : last + 1 : dilation]
+        y = targets[last + 1 + gap :][:horizon]     # targets[last] if horizon is 0
+
+    Args:
+        series: Rows in time order. They are copied once.
+        targets: A row for each row of `series`, or the name or names of its columns. By default
+            the series itself.
+        length: The rows in an input window.
+        horizon: The rows to forecast. With 0, a window is labelled by its own last row.
+        gap: The rows skipped between a window and its targets.
+        stride: The rows from one start to the next.
+        dilation: The rows from one input row to the next.
+        groups: Each row's series id, sorted or interleaved, or the name of the column that holds
+            them, which is then not an input. No window crosses two series.
+        on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
+            leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
+            missing targets.
+
+    Example:
+        >>> w = jg.Windows(np.arange(10.0), length=3, horizon=2)
+        >>> len(w)
+        6
+        >>> x, y = w.batch([5])
+        >>> print(x, y)
+        [[5. 6. 7.]] [[8. 9.]]
+    """
+
+    def __init__(
+        self,
+        series: Any,
+        targets: Any = None,
+        *,
+        length: int,
+        horizon: int,
+        gap: int = 0,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: Any = None,
+        on_nan: str = "raise",
+    ) -> None:
+        geometry = Geometry(
+            length=checks.integer("length", length),
+            horizon=checks.integer("horizon", horizon, minimum=0),
+            gap=checks.integer("gap", gap, minimum=0),
+            dilation=checks.integer("dilation", dilation),
+        )
+        stride = checks.integer("stride", stride)
+        checks.choice("on_nan", on_nan, ("raise", "skip", "ffill"))
+        if horizon == 0 and (targets is None or gap):
+            raise ValueError(
+                "horizon=0 labels each window by its own last row, so it needs targets and takes "
+                "no gap. To forecast, pass horizon=1 or more."
+            )
+
+        series, targets, groups = storage.split_columns(series, targets, groups)
+        x = as_table("series", series)
+        y = x if targets is None else as_table("targets", targets)
+        if len(x) != len(y):
+            raise ValueError(f"series has {len(x)} rows, but targets has {len(y)}.")
+        layout = storage.layout_of(groups, len(x))
+        storage.check_time_index(series, layout)
+
+        inputs, x_missing = storage.store(x, layout)
+        outputs, y_missing = (inputs, x_missing.copy()) if y is x else storage.store(y, layout)
+        if on_nan == "ffill":
+            storage.fill_forward(inputs, x_missing, layout)
+
+        starts = _starts(layout.edges, geometry.span, stride)
+        for table, missing, offsets in (
+            (x, x_missing, geometry.input_offsets),
+            (y, y_missing, geometry.target_offsets),
+        ):
+            spoiled = touches(missing, starts, offsets)
+            if spoiled.any() and on_nan == "raise":
+                rows = layout.given(starts[spoiled.argmax()] + np.array(offsets))
+                advice = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
+                table.refuse(rows, np.isnan(table.take(rows)), advice)
+            starts = starts[~spoiled] if spoiled.any() else starts
+
+        on_device = jax.device_put(inputs)
+        self._source = WindowSource(
+            on_device, on_device if y is x else jax.device_put(outputs), geometry
+        )
+        self._layout = layout
+        self._columns = x.columns
+        self._hold(starts, np.stack([layout.edges[:-1], layout.edges[1:]]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        count = len(self._layout.edges) - 1
+        series = f" in {count:,} series" if count > 1 else ""
+        return f"Windows({len(self):,} of {self.input_shape} -> {self.target_shape}{series})"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one window's `x`."""
+        return (self._source.geometry.length, *self._source.series.shape[1:])
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of one window's `y`."""
+        horizon, row = self._source.geometry.horizon, self._source.targets.shape[1:]
+        return (horizon, *row) if horizon else row
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each window's first row, as a position in the series as it was given."""
+        return self._layout.given(self._stored_starts())
+
+    @property
+    def target_rows(self) -> np.ndarray:
+        """The positions of each window's targets: (n, horizon), or (n,) if the horizon is 0."""
+        geometry = self._source.geometry
+        rows = self._layout.given(self._stored_starts()[:, None] + geometry.target_offsets)
+        return rows if geometry.horizon else rows[:, 0]
+
+    def batch(self, indices: Any) -> tuple[jax.Array, jax.Array]:
+        """The inputs and targets of the windows at `indices`. It also works inside `jax.jit`.
+
+        An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
+        for integer data the dtype's smallest value.
+        """
+        self._require_some()
+        if not isinstance(indices, jax.core.Tracer):
+            indices = in_range("indices", to_numpy("indices", indices), len(self))
+        flat = indices.reshape(-1)
+        x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
+        if isinstance(indices, jax.core.Tracer):
+            x, y = (_blank(part, (flat < 0) | (flat >= len(self))) for part in (x, y))
+        return (
+            x.reshape(indices.shape + self.input_shape),
+            y.reshape(indices.shape + self.target_shape),
+        )
+
+    def split(self, *cuts: float) -> tuple[Self, ...]:
+        """Cuts each series in time. n cuts give n + 1 parts, which share this one's storage.
+
+        A window belongs to the part that holds all its target rows, and to none if they straddle
+        a cut. Its inputs may reach back into the part before.
+
+        Args:
+            cuts: Rising row positions within each series, or rising fractions of its rows.
+        """
+        bounds = self._cut_rows(cuts)
+        starts, offsets = self._stored_starts(), self._source.geometry.target_offsets
+        parts = []
+        for low, high in itertools.pairwise(bounds):
+            first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
+            stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
+            part = copy.copy(self)
+            kept = np.concatenate([starts[a:b] for a, b in zip(first, stop, strict=True)])
+            part._hold(kept, np.stack([low, high]))
+            parts.append(part)
+        return tuple(parts)
+
+    def latest(self) -> np.ndarray:
+        """Each series' last input window, to forecast from: (number of series, *input_shape).
+
+        It ends at the series' final row, or for a part of a split at the part's final row.
+        """
+        offsets = np.array(self._source.geometry.input_offsets)
+        available = self._own[1] - self._layout.edges[:-1]
+        if available.min() <= offsets[-1]:
+            raise ValueError(
+                f"An input window needs {offsets[-1] + 1} rows, but series {available.argmin()} "
+                f"has {available.min()}."
+            )
+        rows = (self._own[1] - 1 - offsets[-1])[:, None] + offsets
+        windows = np.asarray(self._source.series)[rows]
+        missing = np.isnan(windows).reshape(*rows.shape, -1).any(axis=2)
+        if missing.any():
+            raise ValueError(
+                f"The latest window has NaN at row {self._layout.given(rows[missing])[0]}. Fill "
+                'it in, or pass on_nan="ffill" if it has a past to be filled from.'
+            )
+        return windows
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return (self._source, self._starts, self._layout, self._own), (self._count, self._columns)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Self:
+        self = cls.__new__(cls)
+        self._source, self._starts, self._layout, self._own = children
+        self._count, self._columns = static
+        return self
+
+    def _hold(self, starts: np.ndarray, own: np.ndarray) -> None:
+        """Takes these stored starts, and rows own[0, i] to own[1, i] of each series i."""
+        room = storage.padded(len(starts), (), np.int32)
+        room[: len(starts)] = starts
+        self._starts, self._count, self._own = jax.device_put(room), len(starts), own
+
+    def _stored_starts(self) -> np.ndarray:
+        return np.asarray(self._starts)[: self._count]
+
+    def _cut_rows(self, cuts: tuple[float, ...]) -> np.ndarray:
+        """The stored row of each cut in each series, between this part's own bounds."""
+        low, high = self._own
+        values = np.array([checks.number("A cut", cut) for cut in cuts])
+        if not cuts or np.any(np.diff(values) <= 0):
+            raise ValueError(
+                f"split needs one or more rising cuts, but got {cuts}. Fractions are cumulative: "
+                "split(0.6, 0.8) gives 60%, 20% and 20%."
+            )
+        whole = [isinstance(cut, numbers.Integral) for cut in cuts]
+        if all(whole):
+            longest = np.diff(self._layout.edges).max()
+            if values[-1] > longest:
+                raise ValueError(f"The cut {cuts[-1]} is past the end: there are {longest} rows.")
+            rows = self._layout.edges[:-1] + values[:, None]
+        elif not any(whole) and values[-1] <= 1:
+            rows = low + np.floor(values[:, None] * (high - low) + 1e-6)  # 0.29 * 100 < 29.
+        else:
+            raise ValueError(
+                f"Cuts must be all row positions or all fractions up to 1, but got {cuts}."
+            )
+        return np.concatenate([[low], np.clip(rows.astype(np.int64), low, high), [high]])
+
+    def _require_some(self) -> None:
+        if self._count:
+            return
+        geometry = self._source.geometry
+        message = f"There are no windows. One needs {geometry.span} rows in a series"
+        if not isinstance(self._own, jax.core.Tracer):
+            longest = np.diff(self._layout.edges).max()
+            message += f", and the longest has {longest}"
+            if longest >= geometry.span:
+                message += (
+                    f". Those rows must hold no NaN, and the {len(geometry.target_offsets)} with "
+                    f"its targets must lie in this part, which has {np.ptp(self._own, 0).max()}"
+                )
+        raise ValueError(message + ".")
+
+
+def _starts(edges: np.ndarray, span: int, stride: int) -> np.ndarray:
+    each = [
+        np.arange(low, high - span + 1, stride, dtype=np.int32)
+        for low, high in itertools.pairwise(edges)
+    ]
+    return each[0] if len(each) == 1 else np.concatenate(each)
+
+
+def _blank(rows: jax.Array, where: jax.Array) -> jax.Array:
+    is_float = jnp.issubdtype(rows.dtype, jnp.floating)
+    filler = jnp.nan if is_float else jnp.iinfo(rows.dtype).min
+    return jnp.where(where.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
