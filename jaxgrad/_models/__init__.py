@@ -1,0 +1,1 @@
+"""The models that the library makes, and their files."""

@@ -1,0 +1,109 @@
+"""A chain of layers under PyTorch's names, as `from_torch` makes it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxgrad._models import layers
+from jaxgrad._models.structure import Summarized
+
+
+class Step(NamedTuple):
+    op: str
+    options: tuple[tuple[str, Any], ...] = ()
+    name: str | None = None
+    """The dotted path of the layer that does the step, if it has state."""
+
+    @property
+    def changes_values(self) -> bool:
+        """Whether the step does more than move values, in evaluation mode."""
+        return self.op not in ("dropout", "flatten", "squeeze", "reshape")
+
+
+class Group(nnx.Module):
+    """Stands for a torch container, so that paths keep their segments."""
+
+
+def _flatten(x: jax.Array, start_dim: int, end_dim: int) -> jax.Array:
+    start, stop = _row_axis(x, start_dim), end_dim % x.ndim + 1
+    return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+
+def _squeeze(x: jax.Array, dim: int | None) -> jax.Array:
+    axes = range(1, x.ndim) if dim is None else [dim % x.ndim]
+    return x.squeeze([axis for axis in axes if axis and x.shape[axis] == 1])
+
+
+def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x.reshape(len(x), *shape)
+
+
+def _row_axis(x: jax.Array, dim: int) -> int:
+    if dim % x.ndim == 0:
+        raise ValueError(f"dim={dim} is the batch axis here, so it would mix rows.")
+    return dim % x.ndim
+
+
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = layers.ACTIVATIONS | {
+    "softmax": lambda x, dim: jax.nn.softmax(x, _row_axis(x, dim)),
+    "log_softmax": lambda x, dim: jax.nn.log_softmax(x, _row_axis(x, dim)),
+    "flatten": _flatten,
+    "squeeze": _squeeze,
+    "reshape": _reshape,
+}
+_LAYERS: dict[str, Callable[..., nnx.Module]] = {
+    "linear": layers.linear,
+    "batch_norm": lambda rngs, **options: layers.BatchNorm(**options),
+    "layer_norm": lambda rngs, **options: layers.LayerNorm(**options),
+    "dropout": lambda rngs, p: nnx.Dropout(p, rngs=rngs),
+}
+
+
+class Chain(Summarized):
+    """Applies `steps` in turn. The parameters at the paths `frozen` are not `nnx.Param`s."""
+
+    def __init__(self, steps: Sequence[Step], frozen: Sequence[str] = ()) -> None:
+        self._steps, self._frozen = tuple(steps), tuple(frozen)
+        rngs = nnx.Rngs(0)
+        for step in self._steps:
+            if step.op not in (_FUNCTIONS if step.name is None else _LAYERS):
+                raise ValueError(f"There is no step called {step.op!r}.")
+        for name, step in {step.name: step for step in self._steps if step.name}.items():
+            self._attach(name, _LAYERS[step.op](**dict(step.options), rngs=rngs))
+        for path in self._frozen:
+            name, _, leaf = path.rpartition(".")
+            setattr(self._find(name), leaf, layers.Constant(self._find(path)[...]))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
+        for op, options, name in self._steps:
+            expected = dict(options).get("in_features")
+            if expected and (x.ndim < 2 or x.shape[-1] != expected):
+                raise ValueError(f"Layer {name!r} takes {expected} features, not {x.shape[1:]}.")
+            x = self._find(name)(x) if name else _FUNCTIONS[op](x, **dict(options))
+        return x
+
+    def _last_op(self) -> str | None:
+        return next((step.op for step in reversed(self._steps) if step.changes_values), None)
+
+    def _find(self, path: str) -> Any:
+        return functools.reduce(lambda owner, key: vars(owner)[key], path.split("."), self)
+
+    def _attach(self, path: str, layer: nnx.Module) -> None:
+        owner: Any = self
+        *groups, last = path.split(".")
+        for key, child in [*((key, Group()) for key in groups), (last, layer)]:
+            if not hasattr(owner, key):
+                setattr(owner, key, child)
+            elif child is layer or not isinstance(getattr(owner, key), Group):
+                raise ValueError(f"The layer name {path!r} is taken by Flax. Rename the layer.")
+            owner = getattr(owner, key)
+
+    def _summary(self) -> str:
+        ops = [step.op for step in self._steps]
+        return " > ".join(ops if len(ops) <= 7 else [*ops[:4], f"{len(ops) - 5} more", ops[-1]])

@@ -1,0 +1,130 @@
+"""Layers and activations that behave as PyTorch's do."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+
+class Constant(nnx.Variable):
+    """State that is saved with a model and never trained."""
+
+
+def leaky_relu(x: jax.Array, negative_slope: float = 0.01) -> jax.Array:
+    return jnp.where(x > 0, x, negative_slope * x)  # At 0, JAX's own has slope 1.
+
+
+def softplus(x: jax.Array, beta: float = 1.0, threshold: float = 20.0) -> jax.Array:
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+def gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
+    return jax.nn.gelu(x, approximate=approximate == "tanh")
+
+
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
+    "relu": jax.nn.relu,
+    "leaky_relu": leaky_relu,
+    "relu6": jax.nn.relu6,
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": gelu,
+    "silu": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "softplus": softplus,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "sin": jnp.sin,
+}
+
+
+def default_float() -> jnp.dtype:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def linear(in_features: int, out_features: int, *, bias: bool, rngs: nnx.Rngs) -> nnx.Linear:
+    """A dense layer whose kernel and bias are uniform within 1 / sqrt(in_features)."""
+    bound = 1 / math.sqrt(in_features)
+    uniform = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
+    return nnx.Linear(
+        in_features,
+        out_features,
+        use_bias=bias,
+        kernel_init=uniform,
+        bias_init=uniform,
+        param_dtype=default_float(),
+        rngs=rngs,
+    )
+
+
+class _Norm(nnx.Module):
+    def __init__(self, shape: tuple[int, ...], eps: float, scale: bool, bias: bool) -> None:
+        self.eps = eps
+        self.scale = nnx.data(nnx.Param(jnp.ones(shape, default_float())) if scale else None)
+        self.bias = nnx.data(nnx.Param(jnp.zeros(shape, default_float())) if bias else None)
+
+    def _normalize(self, centred: jax.Array, variance: jax.Array) -> jax.Array:
+        x = centred * jax.lax.rsqrt(variance + self.eps)
+        if self.scale is not None:
+            x = x * self.scale[...]
+        return x if self.bias is None else x + self.bias[...]
+
+
+class BatchNorm(_Norm):
+    """`torch.nn.BatchNorm1d`, with features on axis 1.
+
+    Flax's own keeps a biased running variance, and takes E[x^2] - E[x]^2, which cancels on
+    inputs with an offset.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        scale: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__((features,), eps, scale, bias)
+        self.momentum = momentum
+        self.use_running_average = False
+        self.mean = nnx.BatchStat(jnp.zeros(features, default_float()))
+        self.var = nnx.BatchStat(jnp.ones(features, default_float()))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.ndim < 2 or x.shape[1] != len(self.mean[...]):
+            raise ValueError(f"BatchNorm takes {len(self.mean[...])} features, not {x.shape[1:]}.")
+        x = jnp.moveaxis(x, 1, -1)
+        if self.use_running_average:
+            return jnp.moveaxis(self._normalize(x - self.mean[...], self.var[...]), -1, 1)
+
+        count, axes = math.prod(x.shape[:-1]), tuple(range(x.ndim - 1))
+        if count < 2:
+            raise ValueError(
+                "BatchNorm in training mode needs more than one row. Call model.eval() first."
+            )
+        mean = x.mean(axes)
+        variance = jnp.square(x - mean).mean(axes)
+        for running, seen in ((self.mean, mean), (self.var, variance * (count / (count - 1)))):
+            updated = running[...] + self.momentum * (jax.lax.stop_gradient(seen) - running[...])
+            running[...] = updated.astype(running.dtype)
+        return jnp.moveaxis(self._normalize(x - mean, variance), -1, 1)
+
+
+class LayerNorm(_Norm):
+    """`torch.nn.LayerNorm`, over the trailing axes `shape`."""
+
+    def __init__(self, shape: tuple[int, ...], *, eps: float, scale: bool, bias: bool) -> None:
+        super().__init__(shape, eps, scale, bias)
+        self.shape = shape
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.shape[1:][-len(self.shape) :] != self.shape:
+            raise ValueError(f"LayerNorm takes rows that end in {self.shape}, not {x.shape[1:]}.")
+        axes = tuple(range(-len(self.shape), 0))
+        centred = x - x.mean(axes, keepdims=True)
+        return self._normalize(centred, jnp.square(centred).mean(axes, keepdims=True))

@@ -1,0 +1,153 @@
+"""A sum of small networks on nested, overlapping boxes."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data import checks
+from jaxgrad._models.layers import Constant
+from jaxgrad._models.structure import Summarized, label, take_apart
+
+
+class Region(NamedTuple):
+    """A box, and how it hands over to its siblings. Each field has an entry for each axis.
+
+    The methods take NumPy or JAX arrays, so that the host and the device route rows alike.
+    """
+
+    low: Any
+    high: Any
+    side: Any
+    """-1 or 1 where the box is the lower or upper part of its parent's, and 0 where it is all."""
+    cut: Any
+    blend: Any
+    """The width, centred on `cut`, that the two parts share."""
+
+    def local(self, x: Any) -> Any:
+        """Maps the box to [0, 1]."""
+        width = self.high - self.low
+        return (x - self.low) / (width + (width == 0))
+
+    def share(self, x: Any) -> Any:
+        """This box's weight at `x`. Siblings' weights sum to 1 everywhere, also outside them."""
+        xp, sharp = x.__array_namespace__(), self.blend == 0
+        t = xp.clip(0.5 + self.side * (x - self.cut) / (self.blend + sharp), 0, 1)
+        ramp = xp.where(sharp, (x >= self.cut) == (self.side > 0), t * t * (3 - 2 * t))
+        return xp.prod(xp.where(self.side == 0, 1, ramp), axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One network of a `ResidualTree`."""
+
+    depth: int
+    box: np.ndarray
+    """The lower and the upper corner, with shape (2, axes)."""
+    n_points: int
+    rmse: float
+    """What this node and its ancestors leave on its points, in raw units."""
+    seconds: float
+    parent: int | None
+    """The parent's place in `tree.nodes`."""
+
+
+class ResidualTree(Summarized):
+    """The model that `fit_tree` returns. It is made by that function and by `load` only.
+
+    `tree(x)` takes a batch of points, and works under `jax.jit` and `jax.grad`. `predict` is
+    faster on many points, because it runs each node only on the rows that fall in its box.
+    """
+
+    def __init__(self, networks: nnx.Module, **columns: Any) -> None:
+        # Every array, in `networks` too, has a leading axis of nodes, with parents first.
+        self.networks = networks
+        self.table = nnx.Dict({name: Constant(columns[name]) for name in COLUMNS})
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
+        table = {name: column[...] for name, column in self.table.items()}
+        axes = table["low"].shape[1]
+        if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed([axes]):
+            raise ValueError(f"This tree takes a batch of shape (n, {axes}), but got {x.shape}.")
+        x = x.reshape(len(x), axes).astype(table["low"].dtype)
+        parts, regions = take_apart(self.networks), regions_of(table)
+
+        def correction(node: Any) -> jax.Array:
+            network = parts.assemble([jnp.asarray(leaf)[node] for leaf in parts.leaves])
+            network.eval()
+            y = network(pick(regions, node).local(x))
+            weight = pick(regions, table["lineage"][node]).share(x[:, None]).prod(axis=1)
+            raw = y.reshape(len(x), math.prod(y.shape[1:])) * table["scale"][node]
+            return (weight[:, None] * (raw + table["mean"][node])).reshape(y.shape)
+
+        # Recomputing each node on the way back keeps `jax.grad` to the memory of one.
+        def add(node: jax.Array, total: jax.Array) -> jax.Array:
+            return total + jax.checkpoint(correction)(node)
+
+        return jax.lax.fori_loop(1, len(table["low"]), add, correction(0))
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes, level by level from the root."""
+        table = self._on_host()
+        return [
+            Node(
+                depth=int(np.count_nonzero(lineage)),
+                box=np.stack([table["low"][i], table["high"][i]]),
+                n_points=int(table["n_points"][i]),
+                rmse=float(table["rmse"][i]),
+                seconds=float(table["seconds"][i]),
+                parent=int(lineage[1]) if i else None,
+            )
+            for i, lineage in enumerate(table["lineage"])
+        ]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the boxes on their first two axes, a colour for each depth. Returns the axes."""
+        ax, labelled = checks.axes_or_new(ax), set()
+        for node in reversed(self.nodes):
+            box = node.box
+            if box.shape[1] == 1:
+                box = np.hstack([box, [[node.depth - 0.4], [node.depth + 0.4]]])
+            name = None if node.depth in labelled else f"depth {node.depth}"
+            labelled.add(node.depth)
+            corners = box[[0, 1, 1, 0, 0], 0], box[[0, 0, 1, 1, 0], 1]
+            ax.plot(*corners, color=f"C{node.depth}", linewidth=3 / (1 + node.depth), label=name)
+        ax.legend(reverse=True, loc="upper left", bbox_to_anchor=(1, 1))
+        return ax
+
+    def _on_host(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(column[...]) for name, column in self.table.items()}
+
+    def _summary(self) -> str:
+        nodes = self.nodes
+        return f"{len(nodes)} x {label(self.networks)}, depth {nodes[-1].depth}"
+
+
+COLUMNS = (*Region._fields, "lineage", "mean", "scale", "n_points", "rmse", "seconds")
+"""`lineage` lists a node and then its ancestors, filled up with the root. `mean` and `scale` take
+a network's outputs to raw units."""
+
+
+def regions_of(table: dict[str, Any]) -> Region:
+    return Region(*(table[name] for name in Region._fields))
+
+
+def pick(regions: Region, nodes: Any) -> Region:
+    return Region(*(column[nodes] for column in regions))
+
+
+def check_table(table: dict[str, np.ndarray]) -> None:
+    """For a table from a file: its columns agree, and every node comes after its ancestors."""
+    lineage = table["lineage"]
+    nodes = np.arange(len(table["low"]))
+    is_whole = all(len(table[name]) == len(nodes) > 0 for name in COLUMNS)
+    if not is_whole or not np.array_equal(lineage[:, 0], nodes):
+        raise ValueError("the tree's columns differ in length")
+    if np.any(lineage < 0) or np.any(lineage[1:, 1:] >= nodes[1:, None]):
+        raise ValueError("a node of the tree comes before its parent")

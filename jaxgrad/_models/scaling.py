@@ -1,0 +1,126 @@
+"""A wrapper that lets a model take, and give, raw units."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data import checks
+from jaxgrad._data.rows import as_rows
+from jaxgrad._models.layers import Constant, default_float
+from jaxgrad._models.structure import Summarized, label, require_module
+
+
+class Standardized(Summarized):
+    """`model((x - x_mean) / x_scale) * y_scale + y_mean`, by channel."""
+
+    def __init__(
+        self,
+        model: Any,
+        columns: Sequence[str] | None,
+        x_mean: Any,
+        x_scale: Any,
+        y_mean: Any = None,
+        y_scale: Any = None,
+    ) -> None:
+        self.model = model
+        self.columns = None if columns is None else tuple(columns)
+        self.x_mean, self.x_scale = Constant(x_mean), Constant(x_scale)
+        self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
+        self.y_scale = nnx.data(None if y_scale is None else Constant(y_scale))
+
+    def __call__(self, x: Any) -> jax.Array:
+        if hasattr(x, "columns"):
+            self.check_columns([str(column) for column in x.columns])
+            x = x.to_numpy()
+        x = jnp.asarray(x)
+        scaled = (_by_channel("input", x, self.x_mean) - self.x_mean[...]) / self.x_scale[...]
+        y = self.model(scaled.reshape(x.shape))
+        if self.y_mean is None or self.y_scale is None:
+            return y
+        raw = _by_channel("output", y, self.y_mean) * self.y_scale[...] + self.y_mean[...]
+        return raw.reshape(y.shape)
+
+    def check_columns(self, columns: Sequence[str] | None) -> None:
+        if columns is not None and self.columns is not None and tuple(columns) != self.columns:
+            same = sorted(columns) == sorted(self.columns)
+            raise ValueError(
+                f"The model was standardized on the columns {checks.listing(self.columns)}, but "
+                f"got {'them in another order: ' * same}{checks.listing(columns)}. "
+                "Pass frame[list(model.columns)]."
+            )
+
+    def _summary(self) -> str:
+        return f"{label(self.model)}, inputs{'' if self.y_mean is None else ' and outputs'}"
+
+
+def standardized(
+    model: nnx.Module, x: Any, y: Any = None, *, outputs: bool | None = None, subset: Any = None
+) -> Standardized:
+    """Wraps a model so that it takes raw inputs, and predicts in raw units.
+
+    Each channel (the last axis) is centred and scaled by its mean and standard deviation,
+    computed in float64 on the given rows alone. A constant channel gets scale 1. The statistics
+    are saved with the model and never trained. The wrapper shares the model, as `.model`, and
+    leaves its parameter paths as they were. It keeps a DataFrame's column names, as `.columns`,
+    and refuses other ones or another order.
+
+    Args:
+        model: The model to wrap.
+        x: The training inputs, or a `Windows`. A part of a split counts its own rows only.
+        y: The training targets.
+        outputs: Whether to scale predictions to the targets. By default, where targets are floats.
+        subset: The rows to take statistics from.
+
+    Example:
+        >>> raw = 1000 * x + 5000
+        >>> model = jg.standardized(jg.MLP(2, 1, rngs=nnx.Rngs(0)), raw, y)
+        >>> jg.predict(model, raw).shape
+        (512, 1)
+    """
+    require_module(model)
+    if isinstance(model, Standardized):
+        raise ValueError("The model is already standardized. For new statistics, pass model.model.")
+    rows = as_rows(x, y, subset)
+    if outputs is None:
+        outputs = rows.y_shape is not None and not rows.y_is_integer
+    if outputs and rows.y_shape is None:
+        raise ValueError("outputs=True needs y, to take the outputs' statistics from.")
+    statistics = [*moments(rows.channels(targets=False))]
+    if outputs:
+        statistics += moments(rows.channels(targets=True))
+    arrays = [jax.device_put(values.astype(default_float())) for values in statistics]
+    return Standardized(model, rows.columns, *arrays)
+
+
+def moments(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's mean and scale, passing over NaN. Slabs merge by Chan's update."""
+    count = mean = squares = np.zeros(())
+    for slab in slabs:
+        slab = slab.astype(np.float64)
+        seen = np.sum(~np.isnan(slab), axis=0)
+        centre = np.nansum(slab, axis=0) / np.maximum(seen, 1)
+        share, shift = seen / np.maximum(count + seen, 1), centre - mean
+        squares = squares + np.nansum(np.square(slab - centre), axis=0) + shift**2 * count * share
+        count, mean = count + seen, mean + shift * share
+    if not count.all():
+        raise ValueError("There are no rows to take statistics from.")
+    scale = np.sqrt(squares / count)
+    # Summing a constant leaves a spread of rounding error, not of zero.
+    return mean, np.where(scale > 1e-10 * np.abs(mean), scale, 1.0)
+
+
+def _by_channel(what: str, batch: jax.Array, mean: Constant) -> jax.Array:
+    channels = len(mean[...])
+    if channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (channels,):
+        raise ValueError(
+            f"The model was standardized on {channels} {what} channels, but each {what} has "
+            f"shape {batch.shape[1:]}."
+            + " For a classifier, pass outputs=False to standardized."
+            * (what == "output")
+        )
+    return batch.reshape(len(batch), math.prod(batch.shape[1:]) // channels, channels)

@@ -1,0 +1,99 @@
+"""An NNX module as a structure and named arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.tables import library_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A module taken apart. Each list has an entry for each of its arrays."""
+
+    graphdef: Any
+    state: nnx.State
+    treedef: Any
+    leaves: list[Any]
+    """Plain arrays: a random key stands as its bits."""
+    key_kinds: tuple[Any, ...]
+    """The generator of each leaf that is a random key, and None for the others."""
+
+    @functools.cached_property
+    def owners(self) -> list[tuple[tuple[Any, ...], Any]]:
+        """The path and the `nnx.Variable`, or bare array, that each leaf belongs to."""
+        flat = nnx.to_flat_state(self.state)
+        return [(path, owner) for path, owner in flat for _ in jax.tree.leaves(owner)]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        names = []
+        for path, owner in nnx.to_flat_state(self.state):
+            name, count = ".".join(map(str, path)), len(jax.tree.leaves(owner))
+            names += [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
+        return names
+
+    def state_of(self, leaves: Sequence[Any]) -> nnx.State:
+        return jax.tree.unflatten(self.treedef, with_keys(leaves, self.key_kinds))
+
+    def assemble(self, leaves: Sequence[Any]) -> Any:
+        """A new module of this structure. It shares no variable with the old one."""
+        return nnx.merge(self.graphdef, self.state_of(leaves))
+
+
+def take_apart(model: Any) -> Parts:
+    require_module(model)
+    graphdef, state = nnx.split(model, graph=True)
+    leaves, treedef = jax.tree.flatten(state)
+    return Parts(graphdef, state, treedef, *without_keys(leaves))
+
+
+def without_keys(leaves: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+    """Arrays that NumPy can hold, and the generator of each one that was a random key."""
+    kinds = tuple(jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves)
+    plain = [
+        jax.random.key_data(leaf) if kind else leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        for leaf, kind in zip(leaves, kinds, strict=True)
+    ]
+    return plain, kinds
+
+
+def with_keys(leaves: Sequence[Any], kinds: Sequence[Any]) -> list[Any]:
+    return [
+        jax.random.wrap_key_data(leaf, impl=kind) if kind else leaf
+        for leaf, kind in zip(leaves, kinds, strict=True)
+    ]
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nnx.Module):
+        hint = " Convert it with from_torch." if library_of(model) == "torch" else ""
+        raise TypeError(f"model must be a flax.nnx.Module, but got a {type(model).__name__}.{hint}")
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
+
+
+class Summarized(nnx.Module):
+    """A module that prints as one line. `nnx.display` still shows all of it."""
+
+    def _summary(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        return f"{type(self).__name__}({self._summary()}; {count:,} parameters)"
+
+    __str__ = __repr__
+
+
+def label(model: nnx.Module) -> str:
+    """A model inside another's summary."""
+    name = type(model).__name__
+    return f"{name}({model._summary()})" if isinstance(model, Summarized) else name
