@@ -1,0 +1,1 @@
+"""What runs a model over rows: pure functions, compiled once, on any devices."""

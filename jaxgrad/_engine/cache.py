@@ -1,0 +1,73 @@
+"""The compile cache: bounded, shared by threads, and holding none of the caller's data."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: Any = None
+
+
+class Cache:
+    """Keeps the values used last. Threads that want the same one wait for a single build."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._slots: collections.OrderedDict[Hashable, _Slot] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        with self._lock:
+            slot = self._slots.setdefault(key, _Slot())
+            self._slots.move_to_end(key)
+            while len(self._slots) > self.capacity:
+                self._slots.popitem(last=False)
+        with slot.lock:
+            if slot.value is None:
+                slot.value = build()
+            return slot.value
+
+
+PROGRAMS = Cache(64)
+"""Compiled programs."""
+FACTS = Cache(512)
+"""What tracing has shown about a model, such as the shape of its output."""
+
+
+def settings() -> Hashable:
+    """The JAX settings that a program depends on. They belong in every key."""
+    config: Any = jax.config
+    return (
+        config.jax_enable_x64,
+        config.jax_default_matmul_precision,
+        config.jax_default_device,
+        config.jax_threefry_partitionable,
+    )
+
+
+def signature(tree: Any) -> Hashable:
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def full_precision() -> Any:
+    """Multiplies in full float32, where a GPU would take TF32, unless the user chose otherwise."""
+    config: Any = jax.config
+    return jax.default_matmul_precision(config.jax_default_matmul_precision or "highest")
+
+
+def compile_now(function: Callable[..., Any], *args: Any, out: Any = None) -> jax.stages.Compiled:
+    """An executable that is never traced again, so it cannot see what `function` closes over."""
+    with full_precision():
+        return jax.jit(function, out_shardings=out).lower(*args).compile()

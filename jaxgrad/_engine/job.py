@@ -1,0 +1,200 @@
+"""A model, its rows and its loss, checked against each other before any work starts."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from types import EllipsisType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.memory import aligned_zeros
+from jaxgrad._data.rows import Field, Rows, as_rows
+from jaxgrad._engine.cache import FACTS, settings, signature
+from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
+from jaxgrad._engine.fingerprint import digest
+from jaxgrad._engine.network import Leaves, Network
+from jaxgrad._engine.placement import Placement, place
+from jaxgrad._engine.progress import Bar
+from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
+from jaxgrad._models.chain import Chain
+from jaxgrad._models.scaling import Standardized
+
+_TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    network: Network
+    rows: Rows
+    output: Field
+    loss: ExampleLoss
+    placement: Placement
+
+    @functools.cached_property
+    def leaves(self) -> Leaves:
+        return self.placement.replicate(self.network.leaves)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Any, Any]:
+        """What a program takes besides the model and a block: the loss's arrays, and the source."""
+        return self.placement.replicate((self.loss.consts, self.rows.source))
+
+    @property
+    def key(self) -> Hashable:
+        """All that a program over this job depends on. The number of rows is not part of it."""
+        rows = self.rows
+        data = rows.x_field, rows.y_field, signature(self.operands)
+        return self.network.architecture, data, self.loss.key, self.placement, settings()
+
+    def forward(self, leaves: Leaves, row: jax.Array) -> jax.Array:
+        """The prediction for one row. The model may squeeze away its batch axis of one."""
+        return self.network.apply(leaves, row[None]).reshape(self.output.shape)
+
+    def stage(self, tickets: Any, capacity: int) -> Any:
+        """Puts tickets of shape (chunks, rows, ...) on the devices, as a block of fixed shape."""
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            chunks, rows, *rest = array.shape
+            shape = (capacity, self.placement.round_up(rows), *rest)
+            if array.shape == shape:
+                return array
+            block = aligned_zeros(shape, array.dtype)
+            block[:chunks, :rows] = array
+            return block
+
+        return self.placement.scatter(jax.tree.map(pad, tickets))
+
+    def gather(self, source: Any, tickets: Any) -> tuple[jax.Array, Any]:
+        """Inside a program, the batch that `tickets` stand for."""
+        x, y = source.gather(self.placement.split_batch(tickets))
+        y = None if self.rows.y_field is None else self.rows.y_field.conform(y)
+        return self.rows.x_field.conform(x), y
+
+    def bar(self, progress: bool | None, name: str, total: int, unit: str = "rows") -> Bar:
+        return Bar(self.placement.is_leader and progress, name, total, unit)
+
+
+def prepare(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    subset: Any = None,
+    mesh: Any = None,
+    name: str = "x",
+    loss: Loss | EllipsisType = ...,
+    gradient: bool = True,
+) -> Job:
+    """Without a `loss`, targets are not read. `gradient` says if it will be differentiated."""
+    placement = place(mesh)
+    with placement.agreement(lambda: _describe(job)):
+        network = Network(model)
+        rows = as_rows(x, y, subset, name=name)
+        if isinstance(model, Standardized):
+            model.check_columns(rows.columns)
+        x_field, output = _fit_input(model, network, rows)
+        if isinstance(loss, EllipsisType):
+            job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
+        else:
+            y_field = _fit_targets(model, loss, output, rows)
+            traced = example_loss(loss, output, y_field, gradient=gradient)
+            job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
+    return job
+
+
+def check_logits(model: nnx.Module, loss: Loss) -> None:
+    """Refuses a loss on logits for a model that is known not to give them."""
+    if not isinstance(loss, str) or loss not in CLASSIFICATION:
+        return
+    if isinstance(model, Standardized):
+        if model.y_mean is not None:
+            raise ValueError(
+                f"loss={loss!r} takes logits, but the model's outputs are scaled to its targets. "
+                "Pass outputs=False to standardized."
+            )
+        model = model.model
+    last = model._last_op() if isinstance(model, Chain) else None
+    if last in ("softmax", "sigmoid") or (last == "log_softmax" and loss != "cross_entropy"):
+        raise ValueError(
+            f"loss={loss!r} takes logits, but the model ends in a {last}. Convert it without "
+            "that layer, or pass a loss function of probabilities."
+        )
+
+
+def _fit_targets(model: nnx.Module, loss: Loss, output: Field, rows: Rows) -> Field:
+    check_loss(loss)
+    check_logits(model, loss)
+    if rows.y_shape is None:
+        raise TypeError("A loss needs targets. Pass y, or a Windows as x.")
+    shape = rows.y_shape
+    if rows.total == 0 and not shape and isinstance(loss, str):  # `[]` has no shape to compare.
+        shape = output.shape
+    return target_field(loss, output, shape, rows.y_is_integer)
+
+
+def _fit_input(model: nnx.Module, network: Network, rows: Rows) -> tuple[Field, Field]:
+    """The form in which the model takes a row, and the form of its output.
+
+    Integers become floats unless the model refuses those, as an embedding does, and a row of one
+    number gains an axis if the model needs it.
+    """
+    shapes = [rows.x_shape]
+    if not rows.x_shape:
+        shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
+
+    def try_forms() -> tuple[Field, Field]:
+        is_double = any(leaf.dtype == np.float64 for leaf in network.leaves)
+        dtypes = [np.float64 if is_double else np.float32] + [np.int64] * rows.x_is_integer
+        failures = []
+        for field in (Field(s, jax.dtypes.canonicalize_dtype(d)) for s in shapes for d in dtypes):
+            batch = jax.ShapeDtypeStruct((_TRIAL_ROWS, *field.shape), field.dtype)
+            try:
+                output = jax.eval_shape(lambda *args: network.apply(*args), network.leaves, batch)
+            except (TypeError, ValueError, IndexError, AssertionError) as error:
+                failures.append(error)
+            else:
+                return field, _output_field(output)
+        raise ValueError(
+            f"The model cannot take rows of shape {rows.x_shape}: {failures[0]}"
+        ) from failures[0]
+
+    key = ("forms", network.architecture, tuple(shapes), rows.x_is_integer, settings())
+    return FACTS.get(key, try_forms)
+
+
+def _declared_shape(model: nnx.Module) -> tuple[int, ...]:
+    """The input shape that the model or its first layer states."""
+    modules = [model, *(module for _, module in nnx.iter_modules(model))]
+    stated = next((m.in_features for m in modules if hasattr(m, "in_features")), 1)
+    return stated if isinstance(stated, tuple) else (stated,)
+
+
+def _output_field(output: Any) -> Field:
+    if not isinstance(output, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"The model must return one array, but returns a {type(output).__name__}. Join "
+            "several outputs with jnp.concatenate."
+        )
+    if output.shape[:1] != (_TRIAL_ROWS,):
+        raise ValueError(
+            f"The model must map a batch to a batch, but for {_TRIAL_ROWS} rows it returns shape "
+            f"{output.shape}."
+        )
+    return Field(output.shape[1:], jnp.dtype(output.dtype))
+
+
+def _describe(job: Job) -> str:
+    """What processes compare. It samples the data, because a pool may be too large to hash."""
+    rows = job.rows
+    sample = rows.read(rows.positions(spread_over(len(rows), 16)))
+    data = digest(*jax.tree.leaves((sample, rows.subset)))
+    resident = [leaf.shape for leaf in jax.tree.leaves(rows.source)]
+    return (
+        f"{len(rows)} of {rows.total} rows, x {rows.x_shape}, y {rows.y_shape}, "
+        f"data {data[:8]}{resident or ''}, weights {digest(*job.network.leaves)[:8]}"
+    )

@@ -1,0 +1,133 @@
+"""The functional model: an NNX module as pure functions of its arrays."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxgrad._data import checks
+from jaxgrad._engine import fingerprint
+from jaxgrad._engine.cache import FACTS, signature
+from jaxgrad._models.scaling import Standardized
+from jaxgrad._models.structure import Parts, take_apart
+
+Leaves = Sequence[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Architecture:
+    """What all models of one structure share. Its identity is their key in the compile cache."""
+
+    paths: tuple[str, ...]
+    kinds: tuple[type, ...]
+
+
+class Network:
+    """A snapshot of a model. `leaves` holds all its arrays, parameters and other state alike."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self.parts = parts = take_apart(model)
+        self.leaves = parts.leaves
+        self._hidden = int(isinstance(model, Standardized))  # Its `model.` is no part of a path.
+        self.architecture = FACTS.get(_structure(parts), self._architecture)
+
+    def indices(self, kind: Any) -> list[int]:
+        """The leaves that belong to a kind of variable."""
+        return [i for i, each in enumerate(self.architecture.kinds) if issubclass(each, kind)]
+
+    def apply(self, leaves: Leaves, x: jax.Array) -> Any:
+        """The model in evaluation mode."""
+        model = self.parts.assemble(leaves)
+        model.eval()
+        return model(x)
+
+    def train(self, leaves: Leaves, x: jax.Array, key: jax.Array) -> tuple[Any, list[jax.Array]]:
+        """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
+        seeded = list(leaves)
+        for i in self.indices(nnx.RngKey):
+            seeded[i] = jax.random.bits(jax.random.fold_in(key, i), leaves[i].shape, jnp.uint32)
+        for i in self.indices(nnx.RngCount):
+            seeded[i] = jnp.zeros_like(leaves[i])
+        model = self.parts.assemble(seeded)
+        model.train()
+        y = model(x)
+
+        parts = take_apart(model)  # It may have gained variables, such as intermediates.
+        after = dict(zip(parts.names, parts.leaves, strict=True))
+        updated = list(leaves)
+        for i in self.running_state():
+            updated[i] = after[self.parts.names[i]].astype(leaves[i].dtype)
+        return y, updated
+
+    def running_state(self) -> list[int]:
+        """The leaves that a forward pass in training mode may change."""
+        fixed = self.indices((nnx.Param, nnx.RngState))
+        return [i for i in self.indices(nnx.Variable) if i not in fixed]
+
+    def write_to(self, model: nnx.Module, leaves: Leaves) -> None:
+        """Gives `model` these leaves, and puts it in evaluation mode."""
+        nnx.update(model, nnx.filter_state(self.parts.state_of(leaves), nnx.Variable))
+        model.eval()
+
+    def parameters(self, wrt: Any) -> dict[str, int]:
+        """The path and leaf of each parameter that `wrt` names."""
+        paths = self.architecture.paths
+        every = {paths[i]: i for i in self.indices(nnx.Param)}
+        if not every:
+            raise ValueError("The model has no nnx.Param to take gradients by.")
+        if wrt is None:
+            return every
+        chosen: set[int] = set()
+        for item in wrt if isinstance(wrt, list | tuple) and wrt else [wrt]:
+            matches = {i for i in every.values() if self._matches(item, i)}
+            if not matches:
+                raise ValueError(
+                    f"wrt={item!r} matches no parameter. The paths are {checks.listing(every)}."
+                )
+            chosen |= matches
+        return {path: i for path, i in every.items() if i in chosen}
+
+    def _matches(self, item: Any, index: int) -> bool:
+        if isinstance(item, str):
+            path = self.architecture.paths[index]
+            layer, dot, leaf = path.rpartition(".")
+            is_weight = leaf in ("kernel", "scale", "embedding") and item == f"{layer}{dot}weight"
+            return is_weight or f"{path}.".startswith(f"{item}.")
+        try:
+            predicate = nnx.filterlib.to_predicate(item)
+        except TypeError as error:
+            raise TypeError(
+                f"wrt must be a dotted path, a list of paths or an NNX filter, but got {item!r}."
+            ) from error
+        segments, variable = self.parts.owners[index]
+        return predicate(segments[self._hidden :], variable)
+
+    def _architecture(self) -> Architecture:
+        """Models that differ only in their mode get the same object."""
+        evaluating = self.parts.assemble(self.leaves)
+        evaluating.eval()
+        prefix = "model." * self._hidden
+        paths = tuple(name.removeprefix(prefix) for name in self.parts.names)
+        kinds = tuple(type(owner) for _, owner in self.parts.owners)
+        key = ("architecture", _structure(take_apart(evaluating)))
+        return FACTS.get(key, lambda: Architecture(paths, kinds))
+
+
+def replaced(leaves: Leaves, where: dict[str, int], values: dict[str, Any]) -> list[jax.Array]:
+    """`leaves` with new `values` for the parameters `where`."""
+    result = list(leaves)
+    for path, index in where.items():
+        result[index] = values[path]
+    return result
+
+
+def picked(leaves: Leaves, where: dict[str, int]) -> dict[str, jax.Array]:
+    return {path: leaves[index] for path, index in where.items()}
+
+
+def _structure(parts: Parts) -> Hashable:
+    leaves = signature(parts.leaves)
+    return fingerprint.of_value(parts.graphdef), parts.treedef, parts.key_kinds, leaves

@@ -1,0 +1,218 @@
+"""The one place that knows about devices and processes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxgrad._data.memory import free_bytes
+from jaxgrad._engine import threads
+from jaxgrad._models.structure import is_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """JAX's default device. Blocks of rows have shape (chunks, rows of a chunk, ...)."""
+
+    size = 1
+    """The devices that share each chunk."""
+    is_leader = True
+    """Whether this process writes files and draws bars."""
+
+    @property
+    def devices(self) -> list[Any]:
+        """The devices of this process."""
+        config: Any = jax.config
+        chosen = config.jax_default_device
+        if chosen is None or isinstance(chosen, str):
+            return jax.local_devices(backend=chosen)[:1]
+        return [chosen]
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def workers(self) -> int:
+        """How many programs to keep running. On small ones XLA cannot keep several cores busy."""
+        return min(threads.cores(), 8 if self.on_cpu else 2)
+
+    @property
+    def whole(self) -> Any:
+        """The sharding of what every device holds."""
+        return None
+
+    @property
+    def by_rows(self) -> Any:
+        """The sharding of a block."""
+        return None
+
+    def round_up(self, rows: int) -> int:
+        return -(-rows // self.size) * self.size
+
+    def replicate(self, tree: Any) -> Any:
+        here = set(self.devices)
+
+        def put(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array) and leaf.sharding.device_set == here:
+                return leaf
+            return jax.device_put(_on_host(leaf))
+
+        return jax.tree.map(put, tree)
+
+    def scatter(self, block: Any) -> Any:
+        return block
+
+    def split_batch(self, batch: Any) -> Any:
+        """Inside a program, spreads a batch over the devices. Its size need not divide."""
+        return batch
+
+    def fetch(self, tree: Any) -> Any:
+        """The whole of each array, in NumPy."""
+        return jax.tree.map(_on_host, tree)
+
+    def release(self, tree: Any) -> Any:
+        """Replicated arrays as ordinary ones, to hand to the caller."""
+        return tree
+
+    def free_bytes(self) -> float:
+        """The room that is left on all the devices together."""
+        stats = None if self.on_cpu else self.devices[0].memory_stats()
+        if stats and "bytes_limit" in stats:
+            return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
+        return free_bytes() * self.size / len(self.devices)
+
+    def share(self, message: Callable[[], bytes]) -> list[bytes]:
+        """Every process's message, in order of rank."""
+        return [message()]
+
+    @contextlib.contextmanager
+    def agreement(self, describe: Callable[[], str] = str) -> Iterator[None]:
+        """Raises in every process if the block fails in one, or if they then describe other work.
+
+        Otherwise the rest would wait for ever in their next collective.
+        """
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnMesh(Placement):
+    mesh: Mesh
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.mesh.size
+
+    @property
+    def devices(self) -> list[Any]:
+        return self.mesh.local_devices
+
+    @property
+    def workers(self) -> int:
+        return 1  # Collectives must start in the same order on every device.
+
+    @property
+    def whole(self) -> Any:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def by_rows(self) -> Any:
+        return NamedSharding(self.mesh, PartitionSpec(None, "rows"))
+
+    def replicate(self, tree: Any) -> Any:
+        return _distribute(tree, self.whole)
+
+    def scatter(self, block: Any) -> Any:
+        return _distribute(block, self.by_rows)
+
+    def split_batch(self, batch: Any) -> Any:
+        sharding = NamedSharding(self.mesh, PartitionSpec("rows"))
+        return jax.lax.with_sharding_constraint(batch, sharding)
+
+    def release(self, tree: Any) -> Any:
+        return jax.device_put(self.fetch(tree))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AcrossProcesses(_OnMesh):
+    @property
+    def is_leader(self) -> bool:  # type: ignore[override]
+        return jax.process_index() == 0
+
+    def fetch(self, tree: Any) -> Any:
+        def whole(leaf: Any) -> Any:
+            if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
+                return multihost_utils.process_allgather(leaf, tiled=True)
+            return _on_host(leaf)
+
+        return jax.tree.map(whole, tree)
+
+    def free_bytes(self) -> float:
+        own = super().free_bytes()
+        return min(float(each) for each in self.share(lambda: repr(own).encode()))
+
+    def share(self, message: Callable[[], bytes]) -> list[bytes]:
+        own = np.frombuffer(message(), np.uint8)
+        lengths = multihost_utils.process_allgather(np.int32(len(own)))
+        room = 2 ** math.ceil(math.log2(max(lengths.max(), 1024)))  # Few sizes, few compiles.
+        rows = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    @contextlib.contextmanager
+    def agreement(self, describe: Callable[[], str] = str) -> Iterator[None]:
+        try:
+            yield
+            description = describe()
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+            self.share(failure.encode)
+            raise
+        views = [view.decode() for view in self.share(description.encode)]
+        if len(set(views)) > 1:
+            raise ValueError(
+                "Every process must pass the same model, data and options, but they differ."
+                + "".join(f"\n  Process {i}: {view or 'no error'}" for i, view in enumerate(views))
+            )
+
+
+def place(mesh: Mesh | None) -> Placement:
+    if mesh is None:
+        return Placement()
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            "mesh must be a jax.sharding.Mesh, such as jax.make_mesh((jax.device_count(),), "
+            f'("rows",)), but got {mesh!r}.'
+        )
+    # On the explicit axes that `jax.make_mesh` gives, plain indexing raises.
+    flat = Mesh(mesh.devices.reshape(-1), ("rows",), axis_types=(AxisType.Auto,))
+    processes = len({device.process_index for device in flat.devices})
+    if processes not in (1, jax.process_count()):
+        raise ValueError(
+            f"The mesh spans {processes} of {jax.process_count()} processes. Use one, or all."
+        )
+    return _OnMesh(flat) if processes == 1 else _AcrossProcesses(flat)
+
+
+def _on_host(leaf: Any) -> Any:
+    """NumPy has no random keys, so those stay as they are."""
+    return leaf if is_key(leaf) else np.asarray(leaf)
+
+
+def _distribute(tree: Any, sharding: NamedSharding) -> Any:
+    placed: dict[int, jax.Array] = {}  # A series that is its own target is sent once.
+
+    def put(leaf: Any) -> jax.Array:
+        if id(leaf) not in placed:
+            values = _on_host(leaf)
+            placed[id(leaf)] = jax.make_array_from_callback(
+                values.shape, sharding, values.__getitem__
+            )
+        return placed[id(leaf)]
+
+    return jax.tree.map(put, tree)

@@ -1,0 +1,73 @@
+"""Predictions and losses for every row."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxgrad._engine import routing
+from jaxgrad._engine.forward import loss_pass, prediction_pass
+from jaxgrad._engine.job import prepare
+from jaxgrad._losses import Loss
+from jaxgrad._models.residual_tree import ResidualTree
+
+
+def predict(
+    model: nnx.Module,
+    x: Any,
+    *,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """`model(x)` in evaluation mode, a chunk at a time. The model is not changed.
+
+    Args:
+        model: Any module that maps a batch to a batch.
+        x: The inputs, or a `Windows`.
+        subset: The rows to take, as indices or a boolean mask. Results follow its order.
+        chunk_size: The rows that the model sees at once. By default, chosen from its memory use.
+        mesh: The devices to shard the rows over.
+        progress: Whether to show a bar. By default, for long work in a terminal or notebook.
+
+    Example:
+        >>> jg.predict(model, x, subset=[3, 0]).shape
+        (2, 1)
+    """
+    job = prepare(model, x, subset=subset, mesh=mesh)
+    if isinstance(model, ResidualTree):
+        return routing.predict(model, job, chunk_size, progress)
+    return prediction_pass(job, chunk_size).run("predict", progress)
+
+
+def losses(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    subset: Any = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """Each row's loss, in evaluation mode. The other options are those of `predict`.
+
+    Args:
+        y: The targets. Leave them out with a `Windows`.
+        loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", or
+            `f(prediction, target)` for one example, whose result is averaged.
+
+    Raises:
+        FloatingPointError: If a row's loss is not finite.
+
+    Example:
+        >>> jg.losses(model, x, y, loss="mae").shape
+        (512,)
+    """
+    job = prepare(model, x, y, loss=loss, gradient=False, subset=subset, mesh=mesh)
+    if isinstance(model, ResidualTree):
+        return routing.losses(model, job, chunk_size, progress)
+    return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")
