@@ -1,0 +1,1 @@
+"""Per-example gradients, and the factors that stand for them."""

@@ -1,0 +1,156 @@
+"""Each row's gradient, or only its norm."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxgrad._engine.chunked import Pass, require_finite
+from jaxgrad._engine.job import Job, prepare
+from jaxgrad._gradients.derivatives import Example, example_pass
+from jaxgrad._gradients.factors import factorize
+from jaxgrad._losses import Loss
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GradNorms:
+    """The result of `grad_norms`. Each array has an entry for each row."""
+
+    loss: np.ndarray
+    norm: np.ndarray
+    by_param: dict[str, np.ndarray] | None = None
+    """The norm by each parameter alone, if it was asked for."""
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self.norm):,} rows"]
+        if len(self.norm):
+            parts.append(f"mean loss {self.loss.mean():.4g}")
+            parts.append(f"norms from {self.norm.min():.4g} to {self.norm.max():.4g}")
+        if self.by_param is not None:
+            parts.append(f"by {len(self.by_param)} parameters")
+        return f"GradNorms({', '.join(parts)})"
+
+
+def grad_norms(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Any = None,
+    by_param: bool = False,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> GradNorms:
+    """Each row's loss, and the Euclidean norm of its gradient, in evaluation mode.
+
+    The result is the norm of `jax.vmap(jax.grad(...))`, or of one `backward()` an example in
+    PyTorch, for every model. Dense layers' gradients are never formed. The other options are
+    those of `losses`.
+
+    Args:
+        wrt: The parameters, by default all: a dotted path, a prefix of whole segments, a list of
+            those, or an NNX filter. PyTorch's `weight` also names a `kernel` or `scale`.
+        by_param: Whether to give each parameter's own norm too.
+
+    Raises:
+        FloatingPointError: If a row's loss or norm is not finite.
+
+    Example:
+        >>> scores = jg.grad_norms(model, x, y, wrt="head.kernel")
+        >>> scores.loss.shape, scores.norm.shape
+        ((512,), (512,))
+    """
+
+    def norms(example: Example) -> tuple[Any, Any, Any]:
+        value, factors = factorize(example.value_and_grad)
+        each = dict(zip(sorted(example.params), factors.squared_norms(), strict=True))
+        roots = {path: jnp.sqrt(square) for path, square in each.items()} if by_param else None
+        return value, jnp.sqrt(sum(each.values())), roots
+
+    job = prepare(model, x, y, loss=loss, subset=subset, mesh=mesh)
+    scores = example_pass(job, ("norms", bool(by_param)), norms, wrt, chunk_size)
+    value, norm, each = scores.run("grad_norms", progress, finite="The loss or gradient norm")
+    return GradNorms(value, norm, each and _in_model_order(job, each))
+
+
+def grads(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Any = None,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> dict[str, np.ndarray]:
+    """Each row's gradient, as `{path: (n, *shape)}`: `jax.vmap(jax.grad(...))` in chunks.
+
+    The options are those of `grad_norms`. A kernel has shape (in, out), the transpose of
+    PyTorch's weight. For more rows than fit in memory, use `iter_grads`.
+
+    Example:
+        >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
+        (512, 64, 1)
+    """
+    job = prepare(model, x, y, loss=loss, subset=subset)
+    way_out = (
+        "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
+    )
+    gradients = _gradient_pass(job, wrt, chunk_size)
+    result = gradients.run("grads", progress, finite="The gradient", way_out=way_out)
+    return _in_model_order(job, result)
+
+
+def iter_grads(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Any = None,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """`grads` a chunk at a time. Yields the rows' positions in `x`, and their gradients.
+
+    All chunks use the weights that the model has at the time of this call.
+
+    Example:
+        >>> for rows, gradient in jg.iter_grads(model, x, y, wrt="head", chunk_size=300):
+        ...     print(rows[0], gradient["head.kernel"].shape)
+        0 (300, 64, 1)
+        300 (212, 64, 1)
+    """
+    job = prepare(model, x, y, loss=loss, subset=subset)
+    gradients = _gradient_pass(job, wrt, chunk_size)
+
+    def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        with job.bar(progress, "iter_grads", len(job.rows)) as bar:
+            for part, block in gradients.blocks(job.rows):
+                positions, block = job.rows.positions(part), _in_model_order(job, block)
+                for start in range(0, len(positions), gradients.chunk_size):
+                    chunk = slice(start, start + gradients.chunk_size)
+                    values = {path: array[chunk].copy() for path, array in block.items()}
+                    require_finite("The gradient", values, positions[chunk])
+                    yield positions[chunk].copy(), values
+                bar.advance(len(positions))
+
+    return chunks()
+
+
+def _gradient_pass(job: Job, wrt: Any, chunk_size: int | None) -> Pass:
+    return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
+
+
+def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
+    return {path: by_path[path] for path in job.network.architecture.paths if path in by_path}

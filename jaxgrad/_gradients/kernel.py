@@ -1,0 +1,64 @@
+"""The inner products of rows' gradients."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.memory import require_room
+from jaxgrad._engine.job import prepare
+from jaxgrad._gradients.derivatives import Example
+from jaxgrad._gradients.stored import Embedded, Embedding, Pool
+
+_COLUMNS = 256
+
+
+def grad_kernel(
+    model: nnx.Module,
+    x1: Any,
+    x2: Any = None,
+    *,
+    wrt: Any = None,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """The gradient (neural tangent) kernel, with shape (n1, n2).
+
+    `K(a, b)` is the sum over outputs o of `<grad f_o(a), grad f_o(b)>`. The other options are
+    those of `grad_norms`.
+
+    Args:
+        x1: The rows of the result. Their factors are kept in memory.
+        x2: Its columns. By default, the same as its rows.
+        subset: The rows of `x1` to take.
+
+    Example:
+        >>> jg.grad_kernel(model, x[:5], x[:3]).shape
+        (5, 3)
+    """
+    job = prepare(model, x1, subset=subset, name="x1")
+    other = job if x2 is None else prepare(model, x2, name="x2")
+    if other.rows.x_field.shape != job.rows.x_field.shape and len(other.rows) and len(job.rows):
+        raise ValueError(
+            f"The rows of x1 have shape {job.rows.x_shape}, but those of x2 {other.rows.x_shape}."
+        )
+    rows, columns = (Embedding(each, Example.jacobian, wrt, chunk_size) for each in (job, other))
+    shape, dtype = (len(job.rows), len(other.rows)), rows.run.row[1].dtype
+    way_out = "Take fewer rows with subset=, or pass x2 in parts."
+    require_room(shape[0] * shape[1] * dtype.itemsize, f"A kernel of shape {shape}", way_out)
+
+    kernel = np.empty(shape, dtype)
+    with job.bar(progress, "grad_kernel", sum(shape)) as bar:
+        pool = Pool(rows, job.rows, bar)
+        for start in range(0, shape[1], _COLUMNS):
+            positions = other.rows.positions(slice(start, start + _COLUMNS))
+            for part, products in pool.against(_inner, columns.few(positions, _COLUMNS)):
+                kernel[part, start : start + _COLUMNS] = products[:, : len(positions)]
+            bar.advance(len(positions))
+    return kernel
+
+
+def _inner(block: Embedded, few: Embedded) -> jax.Array:
+    return block[0].inner(few[0])

@@ -1,0 +1,131 @@
+"""Which rows to label next."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxgrad._data import checks
+from jaxgrad._data.indices import as_positions
+from jaxgrad._engine.cache import FACTS
+from jaxgrad._engine.fingerprint import digest
+from jaxgrad._engine.job import Job, check_logits, prepare
+from jaxgrad._engine.network import replaced
+from jaxgrad._gradients.derivatives import Example
+from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
+from jaxgrad._gradients.jaxpr import last_used
+from jaxgrad._gradients.stored import Embedding
+from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
+from jaxgrad._selection.centres import Centres
+from jaxgrad._selection.rules import RULES, greedy, largest
+
+
+def select(
+    model: nnx.Module,
+    x: Any,
+    k: int,
+    *,
+    labeled: Any = None,
+    method: str = "lcmd",
+    loss: str | None = None,
+    wrt: Any = None,
+    seed: int = 0,
+    subset: Any = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """Picks `k` distinct unlabelled rows, and returns their positions in the order picked.
+
+    Distances are those of `grad_kernel`: `d(a, b) = K(a, a) + K(b, b) - 2 K(a, b)`. The other
+    options are those of `grad_norms`.
+
+    Args:
+        labeled: The rows that have labels, as indices or a mask. For "lcmd" and "coreset" they
+            are the first centres, in `subset` or not. With none, the largest `K(a, a)` is.
+        method: "lcmd" picks, in the cluster with the largest sum of d, the row farthest from its
+            centre (Holzmüller et al., JMLR 2023). "coreset" picks the row farthest from every
+            centre. "badge" is k-means++ on the last layer's loss gradient at the predicted
+            class, largest norm first (Ash et al., ICLR 2020). "egl" takes the largest
+            `expected_grad_norms`. "random" is uniform.
+        loss: The name of the training loss. "egl" needs it, and "badge" a classification loss.
+        wrt: By default all parameters, and for "badge" the last layer's.
+        seed: For "badge" and "random".
+        subset: The rows to pick from.
+
+    Example:
+        >>> picks = jg.select(model, x, 8, labeled=np.arange(100))
+        >>> len(set(picks)), bool(picks.min() >= 100)
+        (8, True)
+    """
+    k = checks.integer("k", k, minimum=0)
+    rng = np.random.default_rng(checks.integer("seed", seed, minimum=0))
+    checks.choice("method", method, [*RULES, "egl", "random"])
+    if method in ("badge", "egl"):
+        options = CLASSIFICATION if method == "badge" else NAMED
+        checks.choice(f"With method={method!r}, loss", loss, options)
+    if loss is not None:
+        check_loss(loss)
+        check_logits(model, loss)
+
+    job = prepare(model, x, subset=subset, mesh=mesh)
+    with job.placement.agreement(lambda: f"{method}, k={k}, seed={seed}, {digest(known)[:8]}"):
+        known = np.unique(
+            as_positions("labeled", [] if labeled is None else labeled, job.rows.total)
+        )
+    pool = _candidates(job, known, k)
+    job = dataclasses.replace(job, rows=job.rows.at(pool))
+    if k == 0:
+        return pool[:0]
+    if method == "random":
+        return rng.choice(pool, k, replace=False)
+    if method == "egl":
+        return pool[largest(expected_norms(job, str(loss), wrt, chunk_size, progress), k)]
+
+    if method == "badge":
+        require_one_label(job, str(loss))
+        wrt, known = _last_layer(job) if wrt is None else wrt, known[:0]
+    gradient = predicted_class_gradient if method == "badge" else Example.jacobian
+    embedding = Embedding(job, gradient, wrt, chunk_size)
+    with job.bar(progress, "gradients", len(pool)) as bar:
+        centres = Centres(embedding, job.rows, RULES[method].width, bar)
+    with job.bar(progress, "select", k, "picks") as bar:
+        centres.add_outside(known)
+        return pool[greedy(RULES[method], centres, k, rng, bar)]
+
+
+def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:
+    is_candidate = np.zeros(job.rows.total, bool)
+    is_candidate[job.rows.positions()] = True
+    offered = np.count_nonzero(is_candidate)
+    is_candidate[labeled] = False
+    pool = np.flatnonzero(is_candidate)
+    if k > len(pool):
+        raise ValueError(
+            f"k is {k}, but only {len(pool)} rows are left to pick: {offered - len(pool)} of the "
+            f"{offered} on offer are labelled."
+        )
+    return pool
+
+
+def _last_layer(job: Job) -> list[str]:
+    """The parameters of the layer whose weight matrix the model uses last."""
+    network, field = job.network, job.rows.x_field
+    every = network.parameters(None)
+    matrices = {path: i for path, i in every.items() if network.leaves[i].ndim > 1} or every
+
+    def forward(weights: list[Any]) -> jax.Array:
+        leaves = replaced(network.leaves, matrices, dict(zip(matrices, weights, strict=True)))
+        return job.forward(leaves, jax.numpy.zeros(field.shape, field.dtype))
+
+    def find() -> list[str]:
+        last = last_used(forward, [network.leaves[i] for i in matrices.values()])
+        weight = list(matrices)[-1 if last is None else last]
+        layer = weight.rpartition(".")[0]
+        beside = [p for p in every if p not in matrices and p.rpartition(".")[0] == layer]
+        return [weight, *beside]
+
+    return FACTS.get(("last layer", network.architecture, field), find)
