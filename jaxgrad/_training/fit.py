@@ -1,0 +1,85 @@
+"""Training one network."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxgrad._losses import Loss
+from jaxgrad._training.history import Epoch, History
+from jaxgrad._training.loop import Run
+from jaxgrad._training.options import Options
+
+
+def fit(
+    model: nnx.Module,
+    x: Any,
+    y: Any = None,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    loss: Loss = "mse",
+    optimizer: optax.GradientTransformation | None = None,
+    learning_rate: float | optax.Schedule | None = None,
+    decay: str | None = None,
+    batch_size: int = 256,
+    shuffle: bool = True,
+    wrt: Any = None,
+    sample_weight: Any = None,
+    validation: Any = None,
+    patience: int | None = None,
+    on_epoch: Callable[[Epoch], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    subset: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> History:
+    """Trains `model` in place, and leaves it in evaluation mode.
+
+    An epoch is ceil(n / batch_size) steps whose rows differ in number by at most one, and every
+    row's loss counts once. Where `batch_size` divides n, the steps equal PyTorch's. Another n,
+    seed, rate or model of the same architecture compiles nothing.
+
+    Args:
+        model: Any module that maps a batch to a batch.
+        x: The inputs, or a `Windows`.
+        y: The targets. Leave them out with a `Windows`.
+        epochs: The passes over the data.
+        steps: Instead of `epochs`: at least this many updates, in whole epochs.
+        loss: A name or a function, as for `losses`.
+        optimizer: Any optax optimizer. It sees the parameters as a dict by path. By default Adam.
+        learning_rate: For the default Adam: a number (by default 1e-3) or a function of the step.
+        decay: For the default Adam: "cosine" anneals the rate to zero over the run.
+        batch_size: The rows in a step.
+        shuffle: Whether each epoch takes the rows in a new order.
+        wrt: The parameters to train, as for `grad_norms`. Running statistics always update.
+        sample_weight: A weight for each row of `x`. They are scaled to mean 1.
+        validation: A pair `(x, y)` or a `Windows`, scored after each epoch.
+        patience: Stop after this many epochs without a better validation loss, and in any case
+            keep the best epoch's weights.
+        on_epoch: Called with an `Epoch` after each one. Returning True stops the run.
+        checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
+            the same model as an unbroken run.
+        seed: Decides the shuffles and dropout.
+        subset: The rows to train on, as indices or a boolean mask. No other row is read.
+        mesh: The devices to shard each batch over.
+        progress: Whether to show a bar. By default, for long work in a terminal or notebook.
+
+    Raises:
+        FloatingPointError: If the loss stops being finite. After that, as after Ctrl-C, the model
+            holds the last good epoch.
+
+    Example:
+        >>> history = jg.fit(model, x, y, epochs=20)
+        >>> bool(history.train_loss[-1] < history.train_loss[0])
+        True
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "x", "y")}
+    run = Run(model, x, y, Options(**given))
+    with run.job.bar(progress, "fit", run.steps, "steps") as bar:
+        return run.train(bar, threading.Event())

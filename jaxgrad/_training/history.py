@@ -1,0 +1,61 @@
+"""What training reports."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxgrad._data import checks
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class History:
+    """The result of `fit`. Each array has an entry for each epoch."""
+
+    train_loss: np.ndarray
+    """The weighted mean of the rows' losses, each as it was at its step, in training mode."""
+    val_loss: np.ndarray | None
+    """The mean loss on `validation` after the epoch, or None without it."""
+    seconds: np.ndarray
+    """Epochs that ran in one compiled call share its time evenly."""
+
+    @property
+    def best_epoch(self) -> int:
+        """The epoch, from 0, with the least validation loss, or without any, training loss."""
+        return int(np.argmin(self.train_loss if self.val_loss is None else self.val_loss))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the losses against the epoch. Returns the matplotlib axes."""
+        ax = checks.axes_or_new(ax)
+        curves = {"training": self.train_loss, "validation": self.val_loss}
+        curves = {name: values for name, values in curves.items() if values is not None}
+        for name, values in curves.items():
+            ax.plot(values, marker="." if len(self.train_loss) <= 50 else None, label=name)
+        if self.val_loss is not None:
+            ax.axvline(self.best_epoch, color="grey", linestyle=":", label="best epoch")
+        is_positive = np.min(list(curves.values())) > 0
+        ax.set(xlabel="epoch", ylabel="loss", yscale="log" if is_positive else "linear")
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        count = len(self.train_loss)
+        text = f"{count:,} epoch{'s' * (count != 1)} in {self.seconds.sum():.3g} s"
+        text += f", train_loss {self.train_loss[-1]:.4g}"
+        if self.val_loss is not None:
+            text += f", best val_loss {self.val_loss.min():.4g} at epoch {self.best_epoch}"
+        return f"History({text})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Epoch:
+    """What `on_epoch` is called with."""
+
+    epoch: int
+    """The epoch that has just ended, from 0."""
+    model: Any
+    """A copy of the model in evaluation mode, safe to keep."""
+    history: History
+    index: int
+    """Which network this is: 0 in `fit`, and its place in the order of training elsewhere."""

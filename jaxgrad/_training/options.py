@@ -1,0 +1,80 @@
+"""The options of `fit`, checked as far as they can be without the data."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Collection
+from typing import Any
+
+import optax
+from jax.sharding import Mesh
+
+from jaxgrad._data import checks
+from jaxgrad._data.windows import Windows
+from jaxgrad._losses import Loss, check_loss
+from jaxgrad._training.history import Epoch
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    epochs: int | None = None
+    steps: int | None = None
+    loss: Loss = "mse"
+    optimizer: optax.GradientTransformation | None = None
+    learning_rate: float | optax.Schedule | None = None
+    decay: str | None = None
+    batch_size: int = 256
+    shuffle: bool = True
+    wrt: Any = None
+    sample_weight: Any = None
+    validation: Any = None
+    patience: int | None = None
+    on_epoch: Callable[[Epoch], Any] | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    seed: int = 0
+    subset: Any = None
+    mesh: Mesh | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if (self.epochs is None) == (self.steps is None):
+            raise TypeError("Give either epochs or steps, to say how long to train.")
+        for name in ("epochs", "steps", "patience"):
+            if getattr(self, name) is not None:
+                self._set(name, checks.integer(name, getattr(self, name)))
+        self._set("batch_size", checks.integer("batch_size", self.batch_size))
+        self._set("seed", checks.integer("seed", self.seed, minimum=0))
+        check_loss(self.loss)
+
+        if self.optimizer is not None and (self.learning_rate, self.decay) != (None, None):
+            raise ValueError(
+                "learning_rate and decay set up the default Adam, so they cannot be given with an "
+                "optimizer. Give the optimizer its own rate or schedule."
+            )
+        if self.learning_rate is not None and not callable(self.learning_rate):
+            self._set("learning_rate", checks.number("learning_rate", self.learning_rate))
+        if self.decay is not None:
+            checks.choice("decay", self.decay, ["cosine"])
+
+        is_pair = isinstance(self.validation, tuple | list) and len(self.validation) == 2
+        if not (is_pair or isinstance(self.validation, Windows | None)):
+            kind = type(self.validation).__name__
+            raise TypeError(f"validation must be a pair (x, y) or a Windows, but got a {kind}.")
+        if self.patience is not None and self.validation is None:
+            raise ValueError("patience watches the validation loss, so it needs validation=.")
+        if self.on_epoch is not None and not callable(self.on_epoch):
+            raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+
+def passed_on(caller: str, given: dict[str, Any], without: Collection[str]) -> Options:
+    """The options that `caller` hands to `fit`, which has no meaning for those `without`."""
+    allowed = [field.name for field in dataclasses.fields(Options) if field.name not in without]
+    for name in given:
+        if name not in allowed:
+            raise TypeError(
+                f"{caller} does not take {name}=. Of fit's options it takes "
+                f"{checks.listing(allowed)}."
+            )
+    return Options(**given)

@@ -1,0 +1,202 @@
+"""Fitting a `ResidualTree`, level by level."""
+
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data import checks
+from jaxgrad._data.rows import ArrayRows, Field, as_rows
+from jaxgrad._engine.forward import prediction_pass
+from jaxgrad._engine.job import prepare
+from jaxgrad._engine.network import Network
+from jaxgrad._engine.progress import Bar
+from jaxgrad._losses import REGRESSION
+from jaxgrad._models.layers import default_float
+from jaxgrad._models.residual_tree import COLUMNS, Region, ResidualTree
+from jaxgrad._training import regions
+from jaxgrad._training.batches import read_weights
+from jaxgrad._training.loop import Run
+from jaxgrad._training.many import for_threads, require_separate, side_by_side
+from jaxgrad._training.options import Options, passed_on
+
+
+@dataclasses.dataclass(frozen=True)
+class _Points:
+    """A box's points, with what is left to fit at each and how much each counts."""
+
+    x: np.ndarray
+    residual: np.ndarray
+    weight: np.ndarray
+
+    def within(self, region: Region, inside: np.ndarray) -> "_Points":
+        x = self.x[inside]
+        return _Points(x, self.residual[inside], self.weight[inside] * region.share(x))
+
+    def error(self) -> float:
+        return float(self.weight @ np.square(self.residual).sum(axis=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    region: Region
+    ancestors: list[int]
+    points: _Points
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fitted:
+    network: Network
+    columns: dict[str, Any]
+    left: _Points
+
+
+def fit_tree(
+    make_model: Callable[[nnx.Rngs], nnx.Module],
+    x: Any,
+    y: Any,
+    *,
+    max_depth: int,
+    tolerance: float = 0.0,
+    divide: str = "widest",
+    overlap: float = 0.2,
+    min_points: int = 256,
+    **fit_options: Any,
+) -> ResidualTree:
+    """Fits a network to `y`, then networks on ever smaller boxes to what is left.
+
+    Each node sees its box mapped to [0, 1], and what its ancestors left there, standardised.
+    Where siblings overlap they blend smoothly. A child that makes things worse is left out. The
+    nodes of a level train side by side, and none compiles anything after the root.
+
+    Args:
+        make_model: Builds a node from an `nnx.Rngs`. All nodes must have one architecture.
+        x: The points, with shape (n, axes).
+        y: The values at the points.
+        max_depth: The deepest level. The root has depth 0.
+        tolerance: A node whose RMSE, in the units of `y`, is within this has no children.
+        divide: "widest" cuts the box's longest axis, in the units of `x`. "all" cuts every axis.
+        overlap: The share of a cut axis that both children span. With 0.2 each spans 60%.
+        min_points: A child with fewer points is left out.
+        **fit_options: Those of `fit`, for each node, except `validation`, `patience`,
+            `checkpoint` and `mesh`.
+
+    Example:
+        >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
+        >>> tree = jg.fit_tree(make, x, y, max_depth=1, min_points=64, steps=100)
+        >>> tree.nodes[0].n_points, jg.predict(tree, x).shape
+        (512, (512, 1))
+    """
+    without = ("validation", "patience", "checkpoint", "mesh")
+    options = for_threads(passed_on("fit_tree", fit_options, without))
+    if isinstance(options.loss, str):
+        checks.choice("A tree fits residuals, so loss", options.loss, REGRESSION)
+    if isinstance(make_model, nnx.Module) or not callable(make_model):
+        raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")
+    max_depth = checks.integer("max_depth", max_depth, minimum=0)
+    tolerance = checks.number("tolerance", tolerance)
+    divided = functools.partial(
+        regions.children,
+        divide=checks.choice("divide", divide, ("widest", "all")),
+        overlap=checks.number("overlap", overlap, below=1),
+        min_points=checks.integer("min_points", min_points, minimum=2),
+    )
+    points, y_shape = _read(x, y, options)
+
+    nodes: list[tuple[Network, dict[str, Any]]] = []
+    level, tried = [_Plan(regions.bounding(points.x), [], points)], 0
+    for depth in range(max_depth + 1):
+        results = _fit_level(make_model, level, y_shape, options, tried, nodes and nodes[0][0])
+        plans, level, tried = level, [], tried + len(level)
+        for plan, node in zip(plans, results, strict=True):
+            if node is None:
+                continue
+            lineage = [len(nodes), *plan.ancestors]
+            nodes.append((node.network, node.columns | {"lineage": lineage}))
+            if depth < max_depth and node.columns["rmse"] > tolerance:
+                for region, inside in divided(plan.region, node.left.x):
+                    level.append(_Plan(region, lineage, node.left.within(region, inside)))
+        if not level:
+            break
+    return _assemble(nodes)
+
+
+def _read(x: Any, y: Any, options: Options) -> tuple[_Points, tuple[int, ...]]:
+    rows = as_rows(x, y, options.subset)
+    if not isinstance(rows, ArrayRows) or rows.y_shape is None or len(rows.x_shape) > 1:
+        raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
+    if len(rows) == 0:
+        raise ValueError("There are no rows to train on.")
+    x_field = Field(rows.x_shape or (1,), default_float())
+    y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
+    weights = read_weights(options.sample_weight, rows)
+    x, y = rows.typed(x_field, y_field).read(rows.positions())
+    return _Points(x, y, np.ones(len(x)) if weights is None else weights), rows.y_shape
+
+
+def _fit_level(
+    make_model: Callable[[nnx.Rngs], nnx.Module],
+    level: list[_Plan],
+    y_shape: tuple[int, ...],
+    options: Options,
+    first: int,
+    root: Any,
+) -> list[_Fitted | None]:
+    indices = range(first, first + len(level))
+    seeds = [int(np.random.default_rng([options.seed, i]).integers(2**31)) for i in indices]
+    models = [make_model(nnx.Rngs(seed)) for seed in seeds]
+    require_separate(models)
+    if root and any(Network(model).architecture is not root.architecture for model in models):
+        raise ValueError("make_model must build the same architecture every time.")
+
+    def fit(i: int, bar: Bar, cancelled: threading.Event) -> _Fitted | None:
+        plan, started = level[i], time.perf_counter()
+        points = plan.points
+        if not points.weight.any():
+            return None
+        mean = np.average(points.residual, axis=0, weights=points.weight)
+        scale = np.sqrt(np.average((points.residual - mean) ** 2, axis=0, weights=points.weight))
+        x = plan.region.local(points.x)
+        y = ((points.residual - mean) / np.where(scale > 0, scale, 1)).reshape(len(x), *y_shape)
+        own = dataclasses.replace(options, seed=seeds[i], subset=None, sample_weight=points.weight)
+        Run(models[i], x, y, own, indices[i]).train(Bar(False, "", 0, ""), cancelled)
+
+        job = prepare(models[i], x)
+        fitted = prediction_pass(job).collect(job.rows).reshape(len(x), -1) * scale + mean
+        left = dataclasses.replace(points, residual=points.residual - fitted)
+        bar.advance(1)
+        if plan.ancestors and not left.error() < points.error():
+            return None
+        rmse, seconds = np.sqrt(np.mean(left.residual**2)), time.perf_counter() - started
+        figures = {
+            "mean": mean,
+            "scale": scale,
+            "n_points": len(x),
+            "rmse": rmse,
+            "seconds": seconds,
+        }
+        return _Fitted(job.network, plan.region._asdict() | figures, left)
+
+    with Bar(options.progress, f"depth {len(level[0].ancestors)}", len(level), "nodes") as bar:
+        tasks = [functools.partial(fit, i, bar) for i in range(len(level))]
+        return side_by_side(tasks, [len(plan.points.x) for plan in level])
+
+
+def _assemble(nodes: list[tuple[Network, dict[str, Any]]]) -> ResidualTree:
+    networks, rows = zip(*nodes, strict=True)
+    longest = len(rows[-1]["lineage"])
+    for row in rows:
+        row["lineage"] += [0] * (longest - len(row["lineage"]))
+    columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
+    stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
+    tree = ResidualTree(
+        networks[0].parts.assemble(jax.device_put(stacked)), **jax.device_put(columns)
+    )
+    tree.eval()
+    return tree
