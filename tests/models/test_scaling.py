@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxgrad as jg
+from tests.helpers import arrays, assert_close, mlp, table
+
+
+def test_statistics_are_those_of_the_given_rows_in_float64():
+    x, y = table(300_000)
+    x = x * np.float32([1, 50, 0]) + np.float32([0, 1e5, 0.1])
+    x[200_000:], inner = np.nan, mlp()
+    model = jg.standardized(inner, x, y, subset=np.arange(200_000))
+    x, y = x[:200_000].astype(np.float64), y[:200_000].astype(np.float64)
+    scale = np.array([*x.std(axis=0)[:2], 1])
+    np.testing.assert_allclose(model.x_scale[...], scale, 1e-6)
+    expected = jg.predict(inner, (x[:99] - x.mean(axis=0)) / scale) * y.std() + y.mean()
+    assert_close(jg.predict(model, x[:99]), expected)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e12])
+def test_raw_tables_train_well(unit):
+    x, y = table(2000)
+    x = np.column_stack([x * [1e-4, 1, 1e6] + [0, 2000, 0], np.full(2000, 7.0)])
+    y = unit * (y + 100)
+    model = jg.standardized(mlp(4, width=32), x, y)
+    before = arrays(model)
+    history = jg.fit(model, x, y, epochs=30, learning_rate=0.01, decay="cosine")
+    assert jg.losses(model, x, y).mean() < 0.03 * y.var()
+    assert 0.001 * y.var() < history.train_loss[-1] < 0.1 * y.var()
+    for name in ("x_mean", "x_scale", "y_mean", "y_scale"):
+        np.testing.assert_array_equal(arrays(model)[name], before[name])
+
+
+def test_paths_stay_and_labels_are_not_scaled():
+    x, labels = table()[0], np.arange(64) % 2
+    model = jg.standardized(mlp(3, 2), x, labels)
+    assert list(jg.grads(model, x, labels, loss="cross_entropy", wrt="head")) == ["head.kernel"]
+    with pytest.raises(ValueError, match="outputs=False"):
+        jg.losses(jg.standardized(mlp(), x, 1.0 * labels), x, labels, loss="binary_cross_entropy")
+
+
+def test_a_part_of_a_split_counts_its_own_rows_only():
+    series = np.arange(200.0).reshape(100, 2) ** 2
+    series[50, 0] = np.nan
+    parts = jg.Windows(series, length=5, horizon=2, on_nan="skip").split(30, 70)
+    model = jg.standardized(mlp((5, 2), (2, 2)), parts[1])
+    for mean, scale in ((model.x_mean, model.x_scale), (model.y_mean, model.y_scale)):
+        assert_close(mean[...], np.nanmean(series[30:70], axis=0))
+        assert_close(scale[...], np.nanstd(series[30:70], axis=0))
+    model = jg.standardized(mlp((5, 2), (2, 2)), parts[0], subset=[0, 1])
+    assert_close(model.x_mean[...], series[:6].mean(axis=0))
+    assert_close(model.y_mean[...], series[5:8].mean(axis=0))
+
+
+def test_other_columns_are_refused():
+    frame = pd.DataFrame(table()[0], columns=list("abc"))
+    model = jg.standardized(mlp(), frame)
+    np.testing.assert_array_equal(jg.predict(model, frame), jg.predict(model, frame.to_numpy()))
+    for other, message in (
+        (frame[list("bac")], "another order"),
+        (frame.rename(columns={"c": "d"}), "but got 'a', 'b', 'd'"),
+        (frame.to_numpy()[:, :1], "3 input channels"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            jg.predict(model, other)

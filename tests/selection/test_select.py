@@ -1,0 +1,112 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxgrad as jg
+from jaxgrad._engine import placement
+from tests.gradients.zoo import dense
+from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
+
+METHODS = ["lcmd", "coreset", "badge", "egl", "random"]
+
+
+def squared_distances(vectors):
+    return np.array([np.square(vectors - row).sum(axis=1) for row in vectors])
+
+
+def brute_force(method, vectors, k, labeled, offered):
+    d, centres = squared_distances(vectors), list(labeled)
+    for _ in range(k):
+        pool = np.setdiff1d(offered, centres)
+        if not centres:
+            centres.append(pool[np.square(vectors[pool]).sum(axis=1).argmax()])
+            continue
+        distance, cluster = d[pool][:, centres].min(axis=1), d[pool][:, centres].argmin(axis=1)
+        if method == "lcmd":
+            sizes = [distance[cluster == c].sum() for c in range(len(centres))]
+            distance = np.where(cluster == np.argmax(sizes), distance, -1)
+        centres.append(pool[distance.argmax()])
+    return centres[len(labeled) :]
+
+
+@pytest.mark.parametrize("method", ["lcmd", "coreset"])
+@pytest.mark.parametrize(("seed", "labeled"), [(0, 0), (1, 1), (2, 9), (3, 50), (4, 270)])
+def test_distance_methods_equal_their_definition(method, seed, labeled):
+    rng = np.random.default_rng(seed)
+    labeled, offered = rng.choice(400, labeled, replace=False), rng.permutation(400)[:350]
+    with jax.enable_x64(True):  # So that no near-tie is settled by rounding.
+        model, x = mlp(3, 2, seed), rng.normal(size=(400, 3))
+        picks = jg.select(
+            model, x, 70, labeled=labeled, method=method, subset=offered, chunk_size=64
+        )
+        assert picks.tolist() == brute_force(
+            method, plain_jacobians(model, x), 70, labeled, offered
+        )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_badge_is_kmeans_pp_on_the_last_layer(seed):
+    # The layer that is used last is not the one whose name sorts last.
+    model, x = dense(lambda m, x: m.a(nnx.tanh(m.b(x))))(nnx.Rngs(0)), table(80, 4, seed)[0]
+    nll = lambda logits, label: -jax.nn.log_softmax(logits)[label]
+    gradients = plain_grads(model, x, jg.predict(model, x).argmax(axis=1), nll)[1]
+    vectors = flat({path: gradients[path] for path in ("a.kernel", "a.bias")})[10:]
+    d, rng = squared_distances(vectors), np.random.default_rng(seed)
+    expected = [np.square(vectors).sum(axis=1).argmax()]
+    while len(expected) < 12:
+        cumulative = np.cumsum(d[expected].min(axis=0))
+        expected.append(np.searchsorted(cumulative / cumulative[-1], 1 - rng.random()))
+    options = {"labeled": np.arange(80) < 10, "loss": "cross_entropy", "seed": seed}
+    assert (jg.select(model, x, 12, method="badge", **options) - 10).tolist() == expected
+
+
+def test_egl_takes_the_largest_and_random_is_uniform():
+    model, x = mlp(), table()[0]
+    order = np.argsort(-np.linalg.norm(plain_jacobians(model, x), axis=1))
+    picks = jg.select(model, x, 9, labeled=order[:2], method="egl", loss="mse")
+    assert picks.tolist() == order[2:11].tolist()
+    draws = [jg.select(model, x[:5], 2, labeled=[2], method="random", seed=s) for s in range(200)]
+    counts = np.bincount(np.concatenate(draws))
+    assert counts[2] == 0 and np.all(np.abs(np.delete(counts, 2) - 100) < 25)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("labeled", [None, [], [0, 5, 5, 6]])
+@pytest.mark.parametrize("distinct", [1, 3, 20])
+def test_picks_are_distinct_and_unlabelled(method, labeled, distinct):
+    x, left = table(20)[0][np.arange(20) % distinct], sorted(set(range(20)) - set(labeled or []))
+    options = {"labeled": labeled, "method": method, "loss": "cross_entropy"}
+    assert sorted(jg.select(mlp(3, 3), x, len(left), **options)) == left
+    with pytest.raises(ValueError, match=f"k is {len(left) + 1}, but only {len(left)} rows"):
+        jg.select(mlp(3, 3), x, len(left) + 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "best"}, "method must be one of"),
+        ({"method": "egl"}, "With method='egl', loss must be one of"),
+        ({"method": "badge", "loss": "mse"}, "loss must be one of 'cross_entropy'"),
+        ({"labeled": [64]}, "labeled has the index 64"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        jg.select(mlp(), table()[0], 2, **options)
+
+
+def test_factors_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
+    monkeypatch.setattr(placement, "free_bytes", lambda: 2**20)
+    x = table(10_000)[0]
+    with pytest.raises(ValueError, match=r"10,000 rows would take 2\.\d MiB.*wrt=.*subset="):
+        jg.select(mlp(), x, 2)
+    assert len(jg.select(mlp(), x, 2, wrt="head")) == 2
+
+
+def test_later_rounds_compile_nothing():
+    jg.select(mlp(), table(100)[0], 3, labeled=[1])
+    model = mlp(seed=1)
+    with compiles() as seen:
+        jg.select(model, table(40_000)[0], 50, labeled=np.arange(300))
+    assert not seen

@@ -1,0 +1,126 @@
+import ast
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from tests.helpers import ROOT, mlp, table
+
+FLOORS = {
+    "_data": 0,
+    "_losses": 1,
+    "_models": 1,
+    "_engine": 2,
+    "_gradients": 3,
+    "_training": 3,
+    "_selection": 4,
+    "__init__": 5,
+}
+
+
+def test_a_part_imports_only_from_the_floors_below_it():
+    for path in (ROOT / "jaxgrad").rglob("*.py"):
+        part = path.relative_to(ROOT / "jaxgrad").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), path
+                for alias in node.names:
+                    name = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+                    assert not name.startswith("jax._src"), path
+                    if name.startswith("jaxgrad"):
+                        other = name.split(".")[1]
+                        assert other == part or FLOORS[other] < FLOORS[part], (path, name)
+
+
+def test_released_names_and_arguments_remain():
+    """public_api.txt may gain names and keyword options, but never lose or change one."""
+    lines = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    assert {line.partition("(")[0].partition(".")[0] for line in lines} == set(jg.__all__)
+    assert {name for name in vars(jg) if not name.startswith("_")} == set(jg.__all__)
+    assert sorted(lines) == sorted(public_api())
+
+
+def public_api():
+    def call(name, function):
+        signature = inspect.signature(function)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        return name + str(inspect.Signature([p for p in bare if p.name != "self"]))
+
+    for name in jg.__all__:
+        item = getattr(jg, name)
+        if dataclasses.is_dataclass(item):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(item))
+        elif item is not jg.ResidualTree:
+            yield call(name, item.__init__ if inspect.isclass(item) else item)
+        for member, value in vars(item).items() if inspect.isclass(item) else ():
+            if isinstance(value, property):
+                yield f"{name}.{member}"
+            elif inspect.isfunction(value) and not member.startswith(("_", "tree_")):
+                yield call(f"{name}.{member}", value)
+
+
+def test_importing_loads_no_extra_and_changes_no_setting():
+    code = """
+import sys, jax, flax.nnx, optax
+before = dict(jax.config.values)
+import jaxgrad
+assert before == dict(jax.config.values)
+assert not {"torch", "pandas", "polars", "matplotlib"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    history = jg.fit(mlp(), *table(), epochs=1)
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        history.plot()
+    with pytest.raises(ImportError, match="pip install torch"):
+        jg.from_torch(None)
+
+
+def test_reprs_are_one_line_and_plots_draw_the_data():
+    (x, y), model = table(600), mlp()
+    history = jg.fit(model, x, y, epochs=3, validation=(x, y))
+    tree = jg.fit_tree(lambda rngs: mlp(), x, y, max_depth=1, steps=50, min_points=9)
+    for item, fact in (
+        (model, "2 x 8"),
+        (jg.standardized(model, x), "inputs"),
+        (history, "3 epochs"),
+        (tree, "depth 1"),
+        (jg.grad_norms(model, x, y), "600 rows"),
+        (jg.Windows(x, length=5, horizon=2), "594 of (5, 3) -> (2, 3)"),
+    ):
+        assert fact in repr(item) and len(repr(item)) < 120 and str(item) == repr(item)
+    np.testing.assert_array_equal(history.plot().lines[1].get_ydata(), history.val_loss)
+    assert len(tree.plot().lines) == len(tree.nodes)
+    plt.close("all")
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name in CODE if CODE[name]])
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if any("import torch" in block for block in CODE[page]):
+        pytest.importorskip("torch")
+    names = {"__name__": "example"}
+    for block in CODE[page]:
+        exec(compile(block, page, "exec"), names)
+    plt.close("all")
+    assert names["jg"] is jg
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)

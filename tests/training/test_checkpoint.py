@@ -1,0 +1,67 @@
+import signal
+
+import numpy as np
+import optax
+import pytest
+
+import jaxgrad as jg
+from tests.helpers import assert_same_model, finish, mlp, start, table
+
+X, Y = table(101)
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    finish(start("killed_run", whole, "never"))
+    for death in ("after an epoch", "in a write"):
+        finish(start("killed_run", broken, death), -signal.SIGKILL)
+    assert finish(start("killed_run", broken, "never"))[0] == "[3, 4, 5]\n"
+    a, b = (folder / "final.safetensors" for folder in (whole, broken))
+    assert_same_model(jg.load(a), jg.load(b))
+    assert jg.load_metadata(a) == jg.load_metadata(b)
+
+
+@pytest.mark.parametrize("data", [(X, Y), (jg.Windows(Y, length=3, horizon=1),)])
+def test_the_same_model_object_resumes_and_a_finished_run_stays(data, tmp_path):
+    expected, model, options = mlp(), mlp(), {"epochs": 5, "decay": "cosine"}
+    unbroken = jg.fit(expected, *data, **options)
+    options["checkpoint"] = tmp_path / "run"
+    jg.fit(model, *data, **options, on_epoch=lambda e: e.epoch == 1)
+    assert_same_model(jg.load(tmp_path / "run"), model)
+    for each in (model, model, mlp()):
+        history = jg.fit(each, *data, **options)
+        assert_same_model(each, expected)
+        np.testing.assert_array_equal(history.train_loss, unbroken.train_loss)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({}, {"y": np.where(np.arange(101) == 57, 0, Y)}, "other data"),
+        ({}, {"subset": np.arange(100)}, "other data"),
+        ({}, {"model": mlp(seed=1)}, "other starting weights"),
+        ({}, {"model": mlp(activation="tanh")}, "another model"),
+        ({}, {"epochs": 3}, r"other epochs \(2, not 3\)"),
+        ({}, {"seed": 1}, "other seed"),
+        ({}, {"learning_rate": 0.1}, "other learning_rate"),
+        ({}, {"validation": (X, Y)}, "other validation"),
+        ({"learning_rate": lambda t: 0.1}, {"learning_rate": lambda t: 0.2}, "learning_rate"),
+        ({"optimizer": optax.sgd(0.1)}, {"optimizer": optax.sgd(0.2)}, "another optimizer"),
+        ({"loss": lambda p, t: p * t}, {"loss": lambda p, t: p + t}, "another loss"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused_and_kept(first, second, message, tmp_path):
+    base = {"x": X, "y": Y, "epochs": 2, "checkpoint": tmp_path / "run"}
+    jg.fit(mlp(), **base | first)
+    before = (tmp_path / "run").read_bytes()
+    with pytest.raises(ValueError, match=f"run' was written by .*{message}"):
+        jg.fit(**{"model": mlp()} | base | second)
+    assert (tmp_path / "run").read_bytes() == before
+
+
+def test_other_files_are_not_overwritten(tmp_path):
+    jg.save(mlp(), tmp_path / "model")
+    (tmp_path / "notes").write_text("Not a checkpoint at all.")
+    for name, message in (("model", "not by fit"), ("notes", "not a jaxgrad file")):
+        with pytest.raises(ValueError, match=message):
+            jg.fit(mlp(), X, Y, epochs=1, checkpoint=tmp_path / name)

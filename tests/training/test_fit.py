@@ -1,0 +1,212 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxgrad as jg
+from jaxgrad._data.rows import as_rows
+from jaxgrad._training.batches import Batches
+from tests.helpers import arrays, assert_close, assert_same_model, mlp, table
+
+X, Y = table(101)
+
+
+class Counter(nnx.Module):
+    """Row i of the identity matrix moves only entry i, so the weights add up each row's share."""
+
+    def __init__(self, rows):
+        self.w = nnx.Param(jnp.zeros(rows))
+
+    def __call__(self, x):
+        return x @ self.w[...]
+
+
+def downhill(prediction, target):
+    return -prediction
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_batches_are_even_and_cover_each_row_once(seed):
+    rng = np.random.default_rng(seed)
+    n, size = int(rng.integers(1, 300)), int(rng.integers(1, 70))
+    subset = rng.permutation(400)[:n]
+    batches = Batches(as_rows(np.zeros(400), None, subset), size, True, seed, None)
+    steps = -(-n // size)
+    for epoch in (0, 1, 9999):
+        positions, weights = batches.take(epoch * steps, steps)
+        assert positions.shape == (steps, size) and np.isin(positions, subset).all()
+        assert sorted(positions[weights > 0]) == sorted(subset)
+        assert np.ptp((weights > 0).sum(axis=1)) <= 1
+        np.testing.assert_allclose(weights[weights > 0], steps / n)
+
+
+def test_every_row_counts_once_times_its_weight():
+    model, weights, subset = Counter(101), np.arange(101.0), np.arange(3, 90)
+    weights[95] = np.nan
+    options = {"loss": downhill, "optimizer": optax.sgd(1.0), "subset": subset}
+    jg.fit(model, np.eye(101), Y, epochs=3, batch_size=4, sample_weight=weights, **options)
+    expected = np.zeros(101)
+    expected[subset] = 3 * 22 * weights[subset] / weights[subset].sum()
+    assert_close(model.w[...], expected)
+
+
+def test_101_rows_train_at_batch_4_whatever_the_targets_shape():
+    a, b = mlp(), mlp()
+    history = jg.fit(a, X, Y, epochs=40, batch_size=4, learning_rate=0.01)
+    jg.fit(b, X, Y[:, None], epochs=40, batch_size=4, learning_rate=0.01)
+    assert_same_model(a, b)
+    assert jg.losses(a, X, Y).mean() < 0.5 * Y.var()
+    assert a.blocks[0].norm.use_running_average
+    assert history.train_loss.shape == history.seconds.shape == (40,) and history.val_loss is None
+
+
+def test_train_loss_is_the_mean_over_rows_and_steps_are_whole_epochs():
+    model = mlp(batch_norm=False)
+    history = jg.fit(model, X, Y, steps=27, batch_size=4, learning_rate=0)
+    assert_close(history.train_loss, [jg.losses(model, X, Y).mean()] * 2)
+
+
+def test_the_seed_alone_decides_shuffles_and_dropout():
+    def trained(**options):
+        jg.fit(model := mlp(dropout=0.3), X, Y, **{"epochs": 40, "batch_size": 32} | options)
+        return arrays(model)["head.kernel"]
+
+    np.testing.assert_array_equal(trained(), trained(on_epoch=lambda e: None))
+    assert not np.array_equal(trained(), trained(seed=1))
+    assert not np.array_equal(trained(shuffle=False), trained(shuffle=False, seed=1))
+    still = jg.fit(mlp(dropout=0.3), X, Y, epochs=5, learning_rate=0, shuffle=False)
+    assert len(set(still.train_loss)) == 5  # Each step has a mask of its own.
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({"learning_rate": 0.1}, lambda t: 0.1 + 0 * t),
+        ({"decay": "cosine"}, lambda t: 1e-3 * np.cos(np.pi * t / 1400) ** 2),
+        (
+            {"learning_rate": optax.exponential_decay(0.1, 100, 0.5)},
+            lambda t: 0.1 * 0.5 ** (t / 100),
+        ),
+        (
+            {"learning_rate": lambda t: 0.1 if t < 600 else 0.01},
+            lambda t: np.where(t < 600, 0.1, 0.01),
+        ),
+    ],
+)
+def test_rates_follow_their_schedule(options, rates):
+    """Under a constant gradient, Adam moves by the rate at each step."""
+    jg.fit(model := Counter(1), [[1.0]], [0.0], steps=700, loss=downhill, **options)
+    assert_close(model.w[...], [rates(np.arange(700)).sum()])
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(),
+        optax.polyak_sgd(0.1),
+        optax.chain(optax.adam(0.05), optax.contrib.reduce_on_plateau()),
+        optax.MultiSteps(optax.adam(0.1), 2),
+        optax.inject_hyperparams(optax.adamw)(0.05),
+        optax.noisy_sgd(0.1, key=jax.random.key(0)),
+        optax.adamw(0.05, mask=lambda params: {path: "kernel" in path for path in params}),
+    ],
+)
+def test_optimizers_with_special_needs(optimizer):
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    history = jg.fit(model, X, X @ [1, 2, 3], epochs=150, optimizer=optimizer)
+    assert history.train_loss[-1] < 0.01 * history.train_loss[0]
+
+
+def test_wrt_freezes_the_rest_but_not_running_statistics():
+    model, before = mlp(), arrays(mlp())
+    jg.fit(model, X, Y, epochs=1, wrt="head", optimizer=optax.adamw(0.1, weight_decay=0.5))
+    changed = {path for path, v in arrays(model).items() if not np.array_equal(v, before[path])}
+    assert changed == {p for p in before if p.endswith(("head.kernel", "mean", "var"))}
+
+
+def test_patience_stops_early_and_keeps_the_best_epoch():
+    model, seen, validation = mlp(), [], table(40, seed=1)
+    options = {"validation": validation, "patience": 4, "on_epoch": seen.append}
+    history = jg.fit(model, X[:20], Y[:20], epochs=900, learning_rate=0.03, **options)
+    assert len(history.val_loss) == history.best_epoch + 5 < 900
+    assert [(e.epoch, e.index, len(e.history.seconds)) for e in seen[:2]] == [(0, 0, 1), (1, 0, 2)]
+    assert_same_model(model, seen[history.best_epoch].model)
+    assert_close(history.val_loss, [jg.losses(e.model, *validation).mean() for e in seen])
+
+
+def test_on_epoch_stops_with_true_or_ctrl_c():
+    def interrupt(e):
+        if e.epoch == 2:
+            raise KeyboardInterrupt
+
+    expected, stopped, interrupted = mlp(), mlp(), mlp()
+    jg.fit(expected, X, Y, epochs=3)
+    jg.fit(stopped, X, Y, epochs=9, on_epoch=lambda e: e.epoch == 2 or "not a boolean")
+    with pytest.raises(KeyboardInterrupt):
+        jg.fit(interrupted, X, Y, epochs=9, on_epoch=interrupt)
+    assert_same_model(stopped, expected)
+    assert_same_model(interrupted, expected)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, t: jnp.where(p > 49.5, jnp.inf, -p),
+        lambda p, t: 0 * jnp.sqrt(jnp.maximum(49.5 - p, 0)) - p,  # Only the gradient is NaN.
+    ],
+)
+def test_after_divergence_the_model_holds_the_last_good_epoch(loss):
+    model = Counter(1)
+    with pytest.raises(FloatingPointError, match=r"in epoch 50\b.*learning rate"):
+        jg.fit(model, [[1.0]], [0.0], epochs=99, loss=loss, optimizer=optax.sgd(1.0), batch_size=1)
+    assert model.w[...].tolist() == [50]
+
+
+def test_other_state_is_carried_and_arrays_are_not_donated():
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.layer, self.calls = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), nnx.Variable(jnp.int32(0))
+            self.table = np.arange(3.0)
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            self.seen = nnx.Intermediate(x)
+            return self.layer(x * self.table)
+
+    model = Counting()
+    kernel = model.layer.kernel[...]
+    jg.fit(model, X, Y, epochs=3, batch_size=32)
+    assert model.calls[...] == 12 and model.table.dtype == np.float64
+    np.testing.assert_array_equal(kernel, Counting().layer.kernel[...])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": None}, "either epochs or steps"),
+        ({"steps": 5}, "either epochs or steps"),
+        ({"epochs": 1.5}, "epochs must be an integer"),
+        ({"batch_size": 1}, "BatchNorm cannot train on one row"),
+        ({"subset": [4]}, "BatchNorm cannot train on one row"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 1}, "cannot be given with an optimizer"),
+        ({"optimizer": optax.adam}, "must be an optax optimizer"),
+        ({"optimizer": optax.lookahead(optax.sgd(1), 2, 0.5)}, "cannot drive.*'lookahead'"),
+        ({"learning_rate": -1.0}, "learning_rate must be at least 0"),
+        ({"learning_rate": lambda step: -1.0}, "schedule must give"),
+        ({"decay": "linear"}, "decay must be one of"),
+        ({"patience": 2}, "needs validation"),
+        ({"validation": 0.1}, r"pair \(x, y\) or a Windows"),
+        ({"validation": (X, Y * np.nan)}, "validation y has NaN at row 0"),
+        ({"sample_weight": -np.ones(101)}, "not negative"),
+        ({"sample_weight": np.zeros(101)}, "0 for every row"),
+        ({"sample_weight": np.ones(5)}, "each of the 101 rows"),
+        ({"mesh": 4}, "must be a jax.sharding.Mesh"),
+    ],
+)
+def test_bad_options_change_nothing(options, message):
+    model = mlp()
+    with pytest.raises((ValueError, TypeError), match=message):
+        jg.fit(model, X, Y, **{"epochs": 1} | options)
+    assert_same_model(model, mlp())
