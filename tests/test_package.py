@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
+from docs import make_api
 from tests.helpers import ROOT, mlp, table
 
 FLOORS = {
@@ -47,22 +48,20 @@ def test_released_names_and_arguments_remain():
 
 
 def public_api():
-    def call(name, function):
-        signature = inspect.signature(function)
-        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        return name + str(inspect.Signature([p for p in bare if p.name != "self"]))
-
     for name in jg.__all__:
         item = getattr(jg, name)
         if dataclasses.is_dataclass(item):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(item))
         elif item is not jg.ResidualTree:
-            yield call(name, item.__init__ if inspect.isclass(item) else item)
-        for member, value in vars(item).items() if inspect.isclass(item) else ():
-            if isinstance(value, property):
-                yield f"{name}.{member}"
-            elif inspect.isfunction(value) and not member.startswith(("_", "tree_")):
-                yield call(f"{name}.{member}", value)
+            yield make_api.signature(name, item.__init__ if inspect.isclass(item) else item)
+        for member, value in make_api.members(item).items():
+            path = f"{name}.{member}"
+            yield path if isinstance(value, property) else make_api.signature(path, value)
+
+
+def test_the_api_reference_is_complete_and_current():
+    assert sorted(" ".join(make_api.TOPICS.values()).split()) == sorted(jg.__all__)
+    assert make_api.PAGE.read_text() == make_api.page(), "Run python -m docs.make_api"
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

@@ -9,6 +9,12 @@ import jax
 
 T = TypeVar("T")
 
+_CPU_OPTIONS: dict[str, str | bool | int] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Handing half of a small elementwise loop to another thread costs more than it saves.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
 
 class _Slot:
     def __init__(self) -> None:
@@ -70,4 +76,10 @@ def full_precision() -> Any:
 def compile_now(function: Callable[..., Any], *args: Any, out: Any = None) -> jax.stages.Compiled:
     """An executable that is never traced again, so it cannot see what `function` closes over."""
     with full_precision():
-        return jax.jit(function, out_shardings=out).lower(*args).compile()
+        lowered = jax.jit(function, out_shardings=out).lower(*args)
+    try:
+        return lowered.compile(_CPU_OPTIONS)
+    except jax.errors.JaxRuntimeError as error:
+        if "compile option" not in str(error):
+            raise
+        return lowered.compile()  # They are only tuning, and XLA may retire any of them.

@@ -35,7 +35,7 @@ class _Limits:
     block_bytes: int
 
 
-_CPU = _Limits(chunk_rows=1024, chunk_bytes=2**25, block_rows=2**14, block_bytes=2**22)
+_CPU = _Limits(chunk_rows=512, chunk_bytes=2**25, block_rows=2**14, block_bytes=2**22)
 _ACCELERATOR = _Limits(chunk_rows=2**14, chunk_bytes=2**29, block_rows=2**17, block_bytes=2**26)
 
 

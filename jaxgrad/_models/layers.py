@@ -67,9 +67,8 @@ class _Norm(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(shape, default_float())) if bias else None)
 
     def _normalize(self, centred: jax.Array, variance: jax.Array) -> jax.Array:
-        x = centred * jax.lax.rsqrt(variance + self.eps)
-        if self.scale is not None:
-            x = x * self.scale[...]
+        gain = jax.lax.rsqrt(variance + self.eps)
+        x = centred * (gain if self.scale is None else gain * self.scale[...])
         return x if self.bias is None else x + self.bias[...]
 
 

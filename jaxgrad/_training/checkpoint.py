@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.fingerprint import digest, raw_bytes

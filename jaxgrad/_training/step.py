@@ -109,7 +109,7 @@ def _steps(job: Job, where: dict[str, int], optimizer: Optimizer, size: int) -> 
 
         def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             state, losses = carry
-            tickets, weights = jax.tree.map(lambda a: a[i, :size], block)
+            tickets, weights = jax.tree.map(lambda a: a[i][:size], block)
             x, y = job.gather(source, tickets)
 
             def objective(params: Params) -> tuple[jax.Array, list[jax.Array]]:
