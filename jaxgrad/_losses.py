@@ -50,7 +50,8 @@ NAMED = REGRESSION | CLASSIFICATION
 
 
 def check_loss(loss: Any) -> None:
-    if type(loss).__module__.startswith("torch") or not (callable(loss) or isinstance(loss, str)):
+    is_torch = str(getattr(loss, "__module__", "")).partition(".")[0] == "torch"
+    if is_torch or not (callable(loss) or isinstance(loss, str)):
         raise TypeError(
             f"loss must be one of {checks.listing(NAMED)}, or a JAX function "
             f"f(prediction, target) of one example, but got {loss!r}."

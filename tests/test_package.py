@@ -15,6 +15,7 @@ from tests.helpers import ROOT, mlp, table
 
 FLOORS = {
     "_data": 0,
+    "_extras": 0,
     "_losses": 1,
     "_models": 1,
     "_engine": 2,

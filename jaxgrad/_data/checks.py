@@ -1,12 +1,10 @@
 """Small validators for options. Each returns the value in its plain Python type."""
 
-import importlib
 import inspect
 import math
 import numbers
 import warnings
 from collections.abc import Collection, Iterable
-from types import ModuleType
 from typing import Any
 
 
@@ -48,27 +46,9 @@ def squeezed(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def optional_import(module: str, *, needed_by: str) -> ModuleType:
-    """Imports an extra, or says how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise ImportError(
-            f"{needed_by} needs {package}. Install it with `pip install {package}`."
-        ) from error
-
-
 def warn(message: str) -> None:
     """Warns at the line that called into the library."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals["__name__"].startswith("jaxgrad."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
-
-
-def axes_or_new(ax: Any) -> Any:
-    """The matplotlib axes to draw on."""
-    if ax is not None:
-        return ax
-    return optional_import("matplotlib.pyplot", needed_by="plot()").subplots()[1]

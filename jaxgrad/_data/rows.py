@@ -191,7 +191,7 @@ def as_rows(x: Any, y: Any = None, subset: Any = None, *, name: str = "x") -> Ro
         rows = x
     elif isinstance(x, Windows):
         if y is not None:
-            raise TypeError("A Windows holds its own targets, so leave y out.")
+            raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
     else:
         targets = None if y is None else as_table(name.removesuffix("x") + "y", y)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.memory import aligned_zeros
-from jaxgrad._data.tables import Table, library_of, to_numpy
+from jaxgrad._data.tables import Table, library_of, require_loaded, to_numpy
 
 _SMALLEST_CAPACITY = 4096
 _SLAB_VALUES = 2**18
@@ -75,6 +75,7 @@ def check_time_index(series: Any, layout: Layout) -> None:
 
 def split_columns(series: Any, targets: Any, groups: Any) -> tuple[Any, Any, Any]:
     """Looks up `targets` and `groups` where they name columns. The ids are not an input."""
+    require_loaded("series", series)
     names = [targets] if isinstance(targets, str) else targets
     by_name = isinstance(names, list | tuple) and names and isinstance(names[0], str)
     if isinstance(groups, str):

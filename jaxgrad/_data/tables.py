@@ -70,6 +70,7 @@ class Table:
 def as_table(name: str, data: Any) -> Table:
     library = library_of(data)
     columns = None
+    require_loaded(name, data)
     if library in ("pandas", "polars") and hasattr(data, "columns"):
         columns = tuple(str(column) for column in data.columns)
         values = _from_frame(name, data)
@@ -78,6 +79,14 @@ def as_table(name: str, data: Any) -> Table:
     if values.ndim == 0:
         raise TypeError(f"{name} must have a row for each example, but got the scalar {data!r}.")
     return Table(name, values, columns)
+
+
+def require_loaded(name: str, data: Any) -> None:
+    kind = type(data).__name__
+    if library_of(data) == "polars" and kind == "LazyFrame":
+        raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
+    if library_of(data) == "torch" and not hasattr(data, "detach"):
+        raise TypeError(f"{name} is a {kind}. Pass the whole tensors: batches are made for you.")
 
 
 def library_of(data: Any) -> str | None:
@@ -136,7 +145,8 @@ def _numeric(name: str, values: np.ndarray, column: Any = None) -> np.ndarray:
             raise TypeError(
                 f"{subject} holds text, such as {str(text)!r}. Encode labels with `classes, codes "
                 f"= np.unique({source}, return_inverse=True)`, and features with "
-                "`pandas.get_dummies` or Polars' `to_dummies`."
+                "`pandas.get_dummies` or Polars' `to_dummies`. If it marks a missing number, "
+                "give it to the reader as `na_values` or `null_values`."
             )
         try:
             items = [np.nan if type(item).__name__ == "NAType" else item for item in values.flat]

@@ -88,7 +88,8 @@ class Windows:
         storage.check_time_index(series, layout)
 
         inputs, x_missing = storage.store(x, layout)
-        outputs, y_missing = (inputs, x_missing.copy()) if y is x else storage.store(y, layout)
+        shared = y is x and not (on_nan == "ffill" and x_missing.any())  # Targets are not filled.
+        outputs, y_missing = (inputs, x_missing) if shared else storage.store(y, layout)
         if on_nan == "ffill":
             storage.fill_forward(inputs, x_missing, layout)
 
@@ -106,7 +107,7 @@ class Windows:
 
         on_device = jax.device_put(inputs)
         self._source = WindowSource(
-            on_device, on_device if y is x else jax.device_put(outputs), geometry
+            on_device, on_device if shared else jax.device_put(outputs), geometry
         )
         self._layout = layout
         self._columns = x.columns
@@ -150,11 +151,14 @@ class Windows:
         for integer data the dtype's smallest value.
         """
         self._require_some()
-        if not isinstance(indices, jax.core.Tracer):
+        is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
+        if is_traced:
+            indices = jnp.asarray(indices)
+        else:
             indices = in_range("indices", to_numpy("indices", indices), len(self))
         flat = indices.reshape(-1)
         x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
-        if isinstance(indices, jax.core.Tracer):
+        if is_traced:
             x, y = (_blank(part, (flat < 0) | (flat >= len(self))) for part in (x, y))
         return (
             x.reshape(indices.shape + self.input_shape),
@@ -226,6 +230,11 @@ class Windows:
     def _cut_rows(self, cuts: tuple[float, ...]) -> np.ndarray:
         """The stored row of each cut in each series, between this part's own bounds."""
         low, high = self._own
+        if not all(isinstance(cut, numbers.Real) for cut in cuts):
+            raise TypeError(
+                f"Cuts must be numbers, but got {cuts}. For a date, pass its row: "
+                "frame.index.searchsorted(date)."
+            )
         values = np.array([checks.number("A cut", cut) for cut in cuts])
         if not cuts or np.any(np.diff(values) <= 0):
             raise ValueError(

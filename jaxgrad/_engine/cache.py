@@ -9,7 +9,7 @@ import jax
 
 T = TypeVar("T")
 
-_CPU_OPTIONS: dict[str, str | bool | int] = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     # Handing half of a small elementwise loop to another thread costs more than it saves.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",

@@ -4,11 +4,12 @@ Where that cannot be told, the keys differ: the cost is a compile, never a stale
 """
 
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax.extend import core
 from jaxgrad._models.structure import is_key
 
 _PLAIN = frozenset({type(None), str, int, bytes, type})
+_MOST_NESTING = 3  # Enough for a configuration. A logger leads to the whole program.
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "jaxgrad", "builtins", "math")
 
 
@@ -91,6 +93,7 @@ class _Identity:
 class _Values:
     def __init__(self) -> None:
         self._open: list[Any] = []  # Functions being read, against recursion.
+        self._nesting = 0  # Objects being read.
         self._opaque = 0  # Objects met so far that could change unseen.
 
     def key(self, value: Any) -> Hashable:
@@ -113,8 +116,11 @@ class _Values:
             return digest(value)
         if isinstance(value, functools.partial):
             return kind, self.key((value.func, value.args, value.keywords))
-        if isinstance(value, types.SimpleNamespace):
-            return kind, self.key(vars(value))
+        if _is_only_attributes(value) and self._nesting < _MOST_NESTING:
+            self._nesting += 1
+            attributes = self.key(vars(value))
+            self._nesting -= 1
+            return kind, attributes
         if isinstance(value, set):
             return frozenset(map(self.key, value))
         if kind.__eq__ is not object.__eq__ and _is_hashable(value):
@@ -130,7 +136,7 @@ class _Values:
         self._open.append(function)
         before = self._opaque
         cells = [_contents(cell) for cell in function.__closure__ or ()]
-        names = () if _from_library(function) else sorted(set(_names(function.__code__)))
+        names = () if _from_library(function) else _globals_read(function.__code__)
         scope = [function.__globals__.get(name) for name in names]
         key = self.key((cells, scope, function.__defaults__, function.__kwdefaults__))
         self._open.pop()
@@ -144,6 +150,16 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 def _from_library(value: Any) -> bool:
     return (value.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_only_attributes(value: Any) -> bool:
+    """Whether this is a user's object whose whole state is in its `__dict__`."""
+    kind: Any = type(value)
+    if kind is types.SimpleNamespace:
+        return True
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    is_python = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    return is_python and not has_slots and not _from_library(kind)
 
 
 def _is_hashable(value: Any) -> bool:
@@ -161,8 +177,8 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+@functools.lru_cache(256)
+def _globals_read(code: types.CodeType) -> tuple[str, ...]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return (*own, *(name for each in inner for name in _globals_read(each)))

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.cache import FACTS, signature
+from jaxgrad._models.layers import Constant
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import Parts, take_apart
 
@@ -74,8 +76,7 @@ class Network:
 
     def parameters(self, wrt: Any) -> dict[str, int]:
         """The path and leaf of each parameter that `wrt` names."""
-        paths = self.architecture.paths
-        every = {paths[i]: i for i in self.indices(nnx.Param)}
+        every = self._paths(nnx.Param)
         if not every:
             raise ValueError("The model has no nnx.Param to take gradients by.")
         if wrt is None:
@@ -84,11 +85,16 @@ class Network:
         for item in wrt if isinstance(wrt, list | tuple) and wrt else [wrt]:
             matches = {i for i in every.values() if self._matches(item, i)}
             if not matches:
+                is_frozen = any(self._matches(item, i) for i in self.indices(Constant))
                 raise ValueError(
                     f"wrt={item!r} matches no parameter. The paths are {checks.listing(every)}."
+                    + " It is frozen, as by requires_grad=False in PyTorch." * is_frozen
                 )
             chosen |= matches
         return {path: i for path, i in every.items() if i in chosen}
+
+    def _paths(self, kind: type) -> dict[str, int]:
+        return {self.architecture.paths[i]: i for i in self.indices(kind)}
 
     def _matches(self, item: Any, index: int) -> bool:
         if isinstance(item, str):
@@ -96,12 +102,13 @@ class Network:
             layer, dot, leaf = path.rpartition(".")
             is_weight = leaf in ("kernel", "scale", "embedding") and item == f"{layer}{dot}weight"
             return is_weight or f"{path}.".startswith(f"{item}.")
-        try:
-            predicate = nnx.filterlib.to_predicate(item)
-        except TypeError as error:
+        is_layer = isinstance(item, nnx.Module | nnx.Variable) or library_of(item) == "torch"
+        if is_layer or not (callable(item) or item is ... or isinstance(item, list | tuple)):
             raise TypeError(
-                f"wrt must be a dotted path, a list of paths or an NNX filter, but got {item!r}."
-            ) from error
+                "wrt must be a dotted path, a list of paths or an NNX filter, but got a "
+                f"{type(item).__name__}. The paths are {checks.listing(self._paths(nnx.Param))}."
+            )
+        predicate = nnx.filterlib.to_predicate(item)
         segments, variable = self.parts.owners[index]
         return predicate(segments[self._hidden :], variable)
 

@@ -9,7 +9,9 @@ _QUIET_SECONDS = 2.0
 
 
 class Bar:
-    def __init__(self, progress: bool | None, name: str, total: int, unit: str) -> None:
+    def __init__(
+        self, progress: bool | None, name: str = "", total: int = 0, unit: str = ""
+    ) -> None:
         if progress not in (None, True, False):
             raise TypeError(f"progress must be True, False or None, but got {progress!r}.")
         self._lock = threading.Lock()

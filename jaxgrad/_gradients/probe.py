@@ -1,6 +1,5 @@
 """Finds models whose rows affect each other, for which one row's gradient has no meaning."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,27 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data.indices import spread_over
-from jaxgrad._engine.cache import FACTS, PROGRAMS, compile_now
+from jaxgrad._engine.cache import PROGRAMS, compile_now
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Leaves
 
 _ROWS = 8
 
 
-@dataclasses.dataclass
-class _Verdict:
-    passed: bool = False
-
-
 def require_independent_rows(job: Job) -> None:
     """Changes half the rows of a batch, and requires the others' outputs to stay bit for bit.
 
-    One program runs every batch, so there is no rounding to allow for. A pass is remembered for
-    the architecture, unless the changed rows' outputs stayed too, as under weights of zero.
+    One program runs every batch, so there is no rounding to allow for. It runs on every call,
+    because weights of zero can hide the mixing until they are trained.
     """
     rows = job.rows
-    verdict = FACTS.get(("independent", job.network.architecture, rows.x_field), _Verdict)
-    if verdict.passed or len(rows) == 0:
+    if len(rows) == 0:
         return
 
     def outputs(leaves: Leaves, source: Any, tickets: Any, changed: jax.Array) -> jax.Array:
@@ -41,7 +34,7 @@ def require_independent_rows(job: Job) -> None:
         return job.network.apply(leaves, jnp.where(mask, other, x))
 
     tickets = rows.read(rows.positions(np.resize(spread_over(len(rows), _ROWS), _ROWS)))
-    arguments = job.leaves, job.operands[1], job.placement.replicate(tickets)
+    arguments = job.leaves, job.operands[1], tickets
     odd = np.arange(_ROWS) % 2 == 1
     program = PROGRAMS.get(
         ("probe", job.key), lambda: compile_now(outputs, *arguments, odd, out=job.placement.whole)
@@ -54,4 +47,3 @@ def require_independent_rows(job: Job) -> None:
                 "row has no gradient of its own. Look for a mean, softmax or attention over axis "
                 "0, or a BatchNorm called with use_running_average=False."
             )
-    verdict.passed = bool(np.isfinite(plain).all() and (plain != trials[0]).any())

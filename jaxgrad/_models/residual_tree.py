@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._extras import axes_or_new
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import Summarized, label, take_apart
 
@@ -73,7 +74,7 @@ class ResidualTree(Summarized):
         table = {name: column[...] for name, column in self.table.items()}
         axes = table["low"].shape[1]
         if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed([axes]):
-            raise ValueError(f"This tree takes a batch of shape (n, {axes}), but got {x.shape}.")
+            raise ValueError(f"This tree takes points of shape ({axes},), not {x.shape[1:]}.")
         x = x.reshape(len(x), axes).astype(table["low"].dtype)
         parts, regions = take_apart(self.networks), regions_of(table)
 
@@ -109,7 +110,7 @@ class ResidualTree(Summarized):
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the boxes on their first two axes, a colour for each depth. Returns the axes."""
-        ax, labelled = checks.axes_or_new(ax), set()
+        ax, labelled = axes_or_new(ax), set()
         for node in reversed(self.nodes):
             box = node.box
             if box.shape[1] == 1:

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.rows import as_rows
+from jaxgrad._data.tables import as_table
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.structure import Summarized, label, require_module
 
@@ -35,8 +36,9 @@ class Standardized(Summarized):
 
     def __call__(self, x: Any) -> jax.Array:
         if hasattr(x, "columns"):
-            self.check_columns([str(column) for column in x.columns])
-            x = x.to_numpy()
+            table = as_table("x", x)
+            self.check_columns(table.columns)
+            x = table.values
         x = jnp.asarray(x)
         scaled = (_by_channel("input", x, self.x_mean) - self.x_mean[...]) / self.x_scale[...]
         y = self.model(scaled.reshape(x.shape))

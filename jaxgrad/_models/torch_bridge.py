@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
 from jaxgrad._data.tables import to_numpy
+from jaxgrad._extras import optional_import
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
@@ -40,11 +40,6 @@ def from_torch(module: Any) -> Chain:
     """
     module, steps = _read(module, "from_torch")
     tensors = {f"{step.name}.{key}": tensor for step, key, tensor in _tensors(module, steps)}
-    owners: dict[int, str] = {}
-    for path, tensor in tensors.items():
-        if owners.setdefault(id(tensor), path) != path:
-            raise ValueError(f"Cannot convert {path!r}, which is tied to {owners[id(tensor)]!r}.")
-
     parameters = {id(parameter) for parameter in module.parameters()}
     frozen = [p for p, t in tensors.items() if id(t) in parameters and not t.requires_grad]
     chain = Chain(steps, frozen)
@@ -64,7 +59,7 @@ def to_torch(model: nnx.Module, *, like: Any) -> Any:
         model: An `MLP`, or a model from `from_torch`.
         like: A module with the same layers and activations in the same order. Names may differ.
     """
-    torch = checks.optional_import("torch", needed_by="to_torch")
+    torch = optional_import("torch", needed_by="to_torch")
     ours = _steps_and_layers(model)
     result = copy.deepcopy(like)
     module, steps = _read(result, "to_torch")
@@ -75,7 +70,10 @@ def to_torch(model: nnx.Module, *, like: Any) -> Any:
         if mine != other:
             raise ValueError(f"At step {index} the model has {mine}, but `like` has {other}.")
 
-    layers = {step.name: each.layer for step, each in zip(theirs, ours, strict=True)}
+    layers: dict[str | None, Any] = {}
+    for step, each in zip(theirs, ours, strict=True):
+        if layers.setdefault(step.name, each.layer) is not each.layer:
+            raise ValueError(f"`like` uses {step.name!r} twice, where the model has two layers.")
     with torch.no_grad():
         for step, key, tensor in _tensors(module, theirs):
             values = np.array(getattr(layers[step.name], key)[...], np.float64)
@@ -90,11 +88,17 @@ class _Placed:
 
 
 def _read(module: Any, caller: str) -> tuple[Any, list[Step]]:
-    checks.optional_import("torch", needed_by=caller)
+    optional_import("torch", needed_by=caller)
     from jaxgrad._models import torch_graph
 
     named = torch_graph.with_names(module)
-    return named, torch_graph.read_steps(named)
+    steps = torch_graph.read_steps(named)
+    owners: dict[int, str] = {}
+    for step, key, tensor in _tensors(named, steps):
+        path = f"{step.name}.{key}"
+        if owners.setdefault(id(tensor), path) != path:
+            raise ValueError(f"Cannot convert {path!r}, which is tied to {owners[id(tensor)]!r}.")
+    return named, steps
 
 
 def _tensors(module: Any, steps: list[Step]) -> Iterator[tuple[Step, str, Any]]:

@@ -44,11 +44,11 @@ _MODULES: dict[type, str] = {
 
 def read_steps(module: nn.Module) -> list[Step]:
     """The steps of `module`, or an error that names what cannot be converted."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
     for name, child in module.named_modules():
         if child._forward_hooks or child._forward_pre_hooks:
             raise _refusal(f"the hooks on {name or type(child).__name__!r}")
+        if "forward" in vars(child) or type(child).__call__ is not nn.Module.__call__:
+            raise _refusal(f"{name or type(child).__name__!r}, whose forward or call is replaced")
     steps = _trace(module, training=True)
     if steps != _trace(module, training=False):
         raise _refusal("a forward that takes another path in training mode")
@@ -57,6 +57,8 @@ def read_steps(module: nn.Module) -> list[Step]:
 
 def with_names(module: nn.Module) -> nn.Module:
     """A lone layer has no name of its own, so it is called "0"."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
     return nn.Sequential(module) if fx.Tracer().is_leaf_module(module, "") else module
 
 

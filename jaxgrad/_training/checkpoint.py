@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.fingerprint import digest, raw_bytes
+from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._models import container, recipes
 from jaxgrad._models.files import TRAINING
@@ -37,6 +37,7 @@ class Checkpoint:
     ) -> None:
         self._path, self._job = Path(path), job
         self._names = job.network.parts.names
+        traced = {"model": _traced_forward(job)} | traced
         self._header: dict[str, Any] = {
             "model": recipes.describe(model),
             "metadata": {},
@@ -77,8 +78,10 @@ class Checkpoint:
             leaves(f"{TRAINING}best.") if has_best else None,
         )
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: Snapshot, *, before: Snapshot) -> None:
+        """If this is interrupted, the model is left as it was `before`, whichever file remains."""
         placement = self._job.placement
+        self._header["training"]["before"] = digest(*placement.fetch(before.state.leaves))
         extra = {name: v for name, v in vars(snapshot.history).items() if v is not None}
         extra |= {f"optimizer.{i}": v for i, v in enumerate(snapshot.state.optimizer)}
         extra |= {f"best.{n}": v for n, v in zip(self._names, snapshot.best or (), strict=False)}
@@ -98,7 +101,10 @@ class Checkpoint:
     def _require_same_run(self, contents: container.Contents) -> None:
         ours, theirs = self._header["training"], contents.header.get("training")
         if theirs is None:
-            raise self._refusal("save(), not by fit")
+            raise ValueError(
+                f"{str(self._path)!r} was written by save, not by fit. Pass another path as the "
+                "checkpoint. To train that model further, load it first."
+            )
         if contents.header["model"] != self._header["model"]:
             raise self._refusal("a run of another model")
         for name, value in ours["identity"].items():
@@ -115,14 +121,14 @@ class Checkpoint:
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
             for prefix in ("", f"{TRAINING}best.")
         ]
-        if ours["start"] not in (theirs["start"], *later):
+        if ours["start"] not in (theirs["start"], theirs["before"], *later):
             raise self._refusal("a run with other starting weights")
         ours["start"] = theirs["start"]
 
     def _refusal(self, source: str) -> ValueError:
         return ValueError(
             f"The checkpoint {str(self._path)!r} was written by {source}. To resume, repeat that "
-            "call. To start anew, delete the file or pass another path."
+            "call. To start anew, or to load it and train further, pass another path."
         )
 
 
@@ -133,6 +139,15 @@ def digest_rows(rows: Rows) -> str:
         for hasher, slab in zip(hashers, pair, strict=True):
             hasher.update(raw_bytes(slab))
     return hashlib.sha256(hashers[0].digest() + hashers[1].digest()).hexdigest()
+
+
+def _traced_forward(job: Job) -> Any:
+    """Tells models of one class and shape apart, such as by their dropout."""
+    field = job.rows.x_field
+    batch = jax.ShapeDtypeStruct((2, *field.shape), field.dtype)
+    forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
+    closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
+    return of_jaxpr(closed), digest(*closed.consts)
 
 
 def _digest_key(key: Any) -> str:

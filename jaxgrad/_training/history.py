@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._extras import axes_or_new
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +26,7 @@ class History:
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the losses against the epoch. Returns the matplotlib axes."""
-        ax = checks.axes_or_new(ax)
+        ax = axes_or_new(ax)
         curves = {"training": self.train_loss, "validation": self.val_loss}
         curves = {name: values for name, values in curves.items() if values is not None}
         for name, values in curves.items():

@@ -1,6 +1,5 @@
 """One network's run: epochs, validation, early stopping and checkpoints."""
 
-import collections
 import threading
 import time
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.windows import Windows
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forward import loss_pass
-from jaxgrad._engine.job import Job, prepare
+from jaxgrad._engine.job import prepare
 from jaxgrad._engine.network import picked
 from jaxgrad._engine.progress import Bar
-from jaxgrad._models.scaling import Standardized
+from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot, digest_rows
 from jaxgrad._training.history import Epoch, History
@@ -31,9 +29,10 @@ class Run:
         self.job = job = prepare(
             model, x, y, loss=options.loss, subset=options.subset, mesh=options.mesh
         )
-        self._validation = _validation_job(model, options)
+        self._validation = preflight.validation_job(model, options)
         with job.placement.agreement(lambda: repr(self._plan())):
-            _check_rows(job, self._validation, options.batch_size)
+            preflight.check_rows(job, self._validation, options.batch_size)
+            preflight.warn_if_unscaled(model, job, options)
             self._where = job.network.parameters(options.wrt)
             weights = read_weights(options.sample_weight, job.rows)
             self._batches = Batches(
@@ -69,7 +68,7 @@ class Run:
 
     def _train(self, bar: Bar, cancelled: threading.Event) -> None:
         options, per_epoch = self._options, self._batches.per_epoch
-        scale = _loss_scale(self._model, options)
+        scale = preflight.loss_scale(self._model, options)
         stepper = Stepper(
             self.job, self._where, self._optimizer, self._batches, self._rates, options.seed, scale
         )
@@ -97,8 +96,6 @@ class Run:
                     raise _divergence("The validation loss", epoch)
             seconds = np.full(count, (time.perf_counter() - started) / count)
             self._record(state, losses.reshape(count, per_epoch).mean(axis=1), val_loss, seconds)
-            if self._checkpoint:
-                self._checkpoint.save(self._now)
             if self._is_told_to_stop(epoch):
                 break
 
@@ -111,7 +108,10 @@ class Run:
         )
         if self._options.patience and history.best_epoch == len(past.seconds):
             best = state.leaves
-        self._now = Snapshot(state, history, best)  # One assignment, which Ctrl-C cannot split.
+        snapshot = Snapshot(state, history, best)
+        if self._checkpoint:
+            self._checkpoint.save(snapshot, before=self._now)
+        self._now = snapshot  # One assignment, which Ctrl-C cannot split.
 
     def _is_stale(self) -> bool:
         history, patience = self._now.history, self._options.patience
@@ -164,45 +164,6 @@ class Run:
             "learning_rate": digest(*(each.astype(np.float32) for each in rates)),
         }
         return Checkpoint(self._options.checkpoint, self._model, job, identity, traced)
-
-
-def _validation_job(model: nnx.Module, options: Options) -> Job | None:
-    if options.validation is None:
-        return None
-    x, y = (
-        (options.validation, None)
-        if isinstance(options.validation, Windows)
-        else options.validation
-    )
-    return prepare(
-        model, x, y, loss=options.loss, gradient=False, mesh=options.mesh, name="validation x"
-    )
-
-
-def _check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
-    for what, each in (("train", job), ("validate", validation)):
-        if each is not None:
-            if len(each.rows) == 0:
-                raise ValueError(f"There are no rows to {what} on.")
-            collections.deque(each.rows.contents(), maxlen=0)  # Bad rows are named in order.
-    if min(len(job.rows), batch_size) == 1 and job.network.indices(nnx.BatchStat):
-        raise ValueError(
-            f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
-            f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
-        )
-
-
-def _loss_scale(model: nnx.Module, options: Options) -> float:
-    """Takes the default Adam's gradients to standard units, where the model's are raw.
-
-    Adam is blind to scale, except that its epsilon would swamp tiny gradients and the squares of
-    huge ones would overflow.
-    """
-    if not isinstance(model, Standardized) or model.y_scale is None or options.optimizer:
-        return 1.0
-    scale = float(np.max(np.asarray(model.y_scale[...])))
-    powers = {"mse": 2, "mae": 1, "huber": 2 if scale < 1 else 1}
-    return scale ** -powers.get(options.loss, 0) if isinstance(options.loss, str) else 1.0
 
 
 def _divergence(what: str, epoch: int) -> FloatingPointError:

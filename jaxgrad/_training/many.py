@@ -45,6 +45,8 @@ def fit_many(
         >>> len(histories)
         2
     """
+    if "subset" in fit_options:
+        raise TypeError("fit_many does not take subset=. Pass subsets=, with one for each model.")
     options = for_threads(passed_on("fit_many", fit_options, ("subset", "checkpoint", "mesh")))
     if isinstance(models, nnx.Module) and not isinstance(models, nnx.List):
         raise TypeError("models must be a list of models. For one, use fit.")

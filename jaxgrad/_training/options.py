@@ -61,6 +61,10 @@ class Options:
             raise TypeError(f"validation must be a pair (x, y) or a Windows, but got a {kind}.")
         if self.patience is not None and self.validation is None:
             raise ValueError("patience watches the validation loss, so it needs validation=.")
+        if self.checkpoint is not None:
+            is_path = isinstance(self.checkpoint, str | os.PathLike)
+            if not is_path or os.path.isdir(self.checkpoint) or str(self.checkpoint)[-1:] in "/":
+                raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
         if self.on_epoch is not None and not callable(self.on_epoch):
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
 

@@ -165,7 +165,12 @@ def _fit_level(
         x = plan.region.local(points.x)
         y = ((points.residual - mean) / np.where(scale > 0, scale, 1)).reshape(len(x), *y_shape)
         own = dataclasses.replace(options, seed=seeds[i], subset=None, sample_weight=points.weight)
-        Run(models[i], x, y, own, indices[i]).train(Bar(False, "", 0, ""), cancelled)
+        try:
+            Run(models[i], x, y, own, indices[i]).train(Bar(False), cancelled)
+        except FloatingPointError:
+            if not plan.ancestors:
+                raise
+            # It holds its last good epoch, and is judged like any other child.
 
         job = prepare(models[i], x)
         fitted = prediction_pass(job).collect(job.rows).reshape(len(x), -1) * scale + mean

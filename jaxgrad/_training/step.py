@@ -109,6 +109,7 @@ def _steps(job: Job, where: dict[str, int], optimizer: Optimizer, size: int) -> 
 
         def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             state, losses = carry
+            # Indexed first: slicing off the padding first would gather the block on each device.
             tickets, weights = jax.tree.map(lambda a: a[i][:size], block)
             x, y = job.gather(source, tickets)
 

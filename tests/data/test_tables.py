@@ -129,6 +129,7 @@ def holed(value):
         (pd.DataFrame({"a": Y, "wind": "NW"}), Y, TypeError, "Column 'wind' of x holds text"),
         (pd.DataFrame({"t": pd.to_datetime(Y)}), Y, TypeError, "Column 't' of x holds dates"),
         ([[1, 2, 3], [1]], [0, 0], ValueError, "must all have one shape"),
+        (pl.LazyFrame(X), Y, TypeError, "collect"),
         (X * 1j, Y, TypeError, "real numbers"),
         ({"a": Y}, Y, TypeError, "real numbers, but holds dict"),
         (3.0, Y, TypeError, "scalar"),

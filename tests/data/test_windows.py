@@ -111,6 +111,7 @@ def test_batch_under_jit_and_out_of_range():
     assert x[0].tolist() == [5, 6, 7] and y[0].tolist() == [8, 9]
     assert np.isnan(x[1:]).all() and np.isnan(y[1:]).all()
     assert np.isnan(jax.jit(windows.batch)(-1)[0]).all()
+    assert jax.jit(lambda i: windows.batch([i, i + 1]))(2)[0][:, 0].tolist() == [2, 3]
     for index in (6, -1):
         with pytest.raises(ValueError, match=f"index {index}, but there are 6"):
             windows.batch([index])

@@ -128,6 +128,7 @@ def from_object(gain, holder=Opaque()):  # noqa: B008
         lambda gain: Configured(Config(gain)),
         from_global,
         from_object,
+        lambda gain, holder=Opaque(): Configured(vars(holder).update(gain=gain) or holder),  # noqa: B008
     ],
 )
 def test_models_are_told_apart_by_what_their_functions_compute(make):
@@ -135,7 +136,7 @@ def test_models_are_told_apart_by_what_their_functions_compute(make):
         assert_close(jg.predict(make(gain), X), gain * X)
     with compiles() as seen:
         assert_close(jg.predict(make(2.0), X), 2 * X)
-    assert not seen or make is from_object
+    assert not seen
 
 
 def test_flax_layers_of_one_architecture_share_a_program():

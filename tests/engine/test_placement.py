@@ -70,7 +70,7 @@ def test_each_device_holds_only_its_share(mesh):
     assert "all-gather" not in last_program().run.as_text()
 
     job = prepare(model, X, mesh=mesh)
-    pool = Pool(Embedding(job, Example.jacobian, None, 64), job.rows, Bar(False, "", 0, ""))
+    pool = Pool(Embedding(job, Example.jacobian, None, 64), job.rows, Bar(False))
     for factor in jax.tree.leaves([block for _, block in pool.blocks]):
         assert [4 * shard.data.size for shard in factor.addressable_shards] == [factor.size] * 4
 

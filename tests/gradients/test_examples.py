@@ -148,6 +148,15 @@ def test_a_model_whose_rows_mix_is_refused(forward, rows):
             score()
 
 
+def test_mixing_that_starts_with_training_is_refused():
+    model = dense(lambda m, x: m.a(x + m.b.bias[...] * x.mean(axis=0)))(nnx.Rngs(0))
+    x, model.b.bias[...] = table(9, 4)[0], jnp.zeros(4)
+    jg.grad_norms(model, x, x)
+    model.b.bias[...] = jnp.ones(4)
+    with pytest.raises(ValueError, match="affect each other"):
+        jg.grad_norms(model, x, x)
+
+
 def test_the_chunk_follows_from_what_the_program_holds():
     """Each row of a tied layer holds a dense MiB, though it returns only two numbers."""
     from jaxgrad._engine.cache import PROGRAMS

@@ -40,6 +40,15 @@ def test_paths_stay_and_labels_are_not_scaled():
         jg.losses(jg.standardized(mlp(), x, 1.0 * labels), x, labels, loss="binary_cross_entropy")
 
 
+def test_large_integer_targets_that_are_left_unscaled_warn():
+    x, counts = table()[0], np.arange(64)
+    with pytest.warns(UserWarning, match="outputs=True"):
+        jg.fit(jg.standardized(mlp(), x, counts), x, counts, epochs=1)
+    model = jg.standardized(mlp(), x, counts, outputs=True)
+    jg.fit(model, x, counts, epochs=1)
+    assert model.y_mean[...] == 31.5
+
+
 def test_a_part_of_a_split_counts_its_own_rows_only():
     series = np.arange(200.0).reshape(100, 2) ** 2
     series[50, 0] = np.nan
@@ -51,6 +60,12 @@ def test_a_part_of_a_split_counts_its_own_rows_only():
     model = jg.standardized(mlp((5, 2), (2, 2)), parts[0], subset=[0, 1])
     assert_close(model.x_mean[...], series[:6].mean(axis=0))
     assert_close(model.y_mean[...], series[5:8].mean(axis=0))
+
+
+def test_filled_inputs_do_not_enter_the_targets_statistics():
+    windows = jg.Windows([0, 0, 9, np.nan, np.nan, 3], length=1, horizon=1, on_nan="ffill")
+    model = jg.standardized(mlp(1), windows)
+    assert (model.x_mean[...], model.y_mean[...]) == (5, 3)
 
 
 def test_other_columns_are_refused():

@@ -128,12 +128,20 @@ def test_the_copy_shares_no_memory_and_frozen_weights_stay_frozen():
     net[0].bias.add_(1)
     np.testing.assert_array_equal(jg.predict(model, x), before)
     assert list(jg.grads(model, x, y)) == ["1.bias", "1.kernel"]
+    with pytest.raises(ValueError, match="It is frozen"):
+        jg.grads(model, x, y, wrt="0.weight")
 
 
 def hooked():
     layer = nn.Linear(3, 3)
     layer.register_forward_hook(lambda m, args, out: 2 * out)
     return nn.Sequential(layer)
+
+
+def patched():
+    net = nn.Sequential(nn.Linear(3, 3))
+    net.forward = lambda x: 10 * net[0](x)
+    return net
 
 
 def tied():
@@ -157,6 +165,7 @@ def tied():
         (Net(lambda m, x: x if x.sum() > 0 else -x), "cannot trace"),
         (Net(lambda m, x: x.view(-1, x.size(0))), "'view'"),
         (hooked(), "hooks on '0'"),
+        (patched(), "forward or call is replaced"),
         (tied(), "tied to '0.kernel'"),
     ],
 )
@@ -179,7 +188,19 @@ def test_a_logit_loss_after_a_softmax_is_refused():
 def test_mistakes_between_the_libraries():
     with pytest.raises(ValueError, match=r"step 2 the model has relu\(\), but `like` has leaky"):
         jg.to_torch(mlp(activation="relu"), like=batch_norm_net(2, 8))
+    two = jg.from_torch(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
+    for like, message in ((tied(), "tied to"), (nn.Sequential(*[nn.Linear(3, 3)] * 2), "twice")):
+        with pytest.raises(ValueError, match=message):
+            jg.to_torch(two, like=like)
     with pytest.raises(TypeError, match="from_torch"):
         jg.predict(nn.Linear(3, 1), table()[0])
-    with pytest.raises(TypeError, match="JAX function"):
-        jg.losses(mlp(), *table(), loss=nn.MSELoss())
+    for loss in (nn.MSELoss(), F.cross_entropy):
+        with pytest.raises(TypeError, match="JAX function"):
+            jg.losses(mlp(), *table(), loss=loss)
+    for wrt in (nn.Linear(1, 1), torch.ones(1), mlp().head, 2):
+        with pytest.raises(TypeError, match=r"dotted path.*'head\.kernel'"):
+            jg.grad_norms(mlp(), *table(), wrt=wrt)
+    with pytest.raises(TypeError, match=r"Expected a torch\.nn\.Module"):
+        jg.from_torch(nn.Linear(1, 1).state_dict())
+    with pytest.raises(TypeError, match="whole tensors"):
+        jg.predict(mlp(), torch.utils.data.DataLoader([0]))

@@ -1,13 +1,19 @@
+import os
 import signal
 
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxgrad as jg
 from tests.helpers import assert_same_model, finish, mlp, start, table
 
 X, Y = table(101)
+
+
+def own(dropout):
+    return nnx.Sequential(mlp(dropout=dropout))
 
 
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
@@ -41,6 +47,7 @@ def test_the_same_model_object_resumes_and_a_finished_run_stays(data, tmp_path):
         ({}, {"subset": np.arange(100)}, "other data"),
         ({}, {"model": mlp(seed=1)}, "other starting weights"),
         ({}, {"model": mlp(activation="tanh")}, "another model"),
+        ({"model": own(0.1)}, {"model": own(0.5)}, "another model"),
         ({}, {"epochs": 3}, r"other epochs \(2, not 3\)"),
         ({}, {"seed": 1}, "other seed"),
         ({}, {"learning_rate": 0.1}, "other learning_rate"),
@@ -52,11 +59,29 @@ def test_the_same_model_object_resumes_and_a_finished_run_stays(data, tmp_path):
 )
 def test_a_checkpoint_of_another_run_is_refused_and_kept(first, second, message, tmp_path):
     base = {"x": X, "y": Y, "epochs": 2, "checkpoint": tmp_path / "run"}
-    jg.fit(mlp(), **base | first)
+    jg.fit(**{"model": mlp()} | base | first)
     before = (tmp_path / "run").read_bytes()
     with pytest.raises(ValueError, match=f"run' was written by .*{message}"):
         jg.fit(**{"model": mlp()} | base | second)
     assert (tmp_path / "run").read_bytes() == before
+
+
+@pytest.mark.parametrize("after_rename", [False, True])
+def test_ctrl_c_in_a_write_does_not_block_the_resume(after_rename, tmp_path, monkeypatch):
+    def replace(*paths):
+        calls.append(paths)
+        if len(calls) != 3 or after_rename:
+            os.rename(*paths)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    calls, expected, model = [], mlp(), mlp()
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        jg.fit(model, X, Y, epochs=5, checkpoint=tmp_path / "run")
+    jg.fit(model, X, Y, epochs=5, checkpoint=tmp_path / "run")
+    jg.fit(expected, X, Y, epochs=5)
+    assert_same_model(model, expected)
 
 
 def test_other_files_are_not_overwritten(tmp_path):

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
 
@@ -136,6 +137,12 @@ def test_patience_stops_early_and_keeps_the_best_epoch():
     assert_close(history.val_loss, [jg.losses(e.model, *validation).mean() for e in seen])
 
 
+def test_validation_columns_must_be_the_training_ones():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    with pytest.raises(ValueError, match=r"but validation has \('b', 'a', 'c'\)"):
+        jg.fit(mlp(), frame, Y, epochs=1, validation=(frame[list("bac")], Y))
+
+
 def test_on_epoch_stops_with_true_or_ctrl_c():
     def interrupt(e):
         if e.epoch == 2:
@@ -202,6 +209,7 @@ def test_other_state_is_carried_and_arrays_are_not_donated():
         ({"sample_weight": -np.ones(101)}, "not negative"),
         ({"sample_weight": np.zeros(101)}, "0 for every row"),
         ({"sample_weight": np.ones(5)}, "each of the 101 rows"),
+        ({"checkpoint": "runs/"}, "must be a file's path"),
         ({"mesh": 4}, "must be a jax.sharding.Mesh"),
     ],
 )

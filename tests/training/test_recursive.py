@@ -72,6 +72,18 @@ def test_what_limits_growth():
     assert_close([np.ptp(node.box, axis=0) for node in widest[1:]], [[2.4, 1]] * 2, 1e-2)
 
 
+def test_a_child_that_diverges_does_not_cost_the_tree():
+    def poisoned(rngs):
+        models.append(model := make(rngs))
+        if len(models) == 2:
+            model.head.kernel[...] *= np.nan
+        return model
+
+    models = []
+    tree = jg.fit_tree(poisoned, X, Y, max_depth=1, divide="all", **OPTIONS)
+    assert len(tree.nodes) == 4 and rmse(tree) < rmse(grown(max_depth=0))
+
+
 def test_a_tree_is_reproducible_and_compiles_nothing_after_its_first_node():
     grown(max_depth=0), jg.predict(grown(), X)
     with compiles() as seen:
