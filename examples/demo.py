@@ -1,0 +1,72 @@
+"""The three jobs end to end, on data that ships in packages. It saves demo.png."""
+
+import time
+
+import numpy as np
+from flax import nnx
+from matplotlib.figure import Figure, SubFigure
+from skimage.data import camera
+from statsmodels.datasets import co2
+
+import jaxgrad as jg
+
+
+def fit_image(figure: SubFigure) -> None:
+    image = camera() / 255
+    x, y = np.indices(image.shape).reshape(2, -1).T / 511, image.reshape(-1)
+
+    models = []
+    for seed, subset in enumerate([np.full(len(x), True), x[:, 1] < 0.6]):
+        model, started = jg.MLP(2, 1, rngs=nnx.Rngs(seed)), time.perf_counter()
+        jg.fit(model, x, y, epochs=8, learning_rate=0.005, decay="cosine", subset=subset)
+        seconds = time.perf_counter() - started
+        note = "with its compile" if seed == 0 else "with nothing to compile"
+        print(f"Trained on {subset.sum():,} points in {seconds:.1f} s, {note}")
+        shown = np.where(subset, jg.predict(model, x)[:, 0], np.nan)
+        show(figure, 2 + seed, shown, f"{subset.sum():,} points, {seconds:.1f} s")
+        models.append(model)
+
+    started = time.perf_counter()
+    scores = jg.grad_norms(models[0], x, y)
+    print(f"Scored {len(x):,} points by gradient norm in {time.perf_counter() - started:.1f} s")
+    show(figure, 1, y, "the image")
+    show(figure, 4, scores.norm / np.quantile(scores.norm, 0.98), "gradient norms", "magma")
+
+
+def forecast(figure: SubFigure) -> None:
+    level = co2.load_pandas().data["co2"]
+    # The level climbs out of the range that training sees, and its weekly changes do not.
+    windows = jg.Windows(level.diff(), length=52, horizon=26, on_nan="skip")
+    train, val, test = windows.split(0.7, 0.85)
+    network = jg.MLP(52, 26, depth=2, dropout=0.2, rngs=nnx.Rngs(0))
+    model = jg.standardized(network, train)
+    jg.fit(model, train, epochs=100, batch_size=64, validation=val, patience=10)
+
+    rows, values = test.target_rows, level.to_numpy()
+    last = values[rows[:, :1] - 1]
+    predicted = last + jg.predict(model, test).cumsum(axis=1)
+    ours, naive = (np.sqrt(np.mean((each - values[rows]) ** 2)) for each in (predicted, last))
+    result = f"RMSE {ours:.2f} ppm, against {naive:.2f} for repeating the last value"
+    print(f"Forecast CO2 for 26 weeks: {result}")
+
+    ax = figure.add_subplot()
+    ax.plot(level.iloc[rows.min() - 26 :], color="grey", label="measured")
+    for i in range(0, len(test), 26):
+        ax.plot(level.index[rows[i]], predicted[i], color="C3", label=None if i else "forecast")
+    ax.set(title=f"CO2 at Mauna Loa, 26 weeks ahead: {result}", ylabel="ppm")
+    ax.legend()
+
+
+def show(figure: SubFigure, place: int, values: np.ndarray, title: str, cmap: str = "gray") -> None:
+    ax = figure.add_subplot(1, 4, place)
+    ax.imshow(values.reshape(512, 512), cmap=cmap, vmin=0, vmax=1)
+    ax.set(title=title, xticks=[], yticks=[])
+
+
+if __name__ == "__main__":
+    picture = Figure((12, 6.8), layout="constrained")
+    top, bottom = picture.subfigures(2)
+    fit_image(top)
+    forecast(bottom)
+    picture.savefig("demo.png")
+    print("Saved demo.png")
