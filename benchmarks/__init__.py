@@ -1,0 +1,1 @@
+"""Benchmarks beside PyTorch and plain JAX. See docs/benchmarks.md."""

@@ -1,0 +1,71 @@
+"""How far jaxgrad is from what the machine can do, and how it grows with the data."""
+
+import statistics
+from typing import Any
+
+import jax
+import torch
+from flax import nnx
+
+import jaxgrad as jg
+from benchmarks.harness import Call, median_seconds, peak_memory, timed
+from benchmarks.networks import CORES, points, tensors
+
+_FORWARD_FLOPS = 2 * (2 * 64 + 4 * 64 * 64 + 64)
+
+
+def alternating(*calls: Call, rounds: int = 7) -> list[float]:
+    """Median seconds of each, after a first round that is dropped."""
+    times = [[timed(call)[0] for call in calls] for _ in range(rounds + 1)][1:]
+    return [statistics.median(each) for each in zip(*times, strict=True)]
+
+
+def run() -> list[dict[str, Any]]:
+    torch.set_num_threads(CORES)
+    square = points(2048, 2048)[0]
+    ours, (theirs,), product = jax.device_put(square), tensors(square), jax.jit(lambda a: a @ a)
+    products = lambda: product(ours).block_until_ready(), lambda: (theirs @ theirs)[0, 0].item()
+    xla, blas = (2 * 2048**3 / seconds for seconds in alternating(*products))
+    rows = [
+        ["XLA's matrix product, 2,048 square", f"{xla / 1e9:,.0f} GFLOP/s", ""],
+        ["PyTorch's matrix product", f"{blas / 1e9:,.0f} GFLOP/s", ""],
+    ]
+
+    n, model = 262_144, jg.MLP(2, 1, rngs=nnx.Rngs(0))
+    x, y = points(10 * n, 2)
+    norms = lambda size: lambda: jg.grad_norms(model, x[:size], y[:size])
+    forward, scored = alternating(lambda: jg.predict(model, x[:n]), norms(n))
+    rows.append(["`grad_norms` in `predict`s, 5 x 64", f"{scored / forward:.2f}x", "2.5x"])
+    rate = 2 * _FORWARD_FLOPS * n / scored
+    rows.append(["`grad_norms` as a share of XLA's rate", f"{rate / xla:.0%}", ""])
+    for size in (32, 256, 4096):
+        count = min(n, 2048 * size)
+        fit = lambda size=size, count=count: jg.fit(
+            model, x[:count], y[:count], epochs=1, batch_size=size
+        )
+        rate = 3 * _FORWARD_FLOPS * count / median_seconds(fit, 3)
+        rows.append([f"`fit` at batch {size:,} as a share of XLA's rate", f"{rate / xla:.0%}", ""])
+
+    fit = lambda size: lambda: jg.fit(model, x[:size], y[:size], epochs=1)
+    for name, call, base in (("grad_norms", norms, n), ("fit", fit, n // 4)):
+        small, large = alternating(call(base), call(10 * base), rounds=3)
+        rows.append([f"`{name}` on 10 x {base:,} rows: time", f"{large / small:.1f}x", "12x"])
+        if memory := [
+            peak for k in (1, 10) if (peak := peak_memory(call(k * base))[0]) is not None
+        ]:
+            results = f"+{9 * base * 8 / 2**20:.0f} MiB, the results" if call is norms else ""
+            grown = f"{(memory[1] - memory[0]) / 2**20:+.0f} MiB"
+            rows.append([f"`{name}` on 10 x {base:,} rows: memory", grown, results])
+
+    tiny, long = alternating(
+        lambda: jg.fit(model, x[:30], y[:30], steps=2000, batch_size=30),
+        lambda: jg.fit(model, x[:60_000], y[:60_000], steps=2000, batch_size=30),
+    )
+    rows.append(
+        [
+            "2,000 epochs of 30 rows, against one epoch of 2,000 steps",
+            f"{tiny / long:.2f}x",
+            "about 1x",
+        ]
+    )
+    return [{"limits": rows}]

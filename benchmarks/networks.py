@@ -1,0 +1,81 @@
+"""One network in jaxgrad, in PyTorch and in plain JAX, with the same weights."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import nnx
+from torch import nn
+
+import jaxgrad as jg
+from benchmarks.harness import Call
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+CORES = os.cpu_count() or 1
+THREADS = sorted({1, max(CORES // 2, 1), CORES}) if DEVICE == "cpu" else [CORES]
+
+jax.config.update("jax_default_matmul_precision", "highest")  # PyTorch's default, on a GPU too.
+
+
+def pair(inputs: Any, outputs: int, seed: int = 0, **options: Any) -> tuple[jg.MLP, nn.Sequential]:
+    model = jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
+    sizes = [math.prod(model.in_features)] + [model.width] * model.depth
+    layers: list[nn.Module] = [nn.Flatten()] if len(model.in_features) > 1 else []
+    for before, after in itertools.pairwise(sizes):
+        norm = [nn.BatchNorm1d(after)] if model.batch_norm else []
+        layers += [nn.Linear(before, after), *norm, nn.LeakyReLU()]
+    like = nn.Sequential(*layers, nn.Linear(sizes[-1], outputs, bias=False))
+    return model, jg.to_torch(model, like=like).to(DEVICE)
+
+
+def plain_weights(model: jg.MLP) -> tuple[Any, Any]:
+    """The parameters and the running statistics, as lists."""
+    params, statistics = [], []
+    for block in model.blocks:
+        norm = block.norm
+        own = [block.linear.kernel, block.linear.bias] + ([norm.scale, norm.bias] if norm else [])
+        params.append([variable[...] for variable in own])
+        statistics.append([norm.mean[...], norm.var[...]] if norm else [])
+    return [params, model.head.kernel[...]], statistics
+
+
+def plain_forward(params: Any, statistics: Any, x: Any, training: bool = False) -> tuple[Any, Any]:
+    after = []
+    for (kernel, bias, *affine), running in zip(params[0], statistics, strict=True):
+        x = x @ kernel + bias
+        if affine:
+            mean, var = (x.mean(0), x.var(0)) if training else running
+            x = (x - mean) * (jax.lax.rsqrt(var + 1e-5) * affine[0]) + affine[1]
+            after.append([0.9 * running[0] + 0.1 * mean, 0.9 * running[1] + 0.1 * var])
+        x = jnp.where(x > 0, x, 0.01 * x)
+    return x @ params[1], after
+
+
+def points(rows: int, inputs: int, outputs: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    x = np.random.default_rng(0).random((rows, inputs), np.float32)
+    return x, np.sin(6 * x[:, :outputs]) * x[:, -1:]
+
+
+def tensors(*arrays: np.ndarray) -> list[torch.Tensor]:
+    return [torch.from_numpy(array).to(DEVICE) for array in arrays]
+
+
+def torch_settings(run: Callable[..., Any], chunks: Iterable[int] = ()) -> dict[str, Call]:
+    """`run` under each thread count, and with each chunk size if it takes one."""
+
+    def setting(threads: int, *chunk: int) -> tuple[str, Call]:
+        def call() -> Any:
+            torch.set_num_threads(threads)
+            return run(*chunk)
+
+        words = [f"chunk {size:,}" for size in chunk] + [f"{threads} thread" + "s" * (threads > 1)]
+        return ", ".join(words), call
+
+    options = [(size,) for size in chunks] or [()]
+    return dict(setting(threads, *chunk) for threads in THREADS for chunk in options)

@@ -1,0 +1,149 @@
+"""Training steps, on arrays and on windows."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import optax
+import torch
+from flax import nnx
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import jaxgrad as jg
+from benchmarks.harness import Contender, compare
+from benchmarks.networks import DEVICE, pair, points, tensors, torch_settings
+
+Batches = Callable[[int, bool], Iterable[Any]]
+"""From a number of rows, and whether to shuffle them, to an epoch of (x, y)."""
+
+_CHECKED_STEPS = 4
+_LENGTH = 64
+
+
+def epoch(loss: Callable[..., torch.Tensor], optimizer: Any, batches: Iterable[Any]) -> None:
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss(x, y).backward()
+        optimizer.step()
+
+
+def resident(x: torch.Tensor, y: torch.Tensor, rows: int, size: int, shuffle: bool) -> Any:
+    order = (torch.randperm if shuffle else torch.arange)(rows, device=DEVICE)
+    return ((x.index_select(0, each), y.index_select(0, each)) for each in order.split(size))
+
+
+def in_torch(
+    name: str,
+    net: nn.Module,
+    batches: Batches,
+    size: int,
+    steps: int,
+    target: float | None = None,
+    compiled: bool = False,
+) -> Contender:
+    start, net = net.state_dict(), copy.deepcopy(net).train()
+    adam = torch.optim.Adam(net.parameters(), fused=True)
+
+    def eager(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return nn.functional.mse_loss(net(x), y)
+
+    if compiled:
+        torch.compiler.reset()
+    mode = "reduce-overhead" if DEVICE == "cuda" else None
+    loss = torch.compile(eager, dynamic=False, mode=mode) if compiled else eager
+
+    def train() -> np.ndarray:
+        epoch(loss, adam, batches(steps * size, True))
+        return net[-1].weight.detach().cpu().numpy()
+
+    def check() -> np.ndarray:
+        net.load_state_dict(start)
+        epoch(loss, torch.optim.SGD(net.parameters(), 0.01), batches(_CHECKED_STEPS * size, False))
+        return (net[-1].weight - start[f"{len(net) - 1}.weight"]).detach().cpu().numpy()[0]
+
+    return Contender(name, torch_settings(train), steps, target, check)
+
+
+def in_jaxgrad(model: jg.MLP, data: Callable[[], Any], size: int, steps: int) -> Contender:
+    trained = nnx.clone(model)
+
+    def train() -> Any:
+        return jg.fit(trained, *data(), steps=steps, batch_size=size)
+
+    def check() -> np.ndarray:
+        options = {"shuffle": False, "optimizer": optax.sgd(0.01), "batch_size": size}
+        jg.fit(
+            own := nnx.clone(model),
+            *data(),
+            epochs=1,
+            subset=range(_CHECKED_STEPS * size),
+            **options,
+        )
+        return np.asarray(own.head.kernel[...] - model.head.kernel[...])[:, 0]
+
+    return Contender("jaxgrad", {"defaults": train}, steps, check=check)
+
+
+def same_move(theirs: np.ndarray, ours: np.ndarray) -> bool:
+    return np.linalg.norm(theirs - ours) < 0.01 * np.linalg.norm(ours)
+
+
+def on_arrays(size: int, steps: int, peer_steps: int, target: float) -> dict[str, Any]:
+    data, (model, net) = points(size * steps, 2), pair(2, 1)
+
+    def sliced(rows: int, shuffle: bool) -> Any:
+        return resident(*tensors(*data), rows, size, shuffle)
+
+    def loader(rows: int, shuffle: bool) -> Any:
+        dataset = TensorDataset(*(torch.from_numpy(part[:rows]) for part in data))
+        return ((x.to(DEVICE), y.to(DEVICE)) for x, y in DataLoader(dataset, size, shuffle))
+
+    contenders = [
+        in_jaxgrad(model, lambda: data, size, steps),
+        in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, peer_steps, target),
+        in_torch("the same with `torch.compile`", net, sliced, size, peer_steps, target, True),
+        in_torch("PyTorch, `DataLoader`", net, loader, size, peer_steps // 4),
+    ]
+    title = f"`fit`, 5 x 64 BatchNorm MLP, batch {size:,}"
+    return compare(title, "step", contenders, rounds=7, agree=same_move)
+
+
+def on_windows(size: int = 256, steps: int = 1024) -> dict[str, Any]:
+    (series, labels), (model, net) = points(size * steps + _LENGTH - 1, 5), pair((_LENGTH, 5), 1)
+    series_list, labels_list = series.tolist(), labels.tolist()
+
+    def windows() -> tuple[jg.Windows]:
+        return (jg.Windows(series, labels, length=_LENGTH, horizon=0),)
+
+    def strided(rows: int, shuffle: bool) -> Any:
+        x, y = tensors(series, labels)
+        view = x.as_strided((len(x) - _LENGTH + 1, _LENGTH, 5), (5, 5, 1))
+        return resident(view, y[_LENGTH - 1 :], rows, size, shuffle)
+
+    def listed(source: Any, targets: Any) -> Batches:
+        def batches(rows: int, shuffle: bool) -> Any:
+            order = np.random.default_rng(0).permutation(rows) if shuffle else np.arange(rows)
+            for starts in order.reshape(-1, size).tolist():
+                x = [source[start : start + _LENGTH] for start in starts]
+                y = [targets[start + _LENGTH - 1] for start in starts]
+                yield tensors(np.array(x, np.float32), np.array(y, np.float32))
+
+        return batches
+
+    contenders = [
+        in_jaxgrad(model, windows, size, steps),
+        in_torch("PyTorch, a strided view, fused Adam", net, strided, size, 128, 3),
+        in_torch("the same with `torch.compile`", net, strided, size, 128, 3, True),
+        in_torch("PyTorch, lists of NumPy slices", net, listed(series, labels), size, 128),
+        in_torch(
+            "PyTorch, Python lists of slices", net, listed(series_list, labels_list), size, 32, 30
+        ),
+    ]
+    return compare("`fit` on windows of 64 x 5, batch 256", "step", contenders, agree=same_move)
+
+
+def run() -> list[dict[str, Any]]:
+    sizes = [(32, 8192, 256, 6), (256, 1024, 192, 3.5), (4096, 64, 24, 2)]
+    return [*(on_arrays(*each) for each in sizes), on_windows()]
