@@ -1,18 +1,13 @@
 """Runs the speed comparisons, and writes docs/benchmarks.md. Name suites to run only those."""
 
-import importlib
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 from benchmarks import report
+from benchmarks.harness import run_suite
 
 SUITES = ("norms", "training", "selection", "recursion", "limits")
-
-
-def run(suite: str) -> list[dict[str, Any]]:
-    return importlib.import_module(f"benchmarks.{suite}").run()
 
 
 def main(suites: list[str]) -> None:
@@ -22,7 +17,7 @@ def main(suites: list[str]) -> None:
     for suite in suites or SUITES:
         # A new process for each, so that no first call finds a warm cache.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[suite] = process.submit(run, suite).result()
+            results[suite] = process.submit(run_suite, suite).result()
         report.write(suite, results[suite])
     if not suites:
         report.write_summary([each for result in results.values() for each in result])

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import gc
+import importlib
 import re
 import statistics
 import sys
@@ -27,6 +28,10 @@ class Contender:
     """How many times as fast as this one jaxgrad aims to be."""
     check: Call | None = None
     """Gives the numbers to compare, where the timed call's own cannot be."""
+
+
+def run_suite(name: str) -> list[dict[str, Any]]:
+    return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def compare(
