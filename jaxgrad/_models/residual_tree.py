@@ -94,7 +94,11 @@ class ResidualTree(Summarized):
 
     @property
     def nodes(self) -> list[Node]:
-        """The nodes, level by level from the root."""
+        """The nodes, level by level from the root.
+
+        Each has a `depth`, a `box` of its lower and upper corner, `n_points`, the `rmse` that it
+        leaves on them in raw units, its `seconds` of training, and its `parent`'s index.
+        """
         table = self._on_host()
         return [
             Node(

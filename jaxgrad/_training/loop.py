@@ -77,9 +77,8 @@ class Run:
         bar.advance(len(self._now.history.seconds) * per_epoch)
 
         while (epoch := len(self._now.history.seconds)) < self._epochs and not self._is_stale():
-            count = (
-                1 if one_by_one else min(max(stepper.pace // per_epoch, 1), self._epochs - epoch)
-            )
+            at_once = 1 if one_by_one else max(stepper.pace // per_epoch, 1)
+            count = min(at_once, self._epochs - epoch)
             started = time.perf_counter()
             steps = range(epoch * per_epoch, (epoch + count) * per_epoch)
             result = stepper.run(self._now.state, steps, bar, cancelled)
@@ -133,6 +132,7 @@ class Run:
     def _plan(self) -> dict[str, Any]:
         """The options that decide the result, apart from functions."""
         options, weights = self._options, self._batches.weights
+        rate = options.learning_rate
         return {
             "epochs": self._epochs,
             "batch_size": options.batch_size,
@@ -140,9 +140,7 @@ class Run:
             "seed": options.seed,
             "loss": options.loss if isinstance(options.loss, str) else "a function",
             "optimizer": "Adam" if options.optimizer is None else "optax",
-            "learning_rate": "a schedule"
-            if callable(options.learning_rate)
-            else options.learning_rate,
+            "learning_rate": "a schedule" if callable(rate) else rate,
             "decay": options.decay,
             "patience": options.patience,
             "wrt": list(self._where),

@@ -16,11 +16,8 @@ from jaxgrad._training.options import Options
 def validation_job(model: nnx.Module, options: Options) -> Job | None:
     if options.validation is None:
         return None
-    x, y = (
-        (options.validation, None)
-        if isinstance(options.validation, Windows)
-        else options.validation
-    )
+    given = options.validation
+    x, y = (given, None) if isinstance(given, Windows) else given
     return prepare(
         model, x, y, loss=options.loss, gradient=False, mesh=options.mesh, name="validation x"
     )
