@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 
 class Constant(nnx.Variable):
@@ -101,17 +103,42 @@ class BatchNorm(_Norm):
         if self.use_running_average:
             return jnp.moveaxis(self._normalize(x - self.mean[...], self.var[...]), -1, 1)
 
-        count, axes = math.prod(x.shape[:-1]), tuple(range(x.ndim - 1))
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.result_type(x, float))
+        count = len(rows)
         if count < 2:
             raise ValueError(
                 "BatchNorm in training mode needs more than one row. Call model.eval() first."
             )
-        mean = x.mean(axes)
-        variance = jnp.square(x - mean).mean(axes)
+        mean, variance = _moments(jax.lax.stop_gradient(rows))
         for running, seen in ((self.mean, mean), (self.var, variance * (count / (count - 1)))):
-            updated = running[...] + self.momentum * (jax.lax.stop_gradient(seen) - running[...])
+            updated = running[...] + self.momentum * (seen - running[...])
             running[...] = updated.astype(running.dtype)
-        return jnp.moveaxis(self._normalize(x - mean, variance), -1, 1)
+        scale = 1.0 if self.scale is None else self.scale[...]
+        bias = 0.0 if self.bias is None else self.bias[...]
+        return jnp.moveaxis(_batch_norm(self.eps, rows, scale, bias).reshape(x.shape), -1, 1)
+
+
+def _moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = rows.mean(axis=0)
+    return mean, jnp.square(rows - mean).mean(axis=0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) -> jax.Array:
+    mean, variance = _moments(rows)
+    return (rows - mean) * (jax.lax.rsqrt(variance + eps) * scale) + bias
+
+
+@_batch_norm.defjvp
+def _batch_norm_jvp(eps: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Grouped so that the backward pass sums over the rows twice, where autodiff's takes four."""
+    (rows, scale, _), (d_rows, d_scale, d_bias) = primals, tangents
+    mean, variance = _moments(rows)
+    centred, inverse = rows - mean, jax.lax.rsqrt(variance + eps)
+    gain = inverse * scale
+    d_gain = inverse * (d_scale - gain * inverse * (centred * d_rows).mean(axis=0))
+    d_shift = d_bias - gain * d_rows.mean(axis=0)
+    return _batch_norm(eps, *primals), gain * d_rows + d_gain * centred + d_shift
 
 
 class LayerNorm(_Norm):

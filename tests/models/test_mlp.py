@@ -1,8 +1,11 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._models.layers import BatchNorm
 from tests.helpers import arrays, assert_close, mlp, table
 
 
@@ -34,6 +37,41 @@ def test_batch_norm_does_not_cancel_on_offset_inputs():
     assert_close(norm.var[...], 0.9 + 0.1 * x.astype(np.float64).var(axis=0, ddof=1), 1e-3)
     with pytest.raises(ValueError, match="more than one row"):
         norm(x[:1])
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 3, 4)])
+@pytest.mark.parametrize("derivative", [jax.jacrev, jax.jacfwd, jax.hessian])
+def test_batch_norms_own_rule_equals_autodiff(shape, derivative):
+    def ours(x, scale, bias):
+        norm = BatchNorm(3)
+        norm.scale[...], norm.bias[...] = scale, bias
+        return norm(x)
+
+    def plain(x, scale, bias):
+        rows = jnp.moveaxis(x, 1, -1).reshape(-1, 3)
+        y = (jnp.moveaxis(x, 1, -1) - rows.mean(0)) / jnp.sqrt(rows.var(0) + 1e-5)
+        return jnp.moveaxis(y * scale + bias, -1, 1)
+
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=shape), np.array([0.0, -2.0, 0.5]), rng.normal(size=3)
+    with jax.enable_x64():
+        got, expected = (jax.jit(derivative(f, (0, 1, 2)))(*arguments) for f in (ours, plain))
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int32])
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_is_differentiable_on_other_dtypes(dtype, affine):
+    def total(norm, factor):
+        return jnp.sum(norm(x * factor.astype(dtype)).astype(float) ** 2)
+
+    x = jnp.array([[1], [3]], dtype)
+    norm = BatchNorm(1, scale=affine, bias=affine)
+    by_norm, by_factor = nnx.grad(total, argnums=(0, 1))(norm, jnp.ones(()))
+    assert by_factor == pytest.approx(0, abs=0.02)
+    if affine:
+        assert by_norm["scale"][...] == pytest.approx(4, rel=0.02)
 
 
 @pytest.mark.parametrize(
