@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    # Handing half of a small elementwise loop to another thread costs more than it saves.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # A loop then updates its state in place.
 }
+_UNSPLIT_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class _Slot:
@@ -73,12 +73,18 @@ def full_precision() -> Any:
     return jax.default_matmul_precision(config.jax_default_matmul_precision or "highest")
 
 
-def compile_now(function: Callable[..., Any], *args: Any, out: Any = None) -> jax.stages.Compiled:
-    """An executable that is never traced again, so it cannot see what `function` closes over."""
+def compile_now(
+    function: Callable[..., Any], *args: Any, out: Any = None, split_loops: bool = False
+) -> jax.stages.Compiled:
+    """An executable that is never traced again, so it cannot see what `function` closes over.
+
+    `split_loops` lets a CPU share each elementwise loop among threads. For small arrays, handing
+    over a part costs more than it saves.
+    """
     with full_precision():
         lowered = jax.jit(function, out_shardings=out).lower(*args)
     try:
-        return lowered.compile(_CPU_OPTIONS)
+        return lowered.compile(_CPU_OPTIONS if split_loops else _CPU_OPTIONS | _UNSPLIT_LOOPS)
     except jax.errors.JaxRuntimeError as error:
         if "compile option" not in str(error):
             raise

@@ -22,6 +22,9 @@ from jaxgrad._training.optimizer import Optimizer, Params, Rates
 _MOST_STEPS = 512
 _SECONDS_A_CALL = 0.25
 """Calls are kept about this short, so that Ctrl-C and the bar stay responsive."""
+_LARGE_BATCH = 2048
+_LARGE_MODEL_BYTES = 2**20
+"""From either size on, a step's activations or updates are worth sharing among threads."""
 
 
 class State(NamedTuple):
@@ -87,9 +90,13 @@ class Stepper:
 
     def _compiled(self, *arguments: Any) -> Any:
         if self._program is None:
-            out = self._job.placement.whole
+            job = self._job
+            is_large = (
+                self._batches.size >= _LARGE_BATCH or nbytes(job.leaves) >= _LARGE_MODEL_BYTES
+            )
+            options = {"out": job.placement.whole, "split_loops": is_large}
             self._program = PROGRAMS.get(
-                self._key, lambda: compile_now(self._function, *arguments, out=out)
+                self._key, lambda: compile_now(self._function, *arguments, **options)
             )
         return self._program
 

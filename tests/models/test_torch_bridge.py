@@ -55,12 +55,13 @@ def test_losses_and_norms_equal_one_backward_an_example():
     assert_close(jg.grad_norms(model, x, y, wrt="model.3.weight").norm, one)
 
 
-@pytest.mark.parametrize("source", ["from_torch", "MLP"])
-def test_sgd_steps_equal_pytorch_with_running_statistics(source):
-    (x, y), like = table(128), batch_norm_net(3, 16)
+@pytest.mark.parametrize(("source", "size"), [("from_torch", 32), ("MLP", 32), ("MLP", 2048)])
+def test_sgd_steps_equal_pytorch_with_running_statistics(source, size):
+    (x, y), like = table(4 * size), batch_norm_net(3, 16)
     model = jg.from_torch(like) if source == "from_torch" else mlp(depth=3, width=16)
-    net = train(jg.to_torch(model, like=like), x + 5, y, 32, 5, lr=0.01, momentum=0.9)
-    jg.fit(model, x + 5, y, epochs=5, batch_size=32, shuffle=False, optimizer=optax.sgd(0.01, 0.9))
+    net = train(jg.to_torch(model, like=like), x + 5, y, size, 5, lr=0.01, momentum=0.9)
+    options = {"batch_size": size, "shuffle": False, "optimizer": optax.sgd(0.01, 0.9)}
+    jg.fit(model, x + 5, y, epochs=5, **options)
     ours = jg.to_torch(model, like=like).state_dict()
     for name, tensor in net.state_dict().items():
         if not name.endswith("num_batches_tracked"):
