@@ -27,7 +27,7 @@ class Factors:
 
     def squared_norms(self) -> list[jax.Array]:
         """Of each leaf: |a d^T|^2 = |a|^2 |d|^2."""
-        return self._by_leaf([jnp.sum(v * v.conj(), axis=-1).real for v in self.vectors])
+        return self._by_leaf([_total((v * v.conj()).real) for v in self.vectors])
 
     def squared_norm(self) -> jax.Array:
         return functools.reduce(operator.add, self.squared_norms())
@@ -97,6 +97,13 @@ def root(square: jax.Array) -> jax.Array:
     """A square root whose own derivative at 0 is 0, not NaN."""
     is_zero = square == 0
     return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
+
+
+def _total(values: jax.Array) -> jax.Array:
+    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
+    if values.shape[-1] > 1024:
+        return values.sum(axis=-1)
+    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
 
 
 def _is_inexact(leaf: Any) -> bool:

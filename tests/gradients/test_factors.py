@@ -84,6 +84,13 @@ def test_value_and_grad_norm_equals_plain_autodiff(loss, make):
     )
 
 
+@pytest.mark.parametrize("size", [1, 1024, 1025, 2_000_000])
+def test_a_long_dense_leaf_is_summed_without_drift(size):
+    norm = jax.jit(jax.vmap(jg.value_and_grad_norm(jnp.vdot), (None, 0)))
+    rows = np.full((3, size), 0.1, np.float32)
+    np.testing.assert_allclose(norm(jnp.ones(size), rows)[1], 0.1 * size**0.5, rtol=1e-5)
+
+
 def test_value_and_grad_norm_holds_other_leaves_fixed_and_can_be_differentiated():
     params = {"w": jnp.ones((2, 2)), "activation": jnp.square, "count": jnp.int32(2)}
     score = jg.value_and_grad_norm(lambda p, x: p["activation"](x @ p["w"]).sum() / p["count"])
