@@ -64,7 +64,7 @@ class Placement:
                 return leaf
             return jax.device_put(_on_host(leaf))
 
-        return jax.tree.map(put, tree)
+        return _map_once(put, tree)
 
     def scatter(self, block: Any) -> Any:
         return block
@@ -205,14 +205,15 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _distribute(tree: Any, sharding: NamedSharding) -> Any:
-    placed: dict[int, jax.Array] = {}  # A series that is its own target is sent once.
-
     def put(leaf: Any) -> jax.Array:
-        if id(leaf) not in placed:
-            values = _on_host(leaf)
-            placed[id(leaf)] = jax.make_array_from_callback(
-                values.shape, sharding, values.__getitem__
-            )
-        return placed[id(leaf)]
+        values = _on_host(leaf)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
-    return jax.tree.map(put, tree)
+    return _map_once(put, tree)
+
+
+def _map_once(put: Callable[[Any], jax.Array], tree: Any) -> Any:
+    """Sends an array once, however often it is in `tree`. A series may be its own target."""
+    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+    placed = {key: put(leaf) for key, leaf in distinct.items()}
+    return jax.tree.map(lambda leaf: placed[id(leaf)], tree)

@@ -1,6 +1,7 @@
 """The default Adam, or any optax optimizer, with a key for the compile cache."""
 
 import dataclasses
+import functools
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -31,13 +32,13 @@ class Optimizer:
 
 def make_optimizer(given: Any, params: Params) -> Optimizer:
     if given is None:
-        return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), params)
+        return _adam(params)
     if not (hasattr(given, "init") and hasattr(given, "update")):
         raise TypeError(
             f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {given!r}."
         )
     try:
-        optimizer = _flattened(None, optax.with_extra_args_support(given), params)
+        optimizer = _flattened(None, optax.with_extra_args_support(given), given.init(params))
         return dataclasses.replace(optimizer, key=_traced_key(optimizer, params))
     except Exception as error:
         raise ValueError(
@@ -80,8 +81,16 @@ class Rates:
         return rates
 
 
-def _flattened(key: Hashable, transformation: Any, params: Params) -> Optimizer:
-    leaves, treedef = jax.tree.flatten(transformation.init(params))
+def _adam(params: Params) -> Optimizer:
+    """Shares one array of zeros a shape: optax's `init` takes longer than a short run's steps."""
+    shared = functools.cache(np.zeros)
+    zeros = {path: shared(value.shape, value.dtype) for path, value in params.items()}
+    state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros), optax.EmptyState()
+    return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
+
+
+def _flattened(key: Hashable, transformation: Any, first_state: Any) -> Optimizer:
+    leaves, treedef = jax.tree.flatten(first_state)
     start, kinds = without_keys(leaves)
 
     def update(
