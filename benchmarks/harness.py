@@ -88,11 +88,6 @@ def timed(call: Call) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def median_seconds(call: Call, rounds: int = 5) -> float:
-    call()
-    return statistics.median(timed(call)[0] for _ in range(rounds))
-
-
 def peak_memory(call: Call) -> tuple[int | None, Any]:
     """The bytes by which `call` raises resident host memory at its peak. Linux only."""
     try:

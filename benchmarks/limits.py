@@ -1,15 +1,19 @@
 """How far jaxgrad is from what the machine can do, and how it grows with the data."""
 
+import functools
 import statistics
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import torch
 from flax import nnx
 
 import jaxgrad as jg
-from benchmarks.harness import Call, median_seconds, peak_memory, timed
+from benchmarks.harness import Call, peak_memory, timed
 from benchmarks.networks import CORES, points, tensors
+from jaxgrad._engine.cache import compile_now
 
 _FORWARD_FLOPS = 2 * (2 * 64 + 4 * 64 * 64 + 64)
 
@@ -18,6 +22,23 @@ def alternating(*calls: Call, rounds: int = 7) -> list[float]:
     """Median seconds of each, after a first round that is dropped."""
     times = [[timed(call)[0] for call in calls] for _ in range(rounds + 1)][1:]
     return [statistics.median(each) for each in zip(*times, strict=True)]
+
+
+def products_alone(x: np.ndarray, y: np.ndarray, size: int) -> Call:
+    """An epoch of the same dense layers by SGD, with no bias, BatchNorm or activation."""
+    weights = [np.eye(*shape, dtype=np.float32) for shape in [(2, 64), *[(64, 64)] * 4, (64, 1)]]
+    arguments = jax.device_put((weights, (x.reshape(-1, size, 2), y.reshape(-1, size, 1))))
+
+    def loss(weights: list[jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.mean((functools.reduce(jnp.matmul, weights, x) - y) ** 2)
+
+    def step(weights: list[jax.Array], batch: Any) -> tuple[list[jax.Array], None]:
+        return jax.tree.map(
+            lambda w, g: w - 1e-3 * g, weights, jax.grad(loss)(weights, *batch)
+        ), None
+
+    epoch = compile_now(functools.partial(jax.lax.scan, step), *arguments)
+    return lambda: jax.block_until_ready(epoch(*arguments))
 
 
 def run() -> list[dict[str, Any]]:
@@ -39,12 +60,12 @@ def run() -> list[dict[str, Any]]:
     rate = 2 * _FORWARD_FLOPS * n / scored
     rows.append(["`grad_norms` as a share of XLA's rate", f"{rate / xla:.0%}", ""])
     for size in (32, 256, 4096):
-        count = min(n, 2048 * size)
-        fit = lambda size=size, count=count: jg.fit(
-            model, x[:count], y[:count], epochs=1, batch_size=size
-        )
-        rate = 3 * _FORWARD_FLOPS * count / median_seconds(fit, 3)
-        rows.append([f"`fit` at batch {size:,} as a share of XLA's rate", f"{rate / xla:.0%}", ""])
+        part = x[: min(n, 2048 * size)], y[: min(n, 2048 * size)]
+        fit = functools.partial(jg.fit, model, *part, epochs=1, batch_size=size)
+        trained, floor = alternating(fit, products_alone(*part, size))
+        name, rate = f"`fit` at batch {size:,}", 3 * _FORWARD_FLOPS * len(part[0]) / trained
+        rows.append([f"{name} as a share of XLA's rate", f"{rate / xla:.0%}", ""])
+        rows.append([f"{name} against its products alone", f"{trained / floor:.2f}x", ""])
 
     fit = lambda size: lambda: jg.fit(model, x[:size], y[:size], epochs=1)
     for name, call, base in (("grad_norms", norms, n), ("fit", fit, n // 4)):
