@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._engine.cache import PROGRAMS
 
 ROOT = Path(__file__).parents[1]
 
@@ -94,6 +95,10 @@ def compiles():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def last_program():
+    return next(reversed(PROGRAMS._slots.values())).value
 
 
 def start(script, *args):

@@ -45,6 +45,11 @@ def in_range(name: str, indices: np.ndarray, total: int) -> np.ndarray:
     return indices.astype(np.int64)
 
 
+def spans(total: int, step: int) -> list[slice]:
+    """Cuts `total` rows into slices of `step`. The last one ends at `total`."""
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
 def spread_over(total: int, count: int = 512) -> np.ndarray:
     """About `count` positions that sample `total` rows evenly."""
     return np.arange(0, total, max(1, total // count))

@@ -1,14 +1,13 @@
 """Series as they are stored for windowing: one after another, in one padded array."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgrad._data import checks
-from jaxgrad._data.indices import spread_over
+from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.tables import Table, library_of, require_loaded, to_numpy
 
@@ -123,10 +122,9 @@ def fill_forward(stored: np.ndarray, missing: np.ndarray, layout: Layout) -> Non
         missing[gaps[~has_past]] = True
 
 
-def slabs(total: int, row_size: int) -> Iterator[slice]:
+def slabs(total: int, row_size: int) -> list[slice]:
     """Cuts `total` rows into slices small enough for temporary copies not to matter."""
-    step = max(1, _SLAB_VALUES // max(row_size, 1))
-    return (slice(start, min(start + step, total)) for start in range(0, total, step))
+    return spans(total, max(1, _SLAB_VALUES // max(row_size, 1)))
 
 
 def _stored_dtype(table: Table) -> np.dtype:

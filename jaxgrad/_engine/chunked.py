@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
+from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.cache import PROGRAMS, compile_now, full_precision
@@ -32,11 +33,10 @@ class _Limits:
     chunk_rows: int
     chunk_bytes: int
     block_rows: int
-    block_bytes: int
 
 
-_CPU = _Limits(chunk_rows=512, chunk_bytes=2**25, block_rows=2**14, block_bytes=2**22)
-_ACCELERATOR = _Limits(chunk_rows=2**14, chunk_bytes=2**29, block_rows=2**17, block_bytes=2**26)
+_CPU = _Limits(chunk_rows=512, chunk_bytes=2**25, block_rows=2**14)
+_ACCELERATOR = _Limits(chunk_rows=2**14, chunk_bytes=2**29, block_rows=2**17)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +93,7 @@ class Pass:
             return part, jax.tree.map(lambda a: rows_of(a, part), job.placement.fetch(block))
 
         step = size * min(program.capacity, max(1, -(-len(rows) // (size * self._workers))))
-        parts = [slice(start, min(start + step, len(rows))) for start in range(0, len(rows), step)]
-        return ordered_map(run, parts, self._workers)
+        return ordered_map(run, spans(len(rows), step), self._workers)
 
     def collect(
         self,
@@ -165,7 +164,7 @@ def _build(job: Job, function: ChunkFunction, chunk_size: int | None) -> _Progra
         held = moved = nbytes((results, tickets(size))) // placement.size
         settled = chunk_size is not None or share == 1
         if settled or held <= budget:
-            capacity = max(1, min(limits.block_rows // share, limits.block_bytes // moved))
+            capacity = max(1, min(limits.block_rows // share, placement.block_bytes // moved))
             block = tickets(capacity, size, sharding=placement.by_rows)
             arguments = job.leaves, *job.operands, block, np.int32(0)
             run = compile_now(_looped(chunk, results, capacity), *arguments, out=placement.by_rows)

@@ -42,9 +42,7 @@ class Network:
 
     def apply(self, leaves: Leaves, x: jax.Array) -> Any:
         """The model in evaluation mode."""
-        model = self.parts.assemble(leaves)
-        model.eval()
-        return model(x)
+        return self.parts.evaluating(leaves)(x)
 
     def train(self, leaves: Leaves, x: jax.Array, key: jax.Array) -> tuple[Any, list[jax.Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
@@ -114,8 +112,7 @@ class Network:
 
     def _architecture(self) -> Architecture:
         """Models that differ only in their mode get the same object."""
-        evaluating = self.parts.assemble(self.leaves)
-        evaluating.eval()
+        evaluating = self.parts.evaluating(self.leaves)
         prefix = "model." * self._hidden
         paths = tuple(name.removeprefix(prefix) for name in self.parts.names)
         kinds = tuple(type(owner) for _, owner in self.parts.owners)

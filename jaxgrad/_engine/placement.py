@@ -44,6 +44,11 @@ class Placement:
         return min(threads.cores(), 8 if self.on_cpu else 2)
 
     @property
+    def block_bytes(self) -> int:
+        """About the most data to move for one call of a program."""
+        return 2**22 if self.on_cpu else 2**26
+
+    @property
     def whole(self) -> Any:
         """The sharding of what every device holds."""
         return None

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import ArrayRows, Field, Rows
 from jaxgrad._data.tables import Table
 from jaxgrad._engine.chunked import require_finite
@@ -78,8 +79,7 @@ def _blocks(
                 add(child, x, rows, weight, total)
 
     with job.bar(progress, "predict", len(job.rows)) as bar:
-        for start in range(0, len(job.rows), _BLOCK_ROWS):
-            part = slice(start, min(start + _BLOCK_ROWS, len(job.rows)))
+        for part in spans(len(job.rows), _BLOCK_ROWS):
             x, y = job.rows.read(job.rows.positions(part))
             total = np.zeros((len(x), table["mean"].shape[1]), job.output.dtype)
             add(0, x.reshape(len(x), -1).astype(regions.low.dtype), np.arange(len(x)), 1, total)

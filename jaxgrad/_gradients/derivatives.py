@@ -31,15 +31,18 @@ class Example:
         """The gradients of all the outputs together. They share each layer's input."""
 
         def gradients() -> tuple[None, Any]:
-            output, backward = jax.vjp(lambda p: self.forward(p).reshape(-1), self.params)
+            output, backward = self._vjp()
             return None, jax.vmap(backward)(jnp.eye(len(output), dtype=output.dtype))
 
         return factorize(gradients)[1]
 
     def linearized(self) -> tuple[jax.Array, Callable[[jax.Array], Factors]]:
         """The flat output, and a function from a slope at the output to the gradient."""
-        output, backward = jax.vjp(lambda p: self.forward(p).reshape(-1), self.params)
+        output, backward = self._vjp()
         return output, lambda slope: factorize(lambda: (None, backward(slope)))[1]
+
+    def _vjp(self) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+        return jax.vjp(lambda p: self.forward(p).reshape(-1), self.params)
 
 
 def example_pass(

@@ -44,7 +44,8 @@ def grad_kernel(
         raise ValueError(
             f"The rows of x1 have shape {job.rows.x_shape}, but those of x2 {other.rows.x_shape}."
         )
-    rows, columns = (Embedding(each, Example.jacobian, wrt, chunk_size) for each in (job, other))
+    rows = Embedding(job, Example.jacobian, wrt, chunk_size)
+    columns = rows if x2 is None else Embedding(other, Example.jacobian, wrt, chunk_size)
     shape, dtype = (len(job.rows), len(other.rows)), rows.run.row[1].dtype
     way_out = "Take fewer rows with subset=, or pass x2 in parts."
     require_room(shape[0] * shape[1] * dtype.itemsize, f"A kernel of shape {shape}", way_out)

@@ -79,8 +79,7 @@ class ResidualTree(Summarized):
         parts, regions = take_apart(self.networks), regions_of(table)
 
         def correction(node: Any) -> jax.Array:
-            network = parts.assemble([jnp.asarray(leaf)[node] for leaf in parts.leaves])
-            network.eval()
+            network = parts.evaluating([jnp.asarray(leaf)[node] for leaf in parts.leaves])
             y = network(pick(regions, node).local(x))
             weight = pick(regions, table["lineage"][node]).share(x[:, None]).prod(axis=1)
             raw = y.reshape(len(x), math.prod(y.shape[1:])) * table["scale"][node]

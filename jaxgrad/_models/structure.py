@@ -45,6 +45,12 @@ class Parts:
         """A new module of this structure. It shares no variable with the old one."""
         return nnx.merge(self.graphdef, self.state_of(leaves))
 
+    def evaluating(self, leaves: Sequence[Any]) -> Any:
+        """`assemble`, in evaluation mode."""
+        model = self.assemble(leaves)
+        model.eval()
+        return model
+
 
 def take_apart(model: Any) -> Parts:
     require_module(model)

@@ -121,8 +121,7 @@ class Run:
         if self._options.on_epoch is None:
             return False
         placement = self.job.placement
-        model = self.job.network.parts.assemble(placement.release(self._now.state.leaves))
-        model.eval()
+        model = self.job.network.parts.evaluating(placement.release(self._now.state.leaves))
         with placement.agreement():
             answer = self._options.on_epoch(Epoch(epoch, model, self._now.history, self._index))
         # Only a boolean counts: a callback may well return a plot or a count by accident.

@@ -200,8 +200,5 @@ def _assemble(nodes: list[tuple[Network, dict[str, Any]]]) -> ResidualTree:
         row["lineage"] += [0] * (longest - len(row["lineage"]))
     columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
     stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
-    tree = ResidualTree(
-        networks[0].parts.assemble(jax.device_put(stacked)), **jax.device_put(columns)
-    )
-    tree.eval()
-    return tree
+    together = networks[0].parts.evaluating(jax.device_put(stacked))
+    return ResidualTree(together, **jax.device_put(columns))

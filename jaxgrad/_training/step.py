@@ -49,8 +49,7 @@ class Stepper:
         self._seed = np.random.SeedSequence(seed).generate_state(2)
         self._real = jnp.promote_types(job.output.dtype, np.float32)
         batch_bytes = batches.size * (4 + nbytes(job.rows.read(job.rows.positions(slice(1)))))
-        block_bytes = 2**22 if job.placement.on_cpu else 2**26
-        self._capacity = min(max(block_bytes // batch_bytes, 1), _MOST_STEPS)
+        self._capacity = min(max(job.placement.block_bytes // batch_bytes, 1), _MOST_STEPS)
         self._key = "fit", job.key, tuple(where.values()), optimizer.key, batches.size
         self._function = _steps(job, where, optimizer, batches.size)
         self._program: Any = None

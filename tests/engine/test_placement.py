@@ -7,12 +7,20 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._engine.cache import PROGRAMS
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedding, Pool
-from tests.helpers import assert_close, assert_same_model, compiles, finish, mlp, start, table
+from tests.helpers import (
+    assert_close,
+    assert_same_model,
+    compiles,
+    finish,
+    last_program,
+    mlp,
+    start,
+    table,
+)
 from tests.scripts import two_processes
 
 X, Y = table(203)
@@ -22,10 +30,6 @@ WINDOWS = jg.Windows(Y, length=3, horizon=1)
 @pytest.fixture
 def mesh():
     return jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))
-
-
-def last_program():
-    return next(reversed(PROGRAMS._slots.values())).value
 
 
 @pytest.mark.parametrize("data", [(X, Y), (WINDOWS,)], ids=["arrays", "windows"])

@@ -11,6 +11,7 @@ from tests.helpers import (
     assert_close,
     assert_same_model,
     flat,
+    last_program,
     mlp,
     plain_grads,
     plain_jacobians,
@@ -159,12 +160,10 @@ def test_mixing_that_starts_with_training_is_refused():
 
 def test_the_chunk_follows_from_what_the_program_holds():
     """Each row of a tied layer holds a dense MiB, though it returns only two numbers."""
-    from jaxgrad._engine.cache import PROGRAMS
-
     layer, x = nnx.Linear(512, 512, rngs=nnx.Rngs(0)), table(40, 512)[0]
     model = nnx.Sequential(layer, jnp.tanh, layer)
     norms = jg.grad_norms(model, x, x).norm
-    program = next(reversed(PROGRAMS._slots.values())).value
+    program = last_program()
     assert program.chunk_size <= 32 and program.run.memory_analysis().temp_size_in_bytes < 2**26
     assert_close(norms, np.linalg.norm(flat(plain_grads(model, x, x)[1]), axis=1))
     with pytest.raises(ValueError, match=r"chunk of 4,000,000 rows would take .* GiB.*chunk_size"):
