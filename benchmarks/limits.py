@@ -13,7 +13,7 @@ from flax import nnx
 import jaxgrad as jg
 from benchmarks.harness import Call, peak_memory, timed
 from benchmarks.networks import CORES, points, tensors
-from jaxgrad._engine.cache import compile_now
+from jaxgrad._engine.programs import compile_now
 
 _FORWARD_FLOPS = 2 * (2 * 64 + 4 * 64 * 64 + 64)
 

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine.cache import PROGRAMS
+from jaxgrad._engine.programs import PROGRAMS
 
 ROOT = Path(__file__).parents[1]
 

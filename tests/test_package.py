@@ -18,11 +18,15 @@ FLOORS = {
     "_extras": 0,
     "_losses": 1,
     "_models": 1,
-    "_engine": 2,
-    "_gradients": 3,
-    "_training": 3,
-    "_selection": 4,
-    "__init__": 5,
+    "_files": 2,
+    "_torch": 2,
+    "_engine": 3,
+    "_gradients": 4,
+    "_training": 4,
+    "_selection": 5,
+    "_tree": 5,
+    "_predict": 6,
+    "__init__": 7,
 }
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgrad._data.rows import Field
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.cache import full_precision
+from jaxgrad._engine.programs import full_precision
 from jaxgrad._losses import NAMED, Loss, LossFunction
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from jaxgrad._engine.chunked import Pass
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Leaves
+from jaxgrad._engine.passes import Pass
 from jaxgrad._losses import LossFunction
 
 

@@ -14,11 +14,11 @@ from flax import nnx
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.rows import Field, Rows, as_rows
-from jaxgrad._engine.cache import FACTS, settings, signature
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.network import Leaves, Network
 from jaxgrad._engine.placement import Placement, place
+from jaxgrad._engine.programs import FACTS, settings, signature
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
 from jaxgrad._models.chain import Chain

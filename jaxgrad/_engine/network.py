@@ -11,7 +11,7 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.cache import FACTS, signature
+from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import Parts, take_apart

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._engine.chunked import Pass
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Leaves, picked, replaced
+from jaxgrad._engine.passes import Pass
 from jaxgrad._gradients.factors import Factors, factorize
 from jaxgrad._gradients.probe import require_independent_rows
 from jaxgrad._losses import LossFunction

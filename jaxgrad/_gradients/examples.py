@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._engine.chunked import Pass, require_finite
 from jaxgrad._engine.job import Job, prepare
+from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._losses import Loss

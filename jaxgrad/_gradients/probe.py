@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data.indices import spread_over
-from jaxgrad._engine.cache import PROGRAMS, compile_now
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Leaves
+from jaxgrad._engine.programs import PROGRAMS, compile_now
 
 _ROWS = 8
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.cache import PROGRAMS, compile_now, settings, signature
-from jaxgrad._engine.chunked import require_finite, rows_of
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.passes import require_finite, rows_of
+from jaxgrad._engine.programs import PROGRAMS, compile_now, settings, signature
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._gradients.derivatives import Example, example_pass

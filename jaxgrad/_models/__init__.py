@@ -1,1 +1,1 @@
-"""The models that the library makes, and their files."""
+"""The models that jaxgrad builds, and what the rest of the library may know of any model."""

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
-from jaxgrad._engine.cache import FACTS
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, check_logits, prepare
 from jaxgrad._engine.network import replaced
+from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
 from jaxgrad._gradients.jaxpr import last_used

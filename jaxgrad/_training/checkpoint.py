@@ -13,8 +13,8 @@ import jax
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
-from jaxgrad._models import container, recipes
-from jaxgrad._models.files import TRAINING
+from jaxgrad._files import container, recipes
+from jaxgrad._files.saving import TRAINING
 from jaxgrad._training.history import History
 from jaxgrad._training.step import State
 

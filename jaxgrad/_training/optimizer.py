@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.cache import signature
+from jaxgrad._engine.programs import signature
 from jaxgrad._models.structure import with_keys, without_keys
 
 Params = dict[str, jax.Array]

@@ -12,9 +12,9 @@ import optax
 from flax import nnx
 
 from jaxgrad._data.memory import nbytes
-from jaxgrad._engine.cache import PROGRAMS, compile_now
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import picked, replaced
+from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._engine.progress import Bar
 from jaxgrad._training.batches import Batches
 from jaxgrad._training.optimizer import Optimizer, Params, Rates

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._models import container, recipes
+from jaxgrad._files import container, recipes
 from jaxgrad._models.structure import require_module, take_apart
 
 TRAINING = "training/"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxgrad._models.residual_tree import Region
+from jaxgrad._models.tree import Region
 
 
 def bounding(points: np.ndarray) -> Region:

@@ -11,12 +11,12 @@ from flax import nnx
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import ArrayRows, Field, Rows
 from jaxgrad._data.tables import Table
-from jaxgrad._engine.chunked import require_finite
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network
-from jaxgrad._models.residual_tree import ResidualTree, pick, regions_of
+from jaxgrad._engine.passes import require_finite
 from jaxgrad._models.structure import take_apart
+from jaxgrad._models.tree import ResidualTree, pick, regions_of
 
 _BLOCK_ROWS = 2**18
 

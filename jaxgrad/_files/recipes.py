@@ -11,9 +11,9 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.residual_tree import COLUMNS, ResidualTree, check_table
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import Parts, take_apart
+from jaxgrad._models.tree import COLUMNS, ResidualTree, check_table
 
 Recipe = dict[str, Any]
 Tensors = dict[str, np.ndarray]

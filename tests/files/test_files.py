@@ -13,7 +13,7 @@ import safetensors.numpy
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._models import container
+from jaxgrad._files import container
 from tests.helpers import assert_same_model, mlp, table
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

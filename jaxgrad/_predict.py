@@ -6,11 +6,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._engine import routing
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._losses import Loss
-from jaxgrad._models.residual_tree import ResidualTree
+from jaxgrad._models.tree import ResidualTree
+from jaxgrad._tree import routing
 
 
 def predict(

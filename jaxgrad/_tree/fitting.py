@@ -19,12 +19,12 @@ from jaxgrad._engine.network import Network
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses import REGRESSION
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.residual_tree import COLUMNS, Region, ResidualTree
-from jaxgrad._training import regions
+from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.loop import Run
 from jaxgrad._training.many import for_threads, require_separate, side_by_side
 from jaxgrad._training.options import Options, passed_on
+from jaxgrad._tree import regions
 
 
 @dataclasses.dataclass(frozen=True)

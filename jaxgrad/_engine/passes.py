@@ -17,9 +17,9 @@ from jaxgrad._data import checks
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.cache import PROGRAMS, compile_now, full_precision
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Leaves
+from jaxgrad._engine.programs import PROGRAMS, compile_now, full_precision
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._losses import LossFunction

@@ -89,10 +89,10 @@ class _Placed:
 
 def _read(module: Any, caller: str) -> tuple[Any, list[Step]]:
     optional_import("torch", needed_by=caller)
-    from jaxgrad._models import torch_graph
+    from jaxgrad._torch import reading
 
-    named = torch_graph.with_names(module)
-    steps = torch_graph.read_steps(named)
+    named = reading.with_names(module)
+    steps = reading.read_steps(named)
     owners: dict[int, str] = {}
     for step, key, tensor in _tensors(named, steps):
         path = f"{step.name}.{key}"
@@ -139,7 +139,7 @@ def _linear(layer: nnx.Linear) -> _Placed:
 
 def _describe(step: Step) -> str:
     """What a step computes in evaluation mode. Equal steps have equal descriptions."""
-    from jaxgrad._models.torch_graph import SIGNATURES
+    from jaxgrad._torch.reading import SIGNATURES
 
     options = SIGNATURES.get(step.op, {}) | dict(step.options)
     shown = (f"{key}={value}" for key, value in options.items() if key != "momentum")

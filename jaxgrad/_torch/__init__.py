@@ -1,0 +1,1 @@
+"""Conversions to and from PyTorch. Importing this package does not import torch."""

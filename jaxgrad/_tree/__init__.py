@@ -1,0 +1,1 @@
+"""Growing a residual tree, and predicting with it sparsely."""
