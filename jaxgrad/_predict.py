@@ -9,7 +9,6 @@ from jax.sharding import Mesh
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._losses import Loss
-from jaxgrad._models.tree import ResidualTree
 from jaxgrad._tree import routing
 
 
@@ -37,8 +36,8 @@ def predict(
         (2, 1)
     """
     job = prepare(model, x, subset=subset, mesh=mesh)
-    if isinstance(model, ResidualTree):
-        return routing.predict(model, job, chunk_size, progress)
+    if routing.applies_to(job):
+        return routing.predict(job, chunk_size, progress)
     return prediction_pass(job, chunk_size).run("predict", progress)
 
 
@@ -68,6 +67,6 @@ def losses(
         (512,)
     """
     job = prepare(model, x, y, loss=loss, gradient=False, subset=subset, mesh=mesh)
-    if isinstance(model, ResidualTree):
-        return routing.losses(model, job, chunk_size, progress)
+    if routing.applies_to(job):
+        return routing.losses(job, chunk_size, progress)
     return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")

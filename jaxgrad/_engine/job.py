@@ -21,8 +21,7 @@ from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.programs import FACTS, settings, signature
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
-from jaxgrad._models.chain import Chain
-from jaxgrad._models.scaling import Standardized
+from jaxgrad._models.traits import Traits
 
 _TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 
@@ -95,30 +94,27 @@ def prepare(
     with placement.agreement(lambda: _describe(job)):
         network = Network(model)
         rows = as_rows(x, y, subset, name=name)
-        if isinstance(model, Standardized):
-            model.check_columns(rows.columns)
+        network.traits.check_columns(rows.columns)
         x_field, output = _fit_input(model, network, rows)
         if isinstance(loss, EllipsisType):
             job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
         else:
-            y_field = _fit_targets(model, loss, output, rows)
+            y_field = _fit_targets(network.traits, loss, output, rows)
             traced = example_loss(loss, output, y_field, gradient=gradient)
             job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
     return job
 
 
-def check_logits(model: nnx.Module, loss: Loss) -> None:
+def check_logits(traits: Traits, loss: Loss) -> None:
     """Refuses a loss on logits for a model that is known not to give them."""
     if not isinstance(loss, str) or loss not in CLASSIFICATION:
         return
-    if isinstance(model, Standardized):
-        if model.y_mean is not None:
-            raise ValueError(
-                f"loss={loss!r} takes logits, but the model's outputs are scaled to its targets. "
-                "Pass outputs=False to standardized."
-            )
-        model = model.model
-    last = model._last_op() if isinstance(model, Chain) else None
+    if traits.target_scale is not None:
+        raise ValueError(
+            f"loss={loss!r} takes logits, but the model's outputs are scaled to its targets. "
+            "Pass outputs=False to standardized."
+        )
+    last = traits.last_op
     if last in ("softmax", "sigmoid") or (last == "log_softmax" and loss != "cross_entropy"):
         raise ValueError(
             f"loss={loss!r} takes logits, but the model ends in a {last}. Convert it without "
@@ -126,9 +122,9 @@ def check_logits(model: nnx.Module, loss: Loss) -> None:
         )
 
 
-def _fit_targets(model: nnx.Module, loss: Loss, output: Field, rows: Rows) -> Field:
+def _fit_targets(traits: Traits, loss: Loss, output: Field, rows: Rows) -> Field:
     check_loss(loss)
-    check_logits(model, loss)
+    check_logits(traits, loss)
     if rows.y_shape is None:
         raise TypeError("A loss needs targets. Pass y, or a Windows as x.")
     shape = rows.y_shape

@@ -13,8 +13,8 @@ from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._models.layers import Constant
-from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import Parts, take_apart
+from jaxgrad._models.traits import traits_of
 
 Leaves = Sequence[jax.Array]
 
@@ -33,7 +33,7 @@ class Network:
     def __init__(self, model: nnx.Module) -> None:
         self.parts = parts = take_apart(model)
         self.leaves = parts.leaves
-        self._hidden = int(isinstance(model, Standardized))  # Its `model.` is no part of a path.
+        self.traits = traits_of(model)
         self.architecture = FACTS.get(_structure(parts), self._architecture)
 
     def indices(self, kind: Any) -> list[int]:
@@ -108,12 +108,12 @@ class Network:
             )
         predicate = nnx.filterlib.to_predicate(item)
         segments, variable = self.parts.owners[index]
-        return predicate(segments[self._hidden :], variable)
+        return predicate(segments[len(self.traits.wrapper_path) :], variable)
 
     def _architecture(self) -> Architecture:
         """Models that differ only in their mode get the same object."""
         evaluating = self.parts.evaluating(self.leaves)
-        prefix = "model." * self._hidden
+        prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
         paths = tuple(name.removeprefix(prefix) for name in self.parts.names)
         kinds = tuple(type(owner) for _, owner in self.parts.owners)
         key = ("architecture", _structure(take_apart(evaluating)))

@@ -41,7 +41,7 @@ def expected_grad_norms(
     """
     checks.choice("loss", loss, NAMED)
     job = prepare(model, x, subset=subset, mesh=mesh)
-    check_logits(model, loss)
+    check_logits(job.network.traits, loss)
     return expected_norms(job, loss, wrt, chunk_size, progress)
 
 

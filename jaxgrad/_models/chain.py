@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._models import layers
-from jaxgrad._models.structure import Summarized
+from jaxgrad._models.traits import Described, Traits
 
 
 class Step(NamedTuple):
@@ -64,7 +64,7 @@ _LAYERS: dict[str, Callable[..., nnx.Module]] = {
 }
 
 
-class Chain(Summarized):
+class Chain(Described):
     """Applies `steps` in turn. The parameters at the paths `frozen` are not `nnx.Param`s."""
 
     def __init__(self, steps: Sequence[Step], frozen: Sequence[str] = ()) -> None:
@@ -88,8 +88,9 @@ class Chain(Summarized):
             x = self._find(name)(x) if name else _FUNCTIONS[op](x, **dict(options))
         return x
 
-    def _last_op(self) -> str | None:
-        return next((step.op for step in reversed(self._steps) if step.changes_values), None)
+    def _traits(self) -> Traits:
+        ops = [step.op for step in self._steps if step.changes_values]
+        return Traits(last_op=ops[-1] if ops else None)
 
     def _find(self, path: str) -> Any:
         return functools.reduce(lambda owner, key: vars(owner)[key], path.split("."), self)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._models import layers
-from jaxgrad._models.structure import Summarized
+from jaxgrad._models.traits import Described
 
 
 class Block(nnx.Module):
@@ -27,7 +27,7 @@ class Block(nnx.Module):
         return x if self.dropout is None else self.dropout(x)
 
 
-class MLP(Summarized):
+class MLP(Described):
     """`depth` blocks of Linear, BatchNorm, activation and dropout, then a Linear with no bias.
 
     Initialisation, BatchNorm's momentum and its unbiased running variance are PyTorch's. The

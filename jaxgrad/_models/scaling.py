@@ -1,8 +1,9 @@
 """A wrapper that lets a model take, and give, raw units."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,13 @@ from jaxgrad._data import checks
 from jaxgrad._data.rows import as_rows
 from jaxgrad._data.tables import as_table
 from jaxgrad._models.layers import Constant, default_float
-from jaxgrad._models.structure import Summarized, label, require_module
+from jaxgrad._models.structure import require_module
+from jaxgrad._models.traits import Described, Traits, label, traits_of
+
+Batch = TypeVar("Batch", np.ndarray, jax.Array)
 
 
-class Standardized(Summarized):
+class Standardized(Described):
     """`model((x - x_mean) / x_scale) * y_scale + y_mean`, by channel."""
 
     def __init__(
@@ -39,22 +43,34 @@ class Standardized(Summarized):
             table = as_table("x", x)
             self.check_columns(table.columns)
             x = table.values
-        x = jnp.asarray(x)
-        scaled = (_by_channel("input", x, self.x_mean) - self.x_mean[...]) / self.x_scale[...]
-        y = self.model(scaled.reshape(x.shape))
-        if self.y_mean is None or self.y_scale is None:
-            return y
-        raw = _by_channel("output", y, self.y_mean) * self.y_scale[...] + self.y_mean[...]
-        return raw.reshape(y.shape)
+        return self._unscale(self.model(self._scale(jnp.asarray(x))))
 
     def check_columns(self, columns: Sequence[str] | None) -> None:
-        if columns is not None and self.columns is not None and tuple(columns) != self.columns:
-            same = sorted(columns) == sorted(self.columns)
-            raise ValueError(
-                f"The model was standardized on the columns {checks.listing(self.columns)}, but "
-                f"got {'them in another order: ' * same}{checks.listing(columns)}. "
-                "Pass frame[list(model.columns)]."
-            )
+        Traits(columns=self.columns).check_columns(columns)
+
+    def _scale(self, x: Batch) -> Batch:
+        mean, scale = _beside(x, self.x_mean), _beside(x, self.x_scale)
+        return ((_by_channel("input", x, len(mean)) - mean) / scale).reshape(x.shape)
+
+    def _unscale(self, y: Batch) -> Batch:
+        if self.y_mean is None or self.y_scale is None:
+            return y
+        mean, scale = _beside(y, self.y_mean), _beside(y, self.y_scale)
+        return (_by_channel("output", y, len(mean)) * scale + mean).reshape(y.shape)
+
+    def _traits(self) -> Traits:
+        inner = traits_of(self.model)
+        traits = dataclasses.replace(
+            inner,
+            columns=self.columns or inner.columns,
+            is_standardized=True,
+            wrapper_path=("model", *inner.wrapper_path),
+            sparse=inner.sparse and inner.sparse.wrapped(self._scale, self._unscale),
+        )
+        if self.y_scale is None:
+            return traits
+        scale = float(np.asarray(self.y_scale[...]).max()) * (inner.target_scale or 1.0)
+        return dataclasses.replace(traits, target_scale=scale, last_op=None)
 
     def _summary(self) -> str:
         return f"{label(self.model)}, inputs{'' if self.y_mean is None else ' and outputs'}"
@@ -116,13 +132,16 @@ def moments(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(scale > 1e-10 * np.abs(mean), scale, 1.0)
 
 
-def _by_channel(what: str, batch: jax.Array, mean: Constant) -> jax.Array:
-    channels = len(mean[...])
+def _beside(batch: Batch, statistic: Constant) -> Batch:
+    """The statistic in the batch's own library, so that a batch on the host stays there."""
+    return np.asarray(statistic[...]) if isinstance(batch, np.ndarray) else statistic[...]
+
+
+def _by_channel(what: str, batch: Batch, channels: int) -> Batch:
     if channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (channels,):
+        hint = " For a classifier, pass outputs=False to standardized." if what == "output" else ""
         raise ValueError(
             f"The model was standardized on {channels} {what} channels, but each {what} has "
-            f"shape {batch.shape[1:]}."
-            + " For a classifier, pass outputs=False to standardized."
-            * (what == "output")
+            f"shape {batch.shape[1:]}.{hint}"
         )
     return batch.reshape(len(batch), math.prod(batch.shape[1:]) // channels, channels)

@@ -84,22 +84,3 @@ def require_module(model: Any) -> None:
 
 def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
-
-
-class Summarized(nnx.Module):
-    """A module that prints as one line. `nnx.display` still shows all of it."""
-
-    def _summary(self) -> str:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self, nnx.Param)))
-        return f"{type(self).__name__}({self._summary()}; {count:,} parameters)"
-
-    __str__ = __repr__
-
-
-def label(model: nnx.Module) -> str:
-    """A model inside another's summary."""
-    name = type(model).__name__
-    return f"{name}({model._summary()})" if isinstance(model, Summarized) else name

@@ -12,7 +12,8 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._extras import axes_or_new
 from jaxgrad._models.layers import Constant
-from jaxgrad._models.structure import Summarized, label, take_apart
+from jaxgrad._models.structure import take_apart
+from jaxgrad._models.traits import Described, SparseForm, Traits, label
 
 
 class Region(NamedTuple):
@@ -57,7 +58,7 @@ class Node:
     """The parent's place in `tree.nodes`."""
 
 
-class ResidualTree(Summarized):
+class ResidualTree(Described):
     """The model that `fit_tree` returns. It is made by that function and by `load` only.
 
     `tree(x)` takes a batch of points, and works under `jax.jit` and `jax.grad`. `predict` is
@@ -98,7 +99,7 @@ class ResidualTree(Summarized):
         Each has a `depth`, a `box` of its lower and upper corner, `n_points`, the `rmse` that it
         leaves on them in raw units, its `seconds` of training, and its `parent`'s index.
         """
-        table = self._on_host()
+        table = table_on_host(self)
         return [
             Node(
                 depth=int(np.count_nonzero(lineage)),
@@ -125,8 +126,8 @@ class ResidualTree(Summarized):
         ax.legend(reverse=True, loc="upper left", bbox_to_anchor=(1, 1))
         return ax
 
-    def _on_host(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(column[...]) for name, column in self.table.items()}
+    def _traits(self) -> Traits:
+        return Traits(sparse=SparseForm(self))
 
     def _summary(self) -> str:
         nodes = self.nodes
@@ -136,6 +137,10 @@ class ResidualTree(Summarized):
 COLUMNS = (*Region._fields, "lineage", "mean", "scale", "n_points", "rmse", "seconds")
 """`lineage` lists a node and then its ancestors, filled up with the root. `mean` and `scale` take
 a network's outputs to raw units."""
+
+
+def table_on_host(tree: ResidualTree) -> dict[str, np.ndarray]:
+    return {name: np.asarray(column[...]) for name, column in tree.table.items()}
 
 
 def regions_of(table: dict[str, Any]) -> Region:

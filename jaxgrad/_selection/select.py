@@ -19,6 +19,7 @@ from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient
 from jaxgrad._gradients.jaxpr import last_used
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
+from jaxgrad._models.traits import traits_of
 from jaxgrad._selection.centres import Centres
 from jaxgrad._selection.rules import RULES, greedy, largest
 
@@ -69,7 +70,7 @@ def select(
         checks.choice(f"With method={method!r}, loss", loss, options)
     if loss is not None:
         check_loss(loss)
-        check_logits(model, loss)
+        check_logits(traits_of(model), loss)
 
     job = prepare(model, x, subset=subset, mesh=mesh)
     with job.placement.agreement(lambda: f"{method}, k={k}, seed={seed}, {digest(known)[:8]}"):

@@ -14,7 +14,7 @@ from jaxgrad._extras import optional_import
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
-from jaxgrad._models.structure import label
+from jaxgrad._models.traits import label
 
 _TORCH_NAMES = {
     "kernel": "weight",

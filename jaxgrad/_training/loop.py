@@ -32,7 +32,7 @@ class Run:
         self._validation = preflight.validation_job(model, options)
         with job.placement.agreement(lambda: repr(self._plan())):
             preflight.check_rows(job, self._validation, options.batch_size)
-            preflight.warn_if_unscaled(model, job, options)
+            preflight.warn_if_unscaled(job, options)
             self._where = job.network.parameters(options.wrt)
             weights = read_weights(options.sample_weight, job.rows)
             self._batches = Batches(
@@ -68,7 +68,7 @@ class Run:
 
     def _train(self, bar: Bar, cancelled: threading.Event) -> None:
         options, per_epoch = self._options, self._batches.per_epoch
-        scale = preflight.loss_scale(self._model, options)
+        scale = preflight.loss_scale(self.job.network.traits, options)
         stepper = Stepper(
             self.job, self._where, self._optimizer, self._batches, self._rates, options.seed, scale
         )

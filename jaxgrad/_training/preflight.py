@@ -9,7 +9,7 @@ from jaxgrad._data import checks
 from jaxgrad._data.windows import Windows
 from jaxgrad._engine.job import Job, prepare
 from jaxgrad._losses import REGRESSION
-from jaxgrad._models.scaling import Standardized
+from jaxgrad._models.traits import Traits
 from jaxgrad._training.options import Options
 
 
@@ -39,10 +39,10 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
         )
 
 
-def warn_if_unscaled(model: nnx.Module, job: Job, options: Options) -> None:
+def warn_if_unscaled(job: Job, options: Options) -> None:
     """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
     is_regression = isinstance(options.loss, str) and options.loss in REGRESSION
-    is_unscaled = isinstance(model, Standardized) and model.y_scale is None
+    is_unscaled = job.network.traits.is_standardized and job.network.traits.target_scale is None
     if is_regression and is_unscaled and job.rows.y_is_integer:
         if np.abs(next(job.rows.channels(targets=True))).max() > 10:
             checks.warn(
@@ -51,14 +51,14 @@ def warn_if_unscaled(model: nnx.Module, job: Job, options: Options) -> None:
             )
 
 
-def loss_scale(model: nnx.Module, options: Options) -> float:
+def loss_scale(traits: Traits, options: Options) -> float:
     """Takes the default Adam's gradients to standard units, where the model's are raw.
 
     Adam is blind to scale, except that its epsilon would swamp tiny gradients and the squares of
     huge ones would overflow.
     """
-    if not isinstance(model, Standardized) or model.y_scale is None or options.optimizer:
+    scale = traits.target_scale
+    if scale is None or options.optimizer is not None:
         return 1.0
-    scale = float(np.max(np.asarray(model.y_scale[...])))
     powers = {"mse": 2, "mae": 1, "huber": 2 if scale < 1 else 1}
     return scale ** -powers.get(options.loss, 0) if isinstance(options.loss, str) else 1.0

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,32 +15,29 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.passes import require_finite
 from jaxgrad._models.structure import take_apart
-from jaxgrad._models.tree import ResidualTree, pick, regions_of
+from jaxgrad._models.tree import ResidualTree, pick, regions_of, table_on_host
 
 _BLOCK_ROWS = 2**18
 
 
-class _Identity(nnx.Module):
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x
+def applies_to(job: Job) -> bool:
+    """Rows are routed on the host, where windows do not exist."""
+    return job.network.traits.sparse is not None and isinstance(job.rows, ArrayRows)
 
 
-def predict(
-    tree: ResidualTree, job: Job, chunk_size: int | None, progress: bool | None
-) -> np.ndarray:
+def predict(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
     results = np.empty((len(job.rows), *job.output.shape), job.output.dtype)
-    for part, predictions, _ in _blocks(tree, job, chunk_size, progress):
+    for part, predictions, _ in _blocks(job, chunk_size, progress):
         results[part] = predictions
     return results
 
 
-def losses(
-    tree: ResidualTree, job: Job, chunk_size: int | None, progress: bool | None
-) -> np.ndarray:
+def losses(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
     results = np.empty(len(job.rows), np.promote_types(job.output.dtype, np.float32))
-    for part, predictions, y in _blocks(tree, job, chunk_size, progress):
+    for part, predictions, y in _blocks(job, chunk_size, progress):
         positions = job.rows.positions(part)
         require_finite("The loss", predictions, positions)
+        # The predictions stand as the inputs of a model that does nothing.
         rows = _rows(predictions, y, job.rows.y_field)
         compare = dataclasses.replace(job, network=Network(_Identity()), rows=rows)
         results[part] = loss_pass(compare, chunk_size).collect(rows)
@@ -49,42 +45,65 @@ def losses(
     return results
 
 
-def _blocks(
-    tree: ResidualTree, job: Job, chunk_size: int | None, progress: bool | None
-) -> Iterator[tuple[slice, np.ndarray, Any]]:
-    """Yields a slice of the rows, its predictions and its targets."""
-    if not isinstance(job.rows, ArrayRows):
-        raise TypeError("A ResidualTree takes an array of points, not a Windows.")
-    table, parts = tree._on_host(), take_apart(tree.networks)
-    regions, stacked = regions_of(table), [np.asarray(leaf) for leaf in parts.leaves]
-    children: list[list[int]] = [[] for _ in table["lineage"]]
-    for child, lineage in enumerate(table["lineage"][1:], 1):
-        children[lineage[1]].append(child)
+class _Identity(nnx.Module):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
 
-    root = Network(parts.assemble([leaf[0] for leaf in stacked]))
-    forward = prediction_pass(
-        dataclasses.replace(job, network=root, rows=_rows(regions.low[:0])), chunk_size
-    )
 
-    def add(node: int, x: np.ndarray, rows: np.ndarray, weight: Any, total: np.ndarray) -> None:
-        region = pick(regions, node)
+class _Router:
+    """A tree's nodes, and the one program that runs any of them."""
+
+    def __init__(self, tree: ResidualTree, job: Job, chunk_size: int | None) -> None:
+        self._placement = job.placement
+        self._table = table_on_host(tree)
+        self._regions = regions_of(self._table)
+        parts = take_apart(tree.networks)
+        self._stacked = [np.asarray(leaf) for leaf in parts.leaves]
+
+        self._children: list[list[int]] = [[] for _ in self._table["lineage"]]
+        for child, lineage in enumerate(self._table["lineage"][1:], start=1):
+            self._children[lineage[1]].append(child)
+
+        root = Network(parts.assemble([leaf[0] for leaf in self._stacked]))
+        root_job = dataclasses.replace(job, network=root, rows=_rows(self._regions.low[:0]))
+        self._forward = prediction_pass(root_job, chunk_size)
+
+    def add_to(self, total: np.ndarray, x: np.ndarray) -> None:
+        """Adds the tree's values at `x` to `total`, which has shape (rows, outputs)."""
+        points = x.reshape(len(x), -1).astype(self._regions.low.dtype)
+        self._add_node(total, 0, points, np.arange(len(x)), np.ones(len(x), points.dtype))
+
+    def _add_node(
+        self, total: np.ndarray, node: int, x: np.ndarray, rows: np.ndarray, weight: np.ndarray
+    ) -> None:
+        region = pick(self._regions, node)
         weight = weight * region.share(x)
         inside = np.flatnonzero(weight)
-        if len(inside):
-            x, rows, weight = x[inside], rows[inside], weight[inside]
-            leaves = job.placement.replicate([leaf[node] for leaf in stacked])
-            y = forward.collect(_rows(region.local(x)), leaves).reshape(len(x), -1)
-            total[rows] += weight[:, None] * (y * table["scale"][node] + table["mean"][node])
-            for child in children[node]:
-                add(child, x, rows, weight, total)
+        if len(inside) == 0:
+            return
+        x, rows, weight = x[inside], rows[inside], weight[inside]
+        leaves = self._placement.replicate([leaf[node] for leaf in self._stacked])
+        y = self._forward.collect(_rows(region.local(x)), leaves).reshape(len(x), -1)
+        raw = y * self._table["scale"][node] + self._table["mean"][node]
+        total[rows] += weight[:, None] * raw
+        for child in self._children[node]:
+            self._add_node(total, child, x, rows, weight)
 
+
+def _blocks(
+    job: Job, chunk_size: int | None, progress: bool | None
+) -> Iterator[tuple[slice, np.ndarray, np.ndarray | None]]:
+    """Yields a slice of the rows, its predictions and its targets."""
+    form = job.network.traits.sparse
+    assert form is not None
+    router = _Router(form.tree, job, chunk_size)
     with job.bar(progress, "predict", len(job.rows)) as bar:
         for part in spans(len(job.rows), _BLOCK_ROWS):
             x, y = job.rows.read(job.rows.positions(part))
-            total = np.zeros((len(x), table["mean"].shape[1]), job.output.dtype)
-            add(0, x.reshape(len(x), -1).astype(regions.low.dtype), np.arange(len(x)), 1, total)
+            total = np.zeros((len(x), *job.output.shape), job.output.dtype)
+            router.add_to(total.reshape(len(x), -1), form.before(x))
             bar.advance(len(x))
-            yield part, total.reshape(len(x), *job.output.shape), y
+            yield part, form.after(total), y
 
 
 def _rows(x: np.ndarray, y: np.ndarray | None = None, y_field: Field | None = None) -> Rows:

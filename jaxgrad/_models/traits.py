@@ -1,0 +1,92 @@
+"""What a model says about itself, so that the engine and the trainer need not know its class."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data import checks
+
+if TYPE_CHECKING:
+    from jaxgrad._models.tree import ResidualTree
+
+HostMap = Callable[[np.ndarray], np.ndarray]
+"""A function of a batch, in NumPy."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseForm:
+    """A model written as `after(tree(before(x)))`, so that each node can run on its rows alone."""
+
+    tree: "ResidualTree"
+    before: HostMap = np.asarray
+    after: HostMap = np.asarray
+
+    def wrapped(self, before: HostMap, after: HostMap) -> "SparseForm":
+        """The form of `after(model(before(x)))`."""
+        return SparseForm(
+            self.tree, lambda x: self.before(before(x)), lambda y: after(self.after(y))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """The defaults are true of a model that jaxgrad knows nothing about.
+
+    A wrapper starts from its inner model's traits and replaces those that it changes.
+    """
+
+    columns: tuple[str, ...] | None = None
+    """The columns that a DataFrame must have, in their order."""
+    is_standardized: bool = False
+    target_scale: float | None = None
+    """The largest factor that takes an output to raw units, if the outputs are scaled."""
+    last_op: str | None = None
+    """The last operation that changes values, such as "softmax", where it is known."""
+    wrapper_path: tuple[str, ...] = ()
+    """The attributes that lead to the user's own model. Parameter paths leave them out."""
+    sparse: SparseForm | None = None
+
+    def check_columns(self, columns: Sequence[str] | None) -> None:
+        if columns is None or self.columns is None or tuple(columns) == self.columns:
+            return
+        found = checks.listing(columns)
+        if sorted(columns) == sorted(self.columns):
+            found = f"them in another order: {found}"
+        raise ValueError(
+            f"The model takes the columns {checks.listing(self.columns)}, but got {found}. "
+            "Pass frame[list(model.columns)]."
+        )
+
+
+class Described(nnx.Module):
+    """A model of jaxgrad's own. It has traits, and prints as one line.
+
+    The methods are private because every public name of a model is promised to users. Read them
+    through `traits_of` and `label`. `nnx.display` still shows the whole model.
+    """
+
+    def _traits(self) -> Traits:
+        return Traits()
+
+    def _summary(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        return f"{type(self).__name__}({self._summary()}; {count:,} parameters)"
+
+    __str__ = __repr__
+
+
+def traits_of(model: nnx.Module) -> Traits:
+    return model._traits() if isinstance(model, Described) else Traits()
+
+
+def label(model: nnx.Module) -> str:
+    """A model inside another's summary."""
+    name = type(model).__name__
+    return f"{name}({model._summary()})" if isinstance(model, Described) else name
