@@ -2,7 +2,8 @@
 
 import importlib
 from types import ModuleType
-from typing import Any
+
+from jaxgrad._types import External
 
 
 def optional_import(module: str, *, needed_by: str) -> ModuleType:
@@ -16,7 +17,7 @@ def optional_import(module: str, *, needed_by: str) -> ModuleType:
         ) from error
 
 
-def axes_or_new(ax: Any) -> Any:
+def axes_or_new(ax: External) -> External:
     """The matplotlib axes to draw on."""
     if ax is not None:
         return ax

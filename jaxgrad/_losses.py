@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Field
 
-LossFunction = Callable[[jax.Array, jax.Array], Any]
+LossFunction = Callable[[jax.Array, jax.Array], jax.Array]
 Loss = str | LossFunction
 
 
@@ -49,7 +48,7 @@ CLASSIFICATION: dict[str, LossFunction] = {
 NAMED = REGRESSION | CLASSIFICATION
 
 
-def check_loss(loss: Any) -> None:
+def check_loss(loss: object) -> None:
     is_torch = str(getattr(loss, "__module__", "")).partition(".")[0] == "torch"
     if is_torch or not (callable(loss) or isinstance(loss, str)):
         raise TypeError(

@@ -1,22 +1,22 @@
 """Predictions and losses for every row."""
 
-from typing import Any
-
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.forward import loss_pass, prediction_pass
-from jaxgrad._engine.job import prepare
+from jaxgrad._engine.job import prepare, prepare_with_loss
 from jaxgrad._losses import Loss
 from jaxgrad._tree import routing
+from jaxgrad._types import ArrayData, Subset
 
 
 def predict(
     model: nnx.Module,
-    x: Any,
+    x: Inputs,
     *,
-    subset: Any = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -43,11 +43,11 @@ def predict(
 
 def losses(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
     loss: Loss = "mse",
-    subset: Any = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -66,7 +66,7 @@ def losses(
         >>> jg.losses(model, x, y, loss="mae").shape
         (512,)
     """
-    job = prepare(model, x, y, loss=loss, gradient=False, subset=subset, mesh=mesh)
+    job = prepare_with_loss(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
     if routing.applies_to(job):
         return routing.losses(job, chunk_size, progress)
     return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")

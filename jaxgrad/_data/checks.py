@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 
-def integer(name: str, value: Any, *, minimum: int = 1) -> int:
+def integer(name: str, value: object, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
     if int(value) < minimum:
@@ -28,13 +28,13 @@ def number(name: str, value: Any, *, below: float = math.inf) -> float:
     return float(value)
 
 
-def choice(name: str, value: Any, options: Collection[str]) -> str:
+def choice(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {listing(options)}, but got {value!r}.")
     return value
 
 
-def listing(items: Iterable[Any], limit: int = 40) -> str:
+def listing(items: Iterable[object], limit: int = 40) -> str:
     """Items for an error message, cut short if there are many."""
     shown = [repr(item) for item in items]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""

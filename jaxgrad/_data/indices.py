@@ -1,13 +1,12 @@
 """Row positions, given as indices or as a mask."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxgrad._data.tables import to_numpy
+from jaxgrad._types import Subset
 
 
-def as_positions(name: str, picked: Any, total: int) -> np.ndarray:
+def as_positions(name: str, picked: Subset, total: int) -> np.ndarray:
     """The positions that `picked` names among `total` rows, in its order."""
     if isinstance(picked, slice):
         return np.arange(*picked.indices(total))

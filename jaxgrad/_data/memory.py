@@ -4,11 +4,12 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
+
+from jaxgrad._types import PyTree
 
 _ALIGNMENT = 64
 
@@ -21,7 +22,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: PyTree) -> int:
     """The size of a pytree of arrays, or of their shapes and dtypes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 

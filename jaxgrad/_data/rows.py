@@ -1,7 +1,7 @@
 """Rows: a length and a gather, whether the data are arrays or windows.
 
-Reading takes two steps. On the host, `read` turns positions into tickets. Inside a program,
-`source.gather` turns tickets into `x` and `y`. For arrays the tickets are the rows themselves, so
+Reading takes two steps. On the host, `read` turns positions into payload. Inside a program,
+`source.gather` turns payload into `x` and `y`. For arrays the payload are the rows themselves, so
 only a block of them is ever on the device. For windows they are starts in the resident series.
 """
 
@@ -19,6 +19,10 @@ from jaxgrad._data.indices import as_positions, spread_over
 from jaxgrad._data.series import slabs
 from jaxgrad._data.tables import Table, as_table
 from jaxgrad._data.windows import Windows
+from jaxgrad._types import ArrayData, PyTree, Subset
+
+Inputs = ArrayData | Windows
+"""What users pass as `x`. A `Windows` holds its targets too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Rows(abc.ABC):
     y_is_integer: bool
     columns: tuple[str, ...] | None
     source: Any
-    """A pytree whose `gather(tickets)` gives a batch of `x` and of `y`."""
+    """A pytree whose `gather(payload)` gives a batch of `x` and of `y`."""
     subset: np.ndarray | None = None
     x_field: Field
     y_field: Field | None
@@ -81,7 +85,7 @@ class Rows(abc.ABC):
 
     @abc.abstractmethod
     def read(self, positions: np.ndarray) -> Any:
-        """Tickets for these rows: a pytree of NumPy arrays with a row for each."""
+        """The payload for these rows: a pytree of NumPy arrays with a row for each."""
 
     @abc.abstractmethod
     def channels(self, *, targets: bool) -> Iterator[np.ndarray]:
@@ -94,8 +98,8 @@ class Rows(abc.ABC):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _NoSource:
-    def gather(self, tickets: Any) -> Any:
-        return tickets
+    def gather(self, payload: PyTree) -> Any:
+        return payload
 
 
 class ArrayRows(Rows):
@@ -184,7 +188,9 @@ class WindowRows(Rows):
                 yield rows, stored[rows]
 
 
-def as_rows(x: Any, y: Any = None, subset: Any = None, *, name: str = "x") -> Rows:
+def as_rows(
+    x: Inputs | Rows, y: ArrayData | None = None, subset: Subset | None = None, *, name: str = "x"
+) -> Rows:
     """The one way in for data. `name` is what the caller's errors call `x`."""
     rows: Rows
     if isinstance(x, Rows):

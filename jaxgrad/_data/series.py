@@ -1,15 +1,17 @@
 """Series as they are stored for windowing: one after another, in one padded array."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.tables import Table, library_of, require_loaded, to_numpy
+from jaxgrad._types import External
 
 _SMALLEST_CAPACITY = 4096
 _SLAB_VALUES = 2**18
@@ -32,7 +34,7 @@ class Layout:
         return np.searchsorted(self.edges, stored, side="right") - 1
 
 
-def layout_of(groups: Any, total: int) -> Layout:
+def layout_of(groups: External, total: int) -> Layout:
     """Puts each series' rows together, the series in order of first appearance."""
     if groups is None or total == 0:
         return Layout(np.array([0, total]), None)
@@ -54,7 +56,7 @@ def layout_of(groups: Any, total: int) -> Layout:
     return Layout(edges, None if together else np.argsort(codes, kind="stable"))
 
 
-def check_time_index(series: Any, layout: Layout) -> None:
+def check_time_index(series: External, layout: Layout) -> None:
     """Refuses a pandas time index that does not rise within each series."""
     if library_of(series) != "pandas":
         return
@@ -72,7 +74,9 @@ def check_time_index(series: Any, layout: Layout) -> None:
             )
 
 
-def split_columns(series: Any, targets: Any, groups: Any) -> tuple[Any, Any, Any]:
+def split_columns(
+    series: External, targets: External, groups: External
+) -> tuple[External, External, External]:
     """Looks up `targets` and `groups` where they name columns. The ids are not an input."""
     require_loaded("series", series)
     names = [targets] if isinstance(targets, str) else targets
@@ -86,7 +90,7 @@ def split_columns(series: Any, targets: Any, groups: Any) -> tuple[Any, Any, Any
     return series, targets, groups
 
 
-def padded(length: int, row_shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Room for `length` rows, rounded up to a power of two so that programs are shared."""
     capacity = max(_SMALLEST_CAPACITY, 1 << max(length - 1, 0).bit_length())
     return aligned_zeros((capacity, *row_shape), dtype)
@@ -137,11 +141,11 @@ def _stored_dtype(table: Table) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float)
 
 
-def _has(series: Any, names: Any) -> bool:
+def _has(series: External, names: Sequence[str]) -> bool:
     return set(names) <= set(getattr(series, "columns", ()))
 
 
-def _require_columns(option: str, names: Any, series: Any) -> None:
+def _require_columns(option: str, names: Sequence[str], series: External) -> None:
     if not hasattr(series, "columns"):
         raise TypeError(f"{option} names a column, but the series is not a DataFrame.")
     if not _has(series, names):

@@ -1,13 +1,13 @@
 """Any array-like as a NumPy array of numbers, with errors that point at a row and column."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxgrad._data import checks
+from jaxgrad._types import External
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Table:
             )
 
 
-def as_table(name: str, data: Any) -> Table:
+def as_table(name: str, data: External) -> Table:
     library = library_of(data)
     columns = None
     require_loaded(name, data)
@@ -81,7 +81,7 @@ def as_table(name: str, data: Any) -> Table:
     return Table(name, values, columns)
 
 
-def require_loaded(name: str, data: Any) -> None:
+def require_loaded(name: str, data: External) -> None:
     kind = type(data).__name__
     if library_of(data) == "polars" and kind == "LazyFrame":
         raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
@@ -89,13 +89,13 @@ def require_loaded(name: str, data: Any) -> None:
         raise TypeError(f"{name} is a {kind}. Pass the whole tensors: batches are made for you.")
 
 
-def library_of(data: Any) -> str | None:
+def library_of(data: External) -> str | None:
     """Which library an object is from, told without importing any."""
     roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
     return next((root for root in roots if root in ("pandas", "polars", "torch")), None)
 
 
-def to_numpy(name: str, data: Any) -> np.ndarray:
+def to_numpy(name: str, data: External) -> np.ndarray:
     """An array of any dtype. Missing numbers become NaN."""
     library = library_of(data)
     if library == "torch" and hasattr(data, "detach"):
@@ -117,7 +117,7 @@ def to_numpy(name: str, data: Any) -> np.ndarray:
         raise ValueError(f"The rows of {name} must all have one shape: {error}") from error
 
 
-def _from_frame(name: str, frame: Any) -> np.ndarray:
+def _from_frame(name: str, frame: External) -> np.ndarray:
     dtypes = set(frame.dtypes)
     if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind in "iufb":
         return frame.to_numpy()
@@ -126,7 +126,7 @@ def _from_frame(name: str, frame: Any) -> np.ndarray:
     return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
 
 
-def _numeric(name: str, values: np.ndarray, column: Any = None) -> np.ndarray:
+def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray:
     kind = values.dtype.kind
     if kind in "iufb":
         return values

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import numbers
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxgrad._data import series as storage
 from jaxgrad._data.geometry import Geometry, WindowSource, touches
 from jaxgrad._data.indices import in_range
 from jaxgrad._data.tables import as_table, to_numpy
+from jaxgrad._types import Array, ArrayData, PyTree
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -54,15 +55,15 @@ class Windows:
 
     def __init__(
         self,
-        series: Any,
-        targets: Any = None,
+        series: ArrayData,
+        targets: ArrayData | None = None,
         *,
         length: int,
         horizon: int,
         gap: int = 0,
         stride: int = 1,
         dilation: int = 1,
-        groups: Any = None,
+        groups: ArrayData | None = None,
         on_nan: str = "raise",
     ) -> None:
         geometry = Geometry(
@@ -144,7 +145,7 @@ class Windows:
         rows = self._layout.given(self._stored_starts()[:, None] + geometry.target_offsets)
         return rows if geometry.horizon else rows[:, 0]
 
-    def batch(self, indices: Any) -> tuple[jax.Array, jax.Array]:
+    def batch(self, indices: ArrayData | int) -> tuple[jax.Array, jax.Array]:
         """The inputs and targets of the windows at `indices`. It also works inside `jax.jit`.
 
         An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
@@ -208,11 +209,11 @@ class Windows:
             )
         return windows
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def tree_flatten(self) -> tuple[PyTree, PyTree]:
         return (self._source, self._starts, self._layout, self._own), (self._count, self._columns)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any, ...]) -> Self:
+    def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
         self = cls.__new__(cls)
         self._source, self._starts, self._layout, self._own = children
         self._count, self._columns = static
@@ -279,7 +280,7 @@ def _starts(edges: np.ndarray, span: int, stride: int) -> np.ndarray:
     return each[0] if len(each) == 1 else np.concatenate(each)
 
 
-def _blank(rows: jax.Array, where: jax.Array) -> jax.Array:
+def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
     is_float = jnp.issubdtype(rows.dtype, jnp.floating)
     filler = jnp.nan if is_float else jnp.iinfo(rows.dtype).min
-    return jnp.where(where.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
+    return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)

@@ -2,23 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._data.rows import Field
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.programs import full_precision
+from jaxgrad._engine.settings import full_precision
 from jaxgrad._losses import NAMED, Loss, LossFunction
+from jaxgrad._types import Array
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleLoss:
     key: Hashable
-    consts: Sequence[Any]
+    consts: Sequence[Array]
     """Programs take these as arguments, so that new values compile nothing."""
-    bind: Callable[[Sequence[Any]], LossFunction]
+    bind: Callable[[Sequence[Array]], LossFunction]
     """From `consts` to a scalar function of one prediction and one target."""
 
 
@@ -45,31 +45,33 @@ def example_loss(loss: Loss, output: Field, target: Field, *, gradient: bool) ->
             f"{output.shape} and a {target.dtype} target of shape {target.shape}: {error}"
         ) from error
 
-    def bind(consts: Sequence[Any]) -> LossFunction:
+    def bind(consts: Sequence[Array]) -> LossFunction:
         def run(prediction: jax.Array, y: jax.Array) -> list[jax.Array]:
             return jax.core.eval_jaxpr(closed.jaxpr, consts, prediction.astype(output.dtype), y)
 
-        return _with_known_slope(run)
+        return _with_traced_gradient(run)
 
     return ExampleLoss(fingerprint.of_jaxpr(closed), list(closed.consts), bind)
 
 
-def _with_known_slope(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:
+def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:
     """Differentiates by the traced gradient, so that the key covers custom rules too."""
 
     def loss(prediction: jax.Array, y: jax.Array) -> jax.Array:
-        value, *slope = run(jax.lax.stop_gradient(prediction), y)
-        return _carry(value, slope[0], prediction) if slope else value
+        value, *gradient = run(jax.lax.stop_gradient(prediction), y)
+        return _carry(value, gradient[0], prediction) if gradient else value
 
     return loss
 
 
 @jax.custom_jvp
-def _carry(value: jax.Array, slope: jax.Array, prediction: jax.Array) -> jax.Array:
+def _carry(value: jax.Array, gradient: jax.Array, prediction: jax.Array) -> jax.Array:
     return value
 
 
 @_carry.defjvp
-def _carry_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    value, slope, _ = primals
-    return value, jnp.sum(slope * tangents[2]).astype(value.dtype)
+def _carry_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    value, gradient, _ = primals
+    return value, jnp.sum(gradient * tangents[2]).astype(value.dtype)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.network import Leaves
 from jaxgrad._engine.passes import Pass
 from jaxgrad._losses import LossFunction
+from jaxgrad._types import Leaves
 
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:

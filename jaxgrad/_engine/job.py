@@ -3,25 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from types import EllipsisType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.memory import aligned_zeros
-from jaxgrad._data.rows import Field, Rows, as_rows
+from jaxgrad._data.rows import Field, Inputs, Rows, as_rows
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.network import Leaves, Network
+from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
-from jaxgrad._engine.programs import FACTS, settings, signature
+from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.settings import settings
 from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
 from jaxgrad._models.traits import Traits
+from jaxgrad._types import ArrayData, Leaves, PyTree, Subset
 
 _TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 
@@ -54,8 +56,8 @@ class Job:
         """The prediction for one row. The model may squeeze away its batch axis of one."""
         return self.network.apply(leaves, row[None]).reshape(self.output.shape)
 
-    def stage(self, tickets: Any, capacity: int) -> Any:
-        """Puts tickets of shape (chunks, rows, ...) on the devices, as a block of fixed shape."""
+    def stage(self, payload: PyTree, capacity: int) -> Any:
+        """Puts payload of shape (chunks, rows, ...) on the devices, as a block of fixed shape."""
 
         def pad(array: np.ndarray) -> np.ndarray:
             chunks, rows, *rest = array.shape
@@ -66,42 +68,56 @@ class Job:
             block[:chunks, :rows] = array
             return block
 
-        return self.placement.scatter(jax.tree.map(pad, tickets))
+        return self.placement.scatter(jax.tree.map(pad, payload))
 
-    def gather(self, source: Any, tickets: Any) -> tuple[jax.Array, Any]:
-        """Inside a program, the batch that `tickets` stand for."""
-        x, y = source.gather(self.placement.split_batch(tickets))
+    def gather(self, source: Any, payload: PyTree) -> tuple[jax.Array, Any]:
+        """Inside a program, the batch that `payload` stand for."""
+        x, y = source.gather(self.placement.split_batch(payload))
         y = None if self.rows.y_field is None else self.rows.y_field.conform(y)
         return self.rows.x_field.conform(x), y
 
     def bar(self, progress: bool | None, name: str, total: int, unit: str = "rows") -> Bar:
-        return Bar(self.placement.is_leader and progress, name, total, unit)
+        return Bar(self.placement.processes.is_leader and progress, name, total, unit)
 
 
 def prepare(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs | Rows,
     *,
-    subset: Any = None,
-    mesh: Any = None,
+    subset: Subset | None = None,
+    mesh: Mesh | None = None,
     name: str = "x",
-    loss: Loss | EllipsisType = ...,
+) -> Job:
+    """A job that reads no targets. `name` is what errors call `x`."""
+    placement = place(mesh)
+    with placement.processes.agreement() as agreement:
+        network, rows = Network(model), as_rows(x, None, subset, name=name)
+        x_field, output = _fit_input(model, network, rows)
+        job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
+        agreement.view = _describe(job)
+    return job
+
+
+def prepare_with_loss(
+    model: nnx.Module,
+    x: Inputs | Rows,
+    y: ArrayData | None,
+    loss: Loss,
+    *,
+    subset: Subset | None = None,
+    mesh: Mesh | None = None,
+    name: str = "x",
     gradient: bool = True,
 ) -> Job:
-    """Without a `loss`, targets are not read. `gradient` says if it will be differentiated."""
+    """A job with targets. `gradient` says if the loss will be differentiated."""
     placement = place(mesh)
-    with placement.agreement(lambda: _describe(job)):
-        network = Network(model)
-        rows = as_rows(x, y, subset, name=name)
-        network.traits.check_columns(rows.columns)
+    with placement.processes.agreement() as agreement:
+        network, rows = Network(model), as_rows(x, y, subset, name=name)
         x_field, output = _fit_input(model, network, rows)
-        if isinstance(loss, EllipsisType):
-            job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
-        else:
-            y_field = _fit_targets(network.traits, loss, output, rows)
-            traced = example_loss(loss, output, y_field, gradient=gradient)
-            job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
+        y_field = _fit_targets(network.traits, loss, output, rows)
+        traced = example_loss(loss, output, y_field, gradient=gradient)
+        job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
+        agreement.view = _describe(job)
     return job
 
 
@@ -139,6 +155,7 @@ def _fit_input(model: nnx.Module, network: Network, rows: Rows) -> tuple[Field, 
     Integers become floats unless the model refuses those, as an embedding does, and a row of one
     number gains an axis if the model needs it.
     """
+    network.traits.check_columns(rows.columns)
     shapes = [rows.x_shape]
     if not rows.x_shape:
         shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
@@ -170,7 +187,7 @@ def _declared_shape(model: nnx.Module) -> tuple[int, ...]:
     return stated if isinstance(stated, tuple) else (stated,)
 
 
-def _output_field(output: Any) -> Field:
+def _output_field(output: PyTree) -> Field:
     if not isinstance(output, jax.ShapeDtypeStruct):
         raise TypeError(
             f"The model must return one array, but returns a {type(output).__name__}. Join "
@@ -186,6 +203,8 @@ def _output_field(output: Any) -> Field:
 
 def _describe(job: Job) -> str:
     """What processes compare. It samples the data, because a pool may be too large to hash."""
+    if not job.placement.processes.are_several:
+        return ""
     rows = job.rows
     sample = rows.read(rows.positions(spread_over(len(rows), 16)))
     data = digest(*jax.tree.leaves((sample, rows.subset)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,25 @@ from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._models.traits import traits_of
+from jaxgrad._types import Array, Leaves, Params, Wrt
 
-Leaves = Sequence[jax.Array]
+
+@dataclasses.dataclass(frozen=True)
+class ParamSet:
+    """Some of a model's parameters: their paths, and their places among its leaves."""
+
+    paths: tuple[str, ...]
+    indices: tuple[int, ...]
+
+    def get(self, leaves: Leaves) -> Params:
+        return {path: leaves[i] for path, i in zip(self.paths, self.indices, strict=True)}
+
+    def set(self, leaves: Leaves, params: Params) -> list[Array]:
+        """A copy of `leaves` with these values for the parameters."""
+        result = list(leaves)
+        for path, index in zip(self.paths, self.indices, strict=True):
+            result[index] = params[path]
+        return result
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,15 +52,15 @@ class Network:
         self.traits = traits_of(model)
         self.architecture = FACTS.get(_structure(parts), self._architecture)
 
-    def indices(self, kind: Any) -> list[int]:
+    def indices(self, kind: type | tuple[type, ...]) -> list[int]:
         """The leaves that belong to a kind of variable."""
         return [i for i, each in enumerate(self.architecture.kinds) if issubclass(each, kind)]
 
-    def apply(self, leaves: Leaves, x: jax.Array) -> Any:
+    def apply(self, leaves: Leaves, x: jax.Array) -> jax.Array:
         """The model in evaluation mode."""
         return self.parts.evaluating(leaves)(x)
 
-    def train(self, leaves: Leaves, x: jax.Array, key: jax.Array) -> tuple[Any, list[jax.Array]]:
+    def train(self, leaves: Leaves, x: jax.Array, key: jax.Array) -> tuple[jax.Array, list[Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
         seeded = list(leaves)
         for i in self.indices(nnx.RngKey):
@@ -72,29 +88,31 @@ class Network:
         nnx.update(model, nnx.filter_state(self.parts.state_of(leaves), nnx.Variable))
         model.eval()
 
-    def parameters(self, wrt: Any) -> dict[str, int]:
-        """The path and leaf of each parameter that `wrt` names."""
-        every = self._paths(nnx.Param)
+    def parameters(self, wrt: Wrt) -> ParamSet:
+        """The parameters that `wrt` names, in the model's order."""
+        every = self.indices(nnx.Param)
         if not every:
             raise ValueError("The model has no nnx.Param to take gradients by.")
         if wrt is None:
-            return every
+            return self.param_set(every)
         chosen: set[int] = set()
         for item in wrt if isinstance(wrt, list | tuple) and wrt else [wrt]:
-            matches = {i for i in every.values() if self._matches(item, i)}
+            matches = {i for i in every if self._matches(item, i)}
             if not matches:
-                is_frozen = any(self._matches(item, i) for i in self.indices(Constant))
-                raise ValueError(
-                    f"wrt={item!r} matches no parameter. The paths are {checks.listing(every)}."
-                    + " It is frozen, as by requires_grad=False in PyTorch." * is_frozen
-                )
+                message = f"wrt={item!r} matches no parameter. The paths are {self._listing()}."
+                if any(self._matches(item, i) for i in self.indices(Constant)):
+                    message += " It is frozen, as by requires_grad=False in PyTorch."
+                raise ValueError(message)
             chosen |= matches
-        return {path: i for path, i in every.items() if i in chosen}
+        return self.param_set(sorted(chosen))
 
-    def _paths(self, kind: type) -> dict[str, int]:
-        return {self.architecture.paths[i]: i for i in self.indices(kind)}
+    def param_set(self, indices: Sequence[int]) -> ParamSet:
+        return ParamSet(tuple(self.architecture.paths[i] for i in indices), tuple(indices))
 
-    def _matches(self, item: Any, index: int) -> bool:
+    def _listing(self) -> str:
+        return checks.listing(self.parameters(None).paths)
+
+    def _matches(self, item: Wrt, index: int) -> bool:
         if isinstance(item, str):
             path = self.architecture.paths[index]
             layer, dot, leaf = path.rpartition(".")
@@ -104,7 +122,7 @@ class Network:
         if is_layer or not (callable(item) or item is ... or isinstance(item, list | tuple)):
             raise TypeError(
                 "wrt must be a dotted path, a list of paths or an NNX filter, but got a "
-                f"{type(item).__name__}. The paths are {checks.listing(self._paths(nnx.Param))}."
+                f"{type(item).__name__}. The paths are {self._listing()}."
             )
         predicate = nnx.filterlib.to_predicate(item)
         segments, variable = self.parts.owners[index]
@@ -118,18 +136,6 @@ class Network:
         kinds = tuple(type(owner) for _, owner in self.parts.owners)
         key = ("architecture", _structure(take_apart(evaluating)))
         return FACTS.get(key, lambda: Architecture(paths, kinds))
-
-
-def replaced(leaves: Leaves, where: dict[str, int], values: dict[str, Any]) -> list[jax.Array]:
-    """`leaves` with new `values` for the parameters `where`."""
-    result = list(leaves)
-    for path, index in where.items():
-        result[index] = values[path]
-    return result
-
-
-def picked(leaves: Leaves, where: dict[str, int]) -> dict[str, jax.Array]:
-    return {path: leaves[index] for path, index in where.items()}
 
 
 def _structure(parts: Parts) -> Hashable:

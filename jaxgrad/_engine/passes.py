@@ -18,11 +18,12 @@ from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.network import Leaves
-from jaxgrad._engine.programs import PROGRAMS, compile_now, full_precision
+from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.settings import full_precision
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._losses import LossFunction
+from jaxgrad._types import Leaves, PyTree
 
 ChunkFunction = Callable[[Leaves, LossFunction, jax.Array, Any], Any]
 """From the model's leaves, the loss, and a chunk of x and y, to arrays with a row for each row."""
@@ -86,8 +87,8 @@ class Pass:
             positions = rows.positions(part)
             chunks = -(-len(positions) // size)
             filled = np.append(positions, np.full(chunks * size - len(positions), positions[-1]))
-            tickets = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), rows.read(filled))
-            block = program.run(*arguments, job.stage(tickets, program.capacity), np.int32(chunks))
+            payload = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), rows.read(filled))
+            block = program.run(*arguments, job.stage(payload, program.capacity), np.int32(chunks))
             if not fetch:
                 return part, jax.block_until_ready(block)
             return part, jax.tree.map(lambda a: rows_of(a, part), job.placement.fetch(block))
@@ -144,28 +145,28 @@ def _build(job: Job, function: ChunkFunction, chunk_size: int | None) -> _Progra
     placement = job.placement
     limits = _CPU if placement.on_cpu else _ACCELERATOR
     budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))  # Weights may be copied once a call.
-    no_tickets = job.rows.read(np.arange(0))
+    no_payload = job.rows.read(np.arange(0))
 
     @jax.jit  # So that `eval_shape` and the program share one trace.
-    def chunk(leaves: Leaves, consts: Any, source: Any, tickets: Any) -> Any:
-        return function(leaves, job.loss.bind(consts), *job.gather(source, tickets))
+    def chunk(leaves: Leaves, consts: Any, source: Any, payload: PyTree) -> Any:
+        return function(leaves, job.loss.bind(consts), *job.gather(source, payload))
 
-    def tickets(*lead: int, sharding: Any = None) -> Any:
+    def payload(*lead: int, sharding: Any = None) -> Any:
         def like(a: np.ndarray) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((*lead, *a.shape[1:]), a.dtype, sharding=sharding)
 
-        return jax.tree.map(like, no_tickets)
+        return jax.tree.map(like, no_payload)
 
     share = limits.chunk_rows if chunk_size is None else chunk_size // placement.size
     while True:
         size = share * placement.size
         with full_precision():
-            results = chunk.eval_shape(job.leaves, *job.operands, tickets(size))
-        held = moved = nbytes((results, tickets(size))) // placement.size
+            results = chunk.eval_shape(job.leaves, *job.operands, payload(size))
+        held = moved = nbytes((results, payload(size))) // placement.size
         settled = chunk_size is not None or share == 1
         if settled or held <= budget:
             capacity = max(1, min(limits.block_rows // share, placement.block_bytes // moved))
-            block = tickets(capacity, size, sharding=placement.by_rows)
+            block = payload(capacity, size, sharding=placement.by_rows)
             arguments = job.leaves, *job.operands, block, np.int32(0)
             run = compile_now(_looped(chunk, results, capacity), *arguments, out=placement.by_rows)
             held = capacity * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)

@@ -1,10 +1,7 @@
-"""The one place that knows about devices and processes."""
+"""Where arrays go: JAX's default device, a mesh, or a mesh over several processes."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,7 +10,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxgrad._data.memory import free_bytes
 from jaxgrad._engine import threads
+from jaxgrad._engine.processes import Processes
 from jaxgrad._models.structure import is_key
+from jaxgrad._types import Array, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +21,12 @@ class Placement:
 
     size = 1
     """The devices that share each chunk."""
-    is_leader = True
-    """Whether this process writes files and draws bars."""
+    processes = Processes()
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[jax.Device]:
         """The devices of this process."""
-        config: Any = jax.config
-        chosen = config.jax_default_device
+        chosen = jax.default_device.value
         if chosen is None or isinstance(chosen, str):
             return jax.local_devices(backend=chosen)[:1]
         return [chosen]
@@ -49,40 +46,40 @@ class Placement:
         return 2**22 if self.on_cpu else 2**26
 
     @property
-    def whole(self) -> Any:
+    def whole(self) -> NamedSharding | None:
         """The sharding of what every device holds."""
         return None
 
     @property
-    def by_rows(self) -> Any:
+    def by_rows(self) -> NamedSharding | None:
         """The sharding of a block."""
         return None
 
     def round_up(self, rows: int) -> int:
         return -(-rows // self.size) * self.size
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         here = set(self.devices)
 
-        def put(leaf: Any) -> jax.Array:
+        def put(leaf: Array) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.sharding.device_set == here:
                 return leaf
             return jax.device_put(_on_host(leaf))
 
         return _map_once(put, tree)
 
-    def scatter(self, block: Any) -> Any:
+    def scatter(self, block: PyTree) -> PyTree:
         return block
 
-    def split_batch(self, batch: Any) -> Any:
+    def split_batch(self, batch: PyTree) -> PyTree:
         """Inside a program, spreads a batch over the devices. Its size need not divide."""
         return batch
 
-    def fetch(self, tree: Any) -> Any:
+    def fetch(self, tree: PyTree) -> PyTree:
         """The whole of each array, in NumPy."""
         return jax.tree.map(_on_host, tree)
 
-    def release(self, tree: Any) -> Any:
+    def release(self, tree: PyTree) -> PyTree:
         """Replicated arrays as ordinary ones, to hand to the caller."""
         return tree
 
@@ -92,18 +89,6 @@ class Placement:
         if stats and "bytes_limit" in stats:
             return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
         return free_bytes() * self.size / len(self.devices)
-
-    def share(self, message: Callable[[], bytes]) -> list[bytes]:
-        """Every process's message, in order of rank."""
-        return [message()]
-
-    @contextlib.contextmanager
-    def agreement(self, describe: Callable[[], str] = str) -> Iterator[None]:
-        """Raises in every process if the block fails in one, or if they then describe other work.
-
-        Otherwise the rest would wait for ever in their next collective.
-        """
-        yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +100,7 @@ class _OnMesh(Placement):
         return self.mesh.size
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[jax.Device]:
         return self.mesh.local_devices
 
     @property
@@ -123,35 +108,33 @@ class _OnMesh(Placement):
         return 1  # Collectives must start in the same order on every device.
 
     @property
-    def whole(self) -> Any:
+    def whole(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
-    def by_rows(self) -> Any:
+    def by_rows(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(None, "rows"))
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         return _distribute(tree, self.whole)
 
-    def scatter(self, block: Any) -> Any:
+    def scatter(self, block: PyTree) -> PyTree:
         return _distribute(block, self.by_rows)
 
-    def split_batch(self, batch: Any) -> Any:
+    def split_batch(self, batch: PyTree) -> PyTree:
         sharding = NamedSharding(self.mesh, PartitionSpec("rows"))
         return jax.lax.with_sharding_constraint(batch, sharding)
 
-    def release(self, tree: Any) -> Any:
+    def release(self, tree: PyTree) -> PyTree:
         return jax.device_put(self.fetch(tree))
 
 
 @dataclasses.dataclass(frozen=True)
 class _AcrossProcesses(_OnMesh):
-    @property
-    def is_leader(self) -> bool:  # type: ignore[override]
-        return jax.process_index() == 0
+    processes = Processes(are_several=True)
 
-    def fetch(self, tree: Any) -> Any:
-        def whole(leaf: Any) -> Any:
+    def fetch(self, tree: PyTree) -> PyTree:
+        def whole(leaf: Array) -> Array:
             if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
                 return multihost_utils.process_allgather(leaf, tiled=True)
             return _on_host(leaf)
@@ -160,30 +143,7 @@ class _AcrossProcesses(_OnMesh):
 
     def free_bytes(self) -> float:
         own = super().free_bytes()
-        return min(float(each) for each in self.share(lambda: repr(own).encode()))
-
-    def share(self, message: Callable[[], bytes]) -> list[bytes]:
-        own = np.frombuffer(message(), np.uint8)
-        lengths = multihost_utils.process_allgather(np.int32(len(own)))
-        room = 2 ** math.ceil(math.log2(max(lengths.max(), 1024)))  # Few sizes, few compiles.
-        rows = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
-        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
-
-    @contextlib.contextmanager
-    def agreement(self, describe: Callable[[], str] = str) -> Iterator[None]:
-        try:
-            yield
-            description = describe()
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-            self.share(failure.encode)
-            raise
-        views = [view.decode() for view in self.share(description.encode)]
-        if len(set(views)) > 1:
-            raise ValueError(
-                "Every process must pass the same model, data and options, but they differ."
-                + "".join(f"\n  Process {i}: {view or 'no error'}" for i, view in enumerate(views))
-            )
+        return min(float(each) for each in self.processes.share(repr(own).encode()))
 
 
 def place(mesh: Mesh | None) -> Placement:
@@ -204,20 +164,20 @@ def place(mesh: Mesh | None) -> Placement:
     return _OnMesh(flat) if processes == 1 else _AcrossProcesses(flat)
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: Array) -> Array:
     """NumPy has no random keys, so those stay as they are."""
     return leaf if is_key(leaf) else np.asarray(leaf)
 
 
-def _distribute(tree: Any, sharding: NamedSharding) -> Any:
-    def put(leaf: Any) -> jax.Array:
+def _distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
+    def put(leaf: Array) -> jax.Array:
         values = _on_host(leaf)
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     return _map_once(put, tree)
 
 
-def _map_once(put: Callable[[Any], jax.Array], tree: Any) -> Any:
+def _map_once(put: Callable[[Array], jax.Array], tree: PyTree) -> PyTree:
     """Sends an array once, however often it is in `tree`. A series may be its own target."""
     distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
     placed = {key: put(leaf) for key, leaf in distinct.items()}

@@ -6,6 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import Sharding
+
+from jaxgrad._engine.settings import full_precision
+from jaxgrad._types import PyTree
 
 T = TypeVar("T")
 
@@ -51,30 +55,16 @@ FACTS = Cache(512)
 """What tracing has shown about a model, such as the shape of its output."""
 
 
-def settings() -> Hashable:
-    """The JAX settings that a program depends on. They belong in every key."""
-    config: Any = jax.config
-    return (
-        config.jax_enable_x64,
-        config.jax_default_matmul_precision,
-        config.jax_default_device,
-        config.jax_threefry_partitionable,
-    )
-
-
-def signature(tree: Any) -> Hashable:
+def signature(tree: PyTree) -> Hashable:
     leaves, treedef = jax.tree.flatten(tree)
     return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def full_precision() -> Any:
-    """Multiplies in full float32, where a GPU would take TF32, unless the user chose otherwise."""
-    config: Any = jax.config
-    return jax.default_matmul_precision(config.jax_default_matmul_precision or "highest")
-
-
 def compile_now(
-    function: Callable[..., Any], *args: Any, out: Any = None, split_loops: bool = False
+    function: Callable[..., PyTree],
+    *args: PyTree,
+    out: Sharding | None = None,
+    split_loops: bool = False,
 ) -> jax.stages.Compiled:
     """An executable that is never traced again, so it cannot see what `function` closes over.
 

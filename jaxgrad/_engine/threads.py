@@ -4,9 +4,9 @@ import collections
 import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
+from jaxgrad._engine.settings import with_settings
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,20 +16,6 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def with_settings(function: Callable[[T], R]) -> Callable[[T], R]:
-    """Carries this thread's JAX settings to the thread that will call `function`."""
-    config: Any = jax.config
-    x64, device = config.jax_enable_x64, config.jax_default_device
-    precision = config.jax_default_matmul_precision
-
-    def call(item: T) -> R:
-        with jax.enable_x64(x64), jax.default_device(device):
-            with jax.default_matmul_precision(precision):
-                return function(item)
-
-    return call
 
 
 def ordered_map(

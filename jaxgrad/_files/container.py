@@ -7,12 +7,13 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+
+from jaxgrad._types import FilePath, Json
 
 FORMAT_VERSION = 1
 
@@ -24,11 +25,11 @@ _SAFETENSORS_DTYPES = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    header: dict[str, Any]
+    header: dict[str, Json]
     tensors: dict[str, np.ndarray]
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: FilePath, contents: Contents) -> None:
     """Afterwards `path` is the old file or the new one, whatever happens in between."""
     target = Path(os.path.realpath(path))
     data = _serialize(contents)
@@ -46,14 +47,14 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def read(path: FilePath) -> Contents:
     return parse(Path(path).read_bytes(), path)
 
 
-def parse(data: bytes, path: str | os.PathLike[str]) -> Contents:
+def parse(data: bytes, path: FilePath) -> Contents:
     """The contents of a file's bytes. `path` is for errors."""
     if data[8:9] != b"{" and len(data) > 8:
-        hint = " It may be PyTorch's: see from_torch." * data.startswith((b"PK", b"\x80"))
+        hint = " It may be PyTorch's: see from_torch." if data.startswith((b"PK", b"\x80")) else ""
         raise unreadable(path, f"it is not a jaxgrad file, nor safetensors.{hint}")
     end = 8 + int.from_bytes(data[:8], "little")
     if len(data) < max(end, 9):
@@ -88,7 +89,7 @@ def parse(data: bytes, path: str | os.PathLike[str]) -> Contents:
     return Contents(header, tensors)
 
 
-def unreadable(path: str | os.PathLike[str], cause: str) -> ValueError:
+def unreadable(path: FilePath, cause: str) -> ValueError:
     return ValueError(f"Cannot load {os.fspath(path)!r}: {cause}")
 
 

@@ -1,5 +1,6 @@
 """A model as plain data, and back. Only this module's own constructors are ever called."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,9 @@ from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._models.tree import COLUMNS, ResidualTree, check_table
+from jaxgrad._types import Json
 
-Recipe = dict[str, Any]
+Recipe = dict[str, Json]
 Tensors = dict[str, np.ndarray]
 
 _MLP_OPTIONS = (
@@ -89,7 +91,7 @@ def _builder(recipe: Recipe) -> Callable[[], nnx.Module]:
     if recipe["kind"] != "chain":
         raise MismatchError(f"it holds an unknown kind of model, {recipe['kind']!r}.")
 
-    def step(op: str, name: str | None, options: dict[str, Any]) -> Step:
+    def step(op: str, name: str | None, options: dict[str, Json]) -> Step:
         hashable = ((k, tuple(v) if isinstance(v, list) else v) for k, v in options.items())
         return Step(op, tuple(hashable), name)
 
@@ -105,9 +107,7 @@ def _blueprint(build: Callable[[], nnx.Module]) -> Parts:
         return found[0].leaves
 
     shapes = jax.eval_shape(leaves)
-    parts = found[0]
-    state = jax.tree.unflatten(parts.treedef, shapes)
-    return Parts(parts.graphdef, state, parts.treedef, shapes, parts.key_kinds)
+    return dataclasses.replace(found[0], leaves=shapes)
 
 
 def _outline(parts: Parts) -> Any:
@@ -140,7 +140,11 @@ def _check_shapes(parts: Parts, tensors: Tensors, stack: tuple[int, ...], whose:
     for name, leaf in zip(parts.names, parts.leaves, strict=True):
         wanted, held = (*stack, *leaf.shape), tensors[name].shape
         if wanted != held:
-            more = ", far more than the file holds" * (math.prod(wanted) > 100 * math.prod(held))
+            more = (
+                ", far more than the file holds"
+                if math.prod(wanted) > 100 * math.prod(held)
+                else ""
+            )
             raise MismatchError(f"{name!r} has shape {held}, but {whose} asks for {wanted}{more}.")
 
 

@@ -11,14 +11,13 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._files import container, recipes
 from jaxgrad._models.structure import require_module, take_apart
+from jaxgrad._types import FilePath
 
 TRAINING = "training/"
 """The prefix of the tensors that only a checkpoint has."""
 
 
-def save(
-    model: nnx.Module, path: str | os.PathLike[str], *, metadata: dict[str, Any] | None = None
-) -> None:
+def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None = None) -> None:
     """Writes a model as safetensors, with no pickle. A failed save leaves the old file whole.
 
     Args:
@@ -35,11 +34,11 @@ def save(
     """
     parts = take_apart(model)
     header = {"model": recipes.describe(model), "metadata": _as_json(metadata)}
-    tensors = dict(zip(parts.names, parts.leaves, strict=True))
+    tensors = dict(zip(parts.names, map(np.asarray, parts.leaves), strict=True))
     container.write(path, container.Contents(header, tensors))
 
 
-def load(path: str | os.PathLike[str], *, like: nnx.Module | None = None) -> Any:
+def load(path: FilePath, *, like: nnx.Module | None = None) -> Any:
     """Reads a model from `save`, or from a checkpoint, in evaluation mode. No code is run.
 
     Args:
@@ -64,7 +63,7 @@ def load(path: str | os.PathLike[str], *, like: nnx.Module | None = None) -> Any
     return model
 
 
-def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_metadata(path: FilePath) -> dict[str, Any]:
     """The `metadata` that was given to `save`, or an empty dict."""
     return container.read(path).header.get("metadata", {})
 

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._engine.job import Job, prepare
+from jaxgrad._data.rows import Inputs
+from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._losses import Loss
+from jaxgrad._types import ArrayData, Params, Subset, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,13 +39,13 @@ class GradNorms:
 
 def grad_norms(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
     loss: Loss = "mse",
-    wrt: Any = None,
+    wrt: Wrt = None,
     by_param: bool = False,
-    subset: Any = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -68,26 +70,28 @@ def grad_norms(
         ((512,), (512,))
     """
 
-    def norms(example: Example) -> tuple[Any, Any, Any]:
+    def norms(example: Example) -> tuple[jax.Array, jax.Array, Params | None]:
         value, factors = factorize(example.value_and_grad)
         each = dict(zip(sorted(example.params), factors.squared_norms(), strict=True))
-        roots = {path: jnp.sqrt(square) for path, square in each.items()} if by_param else None
+        roots: Params | None = (
+            {path: jnp.sqrt(square) for path, square in each.items()} if by_param else None
+        )
         return value, jnp.sqrt(sum(each.values())), roots
 
-    job = prepare(model, x, y, loss=loss, subset=subset, mesh=mesh)
+    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
     scores = example_pass(job, ("norms", bool(by_param)), norms, wrt, chunk_size)
     value, norm, each = scores.run("grad_norms", progress, finite="The loss or gradient norm")
-    return GradNorms(value, norm, each and _in_model_order(job, each))
+    return GradNorms(value, norm, _in_model_order(job, each) if by_param else None)
 
 
 def grads(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
     loss: Loss = "mse",
-    wrt: Any = None,
-    subset: Any = None,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> dict[str, np.ndarray]:
@@ -100,7 +104,7 @@ def grads(
         >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
         (512, 64, 1)
     """
-    job = prepare(model, x, y, loss=loss, subset=subset)
+    job = prepare_with_loss(model, x, y, loss, subset=subset)
     way_out = (
         "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
     )
@@ -111,12 +115,12 @@ def grads(
 
 def iter_grads(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
     loss: Loss = "mse",
-    wrt: Any = None,
-    subset: Any = None,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
@@ -130,7 +134,7 @@ def iter_grads(
         0 (300, 64, 1)
         300 (212, 64, 1)
     """
-    job = prepare(model, x, y, loss=loss, subset=subset)
+    job = prepare_with_loss(model, x, y, loss, subset=subset)
     gradients = _gradient_pass(job, wrt, chunk_size)
 
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
@@ -147,7 +151,7 @@ def iter_grads(
     return chunks()
 
 
-def _gradient_pass(job: Job, wrt: Any, chunk_size: int | None) -> Pass:
+def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
     return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
 
 

@@ -1,7 +1,5 @@
 """Scores that need no labels."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +7,21 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
+from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.job import Job, check_logits, prepare
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._losses import NAMED, REGRESSION, class_count
+from jaxgrad._types import Subset, Wrt
 
 
 def expected_grad_norms(
     model: nnx.Module,
-    x: Any,
+    x: Inputs,
     *,
     loss: str,
-    wrt: Any = None,
-    subset: Any = None,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -46,7 +46,7 @@ def expected_grad_norms(
 
 
 def expected_norms(
-    job: Job, loss: str, wrt: Any, chunk_size: int | None, progress: bool | None
+    job: Job, loss: str, wrt: Wrt, chunk_size: int | None, progress: bool | None
 ) -> np.ndarray:
     if loss in REGRESSION:
         loss = "regression"
@@ -57,8 +57,8 @@ def expected_norms(
         if loss == "regression":
             return jnp.sqrt(example.jacobian().squared_norm())
         logits, gradient = example.linearized()
-        probabilities, slopes = _outcomes(logits)
-        return probabilities @ jnp.sqrt(jax.vmap(gradient)(slopes).squared_norm())
+        probabilities, cotangents = _outcomes(logits)
+        return probabilities @ jnp.sqrt(jax.vmap(gradient)(cotangents).squared_norm())
 
     scores = example_pass(job, ("expected", loss), score, wrt, chunk_size)
     return scores.run("expected_grad_norms", progress, finite="The expected gradient norm")
@@ -67,8 +67,8 @@ def expected_norms(
 def predicted_class_gradient(example: Example) -> Factors:
     """The gradient of the loss if the model's own best guess were the label."""
     logits, gradient = example.linearized()
-    probabilities, slopes = _outcomes(logits)
-    return gradient(slopes[jnp.argmax(probabilities)])
+    probabilities, cotangents = _outcomes(logits)
+    return gradient(cotangents[jnp.argmax(probabilities)])
 
 
 def require_one_label(job: Job, loss: str) -> None:
@@ -82,7 +82,7 @@ def require_one_label(job: Job, loss: str) -> None:
 
 
 def _outcomes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each class's probability, and the loss's slope by the logits if it were the label."""
+    """Each class's probability, and the loss's gradient by the logits if it were the label."""
     if len(logits) == 1:
         p, q = jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)
         return jnp.concatenate([q, p]), jnp.stack([p, -q])

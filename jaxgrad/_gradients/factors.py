@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._gradients.jaxpr import evaluate
+from jaxgrad._types import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +21,7 @@ class Factors:
     held once. Axes before the last are rows.
     """
 
-    vectors: tuple[Any, ...]
+    vectors: tuple[jax.Array, ...]
     terms: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
     """The vectors of each leaf."""
 
@@ -41,7 +41,7 @@ class Factors:
         return [functools.reduce(operator.mul, (values[i] for i in term)) for term in self.terms]
 
 
-def factorize(function: Callable[[], tuple[Any, Any]]) -> tuple[Any, Factors]:
+def factorize(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, Factors]:
     """For a function that returns a value and a gradient, the value and the gradient's factors."""
     value, gradient = evaluate(function)
     leaves = jax.tree.leaves(gradient)
@@ -55,7 +55,9 @@ def factorize(function: Callable[[], tuple[Any, Any]]) -> tuple[Any, Factors]:
     return jax.tree.map(lambda each: each.array, value), factors
 
 
-def value_and_grad_norm(fun: Callable[..., Any]) -> Callable[..., tuple[jax.Array, jax.Array]]:
+def value_and_grad_norm(
+    fun: Callable[..., jax.Array],
+) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """Like `jax.value_and_grad(fun)`, but with the gradient's Euclidean norm in its place.
 
     The norm is that of the whole gradient, for any function. It is fast because the gradient of
@@ -77,13 +79,15 @@ def value_and_grad_norm(fun: Callable[..., Any]) -> Callable[..., tuple[jax.Arra
     if not callable(fun):
         raise TypeError(f"fun must be a function fun(params, *example), but got {fun!r}.")
 
-    def value_and_norm(params: Any, *args: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+    def value_and_norm(
+        params: PyTree, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[jax.Array, jax.Array]:
         leaves, treedef = jax.tree.flatten(params)
         varying = {i: leaf for i, leaf in enumerate(leaves) if _is_inexact(leaf)}
         if not varying:
             raise TypeError("params holds no floating-point array to take the gradient by.")
 
-        def scalar(varying: dict[int, Any]) -> Any:
+        def scalar(varying: dict[int, jax.Array]) -> jax.Array:
             merged = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
             return fun(jax.tree.unflatten(treedef, merged), *args, **kwargs)
 
@@ -106,7 +110,7 @@ def _total(values: jax.Array) -> jax.Array:
     return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
 
 
-def _is_inexact(leaf: Any) -> bool:
+def _is_inexact(leaf: object) -> bool:
     if hasattr(leaf, "dtype"):
         return jnp.issubdtype(leaf.dtype, jnp.inexact)
     return isinstance(leaf, float)

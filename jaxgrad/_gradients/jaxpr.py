@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxgrad._types import Array, PyTree
+
 _CALLS = ("jit", "remat2", "checkpoint", "closed_call")
 _MOVES = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy", "split")
 """These only move entries, if their result is as large as their input."""
@@ -28,17 +30,18 @@ class Value:
     norms and inner products agree. Rearrangements of one array share its factors.
     """
 
-    array: Any
-    factors: tuple[Any, ...]
+    array: jax.Array
+    factors: tuple[jax.Array, ...]
 
 
-def evaluate(function: Callable[[], Any]) -> Any:
+def evaluate(function: Callable[[], PyTree]) -> PyTree:
     """`function()`, with a `Value` for each array. Under `jit`, XLA drops the unused products."""
+    # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
     closed, shapes = jax.make_jaxpr(lambda: function(), return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, []))
 
 
-def last_used(function: Callable[[list[Any]], Any], arrays: list[Any]) -> int | None:
+def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array]) -> int | None:
     """Which of `arrays` is the last to enter the computation of `function`'s result."""
     jaxpr = jax.make_jaxpr(lambda each: function(each))(arrays).jaxpr
     order = _uses(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
@@ -50,7 +53,7 @@ def _run(closed: Any, arguments: Sequence[Value]) -> list[Value]:
     values = dict(zip(jaxpr.constvars, map(_dense, getattr(closed, "consts", ())), strict=True))
     values.update(zip(jaxpr.invars, arguments, strict=True))
 
-    def read(var: Any) -> Value:
+    def read(var: core.Var | core.Literal) -> Value:
         return _dense(var.val) if isinstance(var, core.Literal) else values[var]
 
     for eqn in jaxpr.eqns:
@@ -67,7 +70,7 @@ def _run(closed: Any, arguments: Sequence[Value]) -> list[Value]:
     return [read(var) for var in jaxpr.outvars]
 
 
-def _follow(eqn: core.JaxprEqn, inputs: list[Value], array: Any) -> Value:
+def _follow(eqn: core.JaxprEqn, inputs: list[Value], array: jax.Array) -> Value:
     """What is known of `array`, the result of `eqn`."""
     name = eqn.primitive.name
     if name == "dot_general":
@@ -82,7 +85,7 @@ def _follow(eqn: core.JaxprEqn, inputs: list[Value], array: Any) -> Value:
     return _dense(array)
 
 
-def _uses(jaxpr: Any, indices: dict[Any, int]) -> list[int]:
+def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
     """The indices of the given variables, in the order in which live equations read them."""
     live, equations = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
     for eqn in reversed(jaxpr.eqns):
@@ -108,9 +111,9 @@ def _callee(eqn: core.JaxprEqn) -> Any:
     return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
 
 
-def _dense(array: Any) -> Value:
+def _dense(array: jax.Array) -> Value:
     return Value(array, (array,))
 
 
-def _is_real(array: Any) -> bool:
+def _is_real(array: jax.Array) -> bool:
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,26 +1,26 @@
 """The inner products of rows' gradients."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from flax import nnx
 
 from jaxgrad._data.memory import require_room
+from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
+from jaxgrad._types import Subset, Wrt
 
 _COLUMNS = 256
 
 
 def grad_kernel(
     model: nnx.Module,
-    x1: Any,
-    x2: Any = None,
+    x1: Inputs,
+    x2: Inputs | None = None,
     *,
-    wrt: Any = None,
-    subset: Any = None,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> np.ndarray:

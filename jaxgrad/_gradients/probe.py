@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxgrad._data.indices import spread_over
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.network import Leaves
 from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._types import Leaves, PyTree
 
 _ROWS = 8
 
@@ -24,8 +24,8 @@ def require_independent_rows(job: Job) -> None:
     if len(rows) == 0:
         return
 
-    def outputs(leaves: Leaves, source: Any, tickets: Any, changed: jax.Array) -> jax.Array:
-        x = rows.x_field.conform(source.gather(tickets)[0])
+    def outputs(leaves: Leaves, source: Any, payload: PyTree, changed: jax.Array) -> jax.Array:
+        x = rows.x_field.conform(source.gather(payload)[0])
         if jnp.issubdtype(x.dtype, jnp.floating):
             other = x * 0.75 + jnp.linspace(0.1, 0.2, x.size, dtype=x.dtype).reshape(x.shape)
         else:
@@ -33,8 +33,8 @@ def require_independent_rows(job: Job) -> None:
         mask = changed.reshape((_ROWS,) + (1,) * (x.ndim - 1))
         return job.network.apply(leaves, jnp.where(mask, other, x))
 
-    tickets = rows.read(rows.positions(np.resize(spread_over(len(rows), _ROWS), _ROWS)))
-    arguments = job.leaves, job.operands[1], tickets
+    payload = rows.read(rows.positions(np.resize(spread_over(len(rows), _ROWS), _ROWS)))
+    arguments = job.leaves, job.operands[1], payload
     odd = np.arange(_ROWS) % 2 == 1
     program = PROGRAMS.get(
         ("probe", job.key), lambda: compile_now(outputs, *arguments, odd, out=job.placement.whole)

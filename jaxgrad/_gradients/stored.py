@@ -10,11 +10,13 @@ from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import require_finite, rows_of
-from jaxgrad._engine.programs import PROGRAMS, compile_now, settings, signature
+from jaxgrad._engine.programs import PROGRAMS, compile_now, signature
 from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.settings import settings
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
+from jaxgrad._types import Wrt
 
 Embedded = tuple[Factors, Any]
 """Rows' factors and their squared norms."""
@@ -24,7 +26,7 @@ class Embedding:
     """A gradient of each row, as factors."""
 
     def __init__(
-        self, job: Job, gradient: Callable[[Example], Factors], wrt: Any, chunk_size: int | None
+        self, job: Job, gradient: Callable[[Example], Factors], wrt: Wrt, chunk_size: int | None
     ) -> None:
         def embed(example: Example) -> Embedded:
             factors = gradient(example)

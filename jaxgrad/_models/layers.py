@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -130,7 +129,9 @@ def _batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) 
 
 
 @_batch_norm.defjvp
-def _batch_norm_jvp(eps: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _batch_norm_jvp(
+    eps: float, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     """Grouped so that the backward pass sums over the rows twice, where autodiff's takes four."""
     (rows, scale, _), (d_rows, d_scale, d_bias) = primals, tangents
     mean, variance = _moments(rows)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +120,6 @@ class MLP(Described):
         return ", ".join(str(part) for part in parts if part)
 
 
-def _shape(name: str, features: Any) -> tuple[int, ...]:
+def _shape(name: str, features: int | Sequence[int]) -> tuple[int, ...]:
     sizes = features if isinstance(features, Sequence) else [features]
     return tuple(checks.integer(name, size) for size in sizes)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,12 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import as_rows
+from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._data.tables import as_table
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.structure import require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of
-
-Batch = TypeVar("Batch", np.ndarray, jax.Array)
+from jaxgrad._types import ArrayData, Batch, Subset
 
 
 class Standardized(Described):
@@ -27,10 +26,10 @@ class Standardized(Described):
         self,
         model: Any,
         columns: Sequence[str] | None,
-        x_mean: Any,
-        x_scale: Any,
-        y_mean: Any = None,
-        y_scale: Any = None,
+        x_mean: jax.Array,
+        x_scale: jax.Array,
+        y_mean: jax.Array | None = None,
+        y_scale: jax.Array | None = None,
     ) -> None:
         self.model = model
         self.columns = None if columns is None else tuple(columns)
@@ -38,7 +37,7 @@ class Standardized(Described):
         self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
         self.y_scale = nnx.data(None if y_scale is None else Constant(y_scale))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayData) -> jax.Array:
         if hasattr(x, "columns"):
             table = as_table("x", x)
             self.check_columns(table.columns)
@@ -77,7 +76,12 @@ class Standardized(Described):
 
 
 def standardized(
-    model: nnx.Module, x: Any, y: Any = None, *, outputs: bool | None = None, subset: Any = None
+    model: nnx.Module,
+    x: Inputs,
+    y: ArrayData | None = None,
+    *,
+    outputs: bool | None = None,
+    subset: Subset | None = None,
 ) -> Standardized:
     """Wraps a model so that it takes raw inputs, and predicts in raw units.
 

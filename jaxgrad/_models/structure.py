@@ -6,26 +6,37 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.typing import Key
 
 from jaxgrad._data.tables import library_of
+from jaxgrad._types import Array, Leaves
+
+AttributePath = tuple[Key, ...]
+KeyKind = Any
+"""The generator behind a random key, such as "threefry2x32", or None for any other array."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
     """A module taken apart. Each list has an entry for each of its arrays."""
 
-    graphdef: Any
-    state: nnx.State
-    treedef: Any
-    leaves: list[Any]
+    graphdef: nnx.GraphDef[nnx.Module]
+    treedef: jax.tree_util.PyTreeDef
+    leaves: list[Array]
     """Plain arrays: a random key stands as its bits."""
-    key_kinds: tuple[Any, ...]
+    key_kinds: tuple[KeyKind, ...]
     """The generator of each leaf that is a random key, and None for the others."""
 
     @functools.cached_property
-    def owners(self) -> list[tuple[tuple[Any, ...], Any]]:
+    def state(self) -> nnx.State:
+        """The variables, with random keys still as their bits."""
+        return jax.tree.unflatten(self.treedef, self.leaves)
+
+    @functools.cached_property
+    def owners(self) -> list[tuple[AttributePath, nnx.Variable | Array]]:
         """The path and the `nnx.Variable`, or bare array, that each leaf belongs to."""
         flat = nnx.to_flat_state(self.state)
         return [(path, owner) for path, owner in flat for _ in jax.tree.leaves(owner)]
@@ -38,49 +49,51 @@ class Parts:
             names += [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
         return names
 
-    def state_of(self, leaves: Sequence[Any]) -> nnx.State:
+    def state_of(self, leaves: Leaves) -> nnx.State:
         return jax.tree.unflatten(self.treedef, with_keys(leaves, self.key_kinds))
 
-    def assemble(self, leaves: Sequence[Any]) -> Any:
+    def assemble(self, leaves: Leaves) -> Any:
         """A new module of this structure. It shares no variable with the old one."""
         return nnx.merge(self.graphdef, self.state_of(leaves))
 
-    def evaluating(self, leaves: Sequence[Any]) -> Any:
+    def evaluating(self, leaves: Leaves) -> Any:
         """`assemble`, in evaluation mode."""
         model = self.assemble(leaves)
         model.eval()
         return model
 
 
-def take_apart(model: Any) -> Parts:
+def take_apart(model: nnx.Module) -> Parts:
     require_module(model)
     graphdef, state = nnx.split(model, graph=True)
     leaves, treedef = jax.tree.flatten(state)
-    return Parts(graphdef, state, treedef, *without_keys(leaves))
+    return Parts(graphdef, treedef, *without_keys(leaves))
 
 
-def without_keys(leaves: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+def without_keys(leaves: Leaves) -> tuple[list[Array], tuple[KeyKind, ...]]:
     """Arrays that NumPy can hold, and the generator of each one that was a random key."""
     kinds = tuple(jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves)
-    plain = [
-        jax.random.key_data(leaf) if kind else leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
-        for leaf, kind in zip(leaves, kinds, strict=True)
-    ]
+    plain: list[Array] = []
+    for leaf, kind in zip(leaves, kinds, strict=True):
+        if kind:
+            plain.append(jax.random.key_data(leaf))
+        else:
+            plain.append(leaf if hasattr(leaf, "dtype") else np.asarray(leaf))
     return plain, kinds
 
 
-def with_keys(leaves: Sequence[Any], kinds: Sequence[Any]) -> list[Any]:
+def with_keys(leaves: Leaves, kinds: Sequence[KeyKind]) -> list[Array]:
     return [
-        jax.random.wrap_key_data(leaf, impl=kind) if kind else leaf
+        jax.random.wrap_key_data(jnp.asarray(leaf), impl=kind) if kind else leaf
         for leaf, kind in zip(leaves, kinds, strict=True)
     ]
 
 
-def require_module(model: Any) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nnx.Module):
         hint = " Convert it with from_torch." if library_of(model) == "torch" else ""
         raise TypeError(f"model must be a flax.nnx.Module, but got a {type(model).__name__}.{hint}")
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxgrad._extras import axes_or_new
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.traits import Described, SparseForm, Traits, label
+from jaxgrad._types import Array, Batch, External
 
 
 class Region(NamedTuple):
@@ -22,22 +24,24 @@ class Region(NamedTuple):
     The methods take NumPy or JAX arrays, so that the host and the device route rows alike.
     """
 
-    low: Any
-    high: Any
-    side: Any
+    low: Array
+    high: Array
+    side: Array
     """-1 or 1 where the box is the lower or upper part of its parent's, and 0 where it is all."""
-    cut: Any
-    blend: Any
+    cut: Array
+    blend: Array
     """The width, centred on `cut`, that the two parts share."""
 
-    def local(self, x: Any) -> Any:
+    def local(self, x: Batch) -> Batch:
         """Maps the box to [0, 1]."""
         width = self.high - self.low
-        return (x - self.low) / (width + (width == 0))
+        return (x - self.low) / (width + (width == 0))  # An axis of no width maps to 0.
 
-    def share(self, x: Any) -> Any:
+    def share(self, x: Batch) -> Batch:
         """This box's weight at `x`. Siblings' weights sum to 1 everywhere, also outside them."""
-        xp, sharp = x.__array_namespace__(), self.blend == 0
+        xp = x.__array_namespace__()
+        # Across the blend the weight follows 3 t^2 - 2 t^3, whose slope is 0 at both ends.
+        sharp = self.blend == 0
         t = xp.clip(0.5 + self.side * (x - self.cut) / (self.blend + sharp), 0, 1)
         ramp = xp.where(sharp, (x >= self.cut) == (self.side > 0), t * t * (3 - 2 * t))
         return xp.prod(xp.where(self.side == 0, 1, ramp), axis=-1)
@@ -65,7 +69,7 @@ class ResidualTree(Described):
     faster on many points, because it runs each node only on the rows that fall in its box.
     """
 
-    def __init__(self, networks: nnx.Module, **columns: Any) -> None:
+    def __init__(self, networks: nnx.Module, **columns: Array) -> None:
         # Every array, in `networks` too, has a leading axis of nodes, with parents first.
         self.networks = networks
         self.table = nnx.Dict({name: Constant(columns[name]) for name in COLUMNS})
@@ -79,7 +83,7 @@ class ResidualTree(Described):
         x = x.reshape(len(x), axes).astype(table["low"].dtype)
         parts, regions = take_apart(self.networks), regions_of(table)
 
-        def correction(node: Any) -> jax.Array:
+        def correction(node: int | jax.Array) -> jax.Array:
             network = parts.evaluating([jnp.asarray(leaf)[node] for leaf in parts.leaves])
             y = network(pick(regions, node).local(x))
             weight = pick(regions, table["lineage"][node]).share(x[:, None]).prod(axis=1)
@@ -112,7 +116,7 @@ class ResidualTree(Described):
             for i, lineage in enumerate(table["lineage"])
         ]
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: External = None) -> External:
         """Draws the boxes on their first two axes, a colour for each depth. Returns the axes."""
         ax, labelled = axes_or_new(ax), set()
         for node in reversed(self.nodes):
@@ -143,11 +147,11 @@ def table_on_host(tree: ResidualTree) -> dict[str, np.ndarray]:
     return {name: np.asarray(column[...]) for name, column in tree.table.items()}
 
 
-def regions_of(table: dict[str, Any]) -> Region:
+def regions_of(table: Mapping[str, Array]) -> Region:
     return Region(*(table[name] for name in Region._fields))
 
 
-def pick(regions: Region, nodes: Any) -> Region:
+def pick(regions: Region, nodes: int | Array) -> Region:
     return Region(*(column[nodes] for column in regions))
 
 

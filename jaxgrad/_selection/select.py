@@ -1,7 +1,6 @@
 """Which rows to label next."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +9,9 @@ from jax.sharding import Mesh
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
+from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, check_logits, prepare
-from jaxgrad._engine.network import replaced
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
@@ -22,19 +21,20 @@ from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
 from jaxgrad._models.traits import traits_of
 from jaxgrad._selection.centres import Centres
 from jaxgrad._selection.rules import RULES, greedy, largest
+from jaxgrad._types import Array, Subset, Wrt
 
 
 def select(
     model: nnx.Module,
-    x: Any,
+    x: Inputs,
     k: int,
     *,
-    labeled: Any = None,
+    labeled: Subset | None = None,
     method: str = "lcmd",
     loss: str | None = None,
-    wrt: Any = None,
+    wrt: Wrt = None,
     seed: int = 0,
-    subset: Any = None,
+    subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -73,10 +73,10 @@ def select(
         check_logits(traits_of(model), loss)
 
     job = prepare(model, x, subset=subset, mesh=mesh)
-    with job.placement.agreement(lambda: f"{method}, k={k}, seed={seed}, {digest(known)[:8]}"):
-        known = np.unique(
-            as_positions("labeled", [] if labeled is None else labeled, job.rows.total)
-        )
+    with job.placement.processes.agreement() as agreement:
+        labeled = [] if labeled is None else labeled
+        known = np.unique(as_positions("labeled", labeled, job.rows.total))
+        agreement.view = f"{method}, k={k}, seed={seed}, {digest(known)[:8]}"
     pool = _candidates(job, known, k)
     job = dataclasses.replace(job, rows=job.rows.at(pool))
     if k == 0:
@@ -116,17 +116,19 @@ def _last_layer(job: Job) -> list[str]:
     """The parameters of the layer whose weight matrix the model uses last."""
     network, field = job.network, job.rows.x_field
     every = network.parameters(None)
-    matrices = {path: i for path, i in every.items() if network.leaves[i].ndim > 1} or every
+    matrices = network.param_set([i for i in every.indices if network.leaves[i].ndim > 1])
+    if not matrices.paths:
+        matrices = every
 
-    def forward(weights: list[Any]) -> jax.Array:
-        leaves = replaced(network.leaves, matrices, dict(zip(matrices, weights, strict=True)))
+    def forward(weights: list[Array]) -> jax.Array:
+        leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
         return job.forward(leaves, jax.numpy.zeros(field.shape, field.dtype))
 
     def find() -> list[str]:
-        last = last_used(forward, [network.leaves[i] for i in matrices.values()])
-        weight = list(matrices)[-1 if last is None else last]
+        last = last_used(forward, [network.leaves[i] for i in matrices.indices])
+        weight = matrices.paths[-1 if last is None else last]
         layer = weight.rpartition(".")[0]
-        beside = [p for p in every if p not in matrices and p.rpartition(".")[0] == layer]
-        return [weight, *beside]
+        others = [path for path in every.paths if path not in matrices.paths]
+        return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
 
     return FACTS.get(("last layer", network.architecture, field), find)

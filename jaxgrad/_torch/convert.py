@@ -117,7 +117,9 @@ def _steps_and_layers(model: Any) -> list[_Placed]:
         steps = [step for step in model._steps if step.changes_values]
         return [_Placed(step, step.name and model._find(step.name)) for step in steps]
     if not isinstance(model, MLP) or model.fourier_features or callable(model.activation):
-        hint = " Convert model.model, and scale in PyTorch." * isinstance(model, Standardized)
+        hint = (
+            " Convert model.model, and scale in PyTorch." if isinstance(model, Standardized) else ""
+        )
         raise TypeError(
             "to_torch takes a model from from_torch, or an MLP with a named activation and no "
             f"Fourier features, but got {label(model)}.{hint}"

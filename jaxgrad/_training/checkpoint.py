@@ -17,6 +17,7 @@ from jaxgrad._files import container, recipes
 from jaxgrad._files.saving import TRAINING
 from jaxgrad._training.history import History
 from jaxgrad._training.step import State
+from jaxgrad._types import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Snapshot:
 
     state: State
     history: History
-    best: list[jax.Array] | None = None
+    best: list[Array] | None = None
     """With `patience`, the model's leaves at its best epoch."""
 
 
@@ -52,10 +53,10 @@ class Checkpoint:
     def resume(self, start: Snapshot) -> Snapshot:
         """Where the file left off, or `start` if there is no file yet."""
         placement, data = self._job.placement, b""
-        with placement.agreement():
-            if placement.is_leader:  # The others may not see its disk.
+        with placement.processes.agreement():
+            if placement.processes.is_leader:  # The others may not see its disk.
                 data = self._read()
-        data = placement.share(lambda: data)[0]
+        data = placement.processes.share(data)[0]
         if not data:
             return start
         contents = container.parse(data[1:], self._path)
@@ -67,7 +68,7 @@ class Checkpoint:
         ]:
             raise self._refusal("another optimizer")
 
-        def leaves(prefix: str) -> list[jax.Array]:
+        def leaves(prefix: str) -> list[Array]:
             return placement.replicate([tensors[prefix + name] for name in self._names])
 
         history = (tensors.get(TRAINING + field.name) for field in dataclasses.fields(History))
@@ -87,8 +88,8 @@ class Checkpoint:
         extra |= {f"best.{n}": v for n, v in zip(self._names, snapshot.best or (), strict=False)}
         tensors = dict(zip(self._names, snapshot.state.leaves, strict=True))
         tensors = placement.fetch(tensors | {TRAINING + name: v for name, v in extra.items()})
-        with placement.agreement():
-            if placement.is_leader:
+        with placement.processes.agreement():
+            if placement.processes.is_leader:
                 container.write(self._path, container.Contents(self._header, tensors))
 
     def _read(self) -> bytes:

@@ -1,24 +1,24 @@
 """Training one network."""
 
-import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxgrad._data.rows import Inputs
 from jaxgrad._losses import Loss
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
-from jaxgrad._training.options import Options
+from jaxgrad._training.options import Options, Validation
+from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
 
 
 def fit(
     model: nnx.Module,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
     epochs: int | None = None,
     steps: int | None = None,
@@ -28,14 +28,14 @@ def fit(
     decay: str | None = None,
     batch_size: int = 256,
     shuffle: bool = True,
-    wrt: Any = None,
-    sample_weight: Any = None,
-    validation: Any = None,
+    wrt: Wrt = None,
+    sample_weight: ArrayData | None = None,
+    validation: Validation | None = None,
     patience: int | None = None,
-    on_epoch: Callable[[Epoch], Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    on_epoch: Callable[[Epoch], object] | None = None,
+    checkpoint: FilePath | None = None,
     seed: int = 0,
-    subset: Any = None,
+    subset: Subset | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> History:
@@ -79,7 +79,26 @@ def fit(
         >>> bool(history.train_loss[-1] < history.train_loss[0])
         True
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "x", "y")}
-    run = Run(model, x, y, Options(**given))
+    options = Options(
+        epochs=epochs,
+        steps=steps,
+        loss=loss,
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        decay=decay,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        wrt=wrt,
+        sample_weight=sample_weight,
+        validation=validation,
+        patience=patience,
+        on_epoch=on_epoch,
+        checkpoint=checkpoint,
+        seed=seed,
+        subset=subset,
+        mesh=mesh,
+        progress=progress,
+    )
+    run = Run(model, x, y, options)
     with run.job.bar(progress, "fit", run.steps, "steps") as bar:
         return run.train(bar, threading.Event())

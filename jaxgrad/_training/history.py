@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgrad._extras import axes_or_new
+from jaxgrad._types import External
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +25,7 @@ class History:
         """The epoch, from 0, with the least validation loss, or without any, training loss."""
         return int(np.argmin(self.train_loss if self.val_loss is None else self.val_loss))
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: External = None) -> External:
         """Draws the losses against the epoch. Returns the matplotlib axes."""
         ax = axes_or_new(ax)
         curves = {"training": self.train_loss, "validation": self.val_loss}
@@ -41,7 +42,7 @@ class History:
 
     def __repr__(self) -> str:
         count = len(self.train_loss)
-        text = f"{count:,} epoch{'s' * (count != 1)} in {self.seconds.sum():.3g} s"
+        text = f"{count:,} {'epoch' if count == 1 else 'epochs'} in {self.seconds.sum():.3g} s"
         text += f", train_loss {self.train_loss[-1]:.4g}"
         if self.val_loss is not None:
             text += f", best val_loss {self.val_loss.min():.4g} at epoch {self.best_epoch}"

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.rows import Inputs, Rows
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forward import loss_pass
-from jaxgrad._engine.job import prepare
-from jaxgrad._engine.network import picked
+from jaxgrad._engine.job import prepare_with_loss
 from jaxgrad._engine.progress import Bar
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
@@ -19,21 +19,29 @@ from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.optimizer import Rates, make_optimizer
 from jaxgrad._training.options import Options
 from jaxgrad._training.step import State, Stepper
+from jaxgrad._types import ArrayData
 
 
 class Run:
     """Making one checks everything and changes nothing. `train` then does the work."""
 
-    def __init__(self, model: nnx.Module, x: Any, y: Any, options: Options, index: int = 0) -> None:
+    def __init__(
+        self,
+        model: nnx.Module,
+        x: Inputs | Rows,
+        y: ArrayData | None,
+        options: Options,
+        index: int = 0,
+    ) -> None:
         self._model, self._options, self._index = model, options, index
-        self.job = job = prepare(
-            model, x, y, loss=options.loss, subset=options.subset, mesh=options.mesh
+        self.job = job = prepare_with_loss(
+            model, x, y, options.loss, subset=options.subset, mesh=options.mesh
         )
         self._validation = preflight.validation_job(model, options)
-        with job.placement.agreement(lambda: repr(self._plan())):
+        with job.placement.processes.agreement() as agreement:
             preflight.check_rows(job, self._validation, options.batch_size)
             preflight.warn_if_unscaled(job, options)
-            self._where = job.network.parameters(options.wrt)
+            self._wrt = job.network.parameters(options.wrt)
             weights = read_weights(options.sample_weight, job.rows)
             self._batches = Batches(
                 job.rows, options.batch_size, options.shuffle, options.seed, weights
@@ -43,8 +51,9 @@ class Run:
             default_rate = 1e-3 if options.optimizer is None else 1.0
             rate = default_rate if options.learning_rate is None else options.learning_rate
             self._rates = Rates(rate, options.decay, self.steps)
-            params = picked(job.network.leaves, self._where)
+            params = self._wrt.get(job.network.leaves)
             self._optimizer = make_optimizer(options.optimizer, params)
+            agreement.view = repr(self._plan())
 
         state = State(list(job.leaves), job.placement.replicate(self._optimizer.start))
         nothing = np.empty(0)
@@ -70,7 +79,7 @@ class Run:
         options, per_epoch = self._options, self._batches.per_epoch
         scale = preflight.loss_scale(self.job.network.traits, options)
         stepper = Stepper(
-            self.job, self._where, self._optimizer, self._batches, self._rates, options.seed, scale
+            self.job, self._wrt, self._optimizer, self._batches, self._rates, options.seed, scale
         )
         validate = self._validation and loss_pass(self._validation)
         one_by_one = bool(validate or options.on_epoch or self._checkpoint)
@@ -122,11 +131,11 @@ class Run:
             return False
         placement = self.job.placement
         model = self.job.network.parts.evaluating(placement.release(self._now.state.leaves))
-        with placement.agreement():
+        with placement.processes.agreement():
             answer = self._options.on_epoch(Epoch(epoch, model, self._now.history, self._index))
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
-        return any(placement.share(lambda: b"stop" * (is_boolean and bool(answer))))
+        return any(placement.processes.share(b"stop" if is_boolean and answer else b""))
 
     def _plan(self) -> dict[str, Any]:
         """The options that decide the result, apart from functions."""
@@ -142,7 +151,7 @@ class Run:
             "learning_rate": "a schedule" if callable(rate) else rate,
             "decay": options.decay,
             "patience": options.patience,
-            "wrt": list(self._where),
+            "wrt": list(self._wrt.paths),
             "sample_weight": None if weights is None else digest(weights),
         }
 

@@ -9,24 +9,26 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jaxgrad._data.rows import as_rows
+from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
-from jaxgrad._engine.threads import cores, with_settings
+from jaxgrad._engine.settings import with_settings
+from jaxgrad._engine.threads import cores
 from jaxgrad._models.structure import require_module
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
 from jaxgrad._training.options import Options, passed_on
+from jaxgrad._types import ArrayData, Subset
 
 T = TypeVar("T")
 
 
 def fit_many(
     models: Iterable[nnx.Module],
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: ArrayData | None = None,
     *,
-    subsets: Iterable[Any] | None = None,
+    subsets: Iterable[Subset | None] | None = None,
     **fit_options: Any,
 ) -> list[History]:
     """Trains independent models side by side, one to a core, each with the result of `fit`.
@@ -83,9 +85,10 @@ def side_by_side(tasks: Sequence[Callable[[threading.Event], T]], costs: Sequenc
         cancelled.set()
         pool.shutdown(cancel_futures=True)
     errors = {i: error for i in sorted(futures) if (error := futures[i].exception())}
-    for error in errors.values():
-        error.add_note(f"Of {len(tasks)} networks, those at {list(errors)} failed.")
-        raise error
+    if errors:
+        first = errors[min(errors)]
+        first.add_note(f"Of {len(tasks)} networks, those at {list(errors)} failed.")
+        raise first
     return [futures[i].result() for i in range(len(tasks))]
 
 
@@ -95,7 +98,7 @@ def for_threads(options: Options) -> Options:
     if on_epoch is None:
         return options
 
-    def locked(epoch: Epoch) -> Any:
+    def locked(epoch: Epoch) -> object:
         with lock:
             return on_epoch(epoch)
 

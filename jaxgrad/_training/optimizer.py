@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,37 @@ import optax
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import signature
 from jaxgrad._models.structure import with_keys, without_keys
-
-Params = dict[str, jax.Array]
+from jaxgrad._types import Array, Leaves, Params, PyTree
 
 _SCHEDULE_STEPS = 512
+
+
+Objective = Callable[[Params], jax.Array]
+"""A batch's loss as a function of the parameters, for optimizers that search along a line."""
+
+
+class Update(Protocol):
+    """Gives the updates and the next state. The updates are then multiplied by the step's rate."""
+
+    def __call__(
+        self,
+        gradients: Params,
+        state: Leaves,
+        params: Params,
+        value: jax.Array,
+        value_fn: Objective,
+    ) -> tuple[Params, list[Array]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     key: Hashable
-    start: list[Any]
+    start: list[Array]
     """The first state, as plain arrays."""
-    update: Callable[..., tuple[Params, list[jax.Array]]]
-    """From (gradients, state, params, loss, loss function of params) to the updates and the next
-    state. Updates are then multiplied by the step's entry of `Rates`."""
+    update: Update
 
 
-def make_optimizer(given: Any, params: Params) -> Optimizer:
+def make_optimizer(given: optax.GradientTransformation | None, params: Params) -> Optimizer:
     if given is None:
         return _adam(params)
     if not (hasattr(given, "init") and hasattr(given, "update")):
@@ -89,13 +103,15 @@ def _adam(params: Params) -> Optimizer:
     return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
 
 
-def _flattened(key: Hashable, transformation: Any, first_state: Any) -> Optimizer:
+def _flattened(
+    key: Hashable, transformation: optax.GradientTransformationExtraArgs, first_state: PyTree
+) -> Optimizer:
     leaves, treedef = jax.tree.flatten(first_state)
     start, kinds = without_keys(leaves)
 
     def update(
-        gradients: Params, state: list[jax.Array], params: Params, value: Any, value_fn: Any
-    ) -> tuple[Params, list[jax.Array]]:
+        gradients: Params, state: Leaves, params: Params, value: jax.Array, value_fn: Objective
+    ) -> tuple[Params, list[Array]]:
         nested = jax.tree.unflatten(treedef, with_keys(state, kinds))
         updates, nested = transformation.update(
             gradients, nested, params, value=value, grad=gradients, value_fn=value_fn
@@ -112,7 +128,7 @@ def _traced_key(optimizer: Optimizer, params: Params) -> Hashable:
     def stand_in(params: Params) -> jax.Array:
         return jnp.sum(jnp.sin(next(iter(params.values()))))
 
-    def step(gradients: Params, state: list[jax.Array], params: Params) -> Any:
+    def step(gradients: Params, state: Leaves, params: Params) -> PyTree:
         return optimizer.update(gradients, state, params, stand_in(gradients), stand_in)
 
     closed = jax.make_jaxpr(step)(params, optimizer.start, params)
@@ -120,7 +136,7 @@ def _traced_key(optimizer: Optimizer, params: Params) -> Hashable:
     return fingerprint.of_jaxpr(closed), consts, signature(optimizer.start)
 
 
-def _culprit(given: Any, error: Exception) -> str:
+def _culprit(given: optax.GradientTransformation, error: Exception) -> str:
     """The name of the optimizer that raised, even inside a chain."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     names = [f.f_code.co_qualname for f in frames if f.f_globals["__name__"].startswith("optax.")]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import optax
@@ -12,10 +12,16 @@ from jaxgrad._data import checks
 from jaxgrad._data.windows import Windows
 from jaxgrad._losses import Loss, check_loss
 from jaxgrad._training.history import Epoch
+from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
+
+Validation = Windows | Sequence[ArrayData]
+"""A `Windows`, or a pair (x, y)."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    """The defaults are those of `fit`'s signature, and a test holds them equal."""
+
     epochs: int | None = None
     steps: int | None = None
     loss: Loss = "mse"
@@ -24,14 +30,14 @@ class Options:
     decay: str | None = None
     batch_size: int = 256
     shuffle: bool = True
-    wrt: Any = None
-    sample_weight: Any = None
-    validation: Any = None
+    wrt: Wrt = None
+    sample_weight: ArrayData | None = None
+    validation: Validation | None = None
     patience: int | None = None
-    on_epoch: Callable[[Epoch], Any] | None = None
-    checkpoint: str | os.PathLike[str] | None = None
+    on_epoch: Callable[[Epoch], object] | None = None
+    checkpoint: FilePath | None = None
     seed: int = 0
-    subset: Any = None
+    subset: Subset | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
 
@@ -62,14 +68,19 @@ class Options:
         if self.patience is not None and self.validation is None:
             raise ValueError("patience watches the validation loss, so it needs validation=.")
         if self.checkpoint is not None:
-            is_path = isinstance(self.checkpoint, str | os.PathLike)
-            if not is_path or os.path.isdir(self.checkpoint) or str(self.checkpoint)[-1:] in "/":
+            if not _names_a_file(self.checkpoint):
                 raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
         if self.on_epoch is not None and not callable(self.on_epoch):
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
 
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
+
+
+def _names_a_file(path: object) -> bool:
+    if not isinstance(path, str | os.PathLike):
+        return False
+    return os.path.basename(path) != "" and not os.path.isdir(path)
 
 
 def passed_on(caller: str, given: dict[str, Any], without: Collection[str]) -> Options:

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.windows import Windows
-from jaxgrad._engine.job import Job, prepare
+from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._losses import REGRESSION
 from jaxgrad._models.traits import Traits
 from jaxgrad._training.options import Options
@@ -18,8 +18,8 @@ def validation_job(model: nnx.Module, options: Options) -> Job | None:
         return None
     given = options.validation
     x, y = (given, None) if isinstance(given, Windows) else given
-    return prepare(
-        model, x, y, loss=options.loss, gradient=False, mesh=options.mesh, name="validation x"
+    return prepare_with_loss(
+        model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x"
     )
 
 

@@ -13,11 +13,12 @@ from flax import nnx
 
 from jaxgrad._data.memory import nbytes
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.network import picked, replaced
+from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._engine.progress import Bar
 from jaxgrad._training.batches import Batches
-from jaxgrad._training.optimizer import Optimizer, Params, Rates
+from jaxgrad._training.optimizer import Optimizer, Rates
+from jaxgrad._types import Array, Params
 
 _MOST_STEPS = 512
 _SECONDS_A_CALL = 0.25
@@ -28,8 +29,8 @@ _LARGE_MODEL_BYTES = 2**20
 
 
 class State(NamedTuple):
-    leaves: list[jax.Array]
-    optimizer: list[jax.Array]
+    leaves: list[Array]
+    optimizer: list[Array]
 
 
 class Stepper:
@@ -38,7 +39,7 @@ class Stepper:
     def __init__(
         self,
         job: Job,
-        where: dict[str, int],
+        wrt: ParamSet,
         optimizer: Optimizer,
         batches: Batches,
         rates: Rates,
@@ -50,8 +51,8 @@ class Stepper:
         self._real = jnp.promote_types(job.output.dtype, np.float32)
         batch_bytes = batches.size * (4 + nbytes(job.rows.read(job.rows.positions(slice(1)))))
         self._capacity = min(max(job.placement.block_bytes // batch_bytes, 1), _MOST_STEPS)
-        self._key = "fit", job.key, tuple(where.values()), optimizer.key, batches.size
-        self._function = _steps(job, where, optimizer, batches.size)
+        self._key = "fit", job.key, wrt, optimizer.key, batches.size
+        self._function = _steps(job, wrt, optimizer, batches.size)
         self._program: Any = None
         self.pace = min(32, self._capacity)
         """The steps that the next call will take."""
@@ -80,9 +81,9 @@ class Stepper:
     def _arguments(self, first: int, most: int) -> tuple[int, tuple[Any, ...]]:
         job = self._job
         positions, weights = self._batches.take(first, most)
-        count, tickets = len(positions), job.rows.read(positions.reshape(-1))
-        tickets = jax.tree.map(lambda a: a.reshape(*positions.shape, *a.shape[1:]), tickets)
-        block = job.stage((tickets, (weights * self._scale).astype(self._real)), self._capacity)
+        count, payload = len(positions), job.rows.read(positions.reshape(-1))
+        payload = jax.tree.map(lambda a: a.reshape(*positions.shape, *a.shape[1:]), payload)
+        block = job.stage((payload, (weights * self._scale).astype(self._real)), self._capacity)
         rates = np.zeros(self._capacity, self._real)
         rates[:count] = self._rates.take(first, count)
         return count, (*job.operands, block, rates, self._seed, np.array([first, count], np.uint32))
@@ -93,18 +94,22 @@ class Stepper:
             is_large = (
                 self._batches.size >= _LARGE_BATCH or nbytes(job.leaves) >= _LARGE_MODEL_BYTES
             )
-            options = {"out": job.placement.whole, "split_loops": is_large}
             self._program = PROGRAMS.get(
-                self._key, lambda: compile_now(self._function, *arguments, **options)
+                self._key,
+                lambda: compile_now(
+                    self._function, *arguments, out=job.placement.whole, split_loops=is_large
+                ),
             )
         return self._program
 
     def _keep_pace(self, seconds_a_step: float) -> None:
         pace = min(max(int(_SECONDS_A_CALL / seconds_a_step), 1), self._capacity)
-        self.pace = int(self._job.placement.share(lambda: b"%d" % pace)[0])  # Processes keep step.
+        self.pace = int(
+            self._job.placement.processes.share(b"%d" % pace)[0]
+        )  # Processes keep step.
 
 
-def _steps(job: Job, where: dict[str, int], optimizer: Optimizer, size: int) -> Callable[..., Any]:
+def _steps(job: Job, wrt: ParamSet, optimizer: Optimizer, size: int) -> Callable[..., Any]:
     network = job.network
 
     def program(
@@ -116,27 +121,27 @@ def _steps(job: Job, where: dict[str, int], optimizer: Optimizer, size: int) -> 
         def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             state, losses = carry
             # Indexed first: slicing off the padding first would gather the block on each device.
-            tickets, weights = jax.tree.map(lambda a: a[i][:size], block)
-            x, y = job.gather(source, tickets)
+            payload, weights = jax.tree.map(lambda a: a[i][:size], block)
+            x, y = job.gather(source, payload)
 
-            def objective(params: Params) -> tuple[jax.Array, list[jax.Array]]:
-                leaves = replaced(state.leaves, where, params)
+            def objective(params: Params) -> tuple[jax.Array, list[Array]]:
+                leaves = wrt.set(state.leaves, params)
                 outputs, leaves = network.train(leaves, x, jax.random.fold_in(root, first + i))
                 each = jax.vmap(loss)(outputs.reshape(size, *job.output.shape), y)
                 return jnp.sum(weights * each), leaves
 
-            params = picked(state.leaves, where)
+            params = wrt.get(state.leaves)
             (value, leaves), gradients = jax.value_and_grad(objective, has_aux=True)(params)
             updates, moments = optimizer.update(
                 gradients, state.optimizer, params, value, lambda params: objective(params)[0]
             )
             params = optax.apply_updates(params, jax.tree.map(lambda u: rates[i] * u, updates))
-            return State(replaced(leaves, where, params), moments), losses.at[i].set(value)
+            return State(wrt.set(leaves, params), moments), losses.at[i].set(value)
 
         state, losses = jax.lax.fori_loop(
             jnp.uint32(0), count, step, (state, jnp.zeros_like(rates))
         )
-        trained = [*where.values(), *network.indices(nnx.BatchStat)]
+        trained = [*wrt.indices, *network.indices(nnx.BatchStat)]
         flat = jnp.concatenate([state.leaves[i].reshape(-1) for i in trained])
         return state, losses, jnp.isfinite(flat).all()
 

@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from jaxgrad._training.loop import Run
 from jaxgrad._training.many import for_threads, require_separate, side_by_side
 from jaxgrad._training.options import Options, passed_on
 from jaxgrad._tree import regions
+from jaxgrad._types import ArrayData
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,22 +46,29 @@ class _Points:
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
+    """A node that is yet to be fitted."""
+
     region: Region
     ancestors: list[int]
     points: _Points
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fitted:
+class _Node(NamedTuple):
     network: Network
     columns: dict[str, Any]
+    """Its row of the tree's table."""
+
+
+class _Fitted(NamedTuple):
+    node: _Node
     left: _Points
+    """The node's points, with what it leaves for its children."""
 
 
 def fit_tree(
     make_model: Callable[[nnx.Rngs], nnx.Module],
-    x: Any,
-    y: Any,
+    x: ArrayData,
+    y: ArrayData,
     *,
     max_depth: int,
     tolerance: float = 0.0,
@@ -109,25 +117,30 @@ def fit_tree(
     )
     points, y_shape = _read(x, y, options)
 
-    nodes: list[tuple[Network, dict[str, Any]]] = []
-    level, tried = [_Plan(regions.bounding(points.x), [], points)], 0
+    nodes: list[_Node] = []
+    level = [_Plan(regions.bounding(points.x), [], points)]
+    tried = 0  # Nodes that are left out count too, so that each node's seed is its own.
     for depth in range(max_depth + 1):
-        results = _fit_level(make_model, level, y_shape, options, tried, nodes and nodes[0][0])
-        plans, level, tried = level, [], tried + len(level)
-        for plan, node in zip(plans, results, strict=True):
-            if node is None:
+        root = nodes[0].network if nodes else None
+        results = _fit_level(make_model, level, y_shape, options, tried, root)
+        tried += len(level)
+        next_level = []
+        for plan, result in zip(level, results, strict=True):
+            if result is None:
                 continue
+            node, left = result
             lineage = [len(nodes), *plan.ancestors]
-            nodes.append((node.network, node.columns | {"lineage": lineage}))
+            nodes.append(_Node(node.network, node.columns | {"lineage": lineage}))
             if depth < max_depth and node.columns["rmse"] > tolerance:
-                for region, inside in divided(plan.region, node.left.x):
-                    level.append(_Plan(region, lineage, node.left.within(region, inside)))
+                for region, inside in divided(plan.region, left.x):
+                    next_level.append(_Plan(region, lineage, left.within(region, inside)))
+        level = next_level
         if not level:
             break
     return _assemble(nodes)
 
 
-def _read(x: Any, y: Any, options: Options) -> tuple[_Points, tuple[int, ...]]:
+def _read(x: ArrayData, y: ArrayData, options: Options) -> tuple[_Points, tuple[int, ...]]:
     rows = as_rows(x, y, options.subset)
     if not isinstance(rows, ArrayRows) or rows.y_shape is None or len(rows.x_shape) > 1:
         raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
@@ -136,8 +149,9 @@ def _read(x: Any, y: Any, options: Options) -> tuple[_Points, tuple[int, ...]]:
     x_field = Field(rows.x_shape or (1,), default_float())
     y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
     weights = read_weights(options.sample_weight, rows)
-    x, y = rows.typed(x_field, y_field).read(rows.positions())
-    return _Points(x, y, np.ones(len(x)) if weights is None else weights), rows.y_shape
+    points, values = rows.typed(x_field, y_field).read(rows.positions())
+    assert values is not None
+    return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
 
 
 def _fit_level(
@@ -146,7 +160,7 @@ def _fit_level(
     y_shape: tuple[int, ...],
     options: Options,
     first: int,
-    root: Any,
+    root: Network | None,
 ) -> list[_Fitted | None]:
     indices = range(first, first + len(level))
     seeds = [int(np.random.default_rng([options.seed, i]).integers(2**31)) for i in indices]
@@ -186,14 +200,14 @@ def _fit_level(
             "rmse": rmse,
             "seconds": seconds,
         }
-        return _Fitted(job.network, plan.region._asdict() | figures, left)
+        return _Fitted(_Node(job.network, plan.region._asdict() | figures), left)
 
     with Bar(options.progress, f"depth {len(level[0].ancestors)}", len(level), "nodes") as bar:
         tasks = [functools.partial(fit, i, bar) for i in range(len(level))]
         return side_by_side(tasks, [len(plan.points.x) for plan in level])
 
 
-def _assemble(nodes: list[tuple[Network, dict[str, Any]]]) -> ResidualTree:
+def _assemble(nodes: list[_Node]) -> ResidualTree:
     networks, rows = zip(*nodes, strict=True)
     longest = len(rows[-1]["lineage"])
     for row in rows:

@@ -17,7 +17,8 @@ def children(
 ) -> Iterator[tuple[Region, np.ndarray]]:
     """Yields each child that holds enough of `points`, and which ones it holds."""
     width = parent.high - parent.low
-    axes = [a for a in ([width.argmax()] if divide == "widest" else range(len(width))) if width[a]]
+    offered = [int(width.argmax())] if divide == "widest" else range(len(width))
+    axes = [axis for axis in offered if width[axis] > 0]
 
     def cut(
         region: Region, inside: np.ndarray, axes: list[int]

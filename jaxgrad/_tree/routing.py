@@ -65,7 +65,7 @@ class _Router:
             self._children[lineage[1]].append(child)
 
         root = Network(parts.assemble([leaf[0] for leaf in self._stacked]))
-        root_job = dataclasses.replace(job, network=root, rows=_rows(self._regions.low[:0]))
+        root_job = dataclasses.replace(job, network=root, rows=_rows(self._table["low"][:0]))
         self._forward = prediction_pass(root_job, chunk_size)
 
     def add_to(self, total: np.ndarray, x: np.ndarray) -> None:

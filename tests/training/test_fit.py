@@ -1,3 +1,6 @@
+import dataclasses
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from flax import nnx
 import jaxgrad as jg
 from jaxgrad._data.rows import as_rows
 from jaxgrad._training.batches import Batches
+from jaxgrad._training.options import Options
 from tests.helpers import arrays, assert_close, assert_same_model, mlp, table
 
 X, Y = table(101)
@@ -41,6 +45,12 @@ def test_batches_are_even_and_cover_each_row_once(seed):
         assert sorted(positions[weights > 0]) == sorted(subset)
         assert np.ptp((weights > 0).sum(axis=1)) <= 1
         np.testing.assert_allclose(weights[weights > 0], steps / n)
+
+
+def test_fit_many_and_fit_tree_have_the_defaults_of_fit():
+    _, _, _, *keywords = inspect.signature(jg.fit).parameters.values()
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    assert defaults == {each.name: each.default for each in keywords}
 
 
 def test_every_row_counts_once_times_its_weight():
