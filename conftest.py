@@ -1,5 +1,8 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import collections
+import dataclasses
+import gc
 import os
 
 import jax
@@ -8,9 +11,82 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._data import resident
+from jaxgrad._engine import limits, programs
 
-os.environ["MPLBACKEND"] = "agg"
-jax.config.update("jax_num_cpu_devices", 4)
+# Most of the suite's time is compiling, and most of that is LLVM optimising code that then runs
+# once. Each option has its quick value and XLA's default.
+QUICK_COMPILE = {"xla_backend_optimization_level": (0, 3)}
+if jax.__version__.startswith("0.10."):  # Later versions abort on a flag that they have retired.
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = (False, True)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimized", action="store_true", help="Compile every program as it is for users."
+    )
+    parser.addoption(
+        "--as-accelerator", action="store_true", help="Run the code for a GPU on the CPU."
+    )
+
+
+def pytest_configure(config):
+    """The environment carries the settings to the scripts that tests start."""
+    os.environ["MPLBACKEND"] = "agg"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+    if not config.getoption("optimized"):
+        flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in QUICK_COMPILE.items()]
+        os.environ["XLA_FLAGS"] = " ".join([*flags, "--xla_cpu_parallel_codegen_split_count=1"])
+    if config.getoption("as_accelerator"):
+        resident.HOST_PLATFORMS = set()
+    for name, value in {
+        "jax_compilation_cache_dir": str(config.rootpath / ".jax_cache"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+        "jax_include_full_tracebacks_in_locations": False,  # They slow every lowering down.
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    jax.config.update("jax_num_cpu_devices", 4)
+    # The oracles are plain JAX, which on a GPU would multiply in TF32. The library asks for full
+    # float32 by itself, and one test removes this setting to see that it does.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_finish():
+    # Tracing makes many short-lived objects, and each full collection would walk every library.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture
+def own_programs(monkeypatch):
+    """The test starts with no compiled program, and leaves none behind."""
+    monkeypatch.setattr(programs.PROGRAMS, "_slots", collections.OrderedDict())
+
+
+@pytest.fixture
+def optimized(own_programs, monkeypatch):
+    """The library's programs are compiled as they are for users, even in a quick run."""
+    defaults = {name: default for name, (_, default) in QUICK_COMPILE.items()}
+    monkeypatch.setattr(programs, "_CPU_OPTIONS", programs._CPU_OPTIONS | defaults)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Takes the default device for an accelerator, with blocks small enough to need many."""
+    small = dataclasses.replace(limits.ACCELERATOR, chunk_rows=64, block_rows=64, training_rows=512)
+    monkeypatch.setattr(resident, "HOST_PLATFORMS", set())
+    monkeypatch.setattr(limits, "ACCELERATOR", small)
+
+
+@pytest.fixture(params=["host", "accelerator"])
+def host_or_accelerator(request, monkeypatch):
+    """Runs a test both ways, whatever the default device is."""
+    if request.param == "accelerator":
+        request.getfixturevalue("accelerator")
+    else:
+        monkeypatch.setattr(resident, "HOST_PLATFORMS", {jax.default_backend()})
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import Field
+from jaxgrad._data.fields import Field, any_in_row
+from jaxgrad._types import Batch
 
 LossFunction = Callable[[jax.Array, jax.Array], jax.Array]
 Loss = str | LossFunction
@@ -86,23 +87,13 @@ def target_field(loss: Loss, output: Field, shape: tuple[int, ...], is_integer: 
     if loss == "cross_entropy":
         classes = class_count(output)
         if checks.squeezed(shape) == checks.squeezed(output.shape[:-1]):
-            return Field(
-                output.shape[:-1],
-                whole,
-                lambda y: (y < 0) | (y >= classes) | (y % 1 != 0),
-                f"The model has {classes} outputs, so labels must be integers from 0 to "
-                f"{classes - 1}.",
-            )
+            return Field(output.shape[:-1], whole, _Labels(classes))
         if same_shape:
-            message = "Class probabilities must not be negative, and must sum to 1."
-            return Field(output.shape, real, lambda y: _not_distributions(y, classes), message)
+            return Field(output.shape, real, _Distributions(classes))
         expected = f"{output.shape[:-1]} for labels or {output.shape} for probabilities"
     elif same_shape:
-        field = Field(output.shape, real)
-        if loss == "binary_cross_entropy":
-            message = "Binary targets must lie between 0 and 1."
-            return dataclasses.replace(field, is_invalid=_not_probabilities, expected=message)
-        return field
+        is_binary = loss == "binary_cross_entropy"
+        return Field(output.shape, real, _Probabilities() if is_binary else None)
     elif is_integer and math.prod(shape) == 1:
         expected += '. For class labels, pass loss="cross_entropy"'
     raise ValueError(
@@ -111,10 +102,34 @@ def target_field(loss: Loss, output: Field, shape: tuple[int, ...], is_integer: 
     )
 
 
-def _not_probabilities(y: np.ndarray) -> np.ndarray:
-    return (y < 0) | (y > 1)
+@dataclasses.dataclass(frozen=True)
+class _Labels:
+    classes: int
+
+    @property
+    def message(self) -> str:
+        return (
+            f"The model has {self.classes} outputs, so labels must be integers from 0 to "
+            f"{self.classes - 1}."
+        )
+
+    def violations(self, values: Batch) -> Batch:
+        return (values < 0) | (values >= self.classes) | (values % 1 != 0)
 
 
-def _not_distributions(y: np.ndarray, classes: int) -> np.ndarray:
-    y = y.reshape(len(y), -1, classes)
-    return ((y < 0).any(axis=2) | (np.abs(y.sum(axis=2) - 1) > 0.01)).any(axis=1)
+@dataclasses.dataclass(frozen=True)
+class _Probabilities:
+    message = "Binary targets must lie between 0 and 1."
+
+    def violations(self, values: Batch) -> Batch:
+        return (values < 0) | (values > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distributions:
+    classes: int
+    message = "Class probabilities must not be negative, and must sum to 1."
+
+    def violations(self, values: Batch) -> Batch:
+        values = values.reshape(len(values), -1, self.classes)
+        return any_in_row(values < 0) | any_in_row(abs(values.sum(axis=2) - 1) > 0.01)

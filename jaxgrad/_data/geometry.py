@@ -42,6 +42,7 @@ class WindowSource:
     geometry: Geometry = dataclasses.field(metadata={"static": True})
 
     def gather(self, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The inputs and the targets of the windows that start at these stored rows."""
         x = _slices(self.series, starts, self.geometry.input_offsets)
         y = _slices(self.targets, starts, self.geometry.target_offsets)
         return x, y if self.geometry.horizon else y[:, 0]

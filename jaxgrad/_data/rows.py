@@ -1,44 +1,73 @@
 """Rows: a length and a gather, whether the data are arrays or windows.
 
-Reading takes two steps. On the host, `read` turns positions into payload. Inside a program,
-`source.gather` turns payload into `x` and `y`. For arrays the payload are the rows themselves, so
-only a block of them is ever on the device. For windows they are starts in the resident series.
+Reading takes two steps. First, positions are looked up in the rows' tables, which gives a
+payload. Then, inside a program, `source.gather` turns the payload into `x` and `y`. For arrays
+the payload is the rows themselves. For windows it is their starts in the resident series.
 """
 
 import abc
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
 
-from jaxgrad._data.geometry import rows_read
+from jaxgrad._data.fields import Field, any_in_row
+from jaxgrad._data.geometry import WindowSource, rows_read
 from jaxgrad._data.indices import as_positions, spread_over
+from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.series import slabs
-from jaxgrad._data.tables import Table, as_table
+from jaxgrad._data.tables import Table
 from jaxgrad._data.windows import Windows
-from jaxgrad._types import ArrayData, PyTree, Subset
+from jaxgrad._types import Array, ArrayData, Subset
 
 Inputs = ArrayData | Windows
 """What users pass as `x`. A `Windows` holds its targets too."""
 
+Payload = tuple[Array, ...]
+"""An array from each of the rows' tables, with the same leading axes."""
 
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """The form in which a program takes one row of `x` or `y`."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    is_invalid: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(
-        default=None, compare=False
-    )
-    """Marks the values, or whole rows, that are finite and yet not allowed."""
-    expected: str = dataclasses.field(default="", compare=False)
+class Source(Protocol):
+    """What a program holds besides the payload. It is a pytree."""
 
-    def conform(self, batch: jax.Array) -> jax.Array:
-        return batch.reshape(len(batch), *self.shape).astype(self.dtype)
+    def gather(self, *payload: Any) -> tuple[jax.Array, jax.Array | None]:
+        """A batch of `x` and of `y`."""
+
+
+class TypedTable(NamedTuple):
+    """A table, and the form in which its rows are read."""
+
+    table: Table
+    field: Field
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.field.shape) * self.field.dtype.itemsize
+
+    def read(self, positions: np.ndarray | slice, *, check: bool = True) -> np.ndarray:
+        """Some rows, on the host. The result may be a view of the caller's data."""
+        raw = self.table.take(positions)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = raw.astype(self.field.dtype, copy=False)
+        if check and len(raw):
+            self._check(positions, raw, values)
+        return values.reshape(len(raw), *self.field.shape)
+
+    def _check(self, positions: np.ndarray | slice, raw: np.ndarray, values: np.ndarray) -> None:
+        table, dtype, constraint = self.table, self.field.dtype, self.field.constraint
+        if raw.dtype.kind == "f":
+            is_finite = np.isfinite(raw if dtype.kind == "i" else values)
+            if not is_finite.all():
+                advice = "Fill it in, or leave the row out with subset=."
+                table.refuse(positions, ~is_finite, f"Values must be finite in {dtype}. {advice}")
+        if constraint is not None:
+            table.refuse(positions, constraint.violations(raw), constraint.message)
+        if dtype.kind == "i" and not np.can_cast(raw.dtype, dtype):
+            table.refuse(positions, values != raw, f"Values must be whole and fit in {dtype}.")
 
 
 class Rows(abc.ABC):
@@ -51,11 +80,12 @@ class Rows(abc.ABC):
     x_is_integer: bool
     y_is_integer: bool
     columns: tuple[str, ...] | None
-    source: Any
-    """A pytree whose `gather(payload)` gives a batch of `x` and of `y`."""
+    source: Source
     subset: np.ndarray | None = None
     x_field: Field
     y_field: Field | None
+    tables: tuple[TypedTable, ...]
+    """What the payload is read from. The last three are set by `typed`."""
 
     def __len__(self) -> int:
         return self.total if self.subset is None else len(self.subset)
@@ -76,20 +106,32 @@ class Rows(abc.ABC):
         """The rows ready to be read in this form. Without `y`, targets are not read."""
         rows = copy.copy(self)
         rows.x_field, rows.y_field = x, y
+        rows.tables = rows._typed_tables()
         rows._check_up_front()
         return rows
 
-    @abc.abstractmethod
-    def contents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Pairs of slabs that together determine `x` and `y`. Reading them checks every row."""
+    def with_tables(self, tables: Sequence[TypedTable], *, keep_positions: bool = False) -> Self:
+        """Rows whose payload comes from other tables, which by default hold just these rows."""
+        rows = copy.copy(self)
+        rows.tables = tuple(tables)
+        if not keep_positions:
+            rows.total, rows.subset = len(self), None
+        return rows
+
+    def read(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The payload of some rows, checked and on the host."""
+        return tuple(each.read(positions) for each in self.tables)
 
     @abc.abstractmethod
-    def read(self, positions: np.ndarray) -> Any:
-        """The payload for these rows: a pytree of NumPy arrays with a row for each."""
+    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """Pairs of slabs that together determine `x` and `y`. Checkpoints hold their digest."""
 
     @abc.abstractmethod
     def channels(self, *, targets: bool) -> Iterator[np.ndarray]:
         """The values behind `x` or `y`, each once, in slabs of shape (values, channels)."""
+
+    @abc.abstractmethod
+    def _typed_tables(self) -> tuple[TypedTable, ...]: ...
 
     @abc.abstractmethod
     def _check_up_front(self) -> None: ...
@@ -98,8 +140,10 @@ class Rows(abc.ABC):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _NoSource:
-    def gather(self, payload: PyTree) -> Any:
-        return payload
+    def gather(
+        self, x: jax.Array, y: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        return x, y
 
 
 class ArrayRows(Rows):
@@ -112,31 +156,33 @@ class ArrayRows(Rows):
         self.y_shape = None if y is None else y.values.shape[1:]
         self.y_is_integer = y is not None and y.is_integer
 
-    def read(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        x = _read(self._x, positions, self.x_field)
-        if self._y is None or self.y_field is None:
-            return x, None
-        return x, _read(self._y, positions, self.y_field)
-
-    def contents(self) -> Iterator[Any]:
-        for part in slabs(len(self), self._x.values[:1].size):
+    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
+        for part in slabs(len(self), self._x.row_size):
             yield self.read(self.positions(part))
 
     def channels(self, *, targets: bool) -> Iterator[np.ndarray]:
         table = self._y if targets else self._x
         assert table is not None
-        field = Field(table.values.shape[1:], np.dtype(np.float64))
-        for part in slabs(len(self), table.values[:1].size):
-            yield _by_channel(_read(table, self.positions(part), field))
+        exact = TypedTable(table, Field(table.values.shape[1:], np.dtype(np.float64)))
+        for part in slabs(len(self), table.row_size):
+            yield _by_channel(exact.read(self.positions(part)))
+
+    def _typed_tables(self) -> tuple[TypedTable, ...]:
+        x = TypedTable(self._x, self.x_field)
+        if self._y is None or self.y_field is None:
+            return (x,)
+        return x, TypedTable(self._y, self.y_field)
 
     def _check_up_front(self) -> None:
-        for table, field in ((self._x, self.x_field), (self._y, self.y_field)):
-            if table is not None and field is not None and field.dtype.kind == "f":
-                sample = spread_over(len(self), min(512, 2 + 2**15 // (1 + table.values[:1].size)))
+        for table, field in self.tables:
+            if field.dtype.kind == "f":
+                sample = spread_over(len(self), min(512, 2 + 2**15 // (1 + table.row_size)))
                 table.warn_if_flattened(self.positions(sample), field.dtype)
 
 
 class WindowRows(Rows):
+    source: WindowSource
+
     def __init__(self, windows: Windows) -> None:
         windows._require_some()
         self._windows, self._starts = windows, windows._stored_starts()
@@ -145,13 +191,10 @@ class WindowRows(Rows):
         self.x_is_integer = self.source.series.dtype.kind == "i"
         self.y_is_integer = self.source.targets.dtype.kind == "i"
 
-    def read(self, positions: np.ndarray) -> np.ndarray:
-        return self._starts[positions]
-
-    def contents(self) -> Iterator[Any]:
+    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
         yield np.array(dataclasses.astuple(self.source.geometry)), self._starts[:0]
         for part in slabs(len(self), 1):
-            yield self._starts[:0], self.read(self.positions(part))
+            yield self._starts[:0], self._starts[self.positions(part)]
         stored = self._windows._layout.edges[-1]
         yield np.asarray(self.source.series)[:stored], np.asarray(self.source.targets)[:stored]
 
@@ -164,15 +207,18 @@ class WindowRows(Rows):
             used = self._rows_read(targets)
         return (_by_channel(values) for _, values in self._stored(used, targets))
 
+    def _typed_tables(self) -> tuple[TypedTable, ...]:
+        return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
+
     def _check_up_front(self) -> None:
-        field = self.y_field
-        if field is None or field.is_invalid is None:
+        constraint = self.y_field.constraint if self.y_field else None
+        if constraint is None:
             return
         for rows, values in self._stored(self._rows_read(True), True):
-            bad = field.is_invalid(values).reshape(len(rows), -1).any(axis=1)
+            bad = any_in_row(constraint.violations(values))
             if bad.any():
                 row = self._windows._layout.given(rows[bad])[0]
-                raise ValueError(f"targets has {values[bad][0]} at row {row}. {field.expected}")
+                raise ValueError(f"targets has {values[bad][0]} at row {row}. {constraint.message}")
 
     def _rows_read(self, targets: bool) -> np.ndarray:
         geometry = self.source.geometry
@@ -200,24 +246,9 @@ def as_rows(
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
     else:
-        targets = None if y is None else as_table(name.removesuffix("x") + "y", y)
-        rows = ArrayRows(as_table(name, x), targets)
+        targets = None if y is None else as_table_in_place(name.removesuffix("x") + "y", y)
+        rows = ArrayRows(as_table_in_place(name, x), targets)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
-
-
-def _read(table: Table, positions: np.ndarray, field: Field) -> np.ndarray:
-    raw = table.take(positions)
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = raw.astype(field.dtype, copy=False)
-    finite = np.isfinite(raw if field.dtype.kind == "i" else values)
-    if not finite.all():
-        advice = "Fill it in, or leave the row out with subset=."
-        table.refuse(positions, ~finite, f"Values must be finite in {field.dtype}. {advice}")
-    if field.is_invalid is not None and len(positions):
-        table.refuse(positions, field.is_invalid(raw), field.expected)
-    if field.dtype.kind == "i" and not np.can_cast(raw.dtype, field.dtype):
-        table.refuse(positions, values != raw, f"Values must be whole and fit in {field.dtype}.")
-    return values.reshape(len(positions), *field.shape)
 
 
 def _by_channel(values: np.ndarray) -> np.ndarray:

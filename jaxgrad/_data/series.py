@@ -102,7 +102,7 @@ def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     table.warn_if_flattened(spread_over(len(table)), dtype)
     stored = padded(len(table), table.values.shape[1:], dtype)
     missing = np.zeros(len(table), bool)
-    for rows in slabs(len(table), table.values[:1].size):
+    for rows in slabs(len(table), table.row_size):
         positions = layout.given(np.arange(rows.start, rows.stop))
         with np.errstate(over="ignore"):
             stored[rows] = table.take(positions)

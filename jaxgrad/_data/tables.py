@@ -1,13 +1,15 @@
 """Any array-like as a NumPy array of numbers, with errors that point at a row and column."""
 
 import dataclasses
+import math
+import mmap
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxgrad._data import checks
-from jaxgrad._types import External
+from jaxgrad._types import Array, External
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Table:
     """The caller's data, not copied if it was already an array, and not yet checked for NaN."""
 
     name: str
-    values: np.ndarray
+    values: Array
     columns: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
@@ -25,24 +27,39 @@ class Table:
     def is_integer(self) -> bool:
         return self.values.dtype.kind in "iub"
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        values = self.values
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.values.shape[1:])
+
+    @property
+    def is_memory_mapped(self) -> bool:
+        owner: object = self.values
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return isinstance(owner, mmap.mmap)
+
+    def take(self, positions: np.ndarray | slice) -> np.ndarray:
+        """Some rows. For a slice they are a view, which the caller must not change."""
+        values = np.asarray(self.values)
+        if isinstance(positions, slice):
+            return values[positions]
         if values.flags.c_contiguous and values.flags.aligned:
             return values.take(positions, axis=0)
         return values[positions]  # Slower, but `take` would first copy the whole array.
 
-    def refuse(self, positions: np.ndarray, bad: np.ndarray, expected: str) -> None:
+    def refuse(self, positions: np.ndarray | slice, bad: np.ndarray, expected: str) -> None:
         """Raises for the first true entry of `bad`, a mask over the rows at `positions`."""
         if not bad.any():
             return
         first, *column = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
-        row = int(positions[first])
+        row = positions.start + first if isinstance(positions, slice) else int(positions[first])
         place = f"row {row}"
         if len(column) == 1:
             place += f", column {self.columns[column[0]] if self.columns else column[0]!r}"
         elif column:
             place += f", position {tuple(column)}"
-        value = str(self.values[(row, *column)]).replace("nan", "NaN").replace("inf", "infinity")
+        value = str(self.take(np.array([row]))[(0, *column)])
+        value = value.replace("nan", "NaN").replace("inf", "infinity")
         raise ValueError(f"{self.name} has {value} at {place}. {expected}")
 
     def warn_if_flattened(self, positions: np.ndarray, dtype: DTypeLike) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._data.rows import Field
+from jaxgrad._data.fields import Field
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.settings import full_precision
 from jaxgrad._losses import NAMED, Loss, LossFunction

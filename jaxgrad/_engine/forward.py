@@ -1,24 +1,37 @@
-"""The two passes that need no gradient."""
-
-from typing import Any
+"""The passes that need no gradient."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.block_program import Chunk, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass
-from jaxgrad._losses import LossFunction
 from jaxgrad._types import Leaves
 
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    def chunk(leaves: Leaves, loss: LossFunction, x: jax.Array, y: Any) -> jax.Array:
-        return job.network.apply(leaves, x).reshape(len(x), *job.output.shape)
-
-    return Pass(job, "predict", chunk, chunk_size)
+    return Pass(job, "predict", lambda chunk: Results(_predictions(job, chunk)), chunk_size)
 
 
 def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    def chunk(leaves: Leaves, loss: LossFunction, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jax.vmap(loss)(job.network.apply(leaves, x).reshape(len(x), *job.output.shape), y)
+    """Each row's loss, and their sum. One program serves both `losses` and validation."""
 
-    return Pass(job, "losses", chunk, chunk_size)
+    def losses(chunk: Chunk) -> Results:
+        each = jax.vmap(chunk.loss)(_predictions(job, chunk), jnp.asarray(chunk.y))
+        return Results(each, jnp.sum(each, where=chunk.is_real))
+
+    return Pass(job, "losses", losses, chunk_size)
+
+
+def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
+    """The mean of a `loss_pass`, for which only one number per block leaves the device."""
+    mean = float(losses.fold(rows, leaves)) / len(rows)
+    if np.isinf(mean):  # Finite losses can still overflow a sum in float32.
+        mean = float(losses.collect(rows, leaves).mean(dtype=np.float64))
+    return mean
+
+
+def _predictions(job: Job, chunk: Chunk) -> jax.Array:
+    return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.x), *job.output.shape)

@@ -2,18 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, Sharding
 
+from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.memory import aligned_zeros
-from jaxgrad._data.rows import Field, Inputs, Rows, as_rows
+from jaxgrad._data.rows import Inputs, Payload, Rows, Source, as_rows
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.network import Network
@@ -23,9 +23,17 @@ from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.settings import settings
 from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
 from jaxgrad._models.traits import Traits
-from jaxgrad._types import ArrayData, Leaves, PyTree, Subset
+from jaxgrad._types import Array, ArrayData, Leaves, PyTree, Subset
 
 _TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
+
+
+class Operands(NamedTuple):
+    """What a program takes besides the model and a block."""
+
+    loss: Sequence[Array]
+    """The arrays that the loss closes over."""
+    source: Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,40 +49,34 @@ class Job:
         return self.placement.replicate(self.network.leaves)
 
     @functools.cached_property
-    def operands(self) -> tuple[Any, Any]:
-        """What a program takes besides the model and a block: the loss's arrays, and the source."""
-        return self.placement.replicate((self.loss.consts, self.rows.source))
+    def operands(self) -> Operands:
+        return self.placement.replicate(Operands(self.loss.consts, self.rows.source))
 
-    @property
+    @functools.cached_property
     def key(self) -> Hashable:
         """All that a program over this job depends on. The number of rows is not part of it."""
         rows = self.rows
         data = rows.x_field, rows.y_field, signature(self.operands)
-        return self.network.architecture, data, self.loss.key, self.placement, settings()
+        devices = self.placement, self.placement.limits
+        return self.network.architecture, data, self.loss.key, devices, settings()
 
     def forward(self, leaves: Leaves, row: jax.Array) -> jax.Array:
         """The prediction for one row. The model may squeeze away its batch axis of one."""
         return self.network.apply(leaves, row[None]).reshape(self.output.shape)
 
-    def stage(self, payload: PyTree, capacity: int) -> Any:
-        """Puts payload of shape (chunks, rows, ...) on the devices, as a block of fixed shape."""
+    def payload_shapes(self, lead: tuple[int, ...], sharding: Sharding | None = None) -> PyTree:
+        """A payload with these leading axes, as shapes and dtypes."""
+        return tuple(
+            jax.ShapeDtypeStruct((*lead, *field.shape), field.dtype, sharding=sharding)
+            for _, field in self.rows.tables
+        )
 
-        def pad(array: np.ndarray) -> np.ndarray:
-            chunks, rows, *rest = array.shape
-            shape = (capacity, self.placement.round_up(rows), *rest)
-            if array.shape == shape:
-                return array
-            block = aligned_zeros(shape, array.dtype)
-            block[:chunks, :rows] = array
-            return block
-
-        return self.placement.scatter(jax.tree.map(pad, payload))
-
-    def gather(self, source: Any, payload: PyTree) -> tuple[jax.Array, Any]:
-        """Inside a program, the batch that `payload` stand for."""
-        x, y = source.gather(self.placement.split_batch(payload))
-        y = None if self.rows.y_field is None else self.rows.y_field.conform(y)
-        return self.rows.x_field.conform(x), y
+    def gather(self, source: Source, payload: Payload) -> tuple[jax.Array, jax.Array | None]:
+        """Inside a program, the batch that a payload stands for."""
+        x, y = source.gather(*self.placement.split_batch(payload))
+        if y is None or self.rows.y_field is None:
+            return self.rows.x_field.conform(x), None
+        return self.rows.x_field.conform(x), self.rows.y_field.conform(y)
 
     def bar(self, progress: bool | None, name: str, total: int, unit: str = "rows") -> Bar:
         return Bar(self.placement.processes.is_leader and progress, name, total, unit)

@@ -12,7 +12,8 @@ from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._models.layers import Constant
-from jaxgrad._models.structure import Parts, take_apart
+from jaxgrad._models.stock import read_stock
+from jaxgrad._models.structure import Parts, take_apart, without_keys
 from jaxgrad._models.traits import traits_of
 from jaxgrad._types import Array, Leaves, Params, Wrt
 
@@ -41,16 +42,25 @@ class Architecture:
 
     paths: tuple[str, ...]
     kinds: tuple[type, ...]
+    blank: Parts
+    """The parts of any one of those models, with shapes for its arrays."""
 
 
 class Network:
     """A snapshot of a model. `leaves` holds all its arrays, parameters and other state alike."""
 
     def __init__(self, model: nnx.Module) -> None:
-        self.parts = parts = take_apart(model)
-        self.leaves = parts.leaves
         self.traits = traits_of(model)
-        self.architecture = FACTS.get(_structure(parts), self._architecture)
+        reading = read_stock(model)
+        if reading is None:
+            self.parts = parts = take_apart(model)
+            self.architecture = FACTS.get(_structure(parts), self._architecture)
+        else:
+            self.architecture = FACTS.get(reading.key, lambda: self._describe(take_apart(model)))
+            blank = self.architecture.blank
+            leaves = [reading.arrays[name] for name in blank.names]
+            self.parts = blank.holding(without_keys(leaves)[0] if any(blank.key_kinds) else leaves)
+        self.leaves = self.parts.leaves
 
     def indices(self, kind: type | tuple[type, ...]) -> list[int]:
         """The leaves that belong to a kind of variable."""
@@ -75,7 +85,7 @@ class Network:
         after = dict(zip(parts.names, parts.leaves, strict=True))
         updated = list(leaves)
         for i in self.running_state():
-            updated[i] = after[self.parts.names[i]].astype(leaves[i].dtype)
+            updated[i] = after[self.architecture.blank.names[i]].astype(leaves[i].dtype)
         return y, updated
 
     def running_state(self) -> list[int]:
@@ -130,12 +140,17 @@ class Network:
 
     def _architecture(self) -> Architecture:
         """Models that differ only in their mode get the same object."""
-        evaluating = self.parts.evaluating(self.leaves)
-        prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
-        paths = tuple(name.removeprefix(prefix) for name in self.parts.names)
-        kinds = tuple(type(owner) for _, owner in self.parts.owners)
+        evaluating = self.parts.evaluating(self.parts.leaves)
         key = ("architecture", _structure(take_apart(evaluating)))
-        return FACTS.get(key, lambda: Architecture(paths, kinds))
+        return FACTS.get(key, lambda: self._describe(self.parts))
+
+    def _describe(self, parts: Parts) -> Architecture:
+        prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
+        return Architecture(
+            paths=tuple(name.removeprefix(prefix) for name in parts.names),
+            kinds=tuple(type(owner) for _, owner in parts.owners),
+            blank=parts.holding([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in parts.leaves]),
+        )
 
 
 def _structure(parts: Parts) -> Hashable:

@@ -1,55 +1,39 @@
 """One pass over rows, which every score and prediction goes through.
 
-A chunk is the rows that a model sees at once, few enough to stay in cache. A block is the chunks
-sent to the device together. Blocks have one shape and the program takes the count of chunks in
-use, so a new number of rows compiles nothing and a few rows cost only one chunk.
+A pass maps rows to results, and may also fold them into a sum. Blocks have one shape and the
+program takes the count of rows in use, so a new number of rows compiles nothing.
 """
 
-import dataclasses
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
+from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
+from jaxgrad._engine.block_program import ChunkFunction, Results, compile_block_program
+from jaxgrad._engine.feed import Block, Feed
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import PROGRAMS
 from jaxgrad._engine.progress import Bar
-from jaxgrad._engine.settings import full_precision
-from jaxgrad._engine.threads import ordered_map
-from jaxgrad._losses import LossFunction
+from jaxgrad._engine.threads import ordered_map, run_ahead
 from jaxgrad._types import Leaves, PyTree
 
-ChunkFunction = Callable[[Leaves, LossFunction, jax.Array, Any], Any]
-"""From the model's leaves, the loss, and a chunk of x and y, to arrays with a row for each row."""
+_MOST_QUEUED_BLOCKS = 64
+_MOST_QUEUED_BYTES = 2**30
+_IN_PARTS = "Take the rows in parts, with subset=."
 
 
-@dataclasses.dataclass(frozen=True)
-class _Limits:
-    chunk_rows: int
-    chunk_bytes: int
-    block_rows: int
+class _Launched(NamedTuple):
+    """A block that a device may still be working on."""
 
-
-_CPU = _Limits(chunk_rows=512, chunk_bytes=2**25, block_rows=2**14)
-_ACCELERATOR = _Limits(chunk_rows=2**14, chunk_bytes=2**29, block_rows=2**17)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    run: jax.stages.Compiled
-    chunk_size: int
-    capacity: int
-    """The chunks in a block."""
-    row: Any
-    """The shapes and dtypes of one row's results."""
-    held: int
-    """The bytes that one call holds on each device, by the compiler's own account."""
+    part: slice
+    results: Results
+    first_bad: tuple[jax.Array | None, ...]
 
 
 class Pass:
@@ -61,40 +45,34 @@ class Pass:
         if chunk_size is not None:
             chunk_size = job.placement.round_up(checks.integer("chunk_size", chunk_size))
         self.job = job
-        key = (name, job.key, chunk_size)
-        self._program = program = PROGRAMS.get(key, lambda: _build(job, function, chunk_size))
-        self.chunk_size, self.row = program.chunk_size, program.row
+        self._program = program = PROGRAMS.get(
+            (name, job.key, chunk_size), lambda: compile_block_program(job, function, chunk_size)
+        )
+        self.chunk_size = program.chunk_size
+        self.block_rows = program.chunks * program.chunk_size
+        self.row = program.row
         self._workers = job.placement.workers
-        if program.held > 2**28:
-            self._workers = 1
-            what = f"A chunk of {self.chunk_size:,} rows"
-            way_out = "Pass a smaller chunk_size, or for gradients fewer parameters as wrt."
-            free = job.placement.free_bytes()
-            require_room(program.held * job.placement.size, what, way_out, free=free)
+        if program.held_bytes > 2**28:
+            if job.placement.on_host:
+                self._workers = 1  # Each would hold as much again.
+            require_room(
+                program.held_bytes * job.placement.size,
+                f"A chunk of {self.chunk_size:,} rows",
+                "Pass a smaller chunk_size, or for gradients fewer parameters as wrt.",
+                free=job.placement.free_bytes(),
+            )
 
-    def blocks(
-        self, rows: Rows, leaves: Leaves | None = None, *, fetch: bool = True
-    ) -> Iterator[tuple[slice, Any]]:
-        """Yields a slice of `rows`, and its results.
-
-        Without `fetch` they stay on the devices, with shape (chunks, rows of a chunk, ...) and
-        padding after the last row.
-        """
-        job, program, size = self.job, self._program, self.chunk_size
-        arguments = job.leaves if leaves is None else leaves, *job.operands
-
-        def run(part: slice) -> tuple[slice, Any]:
-            positions = rows.positions(part)
-            chunks = -(-len(positions) // size)
-            filled = np.append(positions, np.full(chunks * size - len(positions), positions[-1]))
-            payload = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), rows.read(filled))
-            block = program.run(*arguments, job.stage(payload, program.capacity), np.int32(chunks))
-            if not fetch:
-                return part, jax.block_until_ready(block)
-            return part, jax.tree.map(lambda a: rows_of(a, part), job.placement.fetch(block))
-
-        step = size * min(program.capacity, max(1, -(-len(rows) // (size * self._workers))))
-        return ordered_map(run, spans(len(rows), step), self._workers)
+    def run(
+        self,
+        name: str,
+        progress: bool | None,
+        *,
+        finite: str | None = None,
+        way_out: str = _IN_PARTS,
+    ) -> PyTree:
+        """`collect` on the job's own rows, with a bar called `name`."""
+        with self.job.bar(progress, name, len(self.job.rows)) as bar:
+            return self.collect(self.job.rows, bar=bar, finite=finite, way_out=way_out)
 
     def collect(
         self,
@@ -103,92 +81,101 @@ class Pass:
         *,
         bar: Bar | None = None,
         finite: str | None = None,
-        way_out: str = "Take the rows in parts, with subset=.",
-    ) -> Any:
-        """All the results. `finite` names them, if they are to be refused where they are not."""
+        way_out: str = _IN_PARTS,
+    ) -> PyTree:
+        """Every row's results. With `finite`, their name, they are refused unless they are."""
         require_room(len(rows) * nbytes(self.row), f"The results for {len(rows):,} rows", way_out)
         results = jax.tree.map(lambda a: np.empty((len(rows), *a.shape), a.dtype), self.row)
         for part, block in self.blocks(rows, leaves):
             if finite:
-                require_finite(finite, block, rows.positions(part))
-            for result, values in zip(*map(jax.tree.leaves, (results, block)), strict=True):
+                require_finite(finite, block, rows, part)
+            for result, values in zip(
+                jax.tree.leaves(results), jax.tree.leaves(block), strict=True
+            ):
                 result[part] = values
             if bar:
                 bar.advance(part.stop - part.start)
         return results
 
-    def run(self, name: str, progress: bool | None, **options: Any) -> Any:
-        """`collect` on the job's own rows, with a bar called `name`."""
-        with self.job.bar(progress, name, len(self.job.rows)) as bar:
-            return self.collect(self.job.rows, bar=bar, **options)
+    def fold(self, rows: Rows, leaves: Leaves | None = None) -> PyTree:
+        """The sum over all rows. A device sums each block, and the blocks add up in float64."""
+        total = jax.tree.map(lambda a: np.zeros(a.shape), self._program.total)
+        for _, results in self._finished(rows, leaves, fetch_rows=False):
+            total = jax.tree.map(np.add, total, results.total)
+        return total
+
+    def blocks(self, rows: Rows, leaves: Leaves | None = None) -> Iterator[tuple[slice, PyTree]]:
+        """Yields a slice of `rows`, and its results in NumPy."""
+        for part, results in self._finished(rows, leaves, fetch_rows=True):
+            yield part, rows_of(results.rows, part)
+
+    def device_blocks(self, rows: Rows) -> Iterator[tuple[slice, PyTree]]:
+        """`blocks` that stay on the devices, with shape (chunks, rows of a chunk, ...).
+
+        Padding follows each block's last row. On an accelerator only the last block has any.
+        """
+        for part, results in self._finished(rows, None, fetch_rows=False):
+            yield part, results.rows
+
+    def _finished(
+        self, rows: Rows, leaves: Leaves | None, *, fetch_rows: bool
+    ) -> Iterator[tuple[slice, Results]]:
+        job, program, placement = self.job, self._program, self.job.placement
+        leaves = job.leaves if leaves is None else leaves
+        feed = Feed(rows, (program.chunks, program.chunk_size), placement)
+
+        def stage(part: slice) -> tuple[slice, Block]:
+            return part, feed.span(part)
+
+        def launch(part: slice, block: Block) -> _Launched:
+            count = np.int32(part.stop - part.start)
+            results = program.run(leaves, job.operands, block.payload, count)
+            placement.start_fetch((results if fetch_rows else results.total, block.first_bad))
+            return _Launched(part, results, block.first_bad)
+
+        def finish(launched: _Launched) -> tuple[slice, Results]:
+            part, results, first_bad = launched
+            wanted = results if fetch_rows else Results(total=results.total)
+            fetched, first_bad = placement.fetch((wanted, first_bad))
+            feed.require_good(part, first_bad)
+            if fetch_rows:
+                return part, fetched
+            return part, Results(jax.block_until_ready(results.rows), fetched.total)
+
+        if placement.on_host:
+            # Each core takes a block from start to finish, so even a few rows are shared out.
+            chunks = max(1, -(-len(rows) // (self.chunk_size * self._workers)))
+            parts = spans(len(rows), self.chunk_size * min(chunks, program.chunks))
+            return ordered_map(lambda part: finish(launch(*stage(part))), parts, self._workers)
+
+        # Threads send the next blocks while this one queues programs, far ahead of the results
+        # that it waits for. Only one thread launches, so every device sees the same order.
+        staged = ordered_map(stage, spans(len(rows), self.block_rows), 2 if feed.streams else 1)
+        depth = min(max(_MOST_QUEUED_BYTES // program.moved_bytes, 1), _MOST_QUEUED_BLOCKS)
+        return map(finish, run_ahead((launch(*each) for each in staged), depth))
 
 
-def rows_of(block: np.ndarray, part: slice) -> np.ndarray:
+def rows_of(block: PyTree, part: slice) -> PyTree:
     """A fetched block as plain rows, without its padding."""
-    chunks, size, *rest = block.shape
-    return block.reshape(chunks * size, *rest)[: part.stop - part.start]
+
+    def rows(array: np.ndarray) -> np.ndarray:
+        chunks, size, *rest = array.shape
+        return array.reshape(chunks * size, *rest)[: part.stop - part.start]
+
+    return jax.tree.map(rows, block)
 
 
-def require_finite(what: str, results: Any, positions: np.ndarray) -> None:
-    bad = [~np.isfinite(values) for values in jax.tree.leaves(results)]
-    rows = [mask.reshape(len(mask), -1).any(axis=1).argmax() for mask in bad if mask.any()]
-    if rows:
-        raise FloatingPointError(
-            f"{what} of row {positions[min(rows)]} is not finite, though the row's data are. Look "
-            "for NaN in the weights, an overflow, or a log, root or division at 0 in the model or "
-            "loss. To go on without the row, leave it out with subset=."
-        )
+def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
+    """Raises if `results`, those of the rows numbered `part`, hold NaN or infinity."""
+    masks = (np.isfinite(values) for values in jax.tree.leaves(results))
+    numbers = [any_in_row(~mask).argmax() for mask in masks if not mask.all()]
+    if numbers:
+        raise not_finite(what, rows.positions(part)[min(numbers)])
 
 
-def _build(job: Job, function: ChunkFunction, chunk_size: int | None) -> _Program:
-    """Compiles, and if that holds too much for an automatic chunk size, compiles a smaller one."""
-    placement = job.placement
-    limits = _CPU if placement.on_cpu else _ACCELERATOR
-    budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))  # Weights may be copied once a call.
-    no_payload = job.rows.read(np.arange(0))
-
-    @jax.jit  # So that `eval_shape` and the program share one trace.
-    def chunk(leaves: Leaves, consts: Any, source: Any, payload: PyTree) -> Any:
-        return function(leaves, job.loss.bind(consts), *job.gather(source, payload))
-
-    def payload(*lead: int, sharding: Any = None) -> Any:
-        def like(a: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*lead, *a.shape[1:]), a.dtype, sharding=sharding)
-
-        return jax.tree.map(like, no_payload)
-
-    share = limits.chunk_rows if chunk_size is None else chunk_size // placement.size
-    while True:
-        size = share * placement.size
-        with full_precision():
-            results = chunk.eval_shape(job.leaves, *job.operands, payload(size))
-        held = moved = nbytes((results, payload(size))) // placement.size
-        settled = chunk_size is not None or share == 1
-        if settled or held <= budget:
-            capacity = max(1, min(limits.block_rows // share, placement.block_bytes // moved))
-            block = payload(capacity, size, sharding=placement.by_rows)
-            arguments = job.leaves, *job.operands, block, np.int32(0)
-            run = compile_now(_looped(chunk, results, capacity), *arguments, out=placement.by_rows)
-            held = capacity * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
-            if settled or held <= budget:
-                row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results)
-                return _Program(run, size, capacity, row, held)
-        share = 1 << max(0, (share * budget // held).bit_length() - 1)
-
-
-def _looped(chunk: Callable[..., Any], results: Any, capacity: int) -> Callable[..., Any]:
-    def program(leaves: Leaves, consts: Any, source: Any, block: Any, count: jax.Array) -> Any:
-        def at(index: Any) -> Any:
-            return chunk(leaves, consts, source, jax.tree.map(lambda a: a[index], block))
-
-        if capacity == 1:
-            return jax.tree.map(lambda a: a[None], at(0))
-
-        def write(index: jax.Array, done: Any) -> Any:
-            put = jax.lax.dynamic_update_index_in_dim
-            return jax.tree.map(lambda whole, part: put(whole, part, index, 0), done, at(index))
-
-        empty = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), results)
-        return jax.lax.fori_loop(0, count, write, empty)
-
-    return program
+def not_finite(what: str, position: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"{what} of row {position} is not finite, though the row's data are. Look for NaN in the "
+        "weights, an overflow, or a log, root or division at 0 in the model or loss. To go on "
+        "without the row, leave it out with subset=."
+    )

@@ -8,8 +8,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxgrad._data import resident
 from jaxgrad._data.memory import free_bytes
-from jaxgrad._engine import threads
+from jaxgrad._engine import limits, threads
 from jaxgrad._engine.processes import Processes
 from jaxgrad._models.structure import is_key
 from jaxgrad._types import Array, PyTree
@@ -32,18 +33,23 @@ class Placement:
         return [chosen]
 
     @property
-    def on_cpu(self) -> bool:
-        return self.devices[0].platform == "cpu"
+    def on_host(self) -> bool:
+        """Whether the devices share the host's memory and cores."""
+        return self.devices[0].platform in resident.HOST_PLATFORMS
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether rows are better kept and checked on the devices than on the host."""
+        return not self.on_host and not self.processes.are_several
+
+    @property
+    def limits(self) -> limits.Limits:
+        return limits.CPU if self.on_host else limits.ACCELERATOR
 
     @property
     def workers(self) -> int:
         """How many programs to keep running. On small ones XLA cannot keep several cores busy."""
-        return min(threads.cores(), 8 if self.on_cpu else 2)
-
-    @property
-    def block_bytes(self) -> int:
-        """About the most data to move for one call of a program."""
-        return 2**22 if self.on_cpu else 2**26
+        return min(threads.cores(), 8 if self.on_host else 2)
 
     @property
     def whole(self) -> NamedSharding | None:
@@ -59,25 +65,40 @@ class Placement:
         return -(-rows // self.size) * self.size
 
     def replicate(self, tree: PyTree) -> PyTree:
+        """Puts a whole copy of each array on every device."""
         here = set(self.devices)
 
         def put(leaf: Array) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.sharding.device_set == here:
                 return leaf
-            return jax.device_put(_on_host(leaf))
+            return jax.device_put(_to_numpy(leaf))
 
         return _map_once(put, tree)
 
     def scatter(self, block: PyTree) -> PyTree:
-        return block
+        """Starts to send each device its rows of a block."""
+        device, on_host = self.devices[0], self.on_host
+
+        def put(array: Array) -> Array:
+            if isinstance(array, np.ndarray):
+                return array if on_host else jax.device_put(array)  # A CPU reads it in place.
+            return array if array.devices() == {device} else jax.device_put(array, device)
+
+        return jax.tree.map(put, block)
 
     def split_batch(self, batch: PyTree) -> PyTree:
         """Inside a program, spreads a batch over the devices. Its size need not divide."""
         return batch
 
+    def start_fetch(self, tree: PyTree) -> None:
+        """Has each array sent to the host as soon as it is computed, without waiting."""
+        if self.keeps_rows:
+            jax.copy_to_host_async(tree)
+
     def fetch(self, tree: PyTree) -> PyTree:
-        """The whole of each array, in NumPy."""
-        return jax.tree.map(_on_host, tree)
+        """The whole of each array, in NumPy. This is where the host waits for the devices."""
+        self.start_fetch(tree)
+        return jax.tree.map(_to_numpy, tree)
 
     def release(self, tree: PyTree) -> PyTree:
         """Replicated arrays as ordinary ones, to hand to the caller."""
@@ -85,7 +106,7 @@ class Placement:
 
     def free_bytes(self) -> float:
         """The room that is left on all the devices together."""
-        stats = None if self.on_cpu else self.devices[0].memory_stats()
+        stats = None if self.on_host else self.devices[0].memory_stats()
         if stats and "bytes_limit" in stats:
             return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
         return free_bytes() * self.size / len(self.devices)
@@ -137,7 +158,7 @@ class _AcrossProcesses(_OnMesh):
         def whole(leaf: Array) -> Array:
             if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
                 return multihost_utils.process_allgather(leaf, tiled=True)
-            return _on_host(leaf)
+            return _to_numpy(leaf)
 
         return jax.tree.map(whole, tree)
 
@@ -164,14 +185,20 @@ def place(mesh: Mesh | None) -> Placement:
     return _OnMesh(flat) if processes == 1 else _AcrossProcesses(flat)
 
 
-def _on_host(leaf: Array) -> Array:
+def _to_numpy(leaf: Array) -> Array:
     """NumPy has no random keys, so those stay as they are."""
     return leaf if is_key(leaf) else np.asarray(leaf)
 
 
 def _distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
     def put(leaf: Array) -> jax.Array:
-        values = _on_host(leaf)
+        if (
+            isinstance(leaf, jax.Array)
+            and leaf.is_fully_addressable
+            and sharding.is_fully_addressable
+        ):
+            return jax.device_put(leaf, sharding)  # From device to device.
+        values = _to_numpy(leaf)
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     return _map_once(put, tree)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import Sharding
 
-from jaxgrad._engine.settings import full_precision
+from jaxgrad._engine.settings import full_precision, settings
 from jaxgrad._types import PyTree
 
 T = TypeVar("T")
@@ -60,16 +59,22 @@ def signature(tree: PyTree) -> Hashable:
     return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
+def call_compiled(function: Callable[..., PyTree], *args: PyTree, out: PyTree = None) -> PyTree:
+    """Calls a function that closes over nothing, compiling it for new shapes or devices."""
+    key = function, signature(args), out, settings()
+    return PROGRAMS.get(key, lambda: compile_now(function, *args, out=out))(*args)
+
+
 def compile_now(
     function: Callable[..., PyTree],
     *args: PyTree,
-    out: Sharding | None = None,
+    out: PyTree = None,
     split_loops: bool = False,
 ) -> jax.stages.Compiled:
     """An executable that is never traced again, so it cannot see what `function` closes over.
 
-    `split_loops` lets a CPU share each elementwise loop among threads. For small arrays, handing
-    over a part costs more than it saves.
+    `out` gives the shardings of the results. `split_loops` lets a CPU share each elementwise
+    loop among threads. For small arrays, handing over a part costs more than it saves.
     """
     with full_precision():
         lowered = jax.jit(function, out_shardings=out).lower(*args)

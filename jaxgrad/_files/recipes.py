@@ -1,6 +1,5 @@
 """A model as plain data, and back. Only this module's own constructors are ever called."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -107,7 +106,7 @@ def _blueprint(build: Callable[[], nnx.Module]) -> Parts:
         return found[0].leaves
 
     shapes = jax.eval_shape(leaves)
-    return dataclasses.replace(found[0], leaves=shapes)
+    return found[0].holding(shapes)
 
 
 def _outline(parts: Parts) -> Any:

@@ -1,10 +1,12 @@
 """The derivatives of a job's model at one row, and passes that map them over all rows."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._engine.block_program import Chunk, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Pass
@@ -65,7 +67,10 @@ def example_pass(
     params = job.network.parameters(wrt)
     require_independent_rows(job)
 
-    def chunk(leaves: Leaves, loss: LossFunction, x: jax.Array, y: jax.Array) -> PyTree:
-        return jax.vmap(lambda x, y: function(Example(job, params, leaves, loss, x, y)))(x, y)
+    def each_row(chunk: Chunk) -> Results:
+        def one(x: jax.Array, y: Any) -> PyTree:
+            return function(Example(job, params, chunk.leaves, chunk.loss, x, y))
 
-    return Pass(job, (name, params), chunk, chunk_size)
+        return Results(jax.vmap(one)(chunk.x, chunk.y))
+
+    return Pass(job, (name, params), each_row, chunk_size)

@@ -144,7 +144,7 @@ def iter_grads(
                 for start in range(0, len(positions), gradients.chunk_size):
                     chunk = slice(start, start + gradients.chunk_size)
                     values = {path: array[chunk].copy() for path, array in block.items()}
-                    require_finite("The gradient", values, positions[chunk])
+                    require_finite("The gradient", values, job.rows.at(positions), chunk)
                     yield positions[chunk].copy(), values
                 bar.advance(len(positions))
 

@@ -46,20 +46,20 @@ def grad_kernel(
         )
     rows = Embedding(job, Example.jacobian, wrt, chunk_size)
     columns = rows if x2 is None else Embedding(other, Example.jacobian, wrt, chunk_size)
-    shape, dtype = (len(job.rows), len(other.rows)), rows.run.row[1].dtype
+    shape, dtype = (len(job.rows), len(other.rows)), rows.dtype
     way_out = "Take fewer rows with subset=, or pass x2 in parts."
     require_room(shape[0] * shape[1] * dtype.itemsize, f"A kernel of shape {shape}", way_out)
 
     kernel = np.empty(shape, dtype)
     with job.bar(progress, "grad_kernel", sum(shape)) as bar:
         pool = Pool(rows, job.rows, bar)
-        for start in range(0, shape[1], _COLUMNS):
-            positions = other.rows.positions(slice(start, start + _COLUMNS))
-            for part, products in pool.against(_inner, columns.few(positions, _COLUMNS)):
-                kernel[part, start : start + _COLUMNS] = products[:, : len(positions)]
-            bar.advance(len(positions))
+        for span, group in columns.groups(other.rows, _COLUMNS):
+            count = span.stop - span.start
+            for part, products in pool.map(_inner, group):
+                kernel[part, span] = products[:, :count]
+            bar.advance(count)
     return kernel
 
 
-def _inner(block: Embedded, few: Embedded) -> jax.Array:
-    return block[0].inner(few[0])
+def _inner(block: Embedded, group: Embedded) -> jax.Array:
+    return block.factors.inner(group.factors)

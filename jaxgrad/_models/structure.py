@@ -49,6 +49,10 @@ class Parts:
             names += [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
         return names
 
+    def holding(self, leaves: Sequence[Any]) -> "Parts":
+        """The same structure with other arrays, or with their shapes and dtypes."""
+        return dataclasses.replace(self, leaves=list(leaves))
+
     def state_of(self, leaves: Leaves) -> nnx.State:
         return jax.tree.unflatten(self.treedef, with_keys(leaves, self.key_kinds))
 

@@ -1,37 +1,75 @@
-"""The greedy rules. Each names the next row of the pool, and guesses at the ones after it."""
+"""The greedy rules. Each names the next row of the pool, in NumPy and inside a program alike."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import Generic, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.progress import Bar
-from jaxgrad._selection.centres import Centres
+from jaxgrad._gradients.stored import Embedded
+from jaxgrad._types import Array, Batch
+
+Index = np.integer | jax.Array
+"""The number of a row or of a cluster."""
+
+GROUP = 256
+"""The centres that one pass over the pool takes, where they are all known."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Clusters(Generic[Batch]):
+    """The rows of the pool, each with its nearest centre."""
+
+    distance: Batch
+    """Squared: d(a, b) = K(a, a) + K(b, b) - 2 K(a, b). It is 0 for a row that was picked."""
+    nearest: Batch
+    count: int
+    """At least the number of centres."""
+
+    def sizes(self) -> Array:
+        """Each cluster's sum of distances. In float64, the order of the sum does not show."""
+        if isinstance(self.distance, np.ndarray):
+            return np.bincount(self.nearest, self.distance)
+        return jax.ops.segment_sum(self.distance.astype(jnp.float64), self.nearest, self.count)
+
+    def farthest_in(self, cluster: Index) -> Index:
+        return (self.distance * (self.nearest == cluster)).argmax()
+
+
+class Choose(Protocol):
+    """The next pick, when some distance is above 0. `draw` is uniform in (0, 1]."""
+
+    def __call__(self, clusters: Clusters[Batch], draw: float | jax.Array) -> Index: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    width: int
-    """The rows to measure in each pass over the pool."""
-    pick: Callable[[Centres, np.random.Generator], int]
-    likely_next: Callable[[Centres], np.ndarray]
+    choose: Choose
+    lookahead: int
+    """On a CPU, the rows to measure in each pass over the pool."""
+    likely_next: Callable[[Clusters[np.ndarray]], np.ndarray]
+    """A guess at the picks to come, likeliest first."""
 
 
-def greedy(rule: Rule, centres: Centres, k: int, rng: np.random.Generator, bar: Bar) -> np.ndarray:
-    picks: list[int] = []
-    for _ in range(k):
-        if picks:
-            centres.add(picks[-1], lambda: rule.likely_next(centres))
-        if centres.count == 0:
-            picks.append(int(centres.squared_norms.argmax()))
-        elif centres.distance.any():
-            picks.append(rule.pick(centres, rng))
-        else:  # Every row that is left is a copy of a centre.
-            rest = np.flatnonzero(centres.is_free)[: k - len(picks)]
-            bar.advance(len(rest))
-            return np.append(picks, rest).astype(np.intp)
-        bar.advance(1)
-    return np.array(picks, np.intp)
+class GreedyLoop(Protocol):
+    """A pool's gradients, ready for one run of a rule."""
+
+    def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
+        """The number in the pool of a row for each draw. `labeled` are the first centres.
+
+        With no centre yet, the pick is the largest gradient. Once every row that is left is a
+        copy of a centre, the picks are those rows in their order.
+        """
+
+
+def nearest_in_group(block: Embedded, group: Embedded) -> tuple[jax.Array, jax.Array]:
+    """Each row's distance to the nearest row of `group`, and which one that is."""
+    distances = block.squared_distances(group)
+    return distances.min(axis=-1), distances.argmin(axis=-1)
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -43,36 +81,31 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return indices[np.argsort(-values[indices], kind="stable")[:count]]
 
 
-def _cluster_sizes(centres: Centres) -> np.ndarray:
-    return np.bincount(centres.nearest, centres.distance)
+_LOOKAHEAD = 32
 
 
-def _farthest_in(centres: Centres, cluster: int) -> int:
-    members = np.flatnonzero(centres.nearest == cluster)
-    return int(members[centres.distance[members].argmax()])
+def _lcmd(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+    return clusters.farthest_in(clusters.sizes().argmax())
 
 
-def _lcmd(centres: Centres, rng: np.random.Generator) -> int:
-    return _farthest_in(centres, int(_cluster_sizes(centres).argmax()))
+def _lcmd_next(clusters: Clusters[np.ndarray]) -> np.ndarray:
+    sizes = np.asarray(clusters.sizes())
+    likely = [each for each in largest(sizes, _LOOKAHEAD) if sizes[each] > 0]
+    return np.array([clusters.farthest_in(each) for each in likely], np.intp)
 
 
-def _lcmd_next(centres: Centres) -> np.ndarray:
-    sizes = _cluster_sizes(centres)
-    clusters = largest(sizes, centres.width)
-    return np.array([_farthest_in(centres, c) for c in clusters if sizes[c] > 0], np.intp)
+def _coreset(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+    return clusters.distance.argmax()
 
 
-def _coreset(centres: Centres, rng: np.random.Generator) -> int:
-    return int(centres.distance.argmax())
-
-
-def _kmeans_pp(centres: Centres, rng: np.random.Generator) -> int:
-    cumulative = np.cumsum(centres.distance, dtype=np.float64)
-    return int(np.searchsorted(cumulative, (1 - rng.random()) * cumulative[-1]))
+def _kmeans_pp(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+    # A GPU adds in a tree, so its running sum can rise a little at a row of distance 0.
+    cumulative = clusters.distance.cumsum(dtype=np.float64) * (clusters.distance > 0)
+    return (cumulative >= draw * cumulative.max()).argmax()
 
 
 RULES = {
-    "lcmd": Rule(32, _lcmd, _lcmd_next),
-    "coreset": Rule(32, _coreset, lambda centres: largest(centres.distance, centres.width)),
-    "badge": Rule(1, _kmeans_pp, lambda centres: np.arange(0)),
+    "lcmd": Rule(_lcmd, _LOOKAHEAD, _lcmd_next),
+    "coreset": Rule(_coreset, _LOOKAHEAD, lambda clusters: largest(clusters.distance, _LOOKAHEAD)),
+    "badge": Rule(_kmeans_pp, 1, lambda clusters: np.arange(0)),
 }

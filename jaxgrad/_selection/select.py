@@ -19,8 +19,9 @@ from jaxgrad._gradients.jaxpr import last_used
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
 from jaxgrad._models.traits import traits_of
-from jaxgrad._selection.centres import Centres
-from jaxgrad._selection.rules import RULES, greedy, largest
+from jaxgrad._selection.on_device import DeviceLoop
+from jaxgrad._selection.on_host import HostLoop
+from jaxgrad._selection.rules import RULES, GreedyLoop, largest
 from jaxgrad._types import Array, Subset, Wrt
 
 
@@ -92,10 +93,11 @@ def select(
     gradient = predicted_class_gradient if method == "badge" else Example.jacobian
     embedding = Embedding(job, gradient, wrt, chunk_size)
     with job.bar(progress, "gradients", len(pool)) as bar:
-        centres = Centres(embedding, job.rows, RULES[method].width, bar)
+        kind = HostLoop if job.placement.on_host else DeviceLoop
+        loop: GreedyLoop = kind(embedding, job.rows, RULES[method], bar)
+    draws = np.append(1.0, 1 - rng.random(k - 1))  # The first pick is never random.
     with job.bar(progress, "select", k, "picks") as bar:
-        centres.add_outside(known)
-        return pool[greedy(RULES[method], centres, k, rng, bar)]
+        return pool[loop.pick(job.rows.at(known), draws, bar)]
 
 
 def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:

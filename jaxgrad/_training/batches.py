@@ -1,57 +1,84 @@
 """Which rows each step sees, and what each one weighs."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import as_table
+from jaxgrad._types import ArrayData
 
 
+class Drawn(NamedTuple):
+    """The batches of consecutive steps."""
+
+    at: np.ndarray
+    """The numbers of their rows, with shape (steps, batch size)."""
+    sizes: np.ndarray
+    """How many rows at the start of each batch count. The rest have weight zero."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Batches:
     """A function of the seed and the step alone, so a run can be cut anywhere and resumed.
 
     An epoch's steps differ by at most one row, because one short batch makes a noisy update.
     Each is topped up to `size` with the rows that follow it, at weight zero: shapes stay fixed,
     and BatchNorm sees only real rows.
+
+    Checkpoints hold no generator state, so these draws are part of the file format.
     """
 
-    def __init__(
-        self, rows: Rows, size: int, shuffle: bool, seed: int, weights: np.ndarray | None
-    ) -> None:
-        self._rows, self._shuffle, self._seed, self.weights = rows, shuffle, seed, weights
-        self.size, self.per_epoch = size, -(-len(rows) // size)
-        self._bounds = np.arange(self.per_epoch + 1) * len(rows) // self.per_epoch
-        self._group = min(max(2**15 // len(rows), 1), 512)  # Epochs shuffled at one go.
-        self._orders: tuple[int, np.ndarray] | None = None
+    rows: int
+    size: int
+    shuffle: bool
+    seed: int
 
-    def take(self, first: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """Positions and weights, (steps, size), for at least one and up to `most` steps."""
-        total = len(self._rows)
-        group, start = divmod(first, self._group * self.per_epoch)
-        steps = np.arange(start, min(start + most, self._group * self.per_epoch))
-        epoch, batch = np.divmod(steps[:, None], self.per_epoch)
-        places = self._bounds[batch] + np.arange(self.size)
-        weights = (places < self._bounds[batch + 1]) * (self.per_epoch / total)
-        at = places % total
-        if self._shuffle:
-            at = self._shuffled(group).take(epoch * total + at)
-        if self.weights is not None:
-            weights *= self.weights[at]
-        return self._rows.positions(at), weights
+    @property
+    def per_epoch(self) -> int:
+        return -(-self.rows // self.size)
 
-    def _shuffled(self, group: int) -> np.ndarray:
-        # NumPy shuffles tens of times faster than `jax.random.permutation` on a CPU.
-        if self._orders is None or self._orders[0] != group:
-            total, self._orders = len(self._rows), None
-            orders = np.arange(total, dtype=np.min_scalar_type(total))[None]
-            orders = orders if self._group == 1 else orders.repeat(self._group, axis=0)
-            np.random.default_rng([self._seed, group]).permuted(orders, axis=1, out=orders)
-            self._orders = group, orders
-        return self._orders[1]
+    @property
+    def epochs_per_group(self) -> int:
+        """Short epochs are shuffled many at a time, from one seed."""
+        return min(max(2**15 // self.rows, 1), 512)
+
+    @property
+    def steps_per_group(self) -> int:
+        return self.epochs_per_group * self.per_epoch
+
+    def orders(self, group: int) -> np.ndarray:
+        """The order of each epoch in a group, followed by its start again for the last top-up."""
+        shape = self.epochs_per_group, self.rows + self.size
+        orders = np.empty(shape, np.min_scalar_type(self.rows))
+        epochs, top_up = orders[:, : self.rows], orders[:, self.rows :]
+        for start in range(0, self.rows, 2**20):  # In parts, so that no second copy is held.
+            part = epochs[:, start : start + 2**20]
+            part[:] = np.arange(start, start + part.shape[1], dtype=orders.dtype)
+        if self.shuffle:
+            # NumPy shuffles tens of times faster than `jax.random.permutation` on a CPU.
+            np.random.default_rng([self.seed, group]).permuted(epochs, axis=1, out=epochs)
+        top_up[:] = epochs[:, np.arange(self.size) % self.rows]
+        return orders
+
+    def draw(self, steps: range, orders: Callable[[int], np.ndarray]) -> Drawn:
+        """The batches of `steps`. `orders` is `self.orders`, or a function that remembers it."""
+        groups, within = np.divmod(np.arange(steps.start, steps.stop), self.steps_per_group)
+        epochs, batches = np.divmod(within, self.per_epoch)
+        starts = batches * self.rows // self.per_epoch
+        stops = (batches + 1) * self.rows // self.per_epoch
+        at = np.empty((len(steps), self.size), np.int32 if self.rows < 2**31 else np.int64)
+        for group in range(groups[0], groups[-1] + 1):
+            # A batch is a slice of its epoch's order, so drawing it is one copy.
+            slices, here = sliding_window_view(orders(group), self.size, axis=1), groups == group
+            at[here] = slices[epochs[here], starts[here]]
+        return Drawn(at, stops - starts)
 
 
-def read_weights(sample_weight: Any, rows: Rows) -> np.ndarray | None:
+def read_weights(sample_weight: ArrayData | None, rows: Rows) -> np.ndarray | None:
     """A weight for each of `rows`, scaled to mean 1."""
     if sample_weight is None:
         return None

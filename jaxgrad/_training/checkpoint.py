@@ -16,7 +16,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._files import container, recipes
 from jaxgrad._files.saving import TRAINING
 from jaxgrad._training.history import History
-from jaxgrad._training.step import State
+from jaxgrad._training.stepper import State
 from jaxgrad._types import Array
 
 
@@ -147,7 +147,8 @@ def _traced_forward(job: Job) -> Any:
     field = job.rows.x_field
     batch = jax.ShapeDtypeStruct((2, *field.shape), field.dtype)
     forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
-    closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
+    with jax.default_matmul_precision(None):  # A setting is no part of the model.
+        closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
     return of_jaxpr(closed), digest(*closed.consts)
 
 

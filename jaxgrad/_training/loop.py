@@ -1,7 +1,10 @@
 """One network's run: epochs, validation, early stopping and checkpoints."""
 
+import contextlib
+import functools
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,17 +12,20 @@ from flax import nnx
 
 from jaxgrad._data.rows import Inputs, Rows
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.forward import loss_pass
+from jaxgrad._engine.forward import loss_pass, mean_loss
 from jaxgrad._engine.job import prepare_with_loss
 from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.residence import Residence
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot, digest_rows
+from jaxgrad._training.driver import DivergedError, Driver
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.optimizer import Rates, make_optimizer
 from jaxgrad._training.options import Options
-from jaxgrad._training.step import State, Stepper
-from jaxgrad._types import ArrayData
+from jaxgrad._training.staging import Stager
+from jaxgrad._training.stepper import State, network_stepper
+from jaxgrad._types import ArrayData, Leaves
 
 
 class Run:
@@ -42,9 +48,9 @@ class Run:
             preflight.check_rows(job, self._validation, options.batch_size)
             preflight.warn_if_unscaled(job, options)
             self._wrt = job.network.parameters(options.wrt)
-            weights = read_weights(options.sample_weight, job.rows)
+            self._weights = read_weights(options.sample_weight, job.rows)
             self._batches = Batches(
-                job.rows, options.batch_size, options.shuffle, options.seed, weights
+                len(job.rows), options.batch_size, options.shuffle, options.seed
             )
             self._epochs = options.epochs or -(-(options.steps or 0) // self._batches.per_epoch)
             self.steps = self._epochs * self._batches.per_epoch
@@ -64,54 +70,78 @@ class Run:
         if self._checkpoint:
             self._now = self._checkpoint.resume(self._now)
 
-    def train(self, bar: Bar, cancelled: threading.Event) -> History:
+    def train(
+        self, bar: Bar, cancelled: threading.Event, residence: Residence | None = None
+    ) -> History:
         """Whatever is raised, the model is left with the last epoch that ended well."""
         leaves = None
         try:
-            self._train(bar, cancelled)
+            residence = residence or Residence()
+            with contextlib.closing(self._driver(residence)) as driver:
+                self._train(driver, residence, bar, cancelled)
             leaves = self._now.best
         finally:
             leaves = self.job.placement.release(leaves or self._now.state.leaves)
             self.job.network.write_to(self._model, leaves)
         return self._now.history
 
-    def _train(self, bar: Bar, cancelled: threading.Event) -> None:
-        options, per_epoch = self._options, self._batches.per_epoch
-        scale = preflight.loss_scale(self.job.network.traits, options)
-        stepper = Stepper(
-            self.job, self._wrt, self._optimizer, self._batches, self._rates, options.seed, scale
+    def _driver(self, residence: Residence) -> Driver:
+        job, batches = self.job, self._batches
+        rows = residence.place(job.rows, job.placement)
+        scale = preflight.loss_scale(job.network.traits, self._options)
+        stager = Stager(job, rows, batches, self._rates, self._weights, scale)
+        stepper = network_stepper(job, self._wrt, self._optimizer, batches.size)
+        key = "fit", job.key, self._wrt, self._optimizer.key, batches.size
+        return Driver(job, stepper, key, stager, batches)
+
+    def _train(
+        self, driver: Driver, residence: Residence, bar: Bar, cancelled: threading.Event
+    ) -> None:
+        bar.advance(self._epochs_done * self._batches.per_epoch)
+        if self._is_stale():
+            return
+        validate, on_epoch = self._validator(residence), self._options.on_epoch
+        advances = driver.advance(
+            self._now.state,
+            range(self._epochs_done, self._epochs),
+            bar,
+            cancelled,
+            one_by_one=bool(validate or on_epoch or self._checkpoint),
+            stage_next_epoch=on_epoch is None,  # A callback may edit the data in place.
         )
-        validate = self._validation and loss_pass(self._validation)
-        one_by_one = bool(validate or options.on_epoch or self._checkpoint)
-        bar.advance(len(self._now.history.seconds) * per_epoch)
+        started = time.perf_counter()
+        try:
+            for state, losses in advances:
+                val_loss = validate(state.leaves) if validate else None
+                if val_loss is not None and not np.isfinite(val_loss):
+                    raise _divergence("The validation loss", self._epochs_done)
+                seconds = np.full(len(losses), (time.perf_counter() - started) / len(losses))
+                self._record(state, losses, val_loss, seconds)
+                if self._is_told_to_stop() or self._is_stale():
+                    break
+                started = time.perf_counter()
+        except DivergedError:
+            raise _divergence("The loss or a weight", self._epochs_done) from None
 
-        while (epoch := len(self._now.history.seconds)) < self._epochs and not self._is_stale():
-            at_once = 1 if one_by_one else max(stepper.pace // per_epoch, 1)
-            count = min(at_once, self._epochs - epoch)
-            started = time.perf_counter()
-            steps = range(epoch * per_epoch, (epoch + count) * per_epoch)
-            result = stepper.run(self._now.state, steps, bar, cancelled)
-            if result is None and count > 1:
-                one_by_one = True  # Go through them again, to find the last good one.
-                continue
-            if result is None:
-                raise _divergence("The loss or a weight", epoch)
-            state, losses = result
-            val_loss = None
-            if validate:
-                val_loss = validate.collect(validate.job.rows, state.leaves).mean(dtype=np.float64)
-                if not np.isfinite(val_loss):
-                    raise _divergence("The validation loss", epoch)
-            seconds = np.full(count, (time.perf_counter() - started) / count)
-            self._record(state, losses.reshape(count, per_epoch).mean(axis=1), val_loss, seconds)
-            if self._is_told_to_stop(epoch):
-                break
+    @property
+    def _epochs_done(self) -> int:
+        return len(self._now.history.seconds)
 
-    def _record(self, state: State, losses: np.ndarray, val_loss: Any, seconds: np.ndarray) -> None:
+    def _validator(self, residence: Residence) -> Callable[[Leaves], float] | None:
+        job = self._validation
+        if job is None:
+            return None
+        return functools.partial(
+            mean_loss, loss_pass(job), residence.place(job.rows, job.placement)
+        )
+
+    def _record(
+        self, state: State, losses: np.ndarray, val_loss: float | None, seconds: np.ndarray
+    ) -> None:
         past, best = self._now.history, self._now.best
         history = History(
             np.append(past.train_loss, losses),
-            None if past.val_loss is None else np.append(past.val_loss, val_loss),
+            None if past.val_loss is None else np.append(past.val_loss, np.float64(val_loss)),
             np.append(past.seconds, seconds),
         )
         if self._options.patience and history.best_epoch == len(past.seconds):
@@ -123,23 +153,25 @@ class Run:
 
     def _is_stale(self) -> bool:
         history, patience = self._now.history, self._options.patience
-        done = len(history.seconds)
+        done = self._epochs_done
         return bool(patience and done and done - 1 - history.best_epoch >= patience)
 
-    def _is_told_to_stop(self, epoch: int) -> bool:
+    def _is_told_to_stop(self) -> bool:
         if self._options.on_epoch is None:
             return False
         placement = self.job.placement
         model = self.job.network.parts.evaluating(placement.release(self._now.state.leaves))
         with placement.processes.agreement():
-            answer = self._options.on_epoch(Epoch(epoch, model, self._now.history, self._index))
+            answer = self._options.on_epoch(
+                Epoch(self._epochs_done - 1, model, self._now.history, self._index)
+            )
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
         return any(placement.processes.share(b"stop" if is_boolean and answer else b""))
 
     def _plan(self) -> dict[str, Any]:
         """The options that decide the result, apart from functions."""
-        options, weights = self._options, self._batches.weights
+        options, weights = self._options, self._weights
         rate = options.learning_rate
         return {
             "epochs": self._epochs,

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.settings import with_settings
 from jaxgrad._engine.threads import cores
 from jaxgrad._models.structure import require_module
@@ -59,13 +60,16 @@ def fit_many(
     require_separate(models)
 
     rows = as_rows(x, y)
+    residence = Residence()
     runs = [
         Run(model, rows, None, dataclasses.replace(options, subset=subset), index)
         for index, (model, subset) in enumerate(zip(models, subsets, strict=True))
     ]
     steps = [run.steps for run in runs]
     with Bar(options.progress, "fit_many", sum(steps), "steps") as bar:
-        return side_by_side([functools.partial(run.train, bar) for run in runs], steps)
+        return side_by_side(
+            [functools.partial(run.train, bar, residence=residence) for run in runs], steps
+        )
 
 
 def side_by_side(tasks: Sequence[Callable[[threading.Event], T]], costs: Sequence[int]) -> list[T]:
@@ -74,7 +78,7 @@ def side_by_side(tasks: Sequence[Callable[[threading.Event], T]], costs: Sequenc
     Threads beat `vmap` over the networks, and keep each one's result bit for bit.
     """
     cancelled = threading.Event()
-    workers = cores() if Placement().on_cpu else Placement().workers
+    workers = cores() if Placement().on_host else Placement().workers
     pool = ThreadPoolExecutor(workers, thread_name_prefix="jaxgrad")
     try:
         order = sorted(range(len(tasks)), key=lambda i: -costs[i])

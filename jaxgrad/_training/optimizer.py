@@ -66,7 +66,7 @@ class Rates:
     """Each step's learning rate. They are data, so a new rate or schedule compiles nothing."""
 
     def __init__(self, rate: float | optax.Schedule, decay: str | None, total: int) -> None:
-        self._rate, self._decay, self._total = rate, decay, total
+        self._rate, self._decay, self.total = rate, decay, total
         self.take(0, 1)
 
     def take(self, first: int, count: int) -> np.ndarray:
@@ -77,7 +77,7 @@ class Rates:
         else:
             rates = np.full(count, self._rate)
         if self._decay == "cosine":
-            return rates * 0.5 * (1 + np.cos(np.pi * steps / self._total))
+            return rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
         return rates
 
     def _scheduled(self, steps: np.ndarray) -> np.ndarray:

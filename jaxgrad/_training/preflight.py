@@ -1,13 +1,12 @@
 """What a run settles about its model and data before the first step."""
 
-import collections
-
 import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.windows import Windows
 from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.residence import check_every_row
 from jaxgrad._losses import REGRESSION
 from jaxgrad._models.traits import Traits
 from jaxgrad._training.options import Options
@@ -28,7 +27,7 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
         if each is not None:
             if len(each.rows) == 0:
                 raise ValueError(f"There are no rows to {what} on.")
-            collections.deque(each.rows.contents(), maxlen=0)  # Bad rows are named in order.
+            check_every_row(each.rows, each.placement)
     columns = job.rows.columns, validation.rows.columns if validation else None
     if None not in columns and columns[0] != columns[1]:
         raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")

@@ -12,7 +12,8 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import ArrayRows, Field, as_rows
+from jaxgrad._data.fields import Field
+from jaxgrad._data.rows import ArrayRows, as_rows
 from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.network import Network
@@ -150,7 +151,6 @@ def _read(x: ArrayData, y: ArrayData, options: Options) -> tuple[_Points, tuple[
     y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
     weights = read_weights(options.sample_weight, rows)
     points, values = rows.typed(x_field, y_field).read(rows.positions())
-    assert values is not None
     return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
 
 

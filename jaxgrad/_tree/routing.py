@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans
-from jaxgrad._data.rows import ArrayRows, Field, Rows
+from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import Table
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import Job
@@ -35,13 +36,12 @@ def predict(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarr
 def losses(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
     results = np.empty(len(job.rows), np.promote_types(job.output.dtype, np.float32))
     for part, predictions, y in _blocks(job, chunk_size, progress):
-        positions = job.rows.positions(part)
-        require_finite("The loss", predictions, positions)
+        require_finite("The loss", predictions, job.rows, part)
         # The predictions stand as the inputs of a model that does nothing.
         rows = _rows(predictions, y, job.rows.y_field)
         compare = dataclasses.replace(job, network=Network(_Identity()), rows=rows)
         results[part] = loss_pass(compare, chunk_size).collect(rows)
-        require_finite("The loss", results[part], positions)
+        require_finite("The loss", results[part], job.rows, part)
     return results
 
 
@@ -99,11 +99,11 @@ def _blocks(
     router = _Router(form.tree, job, chunk_size)
     with job.bar(progress, "predict", len(job.rows)) as bar:
         for part in spans(len(job.rows), _BLOCK_ROWS):
-            x, y = job.rows.read(job.rows.positions(part))
+            x, *targets = job.rows.read(job.rows.positions(part))
             total = np.zeros((len(x), *job.output.shape), job.output.dtype)
             router.add_to(total.reshape(len(x), -1), form.before(x))
             bar.advance(len(x))
-            yield part, form.after(total), y
+            yield part, form.after(total), targets[0] if targets else None
 
 
 def _rows(x: np.ndarray, y: np.ndarray | None = None, y_field: Field | None = None) -> Rows:

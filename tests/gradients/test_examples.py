@@ -6,6 +6,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._data import memory
+from jaxgrad._engine.placement import Placement
 from tests.gradients.zoo import ZOO, Custom, dense
 from tests.helpers import (
     assert_close,
@@ -35,7 +36,7 @@ def test_norms_and_kernels_equal_plain_autodiff(name):
     assert_close(jg.grad_kernel(model, x), jacobians @ jacobians.T)
 
 
-def test_every_row_of_a_large_pool_equals_float64():
+def test_every_row_of_a_large_pool_equals_float64(optimized):
     """This size and shape is the one that jaxlib 0.10.2 gets wrong."""
     model = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0))
     x, y = (table(32_769, seed=seed)[0].astype(np.float64) for seed in (0, 1))
@@ -67,7 +68,7 @@ def test_grads_and_their_chunks_equal_vmap_of_grad():
     assert_close(np.concatenate([flat(each) for _, each in chunks]), flat(expected)[subset])
 
 
-def test_scores_do_not_depend_on_chunks_order_or_other_rows():
+def test_scores_do_not_depend_on_chunks_order_or_other_rows(optimized):
     model, (x, y) = mlp(), table(2500)
     order = np.random.default_rng(0).permutation(2500)
     norms, predictions = jg.grad_norms(model, x, y).norm, jg.predict(model, x)
@@ -164,7 +165,9 @@ def test_the_chunk_follows_from_what_the_program_holds():
     model = nnx.Sequential(layer, jnp.tanh, layer)
     norms = jg.grad_norms(model, x, x).norm
     program = last_program()
-    assert program.chunk_size <= 32 and program.run.memory_analysis().temp_size_in_bytes < 2**26
+    budget = Placement().limits.chunk_bytes
+    assert program.chunk_size <= budget // 2**20
+    assert program.run.memory_analysis().temp_size_in_bytes < 2 * budget
     assert_close(norms, np.linalg.norm(flat(plain_grads(model, x, x)[1]), axis=1))
     with pytest.raises(ValueError, match=r"chunk of 4,000,000 rows would take .* GiB.*chunk_size"):
         jg.grad_norms(model, x, x, chunk_size=4_000_000)

@@ -38,7 +38,7 @@ def train(net, x, y, batch_size, epochs, **sgd):
     return net.eval()
 
 
-def test_losses_and_norms_equal_one_backward_an_example():
+def test_losses_and_norms_equal_one_backward_an_example(optimized):
     x, y = table(100)
     net = train(batch_norm_net(), x, y, 50, 10, lr=0.01)
     model, expected = jg.from_torch(net), []
@@ -56,7 +56,7 @@ def test_losses_and_norms_equal_one_backward_an_example():
 
 
 @pytest.mark.parametrize(("source", "size"), [("from_torch", 32), ("MLP", 32), ("MLP", 2048)])
-def test_sgd_steps_equal_pytorch_with_running_statistics(source, size):
+def test_sgd_steps_equal_pytorch_with_running_statistics(source, size, optimized):
     (x, y), like = table(4 * size), batch_norm_net(3, 16)
     model = jg.from_torch(like) if source == "from_torch" else mlp(depth=3, width=16)
     net = train(jg.to_torch(model, like=like), x + 5, y, size, 5, lr=0.01, momentum=0.9)

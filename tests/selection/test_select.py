@@ -32,6 +32,7 @@ def brute_force(method, vectors, k, labeled, offered):
 
 @pytest.mark.parametrize("method", ["lcmd", "coreset"])
 @pytest.mark.parametrize(("seed", "labeled"), [(0, 0), (1, 1), (2, 9), (3, 50), (4, 270)])
+@pytest.mark.usefixtures("host_or_accelerator")
 def test_distance_methods_equal_their_definition(method, seed, labeled):
     rng = np.random.default_rng(seed)
     labeled, offered = rng.choice(400, labeled, replace=False), rng.permutation(400)[:350]
@@ -46,6 +47,7 @@ def test_distance_methods_equal_their_definition(method, seed, labeled):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("host_or_accelerator")
 def test_badge_is_kmeans_pp_on_the_last_layer(seed):
     # The layer that is used last is not the one whose name sorts last.
     model, x = dense(lambda m, x: m.a(nnx.tanh(m.b(x))))(nnx.Rngs(0)), table(80, 4, seed)[0]
@@ -74,6 +76,7 @@ def test_egl_takes_the_largest_and_random_is_uniform():
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("labeled", [None, [], [0, 5, 5, 6]])
 @pytest.mark.parametrize("distinct", [1, 3, 20])
+@pytest.mark.usefixtures("host_or_accelerator")
 def test_picks_are_distinct_and_unlabelled(method, labeled, distinct):
     x, left = table(20)[0][np.arange(20) % distinct], sorted(set(range(20)) - set(labeled or []))
     options = {"labeled": labeled, "method": method, "loss": "cross_entropy"}
@@ -96,8 +99,9 @@ def test_bad_options(options, message):
         jg.select(mlp(), table()[0], 2, **options)
 
 
+@pytest.mark.usefixtures("host_or_accelerator")
 def test_factors_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(placement, "free_bytes", lambda: 2**20)
+    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 2**20)
     x = table(10_000)[0]
     with pytest.raises(ValueError, match=r"10,000 rows would take 2\.\d MiB.*wrt=.*subset="):
         jg.select(mlp(), x, 2)

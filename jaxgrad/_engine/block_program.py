@@ -1,0 +1,131 @@
+"""The program of a pass: a function of a chunk, looped over a block, at a size that fits."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._data.memory import nbytes
+from jaxgrad._data.rows import Payload
+from jaxgrad._engine.job import Job, Operands
+from jaxgrad._engine.programs import compile_now
+from jaxgrad._engine.settings import full_precision
+from jaxgrad._losses import LossFunction
+from jaxgrad._types import Leaves, PyTree
+
+
+class Chunk(NamedTuple):
+    """What the function of a pass is given, inside the program."""
+
+    leaves: Leaves
+    loss: LossFunction
+    x: jax.Array
+    y: jax.Array | None
+    is_real: jax.Array
+    """False for the copies that fill the last chunk. A sum must leave them out."""
+
+
+class Results(NamedTuple):
+    rows: PyTree = None
+    """Arrays with an entry for each row."""
+    total: PyTree = None
+    """Arrays that are added up over the chunks."""
+
+
+ChunkFunction = Callable[[Chunk], Results]
+_TracedChunk = Callable[[Leaves, Operands, Payload, jax.Array], Results]
+"""It takes the model, the operands, a chunk or block of rows, and how many of them are real."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockProgram:
+    run: jax.stages.Compiled
+    chunk_size: int
+    chunks: int
+    """The chunks in a block."""
+    row: PyTree
+    """The shapes and dtypes of one row's results."""
+    total: PyTree
+    """The shapes and dtypes of the sum."""
+    moved_bytes: int
+    """The size of a block's rows and results, on each device."""
+    held_bytes: int
+    """That, and what the compiler says that a call needs besides."""
+
+
+def compile_block_program(
+    job: Job, function: ChunkFunction, chunk_size: int | None
+) -> BlockProgram:
+    """Compiles, and if that holds too much for an automatic chunk size, compiles a smaller one."""
+    placement, limits = job.placement, job.placement.limits
+    budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))  # Weights may be copied once a call.
+    count = np.int32(0)
+
+    @jax.jit  # So that `eval_shape` and the program share one trace.
+    def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
+        x, y = job.gather(operands.source, payload)
+        is_real = jnp.arange(len(x)) < count
+        return function(Chunk(leaves, job.loss.bind(operands.loss), x, y, is_real))
+
+    per_device = limits.chunk_rows if chunk_size is None else chunk_size // placement.size
+    while True:
+        size = per_device * placement.size
+        is_settled = chunk_size is not None or per_device == 1
+        payload = job.payload_shapes((size,))
+        with full_precision():
+            results = chunk.eval_shape(job.leaves, job.operands, payload, count)
+        moved = max(1, nbytes((results.rows, payload)) // placement.size)
+        allowed = max(limits.chunk_moved_bytes, 4 * nbytes(job.leaves))
+        if moved > allowed and not is_settled:
+            per_device = _power_of_two_within(per_device * allowed // moved)
+            continue
+
+        chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
+        block = job.payload_shapes((chunks, size), placement.by_rows)
+        run = compile_now(
+            _over_block(chunk, results, chunks, size),
+            *(job.leaves, job.operands, block, count),
+            out=Results(placement.by_rows, placement.whole),
+        )
+        held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
+        if is_settled or held <= budget:
+            row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
+            return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held)
+        per_device = _power_of_two_within(per_device * budget // held)
+
+
+def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) -> _TracedChunk:
+    """Runs `chunk` on as many chunks of a block as hold real rows."""
+
+    def program(leaves: Leaves, operands: Operands, block: Payload, count: jax.Array) -> Results:
+        def at(index: int | jax.Array) -> Results:
+            payload = tuple(array[index] for array in block)
+            return chunk(leaves, operands, payload, (count - index * size).astype(jnp.int32))
+
+        if chunks == 1:
+            rows, total = at(0)
+            return Results(jax.tree.map(lambda a: a[None], rows), total)
+
+        def add(index: jax.Array, done: Results) -> Results:
+            def write(whole: jax.Array, part: jax.Array) -> jax.Array:
+                return jax.lax.dynamic_update_index_in_dim(whole, part, index, 0)
+
+            rows, total = at(index)
+            return Results(
+                jax.tree.map(write, done.rows, rows), jax.tree.map(jnp.add, done.total, total)
+            )
+
+        empty = Results(
+            jax.tree.map(lambda a: jnp.zeros((chunks, *a.shape), a.dtype), shapes.rows),
+            jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes.total),
+        )
+        return jax.lax.fori_loop(0, -(-count // size), add, empty)
+
+    return program
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << max(0, limit.bit_length() - 1)

@@ -1,0 +1,94 @@
+"""A quick reading of models that are made only of the parts that jaxgrad builds with.
+
+What such a model computes follows from its classes and their plain attributes, and reading those
+takes a tenth of the time of `nnx.split`. Anything else in a model, such as a function or a class
+of the user's, could depend on more than can be seen here.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+from jaxgrad._models import chain, layers, mlp, scaling, tree
+from jaxgrad._types import Array
+
+_MODELS = mlp.MLP, chain.Chain, scaling.Standardized, tree.ResidualTree
+_LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
+_CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict])
+_VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])
+_FUNCTIONS = (jax.lax.dot_general, dtypes.promote_dtype)
+"""What an `nnx.Linear` holds by default."""
+_SCALARS = frozenset([type(None), bool, int, float, str])
+_MODES = frozenset(["deterministic", "use_running_average"])
+
+
+class Reading(NamedTuple):
+    key: Hashable
+    """Equal for two models only if they differ in no more than their arrays' values and mode."""
+    arrays: dict[str, Array]
+    """By dotted path."""
+
+
+class _NotStockError(Exception):
+    pass
+
+
+def read_stock(model: nnx.Module) -> Reading | None:
+    """None if the model has any other part, or holds one part in two places."""
+    reader = _Reader()
+    try:
+        reader.read_node(model, "")
+    except _NotStockError:
+        return None
+    return Reading(tuple(reader.key), reader.arrays)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.key: list[object] = []
+        self.arrays: dict[str, Array] = {}
+        self._seen: set[int] = set()
+
+    def read_node(self, node: object, prefix: str) -> None:
+        kind = type(node)
+        self._enter(node, is_stock=kind in _CLASSES)
+        self.key += prefix, kind, kind.__call__  # Someone may have patched the class.
+        for name, value in vars(node).items():
+            if type(value) in _SCALARS:
+                if name not in _MODES:
+                    self.key += name, type(value), value  # 1, 1.0 and True are equal.
+            elif isinstance(value, nnx.Variable):
+                self._read_variable(value, prefix + name)
+            elif isinstance(value, nnx.Pytree):
+                self.read_node(value, f"{prefix}{name}.")
+            elif not name.startswith("_pytree__"):  # Flax's own bookkeeping.
+                self.key += name, _constant(value)
+
+    def _read_variable(self, variable: nnx.Variable, path: str) -> None:
+        self._enter(variable, is_stock=type(variable) in _VARIABLES)
+        array, metadata = variable.get_raw_value(), variable.get_metadata()
+        if not isinstance(array, jax.Array | np.ndarray):
+            raise _NotStockError
+        if not _SCALARS.issuperset(map(type, metadata.values())):  # Hooks are functions.
+            raise _NotStockError
+        self.key += path, type(variable), array.shape, array.dtype, *metadata.items()
+        self.arrays[path] = array
+
+    def _enter(self, part: object, *, is_stock: bool) -> None:
+        if not is_stock or id(part) in self._seen:
+            raise _NotStockError
+        self._seen.add(id(part))
+
+
+def _constant(value: object) -> Hashable:
+    if type(value) in _SCALARS or isinstance(value, np.dtype):
+        return type(value), value
+    if isinstance(value, tuple):
+        return tuple(map(_constant, value))
+    if any(value is function for function in _FUNCTIONS):
+        return value
+    raise _NotStockError

@@ -1,0 +1,91 @@
+"""Training steps as a pure function. Staging, pacing and compiling them is done elsewhere."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxgrad._data.rows import Payload
+from jaxgrad._engine.job import Job, Operands
+from jaxgrad._engine.network import ParamSet
+from jaxgrad._training.optimizer import Optimizer
+from jaxgrad._types import Array, Params
+
+
+class State(NamedTuple):
+    """All that one step hands to the next."""
+
+    leaves: list[Array]
+    optimizer: list[Array]
+
+
+class Steps(NamedTuple):
+    """The inputs of consecutive steps. The first four have room for a fixed number of them."""
+
+    payload: Payload
+    weights: Array
+    """What each row's loss is multiplied by."""
+    sizes: Array
+    """The rows that count in each step. The rest top the batch up, and only BatchNorm sees them."""
+    rates: Array
+    seed: Array
+    """The bits of the run's random key."""
+    span: Array
+    """The number of the first step in the run, and the count of steps to take."""
+
+
+class Report(NamedTuple):
+    losses: Array
+    """Each step's loss, and 0 for the steps that were not taken."""
+    is_finite: Array
+    """Whether the losses and the trained arrays all are."""
+
+
+class Stepper(Protocol):
+    """Advances some steps. The result does not depend on how a run is cut into calls."""
+
+    def __call__(self, state: State, operands: Operands, steps: Steps) -> tuple[State, Report]: ...
+
+
+def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Stepper:
+    """The stepper of one network."""
+    network = job.network
+
+    def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:
+        # Indexed first: slicing off the padding first would gather the block on each device.
+        payload, weights = jax.tree.map(lambda a: a[i][:batch_size], (steps.payload, steps.weights))
+        weights = jnp.where(jnp.arange(batch_size) < steps.sizes[i], weights, 0)
+        x, y = job.gather(operands.source, payload)
+        loss = jax.vmap(job.loss.bind(operands.loss))
+        root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
+        key = jax.random.fold_in(root, steps.span[0] + i)
+
+        def objective(params: Params) -> tuple[jax.Array, list[Array]]:
+            outputs, leaves = network.train(wrt.set(state.leaves, params), x, key)
+            each = loss(outputs.reshape(batch_size, *job.output.shape), jnp.asarray(y))
+            return jnp.sum(weights * each), leaves
+
+        params = wrt.get(state.leaves)
+        (value, leaves), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+        updates, moments = optimizer.update(
+            gradients, state.optimizer, params, value, lambda params: objective(params)[0]
+        )
+        params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
+        return State(wrt.set(leaves, params), moments), value
+
+    def advance(state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
+        def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, losses = carry
+            state, loss = step(state, operands, steps, i)
+            return state, losses.at[i].set(loss)
+
+        # The count is traced, so that a run of any length takes the same program.
+        start = state, jnp.zeros_like(steps.rates)
+        state, losses = jax.lax.fori_loop(jnp.uint32(0), steps.span[1], body, start)
+        trained = [state.leaves[i] for i in (*wrt.indices, *network.indices(nnx.BatchStat))]
+        watched = jnp.concatenate([array.reshape(-1) for array in (losses, *trained)])
+        return state, Report(losses, jnp.isfinite(watched).all())
+
+    return advance
