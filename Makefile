@@ -2,19 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 DATA ?= data
+# A file of constraints for every install, such as requirements/oldest.txt.
+PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-without-torch lint notebooks bench bench-quality
+.PHONY: demo gpu test test-without-torch lint notebooks bench bench-quality
 .SECONDARY:
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 12 --dist worksteal
+
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(PYTEST) $(TEST_FLAGS)
 
 test-without-torch: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(PYTEST) $(TEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,5 +45,5 @@ $(BIN)/python:
 
 $(VENV)/.peers: PIP_FLAGS := --no-deps
 $(VENV)/.%: requirements/%.txt pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) -r $<
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) $(if $(PINS),-c $(PINS)) -r $<
 	@touch $@

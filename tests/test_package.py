@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 import sys
+import tomllib
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -65,6 +66,13 @@ def public_api():
             yield path if isinstance(value, property) else make_api.signature(path, value)
 
 
+def test_the_oldest_versions_that_ci_pins_are_the_declared_ones():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = dict(re.match(r"(\w+)>=([\d.]+)", each).groups() for each in declared)
+    pins = re.findall(r"^(\w+)==(.+)$", (ROOT / "requirements" / "oldest.txt").read_text(), re.M)
+    assert dict(pins) == {name: floors[name] for name in ("jax", "jaxlib", "flax", "optax")}
+
+
 def test_the_api_reference_is_complete_and_current():
     assert sorted(" ".join(make_api.TOPICS.values()).split()) == sorted(jg.__all__)
     assert make_api.PAGE.read_text() == make_api.page(), "Run python -m docs.make_api"
@@ -114,7 +122,9 @@ CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) fo
 
 
 @pytest.mark.parametrize("page", [name for name in CODE if CODE[name]])
-def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch, request):
+    if page in ("README.md", "many-networks.md"):  # They run for longer than they compile.
+        request.getfixturevalue("optimized")
     monkeypatch.chdir(tmp_path)
     if any("import torch" in block for block in CODE[page]):
         pytest.importorskip("torch")

@@ -18,11 +18,11 @@ X, Y = table()
 
 
 @pytest.mark.parametrize("as_subset", [False, True])
-def test_twelve_networks_compile_once(as_subset):
-    x, y = table(262_144, 2)
+def test_twelve_networks_compile_once(as_subset, optimized):
+    x, y = table(65_536, 2)
 
     def work(i):
-        model, n = jg.MLP(2, 1, rngs=nnx.Rngs(i)), int(262_144 * 0.6**i)
+        model, n = jg.MLP(2, 1, rngs=nnx.Rngs(i)), int(65_536 * 0.6**i)
         data, rows = ((x, y), {"subset": np.arange(n)}) if as_subset else ((x[:n], y[:n]), {})
         if i % 2:  # Before training, a model is in the other mode.
             jg.predict(model, data[0], **rows)
