@@ -85,11 +85,16 @@ def compile_block_program(
 
         chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
         block = job.payload_shapes((chunks, size), placement.by_rows)
-        run = compile_now(
-            _over_block(chunk, results, chunks, size),
-            *(job.leaves, job.operands, block, count),
-            out=Results(placement.by_rows, placement.whole),
-        )
+        program = _over_block(chunk, results, chunks, size)
+        out = Results(placement.by_rows, placement.whole)
+        try:
+            run = compile_now(program, job.leaves, job.operands, block, count, out=out)
+        except jax.errors.JaxRuntimeError as error:
+            # A GPU's compiler tries its kernels out at full size, and can itself run out of memory.
+            if is_settled or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            per_device = _power_of_two_within(per_device // 16)
+            continue
         held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
         if is_settled or held <= budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from flax import nnx
 
@@ -26,6 +25,10 @@ def pandas(values, dtype=None):
     return kind(values, index=[f"r{i}" for i in range(40)][::-1], dtype=dtype)
 
 
+def polars():
+    return pytest.importorskip("polars")
+
+
 def tensor(values, dtype="float32"):
     torch = pytest.importorskip("torch")
     return torch.tensor(values, dtype=getattr(torch, dtype), requires_grad=True) * 1
@@ -42,7 +45,7 @@ FORMS = {
     "pandas": lambda v, _: pandas(v),
     "pandas Int64": lambda v, _: pandas(v, "Int64"),
     "pandas Float32": lambda v, _: pandas(v, "Float32"),
-    "polars": lambda v, _: pl.Series(v) if v.ndim == 1 else pl.DataFrame(v),
+    "polars": lambda v, _: polars().Series(v) if v.ndim == 1 else polars().DataFrame(v),
     "torch": lambda v, _: tensor(v),
     "torch bfloat16": lambda v, _: tensor(v, "bfloat16"),
     "torch rows": lambda v, _: list(tensor(v)),
@@ -118,7 +121,12 @@ def holed(value):
         (holed(1e300), Y, ValueError, "row 17, column 1.*finite in float32"),
         (np.ma.masked_invalid(holed(np.nan)), Y, ValueError, "NaN at row 17"),
         (pd.DataFrame(holed(np.nan), columns=list("abc"), dtype="Int64"), Y, ValueError, "'b'"),
-        (pl.DataFrame(holed(np.nan)).fill_nan(None), Y, ValueError, "row 17, column 'column_1'"),
+        (
+            lambda: polars().DataFrame(holed(np.nan)).fill_nan(None),
+            Y,
+            ValueError,
+            "row 17, column 'column_1'",
+        ),
         (X, holed(np.nan)[:, 1], ValueError, "y has NaN at row 17"),
         (X, Y[:-1], ValueError, "x has 40 rows, but y has 39"),
         (X[:, :2], Y, ValueError, r"in_features=\(3,\), but each row has shape \(2,\)"),
@@ -129,14 +137,14 @@ def holed(value):
         (pd.DataFrame({"a": Y, "wind": "NW"}), Y, TypeError, "Column 'wind' of x holds text"),
         (pd.DataFrame({"t": pd.to_datetime(Y)}), Y, TypeError, "Column 't' of x holds dates"),
         ([[1, 2, 3], [1]], [0, 0], ValueError, "must all have one shape"),
-        (pl.LazyFrame(X), Y, TypeError, "collect"),
+        (lambda: polars().LazyFrame(X), Y, TypeError, "collect"),
         (X * 1j, Y, TypeError, "real numbers"),
         ({"a": Y}, Y, TypeError, "real numbers, but holds dict"),
         (3.0, Y, TypeError, "scalar"),
     ],
 )
 def test_bad_data_is_named_and_changes_nothing(x, y, error, message):
-    model = mlp()
+    model, x = mlp(), x() if callable(x) else x
     for use in (jg.losses, jg.grad_norms, lambda *args: jg.fit(*args, epochs=1)):
         with pytest.raises(error, match=message):
             use(model, x, y)

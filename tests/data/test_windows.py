@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import jaxgrad as jg
@@ -130,9 +129,9 @@ def test_latest_ends_at_each_final_row():
         jg.Windows(series, length=2, horizon=1, on_nan="skip").latest()
 
 
-@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_targets_may_name_columns(library):
-    frame = library.DataFrame({"a": np.arange(6.0), "b": -np.arange(6.0)})
+    frame = pytest.importorskip(library).DataFrame({"a": np.arange(6.0), "b": -np.arange(6.0)})
     assert jg.Windows(frame, "b", length=2, horizon=1).batch([1])[1].tolist() == [[-3]]
     assert jg.Windows(frame, ["b", "a"], length=2, horizon=0).batch([1])[1].tolist() == [[-2, 2]]
     with pytest.raises(ValueError, match="'c', but the series has the columns 'a', 'b'"):

@@ -240,3 +240,13 @@ def test_bad_options_change_nothing(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jg.fit(model, X, Y, **{"epochs": 1} | options)
     assert_same_model(model, mlp())
+
+
+@pytest.mark.parametrize(("rows", "unit"), [(1, 1), (513, 1), (40_000, 1), (513, 1e37)])
+def test_the_validation_loss_is_the_mean_of_the_rows_losses(rows, unit):
+    """The device sums the rows. Padding must not count, and the sum must not overflow."""
+    model, (x, y) = mlp(), table(rows, seed=1)
+    options = {"loss": "mae", "validation": (x, unit * y), "learning_rate": 0}
+    history = jg.fit(model, X, Y, epochs=1, **options)
+    errors = jg.predict(model, x)[:, 0].astype(np.float64) - unit * y
+    np.testing.assert_allclose(history.val_loss, [np.abs(errors).mean()], rtol=1e-6)
