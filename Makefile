@@ -33,6 +33,10 @@ notebooks: $(VENV)/.notebooks
 bench: $(VENV)/.notebooks $(VENV)/.peers
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(SUITES)
 
+# For a GPU, install JAX's CUDA build into the environment first: see docs/devices.md.
+gpu: $(VENV)/.dev $(VENV)/.peers
+	bash benchmarks/gpu.sh $(BIN)/python
+
 bench-quality: $(VENV)/.notebooks
 	$(BIN)/python -m benchmarks.forecasts $(DATA)
 	$(BIN)/python -m benchmarks.learning_curves $(DATA)

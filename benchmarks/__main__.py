@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import report
 from benchmarks.harness import run_suite
 
-SUITES = ("norms", "training", "selection", "recursion", "limits")
+SUITES = ("norms", "training", "selection", "recursion", "limits", "residence")
 
 
 def main(suites: list[str]) -> None:
@@ -20,7 +20,9 @@ def main(suites: list[str]) -> None:
             results[suite] = process.submit(run_suite, suite).result()
         report.write(suite, results[suite])
     if not suites:
-        report.write_summary([each for result in results.values() for each in result])
+        report.write_summary(
+            [each for suite in SUITES if suite != "residence" for each in results[suite]]
+        )
 
 
 if __name__ == "__main__":

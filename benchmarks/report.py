@@ -42,13 +42,17 @@ def _section(result: dict[str, Any]) -> str:
     return f"**{result['title']}**\n\n" + table(header, map(_row, result["rows"]))
 
 
+def aim(row: dict[str, Any]) -> str:
+    """A peer's target, and whether it was missed."""
+    if not row["target"]:
+        return ""
+    return f"{row['target']:g}x" + (", **missed**" if row["ratio"] < row["target"] else "")
+
+
 def _row(row: dict[str, Any]) -> list[str]:
-    target = row["target"] and f"{row['target']:g}x" + ", **missed**" * (
-        row["ratio"] < row["target"]
-    )
     memory = "" if row["memory"] is None else f"{row['memory'] / 2**20:,.0f} MiB"
-    times = map(_time, (row["first"], row["each"] * row["units"]))
-    start = [row["name"], row["setting"], _time(row["each"]), _ratio(row["ratio"]), target or ""]
+    times = map(duration, (row["first"], row["each"] * row["units"]))
+    start = [row["name"], row["setting"], duration(row["each"]), _ratio(row["ratio"]), aim(row)]
     return [*start, f"{row['units']:,}", *times, memory]
 
 
@@ -64,14 +68,14 @@ def _recursion(sizes: list[int], seconds: dict[str, list[float]]) -> str:
         [
             i + 1,
             f"{size:,}",
-            *(_time(each[i]) if i < len(each) else "" for each in seconds.values()),
+            *(duration(each[i]) if i < len(each) else "" for each in seconds.values()),
         ]
         for i, size in enumerate(sizes)
     ]
     return table(["network", "rows", *seconds], rows)
 
 
-def _time(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 

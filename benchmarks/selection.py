@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,23 @@ import jaxgrad as jg
 from benchmarks.harness import Contender, compare
 from benchmarks.networks import CORES, pair, points, tensors
 
-POOL, LABELED, PICKS = 40_000, 1024, 256
+LABELED = 1024
 
 
 def run() -> list[dict[str, Any]]:
+    return [lcmd(40_000, 256, target=5)]
+
+
+def lcmd(
+    rows: int, picks: int, *, target: float, place: Callable[[np.ndarray], Any] = np.asarray
+) -> dict[str, Any]:
+    """`place` puts jaxgrad's pool where it starts. The peer's is on its device already."""
     np.Inf = np.inf  # noqa: NPY201  bmdal_reg predates NumPy 2.
     from bmdal_reg.bmdal.algorithms import select_batch
     from bmdal_reg.bmdal.feature_data import TensorFeatureData
 
     (x, y), (model, net) = (
-        points(LABELED + POOL, 9),
+        points(LABELED + rows, 9),
         pair(9, 1, depth=2, width=128, batch_norm=False),
     )
     jg.fit(model, x, y, steps=200, subset=range(LABELED))
@@ -30,22 +38,26 @@ def run() -> list[dict[str, Any]]:
     # bmdal_reg gives every Linear a bias. The head's adds 1 to the kernel, and so 0 to a distance.
     net[-1].bias = nn.Parameter(torch.zeros_like(net[-1].weight[0, :1]))
 
-    def theirs(transforms: list[Any], threads: int, picks: int = PICKS) -> np.ndarray:
+    parts, placed = tensors(x[:LABELED], x[LABELED:]), place(x)
+
+    def theirs(transforms: list[Any], threads: int, picks: int = picks) -> np.ndarray:
         torch.set_num_threads(threads)
-        labeled, pool = map(TensorFeatureData, tensors(x[:LABELED], x[LABELED:]))
+        labeled, pool = map(TensorFeatureData, parts)
         data = {"train": labeled, "pool": pool}
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             chosen, _ = select_batch(picks, [net], data, None, "grad", transforms, "lcmd")
         return LABELED + chosen.cpu().numpy()
 
     def ours() -> np.ndarray:
-        return jg.select(model, x, PICKS, labeled=np.arange(LABELED))
+        return jg.select(model, placed, picks, labeled=np.arange(LABELED))
 
     # A sketch picks other rows by design, so the picks compared are those of the exact kernel.
     sketched = {f"{CORES} threads": lambda: theirs([("rp", [512])], CORES)}
     contenders = [
-        Contender("jaxgrad, exact", {"defaults": ours}, PICKS),
-        Contender("bmdal_reg, sketched to 512", sketched, PICKS, 5, lambda: theirs([], CORES, 32)),
+        Contender("jaxgrad, exact", {"defaults": ours}, picks),
+        Contender(
+            "bmdal_reg, sketched to 512", sketched, picks, target, lambda: theirs([], CORES, 32)
+        ),
     ]
-    title = "`select`, LCMD, 256 of 40,000 rows with 1,024 labelled, 9-128-128-1"
-    return [compare(title, "pick", contenders, rounds=3, agree=lambda a, b: all(a[:32] == b[:32]))]
+    title = f"`select`, LCMD, {picks} of {rows:,} rows with 1,024 labelled, 9-128-128-1"
+    return compare(title, "pick", contenders, rounds=3, agree=lambda a, b: all(a[:32] == b[:32]))

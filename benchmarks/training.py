@@ -18,7 +18,7 @@ from benchmarks.networks import DEVICE, pair, points, tensors, torch_settings
 Batches = Callable[[int, bool], Iterable[Any]]
 """From a number of rows, and whether to shuffle them, to an epoch of (x, y)."""
 
-_CHECKED_STEPS = 4
+CHECKED_STEPS = 4
 _LENGTH = 64
 
 
@@ -60,7 +60,7 @@ def in_torch(
 
     def check() -> np.ndarray:
         net.load_state_dict(start)
-        epoch(loss, torch.optim.SGD(net.parameters(), 0.01), batches(_CHECKED_STEPS * size, False))
+        epoch(loss, torch.optim.SGD(net.parameters(), 0.01), batches(CHECKED_STEPS * size, False))
         return (net[-1].weight - start[f"{len(net) - 1}.weight"]).detach().cpu().numpy()[0]
 
     return Contender(name, torch_settings(train), steps, target, check)
@@ -78,7 +78,7 @@ def in_jaxgrad(model: jg.MLP, data: Callable[[], Any], size: int, steps: int) ->
             own := nnx.clone(model),
             *data(),
             epochs=1,
-            subset=range(_CHECKED_STEPS * size),
+            subset=range(CHECKED_STEPS * size),
             **options,
         )
         return np.asarray(own.head.kernel[...] - model.head.kernel[...])[:, 0]

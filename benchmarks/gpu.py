@@ -1,0 +1,183 @@
+"""The three jobs on a GPU, beside PyTorch at its best. Usage: python -m benchmarks.gpu [--small]
+
+Without a GPU, or with --small, it runs the same code on a few rows and publishes nothing.
+"""
+
+import copy
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+import jaxgrad as jg
+from benchmarks import report, selection, training
+from benchmarks.harness import Contender, compare
+from benchmarks.networks import DEVICE, pair, points, tensors
+from benchmarks.norms import factored_by_hand
+from benchmarks.pages import machine, publish, table
+from jaxgrad._data import resident
+
+NARROW = {"inputs": 2, "outputs": 1}
+WIDE = {"inputs": 784, "outputs": 10, "depth": 2, "width": 512, "batch_norm": False}
+NAMES = {2: "5 x 64", 784: "784-512-512-10"}
+
+
+def on_device(arrays: Any) -> Any:
+    return jax.block_until_ready(jax.device_put(arrays))
+
+
+def norms(network: dict[str, Any], rows: int, target: float, *, from_numpy: bool = False) -> Any:
+    (model, net), data = pair(**network), points(rows, network["inputs"], network["outputs"])
+    ours, kept = (data, None) if from_numpy else (on_device(data), tensors(*data))
+    score = factored_by_hand(net)
+
+    def theirs(chunk: int) -> np.ndarray:
+        x, y = (part.split(chunk) for part in kept or tensors(*data))
+        return torch.cat(list(map(score, x, y))).cpu().numpy()
+
+    chunks = sorted({min(size, rows) for size in (2**14, 2**16, 2**18, 2**20)})
+    settings = {f"chunk {size:,}": functools.partial(theirs, size) for size in chunks}
+    contenders = [
+        Contender("jaxgrad", {"defaults": lambda: jg.grad_norms(model, *ours).norm}, rows),
+        Contender("PyTorch, factored by hand", settings, rows, target),
+    ]
+    place = "from NumPy" if from_numpy else "on the device"
+    title = f"`grad_norms`, {NAMES[network['inputs']]}, {rows:,} rows {place}"
+    return compare(title, "row", contenders, rounds=7)
+
+
+def captured(step: Callable[[], None]) -> Callable[[], None]:
+    """`step` as a CUDA graph, which a CPU has no use for."""
+    if DEVICE != "cuda":
+        return step
+    # A capture needs the optimizer's state and cuBLAS's workspace to exist, from another stream.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def in_a_graph(net: nn.Module, data: Any, size: int, steps: int, target: float) -> Contender:
+    """Gather, forward, backward and update are one graph. A step copies in its indices alone."""
+    x, y = tensors(*data)
+
+    def epochs_of(make: Callable[[Any], Any]) -> tuple[nn.Module, Callable[[Any], None]]:
+        own, rows = copy.deepcopy(net).train(), torch.arange(size, device=DEVICE)
+        optimizer = make(own.parameters())
+
+        def step() -> None:
+            optimizer.zero_grad()
+            nn.functional.mse_loss(own(x.index_select(0, rows)), y.index_select(0, rows)).backward()
+            optimizer.step()
+
+        replay = captured(step)
+        own.load_state_dict(net.state_dict())  # The warm-up has trained it.
+
+        def epoch(order: torch.Tensor) -> None:
+            for batch in order.split(size):
+                rows.copy_(batch)
+                replay()
+
+        return own, epoch
+
+    adam = functools.partial(torch.optim.Adam, fused=True, capturable=DEVICE == "cuda")
+    trained, epoch = epochs_of(adam)
+
+    def train() -> np.ndarray:
+        for _ in range(steps * size // len(x)):
+            epoch(torch.randperm(len(x), device=DEVICE))
+        return trained[-1].weight.detach().cpu().numpy()
+
+    def check() -> np.ndarray:
+        own, epoch = epochs_of(lambda parameters: torch.optim.SGD(parameters, 0.01))
+        epoch(torch.arange(training.CHECKED_STEPS * size, device=DEVICE))
+        return (own[-1].weight - net[-1].weight).detach().cpu().numpy()[0]
+
+    return Contender("PyTorch, the step in a CUDA graph", {"": train}, steps, target, check)
+
+
+def fit(network: dict[str, Any], size: int, per_epoch: int, epochs: int, target: float) -> Any:
+    model, net = pair(**network)
+    data = points(size * per_epoch, network["inputs"], network["outputs"])
+    ours, steps = on_device(data), per_epoch * epochs
+    contenders = [
+        training.in_jaxgrad(model, lambda: ours, size, steps),
+        in_a_graph(net, data, size, steps, target),
+    ]
+    title = f"`fit`, {NAMES[network['inputs']]}, batch {size:,}"
+    return compare(title, "step", contenders, agree=training.same_move)
+
+
+def lcmd(pool: int, picks: int) -> list[Any]:
+    if importlib.util.find_spec("bmdal_reg") is None:
+        print("bmdal_reg is not installed, so LCMD is left out.", file=sys.stderr)
+        return []
+    return [selection.lcmd(pool, picks, target=1.5, place=on_device)]
+
+
+def full() -> list[Any]:
+    return [
+        norms(NARROW, 2**18, 1),
+        norms(NARROW, 2**22, 2.5),
+        norms(WIDE, 2**17, 0.8),
+        norms(WIDE, 2**17, 1, from_numpy=True),
+        fit(NARROW, 32, 4096, 1, 1.8),
+        fit(NARROW, 256, 1024, 4, 1.6),
+        fit(NARROW, 4096, 256, 8, 1),
+        fit(NARROW, 65_536, 16, 32, 1),
+        fit(WIDE, 1024, 128, 16, 1),
+        *lcmd(40_000, 256),
+        *lcmd(1_000_000, 256),
+    ]
+
+
+def small() -> list[Any]:
+    return [
+        norms(NARROW, 512, 1),
+        norms(WIDE, 512, 1, from_numpy=True),
+        fit(NARROW, 32, 8, 2, 1),
+        *lcmd(1000, 32),
+    ]
+
+
+def summary(results: list[Any]) -> str:
+    def row(result: Any) -> list[str]:
+        ours, peer = result["rows"]
+        times = [report.duration(each["each"] * each["units"]) for each in (ours, peer)]
+        first = report.duration(ours["first"])
+        return [
+            result["title"],
+            peer["name"],
+            *times,
+            f"{peer['ratio']:.2f}x",
+            report.aim(peer),
+            first,
+        ]
+
+    header = ["work", "peer", "jaxgrad's call", "the peer's", "ratio", "target", "first call"]
+    return table(header, map(row, results))
+
+
+def main(arguments: list[str]) -> None:
+    if DEVICE == "cuda" and "--small" not in arguments:
+        publish("devices.md", "gpu", f"{summary(full())}\n\n{machine('torch')}")
+        return
+    resident.HOST_PLATFORMS = set()  # A CPU then takes the path of a GPU.
+    print(summary(small()))
+    print("\nThis was a small run, to see that the code works. Its figures mean nothing.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

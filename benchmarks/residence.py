@@ -1,0 +1,70 @@
+"""On a CPU, the host's path beside the one that keeps rows and distances on the device."""
+
+import dataclasses
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxgrad as jg
+from benchmarks.harness import Call, Contender, compare
+from benchmarks.networks import points
+from jaxgrad._data import resident
+from jaxgrad._engine import limits
+
+
+def as_accelerator(call: Call, sizes: limits.Limits) -> Call:
+    def run() -> Any:
+        with mock.patch.object(resident, "HOST_PLATFORMS", set()):
+            with mock.patch.object(limits, "ACCELERATOR", sizes):
+                return call()
+
+    return run
+
+
+def both(title: str, unit: str, units: int, call: Call, **options: Any) -> dict[str, Any]:
+    """The device's path gets the better of a CPU's chunks and larger ones."""
+    larger = dataclasses.replace(limits.CPU, chunk_rows=4096)
+    settings = {
+        f"chunk {each.chunk_rows:,}": as_accelerator(call, each) for each in (limits.CPU, larger)
+    }
+    contenders = [
+        Contender("on the host", {"defaults": call}, units),
+        Contender("resident", settings, units),
+    ]
+    return compare(title, unit, contenders, **options)
+
+
+def run() -> list[dict[str, Any]]:
+    if jax.default_backend() != "cpu":
+        return []
+    x, y = jax.device_put(points(131_072, 320))
+    model = jg.MLP(320, 1, rngs=nnx.Rngs(0))
+    pool, scorer = (
+        points(41_024, 9)[0],
+        jg.MLP(9, 1, depth=2, width=128, batch_norm=False, rngs=nnx.Rngs(0)),
+    )
+    return [
+        both(
+            "`grad_norms`, 131,072 rows of 320",
+            "row",
+            len(x),
+            lambda: jg.grad_norms(model, x, y).norm,
+        ),
+        both(
+            "`fit` on the same rows, batch 256",
+            "step",
+            1024,
+            lambda: jg.fit(nnx.clone(model), x, y, epochs=2).train_loss,
+        ),
+        both(
+            "`select`, LCMD, 256 of 40,000 rows",
+            "pick",
+            256,
+            lambda: jg.select(scorer, pool, 256, labeled=range(1024)),
+            rounds=3,
+            agree=lambda a, b: np.array_equal(a[:32], b[:32]),
+        ),
+    ]
