@@ -6,12 +6,15 @@ from jax.sharding import Mesh
 
 from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.forward import loss_pass, prediction_pass
-from jaxgrad._engine.job import prepare, prepare_with_loss
+from jaxgrad._engine.job import prepare, prepare_with_loss, warn_if_loss_underflows
+from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._losses import Loss
+from jaxgrad._surroundings import entry_point
 from jaxgrad._tree import routing
 from jaxgrad._types import ArrayData, Subset
 
 
+@entry_point
 def predict(
     model: nnx.Module,
     x: Inputs,
@@ -36,11 +39,13 @@ def predict(
         (2, 1)
     """
     job = prepare(model, x, subset=subset, mesh=mesh)
+    warn_if_chunks_matter(job, chunk_size)
     if routing.applies_to(job):
         return routing.predict(job, chunk_size, progress)
     return prediction_pass(job, chunk_size).run("predict", progress)
 
 
+@entry_point
 def losses(
     model: nnx.Module,
     x: Inputs,
@@ -67,6 +72,8 @@ def losses(
         (512,)
     """
     job = prepare_with_loss(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
+    warn_if_chunks_matter(job, chunk_size)
+    warn_if_loss_underflows(job, loss)
     if routing.applies_to(job):
         return routing.losses(job, chunk_size, progress)
     return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")

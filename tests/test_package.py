@@ -16,6 +16,7 @@ from tests.helpers import ROOT, mlp, table
 
 FLOORS = {
     "_types": -1,
+    "_surroundings": -1,
     "_data": 0,
     "_extras": 0,
     "_losses": 1,

@@ -27,6 +27,8 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     constraint: Constraint | None = None
+    holds_ids: bool = False
+    """Whether the model makes integers of some of these floats."""
 
     def conform(self, batch: jax.Array) -> jax.Array:
         return batch.reshape(len(batch), *self.shape).astype(self.dtype)

@@ -1,14 +1,12 @@
-"""How much memory there is, and arrays that cost only what is written to them."""
+"""Refusals for want of memory, and arrays that cost only what is written to them."""
 
 import math
-import os
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxgrad._data.machine import free_bytes
 from jaxgrad._types import PyTree
 
 _ALIGNMENT = 64
@@ -27,19 +25,6 @@ def nbytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def free_bytes() -> float:
-    """The memory that this process can still take. Infinite where the system does not say."""
-    available = _read("/proc/meminfo", r"MemAvailable:\s+(\d+) kB")
-    if available is None:
-        try:
-            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        except (AttributeError, ValueError):
-            return math.inf
-    limit = _read("/sys/fs/cgroup/memory.max", r"(\d+)") or math.inf
-    used = _read("/sys/fs/cgroup/memory.stat", r"anon (\d+)") or 0
-    return min(1024 * available, limit - used)
-
-
 def require_room(needed: int, what: str, way_out: str, *, free: float | None = None) -> None:
     """Refuses work that would exhaust memory, before it starts."""
     if free is None:
@@ -50,14 +35,6 @@ def require_room(needed: int, what: str, way_out: str, *, free: float | None = N
         raise ValueError(
             f"{what} would take {_size(needed)}, but {_size(free)} of memory is free. {way_out}"
         )
-
-
-def _read(path: str, pattern: str) -> int | None:
-    try:
-        match = re.search(pattern, Path(path).read_text())
-    except OSError:
-        return None
-    return int(match[1]) if match else None
 
 
 def _size(count: float) -> str:

@@ -91,8 +91,12 @@ def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:
     if field.constraint is not None:
         wide = raw if field.dtype.kind == "i" and raw.dtype.itemsize >= 4 else raw.astype("float32")
         is_bad |= any_in_row(field.constraint.violations(wide))
-    first = jnp.where(is_bad.any(), is_bad.argmax(), -1).astype(jnp.int32)
-    return field.conform(values), first
+    first = jnp.where(is_bad.any(), is_bad.argmax(), -1)
+    if field.dtype.kind == "f" and (raw.dtype.kind in "iu" or field.holds_ids):
+        # A rounded whole number earns only a warning, so it must not hide a bad row.
+        is_rounded = any_in_row((values.astype(raw.dtype) != raw) & (raw % 1 == 0))
+        first = jnp.where((first < 0) & is_rounded.any(), is_rounded.argmax(), first)
+    return field.conform(values), first.astype(jnp.int32)
 
 
 def _is_resident(array: jax.Array) -> bool:

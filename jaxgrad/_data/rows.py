@@ -15,10 +15,13 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
+from jaxgrad._data import checks
+from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._data.geometry import WindowSource, rows_read
 from jaxgrad._data.indices import as_positions, spread_over
 from jaxgrad._data.resident import as_table_in_place
+from jaxgrad._data.rounding import flattened_column, rounded_integer
 from jaxgrad._data.series import slabs
 from jaxgrad._data.tables import Table
 from jaxgrad._data.windows import Windows
@@ -68,6 +71,8 @@ class TypedTable(NamedTuple):
             table.refuse(positions, constraint.violations(raw), constraint.message)
         if dtype.kind == "i" and not np.can_cast(raw.dtype, dtype):
             table.refuse(positions, values != raw, f"Values must be whole and fit in {dtype}.")
+        if dtype.kind == "f":
+            table.warn_once("cast", rounded_integer(table, positions, raw, self.field))
 
 
 class Rows(abc.ABC):
@@ -79,7 +84,8 @@ class Rows(abc.ABC):
     y_shape: tuple[int, ...] | None
     x_is_integer: bool
     y_is_integer: bool
-    columns: tuple[str, ...] | None
+    columns: Columns
+    target_columns: Columns
     source: Source
     subset: np.ndarray | None = None
     x_field: Field
@@ -154,11 +160,12 @@ class ArrayRows(Rows):
         self.total, self.columns, self.source = len(x), x.columns, _NoSource()
         self.x_shape, self.x_is_integer = x.values.shape[1:], x.is_integer
         self.y_shape = None if y is None else y.values.shape[1:]
+        self.target_columns = None if y is None else y.columns
         self.y_is_integer = y is not None and y.is_integer
 
     def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
         for part in slabs(len(self), self._x.row_size):
-            yield self.read(self.positions(part))
+            yield tuple(each.read(self.positions(part), check=False) for each in self.tables)
 
     def channels(self, *, targets: bool) -> Iterator[np.ndarray]:
         table = self._y if targets else self._x
@@ -177,7 +184,9 @@ class ArrayRows(Rows):
         for table, field in self.tables:
             if field.dtype.kind == "f":
                 sample = spread_over(len(self), min(512, 2 + 2**15 // (1 + table.row_size)))
-                table.warn_if_flattened(self.positions(sample), field.dtype)
+                table.warn_once(
+                    "cast", flattened_column(table, self.positions(sample), field.dtype)
+                )
 
 
 class WindowRows(Rows):
@@ -186,7 +195,8 @@ class WindowRows(Rows):
     def __init__(self, windows: Windows) -> None:
         windows._require_some()
         self._windows, self._starts = windows, windows._stored_starts()
-        self.total, self.columns, self.source = len(windows), windows._columns, windows._source
+        self.total, self.source = len(windows), windows._source
+        self.columns, self.target_columns = (each.columns for each in windows._notes)
         self.x_shape, self.y_shape = windows.input_shape, windows.target_shape
         self.x_is_integer = self.source.series.dtype.kind == "i"
         self.y_is_integer = self.source.targets.dtype.kind == "i"
@@ -211,6 +221,10 @@ class WindowRows(Rows):
         return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
 
     def _check_up_front(self) -> None:
+        for notes, field in zip(self._windows._notes, (self.x_field, self.y_field), strict=True):
+            if field is not None and field.dtype == np.float32 and notes.lost_in_float32:
+                checks.warn(notes.lost_in_float32)
+                break  # A series that is its own target would say the same again.
         constraint = self.y_field.constraint if self.y_field else None
         if constraint is None:
             return

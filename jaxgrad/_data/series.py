@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxgrad._data import checks
+from jaxgrad._data.columns import Columns
+from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.memory import aligned_zeros
+from jaxgrad._data.rounding import flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._data.tables import Table, library_of, require_loaded, to_numpy
 from jaxgrad._types import External
 
@@ -96,10 +99,38 @@ def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndar
     return aligned_zeros((capacity, *row_shape), dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What is known of a stored series from the table that it came from."""
+
+    columns: Columns
+    lost_in_float32: str | None
+    """A warning for whoever casts it to float32. Integers and float64 are stored exactly."""
+
+
+def take_notes(table: Table) -> Notes:
+    """Warns at once of what storing the table loses."""
+    stored = _stored_dtype(table)
+    lost = _lost_in(table, stored) if stored.kind == "f" else None
+    if lost:
+        checks.warn(lost)
+    later = None if lost or stored == np.float32 else _lost_in(table, np.dtype(np.float32))
+    return Notes(table.columns, later)
+
+
+def _lost_in(table: Table, dtype: np.dtype) -> str | None:
+    lost = flattened_column(table, spread_over(len(table)), dtype) or merged_neighbours(
+        table, dtype
+    )
+    field = Field(table.values.shape[1:], dtype)
+    for part in slabs(len(table), table.row_size):
+        lost = lost or rounded_integer(table, part, table.take(part), field)
+    return lost
+
+
 def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """The rows in stored order and JAX's dtype, and a mask of those that hold a NaN."""
     dtype = _stored_dtype(table)
-    table.warn_if_flattened(spread_over(len(table)), dtype)
     stored = padded(len(table), table.values.shape[1:], dtype)
     missing = np.zeros(len(table), bool)
     for rows in slabs(len(table), table.row_size):

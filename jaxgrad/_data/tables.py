@@ -6,7 +6,6 @@ import mmap
 
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jaxgrad._data import checks
 from jaxgrad._types import Array, External
@@ -19,6 +18,10 @@ class Table:
     name: str
     values: Array
     columns: tuple[str, ...] | None = None
+    integer_columns: tuple[bool, ...] = ()
+    """In a DataFrame of mixed types, which columns were integers before they became floats."""
+    reported: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """The topics that have been warned of, since a table is read many times."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -51,51 +54,44 @@ class Table:
         """Raises for the first true entry of `bad`, a mask over the rows at `positions`."""
         if not bad.any():
             return
-        first, *column = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
+        raise ValueError(f"{self.describe_first(positions, bad)}. {expected}")
+
+    def describe_first(self, positions: np.ndarray | slice, mask: np.ndarray) -> str:
+        """The value at the first true entry of `mask`, and where it is."""
+        first, *column = (int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
         row = positions.start + first if isinstance(positions, slice) else int(positions[first])
         place = f"row {row}"
         if len(column) == 1:
-            place += f", column {self.columns[column[0]] if self.columns else column[0]!r}"
+            place += f", column {self.column_name(column[0])}"
         elif column:
             place += f", position {tuple(column)}"
         value = str(self.take(np.array([row]))[(0, *column)])
-        value = value.replace("nan", "NaN").replace("inf", "infinity")
-        raise ValueError(f"{self.name} has {value} at {place}. {expected}")
+        return (
+            f"{self.name} has {value.replace('nan', 'NaN').replace('inf', 'infinity')} at {place}"
+        )
 
-    def warn_if_flattened(self, positions: np.ndarray, dtype: DTypeLike) -> None:
-        """Warns if rounding the rows at `positions` to `dtype` hides how a column varies."""
-        if np.can_cast(self.values.dtype, dtype) or np.dtype(dtype).itemsize == 8:
-            return
-        if len(positions) < 2:
-            return
-        exact = self.take(positions).reshape(len(positions), -1).astype(np.float64)
-        with np.errstate(all="ignore"):
-            spread = np.fmax.reduce(exact) - np.fmin.reduce(exact)
-            error = np.fmax.reduce(np.abs(exact.astype(dtype) - exact))
-            # A column that varies only by float64's own rounding is a constant one.
-            lost = (error > 0.01 * spread) & (spread > 1e-6 * error) & np.isfinite(error)
-        if lost.any():
-            column = int(lost.argmax())
-            checks.warn(
-                f"Column {self.columns[column] if self.columns else column!r} of {self.name} "
-                f"varies by {spread[column]:.3g}, and the cast to {np.dtype(dtype)} rounds it by "
-                f"{error[column]:.3g}. Subtract its offset (for timestamps, the first one), or "
-                "enable float64 in JAX."
-            )
+    def column_name(self, number: int) -> str:
+        return repr(self.columns[number] if self.columns else number)
+
+    def warn_once(self, topic: str, message: str | None) -> None:
+        if message is not None and topic not in self.reported:
+            self.reported.add(topic)
+            checks.warn(message)
 
 
 def as_table(name: str, data: External) -> Table:
     library = library_of(data)
     columns = None
+    integer_columns: tuple[bool, ...] = ()
     require_loaded(name, data)
     if library in ("pandas", "polars") and hasattr(data, "columns"):
         columns = tuple(str(column) for column in data.columns)
-        values = _from_frame(name, data)
+        values, integer_columns = _from_frame(name, data)
     else:
         values = _numeric(name, to_numpy(name, data))
     if values.ndim == 0:
         raise TypeError(f"{name} must have a row for each example, but got the scalar {data!r}.")
-    return Table(name, values, columns)
+    return Table(name, values, columns, integer_columns)
 
 
 def require_loaded(name: str, data: External) -> None:
@@ -118,6 +114,8 @@ def to_numpy(name: str, data: External) -> np.ndarray:
     if library == "torch" and hasattr(data, "detach"):
         data = data.detach().cpu()
         return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
+    if library == "pandas" and type(getattr(data, "dtype", None)).__name__ == "SparseDtype":
+        return np.asarray(data)
     if library == "pandas" and data.ndim == 1 and data.dtype.kind in "iufb":
         plain = getattr(data.dtype, "numpy_dtype", data.dtype)
         missing = plain is not data.dtype and data.isna().any()
@@ -134,13 +132,15 @@ def to_numpy(name: str, data: External) -> np.ndarray:
         raise ValueError(f"The rows of {name} must all have one shape: {error}") from error
 
 
-def _from_frame(name: str, frame: External) -> np.ndarray:
+def _from_frame(name: str, frame: External) -> tuple[np.ndarray, tuple[bool, ...]]:
+    """The values, and which columns were integers."""
     dtypes = set(frame.dtypes)
     if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind in "iufb":
-        return frame.to_numpy()
+        return frame.to_numpy(), ()
     series = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
     columns = [_numeric(name, to_numpy(name, values), label) for label, values in series]
-    return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
+    values = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
+    return values, tuple(column.dtype.kind in "iu" for column in columns)
 
 
 def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray:

@@ -111,7 +111,8 @@ class Windows:
             on_device, on_device if shared else jax.device_put(outputs), geometry
         )
         self._layout = layout
-        self._columns = x.columns
+        notes = storage.take_notes(x)
+        self._notes = notes, notes if y is x else storage.take_notes(y)
         self._hold(starts, np.stack([layout.edges[:-1], layout.edges[1:]]))
 
     def __len__(self) -> int:
@@ -210,13 +211,13 @@ class Windows:
         return windows
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
-        return (self._source, self._starts, self._layout, self._own), (self._count, self._columns)
+        return (self._source, self._starts, self._layout, self._own), (self._count, self._notes)
 
     @classmethod
     def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
         self = cls.__new__(cls)
         self._source, self._starts, self._layout, self._own = children
-        self._count, self._columns = static
+        self._count, self._notes = static
         return self
 
     def _hold(self, starts: np.ndarray, own: np.ndarray) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgrad._data.memory import nbytes
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
-from jaxgrad._engine.programs import compile_now
+from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
 from jaxgrad._losses import LossFunction
 from jaxgrad._types import Leaves, PyTree
@@ -42,7 +42,7 @@ _TracedChunk = Callable[[Leaves, Operands, Payload, jax.Array], Results]
 
 @dataclasses.dataclass(frozen=True)
 class BlockProgram:
-    run: jax.stages.Compiled
+    run: Program
     chunk_size: int
     chunks: int
     """The chunks in a block."""

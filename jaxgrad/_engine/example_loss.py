@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxgrad._data.fields import Field
 from jaxgrad._engine import fingerprint
@@ -20,6 +21,8 @@ class ExampleLoss:
     """Programs take these as arguments, so that new values compile nothing."""
     bind: Callable[[Sequence[Array]], LossFunction]
     """From `consts` to a scalar function of one prediction and one target."""
+    trace: core.ClosedJaxpr | None = None
+    """Of a function of the user's."""
 
 
 def named_loss(name: str) -> ExampleLoss:
@@ -51,7 +54,7 @@ def example_loss(loss: Loss, output: Field, target: Field, *, gradient: bool) ->
 
         return _with_traced_gradient(run)
 
-    return ExampleLoss(fingerprint.of_jaxpr(closed), list(closed.consts), bind)
+    return ExampleLoss(fingerprint.of_jaxpr(closed), list(closed.consts), bind, closed)
 
 
 def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:

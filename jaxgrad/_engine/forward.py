@@ -4,15 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data import checks
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.block_program import Chunk, Results
+from jaxgrad._engine.block_program import Chunk, ChunkFunction, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass
 from jaxgrad._types import Leaves
 
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    return Pass(job, "predict", lambda chunk: Results(_predictions(job, chunk)), chunk_size)
+    return _forward_pass(
+        job, "predict", lambda chunk: Results(_predictions(job, chunk)), chunk_size
+    )
 
 
 def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
@@ -22,7 +25,7 @@ def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
         each = jax.vmap(chunk.loss)(_predictions(job, chunk), jnp.asarray(chunk.y))
         return Results(each, jnp.sum(each, where=chunk.is_real))
 
-    return Pass(job, "losses", losses, chunk_size)
+    return _forward_pass(job, "losses", losses, chunk_size)
 
 
 def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
@@ -31,6 +34,14 @@ def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
     if np.isinf(mean):  # Finite losses can still overflow a sum in float32.
         mean = float(losses.collect(rows, leaves).mean(dtype=np.float64))
     return mean
+
+
+def _forward_pass(job: Job, name: str, function: ChunkFunction, chunk_size: int | None) -> Pass:
+    placement = job.placement
+    rows = placement.limits.chunk_rows * placement.size
+    if chunk_size is not None:
+        rows = placement.round_up(checks.integer("chunk_size", chunk_size))
+    return Pass(job, (name, job.network.forward_key(job.rows.x_field, rows)), function, chunk_size)
 
 
 def _predictions(job: Job, chunk: Chunk) -> jax.Array:

@@ -6,26 +6,28 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
+from jaxgrad._data import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spread_over
+from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Inputs, Payload, Rows, Source, as_rows
+from jaxgrad._engine.dataflow import may_overflow
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
+from jaxgrad._engine.forms import Forms, find_forms
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
-from jaxgrad._engine.programs import FACTS, signature
+from jaxgrad._engine.programs import signature
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.settings import settings
 from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
+from jaxgrad._models.seen_columns import warn_if_reordered
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Array, ArrayData, Leaves, PyTree, Subset
-
-_TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 
 
 class Operands(NamedTuple):
@@ -54,9 +56,12 @@ class Job:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """All that a program over this job depends on. The number of rows is not part of it."""
+        """What every program over this job depends on. The number of rows is not part of it.
+
+        For a model that is not stock, each program adds the trace that it uses: see `Network`.
+        """
         rows = self.rows
-        data = rows.x_field, rows.y_field, signature(self.operands)
+        data = rows.x_field, rows.y_field, self.output, signature(self.operands)
         devices = self.placement, self.placement.limits
         return self.network.architecture, data, self.loss.key, devices, settings()
 
@@ -94,7 +99,7 @@ def prepare(
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         network, rows = Network(model), as_rows(x, None, subset, name=name)
-        x_field, output = _fit_input(model, network, rows)
+        x_field, output = _fit_inputs(model, network, rows)
         job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
         agreement.view = _describe(job)
     return job
@@ -115,9 +120,10 @@ def prepare_with_loss(
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         network, rows = Network(model), as_rows(x, y, subset, name=name)
-        x_field, output = _fit_input(model, network, rows)
+        x_field, output = _fit_inputs(model, network, rows)
         y_field = _fit_targets(network.traits, loss, output, rows)
         traced = example_loss(loss, output, y_field, gradient=gradient)
+        _warn_if_loss_overflows(traced, rows)
         job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
         agreement.view = _describe(job)
     return job
@@ -140,6 +146,22 @@ def check_logits(traits: Traits, loss: Loss) -> None:
         )
 
 
+def warn_if_loss_underflows(job: Job, loss: Loss) -> None:
+    """For results in raw units. The square of a number under 1e-19 is 0 in float32."""
+    if loss == "mae" or job.output.dtype == np.float64 or len(job.rows) == 0:
+        return
+    scale = job.network.traits.target_scale
+    table, field = job.rows.tables[-1]
+    if scale is None and field.dtype.kind == "f" and not isinstance(table, ResidentTable):
+        scale = np.abs(table.take(job.rows.positions(spread_over(len(job.rows), 16)))).max()
+    if scale and float(scale) < 1e-17 and not (isinstance(loss, str) and loss in CLASSIFICATION):
+        checks.warn(
+            f"The targets are about {scale:.3g} in size, so squared errors and their gradients may "
+            "fall below the range of float32 and count as 0. Rescale the targets, or enable "
+            "float64 in JAX."
+        )
+
+
 def _fit_targets(traits: Traits, loss: Loss, output: Field, rows: Rows) -> Field:
     check_loss(loss)
     check_logits(traits, loss)
@@ -151,56 +173,24 @@ def _fit_targets(traits: Traits, loss: Loss, output: Field, rows: Rows) -> Field
     return target_field(loss, output, shape, rows.y_is_integer)
 
 
-def _fit_input(model: nnx.Module, network: Network, rows: Rows) -> tuple[Field, Field]:
-    """The form in which the model takes a row, and the form of its output.
+def _warn_if_loss_overflows(loss: ExampleLoss, rows: Rows) -> None:
+    """A loss function gets integer targets as int32, since they may be labels."""
+    if loss.trace is None or not rows.y_is_integer or not may_overflow(loss.trace, [None, 2**31]):
+        return
+    slabs = rows.channels(targets=True)
+    largest = max((np.abs(slab.astype(np.float64)).max() for slab in slabs), default=0)
+    if may_overflow(loss.trace, [None, largest]):
+        checks.warn(
+            f"The loss multiplies integer targets of up to {largest:,.0f}, which overflows their "
+            "int32. Pass the targets as floats."
+        )
 
-    Integers become floats unless the model refuses those, as an embedding does, and a row of one
-    number gains an axis if the model needs it.
-    """
+
+def _fit_inputs(model: nnx.Module, network: Network, rows: Rows) -> Forms:
+    network.warn_if_narrowed()
     network.traits.check_columns(rows.columns)
-    shapes = [rows.x_shape]
-    if not rows.x_shape:
-        shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
-
-    def try_forms() -> tuple[Field, Field]:
-        is_double = any(leaf.dtype == np.float64 for leaf in network.leaves)
-        dtypes = [np.float64 if is_double else np.float32] + [np.int64] * rows.x_is_integer
-        failures = []
-        for field in (Field(s, jax.dtypes.canonicalize_dtype(d)) for s in shapes for d in dtypes):
-            batch = jax.ShapeDtypeStruct((_TRIAL_ROWS, *field.shape), field.dtype)
-            try:
-                output = jax.eval_shape(lambda *args: network.apply(*args), network.leaves, batch)
-            except (TypeError, ValueError, IndexError, AssertionError) as error:
-                failures.append(error)
-            else:
-                return field, _output_field(output)
-        raise ValueError(
-            f"The model cannot take rows of shape {rows.x_shape}: {failures[0]}"
-        ) from failures[0]
-
-    key = ("forms", network.architecture, tuple(shapes), rows.x_is_integer, settings())
-    return FACTS.get(key, try_forms)
-
-
-def _declared_shape(model: nnx.Module) -> tuple[int, ...]:
-    """The input shape that the model or its first layer states."""
-    modules = [model, *(module for _, module in nnx.iter_modules(model))]
-    stated = next((m.in_features for m in modules if hasattr(m, "in_features")), 1)
-    return stated if isinstance(stated, tuple) else (stated,)
-
-
-def _output_field(output: PyTree) -> Field:
-    if not isinstance(output, jax.ShapeDtypeStruct):
-        raise TypeError(
-            f"The model must return one array, but returns a {type(output).__name__}. Join "
-            "several outputs with jnp.concatenate."
-        )
-    if output.shape[:1] != (_TRIAL_ROWS,):
-        raise ValueError(
-            f"The model must map a batch to a batch, but for {_TRIAL_ROWS} rows it returns shape "
-            f"{output.shape}."
-        )
-    return Field(output.shape[1:], jnp.dtype(output.dtype))
+    warn_if_reordered(model, rows)
+    return find_forms(model, network, rows)
 
 
 def _describe(job: Job) -> str:

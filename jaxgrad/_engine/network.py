@@ -1,21 +1,28 @@
 """The functional model: an NNX module as pure functions of its arrays."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.extend import core
 
 from jaxgrad._data import checks
+from jaxgrad._data.fields import Field
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import FACTS, signature
+from jaxgrad._engine.settings import full_precision
 from jaxgrad._models.layers import Constant
+from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
-from jaxgrad._models.structure import Parts, take_apart, without_keys
+from jaxgrad._models.structure import Parts, take_apart, without_keys, write_leaves
 from jaxgrad._models.traits import traits_of
-from jaxgrad._types import Array, Leaves, Params, Wrt
+from jaxgrad._types import Array, Leaves, Params, PyTree, Wrt
+
+_BatchFunction = Callable[[Leaves, jax.Array], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,26 +45,36 @@ class ParamSet:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Architecture:
-    """What all models of one structure share. Its identity is their key in the compile cache."""
+    """What models of one structure share. Its identity is in the keys of their programs."""
 
     paths: tuple[str, ...]
     kinds: tuple[type, ...]
-    blank: Parts
-    """The parts of any one of those models, with shapes for its arrays."""
 
 
 class Network:
-    """A snapshot of a model. `leaves` holds all its arrays, parameters and other state alike."""
+    """A snapshot of a model. `leaves` holds all its arrays, parameters and other state alike.
+
+    For a stock model, the architecture says all that it computes. Any other model can read
+    globals, modules and files, so each program over it is also keyed on a fresh trace, by one of
+    the `*_key` methods.
+    """
 
     def __init__(self, model: nnx.Module) -> None:
         self.traits = traits_of(model)
         reading = read_stock(model)
+        self.is_stock = reading is not None
         if reading is None:
-            self.parts = parts = take_apart(model)
-            self.architecture = FACTS.get(_structure(parts), self._architecture)
+            self.parts = take_apart(model)
+            described = self._describe(self.parts)
+            key = (
+                described.paths,
+                described.kinds,
+                self.parts.key_kinds,
+                signature(self.parts.leaves),
+            )
+            self.architecture = FACTS.get(key, lambda: described)
         else:
-            self.architecture = FACTS.get(reading.key, lambda: self._describe(take_apart(model)))
-            blank = self.architecture.blank
+            self.architecture, blank = FACTS.get(reading.key, lambda: self._blank(model))
             leaves = [reading.arrays[name] for name in blank.names]
             self.parts = blank.holding(without_keys(leaves)[0] if any(blank.key_kinds) else leaves)
         self.leaves = self.parts.leaves
@@ -78,14 +95,14 @@ class Network:
         for i in self.indices(nnx.RngCount):
             seeded[i] = jnp.zeros_like(leaves[i])
         model = self.parts.assemble(seeded)
-        model.train()
+        set_mode(model, training=True)
         y = model(x)
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
         after = dict(zip(parts.names, parts.leaves, strict=True))
         updated = list(leaves)
         for i in self.running_state():
-            updated[i] = after[self.architecture.blank.names[i]].astype(leaves[i].dtype)
+            updated[i] = after[self.parts.names[i]].astype(leaves[i].dtype)
         return y, updated
 
     def running_state(self) -> list[int]:
@@ -95,8 +112,61 @@ class Network:
 
     def write_to(self, model: nnx.Module, leaves: Leaves) -> None:
         """Gives `model` these leaves, and puts it in evaluation mode."""
-        nnx.update(model, nnx.filter_state(self.parts.state_of(leaves), nnx.Variable))
-        model.eval()
+        write_leaves(model, self.parts, self.with_exact_constants(leaves))
+        set_mode(model, training=False)
+
+    def with_exact_constants(self, leaves: Leaves) -> list[Array]:
+        """Puts back each NumPy array of 64 bits that a program has only narrowed."""
+
+        def exact(own: Array, later: Array) -> Array:
+            is_narrowed = own.dtype != later.dtype and np.array_equal(
+                own.astype(later.dtype), later
+            )
+            return own if is_narrowed else later
+
+        return [exact(own, later) for own, later in zip(self.leaves, leaves, strict=True)]
+
+    def warn_if_narrowed(self) -> None:
+        for path, leaf in zip(self.architecture.paths, self.leaves, strict=True):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+                dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+                if not np.array_equal(leaf.astype(dtype), leaf):
+                    checks.warn(
+                        f"The model's {path!r} holds integers that do not fit in {dtype}, so its "
+                        "calls see other values. Enable 64 bits with jax_enable_x64."
+                    )
+
+    def trace_forward(self, x: Field, rows: int) -> tuple[core.ClosedJaxpr, PyTree]:
+        """The trace of `apply` on a batch, and the shape of what it returns."""
+        return self._trace(self.apply, x, rows)
+
+    def forward_key(self, x: Field, rows: int) -> Hashable:
+        """What `apply` computes now, on a batch of this size."""
+        return self._key(self.apply, x, rows)
+
+    def gradient_key(self, x: Field, wrt: ParamSet) -> Hashable:
+        """What `apply` and its gradient compute now on one row, by custom rules too."""
+        return self._key(_with_gradient(lambda leaves, x: (self.apply(leaves, x), None), wrt), x, 1)
+
+    def training_key(self, x: Field, rows: int, wrt: ParamSet) -> Hashable:
+        """What `train` and its gradient compute now, on a batch of this size."""
+
+        def train(leaves: Leaves, x: jax.Array) -> tuple[jax.Array, PyTree]:
+            return self.train(leaves, x, jax.random.key(0, impl="threefry2x32"))
+
+        return self._key(_with_gradient(train, wrt), x, rows)
+
+    def _key(self, function: _BatchFunction, x: Field, rows: int) -> Hashable:
+        return None if self.is_stock else fingerprint.of_trace(self._trace(function, x, rows)[0])
+
+    def _trace(
+        self, function: _BatchFunction, x: Field, rows: int
+    ) -> tuple[core.ClosedJaxpr, PyTree]:
+        batch = jax.ShapeDtypeStruct((rows, *x.shape), x.dtype)
+        # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
+        trace = jax.make_jaxpr(lambda leaves, x: function(leaves, x), return_shape=True)
+        with full_precision():
+            return trace(self.leaves, batch)
 
     def parameters(self, wrt: Wrt) -> ParamSet:
         """The parameters that `wrt` names, in the model's order."""
@@ -138,21 +208,28 @@ class Network:
         segments, variable = self.parts.owners[index]
         return predicate(segments[len(self.traits.wrapper_path) :], variable)
 
-    def _architecture(self) -> Architecture:
-        """Models that differ only in their mode get the same object."""
-        evaluating = self.parts.evaluating(self.parts.leaves)
-        key = ("architecture", _structure(take_apart(evaluating)))
-        return FACTS.get(key, lambda: self._describe(self.parts))
-
     def _describe(self, parts: Parts) -> Architecture:
         prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
         return Architecture(
             paths=tuple(name.removeprefix(prefix) for name in parts.names),
             kinds=tuple(type(owner) for _, owner in parts.owners),
-            blank=parts.holding([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in parts.leaves]),
         )
 
+    def _blank(self, model: nnx.Module) -> tuple[Architecture, Parts]:
+        """What all stock models like this one share, with shapes in place of its arrays."""
+        parts = take_apart(model)
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in parts.leaves]
+        return self._describe(parts), parts.holding(shapes)
 
-def _structure(parts: Parts) -> Hashable:
-    leaves = signature(parts.leaves)
-    return fingerprint.of_value(parts.graphdef), parts.treedef, parts.key_kinds, leaves
+
+def _with_gradient(function: _BatchFunction, wrt: ParamSet) -> _BatchFunction:
+    """For a function that returns outputs and anything else."""
+
+    def both(leaves: Leaves, x: jax.Array) -> PyTree:
+        def outputs(params: Params) -> PyTree:
+            return function(wrt.set(leaves, params), x)
+
+        y, vjp, rest = jax.vjp(outputs, wrt.get(leaves), has_aux=True)
+        return y, vjp(y) if jnp.issubdtype(y.dtype, jnp.inexact) else None, rest
+
+    return both

@@ -37,7 +37,10 @@ class _Launched(NamedTuple):
 
 
 class Pass:
-    """`function` compiled for a job. `name` must tell it from every other function."""
+    """`function` compiled for a job.
+
+    `name` must tell it from every other function, and hold the key of what it uses of the model.
+    """
 
     def __init__(
         self, job: Job, name: Hashable, function: ChunkFunction, chunk_size: int | None = None

@@ -6,11 +6,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from jaxgrad._data import resident
-from jaxgrad._data.memory import free_bytes
-from jaxgrad._engine import limits, threads
+from jaxgrad._data import machine, resident
+from jaxgrad._engine import limits
 from jaxgrad._engine.processes import Processes
 from jaxgrad._models.structure import is_key
 from jaxgrad._types import Array, PyTree
@@ -49,7 +48,7 @@ class Placement:
     @property
     def workers(self) -> int:
         """How many programs to keep running. On small ones XLA cannot keep several cores busy."""
-        return min(threads.cores(), 8 if self.on_host else 2)
+        return min(machine.cores(), 8 if self.on_host else 2)
 
     @property
     def whole(self) -> NamedSharding | None:
@@ -66,10 +65,10 @@ class Placement:
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Puts a whole copy of each array on every device."""
-        here = set(self.devices)
+        here = SingleDeviceSharding(self.devices[0])
 
         def put(leaf: Array) -> jax.Array:
-            if isinstance(leaf, jax.Array) and leaf.sharding.device_set == here:
+            if isinstance(leaf, jax.Array) and leaf.sharding == here:
                 return leaf
             return jax.device_put(_to_numpy(leaf))
 
@@ -109,7 +108,7 @@ class Placement:
         stats = None if self.on_host else self.devices[0].memory_stats()
         if stats and "bytes_limit" in stats:
             return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
-        return free_bytes() * self.size / len(self.devices)
+        return machine.free_bytes() * self.size / len(self.devices)
 
 
 @dataclasses.dataclass(frozen=True)

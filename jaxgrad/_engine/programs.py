@@ -1,13 +1,15 @@
 """The compile cache: bounded, shared by threads, and holding none of the caller's data."""
 
 import collections
+import dataclasses
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from jaxgrad._engine.settings import full_precision, settings
+from jaxgrad._engine.settings import full_precision, is_jit_disabled, settings
 from jaxgrad._types import PyTree
 
 T = TypeVar("T")
@@ -48,10 +50,36 @@ class Cache:
             return slot.value
 
 
-PROGRAMS = Cache(64)
+class _Programs(Cache):
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        # Without jit a program is a closure, which holds its caller's data and must not be kept.
+        return build() if is_jit_disabled() else super().get(key, build)
+
+
+PROGRAMS = _Programs(64)
 """Compiled programs."""
 FACTS = Cache(512)
 """What tracing has shown about a model, such as the shape of its output."""
+
+
+class Program(Protocol):
+    def __call__(self, *args: PyTree) -> PyTree: ...
+
+    def memory_analysis(self) -> object: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uncompiled:
+    """Under `jax.disable_jit`, a model runs an operation at a time and can be stepped through."""
+
+    function: Callable[..., PyTree]
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        with full_precision():
+            return self.function(*jax.tree.map(jnp.asarray, args))
+
+    def memory_analysis(self) -> None:
+        return None
 
 
 def signature(tree: PyTree) -> Hashable:
@@ -70,12 +98,14 @@ def compile_now(
     *args: PyTree,
     out: PyTree = None,
     split_loops: bool = False,
-) -> jax.stages.Compiled:
+) -> Program:
     """An executable that is never traced again, so it cannot see what `function` closes over.
 
     `out` gives the shardings of the results. `split_loops` lets a CPU share each elementwise
     loop among threads. For small arrays, handing over a part costs more than it saves.
     """
+    if is_jit_disabled():
+        return _Uncompiled(function)
     with full_precision():
         lowered = jax.jit(function, out_shardings=out).lower(*args)
     try:

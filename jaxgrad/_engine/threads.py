@@ -1,7 +1,6 @@
 """Work that runs side by side or ahead of its turn. XLA and NumPy release the interpreter lock."""
 
 import collections
-import os
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -11,12 +10,6 @@ from jaxgrad._engine.settings import with_settings
 T = TypeVar("T")
 R = TypeVar("R")
 K = TypeVar("K", bound=Hashable)
-
-
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def run_ahead(items: Iterable[T], depth: int) -> Iterator[T]:

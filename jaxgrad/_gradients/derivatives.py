@@ -10,8 +10,8 @@ from jaxgrad._engine.block_program import Chunk, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Pass
+from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
-from jaxgrad._gradients.probe import require_independent_rows
 from jaxgrad._losses import LossFunction
 from jaxgrad._types import Leaves, Params, PyTree, Wrt
 
@@ -38,12 +38,12 @@ class Example:
     def value_and_grad(self) -> tuple[jax.Array, Params]:
         return jax.value_and_grad(lambda p: self._loss(self.forward(p), self._y))(self.params)
 
-    def jacobian(self) -> Factors:
-        """The gradients of all the outputs together. They share each layer's input."""
+    def jacobian(self, gain: float = 1.0) -> Factors:
+        """The gradients of all the outputs together, times `gain`. They share layers' inputs."""
 
         def gradients() -> tuple[None, PyTree]:
             output, vjp = self._vjp()
-            return None, jax.vmap(vjp)(jnp.eye(len(output), dtype=output.dtype))
+            return None, jax.vmap(vjp)(gain * jnp.eye(len(output), dtype=output.dtype))
 
         return factorize(gradients)[1]
 
@@ -73,4 +73,5 @@ def example_pass(
 
         return Results(jax.vmap(one)(chunk.x, chunk.y))
 
-    return Pass(job, (name, params), each_row, chunk_size)
+    key = name, params, job.network.gradient_key(job.rows.x_field, params)
+    return Pass(job, key, each_row, chunk_size)

@@ -3,19 +3,19 @@
 import dataclasses
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.rows import Inputs
-from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.job import Job, prepare_with_loss, warn_if_loss_underflows
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
+from jaxgrad._gradients.scores import Scores, score_rows
 from jaxgrad._losses import Loss
-from jaxgrad._types import ArrayData, Params, Subset, Wrt
+from jaxgrad._surroundings import entry_point
+from jaxgrad._types import ArrayData, Subset, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +37,7 @@ class GradNorms:
         return f"GradNorms({', '.join(parts)})"
 
 
+@entry_point
 def grad_norms(
     model: nnx.Module,
     x: Inputs,
@@ -70,20 +71,22 @@ def grad_norms(
         ((512,), (512,))
     """
 
-    def norms(example: Example) -> tuple[jax.Array, jax.Array, Params | None]:
+    def norms(example: Example, careful: bool) -> Scores:
         value, factors = factorize(example.value_and_grad)
-        each = dict(zip(sorted(example.params), factors.squared_norms(), strict=True))
-        roots: Params | None = (
-            {path: jnp.sqrt(square) for path, square in each.items()} if by_param else None
-        )
-        return value, jnp.sqrt(sum(each.values())), roots
+        each, norm = factors.norms(careful=careful)
+        by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
+        return Scores(norm, (value, by_path if by_param else None))
 
     job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
-    scores = example_pass(job, ("norms", bool(by_param)), norms, wrt, chunk_size)
-    value, norm, each = scores.run("grad_norms", progress, finite="The loss or gradient norm")
+    warn_if_loss_underflows(job, loss)
+    with job.bar(progress, "grad_norms", len(job.rows)) as bar:
+        scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
+    require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
+    norm, (value, each) = scores
     return GradNorms(value, norm, _in_model_order(job, each) if by_param else None)
 
 
+@entry_point
 def grads(
     model: nnx.Module,
     x: Inputs,
@@ -105,6 +108,7 @@ def grads(
         (512, 64, 1)
     """
     job = prepare_with_loss(model, x, y, loss, subset=subset)
+    warn_if_loss_underflows(job, loss)
     way_out = (
         "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
     )
@@ -113,6 +117,7 @@ def grads(
     return _in_model_order(job, result)
 
 
+@entry_point
 def iter_grads(
     model: nnx.Module,
     x: Inputs,
@@ -135,6 +140,7 @@ def iter_grads(
         300 (212, 64, 1)
     """
     job = prepare_with_loss(model, x, y, loss, subset=subset)
+    warn_if_loss_underflows(job, loss)
     gradients = _gradient_pass(job, wrt, chunk_size)
 
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:

@@ -9,12 +9,16 @@ from jax.sharding import Mesh
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.job import Job, check_logits, prepare
-from jaxgrad._gradients.derivatives import Example, example_pass
+from jaxgrad._engine.passes import require_finite
+from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors
+from jaxgrad._gradients.scores import Scores, score_rows
 from jaxgrad._losses import NAMED, REGRESSION, class_count
+from jaxgrad._surroundings import entry_point
 from jaxgrad._types import Subset, Wrt
 
 
+@entry_point
 def expected_grad_norms(
     model: nnx.Module,
     x: Inputs,
@@ -53,15 +57,17 @@ def expected_norms(
     else:
         require_one_label(job, loss)
 
-    def score(example: Example) -> jax.Array:
+    def score(example: Example, careful: bool) -> Scores:
         if loss == "regression":
-            return jnp.sqrt(example.jacobian().squared_norm())
+            return Scores(example.jacobian().norms(careful=careful)[1])
         logits, gradient = example.linearized()
         probabilities, cotangents = _outcomes(logits)
-        return probabilities @ jnp.sqrt(jax.vmap(gradient)(cotangents).squared_norm())
+        return Scores(probabilities @ jax.vmap(gradient)(cotangents).norms(careful=careful)[1])
 
-    scores = example_pass(job, ("expected", loss), score, wrt, chunk_size)
-    return scores.run("expected_grad_norms", progress, finite="The expected gradient norm")
+    with job.bar(progress, "expected_grad_norms", len(job.rows)) as bar:
+        norms = score_rows(job, ("expected", loss), score, wrt, chunk_size, bar).norm
+    require_finite("The expected gradient norm", norms, job.rows, slice(0, len(job.rows)))
+    return norms
 
 
 def predicted_class_gradient(example: Example) -> Factors:

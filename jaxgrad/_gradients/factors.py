@@ -32,6 +32,14 @@ class Factors:
     def squared_norm(self) -> jax.Array:
         return functools.reduce(operator.add, self.squared_norms())
 
+    def norms(self, *, careful: bool) -> tuple[list[jax.Array], jax.Array]:
+        """Of each leaf, and of them all. `careful` is slower, but squares nothing out of range."""
+        if not careful:
+            squares = self.squared_norms()
+            return list(map(jnp.sqrt, squares)), jnp.sqrt(functools.reduce(operator.add, squares))
+        each = self._by_leaf([_scaled_norm(vector) for vector in self.vectors])
+        return each, _scaled_norm(jnp.stack(jnp.broadcast_arrays(*each), axis=-1))
+
     def inner(self, other: "Factors") -> jax.Array:
         """Between these rows and the other's, a last axis: <a d^T, b e^T> = <a, b> <d, e>."""
         pairs = zip(self.vectors, other.vectors, strict=True)
@@ -101,6 +109,15 @@ def root(square: jax.Array) -> jax.Array:
     """A square root whose own derivative at 0 is 0, not NaN."""
     is_zero = square == 0
     return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
+
+
+def _scaled_norm(vector: jax.Array) -> jax.Array:
+    """The norm over the last axis, as its largest entry times the norm of what is left."""
+    sizes = jnp.abs(vector)
+    largest = sizes.max(axis=-1, initial=0, keepdims=True)
+    return largest[..., 0] * jnp.sqrt(
+        _total(jnp.square(sizes / jnp.where(largest > 0, largest, 1)))
+    )
 
 
 def _total(values: jax.Array) -> jax.Array:

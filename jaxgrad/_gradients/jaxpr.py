@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxgrad._engine.dataflow import callee
 from jaxgrad._types import Array, PyTree
 
-_CALLS = ("jit", "remat2", "checkpoint", "closed_call")
 _MOVES = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy", "split")
 """These only move entries, if their result is as large as their input."""
 
@@ -58,7 +58,7 @@ def _run(closed: Any, arguments: Sequence[Value]) -> list[Value]:
 
     for eqn in jaxpr.eqns:
         inputs = [read(var) for var in eqn.invars]
-        if (inner := _callee(eqn)) is not None:
+        if (inner := callee(eqn)) is not None:
             outputs = _run(inner, inputs)
         else:
             params = eqn.primitive.get_bind_params(eqn.params)
@@ -96,19 +96,13 @@ def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
     order: list[int] = []
     for eqn in reversed(equations):
         found = [indices.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
-        if (inner := _callee(eqn)) is not None:
-            inner = getattr(inner, "jaxpr", inner)
-            passed = {var: i for var, i in zip(inner.invars, found, strict=True) if i is not None}
-            order += _uses(inner, passed)
+        if (inner := callee(eqn)) is not None:
+            body: Any = getattr(inner, "jaxpr", inner)
+            passed = {var: i for var, i in zip(body.invars, found, strict=True) if i is not None}
+            order += _uses(body, passed)
         else:
             order += [index for index in found if index is not None]
     return order
-
-
-def _callee(eqn: core.JaxprEqn) -> Any:
-    if eqn.primitive.name not in _CALLS:
-        return None
-    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
 
 
 def _dense(array: jax.Array) -> Value:

@@ -4,16 +4,19 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.columns import require_same_order
 from jaxgrad._data.memory import require_room
 from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
+from jaxgrad._surroundings import entry_point
 from jaxgrad._types import Subset, Wrt
 
 _COLUMNS = 256
 
 
+@entry_point
 def grad_kernel(
     model: nnx.Module,
     x1: Inputs,
@@ -44,6 +47,7 @@ def grad_kernel(
         raise ValueError(
             f"The rows of x1 have shape {job.rows.x_shape}, but those of x2 {other.rows.x_shape}."
         )
+    require_same_order("x1", job.rows.columns, "x2", other.rows.columns)
     rows = Embedding(job, Example.jacobian, wrt, chunk_size)
     columns = rows if x2 is None else Embedding(other, Example.jacobian, wrt, chunk_size)
     shape, dtype = (len(job.rows), len(other.rows)), rows.dtype
@@ -53,11 +57,12 @@ def grad_kernel(
     kernel = np.empty(shape, dtype)
     with job.bar(progress, "grad_kernel", sum(shape)) as bar:
         pool = Pool(rows, job.rows, bar)
-        for span, group in columns.groups(other.rows, _COLUMNS):
+        for span, group in columns.groups(other.rows, columns.group_size(_COLUMNS)):
             count = span.stop - span.start
             for part, products in pool.map(_inner, group):
                 kernel[part, span] = products[:, :count]
             bar.advance(count)
+    rows.warn_if_vanished("The kernel's entries are")
     return kernel
 
 

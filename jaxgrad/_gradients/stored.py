@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad._data import checks
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
@@ -17,6 +18,8 @@ from jaxgrad._engine.threads import ordered_map
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._types import PyTree, Wrt
+
+_GROUP_BYTES = 2**25
 
 
 class Embedded(NamedTuple):
@@ -50,6 +53,20 @@ class Embedding:
         self._pass = example_pass(job, gradient, embed, wrt, chunk_size)
         self.block_rows = self._pass.block_rows
         self.dtype = self._pass.row.squared_norms.dtype
+        self._largest: float | None = None
+
+    def group_size(self, most: int) -> int:
+        """The rows to put in a group: fewer than `most` where each holds a large dense gradient."""
+        return max(1, min(most, _GROUP_BYTES // nbytes(self._pass.row)))
+
+    def warn_if_vanished(self, what: str) -> None:
+        """Warns if the squares of all the gradients so far were too small for their dtype."""
+        if self._largest is not None and self._largest < 1e6 * np.finfo(self.dtype).tiny:
+            checks.warn(
+                f"{what} not reliable: every row's gradient is 0, or so small that its square is "
+                f"at the end of {self.dtype}'s range. If wrt reaches parameters that the outputs "
+                "depend on, rescale the outputs, or enable float64 in JAX."
+            )
 
     def require_room(self, count: int, room: int) -> None:
         """Refuses `count` rows if `room` of them, with their padding, cannot be kept."""
@@ -65,6 +82,7 @@ class Embedding:
         for part, block in self._pass.device_blocks(rows):
             squared_norms = rows_of(self.placement.fetch(block.squared_norms), part)
             require_finite("The gradient", squared_norms, rows, part)
+            self._largest = max(self._largest or 0.0, float(squared_norms.max()))
             yield part, block, squared_norms
 
     def groups(self, rows: Rows, width: int) -> Iterator[tuple[slice, Embedded]]:

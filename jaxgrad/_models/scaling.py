@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Inputs, as_rows
-from jaxgrad._data.tables import as_table
 from jaxgrad._models.layers import Constant, default_float
+from jaxgrad._models.seen_columns import remember_columns
 from jaxgrad._models.structure import require_module
-from jaxgrad._models.traits import Described, Traits, label, traits_of
+from jaxgrad._models.traits import Described, Traits, as_batch, label, traits_of
+from jaxgrad._surroundings import entry_point
 from jaxgrad._types import ArrayData, Batch, Subset
 
 
@@ -32,20 +32,18 @@ class Standardized(Described):
         y_scale: jax.Array | None = None,
     ) -> None:
         self.model = model
+        self._outputs_were_chosen = False
         self.columns = None if columns is None else tuple(columns)
         self.x_mean, self.x_scale = Constant(x_mean), Constant(x_scale)
         self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
         self.y_scale = nnx.data(None if y_scale is None else Constant(y_scale))
 
     def __call__(self, x: ArrayData) -> jax.Array:
-        if hasattr(x, "columns"):
-            table = as_table("x", x)
-            self.check_columns(table.columns)
-            x = table.values
-        return self._unscale(self.model(self._scale(jnp.asarray(x))))
+        batch = as_batch(x, Traits(columns=self.columns, is_standardized=True))
+        return self._unscale(self.model(self._scale(batch)))
 
     def check_columns(self, columns: Sequence[str] | None) -> None:
-        Traits(columns=self.columns).check_columns(columns)
+        Traits(columns=self.columns, is_standardized=True).check_columns(columns)
 
     def _scale(self, x: Batch) -> Batch:
         mean, scale = _beside(x, self.x_mean), _beside(x, self.x_scale)
@@ -63,6 +61,7 @@ class Standardized(Described):
             inner,
             columns=self.columns or inner.columns,
             is_standardized=True,
+            outputs_were_chosen=self._outputs_were_chosen,
             wrapper_path=("model", *inner.wrapper_path),
             sparse=inner.sparse and inner.sparse.wrapped(self._scale, self._unscale),
         )
@@ -75,6 +74,7 @@ class Standardized(Described):
         return f"{label(self.model)}, inputs{'' if self.y_mean is None else ' and outputs'}"
 
 
+@entry_point
 def standardized(
     model: nnx.Module,
     x: Inputs,
@@ -108,6 +108,8 @@ def standardized(
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
     rows = as_rows(x, y, subset)
+    traits_of(model).check_columns(rows.columns)
+    outputs_were_chosen = outputs is not None
     if outputs is None:
         outputs = rows.y_shape is not None and not rows.y_is_integer
     if outputs and rows.y_shape is None:
@@ -116,7 +118,10 @@ def standardized(
     if outputs:
         statistics += moments(rows.channels(targets=True))
     arrays = [jax.device_put(values.astype(default_float())) for values in statistics]
-    return Standardized(model, rows.columns, *arrays)
+    wrapper = Standardized(model, rows.columns, *arrays)
+    wrapper._outputs_were_chosen = outputs_were_chosen
+    remember_columns(wrapper, rows)
+    return wrapper
 
 
 def moments(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

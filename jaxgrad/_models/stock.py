@@ -71,7 +71,7 @@ class _Reader:
     def _read_variable(self, variable: nnx.Variable, path: str) -> None:
         self._enter(variable, is_stock=type(variable) in _VARIABLES)
         array, metadata = variable.get_raw_value(), variable.get_metadata()
-        if not isinstance(array, jax.Array | np.ndarray):
+        if isinstance(array, jax.Ref) or not isinstance(array, jax.Array | np.ndarray):
             raise _NotStockError
         if not _SCALARS.issuperset(map(type, metadata.values())):  # Hooks are functions.
             raise _NotStockError

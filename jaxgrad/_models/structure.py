@@ -12,6 +12,7 @@ from flax import nnx
 from flax.typing import Key
 
 from jaxgrad._data.tables import library_of
+from jaxgrad._models.modes import set_mode
 from jaxgrad._types import Array, Leaves
 
 AttributePath = tuple[Key, ...]
@@ -63,15 +64,39 @@ class Parts:
     def evaluating(self, leaves: Leaves) -> Any:
         """`assemble`, in evaluation mode."""
         model = self.assemble(leaves)
-        model.eval()
+        set_mode(model, training=False)
         return model
 
 
 def take_apart(model: nnx.Module) -> Parts:
     require_module(model)
     graphdef, state = nnx.split(model, graph=True)
+    if not all(map(_is_plain, jax.tree.leaves(state, is_leaf=_is_variable))):
+        graphdef, state = nnx.split(nnx.with_vars(model, ref=False, hijax=False), graph=True)
     leaves, treedef = jax.tree.flatten(state)
     return Parts(graphdef, treedef, *without_keys(leaves))
+
+
+def write_leaves(model: nnx.Module, parts: Parts, leaves: Leaves) -> None:
+    """Gives new values to the variables of the model that `parts` came from."""
+    values = dict(nnx.to_flat_state(parts.state_of(leaves)))
+    for path, variable in nnx.to_flat_state(nnx.state(model, graph=True)):
+        if not _is_variable(variable):
+            continue  # A bare array is a constant.
+        value = values[path].get_raw_value()
+        if isinstance(variable.get_raw_value(), jax.Ref):
+            variable.get_raw_value()[...] = value
+        else:
+            variable.set_raw_value(value)
+
+
+def _is_variable(part: object) -> bool:
+    return isinstance(part, nnx.Variable)
+
+
+def _is_plain(part: nnx.Variable | Array) -> bool:
+    """Flax can also keep a variable in a mutable reference, or as a type of JAX's own."""
+    return not isinstance(part, nnx.Variable) or not (part.hijax or part.ref)
 
 
 def without_keys(leaves: Leaves) -> tuple[list[Array], tuple[KeyKind, ...]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,8 +14,8 @@ from jaxgrad._data import checks
 from jaxgrad._extras import axes_or_new
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import take_apart
-from jaxgrad._models.traits import Described, SparseForm, Traits, label
-from jaxgrad._types import Array, Batch, External
+from jaxgrad._models.traits import Described, SparseForm, Traits, as_batch, label
+from jaxgrad._types import Array, ArrayData, Batch, External
 
 
 class Region(NamedTuple):
@@ -67,15 +67,20 @@ class ResidualTree(Described):
 
     `tree(x)` takes a batch of points, and works under `jax.jit` and `jax.grad`. `predict` is
     faster on many points, because it runs each node only on the rows that fall in its box.
+
+    A tree fitted on a DataFrame keeps its column names, as `.columns`, and refuses another order.
     """
 
-    def __init__(self, networks: nnx.Module, **columns: Array) -> None:
+    def __init__(
+        self, networks: nnx.Module, *, columns: Sequence[str] | None = None, **table: Array
+    ) -> None:
+        self.columns = None if columns is None else tuple(columns)
         # Every array, in `networks` too, has a leading axis of nodes, with parents first.
         self.networks = networks
-        self.table = nnx.Dict({name: Constant(columns[name]) for name in COLUMNS})
+        self.table = nnx.Dict({name: Constant(table[name]) for name in COLUMNS})
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = jnp.asarray(x)
+    def __call__(self, x: ArrayData) -> jax.Array:
+        x = as_batch(x, self._traits())
         table = {name: column[...] for name, column in self.table.items()}
         axes = table["low"].shape[1]
         if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed([axes]):
@@ -131,7 +136,7 @@ class ResidualTree(Described):
         return ax
 
     def _traits(self) -> Traits:
-        return Traits(sparse=SparseForm(self))
+        return Traits(columns=self.columns, sparse=SparseForm(self))
 
     def _summary(self) -> str:
         nodes = self.nodes

@@ -56,7 +56,7 @@ class DeviceLoop:
         placement = self._embedding.placement
         layout = _State(placement.by_rows, placement.by_rows, placement.by_rows, placement.whole)  # type: ignore[arg-type]
         state = call_compiled(_start, self._pool.squared_norms, np.int32(self._count), out=layout)
-        for part, group in self._embedding.groups(labeled, GROUP):
+        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP)):
             count = np.int32(part.stop - part.start)
             state = call_compiled(_add_group, state, self._pool, group, count, out=layout)
 

@@ -23,10 +23,10 @@ class HostLoop:
         self._nearest = np.zeros(len(rows), np.intp)
         self._centres = 0
         self._foreseen: dict[int, np.ndarray] = {}
-        self._columns = np.empty((rule.lookahead, len(rows)), embedding.dtype)
+        self._columns = np.empty((embedding.group_size(rule.lookahead), len(rows)), embedding.dtype)
 
     def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
-        for part, group in self._embedding.groups(labeled, GROUP):
+        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP)):
             count = part.stop - part.start
             for block, (distance, index) in self._pool.map(nearest_in_group, group):
                 self._update(block, distance, self._centres + index % count)
@@ -59,7 +59,7 @@ class HostLoop:
         self._centres += 1
 
     def _measure_ahead(self, row: int) -> None:
-        width = self._rule.lookahead
+        width = len(self._columns)
         others = self._rule.likely_next(self._clusters())
         numbers = np.append(row, others[others != row])[:width]
         rows = self._rows.at(self._rows.positions(numbers))

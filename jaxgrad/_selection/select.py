@@ -1,6 +1,7 @@
 """Which rows to label next."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from jaxgrad._engine.job import Job, check_logits, prepare
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
+from jaxgrad._gradients.factors import Factors
 from jaxgrad._gradients.jaxpr import last_used
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
@@ -22,9 +24,11 @@ from jaxgrad._models.traits import traits_of
 from jaxgrad._selection.on_device import DeviceLoop
 from jaxgrad._selection.on_host import HostLoop
 from jaxgrad._selection.rules import RULES, GreedyLoop, largest
+from jaxgrad._surroundings import entry_point
 from jaxgrad._types import Array, Subset, Wrt
 
 
+@entry_point
 def select(
     model: nnx.Module,
     x: Inputs,
@@ -90,14 +94,32 @@ def select(
     if method == "badge":
         require_one_label(job, str(loss))
         wrt, known = _last_layer(job) if wrt is None else wrt, known[:0]
-    gradient = predicted_class_gradient if method == "badge" else Example.jacobian
+    gradient = predicted_class_gradient if method == "badge" else _scaled_jacobian(job)
     embedding = Embedding(job, gradient, wrt, chunk_size)
     with job.bar(progress, "gradients", len(pool)) as bar:
         kind = HostLoop if job.placement.on_host else DeviceLoop
         loop: GreedyLoop = kind(embedding, job.rows, RULES[method], bar)
+    embedding.warn_if_vanished("The picks are")
     draws = np.append(1.0, 1 - rng.random(k - 1))  # The first pick is never random.
     with job.bar(progress, "select", k, "picks") as bar:
         return pool[loop.pick(job.rows.at(known), draws, bar)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Jacobian:
+    gain: float
+
+    def __call__(self, example: Example) -> Factors:
+        return example.jacobian(self.gain)
+
+
+def _scaled_jacobian(job: Job) -> _Jacobian:
+    """Picks do not depend on the outputs' unit, but its square can leave the range of float32.
+
+    The gain is a power of two, so that it rounds nothing, and is 1 for all but extreme units.
+    """
+    scale = job.network.traits.target_scale or 1.0
+    return _Jacobian(2.0 ** (-40 * round(math.log2(scale) / 40)))
 
 
 def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:
@@ -133,4 +155,5 @@ def _last_layer(job: Job) -> list[str]:
         others = [path for path in every.paths if path not in matrices.paths]
         return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
 
-    return FACTS.get(("last layer", network.architecture, field), find)
+    key = "last layer", network.architecture, field, network.forward_key(field, 1)
+    return FACTS.get(key, find)

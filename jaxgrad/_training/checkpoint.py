@@ -1,23 +1,27 @@
-"""A run's state on disk, and the check that a call is the one that wrote it."""
+"""A run's state on disk."""
 
+import contextlib
 import dataclasses
-import hashlib
-import importlib.metadata
 import os
-import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import jax
+import numpy as np
+from flax import nnx
 
-from jaxgrad._data.rows import Rows
-from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
+from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job
 from jaxgrad._files import container, recipes
 from jaxgrad._files.saving import TRAINING
 from jaxgrad._training.history import History
+from jaxgrad._training.identity import Identity, traced_model
+from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.stepper import State
-from jaxgrad._types import Array
+from jaxgrad._types import Array, FilePath, Json, Leaves
+
+_BEST = f"{TRAINING}best."
+_MASTER = f"{TRAINING}master."
+_OPTIMIZER = f"{TRAINING}optimizer."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,77 +31,97 @@ class Snapshot:
     state: State
     history: History
     best: list[Array] | None = None
-    """With `patience`, the model's leaves at its best epoch."""
+    """With validation, the model's leaves at its best epoch."""
 
 
 class Checkpoint:
-    """`identity` names the run's data and options, and `traced` the functions among them."""
-
-    def __init__(
-        self, path: Any, model: Any, job: Job, identity: dict[str, Any], traced: dict[str, Any]
-    ) -> None:
-        self._path, self._job = Path(path), job
+    def __init__(self, path: FilePath, model: nnx.Module, job: Job, identity: Identity) -> None:
+        self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
-        traced = {"model": _traced_forward(job)} | traced
-        self._header: dict[str, Any] = {
-            "model": recipes.describe(model),
-            "metadata": {},
-            "training": {
-                "start": digest(*job.network.leaves),
-                "identity": identity,
-                "traced": {name: _digest_key(key) for name, key in traced.items()},
-                "versions": [_version(name) for name in ("jaxgrad", "jax", "optax")],
-            },
+        recipe = recipes.describe(model)
+        if not (job.network.is_stock and _is_complete(recipe)):
+            functions = {"model": traced_model(job)} | identity.functions
+            identity = dataclasses.replace(identity, functions=functions)
+        self._identity = identity
+        training = {"start": digest(*job.network.leaves)} | identity.header()
+        self._header: dict[str, Json] = {"model": recipe, "metadata": {}, "training": training}
+
+    @contextlib.contextmanager
+    def opened(self, start: Snapshot) -> Iterator[Snapshot]:
+        """Holds the path for this run. Gives where the file left off, or `start` without one."""
+        processes, data = self._placement.processes, b""
+        with contextlib.ExitStack() as stack:
+            with processes.agreement():
+                if processes.is_leader:  # The others may not see its disk.
+                    self._require_writable()
+                    stack.enter_context(sole_writer(self._path))
+                    # Behind one marker byte, so that an empty file differs from none.
+                    data = b"+" + self._path.read_bytes() if self._path.exists() else b""
+            data = processes.share(data)[0]
+            yield self._resumed(container.parse(data[1:], self._path), start) if data else start
+
+    def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
+        """`before` is what the model keeps if this is interrupted. Either file then resumes."""
+        placement, state = self._placement, snapshot.state
+
+        def named(prefix: str, leaves: Leaves) -> dict[str, Array]:
+            exact = self._network.with_exact_constants(placement.fetch(leaves))
+            return {prefix + name: leaf for name, leaf in zip(self._names, exact, strict=True)}
+
+        self._header["training"]["before"] = digest(*named("", before).values())
+        tensors = named("", state.leaves)
+        tensors |= {
+            TRAINING + name: v for name, v in vars(snapshot.history).items() if v is not None
         }
-
-    def resume(self, start: Snapshot) -> Snapshot:
-        """Where the file left off, or `start` if there is no file yet."""
-        placement, data = self._job.placement, b""
-        with placement.processes.agreement():
-            if placement.processes.is_leader:  # The others may not see its disk.
-                data = self._read()
-        data = placement.processes.share(data)[0]
-        if not data:
-            return start
-        contents = container.parse(data[1:], self._path)
-        self._require_same_run(contents)
-        tensors, like = contents.tensors, start.state.optimizer
-        optimizer = [tensors.get(f"{TRAINING}optimizer.{i}") for i in range(len(like))]
-        if [getattr(array, "shape", None) for array in optimizer] != [
-            array.shape for array in like
-        ]:
-            raise self._refusal("another optimizer")
-
-        def leaves(prefix: str) -> list[Array]:
-            return placement.replicate([tensors[prefix + name] for name in self._names])
-
-        history = (tensors.get(TRAINING + field.name) for field in dataclasses.fields(History))
-        has_best = f"{TRAINING}best.{self._names[0]}" in tensors
-        return Snapshot(
-            State(leaves(""), placement.replicate(optimizer)),
-            History(*history),  # type: ignore[arg-type]
-            leaves(f"{TRAINING}best.") if has_best else None,
-        )
-
-    def save(self, snapshot: Snapshot, *, before: Snapshot) -> None:
-        """If this is interrupted, the model is left as it was `before`, whichever file remains."""
-        placement = self._job.placement
-        self._header["training"]["before"] = digest(*placement.fetch(before.state.leaves))
-        extra = {name: v for name, v in vars(snapshot.history).items() if v is not None}
-        extra |= {f"optimizer.{i}": v for i, v in enumerate(snapshot.state.optimizer)}
-        extra |= {f"best.{n}": v for n, v in zip(self._names, snapshot.best or (), strict=False)}
-        tensors = dict(zip(self._names, snapshot.state.leaves, strict=True))
-        tensors = placement.fetch(tensors | {TRAINING + name: v for name, v in extra.items()})
+        tensors |= {f"{_OPTIMIZER}{i}": array for i, array in enumerate(state.optimizer)}
+        tensors |= {_MASTER + path: array for path, array in state.masters.items()}
+        if snapshot.best is not None:
+            tensors |= named(_BEST, snapshot.best)
+        contents = container.Contents(self._header, placement.fetch(tensors))
         with placement.processes.agreement():
             if placement.processes.is_leader:
-                container.write(self._path, container.Contents(self._header, tensors))
+                container.write(self._path, contents)
 
-    def _read(self) -> bytes:
-        """The file behind one marker byte, so that an empty file differs from none."""
+    def _require_writable(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(self._path.parent, os.W_OK):
             raise PermissionError(f"Cannot write the checkpoint {str(self._path)!r}.")
-        return b"+" + self._path.read_bytes() if self._path.exists() else b""
+
+    def _resumed(self, contents: container.Contents, start: Snapshot) -> Snapshot:
+        try:
+            self._require_same_run(contents)
+            return self._snapshot(contents.tensors, start.state)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise container.unreadable(
+                self._path, f"it is no whole checkpoint ({error!r})."
+            ) from error
+
+    def _snapshot(self, tensors: dict[str, np.ndarray], like: State) -> Snapshot:
+        saved = [
+            tensors[f"{_OPTIMIZER}{i}"]
+            for i in range(sum(n.startswith(_OPTIMIZER) for n in tensors))
+        ]
+        if [array.shape for array in saved] != [array.shape for array in like.optimizer]:
+            raise self._refusal("a run with another optimizer")
+        # A file may hold a bfloat16 model's moments in bfloat16, and no float32 copy of it.
+        optimizer = [a.astype(b.dtype) for a, b in zip(saved, like.optimizer, strict=True)]
+        leaves = [tensors[name] for name in self._names]
+        by_path = dict(zip(self._network.architecture.paths, leaves, strict=True))
+        masters = {
+            path: tensors.get(_MASTER + path, by_path[path]).astype(array.dtype)
+            for path, array in like.masters.items()
+        }
+        has_best = _BEST + self._names[0] in tensors
+        best = [tensors[_BEST + name] for name in self._names] if has_best else None
+        history = History(
+            train_loss=tensors[f"{TRAINING}train_loss"],
+            val_loss=tensors.get(f"{TRAINING}val_loss"),
+            seconds=tensors[f"{TRAINING}seconds"],
+        )
+        state, best = self._placement.replicate(
+            (State(list(leaves), list(optimizer), dict(masters)), best)
+        )
+        return Snapshot(state, history, best)
 
     def _require_same_run(self, contents: container.Contents) -> None:
         ours, theirs = self._header["training"], contents.header.get("training")
@@ -108,57 +132,29 @@ class Checkpoint:
             )
         if contents.header["model"] != self._header["model"]:
             raise self._refusal("a run of another model")
-        for name, value in ours["identity"].items():
-            if (other := theirs["identity"].get(name)) != value:
-                values = "" if len(str(value)) == 64 else f" ({other!r}, not {value!r})"
-                raise self._refusal(f"a run with other {name}{values}")
-        # Traces differ between releases, and an upgrade must not strand a run.
-        for name, value in ours["traced"].items() if ours["versions"] == theirs["versions"] else ():
-            if theirs["traced"].get(name) != value:
-                raise self._refusal(f"a run with another {name}")
+        if difference := self._identity.difference(ours, theirs, self._path):
+            raise self._refusal(f"a run with {difference}")
 
         # After Ctrl-C, or a finished run, the same model is passed again with its later weights.
         later = [
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
-            for prefix in ("", f"{TRAINING}best.")
+            for prefix in ("", _BEST)
         ]
         if ours["start"] not in (theirs["start"], theirs["before"], *later):
-            raise self._refusal("a run with other starting weights")
+            raise self._refusal(
+                "a run with other starting weights", "or pass load(checkpoint) as its model"
+            )
         ours["start"] = theirs["start"]
 
-    def _refusal(self, source: str) -> ValueError:
+    def _refusal(self, source: str, other_way: str = "") -> ValueError:
+        to_resume = f"repeat that call, {other_way}" if other_way else "repeat that call"
         return ValueError(
-            f"The checkpoint {str(self._path)!r} was written by {source}. To resume, repeat that "
-            "call. To start anew, or to load it and train further, pass another path."
+            f"The checkpoint {str(self._path)!r} was written by {source}. To resume, {to_resume}. "
+            "To start anew, or to load it and train further, pass another path."
         )
 
 
-def digest_rows(rows: Rows) -> str:
-    """It does not depend on how the rows are cut into slabs."""
-    hashers = hashlib.sha256(), hashlib.sha256()
-    for pair in rows.contents():
-        for hasher, slab in zip(hashers, pair, strict=True):
-            hasher.update(raw_bytes(slab))
-    return hashlib.sha256(hashers[0].digest() + hashers[1].digest()).hexdigest()
-
-
-def _traced_forward(job: Job) -> Any:
-    """Tells models of one class and shape apart, such as by their dropout."""
-    field = job.rows.x_field
-    batch = jax.ShapeDtypeStruct((2, *field.shape), field.dtype)
-    forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
-    with jax.default_matmul_precision(None):  # A setting is no part of the model.
-        closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
-    return of_jaxpr(closed), digest(*closed.consts)
-
-
-def _digest_key(key: Any) -> str:
-    """A compile cache key as it would read in any process."""
-    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(key)).encode()).hexdigest()
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _is_complete(recipe: dict[str, Json]) -> bool:
+    """Whether a recipe says all that its model computes, so that no trace need be compared."""
+    inner = recipe.get("model") or recipe.get("networks")
+    return recipe["kind"] != "custom" and (inner is None or _is_complete(inner))

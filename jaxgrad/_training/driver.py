@@ -5,12 +5,11 @@ import time
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxgrad._data.memory import nbytes
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.batches import Batches
@@ -46,7 +45,7 @@ class Driver:
         self._job, self._stepper, self._key = job, stepper, key
         self._stager, self._batches = stager, batches
         self._staged = Prefetcher(stager.stage)
-        self._program: jax.stages.Compiled | None = None
+        self._program: Program | None = None
         self._pace = min(_FIRST_PACE, stager.capacity)
 
     def advance(
@@ -114,12 +113,13 @@ class Driver:
         self._keep_pace((time.perf_counter() - started) / count)
         if not is_finite:
             return state, None
-        return state, losses[:count].astype(np.float64) / self._stager.loss_scale
+        units = self._stager.units
+        return state, losses[:count].astype(np.float64) / units.weight * units.to_raw
 
-    def _compiled(self, state: State, inputs: Steps) -> jax.stages.Compiled:
+    def _compiled(self, state: State, inputs: Steps) -> Program:
         job = self._job
 
-        def build() -> jax.stages.Compiled:
+        def build() -> Program:
             is_large = (
                 self._batches.size >= _LARGE_BATCH or nbytes(job.leaves) >= _LARGE_MODEL_BYTES
             )

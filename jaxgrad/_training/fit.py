@@ -9,12 +9,14 @@ from jax.sharding import Mesh
 
 from jaxgrad._data.rows import Inputs
 from jaxgrad._losses import Loss
+from jaxgrad._surroundings import entry_point
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
 from jaxgrad._training.options import Options, Validation
 from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
 
 
+@entry_point
 def fit(
     model: nnx.Module,
     x: Inputs,

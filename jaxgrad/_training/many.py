@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
+from jaxgrad._data.machine import cores
 from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.settings import with_settings
-from jaxgrad._engine.threads import cores
 from jaxgrad._models.structure import require_module
+from jaxgrad._surroundings import entry_point
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
 from jaxgrad._training.options import Options, passed_on
@@ -24,6 +25,7 @@ from jaxgrad._types import ArrayData, Subset
 T = TypeVar("T")
 
 
+@entry_point
 def fit_many(
     models: Iterable[nnx.Module],
     x: Inputs,

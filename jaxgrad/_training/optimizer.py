@@ -4,20 +4,18 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import signature
 from jaxgrad._models.structure import with_keys, without_keys
 from jaxgrad._types import Array, Leaves, Params, PyTree
-
-_SCHEDULE_STEPS = 512
-
 
 Objective = Callable[[Params], jax.Array]
 """A batch's loss as a function of the parameters, for optimizers that search along a line."""
@@ -42,6 +40,10 @@ class Optimizer:
     start: list[Array]
     """The first state, as plain arrays."""
     update: Update
+    nested: Callable[[Leaves], PyTree]
+    """From plain arrays to the state as optax has it."""
+    trace: core.ClosedJaxpr | None = None
+    """For an optimizer of the user's, that of `trial_update`."""
 
 
 def make_optimizer(given: optax.GradientTransformation | None, params: Params) -> Optimizer:
@@ -53,46 +55,18 @@ def make_optimizer(given: optax.GradientTransformation | None, params: Params) -
         )
     try:
         optimizer = _flattened(None, optax.with_extra_args_support(given), given.init(params))
-        return dataclasses.replace(optimizer, key=_traced_key(optimizer, params))
+        # Each `optax.adam(...)` is a new object, so only a trace shows that two are the same.
+        trial = functools.partial(trial_update, optimizer)
+        trace = jax.make_jaxpr(trial)(params, optimizer.start, params)
     except Exception as error:
         raise ValueError(
             f"fit cannot drive the optimizer {_culprit(given, error)}: {error}. It calls "
             "update(grads, state, params, value=, grad=, value_fn=), where params is a dict of "
             "arrays by path."
         ) from error
-
-
-class Rates:
-    """Each step's learning rate. They are data, so a new rate or schedule compiles nothing."""
-
-    def __init__(self, rate: float | optax.Schedule, decay: str | None, total: int) -> None:
-        self._rate, self._decay, self.total = rate, decay, total
-        self.take(0, 1)
-
-    def take(self, first: int, count: int) -> np.ndarray:
-        steps = np.arange(first, first + count)
-        if callable(self._rate):
-            starts = range(0, count, _SCHEDULE_STEPS)
-            rates = np.concatenate([self._scheduled(steps[i:][:_SCHEDULE_STEPS]) for i in starts])
-        else:
-            rates = np.full(count, self._rate)
-        if self._decay == "cosine":
-            return rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
-        return rates
-
-    def _scheduled(self, steps: np.ndarray) -> np.ndarray:
-        schedule: Any = self._rate
-        try:
-            padded = jnp.asarray(np.resize(steps, _SCHEDULE_STEPS).astype(np.int32))
-            rates = np.asarray(jax.vmap(schedule)(padded), np.float64)[: len(steps)]
-        except (TypeError, IndexError):  # It is plain Python, with an `if` or from `math`.
-            rates = np.array([schedule(int(step)) for step in steps], np.float64)
-        if rates.shape != steps.shape or not np.all(np.isfinite(rates) & (rates >= 0)):
-            raise ValueError(
-                "The learning_rate schedule must give one finite number, not negative, for each "
-                f"step, but from step {steps[0]} it gives {rates}."
-            )
-        return rates
+    consts = fingerprint.digest(*trace.consts)
+    key = fingerprint.of_jaxpr(trace), consts, signature(optimizer.start)
+    return dataclasses.replace(optimizer, key=key, trace=trace)
 
 
 def _adam(params: Params) -> Optimizer:
@@ -109,31 +83,30 @@ def _flattened(
     leaves, treedef = jax.tree.flatten(first_state)
     start, kinds = without_keys(leaves)
 
+    def nested(state: Leaves) -> PyTree:
+        return jax.tree.unflatten(treedef, with_keys(state, kinds))
+
     def update(
         gradients: Params, state: Leaves, params: Params, value: jax.Array, value_fn: Objective
     ) -> tuple[Params, list[Array]]:
-        nested = jax.tree.unflatten(treedef, with_keys(state, kinds))
-        updates, nested = transformation.update(
-            gradients, nested, params, value=value, grad=gradients, value_fn=value_fn
+        updates, next_state = transformation.update(
+            gradients, nested(state), params, value=value, grad=gradients, value_fn=value_fn
         )
-        after = without_keys(jax.tree.leaves(nested))[0]
+        after = without_keys(jax.tree.leaves(next_state))[0]
         return updates, [jnp.asarray(b, a.dtype) for a, b in zip(state, after, strict=True)]
 
-    return Optimizer(key, start, update)
+    return Optimizer(key, start, update, nested)
 
 
-def _traced_key(optimizer: Optimizer, params: Params) -> Hashable:
-    """Each `optax.adam(...)` is a new object, so only a trace shows that two are the same."""
+def trial_update(
+    optimizer: Optimizer, gradients: Params, state: Leaves, params: Params
+) -> tuple[Params, list[Array]]:
+    """One update, with a stand-in for the loss."""
 
     def stand_in(params: Params) -> jax.Array:
         return jnp.sum(jnp.sin(next(iter(params.values()))))
 
-    def step(gradients: Params, state: Leaves, params: Params) -> PyTree:
-        return optimizer.update(gradients, state, params, stand_in(gradients), stand_in)
-
-    closed = jax.make_jaxpr(step)(params, optimizer.start, params)
-    consts = fingerprint.digest(*closed.consts)
-    return fingerprint.of_jaxpr(closed), consts, signature(optimizer.start)
+    return optimizer.update(gradients, state, params, stand_in(gradients), stand_in)
 
 
 def _culprit(given: optax.GradientTransformation, error: Exception) -> str:

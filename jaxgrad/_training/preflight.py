@@ -4,11 +4,12 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._data.columns import require_same_order
 from jaxgrad._data.windows import Windows
 from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.residence import check_every_row
 from jaxgrad._losses import REGRESSION
-from jaxgrad._models.traits import Traits
 from jaxgrad._training.options import Options
 
 
@@ -31,6 +32,10 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
     columns = job.rows.columns, validation.rows.columns if validation else None
     if None not in columns and columns[0] != columns[1]:
         raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
+    if validation is not None:
+        targets = job.rows.target_columns, validation.rows.target_columns
+        require_same_order("y", targets[0], "validation y", targets[1])
+        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
     if min(len(job.rows), batch_size) == 1 and job.network.indices(nnx.BatchStat):
         raise ValueError(
             f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
@@ -40,24 +45,16 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
 
 def warn_if_unscaled(job: Job, options: Options) -> None:
     """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
-    is_regression = isinstance(options.loss, str) and options.loss in REGRESSION
-    is_unscaled = job.network.traits.is_standardized and job.network.traits.target_scale is None
+    traits, targets = job.network.traits, job.rows.y_field
+    if isinstance(options.loss, str):
+        is_regression = options.loss in REGRESSION
+    else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
+        is_like_output = targets is not None and targets.shape == job.output.shape
+        is_regression = is_like_output and not traits.outputs_were_chosen
+    is_unscaled = traits.is_standardized and traits.target_scale is None
     if is_regression and is_unscaled and job.rows.y_is_integer:
-        if np.abs(next(job.rows.channels(targets=True))).max() > 10:
+        if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
             checks.warn(
                 "The targets are large integers, which standardized does not scale by default, "
                 "so training will be slow to reach them. Pass outputs=True to standardized."
             )
-
-
-def loss_scale(traits: Traits, options: Options) -> float:
-    """Takes the default Adam's gradients to standard units, where the model's are raw.
-
-    Adam is blind to scale, except that its epsilon would swamp tiny gradients and the squares of
-    huge ones would overflow.
-    """
-    scale = traits.target_scale
-    if scale is None or options.optimizer is not None:
-        return 1.0
-    powers = {"mse": 2, "mae": 1, "huber": 2 if scale < 1 else 1}
-    return scale ** -powers.get(options.loss, 0) if isinstance(options.loss, str) else 1.0

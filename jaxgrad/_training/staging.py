@@ -5,13 +5,15 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.machine import cores
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.threads import Prefetcher, cores
+from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.batches import Batches
-from jaxgrad._training.optimizer import Rates
+from jaxgrad._training.rates import Rates
 from jaxgrad._training.stepper import Steps
+from jaxgrad._training.units import Units
 
 _MOST_STEPS = 512
 _MOST_SHUFFLES_AHEAD = 4
@@ -21,7 +23,7 @@ _MOST_ROWS_AHEAD = 2**26
 class Stager:
     """Stages the steps of one run. `weights` has an entry for each of `rows`.
 
-    Every loss is multiplied by `loss_scale`, through its row's weight.
+    The rows' weights also carry that of the loss's `units`.
     """
 
     def __init__(
@@ -31,11 +33,11 @@ class Stager:
         batches: Batches,
         rates: Rates,
         weights: np.ndarray | None,
-        loss_scale: float,
+        units: Units,
     ) -> None:
         placement, limits = job.placement, job.placement.limits
         self._placement, self._batches, self._rates = placement, batches, rates
-        self.loss_scale = loss_scale
+        self.units = units
         self._real = jnp.promote_types(job.output.dtype, np.float32)
         self._seed = np.random.SeedSequence(batches.seed).generate_state(2)
 
@@ -50,9 +52,11 @@ class Stager:
         share = batches.per_epoch / batches.rows
         if weights is None:
             self._weights = None
-            self._equal_weights = placement.scatter(np.full(shape, share * loss_scale, self._real))
+            self._equal_weights = placement.scatter(
+                np.full(shape, share * units.weight, self._real)
+            )
         else:
-            self._weights = (share * weights * loss_scale).astype(self._real)
+            self._weights = (share * weights * units.weight).astype(self._real)
 
         # At large batches a GPU steps through an epoch about as fast as one core shuffles it.
         ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -11,7 +12,7 @@ from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._training.optimizer import Optimizer
-from jaxgrad._types import Array, Params
+from jaxgrad._types import Array, Leaves, Params
 
 
 class State(NamedTuple):
@@ -19,6 +20,17 @@ class State(NamedTuple):
 
     leaves: list[Array]
     optimizer: list[Array]
+    masters: Params
+    """A float32 copy of each trained parameter of 16 bits or fewer, which is what is updated.
+
+    A step is too small for such a parameter itself to register.
+    """
+
+
+def masters_of(params: Params) -> Params:
+    return {
+        path: each.astype(np.float32) for path, each in params.items() if each.dtype.itemsize < 4
+    }
 
 
 class Steps(NamedTuple):
@@ -62,18 +74,23 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
         root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
         key = jax.random.fold_in(root, steps.span[0] + i)
 
+        def with_params(leaves: Leaves, params: Params) -> list[Array]:
+            own = wrt.get(leaves)
+            return wrt.set(leaves, {path: params[path].astype(own[path].dtype) for path in own})
+
         def objective(params: Params) -> tuple[jax.Array, list[Array]]:
-            outputs, leaves = network.train(wrt.set(state.leaves, params), x, key)
+            outputs, leaves = network.train(with_params(state.leaves, params), x, key)
             each = loss(outputs.reshape(batch_size, *job.output.shape), jnp.asarray(y))
             return jnp.sum(weights * each), leaves
 
-        params = wrt.get(state.leaves)
+        params = wrt.get(state.leaves) | state.masters
         (value, leaves), gradients = jax.value_and_grad(objective, has_aux=True)(params)
         updates, moments = optimizer.update(
             gradients, state.optimizer, params, value, lambda params: objective(params)[0]
         )
         params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
-        return State(wrt.set(leaves, params), moments), value
+        masters = {path: params[path] for path in state.masters}
+        return State(with_params(leaves, params), moments, masters), value
 
     def advance(state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
         def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
@@ -85,7 +102,7 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
         start = state, jnp.zeros_like(steps.rates)
         state, losses = jax.lax.fori_loop(jnp.uint32(0), steps.span[1], body, start)
         trained = [state.leaves[i] for i in (*wrt.indices, *network.indices(nnx.BatchStat))]
-        watched = jnp.concatenate([array.reshape(-1) for array in (losses, *trained)])
-        return state, Report(losses, jnp.isfinite(watched).all())
+        watched = jnp.concatenate([jnp.isfinite(array).reshape(-1) for array in (losses, *trained)])
+        return state, Report(losses, watched.all())
 
     return advance

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +12,20 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import ArrayRows, as_rows
+from jaxgrad._data.rows import ArrayRows, Rows, as_rows
 from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses import REGRESSION
 from jaxgrad._models.layers import default_float
+from jaxgrad._models.seen_columns import remember_columns
 from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
+from jaxgrad._surroundings import entry_point
 from jaxgrad._training.batches import read_weights
+from jaxgrad._training.identity import digest_key
 from jaxgrad._training.loop import Run
 from jaxgrad._training.many import for_threads, require_separate, side_by_side
 from jaxgrad._training.options import Options, passed_on
@@ -66,6 +70,7 @@ class _Fitted(NamedTuple):
     """The node's points, with what it leaves for its children."""
 
 
+@entry_point
 def fit_tree(
     make_model: Callable[[nnx.Rngs], nnx.Module],
     x: ArrayData,
@@ -116,7 +121,8 @@ def fit_tree(
         overlap=checks.number("overlap", overlap, below=1),
         min_points=checks.integer("min_points", min_points, minimum=2),
     )
-    points, y_shape = _read(x, y, options)
+    rows = as_rows(x, y, options.subset)
+    points, y_shape = _read(rows, options)
 
     nodes: list[_Node] = []
     level = [_Plan(regions.bounding(points.x), [], points)]
@@ -138,11 +144,12 @@ def fit_tree(
         level = next_level
         if not level:
             break
-    return _assemble(nodes)
+    tree = _assemble(nodes, rows.columns)
+    remember_columns(tree, rows)
+    return tree
 
 
-def _read(x: ArrayData, y: ArrayData, options: Options) -> tuple[_Points, tuple[int, ...]]:
-    rows = as_rows(x, y, options.subset)
+def _read(rows: Rows, options: Options) -> tuple[_Points, tuple[int, ...]]:
     if not isinstance(rows, ArrayRows) or rows.y_shape is None or len(rows.x_shape) > 1:
         raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
     if len(rows) == 0:
@@ -150,6 +157,8 @@ def _read(x: ArrayData, y: ArrayData, options: Options) -> tuple[_Points, tuple[
     x_field = Field(rows.x_shape or (1,), default_float())
     y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
     weights = read_weights(options.sample_weight, rows)
+    # Residuals are kept in float64, but predictions are not, so the same warnings apply.
+    rows.typed(x_field, dataclasses.replace(y_field, dtype=default_float()))
     points, values = rows.typed(x_field, y_field).read(rows.positions())
     return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
 
@@ -166,8 +175,8 @@ def _fit_level(
     seeds = [int(np.random.default_rng([options.seed, i]).integers(2**31)) for i in indices]
     models = [make_model(nnx.Rngs(seed)) for seed in seeds]
     require_separate(models)
-    if root and any(Network(model).architecture is not root.architecture for model in models):
-        raise ValueError("make_model must build the same architecture every time.")
+    if root:
+        _require_alike(root, models, Field(level[0].points.x.shape[1:], default_float()))
 
     def fit(i: int, bar: Bar, cancelled: threading.Event) -> _Fitted | None:
         plan, started = level[i], time.perf_counter()
@@ -207,7 +216,19 @@ def _fit_level(
         return side_by_side(tasks, [len(plan.points.x) for plan in level])
 
 
-def _assemble(nodes: list[_Node]) -> ResidualTree:
+def _require_alike(root: Network, models: list[nnx.Module], x: Field) -> None:
+    """A tree keeps only its root's structure, and each node's arrays."""
+
+    def outline(network: Network) -> Hashable:
+        # As a digest, because the keys of two traces with a callback are never equal.
+        return network.architecture, digest_key(network.forward_key(x, 2))
+
+    expected = outline(root)
+    if any(outline(Network(model)) != expected for model in models):
+        raise ValueError("make_model must build the same architecture every time.")
+
+
+def _assemble(nodes: list[_Node], x_columns: Columns) -> ResidualTree:
     networks, rows = zip(*nodes, strict=True)
     longest = len(rows[-1]["lineage"])
     for row in rows:
@@ -215,4 +236,4 @@ def _assemble(nodes: list[_Node]) -> ResidualTree:
     columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
     stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
     together = networks[0].parts.evaluating(jax.device_put(stacked))
-    return ResidualTree(together, **jax.device_put(columns))
+    return ResidualTree(together, columns=x_columns, **jax.device_put(columns))

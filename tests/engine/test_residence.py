@@ -124,9 +124,9 @@ def test_a_pass_over_device_data_sends_no_rows_and_never_starves_the_device(form
     x, y = (jnp.asarray(X), jnp.asarray(Y)) if form == "jax" else (tensor(X), tensor(Y))
     model = wide()
     traffic = watch(lambda: jg.grad_norms(model, x, y))
-    assert traffic.read == 0 and traffic.sent <= 8 * 4  # The rows that the probe samples.
+    assert traffic.read == traffic.sent == 0
     assert traffic.fetched <= 2 * 4 * 1024 + 200  # A loss and a norm per row, once.
-    assert traffic.events == "LW" + 16 * "L" + 16 * "W"  # The probe, and then all 16 blocks.
+    assert traffic.events == 16 * "L" + 16 * "W"  # Every block is queued before the first wait.
     assert watch(lambda: jg.predict(model, x, subset=SUBSET)).sent == 4 * 6 * 64
 
 

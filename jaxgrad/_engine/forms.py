@@ -1,0 +1,85 @@
+"""The form in which a model takes a row and gives its output, found by tracing it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.fields import Field
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.dataflow import IntegerUse, integer_use
+from jaxgrad._engine.network import Network
+from jaxgrad._engine.programs import FACTS
+from jaxgrad._engine.settings import settings
+from jaxgrad._types import PyTree
+
+_TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
+_REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
+"""What a model raises for an input that it cannot take."""
+
+
+class Forms(NamedTuple):
+    x: Field
+    output: Field
+
+
+def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
+    """Integers become floats unless the model refuses those, or only makes integers of them.
+
+    A row of one number gains an axis if the model needs it.
+    """
+    shapes = [rows.x_shape]
+    if not rows.x_shape:
+        shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
+    if not network.is_stock:
+        return _try_shapes(network, shapes, rows.x_is_integer)
+    key = "forms", network.architecture, tuple(shapes), rows.x_is_integer, settings()
+    return FACTS.get(key, lambda: _try_shapes(network, shapes, rows.x_is_integer))
+
+
+def _try_shapes(network: Network, shapes: list[tuple[int, ...]], is_integer: bool) -> Forms:
+    is_double = any(leaf.dtype == np.float64 for leaf in network.leaves)
+    real = jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
+    whole = jax.dtypes.canonicalize_dtype(int)
+    failures = []
+    for shape in shapes:
+        found = None
+        for dtype in [real, whole] if is_integer else [real]:
+            try:
+                trace, output = network.trace_forward(Field(shape, dtype), _TRIAL_ROWS)
+            except _REFUSALS as error:
+                failures.append(error)
+                continue
+            use = integer_use(trace) if dtype == real else IntegerUse.NEVER
+            x = Field(shape, dtype, holds_ids=use is not IntegerUse.NEVER)
+            found = Forms(x, _output_field(output))
+            if use is not IntegerUse.ONLY:  # Otherwise ids need not be rounded on their way in.
+                break
+        if found:
+            return found
+    raise ValueError(
+        f"The model cannot take rows of shape {shapes[0]}: {failures[0]}"
+    ) from failures[0]
+
+
+def _declared_shape(model: nnx.Module) -> tuple[int, ...]:
+    """The input shape that the model or its first layer states."""
+    modules = [model, *(module for _, module in nnx.iter_modules(model))]
+    stated = next((m.in_features for m in modules if hasattr(m, "in_features")), 1)
+    return stated if isinstance(stated, tuple) else (stated,)
+
+
+def _output_field(output: PyTree) -> Field:
+    if not isinstance(output, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"The model must return one array, but returns a {type(output).__name__}. Join "
+            "several outputs with jnp.concatenate."
+        )
+    if output.shape[:1] != (_TRIAL_ROWS,):
+        raise ValueError(
+            f"The model must map a batch to a batch, but for {_TRIAL_ROWS} rows it returns shape "
+            f"{output.shape}."
+        )
+    return Field(output.shape[1:], jnp.dtype(output.dtype))

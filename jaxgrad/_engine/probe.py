@@ -1,0 +1,97 @@
+"""Finds models whose output for a row depends on more than that row."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._data import checks
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.rows import Payload, Source
+from jaxgrad._engine.feed import Feed
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._types import Leaves
+
+_ROWS = 8
+_SMALLER_BATCH = 5
+_TOLERANCE = 0.05
+"""Of the largest output. Batches of two sizes round differently, in bfloat16 by this much."""
+
+_MIXING = "Rows of a batch affect each other's outputs, even in evaluation mode"
+_CAUSES = (
+    "Look for a mean, softmax or attention over axis 0, or a BatchNorm called with "
+    "use_running_average=False."
+)
+_PLACE = (
+    "The model's output for a row depends on the batch's size or on the row's place in it, even "
+    "in evaluation mode. Look for len(x), or for dropout that eval() and set_view leave on."
+)
+
+
+class _Findings(NamedTuple):
+    rows_mix: bool | jax.Array = False
+    place_matters: bool | jax.Array = False
+
+
+def require_independent_rows(job: Job) -> None:
+    """For gradients, where each row is taken alone."""
+    found = _probe(job)
+    if found.rows_mix:
+        raise ValueError(f"{_MIXING}, so one row has no gradient of its own. {_CAUSES}")
+    if found.place_matters:
+        checks.warn(f"{_PLACE} Each row is taken as a batch of one.")
+
+
+def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None = None) -> None:
+    """For predictions and losses, which are right for any model if all rows are one chunk."""
+    if chunk_size == len(job.rows):
+        return
+    found = _probe(job)
+    way_out = way_out or f"For model(x) on all the rows at once, pass chunk_size={len(job.rows)}."
+    if found.rows_mix:
+        checks.warn(f"{_MIXING}, so results depend on how they are chunked. {_CAUSES} {way_out}")
+    elif found.place_matters:
+        checks.warn(f"{_PLACE} {way_out}")
+
+
+def _probe(job: Job) -> _Findings:
+    """It runs on every call, because weights of zero can hide the mixing until they are trained."""
+    rows, network, placement = job.rows, job.network, job.placement
+    if network.is_stock or len(rows) == 0:
+        return _Findings()
+
+    def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
+        def outputs(x: jax.Array) -> jax.Array:
+            return network.apply(leaves, x).reshape(len(x), -1)
+
+        x = rows.x_field.conform(source.gather(*(array[0, :_ROWS] for array in block))[0])
+        # Half the rows change, and the others' outputs must stay bit for bit. One loop runs all
+        # three batches, so there is no rounding to allow for.
+        odd = np.arange(_ROWS) % 2 == 1
+        changed = np.stack([np.zeros(_ROWS, bool), odd, ~odd])
+        batches = jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), _other(x), x)
+        trials = jax.lax.map(outputs, batches)
+        is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
+
+        plain = trials[0, -_SMALLER_BATCH:].astype(jnp.float32)
+        moved = jnp.abs(outputs(x[-_SMALLER_BATCH:]).astype(jnp.float32) - plain)
+        return _Findings(
+            rows_mix=~jnp.all(is_same | changed[..., None]),
+            place_matters=jnp.any(moved > _TOLERANCE * jnp.abs(plain).max(initial=0)),
+        )
+
+    sample = np.resize(spread_over(len(rows), _ROWS), (1, _ROWS))
+    block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
+    arguments = job.leaves, job.operands.source, block
+    key = "probe", job.key, network.forward_key(rows.x_field, _ROWS)
+    program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
+    return placement.fetch(program(*arguments))
+
+
+def _other(x: jax.Array) -> jax.Array:
+    """Other values, which a model that takes `x` is likely to take too."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x * 0.75 + jnp.linspace(0.1, 0.2, x.size, dtype=x.dtype).reshape(x.shape)
+    return (x == 0).astype(x.dtype)

@@ -1,0 +1,114 @@
+"""What makes a run this run, so that a checkpoint resumes only the call that wrote it."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxgrad._data import checks
+from jaxgrad._data.rows import ArrayRows, Rows, TypedTable
+from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
+from jaxgrad._engine.job import Job
+from jaxgrad._types import Json
+
+_TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    options: dict[str, Json]
+    """Plain values. They mean the same in every release, so they must always be equal."""
+    data: dict[str, Rows | None]
+    functions: dict[str, Hashable]
+    """What the user's own functions compute, by their traces."""
+
+    def header(self) -> dict[str, Json]:
+        """Its entries in a checkpoint's `training` header."""
+        data = {
+            name: None if rows is None else _digest_rows(rows) for name, rows in self.data.items()
+        }
+        return {
+            "identity": self.options | data,
+            "traced": {name: digest_key(key) for name, key in self.functions.items()},
+            "versions": [*map(_version, _TRACING_LIBRARIES), _source_digest()],
+        }
+
+    def difference(self, ours: dict[str, Json], theirs: dict[str, Json], path: Path) -> str | None:
+        """How the run of the header `theirs` differs from this one, whose header is `ours`."""
+        for name, value in ours["identity"].items():
+            other = theirs["identity"].get(name, value)  # An older file may not record it.
+            if other == value or other == self._digest_as_floats(name):
+                continue
+            return f"other {name}" + (
+                "" if name in (*self.data, "sample_weight") else f" ({other!r}, not {value!r})"
+            )
+
+        changed = [
+            name for name, own in ours["traced"].items() if theirs["traced"].get(name) != own
+        ]
+        if changed and ours["versions"] == theirs["versions"]:
+            return f"another {changed[0]}"
+        if changed:
+            # Traces differ between releases, and an upgrade must not strand a run.
+            checks.warn(
+                f"The checkpoint {str(path)!r} was written with other versions of jaxgrad, JAX, "
+                f"Flax, optax or NumPy, so the {' and '.join(changed)} of this call cannot be "
+                "shown to be the same. The run resumes. If you changed it, pass another checkpoint."
+            )
+        return None
+
+    def _digest_as_floats(self, name: str) -> str | object:
+        """Version 0.1.0 read ids as floats, for any model that did not refuse those."""
+        rows = self.data.get(name)
+        if not isinstance(rows, ArrayRows) or rows.x_field.dtype.kind != "i":
+            return object()
+        (table, field), *others = rows.tables
+        floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))
+        return _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
+
+
+def traced_model(job: Job) -> Hashable:
+    """Tells models of one class and shape apart, such as by their dropout."""
+    field = job.rows.x_field
+    batch = jax.ShapeDtypeStruct((2, *field.shape), field.dtype)
+    forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
+    with jax.default_matmul_precision(None):  # A setting is no part of the model.
+        closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
+    return of_jaxpr(closed), digest(*closed.consts)
+
+
+def digest_key(key: Hashable) -> str:
+    """A compile cache key as it would read in any process."""
+    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(key)).encode()).hexdigest()
+
+
+def _digest_rows(rows: Rows) -> str:
+    """It does not depend on how the rows are cut into slabs."""
+    hashers = hashlib.sha256(), hashlib.sha256()
+    for pair in rows.contents():
+        for hasher, slab in zip(hashers, pair, strict=True):
+            hasher.update(raw_bytes(slab))
+    return hashlib.sha256(hashers[0].digest() + hashers[1].digest()).hexdigest()
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Commits between two releases have one version number, and may still trace differently."""
+    hasher = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        hasher.update(path.read_bytes())
+    return hasher.hexdigest()[:16]
