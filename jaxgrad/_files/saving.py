@@ -1,20 +1,19 @@
 """Saving and loading models."""
 
 import json
-import os
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
-from jaxgrad._files import container, recipes
+from jaxgrad._files import container, keys, limits, recipes, restoring, weights
+from jaxgrad._files.blueprints import BUILD_ERRORS
+from jaxgrad._files.widths import Placer
 from jaxgrad._models.structure import require_module, take_apart
-from jaxgrad._types import FilePath
+from jaxgrad._types import FilePath, Json
 
-TRAINING = "training/"
-"""The prefix of the tensors that only a checkpoint has."""
+TRAINING = weights.TRAINING
 
 
 def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None = None) -> None:
@@ -33,32 +32,45 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         True
     """
     parts = take_apart(model)
-    header = {"model": recipes.describe(model), "metadata": _as_json(metadata)}
+    if twice := restoring.repeated(parts.names):
+        raise container.unwritable(
+            path, f"two of its arrays have the path {twice[0]!r}. Rename one, without a dot."
+        )
+    try:
+        header = {"metadata": _as_json(metadata), "model": recipes.for_saving(model)}
+    except limits.LimitError as error:
+        raise container.unwritable(path, str(error)) from None
+    header["keys"] = keys.generators(parts)
     tensors = dict(zip(parts.names, map(np.asarray, parts.leaves), strict=True))
     container.write(path, container.Contents(header, tensors))
 
 
-def load(path: FilePath, *, like: nnx.Module | None = None) -> Any:
+def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) -> Any:
     """Reads a model from `save`, or from a checkpoint, in evaluation mode. No code is run.
 
     Args:
         path: The file.
         like: For a model that is not the library's own, one of the same architecture. It is not
             changed. For a standardized model or a tree, the inner network will do.
+        best: From the checkpoint of a run with `validation`, take the weights of the epoch with
+            the least validation loss, not those of the last.
     """
     if like is not None:
         require_module(like)
     contents = container.read(path)
-    tensors = {name: v for name, v in contents.tensors.items() if not name.startswith(TRAINING)}
+    tensors = weights.best(contents, path) if best else weights.latest(contents)
+    header, placer = contents.header, Placer()
+    stored = restoring.Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)
     try:
-        model = recipes.restore(contents.header["model"], tensors, like)
-    except recipes.MismatchError as error:
+        model = restoring.restore(header["model"], stored, like)
+    except (restoring.MismatchError, limits.LimitError) as error:
         raise container.unreadable(path, str(error)) from None
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-        raise container.unreadable(path, f"its header describes no model ({error!r}).") from error
-    if jax.dtypes.canonicalize_dtype(float) != np.float64:
-        if any(values.dtype == np.float64 for values in tensors.values()):
-            checks.warn(f"{os.fspath(path)!r} holds float64. Enable it in JAX to load it exactly.")
+    except jax.errors.JaxRuntimeError:  # A device that is out of memory is no fault of the file.
+        raise
+    except BUILD_ERRORS as error:
+        cause = f"its header describes no model ({type(error).__name__}: {error})."
+        raise container.unreadable(path, cause) from error
+    placer.warn(path)
     model.eval()
     return model
 
@@ -68,8 +80,8 @@ def load_metadata(path: FilePath) -> dict[str, Any]:
     return container.read(path).header.get("metadata", {})
 
 
-def _as_json(metadata: Any) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
+def _as_json(metadata: object) -> Json:
+    def plain(value: object) -> Json:
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return value.tolist()
         raise TypeError(f"metadata must be what JSON can hold, but has a {type(value).__name__}.")
@@ -78,4 +90,14 @@ def _as_json(metadata: Any) -> dict[str, Any]:
         return {}
     if not isinstance(metadata, dict) or not all(isinstance(key, str) for key in metadata):
         raise TypeError(f"metadata must be a dict with string keys, but got {metadata!r}.")
-    return json.loads(json.dumps(metadata, default=plain))
+    limits.check_nesting(metadata)
+    return json.loads(json.dumps(metadata, default=plain), object_pairs_hook=_without_loss)
+
+
+def _without_loss(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    """JSON turns keys into strings, which makes one key of 1 and "1"."""
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        twice = restoring.repeated(key for key, _ in pairs)
+        raise TypeError(f"metadata has two keys that JSON writes as {twice[0]!r}. Rename one.")
+    return entries

@@ -1,0 +1,145 @@
+"""What the recipe of a network may say, checked before anything is built from it."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from jaxgrad._files import limits
+from jaxgrad._models.layers import ACTIVATIONS
+from jaxgrad._types import Json
+
+Recipe: TypeAlias = dict[str, Json]
+_Test: TypeAlias = Callable[[Json], bool]
+
+_MOST_AXES = 32
+_MOST_SEGMENTS = 64
+
+
+class RecipeError(ValueError):
+    """A recipe, or the arrays of a wrapper, make no model that could run."""
+
+
+def _is_integer(value: Json) -> bool:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_whole and abs(value) < 2**31
+
+
+def _is_size(value: Json) -> bool:
+    return _is_integer(value) and value >= 0
+
+
+def _is_number(value: Json) -> bool:
+    if isinstance(value, numbers.Integral):  # JAX refuses a Python int past int32.
+        return abs(int(value)) < 2**31
+    return isinstance(value, numbers.Real)
+
+
+def _is_shape(value: Json) -> bool:
+    return isinstance(value, list) and len(value) <= _MOST_AXES and all(map(_is_size, value))
+
+
+def _is_new_shape(value: Json) -> bool:
+    """One size may be -1, for whatever is left."""
+    if not isinstance(value, list) or not all(map(_is_integer, value)):
+        return False
+    sizes = [size for size in value if size != -1]
+    return len(value) - len(sizes) <= 1 and _is_shape(sizes) and 0 not in sizes
+
+
+def _is_flag(value: Json) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_text(value: Json) -> bool:
+    return isinstance(value, str)
+
+
+def _is_list(value: Json) -> bool:
+    return isinstance(value, list)
+
+
+def _is_layer_name(value: Json) -> bool:
+    return _is_text(value) and value.count(".") < _MOST_SEGMENTS and all(value.split("."))
+
+
+MLP_OPTIONS: dict[str, _Test] = {
+    "in_features": _is_shape,
+    "out_features": _is_shape,
+    "depth": _is_size,
+    "width": _is_size,
+    "batch_norm": _is_flag,
+    "activation": _is_text,
+    "dropout": _is_number,
+    "fourier_features": _is_size,
+    "fourier_scale": _is_number,
+}
+_NORM: dict[str, _Test] = {"eps": _is_number, "scale": _is_flag, "bias": _is_flag}
+_LAYERS: dict[str, dict[str, _Test]] = {
+    "linear": {"in_features": _is_size, "out_features": _is_size, "bias": _is_flag},
+    "batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
+    "layer_norm": _NORM | {"shape": _is_shape},
+    "dropout": {"p": lambda p: _is_number(p) and 0 <= p <= 1},
+}
+_FUNCTIONS: dict[str, dict[str, _Test]] = {
+    **{name: {} for name in ACTIVATIONS},
+    "leaky_relu": {"negative_slope": _is_number},
+    "elu": {"alpha": _is_number},
+    "gelu": {"approximate": _is_text},
+    "softplus": {"beta": _is_number, "threshold": _is_number},
+    "softmax": {"dim": _is_integer},
+    "log_softmax": {"dim": _is_integer},
+    "flatten": {"start_dim": _is_integer, "end_dim": _is_integer},
+    "squeeze": {"dim": lambda dim: dim is None or _is_integer(dim)},
+    "reshape": {"shape": _is_new_shape},
+}
+
+
+def check_network(recipe: Recipe) -> None:
+    """For the recipe of an MLP or of a chain."""
+    if recipe["kind"] == "mlp":
+        _check_options("the MLP", recipe["options"], MLP_OPTIONS)
+    else:
+        _check_options(
+            "the chain", recipe, {"kind": _is_text, "steps": _is_list, "frozen": _is_list}
+        )
+        _check_chain(recipe["steps"], recipe["frozen"])
+
+
+def _check_chain(steps: list[Json], frozen: list[Json]) -> None:
+    limits.STEPS.check(len(steps))
+    layers: dict[str, Json] = {}
+    features = 1  # The size of a row is a multiple of this, whatever the input.
+    for step in steps:
+        op, name, options = step["op"], step["name"], step["options"]
+        known = _FUNCTIONS if name is None else _LAYERS
+        if op not in known:
+            raise RecipeError(f"there is no step called {reprlib.repr(op)}")
+        _check_options(f"the step {op!r}", options, known[op])
+        if name is not None:
+            if not _is_layer_name(name):
+                raise RecipeError(f"a layer is called {reprlib.repr(name)}")
+            if layers.setdefault(name, step) != step:
+                raise RecipeError(f"two different layers are called {name!r}")
+        if op == "linear":
+            features = max(options["out_features"], 1)
+        elif op == "reshape" and -1 not in options["shape"]:
+            if math.prod(options["shape"]) % features:
+                raise RecipeError(f"{features} features cannot take the shape {options['shape']}")
+        elif op == "flatten":
+            start, end = options["start_dim"], options["end_dim"]
+            if start > end and (start < 0) == (end < 0):
+                raise RecipeError(f"the step 'flatten' runs from axis {start} back to {end}")
+
+    parameters = {f"{name}.{leaf}" for name in layers for leaf in ("kernel", "scale", "bias")}
+    if len(parameters.intersection(frozen)) != len(frozen):
+        raise RecipeError(f"the frozen paths {reprlib.repr(frozen)} are not distinct parameters")
+
+
+def _check_options(owner: str, options: Json, tests: Mapping[str, _Test]) -> None:
+    if not isinstance(options, dict) or options.keys() != tests.keys():
+        raise RecipeError(f"{owner} takes {list(tests)}, but has {reprlib.repr(options)}")
+    for name, is_valid in tests.items():
+        if not is_valid(options[name]):
+            raise RecipeError(f"{owner} has {name}={reprlib.repr(options[name])}")
