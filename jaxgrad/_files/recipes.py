@@ -60,7 +60,8 @@ def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Reci
             except ValueError:
                 return custom
             stack = table["table.low"].shape[:-1]
-        return {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
+        tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
+        return tree if model.columns is None else tree | {"columns": list(model.columns)}
     recipe = _claimed_recipe(model)
     return recipe if recipe and _is_made_by(recipe, take_apart(model), stack) else custom
 

@@ -98,7 +98,8 @@ def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module
     inner = dataclasses.replace(inner, stack=own["table.low"].shape[:-1])
     networks = restore(recipe["networks"], inner, like)
     table = {name.removeprefix("table."): column for name, column in own.items()}
-    model = ResidualTree(networks, **stored.placer.place_all(table))
+    columns = wrappers.as_columns(recipe.get("columns"))
+    model = ResidualTree(networks, columns=columns, **stored.placer.place_all(table))
     if like is None and not stored.stack:
         wrappers.check_tree_runs(model)
     return model

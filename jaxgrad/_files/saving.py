@@ -7,15 +7,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._files import container, keys, limits, recipes, restoring, weights
+from jaxgrad._files import container, keys, limits, recipes, restoring, weights, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS
 from jaxgrad._files.widths import Placer
+from jaxgrad._models.modes import set_mode
+from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, take_apart
+from jaxgrad._surroundings import entry_point
 from jaxgrad._types import FilePath, Json
 
-TRAINING = weights.TRAINING
 
-
+@entry_point
 def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None = None) -> None:
     """Writes a model as safetensors, with no pickle. A failed save leaves the old file whole.
 
@@ -40,11 +42,12 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         header = {"metadata": _as_json(metadata), "model": recipes.for_saving(model)}
     except limits.LimitError as error:
         raise container.unwritable(path, str(error)) from None
-    header["keys"] = keys.generators(parts)
+    header |= {"keys": keys.generators(parts), "seen_columns": seen_columns(model)._asdict()}
     tensors = dict(zip(parts.names, map(np.asarray, parts.leaves), strict=True))
     container.write(path, container.Contents(header, tensors))
 
 
+@entry_point
 def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) -> Any:
     """Reads a model from `save`, or from a checkpoint, in evaluation mode. No code is run.
 
@@ -63,6 +66,10 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
     stored = restoring.Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)
     try:
         model = restoring.restore(header["model"], stored, like)
+        seen = header.get("seen_columns", {})
+        remember_columns(
+            model, SeenColumns(*(wrappers.as_columns(seen.get(side)) for side in "xy"))
+        )
     except (restoring.MismatchError, limits.LimitError) as error:
         raise container.unreadable(path, str(error)) from None
     except jax.errors.JaxRuntimeError:  # A device that is out of memory is no fault of the file.
@@ -71,7 +78,7 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
         cause = f"its header describes no model ({type(error).__name__}: {error})."
         raise container.unreadable(path, cause) from error
     placer.warn(path)
-    model.eval()
+    set_mode(model, training=False)
     return model
 
 

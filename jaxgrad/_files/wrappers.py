@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.columns import Columns
 from jaxgrad._files.schema import RecipeError
 from jaxgrad._models import tree
 from jaxgrad._types import Array, Json
@@ -20,10 +21,16 @@ STATISTICS = ("x_mean", "x_scale", "y_mean", "y_scale")
 TABLE = tuple(f"table.{name}" for name in tree.COLUMNS)
 
 
+def as_columns(names: Json) -> Columns:
+    if names is None:
+        return None
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise RecipeError("the columns are not a list of names")
+    return tuple(names)
+
+
 def check_statistics(arrays: Mapping[str, Array], columns: Json, stack: Stack) -> None:
-    if columns is not None:
-        if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
-            raise RecipeError("the columns are not a list of names")
+    as_columns(columns)
     if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
         raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
     for side in "xy" if "y_mean" in arrays else "x":

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._models.layers import Constant, default_float
-from jaxgrad._models.seen_columns import remember_columns
+from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.structure import require_module
 from jaxgrad._models.traits import Described, Traits, as_batch, label, traits_of
 from jaxgrad._surroundings import entry_point
@@ -120,7 +120,7 @@ def standardized(
     arrays = [jax.device_put(values.astype(default_float())) for values in statistics]
     wrapper = Standardized(model, rows.columns, *arrays)
     wrapper._outputs_were_chosen = outputs_were_chosen
-    remember_columns(wrapper, rows)
+    remember_columns(wrapper, columns_of(rows))
     return wrapper
 
 

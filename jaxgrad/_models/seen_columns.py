@@ -1,7 +1,7 @@
-"""The columns that each live model was last trained on.
+"""The columns that each live model was last trained or standardized on.
 
 A model of the user's has no place for them, and jaxgrad adds no attribute to it. So they are kept
-here, for as long as the model lives, and are not saved with it.
+here, for as long as the model lives, and in the header of its files.
 """
 
 import weakref
@@ -14,22 +14,30 @@ from jaxgrad._data.columns import Columns, are_misplaced
 from jaxgrad._data.rows import Rows
 
 
-class _Seen(NamedTuple):
+class SeenColumns(NamedTuple):
     x: Columns = None
     y: Columns = None
 
 
-_SEEN: dict[int, _Seen] = {}
+_SEEN: dict[int, SeenColumns] = {}
 
 
-def remember_columns(model: nnx.Module, rows: Rows) -> None:
+def columns_of(rows: Rows) -> SeenColumns:
+    return SeenColumns(rows.columns, rows.target_columns)
+
+
+def seen_columns(model: nnx.Module) -> SeenColumns:
+    return _SEEN.get(id(model), SeenColumns())
+
+
+def remember_columns(model: nnx.Module, columns: SeenColumns) -> None:
     if id(model) not in _SEEN:  # By id, because a model may define equality.
         weakref.finalize(model, _SEEN.pop, id(model), None)
-    _SEEN[id(model)] = _Seen(rows.columns, rows.target_columns)
+    _SEEN[id(model)] = columns
 
 
 def warn_if_reordered(model: nnx.Module, rows: Rows) -> None:
-    seen = _SEEN.get(id(model), _Seen())
+    seen = seen_columns(model)
     pairs = ("input", seen.x, rows.columns), ("target", seen.y, rows.target_columns)
     for what, expected, found in pairs:
         if expected and found and are_misplaced(expected, found):

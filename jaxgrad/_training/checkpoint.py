@@ -6,13 +6,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job
-from jaxgrad._files import container, recipes
-from jaxgrad._files.saving import TRAINING
+from jaxgrad._files import container, keys, recipes, restoring
+from jaxgrad._files.weights import TRAINING
+from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import Identity, traced_model
 from jaxgrad._training.lock import sole_writer
@@ -38,13 +40,27 @@ class Checkpoint:
     def __init__(self, path: FilePath, model: nnx.Module, job: Job, identity: Identity) -> None:
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
+        clashes = [
+            *restoring.repeated(self._names),
+            *(n for n in self._names if n.startswith(TRAINING)),
+        ]
+        if clashes:
+            raise container.unwritable(
+                path, f"the model's path {clashes[0]!r} is taken. Rename it."
+            )
         recipe = recipes.describe(model)
         if not (job.network.is_stock and _is_complete(recipe)):
             functions = {"model": traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
         self._identity = identity
         training = {"start": digest(*job.network.leaves)} | identity.header()
-        self._header: dict[str, Json] = {"model": recipe, "metadata": {}, "training": training}
+        self._header: dict[str, Json] = {
+            "model": recipe,
+            "metadata": {},
+            "keys": keys.generators(job.network.parts),
+            "seen_columns": columns_of(job.rows)._asdict(),
+            "training": training,
+        }
 
     @contextlib.contextmanager
     def opened(self, start: Snapshot) -> Iterator[Snapshot]:
@@ -101,7 +117,7 @@ class Checkpoint:
             tensors[f"{_OPTIMIZER}{i}"]
             for i in range(sum(n.startswith(_OPTIMIZER) for n in tensors))
         ]
-        if [array.shape for array in saved] != [array.shape for array in like.optimizer]:
+        if list(map(_outline, saved)) != list(map(_outline, like.optimizer)):
             raise self._refusal("a run with another optimizer")
         # A file may hold a bfloat16 model's moments in bfloat16, and no float32 copy of it.
         optimizer = [a.astype(b.dtype) for a, b in zip(saved, like.optimizer, strict=True)]
@@ -140,7 +156,7 @@ class Checkpoint:
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
             for prefix in ("", _BEST)
         ]
-        if ours["start"] not in (theirs["start"], theirs["before"], *later):
+        if ours["start"] not in (theirs["start"], theirs.get("before"), *later):
             raise self._refusal(
                 "a run with other starting weights", "or pass load(checkpoint) as its model"
             )
@@ -152,6 +168,11 @@ class Checkpoint:
             f"The checkpoint {str(self._path)!r} was written by {source}. To resume, {to_resume}. "
             "To start anew, or to load it and train further, pass another path."
         )
+
+
+def _outline(array: Array) -> tuple[tuple[int, ...], bool]:
+    """The checksum of a file from version 0.1.0 does not cover its dtypes."""
+    return array.shape, jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def _is_complete(recipe: dict[str, Json]) -> bool:

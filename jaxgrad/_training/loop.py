@@ -18,7 +18,7 @@ from jaxgrad._engine.forward import loss_pass, mean_loss
 from jaxgrad._engine.job import prepare_with_loss
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
-from jaxgrad._models.seen_columns import remember_columns
+from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
@@ -114,7 +114,9 @@ class Run:
 
     def _hand_back(self) -> None:
         self.job.network.write_to(self._model, self.job.placement.release(self._kept))
-        remember_columns(self._model, self.job.rows)
+        columns = columns_of(self.job.rows)
+        if any(columns):  # An array has no names, and leaves the known ones as they are.
+            remember_columns(self._model, columns)
 
     def _driver(self, residence: Residence) -> Driver:
         job, batches = self._units.applied_to(self.job), self._batches

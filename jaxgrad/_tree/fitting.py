@@ -21,7 +21,7 @@ from jaxgrad._engine.network import Network
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses import REGRESSION
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.seen_columns import remember_columns
+from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
 from jaxgrad._surroundings import entry_point
 from jaxgrad._training.batches import read_weights
@@ -145,7 +145,7 @@ def fit_tree(
         if not level:
             break
     tree = _assemble(nodes, rows.columns)
-    remember_columns(tree, rows)
+    remember_columns(tree, columns_of(rows))
     return tree
 
 

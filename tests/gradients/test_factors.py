@@ -7,6 +7,7 @@ from flax import linen, nnx
 
 import jaxgrad as jg
 from jaxgrad._gradients.factors import factorize
+from jaxgrad._gradients.stored import Embedded
 from tests.gradients.zoo import ZOO
 from tests.helpers import assert_close, flat, mlp, plain_grads, plain_jacobians, table
 
@@ -123,3 +124,15 @@ def test_a_kernel_between_two_sets_of_several_blocks():
     model, x1, x2 = mlp(3, 2), table(2100)[0], table(300, seed=1)[0]
     expected = plain_jacobians(model, x1, "head")[::-1] @ plain_jacobians(model, x2, "head").T
     assert_close(jg.grad_kernel(model, x1, x2, wrt="head", subset=np.arange(2100)[::-1]), expected)
+
+
+def test_a_kernel_of_large_dense_gradients_holds_few_of_them(monkeypatch):
+    def take(block, numbers):
+        sizes.append(len(numbers))
+        return real_take(block, numbers)
+
+    sizes, real_take = [], Embedded.take
+    monkeypatch.setattr(Embedded, "take", take)
+    model = nnx.Sequential(nnx.Embed(30_000, 32, rngs=nnx.Rngs(0)), lambda h: h.sum(axis=1))
+    assert jg.grad_kernel(model, [5, 9, 5]).tolist() == [[32, 0, 32], [0, 32, 0], [32, 0, 32]]
+    assert sizes[0] * 30_000 * 32 * 4 <= 2**25

@@ -1,6 +1,7 @@
 import os
 import signal
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -90,3 +91,80 @@ def test_other_files_are_not_overwritten(tmp_path):
     for name, message in (("model", "not by fit"), ("notes", "not a jaxgrad file")):
         with pytest.raises(ValueError, match=message):
             jg.fit(mlp(), X, Y, epochs=1, checkpoint=tmp_path / name)
+
+
+def test_a_second_run_on_the_same_path_is_refused(tmp_path):
+    path, other, refusals = tmp_path / "run", mlp(seed=1), []
+    (tmp_path / "link").symlink_to(path)
+
+    def on_epoch(epoch):
+        before = path.read_bytes()
+        path.unlink()  # As when both start together, before either has written.
+        for name in (path, tmp_path / "link"):
+            with pytest.raises(ValueError, match="Another run is writing") as refusal:
+                jg.fit(other, X, Y, epochs=1, checkpoint=name)
+            refusals.append(refusal)
+        path.write_bytes(before)
+
+    jg.fit(model := mlp(), X, Y, epochs=1, checkpoint=path, on_epoch=on_epoch)
+    assert len(refusals) == 2 and sorted(os.listdir(tmp_path)) == ["link", "run"]
+    assert_same_model(other, mlp(seed=1))
+    assert_same_model(jg.load(path), model)
+
+
+def test_a_forked_worker_does_not_keep_a_killed_runs_lock(tmp_path):
+    holder = start("lock_holder", tmp_path / "run")
+    try:
+        assert holder.stdout.readline() == "locked\n"
+        with pytest.raises(ValueError, match="Another run is writing"):
+            jg.fit(mlp(), X, Y, epochs=1, checkpoint=tmp_path / "run")
+        holder.kill()
+        holder.wait()
+        assert len(jg.fit(mlp(), X, Y, epochs=1, checkpoint=tmp_path / "run").seconds) == 1
+    finally:
+        holder.kill()
+        (tmp_path / "run.done").touch()
+        holder.communicate()
+
+
+class Drifting(nnx.Module):
+    """Its one weight rises by 1 at each step of `DRIFT`, whose loss is infinite from 6 on."""
+
+    def __init__(self):
+        self.w = nnx.Param(jnp.zeros(1))
+
+    def __call__(self, x):
+        return x * self.w[...]
+
+
+DRIFT = {
+    "x": [[1.0]],
+    "y": [0.0],
+    "loss": lambda p, t: jnp.where(t > 0, (p - t) ** 2, jnp.where(p > 5.5, jnp.inf, -p)),
+    "optimizer": optax.sgd(1.0),
+    "validation": ([[1.0]], [2.0]),
+    "batch_size": 1,
+}
+
+
+def test_with_patience_every_ending_keeps_the_best_epoch(tmp_path):
+    def interrupt(epoch):
+        if epoch.epoch == 3:
+            raise KeyboardInterrupt
+
+    model, options = (
+        Drifting(),
+        DRIFT | {"epochs": 99, "patience": 50, "checkpoint": tmp_path / "a"},
+    )
+    with pytest.raises(KeyboardInterrupt):
+        jg.fit(model, on_epoch=interrupt, **options)
+    assert model.w[0] == 2
+    with pytest.raises(FloatingPointError, match=r"in epoch 6.*epoch 1, the best"):
+        jg.fit(model, **options)
+    assert model.w[0] == jg.load(tmp_path / "a", like=model, best=True).w[0] == 2
+    assert jg.load(tmp_path / "a", like=model).w[0] == 6
+
+
+def test_without_patience_the_checkpoint_still_holds_the_best_epoch(tmp_path):
+    jg.fit(model := Drifting(), epochs=5, checkpoint=tmp_path / "run", **DRIFT)
+    assert (model.w[0], jg.load(tmp_path / "run", like=model, best=True).w[0]) == (5, 2)

@@ -1,5 +1,6 @@
 import _thread
 import signal
+import weakref
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._training.batches import Batches
 from tests.helpers import assert_same_model, mlp, table
 
 X, Y = table(300)
@@ -66,3 +68,18 @@ def test_bad_calls():
         with pytest.raises((ValueError, TypeError), match=message):
             jg.fit_many(models, X, Y, epochs=1, **options)
     assert_same_model(model, mlp())
+
+
+def test_a_finished_run_keeps_no_shuffle(monkeypatch):
+    def orders(batches, group):
+        made.append(weakref.ref(result := real_orders(batches, group)))
+        return result
+
+    def count_live(epoch):
+        live.append(sum(each() is not None for each in made))
+
+    made, live, real_orders = [], [], Batches.orders
+    monkeypatch.setattr(Batches, "orders", orders)
+    monkeypatch.setattr("jaxgrad._training.many.cores", lambda: 2)
+    jg.fit_many([mlp() for _ in range(8)], X, Y, epochs=1, on_epoch=count_live)
+    assert len(made) == 8 and 1 <= max(live) <= 2

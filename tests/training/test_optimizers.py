@@ -1,0 +1,77 @@
+"""Schedules have the values that Python gives them, and optimizers do what their name says."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxgrad as jg
+from jaxgrad._training.rates import Rates
+from tests.helpers import assert_same_model, table
+
+X, Y = table(512)
+
+
+def linear(outputs=1):
+    return nnx.Linear(3, outputs, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "exact"),
+    [
+        (lambda s: 1e-3 / (1 + 1e-10 * s**2), None),
+        (lambda s: 1e-3 / (1 + 1e-20 * (s * s * s * s)), None),
+        (lambda s: 1e-3 / 2 ** (s // 2000), None),
+        (lambda s: 1e-3 * 0.99999**s, None),
+        (lambda s: 1e-3 * (1 - s * 65_536 / 10**10), None),
+        (lambda s: 1e-3 / (1 + 1e-10 * jnp.square(s)), lambda s: 1e-3 / (1 + 1e-10 * s * s)),
+        (optax.cosine_decay_schedule(1e-3, 100_000), lambda s: 1e-3 * np.cos(np.pi * s / 2e5) ** 2),
+    ],
+)
+def test_a_schedule_has_its_value_in_python(schedule, exact):
+    rates = Rates(schedule, None, 100_001)
+    for first in (0, 46_300, 99_801):
+        expected = [(exact or schedule)(step) for step in range(first, first + 200)]
+        np.testing.assert_allclose(rates.take(first, 200), expected, rtol=2e-5, atol=2e-9)
+
+
+def test_fit_follows_such_a_schedule():
+    """Under a constant gradient, Adam moves by the rate at each step."""
+    model, schedule = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), lambda s: 1e-3 / (1 + 1e-10 * s**4)
+    options = {"loss": lambda p, t: -p, "learning_rate": schedule, "batch_size": 1}
+    jg.fit(model, [[0.0]], [0.0], steps=1000, **options)
+    np.testing.assert_allclose(model.bias[0], sum(map(schedule, range(1000))), rtol=1e-4)
+
+
+def test_a_schedule_that_overflows_inside_an_optimizer_warns():
+    options = {"x": X, "y": Y, "optimizer": optax.adam(lambda s: 1e-3 / (1 + 1e-10 * s**4))}
+    jg.fit(linear(), steps=200, **options)
+    with pytest.warns(UserWarning, match=r"step count, an int32.*300 steps"):
+        jg.fit(linear(), steps=300, **options)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.9])
+def test_an_optimizer_of_per_example_gradients_is_refused(momentum):
+    model = linear(3)
+    with pytest.raises(ValueError, match="no privacy"):
+        jg.fit(model, X, X, epochs=1, optimizer=optax.contrib.dpsgd(0.1, 1.0, 1.0, 0, momentum))
+    assert_same_model(model, linear(3))
+
+
+def test_reduce_on_plateau_warns_and_its_cure_works():
+    y = X @ [1, 2, 3] + 0.1 * table(512, seed=1)[1]
+
+    def final_loss(**plateau):
+        optimizer = optax.chain(optax.adam(0.002), optax.contrib.reduce_on_plateau(**plateau))
+        return jg.fit(linear(), X, y, epochs=90, batch_size=8, optimizer=optimizer).train_loss[-1]
+
+    with pytest.warns(UserWarning, match="accumulation_size=64"):
+        frozen = final_loss()
+    least = np.linalg.lstsq(np.c_[X, np.ones(512)], y)[1][0] / 512
+    assert final_loss(accumulation_size=64) < 1.02 * least < frozen / 10
+
+
+def test_a_schedule_free_optimizer_warns():
+    with pytest.warns(UserWarning, match="schedule_free_eval_params"):
+        jg.fit(linear(), X, Y, epochs=1, optimizer=optax.contrib.schedule_free_adamw(0.01))
