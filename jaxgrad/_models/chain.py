@@ -22,7 +22,7 @@ class Step(NamedTuple):
     @property
     def changes_values(self) -> bool:
         """Whether the step does more than move values, in evaluation mode."""
-        return self.op not in ("dropout", "flatten", "squeeze", "reshape")
+        return self.op not in ("dropout", "flatten", "squeeze", "reshape", "detach")
 
 
 class Group(nnx.Module):
@@ -34,13 +34,32 @@ def _flatten(x: jax.Array, start_dim: int, end_dim: int) -> jax.Array:
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
 
 
-def _squeeze(x: jax.Array, dim: int | None) -> jax.Array:
-    axes = range(1, x.ndim) if dim is None else [dim % x.ndim]
-    return x.squeeze([axis for axis in axes if axis and x.shape[axis] == 1])
+def _squeeze(x: jax.Array, dim: int | tuple[int, ...] | None) -> jax.Array:
+    return x.reshape(squeezed_shape(x.shape, dim))
+
+
+def squeezed_shape(shape: tuple[int, ...], dim: int | tuple[int, ...] | None) -> tuple[int, ...]:
+    """The batch axis always stays, so that a row's result does not depend on the batch size."""
+    if dim is None:
+        dim = tuple(range(len(shape)))
+    axes = {axis % len(shape) for axis in (dim if isinstance(dim, tuple) else [dim])} - {0}
+    return tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes)
 
 
 def _reshape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if -1 not in shape and math.prod(shape) != math.prod(x.shape[1:]):
+        raise ValueError(
+            f"Rows of shape {x.shape[1:]} cannot be reshaped to {shape} without changing the "
+            "number of rows. Pass rows of the shape that the model was written for."
+        )
     return x.reshape(len(x), *shape)
+
+
+def _held_batch_norm(layer: layers.BatchNorm, x: jax.Array) -> jax.Array:
+    """Normalises by the running statistics, and leaves them alone, in either mode."""
+    held = nnx.clone(layer)
+    held.eval()
+    return held(x)
 
 
 def _row_axis(x: jax.Array, dim: int) -> int:
@@ -55,10 +74,12 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = layers.ACTIVATIONS | {
     "flatten": _flatten,
     "squeeze": _squeeze,
     "reshape": _reshape,
+    "detach": jax.lax.stop_gradient,
 }
 _LAYERS: dict[str, Callable[..., nnx.Module]] = {
     "linear": layers.linear,
     "batch_norm": lambda rngs, **options: layers.BatchNorm(**options),
+    "held_batch_norm": lambda rngs, **options: layers.BatchNorm(**options),
     "layer_norm": lambda rngs, **options: layers.LayerNorm(**options),
     "dropout": lambda rngs, p: nnx.Dropout(p, rngs=rngs),
 }
@@ -85,7 +106,12 @@ class Chain(Described):
             expected = dict(options).get("in_features")
             if expected and (x.ndim < 2 or x.shape[-1] != expected):
                 raise ValueError(f"Layer {name!r} takes {expected} features, not {x.shape[1:]}.")
-            x = self._find(name)(x) if name else _FUNCTIONS[op](x, **dict(options))
+            if name is None:
+                x = _FUNCTIONS[op](x, **dict(options))
+            elif op == "held_batch_norm":
+                x = _held_batch_norm(self._find(name), x)
+            else:
+                x = self._find(name)(x)
         return x
 
     def _traits(self) -> Traits:
@@ -108,3 +134,13 @@ class Chain(Described):
     def _summary(self) -> str:
         ops = [step.op for step in self._steps]
         return " > ".join(ops if len(ops) <= 7 else [*ops[:4], f"{len(ops) - 5} more", ops[-1]])
+
+
+def steps_of(chain: Chain) -> tuple[Step, ...]:
+    """A function, because every public name of a model is promised to users."""
+    return chain._steps
+
+
+def layer_of(chain: Chain, name: str) -> nnx.Module:
+    """The layer at the dotted path `name`."""
+    return chain._find(name)

@@ -1,178 +1,194 @@
-"""Reads a torch module's `forward` as a chain of steps. Imported only when torch is needed."""
+"""Reads a torch module's `forward` as a chain of steps."""
 
-import copy
-import operator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.nn.modules import module as torch_module
 
 from jaxgrad._models.chain import Step
+from jaxgrad._torch import modules, operations, weights
+from jaxgrad._torch.errors import refusal
+from jaxgrad._types import External
 
-_REQUIRED = object()
-
-# Each function's arguments after the input, in order, with their defaults.
-SIGNATURES: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("relu", "relu6", "selu", "silu", "mish", "sigmoid", "tanh", "sin")},
-    "leaky_relu": {"negative_slope": 0.01},
-    "elu": {"alpha": 1.0},
-    "gelu": {"approximate": "none"},
-    "softplus": {"beta": 1.0, "threshold": 20.0},
-    "softmax": {"dim": _REQUIRED},
-    "log_softmax": {"dim": _REQUIRED},
-    "flatten": {"start_dim": 0, "end_dim": -1},
-    "squeeze": {"dim": None},
-    "dropout": {"p": 0.5, "training": True},
-}
-_MODULES: dict[type, str] = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.ELU: "elu",
-    nn.SELU: "selu",
-    nn.GELU: "gelu",
-    nn.SiLU: "silu",
-    nn.Mish: "mish",
-    nn.Softplus: "softplus",
-    nn.Sigmoid: "sigmoid",
-    nn.Tanh: "tanh",
-    nn.Softmax: "softmax",
-    nn.LogSoftmax: "log_softmax",
-    nn.Flatten: "flatten",
-}
+_DETACH = Step("detach")
+_REMOVE_HOOKS = "A hook can change any result. Remove it, with its handle's remove(), to convert."
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
-def read_steps(module: nn.Module) -> list[Step]:
+class Reading(NamedTuple):
+    steps: list[Step]
+    frozen: list[str]
+    """The paths of the parameters that get no gradient in training."""
+
+
+def read(module: nn.Module) -> Reading:
     """The steps of `module`, or an error that names what cannot be converted."""
+    _refuse_interceptions(module)
+    with modules.isolated():
+        training = _Trace(module, training=True)
+        evaluation = _Trace(module, training=False)
+    if training.steps != evaluation.steps:
+        raise refusal("a forward that takes another path, or gradient mode, in training mode")
+    for step in evaluation.steps:
+        if _depends_on_mode(step) and evaluation.is_training(step):
+            raise refusal(
+                f"{step.name!r}, which stays in training mode after eval()",
+                "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
+            )
+    weights.refuse_unusable(module, training.steps)
+
+    steps = []
+    for step in training.steps:
+        if not _depends_on_mode(step) or training.is_training(step):
+            steps.append(step)
+        elif step.op == "batch_norm":
+            steps.append(step._replace(op="held_batch_norm"))
+    return Reading(steps, weights.frozen_paths(training.module, steps))
+
+
+def _depends_on_mode(step: Step) -> bool:
+    return step.op == "batch_norm" or (step.op == "dropout" and dict(step.options)["p"] > 0)
+
+
+def _refuse_interceptions(module: nn.Module) -> None:
+    """Comes before anything runs, so that no hook does. torch has no public list of hooks."""
+    for kind in _HOOKS:
+        if getattr(torch_module, f"_global_{kind}"):
+            what = f"a module while torch has global {kind.replace('_', ' ')}"
+            raise refusal(what, _REMOVE_HOOKS)
     for name, child in module.named_modules():
+        label = name or type(child).__name__
         if child._forward_hooks or child._forward_pre_hooks:
-            raise _refusal(f"the hooks on {name or type(child).__name__!r}")
+            raise refusal(f"the hooks on {label!r}", _REMOVE_HOOKS)
         if "forward" in vars(child) or type(child).__call__ is not nn.Module.__call__:
-            raise _refusal(f"{name or type(child).__name__!r}, whose forward or call is replaced")
-    steps = _trace(module, training=True)
-    if steps != _trace(module, training=False):
-        raise _refusal("a forward that takes another path in training mode")
-    return steps
+            raise refusal(f"{label!r}, whose forward or call is replaced")
 
 
-def with_names(module: nn.Module) -> nn.Module:
-    """A lone layer has no name of its own, so it is called "0"."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
-    return nn.Sequential(module) if fx.Tracer().is_leaf_module(module, "") else module
+class _Caller(nn.Module):
+    """Gives fx a `forward` of one argument. It would make a proxy of every optional one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: External) -> External:
+        return modules.call(self.module, x)
 
 
-def _trace(module: nn.Module, *, training: bool) -> list[Step]:
-    # Tracing needs another mode, and `deepcopy` refuses tensors that hang on an autograd graph.
-    cached = (value for child in module.modules() for value in vars(child).values())
-    shared = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, cached)]
-    module = copy.deepcopy(module, {id(tensor): tensor for tensor in shared}).train(training)
-    try:
-        graph = fx.Tracer().trace(module)
-    except Exception as error:
-        raise _refusal(f"a forward that torch.fx cannot trace ({error})") from error
+class _Tracer(fx.Tracer):
+    """Also notes what an fx graph leaves out."""
 
-    steps: list[Step] = []
-    current, *nodes = graph.nodes
-    for node in nodes:
-        if _asks_shape(node) or (node.op == "placeholder" and not node.users):
-            continue
-        name = _name(node)
-        if node.op in ("placeholder", "get_attr"):
-            raise _refusal(f"the use of {name!r} in forward")
-        if not node.args or node.args[0] is not current:
-            raise _refusal(f"{name!r}, which does not take just the result of the step before")
+    def __init__(self, devices: set[str]) -> None:
+        super().__init__()
+        self.devices = devices
+        self.without_gradient: set[fx.Node] = set()
+        self.under_autocast: set[fx.Node] = set()
+        self.hooked: list[str] = []
+
+    def path_of_module(self, mod: nn.Module) -> str:
+        return super().path_of_module(mod).partition(".")[2]  # Without the `_Caller`'s segment.
+
+    def call_module(
+        self, m: nn.Module, forward: Callable[..., External], args: External, kwargs: External
+    ) -> External:
+        if m._backward_hooks or m._backward_pre_hooks:
+            self.hooked.append(self.path_of_module(m) or type(m).__name__)
+            forward = m.forward  # torch cannot attach the hooks to a proxy.
+        return super().call_module(m, forward, args, kwargs)
+
+    def create_node(self, *args: External, **kwargs: External) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        # An `autograd.Function` turns off both kinds of gradient, but brings its own backward.
+        in_function = not torch._C._is_fwd_grad_enabled()
+        if torch.is_inference_mode_enabled() or not (torch.is_grad_enabled() or in_function):
+            self.without_gradient.add(node)
+        if any(torch.is_autocast_enabled(device) for device in self.devices):
+            self.under_autocast.add(node)
+        return node
+
+
+class _Trace:
+    """The steps that a copy of a module takes in one mode."""
+
+    def __init__(self, module: nn.Module, *, training: bool) -> None:
+        self.module = modules.duplicate(module)
+        modules.set_mode(self.module, training=training)
+        self.steps: list[Step] = []
+        self._training = training
+        self._layers = dict(self.module.named_modules())
+        # Whether a gradient of the latest result would reach any parameter.
+        self._attached = False
+        devices = {parameter.device.type for parameter in module.parameters()} - {"meta"}
+        self._tracer = _Tracer(devices or {"cpu"})
+
+        first, *nodes = self._graph().nodes
+        latest = {first}
+        for node in nodes:
+            if operations.asks_shape(node):
+                continue
+            name = operations.name_of(node)
+            if node.op == "get_attr":
+                raise refusal(f"the use of {name.removeprefix('module.')!r} in forward")
+            if not node.args or not any(node.args[0] is each for each in latest):
+                raise refusal(f"{name!r}, which does not take just the result of the step before")
+            if node.op != "output":
+                self._add(node)
+            # After a step in place, its input and its result are one tensor.
+            latest = latest | {node} if self._is_in_place(node) else {node}
+
+    def is_training(self, step: Step) -> bool:
+        """An overridden `train` can hold a layer in one mode. `F.dropout` has no layer."""
+        layer = self._layers.get(step.name or "")
+        return self._training if layer is None else layer.training
+
+    def _graph(self) -> fx.Graph:
+        random_state = torch.get_rng_state()
+        try:
+            with torch.enable_grad():  # The forward may switch gradients off for good.
+                graph = self._tracer.trace(_Caller(self.module))
+        except Exception as error:
+            raise refusal(f"a forward that torch.fx cannot trace ({error})") from error
+        if self._tracer.hooked:
+            raise refusal(f"the backward hooks on {self._tracer.hooked[0]!r}", _REMOVE_HOOKS)
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise refusal("a forward that draws random numbers, other than for dropout")
+        return graph
+
+    def _add(self, node: fx.Node) -> None:
+        name = operations.name_of(node)
         if node.op == "call_module":
-            steps += _module_steps(name, module.get_submodule(name))
-        elif node.op != "output":
-            steps.append(_function_step(node, training, len(steps)))
-        current = node
-    return steps
+            step = operations.layer_step(name, self._layers[name])
+        else:
+            step = operations.function_step(node, training=self._training, index=len(self.steps))
+        if step is None:
+            return
+        if step.changes_values and node in self._tracer.under_autocast:
+            raise refusal(
+                f"{name!r}, which runs under torch.autocast",
+                "Move the autocast out of forward, to where the module is called.",
+            )
+        if step != _DETACH:
+            self.steps.append(step)
+        self._attached |= any(t.tensor.requires_grad for t in weights.tensors(self.module, [step]))
+        if self._attached and (step == _DETACH or self._cuts_gradient(node, step)):
+            self.steps.append(_DETACH)
+            self._attached = False
 
+    def _cuts_gradient(self, node: fx.Node, step: Step) -> bool:
+        if node not in self._tracer.without_gradient:
+            return False
+        if self._is_in_place(node) or step.op == "dropout":
+            # These hand on their input, at least in one mode, with its old history.
+            raise refusal(
+                f"{operations.name_of(node)!r}, which gets a tensor with a gradient under no_grad",
+                "Call detach() on its input.",
+            )
+        return step.changes_values
 
-def _module_steps(name: str, layer: Any) -> list[Step]:
-    kind = type(layer)
-    affine = {
-        "scale": getattr(layer, "weight", None) is not None,
-        "bias": getattr(layer, "bias", None) is not None,
-    }
-    if kind is nn.Identity:
-        return []
-    if kind in _MODULES:
-        op = _MODULES[kind]
-        return [_checked(op, {key: getattr(layer, key) for key in SIGNATURES[op]})]
-    options: dict[str, Any]
-    if kind is nn.Linear:
-        sizes = {"in_features": layer.in_features, "out_features": layer.out_features}
-        op, options = "linear", sizes | {"bias": affine["bias"]}
-    elif kind is nn.BatchNorm1d:
-        if layer.momentum is None or not layer.track_running_stats:
-            raise _refusal(f"{name!r}, which has momentum=None or track_running_stats=False")
-        options = {"features": layer.num_features, "eps": layer.eps, "momentum": layer.momentum}
-        op, options = "batch_norm", options | affine
-    elif kind is nn.LayerNorm:
-        shape = tuple(layer.normalized_shape)
-        op, options = "layer_norm", {"shape": shape, "eps": layer.eps} | affine
-    elif kind is nn.Dropout:
-        op, options = "dropout", {"p": layer.p}
-    else:
-        raise _refusal(f"{name!r}, a {kind.__name__}")
-    return [Step(op, tuple(options.items()), name)]
-
-
-def _function_step(node: fx.Node, training: bool, index: int) -> Step:
-    op = _name(node).removesuffix("_")
-    from_torch = node.op == "call_method" or node.target.__module__.startswith("torch")
-    if from_torch and op in ("view", "reshape"):
-        return _reshape_step(node)
-    if not from_torch or op not in SIGNATURES:
-        raise _refusal(f"the operation {op!r}")
-    signature = SIGNATURES[op]
-    given = dict(zip(signature, node.args[1:], strict=False)) | dict(node.kwargs)
-    if given.get("dtype") is not None or len(node.all_input_nodes) > 1:
-        raise _refusal(f"{op!r} with these arguments")
-    options = {key: given.get(key, default) for key, default in signature.items()}
-    if op != "dropout":
-        return _checked(op, options)
-    if options["training"] != training:
-        raise _refusal("F.dropout without training=self.training")
-    return Step(op, (("p", options["p"]),), f"dropout_at_{index}")
-
-
-def _reshape_step(node: fx.Node) -> Step:
-    sizes: Any = node.args[1:]
-    batch, *shape = sizes[0] if sizes and isinstance(sizes[0], tuple | list) else sizes or [None]
-    if not all(isinstance(size, int) for size in shape) or not (batch == -1 or _is_batch(batch)):
-        raise _refusal(f"{_name(node)!r} to anything but (batch size, fixed sizes...)")
-    return Step("reshape", (("shape", tuple(shape)),))
-
-
-def _checked(op: str, options: dict[str, Any]) -> Step:
-    if op.endswith("softmax") and options["dim"] in (None, _REQUIRED, 0):
-        raise _refusal(f"{op!r} over the batch, or without dim=")
-    if op == "flatten" and options["start_dim"] == 0:
-        raise _refusal("'flatten' over the batch")
-    return Step(op, tuple(options.items()))
-
-
-def _asks_shape(node: Any) -> bool:
-    if node.target is operator.getitem:
-        return _asks_shape(node.args[0])
-    is_size = node.op == "call_method" and node.target == "size"
-    return is_size or (node.target is getattr and node.args[1] == "shape")
-
-
-def _is_batch(node: Any) -> bool:
-    """Whether this is `x.size(0)` or `x.shape[0]`."""
-    return isinstance(node, fx.Node) and _asks_shape(node) and node.args[1:] == (0,)
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
-def _refusal(what: str) -> ValueError:
-    return ValueError(
-        f"Cannot convert {what}. from_torch takes a plain chain of Linear, BatchNorm1d, LayerNorm, "
-        "Dropout, Flatten and common activations. Write any other model as an nnx.Module."
-    )
+    def _is_in_place(self, node: fx.Node) -> bool:
+        name = operations.name_of(node)
+        if node.op == "call_module":
+            return bool(getattr(self._layers[name], "inplace", False))
+        return name.endswith("_") or bool(node.kwargs.get("inplace"))

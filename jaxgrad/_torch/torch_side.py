@@ -1,0 +1,82 @@
+"""Runs a copy of a torch module on a trial, in float64."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from jaxgrad._models.chain import Step
+from jaxgrad._torch import modules, weights
+from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
+from jaxgrad._types import External
+
+_DROPOUTS = (nn.functional.dropout, torch.dropout, torch.dropout_)
+
+
+class _Repeatable(TorchFunctionMode):
+    """Leaves out dropout, and keeps float64 where the forward asks for float32."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., External],
+        types: External,
+        args: Sequence[External] = (),
+        kwargs: dict[str, External] | None = None,
+    ) -> External:
+        if func in _DROPOUTS or func is torch.Tensor.float:
+            return args[0]
+        args = [_widened(value) for value in args]
+        return func(*args, **{key: _widened(value) for key, value in (kwargs or {}).items()})
+
+
+def _widened(value: object) -> object:
+    return torch.float64 if value is torch.float32 else value
+
+
+class TorchSide:
+    """Use it within `modules.isolated()`."""
+
+    def __init__(self, module: nn.Module, steps: Sequence[Step], paths: Mapping[str, str]) -> None:
+        """`paths` gives the model's path for the path of each of the module's tensors."""
+        self._module = modules.duplicate(module).to("cpu", torch.float64)
+        self._steps, self._paths = steps, paths
+        for slot in weights.tensors(self._module, steps):  # `to` misses plain attributes.
+            slot.tensor.data = slot.tensor.data.to("cpu", torch.float64)
+
+    def run(self, trial: Trial) -> Outcome:
+        slots = list(weights.tensors(self._module, self._steps))
+        for slot in slots:
+            slot.write(trial.values[self._paths[slot.path]])
+        modules.set_mode(self._module, training=trial.training)
+        try:
+            outputs = self._forward(trial.x, with_gradients=True)
+            gradients = self._gradients(outputs, [s for s in slots if s.tensor.requires_grad])
+        except RuntimeError as error:
+            # torch runs some modules that it cannot differentiate. They have outputs to compare.
+            if "inplace" not in str(error).lower() and "Inference tensor" not in str(error):
+                raise
+            for slot in slots:
+                slot.write(trial.values[self._paths[slot.path]])
+            outputs, gradients = self._forward(trial.x, with_gradients=False), {}
+        state = {self._paths[slot.path]: slot.read().copy() for slot in slots}
+        return Outcome(outputs.numpy(force=True), gradients, state)
+
+    def _forward(self, x: np.ndarray, *, with_gradients: bool) -> torch.Tensor:
+        rows = torch.tensor(x, device="cpu")
+        with torch.set_grad_enabled(with_gradients), _Repeatable():
+            return modules.call(self._module, rows)
+
+    def _gradients(self, outputs: torch.Tensor, slots: list[weights.Slot]) -> Values:
+        gradients = {self._paths[s.path]: s.oriented(np.zeros(s.tensor.shape)) for s in slots}
+        if slots and outputs.requires_grad:
+            weighting = output_weights(len(outputs), outputs[0].numel()).reshape(outputs.shape)
+            inputs = [slot.tensor for slot in slots]
+            found = torch.autograd.grad(
+                outputs, inputs, torch.from_numpy(weighting), allow_unused=True
+            )
+            for slot, gradient in zip(slots, found, strict=True):
+                if gradient is not None:  # Added, since one variable may fill two layers.
+                    gradients[self._paths[slot.path]] += slot.oriented(gradient.numpy(force=True))
+        return gradients
