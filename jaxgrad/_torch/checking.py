@@ -23,8 +23,10 @@ from jaxgrad._torch.trials import Outcome, Trial, Values
 _ROWS = 12
 _TOLERANCE = 1e-5
 """Relative to the largest entry of a row of outputs, or of one array."""
-_NUDGE = 1e-12
-"""A relative change thousands of times float64's rounding, and far too small to hide a fault."""
+_NUDGE = 1e-13
+"""A relative change hundreds of times float64's rounding, and far too small to hide a fault."""
+_NEGLIGIBLE = 1e-12
+"""Relative to the largest gradient of all, and absolute for other values."""
 
 
 def check_from_torch(
@@ -183,7 +185,7 @@ class _Pair:
         for name in suspects:
             with np.errstate(invalid="ignore"):
                 noise = 100 * np.abs(nudged[name] - expected[name]).max(axis=1, keepdims=True)
-            floor = _NUDGE * (largest if name in map(_gradient, trial.values) else 1.0)
+            floor = _NEGLIGIBLE * (largest if name in map(_gradient, trial.values) else 1.0)
             if _differ(actual[name], expected[name], noise + floor):
                 return name
         return None
@@ -246,4 +248,4 @@ def _nudged(trial: Trial) -> Trial:
         return array * generator.normal(1, _NUDGE, array.shape)
 
     values = {path: nudge(array) for path, array in trial.values.items()}
-    return Trial(values, nudge(trial.x), trial.training)
+    return Trial(values, nudge(trial.x), trial.training, _NUDGE)

@@ -13,10 +13,15 @@ from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
 from jaxgrad._types import External
 
 _DROPOUTS = (nn.functional.dropout, torch.dropout, torch.dropout_)
+_LAYERS = (nn.functional.linear, nn.functional.batch_norm, nn.functional.layer_norm)
 
 
 class _Repeatable(TorchFunctionMode):
     """Leaves out dropout, and keeps float64 where the forward asks for float32."""
+
+    def __init__(self, nudge: float) -> None:
+        super().__init__()
+        self._nudge, self._generator = nudge, np.random.default_rng(4)
 
     def __torch_function__(
         self,
@@ -28,10 +33,13 @@ class _Repeatable(TorchFunctionMode):
         if func in _DROPOUTS or func is torch.Tensor.float:
             return args[0]
         args = [_widened(value) for value in args]
+        if self._nudge and func in _LAYERS and args:
+            noise = self._generator.normal(1, self._nudge, args[0].shape)
+            args[0] = args[0] * torch.from_numpy(noise)
         return func(*args, **{key: _widened(value) for key, value in (kwargs or {}).items()})
 
 
-def _widened(value: object) -> object:
+def _widened(value: External) -> External:
     return torch.float64 if value is torch.float32 else value
 
 
@@ -51,7 +59,7 @@ class TorchSide:
             slot.write(trial.values[self._paths[slot.path]])
         modules.set_mode(self._module, training=trial.training)
         try:
-            outputs = self._forward(trial.x, with_gradients=True)
+            outputs = self._forward(trial, with_gradients=True)
             gradients = self._gradients(outputs, [s for s in slots if s.tensor.requires_grad])
         except RuntimeError as error:
             # torch runs some modules that it cannot differentiate. They have outputs to compare.
@@ -59,13 +67,13 @@ class TorchSide:
                 raise
             for slot in slots:
                 slot.write(trial.values[self._paths[slot.path]])
-            outputs, gradients = self._forward(trial.x, with_gradients=False), {}
+            outputs, gradients = self._forward(trial, with_gradients=False), {}
         state = {self._paths[slot.path]: slot.read().copy() for slot in slots}
         return Outcome(outputs.numpy(force=True), gradients, state)
 
-    def _forward(self, x: np.ndarray, *, with_gradients: bool) -> torch.Tensor:
-        rows = torch.tensor(x, device="cpu")
-        with torch.set_grad_enabled(with_gradients), _Repeatable():
+    def _forward(self, trial: Trial, *, with_gradients: bool) -> torch.Tensor:
+        rows = torch.tensor(trial.x, device="cpu")
+        with torch.set_grad_enabled(with_gradients), _Repeatable(trial.nudge):
             return modules.call(self._module, rows)
 
     def _gradients(self, outputs: torch.Tensor, slots: list[weights.Slot]) -> Values:

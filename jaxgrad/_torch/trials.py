@@ -12,6 +12,8 @@ class Trial(NamedTuple):
     values: Values
     x: np.ndarray
     training: bool
+    nudge: float = 0.0
+    """The relative size of noise on each layer's input, which stands in for other rounding."""
 
 
 class Outcome(NamedTuple):

@@ -34,7 +34,8 @@ def plain(m, x):
 def assert_equals_torch(net):
     """Outputs, and the first row's gradients by path."""
     model, (x, y) = jg.from_torch(net), table(4)
-    outputs = net.eval()(torch.tensor(x))
+    net.eval()
+    outputs = net(torch.tensor(x))
     assert_close(jg.predict(model, x), outputs.detach())
     (outputs[0] - float(y[0])).square().mean().backward()
     expected = {
@@ -144,6 +145,9 @@ def test_layers_held_in_evaluation_mode_train_as_in_pytorch():
     torch.optim.SGD(net.parameters(), 0.1).step()
     for name, tensor in jg.to_torch(model, like=net).state_dict().items():
         np.testing.assert_allclose(tensor, net.state_dict()[name], atol=1e-6, err_msg=name)
+    net.zero_grad()
+    net[1].requires_grad_(False)
+    assert_equals_torch(net)
 
 
 class Reversed(torch.autograd.Function):
@@ -267,6 +271,14 @@ def test_other_precisions_convert_both_ways(dtype):
 def test_rounding_does_not_refuse_a_chaotic_network():
     net = Net(lambda m, x: m.b(m.a(m.a(m.a(m.a(x).sin()).sin()).sin()).softmax(1)))
     nn.init.normal_(net.a.weight, std=1e5)
+    jg.from_torch(net)
+
+
+def test_rounding_does_not_refuse_a_norm_of_saturated_units():
+    net = nn.Sequential(nn.ReLU6(), nn.LayerNorm(3), nn.LayerNorm(3), nn.Linear(3, 1, bias=False))
+    for norm in net[1:3]:
+        nn.init.constant_(norm.weight, 100)
+    net[2].weight.data[0] = 1
     jg.from_torch(net)
 
 
