@@ -249,10 +249,11 @@ def test_the_check_leaves_no_mark_and_compiles_once():
     net(torch.ones(2, 3)).sum().backward()
     net[1].eval()
     state, gradient = copy.deepcopy(net.state_dict()), net[3].bias.grad.clone()
-    random_state = torch.get_rng_state()
+    random_state, threads = torch.get_rng_state(), torch.get_num_threads()
     with torch.inference_mode(), torch.autocast("cpu"):
         jg.to_torch(jg.from_torch(net), like=net)
     assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.get_num_threads() == threads
     assert [layer.training for layer in net] == [True, False, True, True]
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(net[3].bias.grad, gradient)
