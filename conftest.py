@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import importlib.util
 import os
 
 import jax
@@ -19,6 +20,9 @@ from jaxgrad._engine import limits, programs
 QUICK_COMPILE = {"xla_backend_optimization_level": (0, 3)}
 if jax.__version__.startswith("0.10."):  # Later versions abort on a flag that they have retired.
     QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = (False, True)
+
+# The tests also run without torch, and looking for examples in these modules would import it.
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["jaxgrad/_torch/*"]
 
 
 def pytest_addoption(parser):

@@ -26,11 +26,11 @@ def blueprint(recipe: Recipe) -> Parts:
 
 
 def _build(recipe: Recipe) -> nnx.Module:
+    rngs = nnx.Rngs(0)
+    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
     if recipe["kind"] == "mlp":
-        rngs = nnx.Rngs(0)
-        rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
         return MLP(**recipe["options"], rngs=rngs)
-    return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"])
+    return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
 
 
 def _step(op: str, name: str | None, options: dict[str, Json]) -> Step:

@@ -9,7 +9,7 @@ from jaxgrad._files import limits, schema, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.wrappers import Stack
-from jaxgrad._models.chain import Chain
+from jaxgrad._models.chain import Chain, frozen_of, steps_of
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
@@ -71,9 +71,11 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
         options = {name: getattr(model, name) for name in schema.MLP_OPTIONS}
         return {"kind": "mlp", "options": _as_json(options)}
     if type(model) is Chain:
-        steps = [{"op": op, "name": name, "options": dict(each)} for op, each, name in model._steps]
+        steps = [
+            {"op": op, "name": name, "options": dict(each)} for op, each, name in steps_of(model)
+        ]
         limits.STEPS.check(len(steps))
-        return {"kind": "chain", "steps": _as_json(steps), "frozen": list(model._frozen)}
+        return {"kind": "chain", "steps": _as_json(steps), "frozen": list(frozen_of(model))}
     return None
 
 

@@ -48,6 +48,13 @@ def _is_new_shape(value: Json) -> bool:
     return len(value) - len(sizes) <= 1 and _is_shape(sizes) and 0 not in sizes
 
 
+def _is_axes(value: Json) -> bool:
+    """One axis, several, or None for all."""
+    if isinstance(value, list):
+        return len(value) <= _MOST_AXES and all(map(_is_integer, value))
+    return value is None or _is_integer(value)
+
+
 def _is_flag(value: Json) -> bool:
     return isinstance(value, bool)
 
@@ -79,6 +86,7 @@ _NORM: dict[str, _Test] = {"eps": _is_number, "scale": _is_flag, "bias": _is_fla
 _LAYERS: dict[str, dict[str, _Test]] = {
     "linear": {"in_features": _is_size, "out_features": _is_size, "bias": _is_flag},
     "batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
+    "held_batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
     "layer_norm": _NORM | {"shape": _is_shape},
     "dropout": {"p": lambda p: _is_number(p) and 0 <= p <= 1},
 }
@@ -91,7 +99,8 @@ _FUNCTIONS: dict[str, dict[str, _Test]] = {
     "softmax": {"dim": _is_integer},
     "log_softmax": {"dim": _is_integer},
     "flatten": {"start_dim": _is_integer, "end_dim": _is_integer},
-    "squeeze": {"dim": lambda dim: dim is None or _is_integer(dim)},
+    "squeeze": {"dim": _is_axes},
+    "detach": {},
     "reshape": {"shape": _is_new_shape},
 }
 

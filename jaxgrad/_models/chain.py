@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._models import layers
-from jaxgrad._models.traits import Described, Traits
+from jaxgrad._models.traits import Described, Traits, as_batch
+from jaxgrad._types import ArrayData
 
 
 class Step(NamedTuple):
@@ -88,9 +88,11 @@ _LAYERS: dict[str, Callable[..., nnx.Module]] = {
 class Chain(Described):
     """Applies `steps` in turn. The parameters at the paths `frozen` are not `nnx.Param`s."""
 
-    def __init__(self, steps: Sequence[Step], frozen: Sequence[str] = ()) -> None:
+    def __init__(
+        self, steps: Sequence[Step], frozen: Sequence[str] = (), *, rngs: nnx.Rngs | None = None
+    ) -> None:
         self._steps, self._frozen = tuple(steps), tuple(frozen)
-        rngs = nnx.Rngs(0)
+        rngs = nnx.Rngs(0) if rngs is None else rngs
         for step in self._steps:
             if step.op not in (_FUNCTIONS if step.name is None else _LAYERS):
                 raise ValueError(f"There is no step called {step.op!r}.")
@@ -100,8 +102,8 @@ class Chain(Described):
             name, _, leaf = path.rpartition(".")
             setattr(self._find(name), leaf, layers.Constant(self._find(path)[...]))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = jnp.asarray(x)
+    def __call__(self, x: ArrayData) -> jax.Array:
+        x = as_batch(x, Traits())
         for op, options, name in self._steps:
             expected = dict(options).get("in_features")
             if expected and (x.ndim < 2 or x.shape[-1] != expected):
@@ -139,6 +141,10 @@ class Chain(Described):
 def steps_of(chain: Chain) -> tuple[Step, ...]:
     """A function, because every public name of a model is promised to users."""
     return chain._steps
+
+
+def frozen_of(chain: Chain) -> tuple[str, ...]:
+    return chain._frozen
 
 
 def layer_of(chain: Chain, name: str) -> nnx.Module:

@@ -5,15 +5,15 @@ compared on random weights, since the real ones may be zero, dead or saturated.
 """
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from flax import nnx
 from torch import nn
 
+from jaxgrad._data import checks
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import modules, shapes, weights
+from jaxgrad._torch import hooks, modules, shapes, weights
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.jax_side import JaxSide
 from jaxgrad._torch.shapes import Shape
@@ -27,6 +27,7 @@ _NUDGE = 1e-13
 """A relative change hundreds of times float64's rounding, and far too small to hide a fault."""
 _NEGLIGIBLE = 1e-12
 """Relative to the largest gradient of all, and absolute for other values."""
+_UNHOOK = "Remove them before converting, with their handle's remove()."
 
 
 def check_from_torch(
@@ -41,6 +42,14 @@ def check_from_torch(
         # Only the user's own code can take another path for rows of another rank.
         tried = rows if own_code else rows[:1]
         difference = pair.difference([(row, row) for row in tried], training=True)
+    hooked = hooks.find(module)
+    if hooked and difference:
+        raise refusal(f"a module with {hooked}: without them it differs in {difference}", _UNHOOK)
+    if hooked:
+        checks.warn(
+            f"The converted model does not run {hooked}. They changed nothing on the few random "
+            f"rows of the check, but may on yours, as clipping would. {_UNHOOK}"
+        )
     if difference:
         raise refusal(
             f"{' or '.join(own_code) or type(module).__name__}: the steps that torch.fx traced "
@@ -139,10 +148,9 @@ class _Pair:
                     return f"{found}, in {mode} mode, on rows of shape {our_row}"
             checked = True
         if not checked:
-            warnings.warn(
+            checks.warn(
                 f"The conversion could not be checked, because {reason}. Compare jg.predict with "
-                "the module on a few of your own rows.",
-                stacklevel=4,
+                "the module on a few of your own rows."
             )
         return None
 

@@ -1,15 +1,16 @@
 """Weights to and from PyTorch. The modules that import torch are imported only when called."""
 
-from typing import Any
-
 from flax import nnx
 
 from jaxgrad._extras import optional_import
 from jaxgrad._models.chain import Chain, layer_of
+from jaxgrad._surroundings import entry_point
 from jaxgrad._torch import matching
+from jaxgrad._types import External
 
 
-def from_torch(module: Any) -> Chain:
+@entry_point
+def from_torch(module: External) -> Chain:
     """Converts a PyTorch module, with its weights, running statistics and names.
 
     The module's `forward` must be a chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and
@@ -37,7 +38,8 @@ def from_torch(module: Any) -> Chain:
     return chain
 
 
-def to_torch(model: nnx.Module, *, like: Any) -> Any:
+@entry_point
+def to_torch(model: nnx.Module, *, like: External) -> External:
     """A copy of the PyTorch module `like`, in evaluation mode, with the weights of `model`.
 
     The copy's outputs and gradients are checked against the model's.

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
@@ -59,12 +60,9 @@ def _run(
     def forward(values: Params) -> tuple[jax.Array, Params]:
         leaves = [values.get(name, leaf) for name, leaf in zip(parts.names, others, strict=True)]
         model = parts.assemble([jax.numpy.asarray(leaf) for leaf in leaves])
-        if training:
-            model.train()
-            # The two libraries cannot drop the same units.
-            model.set_attributes(deterministic=True, raise_if_not_found=False)
-        else:
-            model.eval()
+        set_mode(model, training=training)
+        # The two libraries cannot drop the same units.
+        model.set_attributes(deterministic=True, raise_if_not_found=False)
         outputs = model(jax.numpy.asarray(x))
         after = take_apart(model)
         state = dict(zip(after.names, after.leaves, strict=True))

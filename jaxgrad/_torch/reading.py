@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.nn.modules import module as torch_module
 
 from jaxgrad._models.chain import Step
 from jaxgrad._torch import modules, operations, weights
@@ -13,8 +12,6 @@ from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
 
 _DETACH = Step("detach")
-_REMOVE_HOOKS = "A hook can change any result. Remove it, with its handle's remove(), to convert."
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 class Reading(NamedTuple):
@@ -29,7 +26,9 @@ def read(module: nn.Module) -> Reading:
     with modules.isolated():
         training = _Trace(module, training=True)
         evaluation = _Trace(module, training=False)
-    if training.steps != evaluation.steps:
+    # `set_grad_enabled(self.training)` only saves memory, and scores are of the training graph.
+    only_saves_memory = not evaluation.is_attached and _uncut(training) == _uncut(evaluation)
+    if training.steps != evaluation.steps and not only_saves_memory:
         raise refusal("a forward that takes another path, or gradient mode, in training mode")
     for step in evaluation.steps:
         if _depends_on_mode(step) and evaluation.is_training(step):
@@ -48,20 +47,19 @@ def read(module: nn.Module) -> Reading:
     return Reading(steps, weights.frozen_paths(training.module, steps))
 
 
+def _uncut(trace: "_Trace") -> list[Step]:
+    return [step for step in trace.steps if step != _DETACH]
+
+
 def _depends_on_mode(step: Step) -> bool:
     return step.op == "batch_norm" or (step.op == "dropout" and dict(step.options)["p"] > 0)
 
 
 def _refuse_interceptions(module: nn.Module) -> None:
-    """Comes before anything runs, so that no hook does. torch has no public list of hooks."""
-    for kind in _HOOKS:
-        if getattr(torch_module, f"_global_{kind}"):
-            what = f"a module while torch has global {kind.replace('_', ' ')}"
-            raise refusal(what, _REMOVE_HOOKS)
     for name, child in module.named_modules():
         label = name or type(child).__name__
         if child._forward_hooks or child._forward_pre_hooks:
-            raise refusal(f"the hooks on {label!r}", _REMOVE_HOOKS)
+            raise refusal(f"the hooks on {label!r}", "Remove them, with their handle's remove().")
         if "forward" in vars(child) or type(child).__call__ is not nn.Module.__call__:
             raise refusal(f"{label!r}, whose forward or call is replaced")
 
@@ -85,7 +83,6 @@ class _Tracer(fx.Tracer):
         self.devices = devices
         self.without_gradient: set[fx.Node] = set()
         self.under_autocast: set[fx.Node] = set()
-        self.hooked: list[str] = []
 
     def path_of_module(self, mod: nn.Module) -> str:
         return super().path_of_module(mod).partition(".")[2]  # Without the `_Caller`'s segment.
@@ -93,10 +90,8 @@ class _Tracer(fx.Tracer):
     def call_module(
         self, m: nn.Module, forward: Callable[..., External], args: External, kwargs: External
     ) -> External:
-        if m._backward_hooks or m._backward_pre_hooks:
-            self.hooked.append(self.path_of_module(m) or type(m).__name__)
-            forward = m.forward  # torch cannot attach the hooks to a proxy.
-        return super().call_module(m, forward, args, kwargs)
+        # `forward` would run the hooks, on proxies. They are left to the check.
+        return super().call_module(m, m.forward, args, kwargs)
 
     def create_node(self, *args: External, **kwargs: External) -> fx.Node:
         node = super().create_node(*args, **kwargs)
@@ -119,7 +114,7 @@ class _Trace:
         self._training = training
         self._layers = dict(self.module.named_modules())
         # Whether a gradient of the latest result would reach any parameter.
-        self._attached = False
+        self.is_attached = False
         devices = {parameter.device.type for parameter in module.parameters()} - {"meta"}
         self._tracer = _Tracer(devices or {"cpu"})
 
@@ -150,8 +145,6 @@ class _Trace:
                 graph = self._tracer.trace(_Caller(self.module))
         except Exception as error:
             raise refusal(f"a forward that torch.fx cannot trace ({error})") from error
-        if self._tracer.hooked:
-            raise refusal(f"the backward hooks on {self._tracer.hooked[0]!r}", _REMOVE_HOOKS)
         if not torch.equal(random_state, torch.get_rng_state()):
             raise refusal("a forward that draws random numbers, other than for dropout")
         return graph
@@ -161,7 +154,7 @@ class _Trace:
         if node.op == "call_module":
             step = operations.layer_step(name, self._layers[name])
         else:
-            step = operations.function_step(node, training=self._training, index=len(self.steps))
+            step = operations.function_step(node, training=self._training, index=len(_uncut(self)))
         if step is None:
             return
         if step.changes_values and node in self._tracer.under_autocast:
@@ -171,10 +164,12 @@ class _Trace:
             )
         if step != _DETACH:
             self.steps.append(step)
-        self._attached |= any(t.tensor.requires_grad for t in weights.tensors(self.module, [step]))
-        if self._attached and (step == _DETACH or self._cuts_gradient(node, step)):
+        self.is_attached |= any(
+            t.tensor.requires_grad for t in weights.tensors(self.module, [step])
+        )
+        if self.is_attached and (step == _DETACH or self._cuts_gradient(node, step)):
             self.steps.append(_DETACH)
-            self._attached = False
+            self.is_attached = False
 
     def _cuts_gradient(self, node: fx.Node, step: Step) -> bool:
         if node not in self._tracer.without_gradient:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import modules, weights
+from jaxgrad._torch import hooks, modules, weights
 from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
 from jaxgrad._types import External
 
@@ -51,7 +51,8 @@ class TorchSide:
         self._module = modules.duplicate(module).to("cpu", torch.float64)
         self._steps, self._paths = steps, paths
         for slot in weights.tensors(self._module, steps):  # `to` misses plain attributes.
-            slot.tensor.data = slot.tensor.data.to("cpu", torch.float64)
+            slot.tensor.data = slot.tensor.data.to("cpu", torch.float64, copy=True)
+        hooks.copy_parameter_hooks(module, self._module)
 
     def run(self, trial: Trial) -> Outcome:
         slots = list(weights.tensors(self._module, self._steps))
@@ -60,7 +61,10 @@ class TorchSide:
         modules.set_mode(self._module, training=trial.training)
         try:
             outputs = self._forward(trial, with_gradients=True)
-            gradients = self._gradients(outputs, [s for s in slots if s.tensor.requires_grad])
+            trained = [slot for slot in slots if slot.tensor.requires_grad]
+            # A module may keep no graph at all in evaluation mode.
+            has_graph = outputs.requires_grad or trial.training
+            gradients = self._gradients(outputs, trained) if has_graph else {}
         except RuntimeError as error:
             # torch runs some modules that it cannot differentiate. They have outputs to compare.
             if "inplace" not in str(error).lower() and "Inference tensor" not in str(error):

@@ -9,6 +9,7 @@ import torch
 from flax import nnx
 from torch import nn
 
+from jaxgrad._data import checks
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._models.chain import Step
 from jaxgrad._torch.errors import refusal
@@ -75,25 +76,34 @@ def frozen_paths(module: nn.Module, steps: Sequence[Step]) -> list[str]:
 
 def refuse_unusable(module: nn.Module, steps: Sequence[Step]) -> None:
     """Refuses a tensor that is more than an array of real numbers of its own."""
-    owners: dict[tuple[torch.device, int], str] = {}
+    owners: dict[int, str] = {}
     for slot in tensors(module, steps):
         path, tensor = slot.path, slot.tensor
         if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
             raise refusal(f"{path!r}, which does not hold dense, real floating-point numbers")
         if not tensor.is_leaf:
             raise refusal(f"{path!r}, which is computed from other tensors")
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-            raise refusal(
-                f"the gradient hooks on {path!r}",
-                "A hook can change any gradient. Remove it, with its handle's remove().",
-            )
-        # By address, since two parameters that share memory are tied in training too.
-        owner = owners.setdefault((tensor.device, tensor.data_ptr()), path)
+        owner = owners.setdefault(id(tensor), path)
         if owner != path:
             raise refusal(f"{path!r}, which is tied to {owner!r}")
 
 
+def _sharing_memory(module: nn.Module, steps: Sequence[Step]) -> str | None:
+    """Names two tensors at one address. Each has a gradient of its own, but one value."""
+    owners: dict[tuple[torch.device, int], str] = {}
+    for slot in tensors(module, steps):
+        owner = owners.setdefault((slot.tensor.device, slot.tensor.data_ptr()), slot.path)
+        if owner != slot.path:
+            return f"{slot.path!r}, which shares its memory with {owner!r}"
+    return None
+
+
 def copy_from_torch(module: nn.Module, steps: Sequence[Step], layers: Layers) -> None:
+    if shared := _sharing_memory(module, steps):
+        checks.warn(
+            f"The model gets a copy of {shared}. Scores are right, but fit trains the two apart, "
+            "where PyTorch would keep them equal. If that is what you want, clone one first."
+        )
     for slot in tensors(module, steps):
         variable, values = slot.variable(layers), slot.read()
         with np.errstate(over="ignore"):

@@ -1,6 +1,7 @@
 """A conversion computes what the original does, or is refused."""
 
 import copy
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._models.chain import Chain, Step, steps_of
 from tests.helpers import assert_close, compiles, mlp, table
 
 torch = pytest.importorskip("torch")
@@ -170,12 +172,6 @@ def if_tensor(change):
     return Net(lambda m, x: m.b(change(m, m.a(x)) if torch.is_tensor(x) else m.a(x)))
 
 
-def sharing_memory():
-    net = Net(lambda m, x: m.c(m.a(x)), c=nn.Linear(3, 3))
-    net.c.weight.data = net.a.weight.data
-    return net
-
-
 def too_large():
     net = nn.Linear(3, 1).double()
     nn.init.constant_(net.bias, 1e300)
@@ -200,7 +196,6 @@ def too_large():
         (lambda: AlwaysDropping(nn.Dropout()), "'0', which stays in training mode"),
         (lambda: nn.Linear(3, 1, dtype=torch.complex64), "'0.kernel'.*real"),
         (lambda: nn.Linear(3, 1, device="meta"), "'0.kernel'.*real"),
-        (sharing_memory, "tied to 'a.kernel'"),
         (too_large, "'0.bias'.*jax_enable_x64"),
     ],
 )
@@ -221,12 +216,63 @@ def test_what_would_be_wrong_is_refused(make, message):
         (lambda net: nn.modules.module.register_module_full_backward_pre_hook, "global backward"),
     ],
 )
-def test_hooks_are_refused_before_they_run(register, message):
-    net, calls = Net(plain), []
-    with register(net)(lambda *args: calls.append(args)), pytest.raises(ValueError, match=message):
+def test_hooks_that_only_log_convert_with_a_warning(register, message):
+    net, x = Net(plain), torch.randn(5, 3)
+    expected = jg.predict(jg.from_torch(net), x)
+    with warnings.catch_warnings(action="ignore"), register(net)(lambda *args: None):
+        with pytest.warns(Warning) as caught:  # torch has warnings of its own about hooks.
+            model = jg.from_torch(net)
+    assert any(message in str(each.message) for each in caught)
+    np.testing.assert_array_equal(jg.predict(model, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize(
+    ("register", "message"),
+    [
+        (lambda net: net.b.register_full_backward_hook(lambda m, g, _: (g[0] / 2,)), "on 'b'"),
+        (lambda net: net.b.register_full_backward_pre_hook(lambda m, g: (-g[0],)), "on 'b'"),
+        (lambda net: net.b.bias.register_hook(lambda g: g.clamp(-0.01, 0.01)), "on 'b.bias'"),
+        (lambda net: nn.modules.module.register_module_forward_hook(lambda m, a, y: 2 * y), ""),
+    ],
+)
+def test_hooks_that_change_a_result_are_refused(register, message):
+    net = Net(plain)
+    with register(net), pytest.raises(ValueError, match=f"hooks ?{message}: without them it diff"):
         jg.from_torch(net)
-    assert not calls
-    jg.from_torch(net)
+
+
+def test_a_module_that_keeps_no_graph_in_evaluation_mode():
+    def frugal(m, x):
+        with torch.set_grad_enabled(m.training):
+            return plain(m, x)
+
+    net, x, y = Net(frugal), torch.randn(5, 3), torch.randn(5, 3)
+    norms = jg.grad_norms(jg.from_torch(net), x, y, loss=lambda p, t: p**2).norm
+    same = Net(plain)
+    same.load_state_dict(net.state_dict())
+    expected = jg.grad_norms(jg.from_torch(same), x, y, loss=lambda p, t: p**2).norm
+    np.testing.assert_array_equal(norms, expected)
+
+
+def test_parameters_that_share_memory():
+    apart, net = (nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)) for _ in range(2))
+    net[1].weight.data, x = net[0].weight.data, torch.randn(5, 3)
+    with pytest.warns(UserWarning, match=r"'1\.kernel', which shares its memory"):
+        np.testing.assert_allclose(jg.predict(jg.from_torch(net), x), net(x).detach(), atol=1e-5)
+    copied = jg.to_torch(jg.from_torch(apart), like=net)
+    np.testing.assert_array_equal(copied(x).detach(), apart(x).detach())
+
+
+def test_the_steps_for_cuts_and_held_layers_come_back_from_a_file(tmp_path):
+    norm = (("features", 3), ("eps", 1e-5), ("momentum", 0.1), ("scale", True), ("bias", True))
+    steps = [
+        Step("held_batch_norm", norm, "a"),
+        Step("detach"),
+        Step("squeeze", (("dim", (2, 3)),)),
+    ]
+    jg.save(Chain(steps), tmp_path / "chain")
+    assert steps_of(jg.load(tmp_path / "chain")) == tuple(steps)
 
 
 def test_a_module_that_cannot_be_checked_warns():
