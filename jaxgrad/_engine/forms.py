@@ -1,5 +1,6 @@
 """The form in which a model takes a row and gives its output, found by tracing it."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.dataflow import IntegerUse, integer_use
+from jaxgrad._engine.fingerprint import of_trace
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.settings import settings
@@ -23,6 +25,8 @@ _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
 class Forms(NamedTuple):
     x: Field
     output: Field
+    trace_key: Hashable
+    """For a model that is not stock, what it computed on the trial batch."""
 
 
 def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
@@ -54,7 +58,7 @@ def _try_shapes(network: Network, shapes: list[tuple[int, ...]], is_integer: boo
                 continue
             use = integer_use(trace) if dtype == real else IntegerUse.NEVER
             x = Field(shape, dtype, holds_ids=use is not IntegerUse.NEVER)
-            found = Forms(x, _output_field(output))
+            found = Forms(x, _output_field(output), None if network.is_stock else of_trace(trace))
             if use is not IntegerUse.ONLY:  # Otherwise ids need not be rounded on their way in.
                 break
         if found:

@@ -45,6 +45,8 @@ class Job:
     output: Field
     loss: ExampleLoss
     placement: Placement
+    trace_key: Hashable
+    """See `Forms`."""
 
     @functools.cached_property
     def leaves(self) -> Leaves:
@@ -99,8 +101,8 @@ def prepare(
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         network, rows = Network(model), as_rows(x, None, subset, name=name)
-        x_field, output = _fit_inputs(model, network, rows)
-        job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement)
+        x_field, output, trace_key = _fit_inputs(model, network, rows)
+        job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement, trace_key)
         agreement.view = _describe(job)
     return job
 
@@ -120,11 +122,11 @@ def prepare_with_loss(
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         network, rows = Network(model), as_rows(x, y, subset, name=name)
-        x_field, output = _fit_inputs(model, network, rows)
+        x_field, output, trace_key = _fit_inputs(model, network, rows)
         y_field = _fit_targets(network.traits, loss, output, rows)
         traced = example_loss(loss, output, y_field, gradient=gradient)
         _warn_if_loss_overflows(traced, rows)
-        job = Job(network, rows.typed(x_field, y_field), output, traced, placement)
+        job = Job(network, rows.typed(x_field, y_field), output, traced, placement, trace_key)
         agreement.view = _describe(job)
     return job
 

@@ -18,7 +18,7 @@ from jaxgrad._engine.settings import full_precision
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
-from jaxgrad._models.structure import Parts, take_apart, without_keys, write_leaves
+from jaxgrad._models.structure import Parts, take_apart, with_keys, without_keys, write_leaves
 from jaxgrad._models.traits import traits_of
 from jaxgrad._types import Array, Leaves, Params, PyTree, Wrt
 
@@ -75,7 +75,8 @@ class Network:
             self.architecture = FACTS.get(key, lambda: described)
         else:
             self.architecture, blank = FACTS.get(reading.key, lambda: self._blank(model))
-            leaves = [reading.arrays[name] for name in blank.names]
+            self._names = blank.names
+            leaves = [reading.variables[name].get_raw_value() for name in blank.names]
             self.parts = blank.holding(without_keys(leaves)[0] if any(blank.key_kinds) else leaves)
         self.leaves = self.parts.leaves
 
@@ -112,8 +113,17 @@ class Network:
 
     def write_to(self, model: nnx.Module, leaves: Leaves) -> None:
         """Gives `model` these leaves, and puts it in evaluation mode."""
-        write_leaves(model, self.parts, self.with_exact_constants(leaves))
-        set_mode(model, training=False)
+        leaves = self.with_exact_constants(leaves)
+        reading = read_stock(model) if self.is_stock else None
+        if reading is None:
+            write_leaves(model, self.parts, leaves)
+            set_mode(model, training=False)
+            return
+        # The same, without Flax's walks over the graph, which take longer than a short run.
+        for name, leaf in zip(self._names, with_keys(leaves, self.parts.key_kinds), strict=True):
+            reading.variables[name].set_raw_value(leaf)
+        for layer, flag in reading.modes:
+            setattr(layer, flag, True)
 
     def with_exact_constants(self, leaves: Leaves) -> list[Array]:
         """Puts back each NumPy array of 64 bits that a program has only narrowed."""

@@ -85,7 +85,7 @@ def _probe(job: Job) -> _Findings:
     sample = np.resize(spread_over(len(rows), _ROWS), (1, _ROWS))
     block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
     arguments = job.leaves, job.operands.source, block
-    key = "probe", job.key, network.forward_key(rows.x_field, _ROWS)
+    key = "probe", job.key, job.trace_key
     program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
     return placement.fetch(program(*arguments))
 

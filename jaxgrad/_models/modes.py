@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
-_EVALUATION_FLAGS = ("deterministic", "use_running_average")
+EVALUATION_FLAGS = ("deterministic", "use_running_average")
 """Flax's own names, which are true in evaluation mode."""
 _TRAINING_FLAGS = ("train", "training", "is_training")
 
@@ -28,6 +28,6 @@ def _flags_of(set_view: Callable[..., object]) -> tuple[str, ...]:
     parameters = inspect.signature(set_view).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return (
-        *(name for name in _EVALUATION_FLAGS if name in parameters or takes_any),
+        *(name for name in EVALUATION_FLAGS if name in parameters or takes_any),
         *(name for name in _TRAINING_FLAGS if name in parameters),
     )

@@ -1,7 +1,7 @@
 """A quick reading of models that are made only of the parts that jaxgrad builds with.
 
 What such a model computes follows from its classes and their plain attributes, and reading those
-takes a tenth of the time of `nnx.split`. Anything else in a model, such as a function or a class
+takes a fraction of the time of `nnx.split`. Anything else in a model, such as a function or a class
 of the user's, could depend on more than can be seen here.
 """
 
@@ -14,23 +14,24 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxgrad._models import chain, layers, mlp, scaling, tree
-from jaxgrad._types import Array
+from jaxgrad._models.modes import EVALUATION_FLAGS
 
 _MODELS = mlp.MLP, chain.Chain, scaling.Standardized, tree.ResidualTree
 _LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
-_CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict])
+_CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx.Sequential])
 _VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])
-_FUNCTIONS = (jax.lax.dot_general, dtypes.promote_dtype)
-"""What an `nnx.Linear` holds by default."""
+_FUNCTIONS = (jax.lax.dot_general, dtypes.promote_dtype, *layers.ACTIVATIONS.values())
+"""What an `nnx.Linear` holds by default, and the named activations, such as `jnp.tanh`."""
 _SCALARS = frozenset([type(None), bool, int, float, str])
-_MODES = frozenset(["deterministic", "use_running_average"])
 
 
 class Reading(NamedTuple):
     key: Hashable
     """Equal for two models only if they differ in no more than their arrays' values and mode."""
-    arrays: dict[str, Array]
+    variables: dict[str, nnx.Variable]
     """By dotted path."""
+    modes: list[tuple[object, str]]
+    """Each layer that has two modes, and its attribute that is true in evaluation mode."""
 
 
 class _NotStockError(Exception):
@@ -44,13 +45,14 @@ def read_stock(model: nnx.Module) -> Reading | None:
         reader.read_node(model, "")
     except _NotStockError:
         return None
-    return Reading(tuple(reader.key), reader.arrays)
+    return Reading(tuple(reader.key), reader.variables, reader.modes)
 
 
 class _Reader:
     def __init__(self) -> None:
         self.key: list[object] = []
-        self.arrays: dict[str, Array] = {}
+        self.variables: dict[str, nnx.Variable] = {}
+        self.modes: list[tuple[object, str]] = []
         self._seen: set[int] = set()
 
     def read_node(self, node: object, prefix: str) -> None:
@@ -58,14 +60,17 @@ class _Reader:
         self._enter(node, is_stock=kind in _CLASSES)
         self.key += prefix, kind, kind.__call__  # Someone may have patched the class.
         for name, value in vars(node).items():
-            if type(value) in _SCALARS:
-                if name not in _MODES:
-                    self.key += name, type(value), value  # 1, 1.0 and True are equal.
+            if name in EVALUATION_FLAGS:
+                self.modes.append((node, name))
+            elif type(value) in _SCALARS:
+                self.key += name, type(value), value  # 1, 1.0 and True are equal.
+            elif name.startswith("_pytree__"):  # Flax's own bookkeeping.
+                continue
             elif isinstance(value, nnx.Variable):
                 self._read_variable(value, prefix + name)
             elif isinstance(value, nnx.Pytree):
                 self.read_node(value, f"{prefix}{name}.")
-            elif not name.startswith("_pytree__"):  # Flax's own bookkeeping.
+            else:
                 self.key += name, _constant(value)
 
     def _read_variable(self, variable: nnx.Variable, path: str) -> None:
@@ -76,7 +81,7 @@ class _Reader:
         if not _SCALARS.issuperset(map(type, metadata.values())):  # Hooks are functions.
             raise _NotStockError
         self.key += path, type(variable), array.shape, array.dtype, *metadata.items()
-        self.arrays[path] = array
+        self.variables[path] = variable
 
     def _enter(self, part: object, *, is_stock: bool) -> None:
         if not is_stock or id(part) in self._seen:

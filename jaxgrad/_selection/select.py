@@ -58,7 +58,7 @@ def select(
             class, largest norm first (Ash et al., ICLR 2020). "egl" takes the largest
             `expected_grad_norms`. "random" is uniform.
         loss: The name of the training loss. "egl" needs it, and "badge" a classification loss.
-        wrt: By default all parameters, and for "badge" the last layer's.
+        wrt: By default all parameters, and for "badge" the last layer's, its bias included.
         seed: For "badge" and "random".
         subset: The rows to pick from.
 

@@ -60,13 +60,14 @@ def fit(
         batch_size: The rows in a step.
         shuffle: Whether each epoch takes the rows in a new order.
         wrt: The parameters to train, as for `grad_norms`. Running statistics always update.
-        sample_weight: A weight for each row of `x`. They are scaled to mean 1.
+        sample_weight: A weight for each row of `x`. They are scaled to mean 1. A row of
+            weight 0 still feeds BatchNorm.
         validation: A pair `(x, y)` or a `Windows`, scored after each epoch.
         patience: Stop after this many epochs without a better validation loss, and in any case
             keep the best epoch's weights.
         on_epoch: Called with an `Epoch` after each one. Returning True stops the run.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
-            the same model as an unbroken run.
+            the same model as an unbroken run. One run at a time may use it.
         seed: Decides the shuffles and dropout.
         subset: The rows to train on, as indices or a boolean mask. No other row is read.
         mesh: The devices to shard each batch over.
@@ -74,7 +75,7 @@ def fit(
 
     Raises:
         FloatingPointError: If the loss stops being finite. After that, as after Ctrl-C, the model
-            holds the last good epoch.
+            holds the last good epoch, or with `patience` the best one.
 
     Example:
         >>> history = jg.fit(model, x, y, epochs=20)
