@@ -66,7 +66,12 @@ def captured(step: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    return graph.replay
+
+    def replay(step: Callable[[], None] = step) -> None:
+        """Holds `step`, and so the optimizer's state, whose memory the graph does not own."""
+        graph.replay()
+
+    return replay
 
 
 def in_a_graph(net: nn.Module, data: Any, size: int, steps: int, target: float) -> Contender:

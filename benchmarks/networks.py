@@ -74,7 +74,9 @@ def torch_settings(run: Callable[..., Any], chunks: Iterable[int] = ()) -> dict[
             torch.set_num_threads(threads)
             return run(*chunk)
 
-        words = [f"chunk {size:,}" for size in chunk] + [f"{threads} thread" + "s" * (threads > 1)]
+        words = [f"chunk {size:,}" for size in chunk] + [
+            "1 thread" if threads == 1 else f"{threads} threads"
+        ]
         return ", ".join(words), call
 
     options = [(size,) for size in chunks] or [()]

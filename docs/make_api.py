@@ -34,7 +34,8 @@ def entry(name: str, item: Any, level: int = 3) -> str:
     if dataclasses.is_dataclass(item):
         fields = re.findall(r'^    (\w+): (.+)(?:\n    """(.+)""")?', inspect.getsource(item), re.M)
         text += (
-            "".join(f"- `{n}: {kind}`{f'. {doc}' * bool(doc)}\n" for n, kind, doc in fields) + "\n"
+            "".join(f"- `{n}: {kind}`{f'. {doc}' if doc else ''}\n" for n, kind, doc in fields)
+            + "\n"
         )
     return text + "".join(entry(f"{name}.{n}", member, 4) for n, member in members(item).items())
 
@@ -62,7 +63,7 @@ def _markdown(docstring: str) -> str:
         if title == "Example":
             prose += f"\n\n```pycon\n{body}\n```"
         else:
-            prefix = "Raises " * (title == "Raises")
+            prefix = "Raises " if title == "Raises" else ""
             prose += "\n\n" + re.sub(r"^([\w*]+):", rf"- {prefix}`\1`:", body, flags=re.M)
     return prose
 

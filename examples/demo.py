@@ -2,6 +2,7 @@
 
 import time
 
+import jax
 import numpy as np
 from flax import nnx
 from matplotlib.figure import Figure, SubFigure
@@ -13,10 +14,12 @@ import jaxgrad as jg
 
 def fit_image(figure: SubFigure) -> None:
     image = camera() / 255
-    x, y = np.indices(image.shape).reshape(2, -1).T / 511, image.reshape(-1)
+    points = np.indices(image.shape).reshape(2, -1).T / 511
+    x, y = jax.device_put((points, image.reshape(-1)))  # Every call below reads them in place.
+    print(f"Running on {jax.devices()[0].device_kind}")
 
     models = []
-    for seed, subset in enumerate([np.full(len(x), True), x[:, 1] < 0.6]):
+    for seed, subset in enumerate([np.full(len(x), True), points[:, 1] < 0.6]):
         model, started = jg.MLP(2, 1, rngs=nnx.Rngs(seed)), time.perf_counter()
         jg.fit(model, x, y, epochs=8, learning_rate=0.005, decay="cosine", subset=subset)
         seconds = time.perf_counter() - started
@@ -29,7 +32,10 @@ def fit_image(figure: SubFigure) -> None:
     started = time.perf_counter()
     scores = jg.grad_norms(models[0], x, y)
     print(f"Scored {len(x):,} points by gradient norm in {time.perf_counter() - started:.1f} s")
-    show(figure, 1, y, "the image")
+    started = time.perf_counter()
+    picks = jg.select(models[0], x, 64, wrt="head")
+    print(f"Picked {len(picks)} of them to label in {time.perf_counter() - started:.1f} s")
+    show(figure, 1, image, "the image")
     show(figure, 4, scores.norm / np.quantile(scores.norm, 0.98), "gradient norms", "magma")
 
 

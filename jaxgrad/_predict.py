@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 
 from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.forward import loss_pass, prediction_pass
-from jaxgrad._engine.job import prepare, prepare_with_loss, warn_if_loss_underflows
+from jaxgrad._engine.job import prepare, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._losses import Loss
 from jaxgrad._surroundings import entry_point
@@ -73,7 +73,7 @@ def losses(
     """
     job = prepare_with_loss(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
     warn_if_chunks_matter(job, chunk_size)
-    warn_if_loss_underflows(job, loss)
+    job.warn_if_loss_underflows(loss)
     if routing.applies_to(job):
         return routing.losses(job, chunk_size, progress)
     return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")

@@ -1,4 +1,4 @@
-"""Keeps the caller's mesh and Flax defaults from changing what a public function does."""
+"""Keeps the caller's mesh, strictness and Flax defaults out of the public functions."""
 
 import contextlib
 import functools
@@ -23,6 +23,9 @@ def plain_surroundings() -> Iterator[None]:
             stack.enter_context(jax.set_mesh(None))
         stack.enter_context(nnx.var_defaults(ref=False, hijax=False))
         stack.enter_context(nnx.set_graph_mode(True))
+        # These only forbid, and the library's own code relies on both kinds of promotion.
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
         yield
 
 

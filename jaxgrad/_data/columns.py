@@ -9,12 +9,14 @@ Columns = tuple[str, ...] | None
 
 
 def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -> bool:
-    """Whether a name that both have stands in another place. New names alone prove nothing."""
-    if expected is None or found is None:
+    """Whether the names that both have come in another order. New names prove nothing."""
+    if expected is None or found is None or expected == found:
         return False
-    return any(
-        a != b and (a in found or b in expected) for a, b in zip(expected, found, strict=False)
+    shared = set(expected) & set(found)
+    first, second = (
+        list(dict.fromkeys(n for n in each if n in shared)) for each in (expected, found)
     )
+    return first != second
 
 
 def require_same_order(first: str, expected: Columns, second: str, found: Columns) -> None:

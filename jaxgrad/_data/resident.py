@@ -16,6 +16,8 @@ from jaxgrad._types import ArrayData, External
 
 HOST_PLATFORMS = {"cpu"}
 """Devices whose memory is the host's. NumPy reads their arrays in place, and faster than XLA."""
+_ALIGNMENT = 256
+"""XLA on a GPU refuses a buffer that is not aligned, and only when a program runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,12 +86,14 @@ def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:
     """
     values = raw.astype(field.dtype)
     is_bad = ~jnp.isfinite(values)
-    if field.dtype.kind == "i":
+    if field.dtype.kind in "iu":
         # The cast back alone would miss an unsigned number that has wrapped around.
         is_bad |= (values.astype(raw.dtype) != raw) | ((values < 0) != (raw < 0))
     is_bad = any_in_row(is_bad)
     if field.constraint is not None:
-        wide = raw if field.dtype.kind == "i" and raw.dtype.itemsize >= 4 else raw.astype("float32")
+        wide = (
+            raw if field.dtype.kind in "iu" and raw.dtype.itemsize >= 4 else raw.astype("float32")
+        )
         is_bad |= any_in_row(field.constraint.violations(wide))
     first = jnp.where(is_bad.any(), is_bad.argmax(), -1)
     if field.dtype.kind == "f" and (raw.dtype.kind in "iu" or field.holds_ids):
@@ -105,7 +109,8 @@ def _is_resident(array: jax.Array) -> bool:
         return False
     is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
     platforms = {device.platform for device in array.devices()}
-    return is_real and array.is_fully_addressable and not platforms <= HOST_PLATFORMS
+    is_in_reach = array.is_fully_addressable and array.sharding.memory_kind in (None, "device")
+    return is_real and is_in_reach and not platforms <= HOST_PLATFORMS
 
 
 def _shared_with_jax(tensor: External) -> jax.Array | None:
@@ -113,8 +118,11 @@ def _shared_with_jax(tensor: External) -> jax.Array | None:
     if not hasattr(tensor, "detach") or tensor.device.type in HOST_PLATFORMS:
         return None
     try:
+        dense = tensor.detach().resolve_neg().contiguous()
+        if dense.data_ptr() % _ALIGNMENT:  # A slice can start anywhere.
+            dense = dense.clone()
         with jax.enable_x64(True):
-            return jax.dlpack.from_dlpack(tensor.detach().resolve_neg().contiguous())
+            return jax.dlpack.from_dlpack(dense)
     except (RuntimeError, BufferError, TypeError, ValueError):
         return None
 

@@ -8,9 +8,8 @@ the payload is the rows themselves. For windows it is their starts in the reside
 import abc
 import copy
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -21,10 +20,11 @@ from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._data.geometry import WindowSource, rows_read
 from jaxgrad._data.indices import as_positions, spread_over
 from jaxgrad._data.resident import as_table_in_place
-from jaxgrad._data.rounding import flattened_column, rounded_integer
+from jaxgrad._data.rounding import flattened_column
 from jaxgrad._data.series import slabs
 from jaxgrad._data.tables import Table
-from jaxgrad._data.windows import Windows
+from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.windows import Windows, stored_windows
 from jaxgrad._types import Array, ArrayData, Subset
 
 Inputs = ArrayData | Windows
@@ -39,40 +39,6 @@ class Source(Protocol):
 
     def gather(self, *payload: Any) -> tuple[jax.Array, jax.Array | None]:
         """A batch of `x` and of `y`."""
-
-
-class TypedTable(NamedTuple):
-    """A table, and the form in which its rows are read."""
-
-    table: Table
-    field: Field
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.field.shape) * self.field.dtype.itemsize
-
-    def read(self, positions: np.ndarray | slice, *, check: bool = True) -> np.ndarray:
-        """Some rows, on the host. The result may be a view of the caller's data."""
-        raw = self.table.take(positions)
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = raw.astype(self.field.dtype, copy=False)
-        if check and len(raw):
-            self._check(positions, raw, values)
-        return values.reshape(len(raw), *self.field.shape)
-
-    def _check(self, positions: np.ndarray | slice, raw: np.ndarray, values: np.ndarray) -> None:
-        table, dtype, constraint = self.table, self.field.dtype, self.field.constraint
-        if raw.dtype.kind == "f":
-            is_finite = np.isfinite(raw if dtype.kind == "i" else values)
-            if not is_finite.all():
-                advice = "Fill it in, or leave the row out with subset=."
-                table.refuse(positions, ~is_finite, f"Values must be finite in {dtype}. {advice}")
-        if constraint is not None:
-            table.refuse(positions, constraint.violations(raw), constraint.message)
-        if dtype.kind == "i" and not np.can_cast(raw.dtype, dtype):
-            table.refuse(positions, values != raw, f"Values must be whole and fit in {dtype}.")
-        if dtype.kind == "f":
-            table.warn_once("cast", rounded_integer(table, positions, raw, self.field))
 
 
 class Rows(abc.ABC):
@@ -193,10 +159,10 @@ class WindowRows(Rows):
     source: WindowSource
 
     def __init__(self, windows: Windows) -> None:
-        windows._require_some()
-        self._windows, self._starts = windows, windows._stored_starts()
-        self.total, self.source = len(windows), windows._source
-        self.columns, self.target_columns = (each.columns for each in windows._notes)
+        self._windows = stored = stored_windows(windows)
+        self._starts = stored.starts
+        self.total, self.source = len(windows), stored.source
+        self.columns, self.target_columns = (each.columns for each in stored.notes)
         self.x_shape, self.y_shape = windows.input_shape, windows.target_shape
         self.x_is_integer = self.source.series.dtype.kind == "i"
         self.y_is_integer = self.source.targets.dtype.kind == "i"
@@ -205,13 +171,13 @@ class WindowRows(Rows):
         yield np.array(dataclasses.astuple(self.source.geometry)), self._starts[:0]
         for part in slabs(len(self), 1):
             yield self._starts[:0], self._starts[self.positions(part)]
-        stored = self._windows._layout.edges[-1]
+        stored = self._windows.layout.edges[-1]
         yield np.asarray(self.source.series)[:stored], np.asarray(self.source.targets)[:stored]
 
     def channels(self, *, targets: bool) -> Iterator[np.ndarray]:
         if self.subset is None:
-            used = np.zeros(self._windows._layout.edges[-1], bool)
-            for low, high in self._windows._own.T:
+            used = np.zeros(self._windows.layout.edges[-1], bool)
+            for low, high in self._windows.own_rows.T:
                 used[low:high] = True
         else:
             used = self._rows_read(targets)
@@ -221,7 +187,7 @@ class WindowRows(Rows):
         return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
 
     def _check_up_front(self) -> None:
-        for notes, field in zip(self._windows._notes, (self.x_field, self.y_field), strict=True):
+        for notes, field in zip(self._windows.notes, (self.x_field, self.y_field), strict=True):
             if field is not None and field.dtype == np.float32 and notes.lost_in_float32:
                 checks.warn(notes.lost_in_float32)
                 break  # A series that is its own target would say the same again.
@@ -231,14 +197,14 @@ class WindowRows(Rows):
         for rows, values in self._stored(self._rows_read(True), True):
             bad = any_in_row(constraint.violations(values))
             if bad.any():
-                row = self._windows._layout.given(rows[bad])[0]
+                row = self._windows.layout.given(rows[bad])[0]
                 raise ValueError(f"targets has {values[bad][0]} at row {row}. {constraint.message}")
 
     def _rows_read(self, targets: bool) -> np.ndarray:
         geometry = self.source.geometry
         starts = self._starts if self.subset is None else self._starts[self.subset]
         offsets = geometry.target_offsets if targets else geometry.input_offsets
-        return rows_read(self._windows._layout.edges[-1], starts, offsets)
+        return rows_read(self._windows.layout.edges[-1], starts, offsets)
 
     def _stored(self, used: np.ndarray, targets: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         stored = np.asarray(self.source.targets if targets else self.source.series)

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import numbers
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -271,6 +271,26 @@ class Windows:
                     f"its targets must lie in this part, which has {np.ptp(self._own, 0).max()}"
                 )
         raise ValueError(message + ".")
+
+
+class StoredWindows(NamedTuple):
+    """What the rest of the library reads of a `Windows`."""
+
+    source: WindowSource
+    starts: np.ndarray
+    """Each window's first row in the stored series."""
+    layout: storage.Layout
+    own_rows: np.ndarray
+    """Of series i, rows own_rows[0, i] to own_rows[1, i] belong to this part of a split."""
+    notes: tuple[storage.Notes, storage.Notes]
+    """On the inputs and on the targets."""
+
+
+def stored_windows(windows: Windows) -> StoredWindows:
+    """A function, because every public name of a `Windows` is promised to users."""
+    windows._require_some()
+    starts = windows._stored_starts()
+    return StoredWindows(windows._source, starts, windows._layout, windows._own, windows._notes)
 
 
 def _starts(edges: np.ndarray, span: int, stride: int) -> np.ndarray:

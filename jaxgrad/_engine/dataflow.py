@@ -1,23 +1,21 @@
 """Questions about a traced function that are answered by following its inputs through it."""
 
-import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-Fact = TypeVar("Fact")
-"""Something known of an array. None stands for nothing."""
+Fact = TypeVar("Fact", bool, "_Size")
+"""Something known of an array. None stands for nothing, and of two facts the larger holds."""
 
 _CALLS = ("jit", "remat2", "checkpoint", "closed_call")
-_KEEP_VALUES = frozenset(
-    "slice dynamic_slice gather squeeze reshape transpose broadcast_in_dim copy rev split "
-    "round floor ceil stop_gradient".split()
-)
-"""Whole numbers in the first operand come out of these unchanged."""
+_MOVES = ("slice", "dynamic_slice", "gather", "squeeze", "reshape", "transpose", "rev", "split")
+"""The result of these holds entries of their first operand, which the others only point to."""
+_NO_LARGER = ("add", "sub", "max", "neg", "abs", "select_n", "concatenate", "broadcast_in_dim")
+"""The result of these is about as large as their largest operand, at most."""
 
 
 def callee(eqn: core.JaxprEqn) -> core.ClosedJaxpr | core.Jaxpr | None:
@@ -31,87 +29,111 @@ def propagate(
     function: core.ClosedJaxpr | core.Jaxpr,
     inputs: Sequence[Fact | None],
     rule: Callable[[core.JaxprEqn, list[Fact | None]], Fact | None],
+    of_literal: Callable[[core.Literal], Fact | None] = lambda literal: None,
 ) -> list[Fact | None]:
     """What is known of the outputs. `rule` gives an equation's fact from those of its operands."""
     jaxpr = getattr(function, "jaxpr", function)
     facts = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(var: core.Var | core.Literal) -> Fact | None:
-        return None if isinstance(var, core.Literal) else facts.get(var)
+        return of_literal(var) if isinstance(var, core.Literal) else facts.get(var)
 
     for eqn in jaxpr.eqns:
         operands = [read(var) for var in eqn.invars]
-        if all(fact is None for fact in operands):
+        if not any(operands):
             continue
         if (inner := callee(eqn)) is not None:
-            results = propagate(inner, operands, rule)
+            results = propagate(inner, operands, rule, of_literal)
+        elif eqn.primitive.name == "cond":
+            branches = [
+                propagate(b, operands[1:], rule, of_literal) for b in eqn.params["branches"]
+            ]
+            results = [
+                max(filter(None, each), default=None) for each in zip(*branches, strict=True)
+            ]
+        elif eqn.primitive.name in _MOVES:
+            results = [operands[0]] * len(eqn.outvars)
         else:
             results = [rule(eqn, operands)] * len(eqn.outvars)
         facts.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-class IntegerUse(enum.Enum):
-    """Whether a function of floats makes integers of them, as it would of ids."""
+class IntegerUse(NamedTuple):
+    """Whether a function makes integers of floats from its input, as it would of ids."""
 
-    NEVER = enum.auto()
-    SOMETIMES = enum.auto()
-    ONLY = enum.auto()
-    """It does nothing else with them, so it could as well be given integers."""
+    casts: set[np.dtype]
+    """The integer types that it casts them to."""
+    reaches_output: bool
+    """Whether the input also gets to the output by another way than those casts."""
 
 
 def integer_use(function: core.ClosedJaxpr) -> IntegerUse:
     """What a function does with its last argument."""
-    seen = set()
+    casts = set()
 
-    def rule(eqn: core.JaxprEqn, operands: list[str | None]) -> str | None:
-        name = eqn.primitive.name
-        if name == "convert_element_type" and _is_integer(eqn.outvars[0]):
-            if jnp.issubdtype(_dtype(eqn.invars[0]), jnp.floating):
-                seen.add("cast")
+    def rule(eqn: core.JaxprEqn, operands: list[bool | None]) -> bool | None:
+        if not eqn.outvars or _dtype(eqn.outvars[0]) == np.bool_:  # A mask keeps no digits.
             return None
-        if name in _KEEP_VALUES:
-            return operands[0]
-        if "as given" in operands:
-            seen.add("arithmetic")
-        return "computed"
+        is_cast = eqn.primitive.name == "convert_element_type" and _is_integer(eqn.outvars[0])
+        if is_cast and jnp.issubdtype(_dtype(eqn.invars[0]), jnp.floating):
+            casts.add(np.dtype(_dtype(eqn.outvars[0])))
+            return None
+        return True
 
-    others = [None] * (len(function.jaxpr.invars) - 1)
-    outputs = propagate(function, [*others, "as given"], rule)
-    if "cast" not in seen:
-        return IntegerUse.NEVER
-    is_mixed = "arithmetic" in seen or "as given" in outputs
-    return IntegerUse.SOMETIMES if is_mixed else IntegerUse.ONLY
+    others: list[bool | None] = [None] * (len(function.jaxpr.invars) - 1)
+    return IntegerUse(casts, any(propagate(function, [*others, True], rule)))
+
+
+class _Size(NamedTuple):
+    largest: float
+    is_from_input: bool
 
 
 def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> bool:
-    """Whether a product or power of integers can wrap around, for inputs up to these sizes."""
+    """Whether a product, power or long sum of integers can wrap, for inputs up to these sizes."""
     overflows = []
 
-    def rule(eqn: core.JaxprEqn, operands: list[float | None]) -> float | None:
-        name, result = eqn.primitive.name, eqn.outvars[0] if eqn.outvars else None
-        if result is None or not _is_integer(result):
-            return None
-        sizes = [
-            float(np.abs(var.val).max()) if isinstance(var, core.Literal) else bound
-            for var, bound in zip(eqn.invars, operands, strict=True)
-        ]
-        known = [size for size in sizes if size is not None]
-        if name in ("mul", "square", "integer_pow"):
-            power = 2 if name == "square" else eqn.params.get("y", 1)
-            size = math.prod(known * power)
-            overflows.append(size > np.iinfo(_dtype(result)).max)
-            return size
-        if name in ("min", "rem"):
-            return min(known)
-        if name == "div" and isinstance(eqn.invars[1], core.Literal):
-            return known[0] / max(known[1], 1)
-        if name in _KEEP_VALUES or name in ("add", "sub", "max", "neg", "abs", "select_n"):
-            return max(known)
-        return operands[0] if name == "convert_element_type" else None
+    def of_literal(literal: core.Literal) -> _Size | None:
+        return (
+            _Size(float(np.abs(literal.val).max(initial=0)), False)
+            if _is_integer(literal)
+            else None
+        )
 
-    propagate(function, bounds, rule)
+    def rule(eqn: core.JaxprEqn, operands: list[_Size | None]) -> _Size | None:
+        if not eqn.outvars or not _is_integer(eqn.outvars[0]):
+            return None
+        name, known = eqn.primitive.name, [each for each in operands if each]
+        sizes, is_from_input = [each.largest for each in known], any(e.is_from_input for e in known)
+        if name in ("mul", "square", "integer_pow", "dot_general", "reduce_sum", "cumsum"):
+            power = 2 if name == "square" else eqn.params.get("y", 1)
+            largest = math.prod(sizes * power) * _terms(eqn)
+            overflows.append(is_from_input and largest > np.iinfo(_dtype(eqn.outvars[0])).max)
+        elif name in ("min", "rem"):
+            largest = min(sizes)
+        elif name == "div" and operands[0]:
+            divisor = operands[1].largest if operands[1] and not operands[1].is_from_input else 1
+            largest = sizes[0] / max(divisor, 1)
+        elif name in _NO_LARGER or name in ("convert_element_type", "stop_gradient"):
+            largest = max(sizes)
+        else:
+            return None
+        return _Size(largest, is_from_input)
+
+    inputs = [None if bound is None else _Size(float(bound), True) for bound in bounds]
+    propagate(function, inputs, rule, of_literal)
     return any(overflows)
+
+
+def _terms(eqn: core.JaxprEqn) -> int:
+    """How many entries of the first operand are added up into one."""
+    if eqn.primitive.name == "dot_general":
+        (axes, _), _ = eqn.params["dimension_numbers"]
+    else:
+        axes = [eqn.params["axis"]] if "axis" in eqn.params else eqn.params.get("axes", ())
+    shape = getattr(eqn.invars[0].aval, "shape", ())
+    return math.prod(shape[axis] for axis in axes)
 
 
 def _dtype(var: core.Var | core.Literal) -> Any:

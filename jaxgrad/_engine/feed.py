@@ -11,7 +11,8 @@ import numpy as np
 from jaxgrad._data.fields import Field
 from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.resident import ResidentTable, cast_and_check
-from jaxgrad._data.rows import Payload, Rows, TypedTable
+from jaxgrad._data.rows import Payload, Rows
+from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.placement import Placement
 from jaxgrad._types import Array
 

@@ -20,6 +20,8 @@ from jaxgrad._types import Array
 
 _PLAIN = frozenset({type(None), str, int, bytes, type})
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
+_BESIDE_THE_POINT = ("policy", "computation")
+"""Functions that are made anew for each trace, by `jax.checkpoint` and `lax.reduce`."""
 _DIGESTS: dict[int, str] = {}
 """Of live JAX arrays, by their id. They cannot change, and hashing a large one is slow."""
 
@@ -65,6 +67,10 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
         if name in _WITH_RULES:
             # Callers trace the derivatives that they need, so the rule itself is not used again.
             params = {"call_jaxpr": params["call_jaxpr"]}
+        # Neither changes a value: `reduce` also has its function's jaxpr.
+        params = {
+            k: _JaxFunction(None) if k in _BESIDE_THE_POINT and v else v for k, v in params.items()
+        }
         calls_back = "callback" in name or bool(eqn.effects)
         options = [(k, _parameter(v, calls_back)) for k, v in sorted(params.items()) if k != "name"]
         return name, *options, *map(atom, eqn.invars), *map(atom, eqn.outvars)
@@ -85,6 +91,8 @@ def _constant(array: Array) -> Hashable:
 
 
 def _parameter(value: object, calls_back: bool) -> Hashable:
+    if isinstance(value, _JaxFunction):
+        return value
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
         return of_jaxpr(value), digest(*getattr(value, "consts", ()))  # type: ignore[arg-type]
     if isinstance(value, tuple | list):

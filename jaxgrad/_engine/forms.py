@@ -1,5 +1,6 @@
 """The form in which a model takes a row and gives its output, found by tracing it."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -46,26 +47,51 @@ def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
 def _try_shapes(network: Network, shapes: list[tuple[int, ...]], is_integer: bool) -> Forms:
     is_double = any(leaf.dtype == np.float64 for leaf in network.leaves)
     real = jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
-    whole = jax.dtypes.canonicalize_dtype(int)
     failures = []
     for shape in shapes:
-        found = None
-        for dtype in [real, whole] if is_integer else [real]:
-            try:
-                trace, output = network.trace_forward(Field(shape, dtype), _TRIAL_ROWS)
-            except _REFUSALS as error:
-                failures.append(error)
-                continue
-            use = integer_use(trace) if dtype == real else IntegerUse.NEVER
-            x = Field(shape, dtype, holds_ids=use is not IntegerUse.NEVER)
-            found = Forms(x, _output_field(output), None if network.is_stock else of_trace(trace))
-            if use is not IntegerUse.ONLY:  # Otherwise ids need not be rounded on their way in.
-                break
-        if found:
-            return found
+        try:
+            forms, use = _trial(network, Field(shape, real))
+        except _REFUSALS as error:
+            failures.append(error)
+            if is_integer and (found := _integer_trial(network, shape, set())):
+                return _checked(found[0])
+            continue
+        if is_integer and use.casts and not use.reaches_output:
+            # Ids are then exact, unless the model itself takes them through floats.
+            found = _integer_trial(network, shape, use.casts)
+            forms = found[0] if found and not found[1].casts else forms
+        return _checked(forms)
     raise ValueError(
         f"The model cannot take rows of shape {shapes[0]}: {failures[0]}"
     ) from failures[0]
+
+
+class _Trial(NamedTuple):
+    x: Field
+    output: PyTree
+    trace_key: Hashable
+
+
+def _trial(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
+    trace, output = network.trace_forward(x, _TRIAL_ROWS)
+    use = integer_use(trace)
+    x = dataclasses.replace(x, holds_ids=bool(use.casts) and x.dtype.kind == "f")
+    return _Trial(x, output, None if network.is_stock else of_trace(trace)), use
+
+
+def _integer_trial(
+    network: Network, shape: tuple[int, ...], casts: set[np.dtype]
+) -> tuple[_Trial, IntegerUse] | None:
+    """`casts` are the types that the model makes of floats. Hashes need all of uint32."""
+    dtype = jax.dtypes.canonicalize_dtype(np.uint64 if casts == {np.dtype(np.uint32)} else int)
+    try:
+        return _trial(network, Field(shape, dtype))
+    except _REFUSALS:
+        return None
+
+
+def _checked(trial: _Trial) -> Forms:
+    return Forms(trial.x, _output_field(trial.output), trial.trace_key)
 
 
 def _declared_shape(model: nnx.Module) -> tuple[int, ...]:

@@ -23,7 +23,8 @@ def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
 
     def losses(chunk: Chunk) -> Results:
         each = jax.vmap(chunk.loss)(_predictions(job, chunk), jnp.asarray(chunk.y))
-        return Results(each, jnp.sum(each, where=chunk.is_real))
+        wide = jnp.promote_types(each.dtype, jnp.float32)  # A model may give bfloat16.
+        return Results(each, jnp.sum(each.astype(wide), where=chunk.is_real))
 
     return _forward_pass(job, "losses", losses, chunk_size)
 

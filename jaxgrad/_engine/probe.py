@@ -1,5 +1,6 @@
 """Finds models whose output for a row depends on more than that row."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ class _Findings(NamedTuple):
 
 def require_independent_rows(job: Job) -> None:
     """For gradients, where each row is taken alone."""
-    found = _probe(job)
+    found = _probe(job, _made_up)
     if found.rows_mix:
         raise ValueError(f"{_MIXING}, so one row has no gradient of its own. {_CAUSES}")
     if found.place_matters:
@@ -48,7 +49,7 @@ def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None 
     """For predictions and losses, which are right for any model if all rows are one chunk."""
     if chunk_size == len(job.rows):
         return
-    found = _probe(job)
+    found = _probe(job, _neighbours)
     way_out = way_out or f"For model(x) on all the rows at once, pass chunk_size={len(job.rows)}."
     if found.rows_mix:
         checks.warn(f"{_MIXING}, so results depend on how they are chunked. {_CAUSES} {way_out}")
@@ -56,7 +57,7 @@ def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None 
         checks.warn(f"{_PLACE} {way_out}")
 
 
-def _probe(job: Job) -> _Findings:
+def _probe(job: Job, other_rows: Callable[[jax.Array], jax.Array]) -> _Findings:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
     rows, network, placement = job.rows, job.network, job.placement
     if network.is_stock or len(rows) == 0:
@@ -71,7 +72,7 @@ def _probe(job: Job) -> _Findings:
         # three batches, so there is no rounding to allow for.
         odd = np.arange(_ROWS) % 2 == 1
         changed = np.stack([np.zeros(_ROWS, bool), odd, ~odd])
-        batches = jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), _other(x), x)
+        batches = jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), other_rows(x), x)
         trials = jax.lax.map(outputs, batches)
         is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
 
@@ -85,13 +86,18 @@ def _probe(job: Job) -> _Findings:
     sample = np.resize(spread_over(len(rows), _ROWS), (1, _ROWS))
     block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
     arguments = job.leaves, job.operands.source, block
-    key = "probe", job.key, job.trace_key
+    key = "probe", other_rows, job.key, job.trace_key
     program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
     return placement.fetch(program(*arguments))
 
 
-def _other(x: jax.Array) -> jax.Array:
-    """Other values, which a model that takes `x` is likely to take too."""
+def _neighbours(x: jax.Array) -> jax.Array:
+    """Real rows, since a model that only predicts may look its input up on the host."""
+    return jnp.roll(x, 1, axis=0)
+
+
+def _made_up(x: jax.Array) -> jax.Array:
+    """Values that differ even where all rows are alike, and that the model is likely to take."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         return x * 0.75 + jnp.linspace(0.1, 0.2, x.size, dtype=x.dtype).reshape(x.shape)
     return (x == 0).astype(x.dtype)

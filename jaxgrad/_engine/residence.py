@@ -2,17 +2,21 @@
 
 import functools
 import math
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
 from jaxgrad._data.indices import spans
 from jaxgrad._data.resident import ResidentTable
-from jaxgrad._data.rows import Rows, TypedTable
+from jaxgrad._data.rows import Rows
 from jaxgrad._data.series import slabs
+from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.feed import Feed
+from jaxgrad._engine.fingerprint import raw_bytes
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import Cache
 from jaxgrad._engine.threads import ordered_map
@@ -20,6 +24,7 @@ from jaxgrad._types import Array, PyTree
 
 _PAGE_BYTES = 2**22
 """Rows are copied to a device in pages of about this size, so that no copy is large."""
+_MOST_PAGE_ROWS = 2**16
 _FEWEST_PAGES = 16
 """All small tables get the same room, and so share the programs that gather from them."""
 _SHARE_OF_FREE_MEMORY = 0.4
@@ -30,7 +35,7 @@ def check_every_row(rows: Rows, placement: Placement) -> None:
     """Raises for the first bad row of each table in turn. Each is checked where it is."""
     for typed in rows.tables:
         if isinstance(typed.table, ResidentTable):
-            feed = _pages(rows, typed, placement.limits.block_bytes)
+            feed = _pages(rows, typed, _FEWEST_PAGES * _page_rows(typed))
             parts = spans(len(rows), math.prod(feed.shape))
             found = feed.placement.fetch([feed.span(part).first_bad for part in parts])
             for part, first_bad in zip(parts, found, strict=True):
@@ -54,9 +59,7 @@ class Residence:
         moving = [
             each for each in rows.tables if not (is_whole and isinstance(each.table, ResidentTable))
         ]
-        needed = sum(
-            _room(rows, each) * _page_rows(each, _PAGE_BYTES) * each.row_bytes for each in moving
-        )
+        needed = sum(_room(rows, each) * _page_rows(each) * each.row_bytes for each in moving)
         if needed > _SHARE_OF_FREE_MEMORY * placement.free_bytes() / placement.size:
             return rows
 
@@ -70,6 +73,29 @@ class Residence:
             return self._copies.get(key, lambda: (_copy(rows, typed), typed))[0]
 
         return rows.with_tables([resident(each) for each in rows.tables])
+
+
+class EditWatch:
+    """Tells whether the caller has since edited, in place, arrays that may have been placed."""
+
+    def __init__(self, watched: Sequence[Rows]) -> None:
+        self._watched = watched
+        self._checksum = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() != self._checksum
+
+    def _read(self) -> int:
+        checksum = 0
+        for rows in self._watched:
+            for table, _ in rows.tables:
+                values = table.values
+                if not isinstance(values, np.ndarray) or table.is_memory_mapped:
+                    continue
+                for part in slabs(len(rows), table.row_size):
+                    slab = table.take(part if rows.subset is None else rows.subset[part])
+                    checksum = zlib.crc32(raw_bytes(slab), checksum)
+        return checksum
 
 
 def joined(blocks: Iterable[PyTree], room: int, sharding: Sharding | None = None) -> PyTree:
@@ -86,7 +112,7 @@ def joined(blocks: Iterable[PyTree], room: int, sharding: Sharding | None = None
 
 
 def _copy(rows: Rows, typed: TypedTable) -> TypedTable:
-    feed = _pages(rows, typed, _PAGE_BYTES)
+    feed = _pages(rows, typed, _page_rows(typed))
 
     def page(part: slice) -> Array:
         return feed.span(part, check=False).payload[0]
@@ -97,19 +123,19 @@ def _copy(rows: Rows, typed: TypedTable) -> TypedTable:
     return TypedTable(ResidentTable(typed.table.name, values, length=len(rows)), typed.field)
 
 
-def _pages(rows: Rows, typed: TypedTable, page_bytes: int) -> Feed:
+def _pages(rows: Rows, typed: TypedTable, page_rows: int) -> Feed:
     """A feed of one table to the default device."""
     alone = rows.with_tables([typed], keep_positions=True)
-    return Feed(alone, (1, _page_rows(typed, page_bytes)), Placement())
+    return Feed(alone, (1, page_rows), Placement())
 
 
-def _page_rows(typed: TypedTable, page_bytes: int) -> int:
-    return max(1, page_bytes // max(typed.row_bytes, 4))
+def _page_rows(typed: TypedTable) -> int:
+    return min(max(_PAGE_BYTES // max(typed.row_bytes, 1), 1), _MOST_PAGE_ROWS)
 
 
 def _room(rows: Rows, typed: TypedTable) -> int:
     """The pages to allocate: a power of two, so that few sizes occur."""
-    pages = -(-len(rows) // _page_rows(typed, _PAGE_BYTES))
+    pages = -(-len(rows) // _page_rows(typed))
     return max(_FEWEST_PAGES, 1 << (pages - 1).bit_length())
 
 

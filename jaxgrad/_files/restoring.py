@@ -84,7 +84,9 @@ def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nn
         return _edited_wrapper(stored, like)
     wrappers.check_statistics(own, recipe["columns"], stored.stack)
     model = restore(recipe["model"], inner, like.model if isinstance(like, Standardized) else like)
-    return Standardized(model, recipe["columns"], **stored.placer.place_all(own))
+    return Standardized(
+        model, recipe["columns"], outputs_were_chosen=False, **stored.placer.place_all(own)
+    )
 
 
 def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.rows import Inputs
-from jaxgrad._engine.job import Job, prepare_with_loss, warn_if_loss_underflows
+from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
@@ -78,7 +78,7 @@ def grad_norms(
         return Scores(norm, (value, by_path if by_param else None))
 
     job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
-    warn_if_loss_underflows(job, loss)
+    job.warn_if_loss_underflows(loss)
     with job.bar(progress, "grad_norms", len(job.rows)) as bar:
         scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
     require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
@@ -108,7 +108,7 @@ def grads(
         (512, 64, 1)
     """
     job = prepare_with_loss(model, x, y, loss, subset=subset)
-    warn_if_loss_underflows(job, loss)
+    job.warn_if_loss_underflows(loss)
     way_out = (
         "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
     )
@@ -140,7 +140,7 @@ def iter_grads(
         300 (212, 64, 1)
     """
     job = prepare_with_loss(model, x, y, loss, subset=subset)
-    warn_if_loss_underflows(job, loss)
+    job.warn_if_loss_underflows(loss)
     gradients = _gradient_pass(job, wrt, chunk_size)
 
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:

@@ -8,8 +8,9 @@ from jax.sharding import Mesh
 
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Inputs
-from jaxgrad._engine.job import Job, check_logits, prepare
+from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.passes import require_finite
+from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._gradients.scores import Scores, score_rows

@@ -9,7 +9,8 @@ import jax
 from flax import nnx
 
 from jaxgrad._models import layers
-from jaxgrad._models.traits import Described, Traits, as_batch
+from jaxgrad._models.direct_call import as_batch
+from jaxgrad._models.traits import Described, Traits
 from jaxgrad._types import ArrayData
 
 
@@ -103,7 +104,7 @@ class Chain(Described):
             setattr(self._find(name), leaf, layers.Constant(self._find(path)[...]))
 
     def __call__(self, x: ArrayData) -> jax.Array:
-        x = as_batch(x, Traits())
+        x = as_batch(self, x)
         for op, options, name in self._steps:
             expected = dict(options).get("in_features")
             if expected and (x.ndim < 2 or x.shape[-1] != expected):

@@ -9,7 +9,8 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._models import layers
-from jaxgrad._models.traits import Described, Traits, as_batch
+from jaxgrad._models.direct_call import as_batch
+from jaxgrad._models.traits import Described
 
 
 class Block(nnx.Module):
@@ -91,7 +92,7 @@ class MLP(Described):
         self.head = layers.linear(last, math.prod(self.out_features), bias=False, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = as_batch(x, Traits())
+        x = as_batch(self, x)
         if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed(self.in_features):
             raise ValueError(
                 f"This MLP takes a batch of rows with in_features={self.in_features}, but each "

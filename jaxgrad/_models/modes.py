@@ -1,5 +1,6 @@
 """Training mode and evaluation mode, in each of the ways that Flax has to switch them."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,22 +13,37 @@ _TRAINING_FLAGS = ("train", "training", "is_training")
 
 
 def set_mode(model: nnx.Module, *, training: bool) -> None:
-    """`train()` or `eval()`, and also `set_view` on the modules that switch by it."""
+    """`set_view` on the modules that switch by it, and then `train()` or `eval()`.
+
+    Those come last, because a model may override them to hold a layer in one mode.
+    """
+    for _, module in nnx.iter_modules(model, graph=True):
+        set_view = getattr(type(module), "set_view", None)
+        if set_view is not None and not set_view.__module__.startswith("flax."):
+            _set_view(module, set_view, training)
     if training:
         model.train()
     else:
         model.eval()
-    for _, module in nnx.iter_modules(model, graph=True):
-        set_view = getattr(type(module), "set_view", None)
-        if set_view and (flags := _flags_of(set_view)):
-            set_view(module, **{name: training == (name in _TRAINING_FLAGS) for name in flags})
+
+
+def _set_view(module: nnx.Module, set_view: Callable[..., object], training: bool) -> None:
+    flags = {name: training == (name in _TRAINING_FLAGS) for name in _flags_of(set_view)}
+    if not flags:
+        return
+    try:
+        set_view(module, **flags)
+    except (TypeError, KeyError, ValueError):
+        # One that takes any keyword may still know only some, or need one that is no mode.
+        for name, value in flags.items():
+            with contextlib.suppress(TypeError, KeyError, ValueError):
+                set_view(module, **{name: value})
 
 
 @functools.lru_cache(256)
 def _flags_of(set_view: Callable[..., object]) -> tuple[str, ...]:
     parameters = inspect.signature(set_view).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return (
-        *(name for name in EVALUATION_FLAGS if name in parameters or takes_any),
-        *(name for name in _TRAINING_FLAGS if name in parameters),
+    return tuple(
+        name for name in (*EVALUATION_FLAGS, *_TRAINING_FLAGS) if takes_any or name in parameters
     )

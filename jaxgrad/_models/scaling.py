@@ -11,10 +11,11 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.rows import Inputs, as_rows
+from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.structure import require_module
-from jaxgrad._models.traits import Described, Traits, as_batch, label, traits_of
+from jaxgrad._models.traits import Described, Traits, label, traits_of
 from jaxgrad._surroundings import entry_point
 from jaxgrad._types import ArrayData, Batch, Subset
 
@@ -30,16 +31,18 @@ class Standardized(Described):
         x_scale: jax.Array,
         y_mean: jax.Array | None = None,
         y_scale: jax.Array | None = None,
+        *,
+        outputs_were_chosen: bool = False,
     ) -> None:
         self.model = model
-        self._outputs_were_chosen = False
+        self._outputs_were_chosen = outputs_were_chosen
         self.columns = None if columns is None else tuple(columns)
         self.x_mean, self.x_scale = Constant(x_mean), Constant(x_scale)
         self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
         self.y_scale = nnx.data(None if y_scale is None else Constant(y_scale))
 
     def __call__(self, x: ArrayData) -> jax.Array:
-        batch = as_batch(x, Traits(columns=self.columns, is_standardized=True))
+        batch = as_batch(self, x)
         return self._unscale(self.model(self._scale(batch)))
 
     def check_columns(self, columns: Sequence[str] | None) -> None:
@@ -118,8 +121,7 @@ def standardized(
     if outputs:
         statistics += moments(rows.channels(targets=True))
     arrays = [jax.device_put(values.astype(default_float())) for values in statistics]
-    wrapper = Standardized(model, rows.columns, *arrays)
-    wrapper._outputs_were_chosen = outputs_were_chosen
+    wrapper = Standardized(model, rows.columns, *arrays, outputs_were_chosen=outputs_were_chosen)
     remember_columns(wrapper, columns_of(rows))
     return wrapper
 

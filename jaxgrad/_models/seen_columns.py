@@ -36,9 +36,9 @@ def remember_columns(model: nnx.Module, columns: SeenColumns) -> None:
     _SEEN[id(model)] = columns
 
 
-def warn_if_reordered(model: nnx.Module, rows: Rows) -> None:
+def warn_if_reordered(model: nnx.Module, given: SeenColumns) -> None:
     seen = seen_columns(model)
-    pairs = ("input", seen.x, rows.columns), ("target", seen.y, rows.target_columns)
+    pairs = ("input", seen.x, given.x), ("target", seen.y, given.y)
     for what, expected, found in pairs:
         if expected and found and are_misplaced(expected, found):
             checks.warn(

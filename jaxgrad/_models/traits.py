@@ -5,17 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.columns import are_misplaced
-from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import TypedTable
-from jaxgrad._data.tables import as_table
-from jaxgrad._models.layers import default_float
-from jaxgrad._types import ArrayData
 
 if TYPE_CHECKING:
     from jaxgrad._models.tree import ResidualTree
@@ -92,21 +86,6 @@ class Described(nnx.Module):
         return f"{type(self).__name__}({self._summary()}; {count:,} parameters)"
 
     __str__ = __repr__
-
-
-def as_batch(x: ArrayData, traits: Traits) -> jax.Array:
-    """The input of a direct call, checked as far as that costs a traced call nothing."""
-    if isinstance(x, jax.Array) or np.ndim(x) == 0:  # type: ignore[arg-type]
-        return jnp.asarray(x)
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.
-        return jnp.asarray(x)
-    table = as_table("x", x)
-    traits.check_columns(table.columns)
-    if not table.is_integer:
-        return jnp.asarray(table.values)
-    # JAX would wrap large integers around, where the model wants them as floats anyway.
-    field = Field(table.values.shape[1:], default_float())
-    return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))
 
 
 def traits_of(model: nnx.Module) -> Traits:

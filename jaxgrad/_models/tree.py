@@ -12,9 +12,10 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._extras import axes_or_new
+from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import take_apart
-from jaxgrad._models.traits import Described, SparseForm, Traits, as_batch, label
+from jaxgrad._models.traits import Described, SparseForm, Traits, label
 from jaxgrad._types import Array, ArrayData, Batch, External
 
 
@@ -80,7 +81,7 @@ class ResidualTree(Described):
         self.table = nnx.Dict({name: Constant(table[name]) for name in COLUMNS})
 
     def __call__(self, x: ArrayData) -> jax.Array:
-        x = as_batch(x, self._traits())
+        x = as_batch(self, x)
         table = {name: column[...] for name, column in self.table.items()}
         axes = table["low"].shape[1]
         if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed([axes]):

@@ -81,8 +81,9 @@ class DeviceLoop:
 
 def _start(squared_norms: jax.Array, count: jax.Array) -> _State:
     is_real = jnp.arange(squared_norms.size).reshape(squared_norms.shape) < count
-    distance = jnp.where(is_real, jnp.inf, 0).astype(squared_norms.dtype)
-    return _State(distance, jnp.zeros(distance.shape, jnp.int32), is_real, jnp.int32(0))
+    distance = jnp.where(is_real, jnp.finfo(squared_norms.dtype).max, 0).astype(squared_norms.dtype)
+    # The padding is in no cluster, so a GPU's threads do not queue up to add its zeros to one.
+    return _State(distance, jnp.where(is_real, 0, -1).astype(jnp.int32), is_real, jnp.int32(0))
 
 
 def _add_group(state: _State, pool: Embedded, group: Embedded, count: jax.Array) -> _State:

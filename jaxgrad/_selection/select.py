@@ -12,8 +12,9 @@ from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
 from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.job import Job, check_logits, prepare
+from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.programs import FACTS
+from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
 from jaxgrad._gradients.factors import Factors

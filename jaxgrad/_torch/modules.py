@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx, nn
 
+from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
 
 
@@ -24,7 +25,13 @@ def duplicate(module: nn.Module) -> nn.Module:
     for child in module.modules():
         held += vars(child).values()
     attached = [each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf]
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in attached})
+    try:
+        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in attached})
+    except TypeError as error:
+        raise refusal(
+            f"a module that cannot be copied ({error})",
+            "A conversion runs on a copy. Take open files, locks and the like out of the module.",
+        ) from error
 
 
 def set_mode(module: nn.Module, *, training: bool) -> None:

@@ -18,6 +18,7 @@ from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import Identity, traced_model
 from jaxgrad._training.lock import sole_writer
+from jaxgrad._training.optimizer import rescaled_adam
 from jaxgrad._training.stepper import State
 from jaxgrad._types import Array, FilePath, Json, Leaves
 
@@ -37,7 +38,10 @@ class Snapshot:
 
 
 class Checkpoint:
-    def __init__(self, path: FilePath, model: nnx.Module, job: Job, identity: Identity) -> None:
+    def __init__(
+        self, path: FilePath, model: nnx.Module, job: Job, identity: Identity, loss_weight: float
+    ) -> None:
+        """`loss_weight` is in the gradients that the default Adam's moments are made of."""
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
         clashes = [
@@ -53,7 +57,10 @@ class Checkpoint:
             functions = {"model": traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
         self._identity = identity
-        training = {"start": digest(*job.network.leaves)} | identity.header()
+        training = {
+            "start": digest(*job.network.leaves),
+            "loss_weight": loss_weight,
+        } | identity.header()
         self._header: dict[str, Json] = {
             "model": recipe,
             "metadata": {},
@@ -106,13 +113,15 @@ class Checkpoint:
     def _resumed(self, contents: container.Contents, start: Snapshot) -> Snapshot:
         try:
             self._require_same_run(contents)
-            return self._snapshot(contents.tensors, start.state)
-        except (KeyError, TypeError, AttributeError) as error:
+            saved_weight = contents.header["training"].get("loss_weight", 1.0)
+            factor = self._header["training"]["loss_weight"] / saved_weight
+            return self._snapshot(contents.tensors, start.state, factor)
+        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise container.unreadable(
                 self._path, f"it is no whole checkpoint ({error!r})."
             ) from error
 
-    def _snapshot(self, tensors: dict[str, np.ndarray], like: State) -> Snapshot:
+    def _snapshot(self, tensors: dict[str, np.ndarray], like: State, factor: float) -> Snapshot:
         saved = [
             tensors[f"{_OPTIMIZER}{i}"]
             for i in range(sum(n.startswith(_OPTIMIZER) for n in tensors))
@@ -121,6 +130,8 @@ class Checkpoint:
             raise self._refusal("a run with another optimizer")
         # A file may hold a bfloat16 model's moments in bfloat16, and no float32 copy of it.
         optimizer = [a.astype(b.dtype) for a, b in zip(saved, like.optimizer, strict=True)]
+        if factor != 1:
+            optimizer = rescaled_adam(optimizer, factor)
         leaves = [tensors[name] for name in self._names]
         by_path = dict(zip(self._network.architecture.paths, leaves, strict=True))
         masters = {

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import ArrayRows, Rows, TypedTable
+from jaxgrad._data.rows import ArrayRows, Rows
+from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._types import Json
@@ -66,7 +67,7 @@ class Identity:
     def _digest_as_floats(self, name: str) -> str | object:
         """Version 0.1.0 read ids as floats, for any model that did not refuse those."""
         rows = self.data.get(name)
-        if not isinstance(rows, ArrayRows) or rows.x_field.dtype.kind != "i":
+        if not isinstance(rows, ArrayRows) or rows.x_field.dtype.kind == "f":
             return object()
         (table, field), *others = rows.tables
         floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))

@@ -3,36 +3,24 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
-import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
-from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Inputs, Rows
-from jaxgrad._engine.example_loss import example_loss
-from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forward import loss_pass, mean_loss
-from jaxgrad._engine.job import prepare_with_loss
 from jaxgrad._engine.progress import Bar
-from jaxgrad._engine.residence import Residence
+from jaxgrad._engine.residence import EditWatch, Residence
 from jaxgrad._models.seen_columns import columns_of, remember_columns
-from jaxgrad._training import preflight
-from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import DivergedError, Driver
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.identity import Identity, digest_key
-from jaxgrad._training.optimizer import make_optimizer
-from jaxgrad._training.optimizer_checks import check_optimizer
 from jaxgrad._training.options import Options
-from jaxgrad._training.rates import Rates
+from jaxgrad._training.plan import Plan
 from jaxgrad._training.staging import Stager
-from jaxgrad._training.stepper import State, masters_of, network_stepper
-from jaxgrad._training.units import choose_units
-from jaxgrad._types import ArrayData, Json, Leaves
+from jaxgrad._training.stepper import State, network_stepper
+from jaxgrad._types import ArrayData, Leaves
 
 
 class Run:
@@ -47,44 +35,19 @@ class Run:
         index: int = 0,
     ) -> None:
         self._model, self._options, self._index = model, options, index
-        self.job = job = prepare_with_loss(
-            model, x, y, options.loss, subset=options.subset, mesh=options.mesh
-        )
-        self._validation = preflight.validation_job(model, options)
-        with job.placement.processes.agreement() as agreement:
-            preflight.check_rows(job, self._validation, options.batch_size)
-            preflight.warn_if_unscaled(job, options)
-            self._units = choose_units(job, options)
-            self._wrt = job.network.parameters(options.wrt)
-
-            self._batches = Batches(
-                len(job.rows), options.batch_size, options.shuffle, options.seed
-            )
-            per_epoch = self._batches.per_epoch
-            self._epochs = options.epochs or -(-(options.steps or 0) // per_epoch)
-            self.steps = self._epochs * per_epoch
-            # The rate multiplies the updates, and an optimizer of the user's has its own.
-            default_rate = 1e-3 if options.optimizer is None else 1.0
-            rate = default_rate if options.learning_rate is None else options.learning_rate
-            self._rates = Rates(rate, options.decay, self.steps)
-
-            params = self._wrt.get(job.network.leaves)
-            masters = masters_of(params)
-            self._optimizer = make_optimizer(options.optimizer, params | masters)
-            check_optimizer(self._optimizer, params | masters, self.steps, per_epoch)
-            self._model_key = self._trace_model()
-            self._loss_arrays = digest(*job.loss.consts)
-            self._plan = self._make_plan()
-            agreement.view = repr(self._plan)
-
+        self._plan = plan = Plan(model, x, y, options)
+        self.job, self.steps = plan.job, plan.steps
+        optimizer, masters = self.job.placement.replicate((plan.optimizer.start, plan.masters))
         nothing = np.empty(0)
         self._now = Snapshot(
-            State(list(job.leaves), *job.placement.replicate((self._optimizer.start, masters))),
-            History(nothing, nothing if self._validation else None, nothing),
+            State(list(self.job.leaves), optimizer, masters),
+            History(nothing, nothing if plan.validation else None, nothing),
         )
         self._checkpoint = None
         if options.checkpoint is not None:
-            self._checkpoint = Checkpoint(options.checkpoint, model, job, self._identity())
+            self._checkpoint = Checkpoint(
+                options.checkpoint, model, self.job, plan.identity(), plan.units.function_weight
+            )
 
     def train(
         self, bar: Bar, cancelled: threading.Event, residence: Residence | None = None
@@ -95,10 +58,14 @@ class Run:
             if self._checkpoint:
                 self._now = stack.enter_context(self._checkpoint.opened(self._now))
             stack.callback(self._hand_back)
-            driver = stack.enter_context(contextlib.closing(self._driver(residence)))
-            self._train(driver, residence, bar, cancelled)
+            bar.advance(self._epochs_done * self._plan.batches.per_epoch)
+            is_over = self._is_out_of_patience()
+            while not is_over:
+                with contextlib.closing(self._driver(residence)) as driver:
+                    is_over = self._train(driver, residence, bar, cancelled)
+                residence = Residence()
         if self._options.on_epoch is not None:
-            self._warn_if_redefined()
+            self._plan.warn_if_redefined()
         return self._now.history
 
     @property
@@ -119,32 +86,33 @@ class Run:
             remember_columns(self._model, columns)
 
     def _driver(self, residence: Residence) -> Driver:
-        job, batches = self._units.applied_to(self.job), self._batches
+        plan = self._plan
+        job, batches = plan.units.applied_to(plan.job), plan.batches
         rows = residence.place(job.rows, job.placement)
-        # Read anew, so that the runs that wait their turn in `fit_many` hold no weights.
-        weights = read_weights(self._options.sample_weight, job.rows)
-        stager = Stager(job, rows, batches, self._rates, weights, self._units)
-        stepper = network_stepper(job, self._wrt, self._optimizer, batches.size)
-        key = "fit", job.key, self._model_key, self._wrt, self._optimizer.key, batches.size
+        stager = Stager(job, rows, batches, plan.rates, plan.weights(), plan.units)
+        stepper = network_stepper(job, plan.wrt, plan.optimizer, batches.size)
+        key = "fit", job.key, plan.model_key, plan.wrt, plan.optimizer.key, batches.size
         return Driver(job, stepper, key, stager, batches)
 
     def _validator(self, residence: Residence) -> Callable[[Leaves], float] | None:
-        if self._validation is None:
+        if self._plan.validation is None:
             return None
-        job = self._units.applied_to(self._validation)
+        units = self._plan.units
+        job = units.applied_to(self._plan.validation)
         losses, rows = loss_pass(job), residence.place(job.rows, job.placement)
-        return lambda leaves: mean_loss(losses, rows, leaves) * self._units.to_raw
+        return lambda leaves: mean_loss(losses, rows, leaves) * units.to_raw
 
     def _train(
         self, driver: Driver, residence: Residence, bar: Bar, cancelled: threading.Event
-    ) -> None:
-        bar.advance(self._epochs_done * self._batches.per_epoch)
-        if self._is_out_of_patience():
-            return
+    ) -> bool:
+        """True once the run is over, and False if `on_epoch` has edited rows that were placed."""
         validate, on_epoch = self._validator(residence), self._options.on_epoch
+        is_watched = on_epoch is not None and self.job.placement.keeps_rows
+        jobs = [job for job in (self.job, self._plan.validation) if job and is_watched]
+        edits = EditWatch([job.rows for job in jobs])
         advances = driver.advance(
             self._now.state,
-            range(self._epochs_done, self._epochs),
+            range(self._epochs_done, self._plan.epochs),
             bar,
             cancelled,
             one_by_one=bool(validate or on_epoch or self._checkpoint),
@@ -160,9 +128,12 @@ class Run:
                 self._record(state, losses, val_loss, seconds)
                 if self._is_told_to_stop() or self._is_out_of_patience():
                     break
+                if edits.has_changed():
+                    return False
                 started = time.perf_counter()
         except DivergedError:
             raise self._divergence("The loss or a weight") from None
+        return True
 
     def _record(
         self, state: State, losses: np.ndarray, val_loss: float | None, seconds: np.ndarray
@@ -208,57 +179,3 @@ class Run:
             f"{what} stopped being finite in epoch {epoch}. The model holds {kept}. Lower the "
             "learning rate, or scale the data with standardized()."
         )
-
-    def _trace_model(self) -> Hashable:
-        job = self.job
-        return job.network.training_key(job.rows.x_field, self._batches.size, self._wrt)
-
-    def _warn_if_redefined(self) -> None:
-        """A run keeps the program that it began with, so `on_epoch` cannot anneal a global."""
-        job = self.job
-        assert job.rows.y_field is not None
-        loss = example_loss(self._options.loss, job.output, job.rows.y_field, gradient=True)
-        before = self._model_key, job.loss.key, self._loss_arrays
-        after = self._trace_model(), loss.key, digest(*loss.consts)
-        # As digests, because the keys of two traces with a callback are never equal.
-        if before != after and digest_key(before) != digest_key(after):
-            checks.warn(
-                "What the model or the loss computes was changed during the run, which went on "
-                "with what they computed at its start. Call fit once for each setting."
-            )
-
-    def _make_plan(self) -> dict[str, Json]:
-        """The options that decide the result, apart from functions."""
-        options, network = self._options, self.job.network
-        rate = options.learning_rate
-        weights = read_weights(options.sample_weight, self.job.rows)
-        plan = {
-            "epochs": self._epochs,
-            "batch_size": options.batch_size,
-            "shuffle": bool(options.shuffle),
-            "seed": options.seed,
-            "loss": options.loss if isinstance(options.loss, str) else "a function",
-            "optimizer": "Adam" if options.optimizer is None else "optax",
-            "learning_rate": "a schedule" if callable(rate) else rate,
-            "decay": options.decay,
-            "patience": options.patience,
-            "wrt": list(self._wrt.paths),
-            "sample_weight": None if weights is None else digest(weights),
-        }
-        if network.indices(nnx.RngKey):  # It decides dropout's masks.
-            plan["jax_threefry_partitionable"] = jax.threefry_partitionable.value
-        return plan
-
-    def _identity(self) -> Identity:
-        job, options, optimizer = self.job, self._options, self._optimizer
-        functions: dict[str, Hashable] = {}
-        if callable(options.loss):
-            functions["loss"] = job.loss.key, self._loss_arrays
-        if options.optimizer is not None:
-            functions["optimizer"] = optimizer.key, digest(*optimizer.start)
-        if callable(options.learning_rate):
-            parts = spans(self.steps, 2**16)
-            rates = (self._rates.take(part.start, part.stop - part.start) for part in parts)
-            functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
-        validation = self._validation.rows if self._validation else None
-        return Identity(self._plan, {"data": job.rows, "validation": validation}, functions)

@@ -77,6 +77,14 @@ def _adam(params: Params) -> Optimizer:
     return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
 
 
+def rescaled_adam(state: Leaves, factor: float) -> list[np.ndarray]:
+    """The default Adam's state, as if every gradient so far had been `factor` times as large."""
+    count, *moments = map(np.asarray, state)
+    powers = [1] * (len(moments) // 2) + [2] * (len(moments) // 2)  # The means, then the squares.
+    pairs = zip(moments, powers, strict=True)
+    return [count, *((each * np.float64(factor) ** n).astype(each.dtype) for each, n in pairs)]
+
+
 def _flattened(
     key: Hashable, transformation: optax.GradientTransformationExtraArgs, first_state: PyTree
 ) -> Optimizer:

@@ -1,4 +1,4 @@
-"""What a run settles about its model and data before the first step."""
+"""Checks of a run's data against each other and against the model."""
 
 import numpy as np
 from flax import nnx

@@ -1,11 +1,15 @@
 """Each step's learning rate. They are data, so a new rate or schedule compiles nothing."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
+
+from jaxgrad._engine.dataflow import may_overflow
 
 _BLOCK = 512
 """A schedule is evaluated in fixed blocks of steps, so that a rate depends on its step alone."""
@@ -31,24 +35,32 @@ class Rates:
 
 
 class _Schedule:
-    """A function of the step, with the values that it gives for a Python int.
+    """A function of the step, with the values that it has in exact arithmetic.
 
     Calling it for each step can take longer than the step. So it is mapped over a block as an
-    int32 array, and a few calls then show whether that has overflowed or lost precision.
+    int32 array, and a few calls with Python ints then show whether that has overflowed or lost
+    precision. A schedule may be written for only one of the two kinds of step.
     """
 
     def __init__(self, function: optax.Schedule, total: int) -> None:
         self._function, self._total = function, total
         self._latest: tuple[int, np.ndarray] = -1, np.empty(0)
+        self._trace: core.ClosedJaxpr | None
+        try:
+            self._trace = jax.make_jaxpr(lambda step: function(step))(np.int32(0))
+        except (TypeError, IndexError, OverflowError):  # It is plain Python, with an `if`, say.
+            self._trace = None
 
     def block(self, number: int) -> np.ndarray:
         latest, rates = self._latest
         if latest == number:
             return rates
         steps = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, self._total))
-        mapped = self._mapped(steps)
-        rates = mapped if mapped is not None and self._agrees(mapped, steps) else self._exact(steps)
-        if rates.shape != steps.shape or not np.all(np.isfinite(rates) & (rates >= 0)):
+        if self._trace is None:
+            rates = np.array([self._function(int(step)) for step in steps], np.float64)
+        else:
+            rates = self._mapped(self._trace, steps)
+        if rates.shape != steps.shape or not _is_valid(rates).all():
             raise ValueError(
                 "The learning_rate schedule must give one finite number, not negative, for each "
                 f"step, but from step {steps[0]} it gives {rates}."
@@ -56,25 +68,38 @@ class _Schedule:
         self._latest = number, rates
         return rates
 
-    def _mapped(self, steps: np.ndarray) -> np.ndarray | None:
-        try:
-            padded = jnp.asarray(np.resize(steps, _BLOCK).astype(np.int32))
-            return np.asarray(jax.vmap(self._function)(padded), np.float64)[: len(steps)]
-        except (TypeError, IndexError, OverflowError):  # It is plain Python, with an `if`, say.
-            return None
+    def _mapped(self, trace: core.ClosedJaxpr, steps: np.ndarray) -> np.ndarray:
+        padded = jnp.asarray(np.resize(steps, _BLOCK).astype(np.int32))
+        rates = np.asarray(jax.vmap(self._function)(padded), np.float64)[: len(steps)]
+        if rates.shape != steps.shape:
+            return rates
+        if may_overflow(trace, [steps[-1]]):
+            with jax.enable_x64(True):  # For a schedule that passes the step on to `jnp`.
+                exact = self._in_python(steps)
+        elif _is_valid(rates).all() and self._agrees(rates, steps):
+            return rates
+        else:
+            exact = self._in_python(steps)
+        return np.where(np.isnan(exact), rates, exact)
 
-    def _agrees(self, mapped: np.ndarray, steps: np.ndarray) -> bool:
+    def _agrees(self, rates: np.ndarray, steps: np.ndarray) -> bool:
         sample = [0, len(steps) // 3, len(steps) - 1]
-        exact = self._exact(steps[sample])
-        if mapped.shape != steps.shape or not np.all(np.isfinite(mapped) & (mapped >= 0)):
-            return False
+        exact = self._in_python(steps[sample])
         # Where a schedule cancels to near zero, float32 is only as good as that of its peak.
-        return np.allclose(mapped[sample], exact, rtol=1e-5, atol=1e-6 * self._peak)
+        return not np.any(np.abs(rates[sample] - exact) > 1e-5 * exact + 1e-6 * self._peak)
 
     @functools.cached_property
     def _peak(self) -> float:
-        return float(self._exact(np.linspace(0, self._total - 1, 5).astype(int)).max())
+        return np.fmax.reduce(self._in_python(np.linspace(0, self._total - 1, 5)), initial=0)
 
-    def _exact(self, steps: np.ndarray) -> np.ndarray:
-        with jax.enable_x64(True):  # For a schedule that passes the step on to `jnp`.
-            return np.array([self._function(int(step)) for step in steps], np.float64)
+    def _in_python(self, steps: np.ndarray) -> np.ndarray:
+        """NaN where the schedule needs an array, or divides by step 0 on a path not taken."""
+        rates = np.full(len(steps), np.nan)
+        for i, step in enumerate(steps):
+            with contextlib.suppress(ArithmeticError, AttributeError, TypeError, ValueError):
+                rates[i] = self._function(int(step))
+        return np.where(_is_valid(rates), rates, np.nan)
+
+
+def _is_valid(rates: np.ndarray) -> np.ndarray:
+    return np.isfinite(rates) & (rates >= 0)

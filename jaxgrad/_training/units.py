@@ -32,6 +32,11 @@ class Units(NamedTuple):
     to_raw: float = 1.0
     """What takes it, without the weight, to the units that are reported."""
 
+    @property
+    def function_weight(self) -> float:
+        """The weight of a loss function of the user's. Checkpoints of version 0.1.0 had none."""
+        return 1.0 if self.loss.trace is None else self.weight
+
     def applied_to(self, job: Job) -> Job:
         return job if self.to_raw == 1 else dataclasses.replace(job, loss=self.loss)
 

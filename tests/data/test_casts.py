@@ -33,8 +33,27 @@ def test_ids_reach_a_model_that_casts_them(prepare):
         np.testing.assert_array_equal(jg.predict(model, x), rows[IDS - 10**9])
     windows = jg.Windows(IDS, np.zeros(1000), length=1, horizon=0)
     assert_close(jg.losses(model, windows), rows[IDS - 10**9, 0] ** 2)
-    with pytest.raises(ValueError, match="fit in int32"):
+    with pytest.raises(ValueError, match=r"fit in u?int32"):
         jg.predict(model, IDS[:, None] + 2**32)
+
+
+@pytest.mark.parametrize(
+    ("hashed", "offset"),
+    [
+        (lambda x: ((x[:, 0] * 50_000 + x[:, 1]) % 1000).astype(np.int32), 30_000),
+        (lambda x: (x[:, 0] * 7919 % 1000).astype(np.int32), 10_000),
+        (lambda x: x[:, 0].astype(np.uint32) % 1000, 2**31),
+    ],
+)
+def test_hashes_of_ids_are_exact(hashed, offset):
+    embed, x = nnx.Embed(1000, 1, rngs=nnx.Rngs(0)), offset + np.arange(200).reshape(100, 2)
+    expected = np.asarray(embed.embedding[...])[hashed(x)]
+    np.testing.assert_array_equal(jg.predict(nnx.Sequential(hashed, embed), x), expected)
+
+
+def test_ids_that_a_model_divides_as_floats_are_warned_of():
+    with pytest.warns(UserWarning, match="the cast to float32 rounds"):
+        jg.predict(lookup(lambda x: (x[:, 0] / 1).astype(int))[0], IDS[:, None])
 
 
 def test_a_model_that_also_computes_with_them_is_given_floats():
@@ -101,6 +120,9 @@ def test_a_loss_that_squares_large_integer_targets_warns():
     assert np.isfinite(jg.losses(mlp(), x, 40_000 + np.arange(64), loss=relative)).all()
     with pytest.warns(UserWarning, match="up to 50,063, which overflows"):
         jg.losses(mlp(), x, 50_000 + np.arange(64), loss=relative)
+    for loss, size in ((lambda p, t: p / (t @ t), 10**5), (lambda p, t: p - t.sum(), 10**9)):
+        with pytest.warns(UserWarning, match="overflows"):
+            jg.losses(mlp(3, 4), x, np.full((64, 4), size), loss=loss)
 
 
 def test_wide_variables_survive_training(tmp_path):

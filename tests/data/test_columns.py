@@ -20,7 +20,7 @@ def test_a_tree_keeps_its_columns(tmp_path):
         for use in (jg.predict, jg.standardized, type(tree).__call__):
             with pytest.raises(ValueError, match="another order: 'b', 'a'"):
                 use(tree, SWAPPED_X)
-        renamed = X.set_axis(["c", "d"], axis=1)
+        renamed = X.set_axis(["b", "c"], axis=1)
         np.testing.assert_array_equal(jg.predict(tree, renamed), jg.predict(tree, X))
 
 
@@ -42,6 +42,8 @@ def test_any_trained_model_warns_of_another_order(tmp_path):
         with pytest.warns(UserWarning, match="input columns 'a', 'b'.*order: 'b', 'a'"):
             swapped = jg.predict(model, SWAPPED_X)
         np.testing.assert_array_equal(swapped, jg.predict(model, SWAPPED_X.to_numpy()))
+        with pytest.warns(UserWarning, match="input columns"):
+            model(SWAPPED_X)
         with pytest.warns(UserWarning, match="target columns 'u', 'v'"):
             jg.losses(model, X, SWAPPED_Y)
     with pytest.warns(UserWarning, match="target columns 'u', 'v'"):

@@ -36,10 +36,38 @@ class ByTraining(Viewed):
 
 class ByKeywords(Viewed):
     def set_view(self, **flags):
-        self.is_on = not flags["use_running_average"]
+        self.is_on = flags["training"]
 
 
-@pytest.mark.parametrize("kind", [ByDeterministic, ByTraining, ByKeywords])
+class ByForwarding(ByDeterministic):
+    def set_view(self, **flags):
+        super().set_view(**flags)
+
+
+def test_an_overridden_train_and_a_view_that_is_no_mode_are_left_alone():
+    class Backbone(nnx.Sequential):
+        def train(self, **flags):
+            super().train(**flags)
+            self.layers[0].eval()
+
+        def set_view(self, head, **flags):
+            self.head = head
+
+    model = Backbone(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+    jg.fit(model, X + 5, Y, epochs=2)
+    assert model.layers[0].mean[...].tolist() == [0, 0, 0]
+
+
+def test_predict_gives_a_model_only_real_rows():
+    def look_up(x):
+        shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return jax.pure_callback(np.vectorize(values.__getitem__, [np.float32]), shape, x)
+
+    values = {float(i): i**2 for i in range(10)}
+    assert jg.predict(nnx.Sequential(look_up), np.arange(10.0)).tolist() == list(values.values())
+
+
+@pytest.mark.parametrize("kind", [ByDeterministic, ByTraining, ByKeywords, ByForwarding])
 def test_set_view_switches_modes(kind, tmp_path):
     model = nnx.Sequential(inner := kind())
     plain = np.asarray(inner.layer(X))[:, 0]

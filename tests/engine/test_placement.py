@@ -64,7 +64,14 @@ def test_scores_equal_one_device(mesh, data):
         assert_close(score(mesh=mesh), score())
 
 
-def test_each_device_holds_only_its_share(mesh):
+@pytest.fixture
+def on_cpu():
+    """For tests that compare one device's memory with that of the mesh's, which are CPUs."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def test_each_device_holds_only_its_share(mesh, on_cpu):
     model = mlp(width=64)
     held = []
     for on in (None, mesh):
@@ -80,7 +87,7 @@ def test_each_device_holds_only_its_share(mesh):
 
 
 @pytest.mark.parametrize("batch_size", [1024, 1023])
-def test_a_training_batch_is_shared_out(mesh, batch_size):
+def test_a_training_batch_is_shared_out(mesh, batch_size, on_cpu):
     held = []
     for on in (None, mesh):
         jg.fit(mlp(width=64), X, Y, epochs=1, batch_size=batch_size, mesh=on)

@@ -147,6 +147,30 @@ def test_an_epoch_sends_indices_and_not_rows(form, watch, tmp_path):
         assert short.read == 0 and short.sent < X.nbytes / 4
 
 
+def test_a_callback_may_edit_the_rows_in_place(monkeypatch):
+    def work():
+        def relabel(epoch):
+            if epoch.epoch == 1:
+                y[[3, 900]] = y[[900, 3]] + 1000
+
+        y = Y.copy()
+        history = jg.fit(wide(), X, y, epochs=4, validation=(X, y), on_epoch=relabel)
+        return np.array([history.train_loss, history.val_loss])
+
+    losses = work()
+    assert_close(losses, on_host(monkeypatch, work))
+    assert np.all(losses[:, 2] > 100 * losses[:, 1])
+
+
+def test_strict_settings_and_unusual_memory():
+    expected = jg.select(model := wide(), X, 3, labeled=[1])
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        np.testing.assert_array_equal(jg.select(model, X, 3, labeled=[1], chunk_size=32), expected)
+    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    for x in (jax.device_put(X[1:], pinned), tensor(X)[1:]):
+        np.testing.assert_array_equal(jg.predict(model, x), jg.predict(model, X[1:]))
+
+
 def test_fit_many_places_its_rows_once(watch, monkeypatch):
     monkeypatch.setattr(residence, "_PAGE_BYTES", 2**14)
     models = [wide(seed=seed) for seed in range(6)]

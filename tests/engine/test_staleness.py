@@ -116,9 +116,13 @@ def test_an_edited_or_patched_stock_model(monkeypatch):
 
 def test_a_model_with_dropout_and_remat_still_compiles_once():
     def make(seed):
-        rngs, policy = nnx.Rngs(seed), jax.checkpoint_policies.dots_saveable
-        layers = nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-        return nnx.Sequential(*layers, jax.checkpoint(lambda h: jnp.sin(h).max(1), policy=policy))
+        def pool(h):
+            policy = jax.checkpoint_policies.save_only_these_names("h")
+            count = jax.lax.reduce(jnp.ones(3), 0.0, lambda a, b: a + 2 * b, [0])
+            return count * jax.checkpoint(lambda h: jnp.sin(h).max(1), policy=policy)(h)
+
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), pool)
 
     first, second = make(0), make(1)
     jg.fit(first, X, Y, epochs=1, optimizer=optax.noisy_sgd(0.1, key=0))

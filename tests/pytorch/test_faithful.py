@@ -1,6 +1,7 @@
 """A conversion computes what the original does, or is refused."""
 
 import copy
+import threading
 import warnings
 
 import jax.numpy as jnp
@@ -253,6 +254,13 @@ def test_a_module_that_keeps_no_graph_in_evaluation_mode():
     same.load_state_dict(net.state_dict())
     expected = jg.grad_norms(jg.from_torch(same), x, y, loss=lambda p, t: p**2).norm
     np.testing.assert_array_equal(norms, expected)
+
+
+def test_a_module_that_cannot_be_copied_is_refused():
+    net = Net(plain)
+    net.lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be copied"):
+        jg.from_torch(net)
 
 
 def test_parameters_that_share_memory():

@@ -56,6 +56,11 @@ RUNS = {
             "sample_weight": 1 + np.arange(50),
         },
     ),
+    "large_targets": (
+        lambda: jg.standardized(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), X, 2e8 * Y),
+        (X, 2e8 * Y),
+        {"loss": lambda prediction, target: (prediction - target) ** 2, "learning_rate": 0.01},
+    ),
     "embedding": (embedding, (IDS, Y), {}),
     "bfloat16": (bfloat16, (X, Y), {}),
 }

@@ -59,6 +59,13 @@ def test_batches_are_drawn_as_checkpoints_assume(n, size):
         assert count == stop - start
 
 
+def test_the_validation_loss_of_a_bfloat16_model_is_summed_in_float32():
+    model, x = nnx.Linear(3, 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), table(40_000)[0]
+    data = {"x": x, "y": x.argmax(axis=1), "loss": "cross_entropy"}
+    history = jg.fit(model, **data, subset=range(9), epochs=1, validation=(x, data["y"]))
+    assert_close(history.val_loss, [jg.losses(model, **data).astype(np.float64).mean()], 1e-5)
+
+
 def test_fit_many_and_fit_tree_have_the_defaults_of_fit():
     _, _, _, *keywords = inspect.signature(jg.fit).parameters.values()
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}

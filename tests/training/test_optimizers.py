@@ -1,5 +1,6 @@
 """Schedules have the values that Python gives them, and optimizers do what their name says."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -36,6 +37,22 @@ def test_a_schedule_has_its_value_in_python(schedule, exact):
         np.testing.assert_allclose(rates.take(first, 200), expected, rtol=2e-5, atol=2e-9)
 
 
+@pytest.mark.filterwarnings("ignore:Bitwise inversion")
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda s: 0.1 * jnp.minimum(s**-0.5, s * 4**-1.5),
+        lambda s: 0.1 / jnp.sqrt(s.astype(jnp.float32) + 1),
+        lambda s: 0.1 * ~(s < 5) + 0.01,
+        lambda s: 0.1 * jax.lax.min(s, jnp.int32(5)),
+        lambda s: jax.random.uniform(jax.random.fold_in(jax.random.key(0), s)),
+    ],
+)
+def test_a_schedule_may_be_written_for_arrays_alone(schedule):
+    expected = jax.vmap(schedule)(jnp.arange(512))[:20]
+    np.testing.assert_array_equal(Rates(schedule, None, 20).take(0, 20), expected)
+
+
 def test_fit_follows_such_a_schedule():
     """Under a constant gradient, Adam moves by the rate at each step."""
     model, schedule = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), lambda s: 1e-3 / (1 + 1e-10 * s**4)
@@ -44,8 +61,20 @@ def test_fit_follows_such_a_schedule():
     np.testing.assert_allclose(model.bias[0], sum(map(schedule, range(1000))), rtol=1e-4)
 
 
-def test_a_schedule_that_overflows_inside_an_optimizer_warns():
-    options = {"x": X, "y": Y, "optimizer": optax.adam(lambda s: 1e-3 / (1 + 1e-10 * s**4))}
+@pytest.mark.parametrize(
+    "step", [lambda s: jnp.clip(s, 0, 100) ** 4, lambda s: (s % 100) ** 4, lambda s: 2 ** (s // 99)]
+)
+def test_a_bounded_power_inside_an_optimizer_passes(step):
+    history = jg.fit(linear(), X, Y, steps=300, optimizer=optax.sgd(lambda s: 0.1 / (1 + step(s))))
+    assert history.train_loss[-1] < history.train_loss[0]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda inner: inner, lambda inner: optax.apply_if_finite(inner, 3)]
+)
+def test_a_schedule_that_overflows_inside_an_optimizer_warns(wrap):
+    optimizer = wrap(optax.adam(lambda s: 1e-3 / (1 + 1e-10 * s**4)))
+    options = {"x": X, "y": Y, "optimizer": optimizer}
     jg.fit(linear(), steps=200, **options)
     with pytest.warns(UserWarning, match=r"step count, an int32.*300 steps"):
         jg.fit(linear(), steps=300, **options)

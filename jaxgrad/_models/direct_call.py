@@ -1,0 +1,31 @@
+"""The input of a model that is called directly, and not through one of jaxgrad's functions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.fields import Field
+from jaxgrad._data.tables import as_table
+from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._models.layers import default_float
+from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered
+from jaxgrad._models.traits import traits_of
+from jaxgrad._types import ArrayData
+
+
+def as_batch(model: nnx.Module, x: ArrayData) -> jax.Array:
+    """The input of a direct call, checked as far as that costs a traced call nothing."""
+    if isinstance(x, jax.Array) or np.ndim(x) == 0:  # type: ignore[arg-type]
+        return jnp.asarray(x)
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.
+        return jnp.asarray(x)
+    table = as_table("x", x)
+    if table.columns is not None:
+        traits_of(model).check_columns(table.columns)
+        warn_if_reordered(model, SeenColumns(x=table.columns))
+    if not table.is_integer:
+        return jnp.asarray(table.values)
+    # JAX would wrap large integers around, where the model wants them as floats anyway.
+    field = Field(table.values.shape[1:], default_float())
+    return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))
