@@ -21,6 +21,8 @@ QUICK_COMPILE = {"xla_backend_optimization_level": (0, 3)}
 if jax.__version__.startswith("0.10."):  # Later versions abort on a flag that they have retired.
     QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = (False, True)
 
+OPTIMIZED_PROGRAMS = collections.OrderedDict()
+
 # The tests also run without torch, and looking for examples in these modules would import it.
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["jaxgrad/_torch/*"]
 
@@ -47,11 +49,12 @@ def pytest_configure(config):
         "jax_compilation_cache_dir": str(config.rootpath / ".jax_cache"),
         "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_persistent_cache_min_entry_size_bytes": -1,
-        "jax_include_full_tracebacks_in_locations": False,  # They slow every lowering down.
+        "jax_traceback_in_locations_limit": 0,  # They slow every lowering down.
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
     jax.config.update("jax_num_cpu_devices", 4)
+    programs.PROGRAMS.capacity = 512  # Tests far apart use the same small models.
     # The oracles are plain JAX, which on a GPU would multiply in TF32. The library asks for full
     # float32 by itself, and one test removes this setting to see that it does.
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -70,8 +73,9 @@ def own_programs(monkeypatch):
 
 
 @pytest.fixture
-def optimized(own_programs, monkeypatch):
+def optimized(monkeypatch):
     """The library's programs are compiled as they are for users, even in a quick run."""
+    monkeypatch.setattr(programs.PROGRAMS, "_slots", OPTIMIZED_PROGRAMS)
     defaults = {name: default for name, (_, default) in QUICK_COMPILE.items()}
     monkeypatch.setattr(programs, "_CPU_OPTIONS", programs._CPU_OPTIONS | defaults)
 

@@ -89,6 +89,10 @@ class Placement:
         """Inside a program, spreads a batch over the devices. Its size need not divide."""
         return batch
 
+    def unsplit(self, tree: PyTree) -> PyTree:
+        """Inside a program, gives every device the whole of each array."""
+        return tree if self.whole is None else jax.lax.with_sharding_constraint(tree, self.whole)
+
     def start_fetch(self, tree: PyTree) -> None:
         """Has each array sent to the host as soon as it is computed, without waiting."""
         if self.keeps_rows:

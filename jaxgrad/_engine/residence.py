@@ -145,7 +145,9 @@ def _as_rows(page: jax.Array) -> jax.Array:
 
 
 def _zeros(block: jax.Array, room: int, sharding: Sharding | None) -> jax.Array:
-    return jnp.zeros((room * len(block), *block.shape[1:]), block.dtype, device=sharding)
+    return jnp.zeros(
+        (room * len(block), *block.shape[1:]), block.dtype, device=sharding or block.sharding
+    )
 
 
 @functools.partial(jax.jit, donate_argnums=0)

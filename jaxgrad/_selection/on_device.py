@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data.rows import Rows
+from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import joined
@@ -61,7 +62,7 @@ class DeviceLoop:
             state = call_compiled(_add_group, state, self._pool, group, count, out=layout)
 
         most_clusters = max(_FEWEST_CLUSTERS, 1 << (len(labeled) + len(draws)).bit_length())
-        picker = _Picker(self._rule, most_clusters)
+        picker = _Picker(self._rule, most_clusters, placement)
 
         def calls(state: _State) -> Iterator[jax.Array]:
             for start in range(0, len(draws), _PICKS_PER_CALL):
@@ -100,12 +101,15 @@ class _Picker:
 
     rule: Rule
     most_clusters: int
+    placement: Placement
 
     def __call__(self, state: _State, pool: Embedded, draws: jax.Array) -> tuple[_State, jax.Array]:
         return jax.lax.scan(functools.partial(self._pick, pool), state, draws)
 
     def _pick(self, pool: Embedded, state: _State, draw: jax.Array) -> tuple[_State, jax.Array]:
-        clusters = Clusters(state.distance.ravel(), state.nearest.ravel(), self.most_clusters)
+        # Every device takes all the distances, since a running sum across devices is very slow.
+        distance, nearest = self.placement.unsplit((state.distance, state.nearest))
+        clusters = Clusters(distance.ravel(), nearest.ravel(), self.most_clusters)
         largest = jnp.where(state.is_free, pool.squared_norms, -1).argmax()
         first_free = state.is_free.argmax()  # For when every row left is a copy of a centre.
         chosen = jnp.where(state.distance.any(), self.rule.choose(clusters, draw), first_free)

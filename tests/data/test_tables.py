@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._engine import limits
 from tests.helpers import assert_same_model, finish, mlp, start, table
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3))
@@ -170,7 +171,8 @@ def test_a_cast_that_flattens_a_column_warns():
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_a_memmap_is_not_read_whole(tmp_path, order):
+def test_a_memmap_is_not_read_whole(tmp_path, order, monkeypatch):
+    monkeypatch.setattr(limits, "ACCELERATOR", limits.CPU)  # A GPU's blocks would dwarf this pool.
     options = {"shape": (600_000, 64), "dtype": np.float64, "fortran_order": order == "F"}
     pool = np.lib.format.open_memmap(tmp_path / "pool.npy", "w+", **options)
     model = mlp(64)

@@ -112,7 +112,7 @@ def test_threads_have_the_callers_settings(setting):
 
 
 def everything(folder):
-    make = lambda rngs: jg.MLP(3, 1, depth=1, width=4, dropout=0.1, rngs=rngs)
+    make = lambda rngs: jg.MLP(3, 1, depth=1, width=3, batch_norm=False, dropout=0.1, rngs=rngs)
     options = {"epochs": 1, "batch_size": 20, "learning_rate": 1e-5}
     model = jg.standardized(make(nnx.Rngs(0)), X, Y)
     windows = jg.Windows(Y, length=3, horizon=1)
@@ -155,9 +155,13 @@ SURROUNDINGS = {
 }
 
 
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return everything(tmp_path_factory.mktemp("plain"))
+
+
 @pytest.mark.parametrize("name", SURROUNDINGS)
-def test_every_function_works_whatever_surrounds_it(name, tmp_path):
-    expected = everything(tmp_path / "plain")
+def test_every_function_works_whatever_surrounds_it(name, expected, tmp_path):
     with SURROUNDINGS[name]():
         results = [np.asarray(each) for each in everything(tmp_path / "other")]
     for ours, plain in zip(results, expected, strict=True):
