@@ -16,6 +16,7 @@ def standardized(unit):
     return jg.standardized(mlp(batch_norm=False), X, unit * Y.astype(np.float64))
 
 
+@pytest.mark.usefixtures("host_or_accelerator")
 @pytest.mark.parametrize("unit", [1e-20, 1e-30, 1e22])
 def test_picks_and_norms_do_not_depend_on_the_targets_unit(unit):
     for method in ("lcmd", "egl"):

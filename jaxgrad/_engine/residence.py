@@ -105,9 +105,7 @@ def joined(blocks: Iterable[PyTree], room: int, sharding: Sharding | None = None
     """
     whole = None
     for number, block in enumerate(blocks):
-        if whole is None:
-            whole = jax.tree.map(lambda part: _zeros(part, room, sharding), block)
-        whole = _write(whole, block, number)
+        whole = _extended(block, room, sharding) if number == 0 else _write(whole, block, number)
     return whole
 
 
@@ -144,10 +142,13 @@ def _as_rows(page: jax.Array) -> jax.Array:
     return page[0]
 
 
-def _zeros(block: jax.Array, room: int, sharding: Sharding | None) -> jax.Array:
-    return jnp.zeros(
-        (room * len(block), *block.shape[1:]), block.dtype, device=sharding or block.sharding
-    )
+@functools.partial(jax.jit, static_argnames=("room", "sharding"))
+def _extended(block: PyTree, room: int, sharding: Sharding | None) -> PyTree:
+    def extend(part: jax.Array) -> jax.Array:
+        whole = jnp.pad(part, [(0, (room - 1) * len(part))] + [(0, 0)] * (part.ndim - 1))
+        return whole if sharding is None else jax.lax.with_sharding_constraint(whole, sharding)
+
+    return jax.tree.map(extend, block)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

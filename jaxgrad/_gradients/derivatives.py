@@ -43,7 +43,10 @@ class Example:
 
         def gradients() -> tuple[None, PyTree]:
             output, vjp = self._vjp()
-            return None, jax.vmap(vjp)(gain * jnp.eye(len(output), dtype=output.dtype))
+            cotangents = jnp.eye(len(output), dtype=output.dtype)
+            if gain != 1:  # Left as a constant, XLA may square it by itself, out of range.
+                cotangents = jax.lax.optimization_barrier(gain * cotangents)
+            return None, jax.vmap(vjp)(cotangents)
 
         return factorize(gradients)[1]
 
