@@ -72,11 +72,16 @@ def as_table_in_place(name: str, data: ArrayData) -> Table:
     if not (isinstance(array, jax.Array) and _is_resident(array)):
         return as_table(name, data)
     sharding = array.sharding
-    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+    if isinstance(sharding, NamedSharding) and is_explicit(array):
         # Indexing raises along explicit axes. The same layout on automatic ones moves no data.
         mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         array = jax.device_put(array, NamedSharding(mesh, sharding.spec))
     return ResidentTable(name, array, length=len(array))
+
+
+def is_explicit(array: jax.Array) -> bool:
+    """Whether it was made under a mesh with explicit axes, which is then part of its type."""
+    return isinstance(array.sharding, NamedSharding) and bool(array.sharding.mesh.explicit_axes)
 
 
 def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxgrad._data import machine, resident
 from jaxgrad._engine import limits
@@ -65,10 +65,14 @@ class Placement:
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Puts a whole copy of each array on every device."""
-        here = SingleDeviceSharding(self.devices[0])
+        here = set(self.devices)
 
         def put(leaf: Array) -> jax.Array:
-            if isinstance(leaf, jax.Array) and leaf.sharding == here:
+            if (
+                isinstance(leaf, jax.Array)
+                and leaf.devices() == here
+                and not resident.is_explicit(leaf)
+            ):
                 return leaf
             return jax.device_put(_to_numpy(leaf))
 

@@ -166,7 +166,7 @@ def test_strict_settings_and_unusual_memory():
     expected = jg.select(model := wide(), X, 3, labeled=[1])
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         np.testing.assert_array_equal(jg.select(model, X, 3, labeled=[1], chunk_size=32), expected)
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jnp.zeros(1).sharding.with_memory_kind("pinned_host")
     for x in (jax.device_put(X[1:], pinned), tensor(X)[1:]):
         np.testing.assert_array_equal(jg.predict(model, x), jg.predict(model, X[1:]))
 

@@ -25,7 +25,7 @@ def test_a_released_checkpoint_resumes(file, tmp_path):
     path = shutil.copy(FOLDER / f"{file}.safetensors", tmp_path)
     model = jg.load(FOLDER / f"{name}.start.safetensors", like=RUNS[name][0]())
     with warnings.catch_warnings():
-        if name not in ("batch_norm", "bfloat16"):  # These have a function to trace or evaluate.
+        if name != "batch_norm":  # The others have something of the user's, known only by a trace.
             warnings.filterwarnings("ignore", ".*written with other versions")
         history = train(name, model, checkpoint=path, on_epoch=lambda e: epochs.append(e.epoch))
     assert epochs == [2, 3, 4]
