@@ -40,6 +40,8 @@ def pytest_configure(config):
     """The environment carries the settings to the scripts that tests start."""
     os.environ["MPLBACKEND"] = "agg"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+    for library in ("OMP", "OPENBLAS", "MKL"):  # Their idle threads spin on other workers' cores.
+        os.environ.setdefault(f"{library}_NUM_THREADS", "1")
     if not config.getoption("optimized"):
         flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in QUICK_COMPILE.items()]
         os.environ["XLA_FLAGS"] = " ".join([*flags, "--xla_cpu_parallel_codegen_split_count=1"])

@@ -16,7 +16,7 @@ from jaxgrad._training.stepper import Steps
 from jaxgrad._training.units import Units
 
 _MOST_STEPS = 512
-_MOST_SHUFFLES_AHEAD = 4
+_MOST_SHUFFLES_AHEAD = 8
 _MOST_ROWS_AHEAD = 2**26
 
 
@@ -58,7 +58,7 @@ class Stager:
         else:
             self._weights = (share * weights * units.weight).astype(self._real)
 
-        # At large batches a GPU steps through an epoch about as fast as one core shuffles it.
+        # At large batches a GPU steps through an epoch faster than one core shuffles it.
         ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)
         self._shuffles_ahead = 0 if placement.on_host or not batches.shuffle else ahead
         self._groups = -(-rates.total // batches.steps_per_group)

@@ -59,7 +59,9 @@ def test_losses_and_norms_equal_one_backward_an_example(optimized):
 def test_sgd_steps_equal_pytorch_with_running_statistics(source, size, optimized):
     (x, y), like = table(4 * size), batch_norm_net(3, 16)
     model = jg.from_torch(like) if source == "from_torch" else mlp(depth=3, width=16)
-    net = train(jg.to_torch(model, like=like), x + 5, y, size, 5, lr=0.01, momentum=0.9)
+    # In float64, because the rounding of PyTorch's long sums depends on its number of threads.
+    exact = (x + 5).astype(np.float64), y.astype(np.float64)
+    net = train(jg.to_torch(model, like=like).double(), *exact, size, 5, lr=0.01, momentum=0.9)
     options = {"batch_size": size, "shuffle": False, "optimizer": optax.sgd(0.01, 0.9)}
     jg.fit(model, x + 5, y, epochs=5, **options)
     ours = jg.to_torch(model, like=like).state_dict()
