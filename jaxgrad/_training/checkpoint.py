@@ -182,7 +182,7 @@ class Checkpoint:
 
 
 def _outline(array: Array) -> tuple[tuple[int, ...], bool]:
-    """The checksum of a file from version 0.1.0 does not cover its dtypes."""
+    """The checksum of a file from the first release does not cover its dtypes."""
     return array.shape, jnp.issubdtype(array.dtype, jnp.inexact)
 
 

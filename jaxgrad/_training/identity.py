@@ -65,7 +65,7 @@ class Identity:
         return None
 
     def _digest_as_floats(self, name: str) -> str | object:
-        """Version 0.1.0 read ids as floats, for any model that did not refuse those."""
+        """The first release read ids as floats, for any model that did not refuse those."""
         rows = self.data.get(name)
         if not isinstance(rows, ArrayRows) or rows.x_field.dtype.kind == "f":
             return object()

@@ -34,7 +34,7 @@ class Units(NamedTuple):
 
     @property
     def function_weight(self) -> float:
-        """The weight of a loss function of the user's. Checkpoints of version 0.1.0 had none."""
+        """The weight of a loss function of the user's. The first release gave it none."""
         return 1.0 if self.loss.trace is None else self.weight
 
     def applied_to(self, job: Job) -> Job:
