@@ -34,7 +34,7 @@ bench: $(VENV)/.notebooks $(VENV)/.peers
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(SUITES)
 
 # For a GPU, install JAX's CUDA build into the environment first: see docs/devices.md.
-gpu: $(VENV)/.dev $(VENV)/.peers
+gpu: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.peers
 	bash benchmarks/gpu.sh $(BIN)/python
 
 bench-quality: $(VENV)/.notebooks
