@@ -68,7 +68,8 @@ class Standardized(Described):
             wrapper_path=("model", *inner.wrapper_path),
             sparse=inner.sparse and inner.sparse.wrapped(self._scale, self._unscale),
         )
-        if self.y_scale is None:
+        # A direct call asks for the columns, also under the user's jit, where no scale is known.
+        if self.y_scale is None or isinstance(self.y_scale[...], jax.core.Tracer):
             return traits
         scale = float(np.asarray(self.y_scale[...]).max()) * (inner.target_scale or 1.0)
         return dataclasses.replace(traits, target_scale=scale, last_op=None)

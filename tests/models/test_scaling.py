@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 
 import jaxgrad as jg
 from tests.helpers import arrays, assert_close, mlp, table
@@ -79,3 +80,10 @@ def test_other_columns_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             jg.predict(model, other)
+
+
+def test_a_frame_may_be_passed_under_jit():
+    x, y = table()
+    frame = pd.DataFrame(x, columns=list("abc"))
+    model = jg.standardized(mlp(batch_norm=False), frame, y)
+    assert_close(nnx.jit(lambda model: model(frame))(model), jg.predict(model, x))
