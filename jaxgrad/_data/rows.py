@@ -68,6 +68,10 @@ class Rows(abc.ABC):
             return self.subset[at]
         return np.arange(*at.indices(self.total)) if isinstance(at, slice) else at
 
+    def slice_or_positions(self, part: slice) -> np.ndarray | slice:
+        """`positions`, but still a slice without a subset, so that tables need not be gathered."""
+        return part if self.subset is None else self.subset[part]
+
     def at(self, positions: np.ndarray | None) -> Self:
         """The same data with another subset."""
         rows = copy.copy(self)

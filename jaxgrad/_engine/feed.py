@@ -45,7 +45,7 @@ class Feed:
 
         The host raises at once for a bad row. What a device finds is for `require_good`.
         """
-        positions = part if self.rows.subset is None else self.rows.subset[part]
+        positions = self.rows.slice_or_positions(part)
         arrays, first_bad = zip(
             *(self._read(typed, positions, check) for typed in self.rows.tables), strict=True
         )

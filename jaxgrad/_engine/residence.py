@@ -31,7 +31,7 @@ _SHARE_OF_FREE_MEMORY = 0.4
 """The rest is left for the model, and for a second run beside this one."""
 
 
-def check_every_row(rows: Rows, placement: Placement) -> None:
+def check_every_row(rows: Rows) -> None:
     """Raises for the first bad row of each table in turn. Each is checked where it is."""
     for typed in rows.tables:
         if isinstance(typed.table, ResidentTable):
@@ -42,7 +42,7 @@ def check_every_row(rows: Rows, placement: Placement) -> None:
                 feed.require_good(part, first_bad)
         else:
             for part in slabs(len(rows), typed.table.row_size):
-                typed.read(part if rows.subset is None else rows.subset[part])
+                typed.read(rows.slice_or_positions(part))
 
 
 class Residence:
@@ -93,7 +93,7 @@ class EditWatch:
                 if not isinstance(values, np.ndarray) or table.is_memory_mapped:
                     continue
                 for part in slabs(len(rows), table.row_size):
-                    slab = table.take(part if rows.subset is None else rows.subset[part])
+                    slab = table.take(rows.slice_or_positions(part))
                     checksum = zlib.crc32(raw_bytes(slab), checksum)
         return checksum
 

@@ -75,10 +75,8 @@ def check_table(arrays: Mapping[str, Array], stack: Stack) -> None:
 def check_tree_runs(model: tree.ResidualTree) -> None:
     """Whether the networks take the table's axes and give its outputs. Nothing is computed."""
     low, mean = model.table["low"][...], model.table["mean"][...]
-    # The caller's strictness has no bearing on whether the file is sound.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        point = jax.ShapeDtypeStruct((1, low.shape[1]), low.dtype)
-        outputs = math.prod(jax.eval_shape(lambda x: model(x), point).shape)
+    point = jax.ShapeDtypeStruct((1, low.shape[1]), low.dtype)
+    outputs = math.prod(jax.eval_shape(lambda x: model(x), point).shape)
     if outputs != mean.shape[1]:
         raise RecipeError(f"the tree scales {mean.shape[1]} outputs, but its nodes give {outputs}")
 

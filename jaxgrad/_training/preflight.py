@@ -28,7 +28,7 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
         if each is not None:
             if len(each.rows) == 0:
                 raise ValueError(f"There are no rows to {what} on.")
-            check_every_row(each.rows, each.placement)
+            check_every_row(each.rows)
     columns = job.rows.columns, validation.rows.columns if validation else None
     if None not in columns and columns[0] != columns[1]:
         raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
