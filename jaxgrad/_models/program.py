@@ -1,0 +1,69 @@
+"""What a graph computes, as plain data: PyTorch's operations by name, and no code."""
+
+import dataclasses
+from typing import Literal, TypeAlias
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """The value of an input, of a tensor or of an earlier node."""
+
+    name: str
+
+
+Argument: TypeAlias = Ref | bool | int | float | str | tuple["Argument", ...] | None
+"""A dtype is its NumPy name, such as "float32". A size that depends on the batch is a `Ref`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    """A key of the table of operations: ATen's name without its overload, such as "addmm"."""
+    arguments: tuple[tuple[str, Argument], ...]
+    """By the names in ATen's schema, where `self` is called `input`."""
+    layer: str
+    """The path of the module whose `forward` it is in, for errors."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """One mode of a model. No node changes a value in place."""
+
+    nodes: tuple[Node, ...]
+    output: Ref
+    updates: tuple[tuple[str, Ref], ...] = ()
+    """The path of each tensor that a call changes, and its new value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    name: str
+    """What nodes call it. For a model of several inputs, it is also the keyword."""
+    shape: tuple[int, ...]
+    """Of one row."""
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    path: str
+    """PyTorch's dotted name, which is also what nodes call it."""
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Literal["parameter", "frozen", "statistic", "buffer", "constant"]
+    """A statistic is a norm's running mean or variance. A constant is not in `state_dict`."""
+    aliases: tuple[str, ...] = ()
+    """The other paths of a tied tensor."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    inputs: tuple[Input, ...]
+    takes_keywords: bool
+    """Whether inputs are passed by name. If not, there is one."""
+    tensors: tuple[Tensor, ...]
+    """In the module's own order."""
+    evaluation: Program
+    training: Program | None
+    """None if the model was read for scoring alone."""
