@@ -4,7 +4,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._data.rows import Inputs
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import prepare, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter

@@ -27,6 +27,14 @@ class SupportsArray(Protocol):
 ArrayData: TypeAlias = SupportsArray | Sequence[object]
 """Numbers as users hold them, with a row for each example."""
 
+ModelInput: TypeAlias = jax.Array | dict[str, jax.Array]
+"""A batch inside a program. Several inputs are a dict, and reach the model by keyword."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+Model: TypeAlias = nnx.Module | External
+"""A Flax module, or a `torch.nn.Module`."""
+
 Subset: TypeAlias = ArrayData | slice | Set[int]
 """Some of the rows, as positions or as a boolean mask."""
 

@@ -34,6 +34,14 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value
 
 
+def input_names(name: str, inputs: Collection[object]) -> None:
+    if not inputs or not all(isinstance(key, str) for key in inputs):
+        raise TypeError(
+            f"As a dict, {name} needs one or more inputs, by the names of the model's arguments, "
+            f"but its keys are [{listing(inputs)}]."
+        )
+
+
 def listing(items: Iterable[object], limit: int = 40) -> str:
     """Items for an error message, cut short if there are many."""
     shown = [repr(item) for item in items]

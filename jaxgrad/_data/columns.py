@@ -1,11 +1,17 @@
 """Checks that two tables whose columns have names hold them in the same order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxgrad._data import checks
 
 Columns = tuple[str, ...] | None
 """A DataFrame's column names, or None for data that has none."""
+
+
+def joined_columns(by_input: Mapping[str, Columns]) -> Columns:
+    """The columns of several inputs as one list, each as "input.column"."""
+    names = (f"{name}.{column}" for name in sorted(by_input) for column in by_input[name] or ())
+    return tuple(names) or None
 
 
 def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -> bool:

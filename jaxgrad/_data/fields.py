@@ -1,12 +1,13 @@
 """The form in which a program takes a row, and the values that it may hold."""
 
 import dataclasses
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Protocol, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxgrad._types import Batch
+from jaxgrad._types import Batch, PyTree, Shape
 
 
 class Constraint(Protocol):
@@ -24,14 +25,68 @@ class Constraint(Protocol):
 class Field:
     """The shape and dtype of one row of `x`, of `y` or of a model's output."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: np.dtype
     constraint: Constraint | None = None
     holds_ids: bool = False
     """Whether the model makes integers of some of these floats."""
 
-    def conform(self, batch: jax.Array) -> jax.Array:
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "iub"
+
+    def conform(self, batch: PyTree) -> jax.Array:
         return batch.reshape(len(batch), *self.shape).astype(self.dtype)
+
+    def batch(self, rows: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *self.shape), self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """One row of a model with several inputs."""
+
+    items: tuple[tuple[str, Field], ...]
+    """By name, and in the order of the names, as JAX flattens a dict."""
+
+    @classmethod
+    def of(cls, by_name: Mapping[str, Field]) -> "Fields":
+        return cls(tuple((name, by_name[name]) for name in sorted(by_name)))
+
+    @property
+    def shape(self) -> dict[str, Shape]:
+        return {name: field.shape for name, field in self.items}
+
+    def conform(self, batch: PyTree) -> dict[str, jax.Array]:
+        return {name: field.conform(batch[name]) for name, field in self.items}
+
+    def batch(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: field.batch(rows) for name, field in self.items}
+
+
+InputForm: TypeAlias = Field | Fields
+
+
+def fields_of(form: InputForm) -> list[Field]:
+    return [form] if isinstance(form, Field) else [field for _, field in form.items]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ids:
+    """The constraint on an input that is looked up in a table of `count` rows."""
+
+    count: int
+
+    @property
+    def message(self) -> str:
+        return f"The model looks it up in an embedding, so ids must be from 0 to {self.count - 1}."
+
+    def violations(self, values: Batch) -> Batch:
+        return (values < 0) | (values >= self.count)
+
+
+def row_count(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
 
 
 def any_in_row(mask: Batch) -> Batch:

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import mmap
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
+from jaxgrad._data.fields import Field
 from jaxgrad._types import Array, External
 
 
@@ -31,11 +33,22 @@ class Table:
         return self.values.dtype.kind in "iub"
 
     @property
+    def field(self) -> Field:
+        """A row as it was given."""
+        return Field(self.values.shape[1:], np.dtype(self.values.dtype))
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether reading a row runs the user's code, so that it is checked at every read."""
+        return False
+
+    @property
     def row_size(self) -> int:
         return math.prod(self.values.shape[1:])
 
     @property
-    def is_memory_mapped(self) -> bool:
+    def is_streamed(self) -> bool:
+        """Whether it may be larger than memory, so that it is only ever read in parts."""
         owner: object = self.values
         while isinstance(owner, np.ndarray):
             owner = owner.base
@@ -98,8 +111,18 @@ def require_loaded(name: str, data: External) -> None:
     kind = type(data).__name__
     if library_of(data) == "polars" and kind == "LazyFrame":
         raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
+    require_no_loader(name, data)
     if library_of(data) == "torch" and not hasattr(data, "detach"):
-        raise TypeError(f"{name} is a {kind}. Pass the whole tensors: batches are made for you.")
+        raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
+    if isinstance(data, Mapping):
+        raise TypeError(f"{name} must be one array here, but is a {kind}.")
+
+
+def require_no_loader(name: str, data: External) -> None:
+    if library_of(data) == "torch" and hasattr(data, "batch_sampler"):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass loader.dataset: batches are made for you."
+        )
 
 
 def library_of(data: External) -> str | None:

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.fields import row_count
 from jaxgrad._data.memory import nbytes
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
 from jaxgrad._losses import LossFunction
-from jaxgrad._types import Leaves, PyTree
+from jaxgrad._types import Leaves, ModelInput, PyTree
 
 
 class Chunk(NamedTuple):
@@ -22,7 +23,7 @@ class Chunk(NamedTuple):
 
     leaves: Leaves
     loss: LossFunction
-    x: jax.Array
+    x: ModelInput
     y: jax.Array | None
     is_real: jax.Array
     """False for the copies that fill the last chunk. A sum must leave them out."""
@@ -67,7 +68,7 @@ def compile_block_program(
     @jax.jit  # So that `eval_shape` and the program share one trace.
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         x, y = job.gather(operands.source, payload)
-        is_real = jnp.arange(len(x)) < count
+        is_real = jnp.arange(row_count(x)) < count
         return function(Chunk(leaves, job.loss.bind(operands.loss), x, y, is_real))
 
     per_device = limits.chunk_rows if chunk_size is None else chunk_size // placement.size

@@ -59,7 +59,7 @@ class Feed:
                 typed.read(self.rows.positions(np.array([part.start + int(number)])))
 
     def batches(self, at: np.ndarray) -> Payload:
-        """The rows numbered `at`, which has a row for each step. They were checked before."""
+        """The rows numbered `at`, which has a row for each step. Arrays were checked before."""
         positions, index = self.rows.positions(at), None
         arrays: list[Array] = []
         for typed in self.rows.tables:
@@ -68,7 +68,7 @@ class Feed:
                     index = jax.device_put(self.padded(positions.astype(np.int32)))
                 arrays.append(typed.table.gather(index, typed.field, check=False)[0])
             else:
-                values = typed.read(positions.reshape(-1), check=False)
+                values = typed.read(positions.reshape(-1), check=typed.table.is_lazy)
                 arrays.append(self.padded(values.reshape(*at.shape, *typed.field.shape)))
         return self.placement.scatter(tuple(arrays))
 
@@ -92,7 +92,8 @@ class Feed:
             return table.gather(jax.device_put(index), field, check=check)
 
         # An accelerator checks a block far faster than the host, which then only sends it.
-        on_device = check and self.placement.keeps_rows and table.values.dtype == field.dtype
+        is_plain = table.values.dtype == field.dtype and not table.is_lazy
+        on_device = check and self.placement.keeps_rows and is_plain
         values = typed.read(positions, check=check and not on_device)
         if not on_device:
             return self._filled(values), None

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.fields import Field
+from jaxgrad._data import checks
+from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.dataflow import IntegerUse, integer_use
 from jaxgrad._engine.fingerprint import of_trace
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.settings import settings
-from jaxgrad._types import PyTree
+from jaxgrad._types import PyTree, Shape
 
 _TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
@@ -24,33 +25,81 @@ _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
 
 
 class Forms(NamedTuple):
-    x: Field
+    x: InputForm
     output: Field
     trace_key: Hashable
     """For a model that is not stock, what it computed on the trial batch."""
 
 
 def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
-    """Integers become floats unless the model refuses those, or only makes integers of them.
+    """A row of one number gains an axis if the model needs it."""
+    given = rows.x_given
 
-    A row of one number gains an axis if the model needs it.
-    """
-    shapes = [rows.x_shape]
-    if not rows.x_shape:
-        shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
+    def find() -> Forms:
+        if network.traits.inputs is not None:
+            return _checked(_trial(network, _as_declared(network.traits.inputs, rows)))
+        if isinstance(given, Fields):
+            return _of_several(network, given)
+        shapes = [given.shape]
+        if not given.shape:
+            shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
+        return _of_one(network, shapes, given.is_integer, rows.hint)
+
     if not network.is_stock:
-        return _try_shapes(network, shapes, rows.x_is_integer)
-    key = "forms", network.architecture, tuple(shapes), rows.x_is_integer, settings()
-    return FACTS.get(key, lambda: _try_shapes(network, shapes, rows.x_is_integer))
+        return find()
+    return FACTS.get(("forms", network.architecture, given, rows.total == 0, settings()), find)
 
 
-def _try_shapes(network: Network, shapes: list[tuple[int, ...]], is_integer: bool) -> Forms:
+def _as_declared(declared: InputForm, rows: Rows) -> InputForm:
+    def outline(form: InputForm) -> object:
+        names = list(form.shape) if isinstance(form, Fields) else None
+        return names, [checks.squeezed(field.shape) for field in fields_of(form)]
+
+    is_shapeless = rows.total == 0 and isinstance(declared, Field) and not rows.x_given.shape
+    if outline(declared) != outline(rows.x_given) and not is_shapeless:
+        raise ValueError(
+            f"The model takes rows of shape {declared.shape}, but got {rows.x_given.shape}."
+            f"{rows.hint}"
+        )
+    return declared
+
+
+def _of_several(network: Network, given: Fields) -> Forms:
+    """Each input keeps its own kind of dtype, so that ids stay integers and masks booleans."""
+
+    def form(widened: str) -> Fields:
+        """The inputs of one number gain an axis if their kind of dtype is in `widened`."""
+        fields = {}
+        for name, field in given.items:
+            dtype = field.dtype if field.is_integer else _real(network)
+            shape = field.shape or ((1,) if dtype.kind in widened else ())
+            fields[name] = Field(shape, jax.dtypes.canonicalize_dtype(dtype))
+        return Fields.of(fields)
+
+    failures = []
+    for candidate in dict.fromkeys(map(form, ("", "f", "fiub"))):
+        try:
+            trial = _trial(network, candidate)
+        except _REFUSALS as error:
+            failures.append(error)
+        else:
+            return _checked(trial)
+    raise ValueError(
+        f"The model cannot take, by keyword, inputs with rows of shape {given.shape}: {failures[0]}"
+    ) from failures[0]
+
+
+def _real(network: Network) -> np.dtype:
     is_double = any(leaf.dtype == np.float64 for leaf in network.leaves)
-    real = jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
+    return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
+
+
+def _of_one(network: Network, shapes: list[Shape], is_integer: bool, hint: str) -> Forms:
+    """Integers become floats unless the model refuses those, or only makes integers of them."""
     failures = []
     for shape in shapes:
         try:
-            forms, use = _trial(network, Field(shape, real))
+            forms, use = _trial_of_one(network, Field(shape, _real(network)))
         except _REFUSALS as error:
             failures.append(error)
             if is_integer and (found := _integer_trial(network, shape, set())):
@@ -62,17 +111,22 @@ def _try_shapes(network: Network, shapes: list[tuple[int, ...]], is_integer: boo
             forms = found[0] if found and not found[1].casts else forms
         return _checked(forms)
     raise ValueError(
-        f"The model cannot take rows of shape {shapes[0]}: {failures[0]}"
+        f"The model cannot take rows of shape {shapes[0]}: {failures[0]}{hint}"
     ) from failures[0]
 
 
 class _Trial(NamedTuple):
-    x: Field
+    x: InputForm
     output: PyTree
     trace_key: Hashable
 
 
-def _trial(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
+def _trial(network: Network, x: InputForm) -> _Trial:
+    trace, output = network.trace_forward(x, _TRIAL_ROWS)
+    return _Trial(x, output, None if network.is_stock else of_trace(trace))
+
+
+def _trial_of_one(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
     trace, output = network.trace_forward(x, _TRIAL_ROWS)
     use = integer_use(trace)
     x = dataclasses.replace(x, holds_ids=bool(use.casts) and x.dtype.kind == "f")
@@ -80,12 +134,12 @@ def _trial(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
 
 
 def _integer_trial(
-    network: Network, shape: tuple[int, ...], casts: set[np.dtype]
+    network: Network, shape: Shape, casts: set[np.dtype]
 ) -> tuple[_Trial, IntegerUse] | None:
     """`casts` are the types that the model makes of floats. Hashes need all of uint32."""
     dtype = jax.dtypes.canonicalize_dtype(np.uint64 if casts == {np.dtype(np.uint32)} else int)
     try:
-        return _trial(network, Field(shape, dtype))
+        return _trial_of_one(network, Field(shape, dtype))
     except _REFUSALS:
         return None
 
@@ -94,7 +148,7 @@ def _checked(trial: _Trial) -> Forms:
     return Forms(trial.x, _output_field(trial.output), trial.trace_key)
 
 
-def _declared_shape(model: nnx.Module) -> tuple[int, ...]:
+def _declared_shape(model: nnx.Module) -> Shape:
     """The input shape that the model or its first layer states."""
     modules = [model, *(module for _, module in nnx.iter_modules(model))]
     stated = next((m.in_features for m in modules if hasattr(m, "in_features")), 1)

@@ -46,4 +46,4 @@ def _forward_pass(job: Job, name: str, function: ChunkFunction, chunk_size: int 
 
 
 def _predictions(job: Job, chunk: Chunk) -> jax.Array:
-    return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.x), *job.output.shape)
+    return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.is_real), *job.output.shape)

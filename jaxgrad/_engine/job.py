@@ -11,7 +11,8 @@ from jax.sharding import Mesh, Sharding
 
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.rows import Inputs, Payload, Rows, Source, as_rows
+from jaxgrad._data.inputs import Inputs, as_rows
+from jaxgrad._data.rows import Payload, Rows, Source
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forms import Forms, find_forms
@@ -23,7 +24,7 @@ from jaxgrad._engine.settings import settings
 from jaxgrad._engine.targets import fit_targets, warn_if_loss_overflows, warn_if_loss_underflows
 from jaxgrad._losses import Loss
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
-from jaxgrad._types import Array, ArrayData, Leaves, PyTree, Subset
+from jaxgrad._types import Array, ArrayData, Leaves, ModelInput, PyTree, Subset
 
 
 class Operands(NamedTuple):
@@ -63,9 +64,11 @@ class Job:
         devices = self.placement, self.placement.limits
         return self.network.architecture, data, self.loss.key, devices, settings()
 
-    def forward(self, leaves: Leaves, row: jax.Array) -> jax.Array:
+    def forward(self, leaves: Leaves, row: ModelInput) -> jax.Array:
         """The prediction for one row. The model may squeeze away its batch axis of one."""
-        return self.network.apply(leaves, row[None]).reshape(self.output.shape)
+        return self.network.apply(leaves, jax.tree.map(lambda a: a[None], row)).reshape(
+            self.output.shape
+        )
 
     def payload_shapes(self, lead: tuple[int, ...], sharding: Sharding | None = None) -> PyTree:
         """A payload with these leading axes, as shapes and dtypes."""
@@ -74,7 +77,7 @@ class Job:
             for _, field in self.rows.tables
         )
 
-    def gather(self, source: Source, payload: Payload) -> tuple[jax.Array, jax.Array | None]:
+    def gather(self, source: Source, payload: Payload) -> tuple[ModelInput, jax.Array | None]:
         """Inside a program, the batch that a payload stands for."""
         x, y = source.gather(*self.placement.split_batch(payload))
         if y is None or self.rows.y_field is None:
@@ -147,6 +150,6 @@ def _describe(job: Job) -> str:
     data = digest(*jax.tree.leaves((sample, rows.subset)))
     resident = [leaf.shape for leaf in jax.tree.leaves(rows.source)]
     return (
-        f"{len(rows)} of {rows.total} rows, x {rows.x_shape}, y {rows.y_shape}, "
+        f"{len(rows)} of {rows.total} rows, x {rows.x_given.shape}, y {rows.y_shape}, "
         f"data {data[:8]}{resident or ''}, weights {digest(*job.network.leaves)[:8]}"
     )

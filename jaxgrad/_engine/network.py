@@ -10,19 +10,20 @@ from flax import nnx
 from jax.extend import core
 
 from jaxgrad._data import checks
-from jaxgrad._data.fields import Field
+from jaxgrad._data.fields import InputForm
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._engine.settings import full_precision
+from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart, with_keys, without_keys, write_leaves
 from jaxgrad._models.traits import traits_of
-from jaxgrad._types import Array, Leaves, Params, PyTree, Wrt
+from jaxgrad._types import Array, Leaves, ModelInput, Params, PyTree, Wrt
 
-_BatchFunction = Callable[[Leaves, jax.Array], PyTree]
+_BatchFunction = Callable[[Leaves, ModelInput], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +85,11 @@ class Network:
         """The leaves that belong to a kind of variable."""
         return [i for i, each in enumerate(self.architecture.kinds) if issubclass(each, kind)]
 
-    def apply(self, leaves: Leaves, x: jax.Array) -> jax.Array:
+    def apply(self, leaves: Leaves, x: ModelInput) -> jax.Array:
         """The model in evaluation mode."""
-        return self.parts.evaluating(leaves)(x)
+        return call(self.parts.evaluating(leaves), x)
 
-    def train(self, leaves: Leaves, x: jax.Array, key: jax.Array) -> tuple[jax.Array, list[Array]]:
+    def train(self, leaves: Leaves, x: ModelInput, key: jax.Array) -> tuple[jax.Array, list[Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
         seeded = list(leaves)
         for i in self.indices(nnx.RngKey):
@@ -97,7 +98,7 @@ class Network:
             seeded[i] = jnp.zeros_like(leaves[i])
         model = self.parts.assemble(seeded)
         set_mode(model, training=True)
-        y = model(x)
+        y = call(model, x)
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
         after = dict(zip(parts.names, parts.leaves, strict=True))
@@ -146,37 +147,36 @@ class Network:
                         "calls see other values. Enable 64 bits with jax_enable_x64."
                     )
 
-    def trace_forward(self, x: Field, rows: int) -> tuple[core.ClosedJaxpr, PyTree]:
+    def trace_forward(self, x: InputForm, rows: int) -> tuple[core.ClosedJaxpr, PyTree]:
         """The trace of `apply` on a batch, and the shape of what it returns."""
         return self._trace(self.apply, x, rows)
 
-    def forward_key(self, x: Field, rows: int) -> Hashable:
+    def forward_key(self, x: InputForm, rows: int) -> Hashable:
         """What `apply` computes now, on a batch of this size."""
         return self._key(self.apply, x, rows)
 
-    def gradient_key(self, x: Field, wrt: ParamSet) -> Hashable:
+    def gradient_key(self, x: InputForm, wrt: ParamSet) -> Hashable:
         """What `apply` and its gradient compute now on one row, by custom rules too."""
         return self._key(_with_gradient(lambda leaves, x: (self.apply(leaves, x), None), wrt), x, 1)
 
-    def training_key(self, x: Field, rows: int, wrt: ParamSet) -> Hashable:
+    def training_key(self, x: InputForm, rows: int, wrt: ParamSet) -> Hashable:
         """What `train` and its gradient compute now, on a batch of this size."""
 
-        def train(leaves: Leaves, x: jax.Array) -> tuple[jax.Array, PyTree]:
+        def train(leaves: Leaves, x: ModelInput) -> tuple[jax.Array, PyTree]:
             return self.train(leaves, x, jax.random.key(0, impl="threefry2x32"))
 
         return self._key(_with_gradient(train, wrt), x, rows)
 
-    def _key(self, function: _BatchFunction, x: Field, rows: int) -> Hashable:
+    def _key(self, function: _BatchFunction, x: InputForm, rows: int) -> Hashable:
         return None if self.is_stock else fingerprint.of_trace(self._trace(function, x, rows)[0])
 
     def _trace(
-        self, function: _BatchFunction, x: Field, rows: int
+        self, function: _BatchFunction, x: InputForm, rows: int
     ) -> tuple[core.ClosedJaxpr, PyTree]:
-        batch = jax.ShapeDtypeStruct((rows, *x.shape), x.dtype)
         # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
         trace = jax.make_jaxpr(lambda leaves, x: function(leaves, x), return_shape=True)
         with full_precision():
-            return trace(self.leaves, batch)
+            return trace(self.leaves, x.batch(rows))
 
     def parameters(self, wrt: Wrt) -> ParamSet:
         """The parameters that `wrt` names, in the model's order."""
@@ -235,7 +235,7 @@ class Network:
 def _with_gradient(function: _BatchFunction, wrt: ParamSet) -> _BatchFunction:
     """For a function that returns outputs and anything else."""
 
-    def both(leaves: Leaves, x: jax.Array) -> PyTree:
+    def both(leaves: Leaves, x: ModelInput) -> PyTree:
         def outputs(params: Params) -> PyTree:
             return function(wrt.set(leaves, params), x)
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
+from jaxgrad._data.fields import row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Payload, Source
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS, compile_now
-from jaxgrad._types import Leaves
+from jaxgrad._types import Leaves, ModelInput
 
 _ROWS = 8
 _SMALLER_BATCH = 5
@@ -60,24 +61,28 @@ def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None 
 def _probe(job: Job, other_rows: Callable[[jax.Array], jax.Array]) -> _Findings:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
     rows, network, placement = job.rows, job.network, job.placement
-    if network.is_stock or len(rows) == 0:
+    if (network.is_stock and not network.traits.may_mix_rows) or len(rows) == 0:
         return _Findings()
 
     def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
-        def outputs(x: jax.Array) -> jax.Array:
-            return network.apply(leaves, x).reshape(len(x), -1)
+        def outputs(x: ModelInput) -> jax.Array:
+            return network.apply(leaves, x).reshape(row_count(x), -1)
 
         x = rows.x_field.conform(source.gather(*(array[0, :_ROWS] for array in block))[0])
         # Half the rows change, and the others' outputs must stay bit for bit. One loop runs all
         # three batches, so there is no rounding to allow for.
         odd = np.arange(_ROWS) % 2 == 1
         changed = np.stack([np.zeros(_ROWS, bool), odd, ~odd])
-        batches = jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), other_rows(x), x)
-        trials = jax.lax.map(outputs, batches)
+
+        def three_ways(x: jax.Array) -> jax.Array:
+            return jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), other_rows(x), x)
+
+        trials = jax.lax.map(outputs, jax.tree.map(three_ways, x))
         is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
 
         plain = trials[0, -_SMALLER_BATCH:].astype(jnp.float32)
-        moved = jnp.abs(outputs(x[-_SMALLER_BATCH:]).astype(jnp.float32) - plain)
+        fewer = jax.tree.map(lambda a: a[-_SMALLER_BATCH:], x)
+        moved = jnp.abs(outputs(fewer).astype(jnp.float32) - plain)
         return _Findings(
             rows_mix=~jnp.all(is_same | changed[..., None]),
             place_matters=jnp.any(moved > _TOLERANCE * jnp.abs(plain).max(initial=0)),

@@ -34,6 +34,8 @@ _SHARE_OF_FREE_MEMORY = 0.4
 def check_every_row(rows: Rows) -> None:
     """Raises for the first bad row of each table in turn. Each is checked where it is."""
     for typed in rows.tables:
+        if typed.table.is_lazy:
+            continue
         if isinstance(typed.table, ResidentTable):
             feed = _pages(rows, typed, _FEWEST_PAGES * _page_rows(typed))
             parts = spans(len(rows), math.prod(feed.shape))
@@ -53,7 +55,7 @@ class Residence:
 
     def place(self, rows: Rows, placement: Placement) -> Rows:
         """The same rows in the same order, resident if they fit. Positions then count anew."""
-        if not placement.keeps_rows or any(each.table.is_memory_mapped for each in rows.tables):
+        if not placement.keeps_rows or any(each.table.is_streamed for each in rows.tables):
             return rows
         is_whole = rows.subset is None
         moving = [
@@ -90,7 +92,7 @@ class EditWatch:
         for rows in self._watched:
             for table, _ in rows.tables:
                 values = table.values
-                if not isinstance(values, np.ndarray) or table.is_memory_mapped:
+                if not isinstance(values, np.ndarray) or table.is_streamed:
                     continue
                 for part in slabs(len(rows), table.row_size):
                     slab = table.take(rows.slice_or_positions(part))

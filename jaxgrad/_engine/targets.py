@@ -50,7 +50,9 @@ def fit_targets(traits: Traits, loss: Loss, output: Field, rows: Rows) -> Field:
     check_loss(loss)
     check_logits(traits, loss)
     if rows.y_shape is None:
-        raise TypeError("A loss needs targets. Pass y, or a Windows as x.")
+        raise TypeError(
+            "A loss needs targets. Pass y, or as x a Windows or a Dataset of pairs (x, y)."
+        )
     shape = rows.y_shape
     if rows.total == 0 and not shape and isinstance(loss, str):  # `[]` has no shape to compare.
         shape = output.shape

@@ -16,9 +16,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxgrad._files import limits
+from jaxgrad._files.versions import FORMAT_VERSION, version_for
 from jaxgrad._types import FilePath, Json
-
-FORMAT_VERSION = 1
 
 _SAFETENSORS_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
@@ -147,7 +146,7 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
     text = json.dumps(header, default=_plain_scalar)
     limits.HEADER_BYTES.check(len(text))
     entries = {
-        "jaxgrad.format": str(FORMAT_VERSION),
+        "jaxgrad.format": str(version_for(contents.header.get("model"))),
         "jaxgrad.header": text,
         "jaxgrad.sha256": _checksum(text, tensors),
     }

@@ -40,6 +40,11 @@ def _is_shape(value: Json) -> bool:
     return isinstance(value, list) and len(value) <= _MOST_AXES and all(map(_is_size, value))
 
 
+def _is_input_shapes(value: Json) -> bool:
+    """One shape, or a shape for each named input."""
+    return all(map(_is_shape, value.values())) if isinstance(value, dict) else _is_shape(value)
+
+
 def _is_new_shape(value: Json) -> bool:
     """One size may be -1, for whatever is left."""
     if not isinstance(value, list) or not all(map(_is_integer, value)):
@@ -72,7 +77,7 @@ def _is_layer_name(value: Json) -> bool:
 
 
 MLP_OPTIONS: dict[str, _Test] = {
-    "in_features": _is_shape,
+    "in_features": _is_input_shapes,
     "out_features": _is_shape,
     "depth": _is_size,
     "width": _is_size,

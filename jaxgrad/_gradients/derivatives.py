@@ -13,7 +13,7 @@ from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
 from jaxgrad._losses import LossFunction
-from jaxgrad._types import Leaves, Params, PyTree, Wrt
+from jaxgrad._types import Leaves, ModelInput, Params, PyTree, Wrt
 
 
 class Example:
@@ -25,18 +25,18 @@ class Example:
         wrt: ParamSet,
         leaves: Leaves,
         loss: LossFunction,
-        x: jax.Array,
+        x: ModelInput,
         y: jax.Array,
     ) -> None:
         self._job, self._wrt, self._leaves = job, wrt, leaves
-        self._loss, self._x, self._y = loss, x, y
+        self.loss, self._x, self._y = loss, x, y
         self.params = wrt.get(leaves)
 
     def forward(self, params: Params) -> jax.Array:
         return self._job.forward(self._wrt.set(self._leaves, params), self._x)
 
     def value_and_grad(self) -> tuple[jax.Array, Params]:
-        return jax.value_and_grad(lambda p: self._loss(self.forward(p), self._y))(self.params)
+        return jax.value_and_grad(lambda p: self.loss(self.forward(p), self._y))(self.params)
 
     def jacobian(self, gain: float = 1.0) -> Factors:
         """The gradients of all the outputs together, times `gain`. They share layers' inputs."""
@@ -71,7 +71,7 @@ def example_pass(
     require_independent_rows(job)
 
     def each_row(chunk: Chunk) -> Results:
-        def one(x: jax.Array, y: Any) -> PyTree:
+        def one(x: ModelInput, y: Any) -> PyTree:
             return function(Example(job, params, chunk.leaves, chunk.loss, x, y))
 
         return Results(jax.vmap(one)(chunk.x, chunk.y))

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._data.rows import Inputs
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass

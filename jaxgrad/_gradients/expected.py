@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import Inputs
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.passes import require_finite
 from jaxgrad._engine.targets import check_logits

@@ -5,8 +5,8 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data.columns import require_same_order
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._data.memory import require_room
-from jaxgrad._data.rows import Inputs
 from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
@@ -45,7 +45,8 @@ def grad_kernel(
     other = job if x2 is None else prepare(model, x2, name="x2")
     if other.rows.x_field.shape != job.rows.x_field.shape and len(other.rows) and len(job.rows):
         raise ValueError(
-            f"The rows of x1 have shape {job.rows.x_shape}, but those of x2 {other.rows.x_shape}."
+            f"The rows of x1 have shape {job.rows.x_given.shape}, but those of x2 "
+            f"{other.rows.x_given.shape}."
         )
     require_same_order("x1", job.rows.columns, "x2", other.rows.columns)
     rows = Embedding(job, Example.jacobian, wrt, chunk_size)

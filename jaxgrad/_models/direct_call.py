@@ -1,27 +1,43 @@
 """The input of a model that is called directly, and not through one of jaxgrad's functions."""
 
+from collections.abc import Callable, Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.columns import joined_columns
 from jaxgrad._data.fields import Field
 from jaxgrad._data.tables import as_table
 from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered
 from jaxgrad._models.traits import traits_of
-from jaxgrad._types import ArrayData
+from jaxgrad._types import ArrayData, ModelInput
 
 
-def as_batch(model: nnx.Module, x: ArrayData) -> jax.Array:
-    """The input of a direct call, checked as far as that costs a traced call nothing."""
+def call(model: Callable[..., jax.Array], x: ModelInput) -> jax.Array:
+    return model(**x) if isinstance(x, dict) else model(x)
+
+
+def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, ArrayData]:
+    """The inputs of a call of `model(x=None, **keywords)`, which may also be given as one dict."""
+    if isinstance(x, Mapping):
+        return {**x, **keywords}
+    return keywords if x is None else {"x": x, **keywords}
+
+
+def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:
+    """An input of a direct call, checked as far as that costs a traced call nothing."""
     if isinstance(x, jax.Array) or np.ndim(x) == 0:  # type: ignore[arg-type]
         return jnp.asarray(x)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.
         return jnp.asarray(x)
-    table = as_table("x", x)
-    if table.columns is not None:
+    table = as_table(name or "x", x)
+    if name is not None:
+        warn_if_reordered(model, SeenColumns(x=joined_columns({name: table.columns})))
+    elif table.columns is not None:
         traits_of(model).check_columns(table.columns)
         warn_if_reordered(model, SeenColumns(x=table.columns))
     if not table.is_integer:

@@ -1,16 +1,32 @@
 """The multilayer perceptron."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._data.fields import Field, Fields
 from jaxgrad._models import layers
-from jaxgrad._models.direct_call import as_batch
-from jaxgrad._models.traits import Described
+from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.traits import Described, Traits
+from jaxgrad._types import ArrayData, Shape
+
+Size = int | Sequence[int]
+
+
+class Shapes(dict[str, Shape]):
+    """The shapes of several inputs. Flax hashes a module's plain attributes."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+    def __eq__(self, other: object) -> bool:
+        # The order decides which rows of the first kernel meet which input.
+        is_reordered = isinstance(other, Shapes) and list(self) != list(other)
+        return not is_reordered and super().__eq__(other) is True
 
 
 class Block(nnx.Module):
@@ -34,7 +50,8 @@ class MLP(Described):
     parameter paths are `blocks.<i>.linear`, `blocks.<i>.norm` and `head`.
 
     Args:
-        in_features: The size or shape of one input, such as `windows.input_shape`.
+        in_features: The size or shape of one input, such as `windows.input_shape`. For several
+            inputs, a dict of those. They are flattened and joined in its order.
         out_features: The size or shape of one output.
         depth: The number of hidden blocks. With 0 the model is linear.
         width: The units in each block.
@@ -54,8 +71,8 @@ class MLP(Described):
 
     def __init__(
         self,
-        in_features: int | Sequence[int],
-        out_features: int | Sequence[int],
+        in_features: Size | Mapping[str, Size],
+        out_features: Size,
         *,
         depth: int = 5,
         width: int = 64,
@@ -70,7 +87,7 @@ class MLP(Described):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
         if not callable(activation):
             checks.choice("activation", activation, layers.ACTIVATIONS)
-        self.in_features = _shape("in_features", in_features)
+        self.in_features = _input_shapes(in_features)
         self.out_features = _shape("out_features", out_features)
         self.depth = checks.integer("depth", depth, minimum=0)
         self.width = checks.integer("width", width)
@@ -80,7 +97,9 @@ class MLP(Described):
         self.fourier_features = checks.integer("fourier_features", fourier_features, minimum=0)
         self.fourier_scale = checks.number("fourier_scale", fourier_scale)
 
-        size, frequencies = math.prod(self.in_features), None
+        shapes = self.in_features
+        size = sum(map(math.prod, shapes.values() if isinstance(shapes, Shapes) else [shapes]))
+        frequencies = None
         if fourier_features:
             normal = jax.random.normal(rngs.params(), (size, self.fourier_features))
             size, frequencies = 2 * self.fourier_features, layers.Constant(fourier_scale * normal)
@@ -91,14 +110,8 @@ class MLP(Described):
         )
         self.head = layers.linear(last, math.prod(self.out_features), bias=False, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = as_batch(self, x)
-        if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed(self.in_features):
-            raise ValueError(
-                f"This MLP takes a batch of rows with in_features={self.in_features}, but each "
-                f"row has shape {x.shape[1:]}."
-            )
-        x = x.reshape(len(x), math.prod(self.in_features))
+    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        x = self._joined(x, inputs)
         if self.frequencies is not None:
             angles = 2 * jnp.pi * (x @ self.frequencies[...])
             x = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
@@ -108,6 +121,33 @@ class MLP(Described):
             x = block(x, activation)
         x = self.head(x)
         return x if len(self.out_features) == 1 else x.reshape(len(x), *self.out_features)
+
+    def _joined(self, x: ArrayData | None, inputs: dict[str, ArrayData]) -> jax.Array:
+        shapes = self.in_features
+        if not isinstance(shapes, Shapes):
+            if x is None or inputs or isinstance(x, Mapping):
+                raise TypeError(
+                    "This MLP takes one array. For several inputs, give it a dict of their "
+                    "shapes as in_features."
+                )
+            return _flat(as_batch(self, x), shapes, f"in_features={shapes}")
+        inputs = by_name(x, inputs)
+        if inputs.keys() != shapes.keys():
+            raise TypeError(
+                f"This MLP takes the inputs {checks.listing(shapes)} by name, but got "
+                f"{checks.listing(inputs)}."
+            )
+        parts = [
+            _flat(as_batch(self, inputs[name], name), shape, f"{name!r} of shape {shape}")
+            for name, shape in shapes.items()
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+    def _traits(self) -> Traits:
+        if not isinstance(self.in_features, Shapes):
+            return Traits()
+        real = layers.default_float()
+        return Traits(inputs=Fields.of({k: Field(v, real) for k, v in self.in_features.items()}))
 
     def _summary(self) -> str:
         parts = [
@@ -121,6 +161,21 @@ class MLP(Described):
         return ", ".join(str(part) for part in parts if part)
 
 
-def _shape(name: str, features: int | Sequence[int]) -> tuple[int, ...]:
+def _flat(x: jax.Array, shape: Shape, expected: str) -> jax.Array:
+    if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed(shape):
+        raise ValueError(
+            f"This MLP takes a batch of rows with {expected}, but each row has shape {x.shape[1:]}."
+        )
+    return x.reshape(len(x), math.prod(shape))
+
+
+def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:
+    if not isinstance(features, Mapping):
+        return _shape("in_features", features)
+    checks.input_names("in_features", features)
+    return Shapes({name: _shape(f"in_features[{name!r}]", features[name]) for name in features})
+
+
+def _shape(name: str, features: Size) -> Shape:
     sizes = features if isinstance(features, Sequence) else [features]
     return tuple(checks.integer(name, size) for size in sizes)

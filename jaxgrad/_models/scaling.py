@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import Inputs, as_rows
+from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
@@ -63,6 +63,7 @@ class Standardized(Described):
         traits = dataclasses.replace(
             inner,
             columns=self.columns or inner.columns,
+            inputs=None,
             is_standardized=True,
             outputs_were_chosen=self._outputs_were_chosen,
             wrapper_path=("model", *inner.wrapper_path),

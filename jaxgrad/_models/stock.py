@@ -94,6 +94,8 @@ def _constant(value: object) -> Hashable:
         return type(value), value
     if isinstance(value, tuple):
         return tuple(map(_constant, value))
+    if isinstance(value, mlp.Shapes):
+        return tuple(value.items())
     if any(value is function for function in _FUNCTIONS):
         return value
     raise _NotStockError

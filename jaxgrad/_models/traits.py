@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.columns import are_misplaced
+from jaxgrad._data.fields import InputForm
 
 if TYPE_CHECKING:
     from jaxgrad._models.tree import ResidualTree
@@ -42,6 +43,10 @@ class Traits:
 
     columns: tuple[str, ...] | None = None
     """The columns that the model was made for, in their order."""
+    inputs: InputForm | None = None
+    """The form in which it takes a row, where it says. Otherwise that is found by tracing."""
+    may_mix_rows: bool = False
+    """Whether it runs operations of the user's choosing, though it is a model of jaxgrad's own."""
     is_standardized: bool = False
     outputs_were_chosen: bool = False
     """Whether the user told `standardized` if outputs are to be scaled."""

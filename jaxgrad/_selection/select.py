@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
-from jaxgrad._data.rows import Inputs
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.programs import FACTS
@@ -147,7 +147,7 @@ def _last_layer(job: Job) -> list[str]:
 
     def forward(weights: list[Array]) -> jax.Array:
         leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
-        return job.forward(leaves, jax.numpy.zeros(field.shape, field.dtype))
+        return network.apply(leaves, jax.tree.map(jax.numpy.zeros_like, field.batch(1)))
 
     def find() -> list[str]:
         last = last_used(forward, [network.leaves[i] for i in matrices.indices])

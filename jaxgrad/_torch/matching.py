@@ -42,6 +42,8 @@ def layout_of(model: nnx.Module) -> Layout:
             "to_torch takes a model from from_torch, or an MLP with a named activation and no "
             f"Fourier features, but got {label(model)}.{hint}"
         )
+    if isinstance(model.in_features, dict):
+        raise TypeError("to_torch takes an MLP of one input, but this one joins several.")
     placed = []
     for index, block in enumerate(model.blocks):
         placed.append(_linear(f"blocks.{index}.linear", getattr(block, "linear", block)))

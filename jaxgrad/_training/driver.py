@@ -16,6 +16,7 @@ from jaxgrad._training.batches import Batches
 from jaxgrad._training.staging import Stager
 from jaxgrad._training.stepper import State, Stepper, Steps
 
+_MOST_STEPS = 512
 _FIRST_PACE = 32
 _SECONDS_PER_CALL = 0.25
 """Calls are kept about this short, so that Ctrl-C and the bar stay responsive."""
@@ -34,6 +35,11 @@ class Advance(NamedTuple):
 
 class DivergedError(Exception):
     """The loss or a weight stopped being finite in the epoch after the last `Advance`."""
+
+
+def most_steps(job: Job) -> int:
+    """The steps that one call may take. With 1, the program has no loop."""
+    return _MOST_STEPS
 
 
 class Driver:

@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._data.rows import Inputs
+from jaxgrad._data.inputs import Inputs
 from jaxgrad._losses import Loss
 from jaxgrad._surroundings import entry_point
 from jaxgrad._training.history import Epoch, History

@@ -1,5 +1,6 @@
 """What makes a run this run, so that a checkpoint resumes only the call that wrote it."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -12,7 +13,9 @@ import jax
 import numpy as np
 
 from jaxgrad._data import checks
-from jaxgrad._data.rows import ArrayRows, Rows
+from jaxgrad._data.array_rows import ArrayRows
+from jaxgrad._data.fields import Field
+from jaxgrad._data.rows import Rows
 from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
@@ -67,7 +70,9 @@ class Identity:
     def _digest_as_floats(self, name: str) -> str | object:
         """The first release read ids as floats, for any model that did not refuse those."""
         rows = self.data.get(name)
-        if not isinstance(rows, ArrayRows) or rows.x_field.dtype.kind == "f":
+        if not isinstance(rows, ArrayRows) or not isinstance(rows.x_field, Field):
+            return object()
+        if not rows.x_field.is_integer:
             return object()
         (table, field), *others = rows.tables
         floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))
@@ -76,8 +81,7 @@ class Identity:
 
 def traced_model(job: Job) -> Hashable:
     """Tells models of one class and shape apart, such as by their dropout."""
-    field = job.rows.x_field
-    batch = jax.ShapeDtypeStruct((2, *field.shape), field.dtype)
+    batch = job.rows.x_field.batch(2)
     forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
     with jax.default_matmul_precision(None):  # A setting is no part of the model.
         closed = jax.make_jaxpr(forward)(job.network.leaves, batch)
@@ -91,11 +95,11 @@ def digest_key(key: Hashable) -> str:
 
 def _digest_rows(rows: Rows) -> str:
     """It does not depend on how the rows are cut into slabs."""
-    hashers = hashlib.sha256(), hashlib.sha256()
-    for pair in rows.contents():
-        for hasher, slab in zip(hashers, pair, strict=True):
-            hasher.update(raw_bytes(slab))
-    return hashlib.sha256(hashers[0].digest() + hashers[1].digest()).hexdigest()
+    hashers: dict[int, hashlib._Hash] = collections.defaultdict(hashlib.sha256)
+    for slabs in rows.contents():
+        for stream, slab in enumerate(slabs):
+            hashers[stream].update(raw_bytes(slab))
+    return hashlib.sha256(b"".join(each.digest() for each in hashers.values())).hexdigest()
 
 
 @functools.cache

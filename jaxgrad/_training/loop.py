@@ -8,13 +8,14 @@ from collections.abc import Callable
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.rows import Inputs, Rows
+from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forward import loss_pass, mean_loss
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import EditWatch, Residence
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
-from jaxgrad._training.driver import DivergedError, Driver
+from jaxgrad._training.driver import DivergedError, Driver, most_steps
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
@@ -89,7 +90,7 @@ class Run:
         plan = self._plan
         job, batches = plan.units.applied_to(plan.job), plan.batches
         rows = residence.place(job.rows, job.placement)
-        stager = Stager(job, rows, batches, plan.rates, plan.weights(), plan.units)
+        stager = Stager(job, rows, batches, plan.rates, plan.weights(), plan.units, most_steps(job))
         stepper = network_stepper(job, plan.wrt, plan.optimizer, batches.size)
         key = "fit", job.key, plan.model_key, plan.wrt, plan.optimizer.key, batches.size
         return Driver(job, stepper, key, stager, batches)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
+from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.machine import cores
-from jaxgrad._data.rows import Inputs, as_rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence

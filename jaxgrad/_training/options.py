@@ -9,13 +9,16 @@ import optax
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
+from jaxgrad._data.datasets import Dataset, is_dataset
+from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.tables import require_no_loader
 from jaxgrad._data.windows import Windows
 from jaxgrad._losses import Loss, check_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
 
-Validation = Windows | Sequence[ArrayData]
-"""A `Windows`, or a pair (x, y)."""
+Validation = Windows | Dataset | Sequence[Inputs]
+"""A `Windows`, a `Dataset`, or a pair (x, y)."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,9 +65,13 @@ class Options:
             checks.choice("decay", self.decay, ["cosine"])
 
         is_pair = isinstance(self.validation, tuple | list) and len(self.validation) == 2
-        if not (is_pair or isinstance(self.validation, Windows | None)):
+        is_whole = isinstance(self.validation, Windows | None) or is_dataset(self.validation)
+        if not (is_pair or is_whole):
+            require_no_loader("validation", self.validation)
             kind = type(self.validation).__name__
-            raise TypeError(f"validation must be a pair (x, y) or a Windows, but got a {kind}.")
+            raise TypeError(
+                f"validation must be a pair (x, y), a Windows or a Dataset, but got a {kind}."
+            )
         if self.patience is not None and self.validation is None:
             raise ValueError("patience watches the validation loss, so it needs validation=.")
         if self.checkpoint is not None:

@@ -8,7 +8,8 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spans
-from jaxgrad._data.rows import Inputs, Rows
+from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.example_loss import example_loss
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import prepare_with_loss

@@ -5,7 +5,6 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.columns import require_same_order
-from jaxgrad._data.windows import Windows
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.residence import check_every_row
@@ -17,7 +16,7 @@ def validation_job(model: nnx.Module, options: Options) -> Job | None:
     if options.validation is None:
         return None
     given = options.validation
-    x, y = (given, None) if isinstance(given, Windows) else given
+    x, y = given if isinstance(given, tuple | list) else (given, None)
     return prepare_with_loss(
         model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x"
     )

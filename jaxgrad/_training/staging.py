@@ -15,7 +15,6 @@ from jaxgrad._training.rates import Rates
 from jaxgrad._training.stepper import Steps
 from jaxgrad._training.units import Units
 
-_MOST_STEPS = 512
 _MOST_SHUFFLES_AHEAD = 8
 _MOST_ROWS_AHEAD = 2**26
 
@@ -34,6 +33,7 @@ class Stager:
         rates: Rates,
         weights: np.ndarray | None,
         units: Units,
+        most_steps: int,
     ) -> None:
         placement, limits = job.placement, job.placement.limits
         self._placement, self._batches, self._rates = placement, batches, rates
@@ -43,7 +43,7 @@ class Stager:
 
         row_bytes = 4 + sum(each.row_bytes for each in rows.tables)
         block_rows = min(limits.block_bytes // row_bytes, limits.training_rows)
-        self.capacity = min(max(block_rows // batches.size, 1), _MOST_STEPS)
+        self.capacity = min(max(block_rows // batches.size, 1), most_steps)
         """The steps that one call has room for."""
         shape = self.capacity, placement.round_up(batches.size)
         self._feed = Feed(rows, shape, placement)

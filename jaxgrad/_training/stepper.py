@@ -100,7 +100,10 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
 
         # The count is traced, so that a run of any length takes the same program.
         start = state, jnp.zeros_like(steps.rates)
-        state, losses = jax.lax.fori_loop(jnp.uint32(0), steps.span[1], body, start)
+        if len(steps.rates) == 1:
+            state, losses = body(jnp.uint32(0), start)
+        else:
+            state, losses = jax.lax.fori_loop(jnp.uint32(0), steps.span[1], body, start)
         trained = [state.leaves[i] for i in (*wrt.indices, *network.indices(nnx.BatchStat))]
         watched = jnp.concatenate([jnp.isfinite(array).reshape(-1) for array in (losses, *trained)])
         return state, Report(losses, watched.all())

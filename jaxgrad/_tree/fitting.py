@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -12,9 +13,11 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import ArrayRows, Rows, as_rows
+from jaxgrad._data.inputs import as_rows
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.network import Network
@@ -150,11 +153,13 @@ def fit_tree(
 
 
 def _read(rows: Rows, options: Options) -> tuple[_Points, tuple[int, ...]]:
-    if not isinstance(rows, ArrayRows) or rows.y_shape is None or len(rows.x_shape) > 1:
+    shape = rows.x_given.shape
+    is_windows = not isinstance(rows, ArrayRows)
+    if is_windows or isinstance(shape, dict) or len(shape) > 1 or rows.y_shape is None:
         raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
     if len(rows) == 0:
         raise ValueError("There are no rows to train on.")
-    x_field = Field(rows.x_shape or (1,), default_float())
+    x_field = Field((math.prod(shape),), default_float())
     y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
     weights = read_weights(options.sample_weight, rows)
     # Residuals are kept in float64, but predictions are not, so the same warnings apply.

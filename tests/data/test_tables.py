@@ -140,7 +140,7 @@ def holed(value):
         ([[1, 2, 3], [1]], [0, 0], ValueError, "must all have one shape"),
         (lambda: polars().LazyFrame(X), Y, TypeError, "collect"),
         (X * 1j, Y, TypeError, "real numbers"),
-        ({"a": Y}, Y, TypeError, "real numbers, but holds dict"),
+        (X, {"a": Y}, TypeError, "y must be one array here"),
         (3.0, Y, TypeError, "scalar"),
     ],
 )

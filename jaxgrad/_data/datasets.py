@@ -1,0 +1,197 @@
+"""A map-style Dataset as tables, read a chunk at a time. torch is never imported."""
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from jaxgrad._data import checks
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.tables import Table, as_table, library_of, to_numpy
+from jaxgrad._types import External, Shape
+
+
+class Dataset(Protocol):
+    """Items are `x` or `(x, y)`, where `x` is one row or a dict of them."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+_Key: TypeAlias = tuple[str, str | None]
+"""A part of an item: "x" or "y", and the name of the input if there are several."""
+_Parts: TypeAlias = dict[_Key, External]
+
+_X, _Y = ("x", None), ("y", None)
+
+
+def is_dataset(data: External) -> bool:
+    if hasattr(data, "__array__") or not hasattr(data, "__getitem__"):
+        return False
+    if library_of(data) == "torch":
+        return True
+    # A DataLoader takes any class with these two methods. One whose items are plain rows is
+    # read as the array that it also is.
+    is_plain = isinstance(data, Sequence | Mapping) or library_of(data) or hasattr(data, "toarray")
+    if is_plain or not hasattr(data, "__len__") or len(data) == 0:
+        return False
+    first = _item("x", data, 0)
+    return isinstance(first, Mapping) or (isinstance(first, tuple) and _holds_arrays(first))
+
+
+def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Table], Table | None]:
+    """The inputs, and the targets if the items have any."""
+    if _is_torch(dataset, "IterableDataset", exactly=False) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"{name} is a {type(dataset).__name__}, which has no length or cannot be indexed. Pass "
+            "a map-style Dataset, with __len__ and __getitem__."
+        )
+    if len(dataset) == 0:
+        raise ValueError(f"{name} is an empty Dataset, so the shape of its rows is not known.")
+    reader = _Reader(name, dataset)
+    tables = {key: reader.table(key) for key in reader.first}
+    targets = tables.pop(_Y, None)
+    return tables[_X] if _X in tables else {str(k): v for (_, k), v in tables.items()}, targets
+
+
+def is_random(table: Table) -> bool:
+    """Whether reading a row twice gives two results, as augmentation does."""
+    if not isinstance(table, _DatasetTable):
+        return False
+    sample = spread_over(len(table), 16)
+    first = table.take(sample)
+    table.reader.forget()
+    return first.tobytes() != table.take(sample).tobytes()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _DatasetTable(Table):
+    """One part of every item. `values` has only the shape and dtype of the whole."""
+
+    reader: "_Reader"
+    key: _Key
+
+    @property
+    def is_streamed(self) -> bool:
+        return True
+
+    @property
+    def is_lazy(self) -> bool:
+        return True
+
+    def take(self, positions: np.ndarray | slice) -> np.ndarray:
+        if isinstance(positions, slice):
+            positions = np.arange(*positions.indices(len(self)))
+        if len(positions) == 0:
+            return np.asarray(self.values[:0])
+        return self.reader.read(self.key, positions, self.values.shape[1:])
+
+
+class _Reader:
+    """Reads each item once for all its parts, so that a random transform keeps x and y together."""
+
+    def __init__(self, name: str, dataset: External) -> None:
+        self._name, self._dataset = name, dataset
+        self._lock = threading.Lock()  # A Dataset may seek in an open file.
+        self._latest = threading.local()
+        self.first = self._parts(0)
+
+    def table(self, key: _Key) -> Table:
+        try:
+            row = as_table(self._label(key), [self._array(key, self.first[key])]).values[0]
+        except TypeError:
+            if key != _Y:
+                raise
+            row = np.zeros(np.shape(self.first[key]))  # It is refused only if it is read.
+        outline = np.broadcast_to(np.zeros((), row.dtype), (len(self._dataset), *row.shape))
+        return _DatasetTable(self._label(key), outline, reader=self, key=key)
+
+    def read(self, key: _Key, positions: np.ndarray, shape: Shape) -> np.ndarray:
+        held = _held_tensors(self._dataset, positions)
+        if held is not None:
+            return as_table(self._label(key), held[key == _Y]).take(slice(None))
+        rows = self._rows(key, positions)
+        for position, row in zip(positions, rows, strict=True):
+            if row.shape != shape:
+                raise ValueError(
+                    f"In item {position}, {self._label(key)} has shape {row.shape}, but in item 0 "
+                    f"{shape}. Pad or resize all items to one shape."
+                )
+        return as_table(self._label(key), np.stack(rows)).take(slice(None))
+
+    def forget(self) -> None:
+        vars(self._latest).clear()
+
+    def _rows(self, key: _Key, positions: np.ndarray) -> list[np.ndarray]:
+        """Each part is handed out once, so a later epoch reads its items anew."""
+        latest = self._latest
+        if key not in getattr(latest, "parts", ()) or not np.array_equal(latest.at, positions):
+            self.forget()
+            with self._lock:
+                items = [self._copied(int(position)) for position in positions]
+            latest.at = positions.copy()
+            latest.parts = {each: [item[each] for item in items] for each in self.first}
+        return latest.parts.pop(key)
+
+    def _copied(self, index: int) -> dict[_Key, np.ndarray]:
+        """Copies, because a Dataset may fill one buffer again and again."""
+        parts = self._parts(index)
+        if parts.keys() != self.first.keys():
+            ours, first = (checks.listing(map(self._label, each)) for each in (parts, self.first))
+            raise ValueError(f"Item {index} holds {ours}, but item 0 holds {first}.")
+        return {key: self._array(key, part, index).copy() for key, part in parts.items()}
+
+    def _array(self, key: _Key, part: External, index: int = 0) -> np.ndarray:
+        return to_numpy(f"{self._label(key)} in item {index}", part)
+
+    def _parts(self, index: int) -> _Parts:
+        x = _item(self._name, self._dataset, index)
+        parts: _Parts = {}
+        if isinstance(x, tuple) or (isinstance(x, list) and _holds_arrays(x)):
+            if len(x) not in (1, 2):
+                raise ValueError(
+                    f"Item {index} of {self._name} has {len(x)} parts. An item is x or (x, y), "
+                    'and several inputs are a dict, as in ({"ids": ids, "mask": mask}, y).'
+                )
+            x, *targets = x
+            parts = dict(zip([_Y], targets, strict=False))
+        if not isinstance(x, Mapping):
+            return {_X: x, **parts}
+        checks.input_names(f"item {index} of {self._name}", x)
+        return {**{("x", name): x[name] for name in x}, **parts}
+
+    def _label(self, key: _Key) -> str:
+        side, name = key
+        return f"the Dataset's {side}" + ("" if name is None else f"[{name!r}]")
+
+
+def _item(name: str, dataset: External, index: int) -> External:
+    try:
+        return dataset[index]
+    except Exception as error:
+        raise RuntimeError(f"Item {index} of the Dataset {name} raised {error!r}.") from error
+
+
+def _holds_arrays(item: Sequence[object]) -> bool:
+    return bool(item) and (isinstance(item[0], Mapping) or bool(getattr(item[0], "shape", ())))
+
+
+def _held_tensors(dataset: External, positions: np.ndarray) -> list[External] | None:
+    """The rows of a TensorDataset, or of a part of one, in one read for each tensor."""
+    if _is_torch(dataset, "TensorDataset"):
+        return [tensor[positions] for tensor in dataset.tensors]
+    if _is_torch(dataset, "Subset"):
+        inner = np.array([int(dataset.indices[int(position)]) for position in positions])
+        if inner.min() >= 0 and inner.max() < len(dataset.dataset):
+            return _held_tensors(dataset.dataset, inner)
+    return None
+
+
+def _is_torch(dataset: External, kind: str, *, exactly: bool = True) -> bool:
+    """A subclass may transform its items, so most uses ask for exactly that class."""
+    cls = getattr(sys.modules.get("torch.utils.data"), kind, None)
+    return cls is not None and (type(dataset) is cls if exactly else isinstance(dataset, cls))

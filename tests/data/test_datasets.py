@@ -1,0 +1,122 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from jaxgrad._engine.placement import Placement
+from tests.helpers import assert_same_model, mlp, table
+
+
+class Items:
+    """A Dataset as a DataLoader understands it, with no base class."""
+
+    def __init__(self, count, item):
+        self.count, self.item, self.reads = count, item, 0
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        assert type(index) is int
+        self.reads += 1
+        return self.item(index)
+
+
+def test_a_dataset_equals_its_arrays(host_or_accelerator):
+    x, y = table(300)
+    data, subset = Items(300, lambda i: (x[i], float(y[i]))), np.arange(299, 0, -2)
+    scores = jg.grad_norms(mlp(), data, subset=subset).norm
+    np.testing.assert_array_equal(scores, jg.grad_norms(mlp(), x, y, subset=subset).norm)
+    assert data.reads < 150 + 60
+    ours, theirs = mlp(), mlp()
+    jg.fit(ours, data, epochs=2, batch_size=32, validation=data)
+    jg.fit(theirs, x, y, epochs=2, batch_size=32)
+    assert_same_model(ours, theirs)
+
+
+def test_torch_datasets_of_every_kind():
+    torch = pytest.importorskip("torch")
+    from torch.utils import data
+
+    class Doubled(data.TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return [2 * x, y]
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            yield from ()
+
+    (x, y), model = table(), mlp()
+    tensors = torch.tensor(x), torch.tensor(y)
+    whole, expected = data.TensorDataset(*tensors), jg.losses(model, x, y)
+    part = data.Subset(data.Subset(whole, range(10, 60)), torch.tensor([7, 3, -1]))
+    np.testing.assert_array_equal(jg.losses(model, whole), expected)
+    np.testing.assert_array_equal(jg.losses(model, part), expected[[17, 13, 59]])
+    np.testing.assert_array_equal(jg.losses(model, whole + whole), np.tile(expected, 2))
+    np.testing.assert_array_equal(jg.losses(model, data.TensorDataset(tensors[0]), y), expected)
+    np.testing.assert_array_equal(jg.losses(model, Doubled(*tensors)), jg.losses(model, 2 * x, y))
+    for bad, message in [(data.DataLoader(whole), "loader.dataset"), (Stream(), "map-style")]:
+        with pytest.raises(TypeError, match=message):
+            jg.losses(model, bad)
+    with pytest.raises(TypeError, match=r"loader\.dataset"):
+        jg.fit(model, whole, epochs=1, validation=data.DataLoader(whole))
+    with pytest.raises(TypeError, match="leave y out"):
+        jg.losses(model, whole, y)
+
+
+def test_items_of_dicts_reused_buffers_and_targets_that_are_never_read():
+    (x, y), buffer = table(), np.empty(3, np.float32)
+
+    def item(i):
+        buffer[:] = x[i]
+        return {"b": y[i], "a": buffer}, f"{i}.png"
+
+    model = mlp({"a": 3, "b": ()})
+    expected = jg.predict(model, {"a": x, "b": y})
+    np.testing.assert_array_equal(jg.predict(model, Items(64, item)), expected)
+    with pytest.raises(TypeError, match="the Dataset's y holds text"):
+        jg.losses(model, Items(64, item))
+
+
+def test_a_random_transform_keeps_x_and_y_together_and_resumes(tmp_path):
+    rng, model = np.random.default_rng(0), mlp(1, depth=0)
+    model.head.kernel[...] = np.ones((1, 1), np.float32)
+    data = Items(2000, lambda i: (x := rng.normal(size=1).astype(np.float32), x))
+    assert not jg.losses(model, data).any()
+    for _ in range(2):
+        history = jg.fit(model, data, epochs=1, checkpoint=tmp_path / "run")
+    assert history.train_loss.tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("item", "error", "message"),
+    [
+        (lambda: (np.ones(4), 0), ValueError, r"item 41, the Dataset's x has shape \(4,\)"),
+        (lambda: (np.ones(3), [0, 1]), ValueError, r"item 41, the Dataset's y has shape \(2,\)"),
+        (lambda: np.ones(3), ValueError, "Item 41 holds"),
+        (lambda: (np.ones(3), 0, 0), ValueError, "Item 41 of x has 3 parts"),
+        (lambda: (np.full(3, np.nan), 0), ValueError, "NaN at row 41"),
+        (lambda: (np.ones(3), 0.5), ValueError, "0.5 at row 41"),
+        (lambda: {}["gone.png"], RuntimeError, "Item 41 .* raised KeyError.*gone.png"),
+    ],
+)
+def test_a_bad_item_is_reported_with_its_index(item, error, message):
+    data = Items(64, lambda i: item() if i == 41 else (np.ones(3), 1))
+    with pytest.raises(error, match=message):
+        jg.losses(mlp(3, 2), data, loss="cross_entropy")
+    with pytest.raises(error, match=message):
+        jg.fit(mlp(3, 2), data, loss="cross_entropy", epochs=1)
+
+
+def test_a_large_dataset_is_scored_in_bounded_memory():
+    row, model = np.ones(2**14, np.float32), mlp(2**14, depth=0)
+    jg.grad_norms(model, Items(2, lambda i: (row, i)))
+    tracemalloc.start()
+    norms = jg.grad_norms(model, Items(2**14, lambda i: (row, i))).norm  # 1 GiB.
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    output = jg.predict(model, row[None])[0, 0]
+    np.testing.assert_allclose(norms, 2 * 128 * np.abs(output - np.arange(2**14)), 1e-4)
+    assert peak < 2**27 * (Placement().workers + 1) / 2
