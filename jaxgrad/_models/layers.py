@@ -108,38 +108,38 @@ class BatchNorm(_Norm):
             raise ValueError(
                 "BatchNorm in training mode needs more than one row. Call model.eval() first."
             )
-        mean, variance = _moments(jax.lax.stop_gradient(rows))
+        mean, variance = moments(jax.lax.stop_gradient(rows))
         for running, seen in ((self.mean, mean), (self.var, variance * (count / (count - 1)))):
             updated = running[...] + self.momentum * (seen - running[...])
             running[...] = updated.astype(running.dtype)
         scale = 1.0 if self.scale is None else self.scale[...]
         bias = 0.0 if self.bias is None else self.bias[...]
-        return jnp.moveaxis(_batch_norm(self.eps, rows, scale, bias).reshape(x.shape), -1, 1)
+        return jnp.moveaxis(batch_norm(self.eps, rows, scale, bias).reshape(x.shape), -1, 1)
 
 
-def _moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean = rows.mean(axis=0)
     return mean, jnp.square(rows - mean).mean(axis=0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) -> jax.Array:
-    mean, variance = _moments(rows)
+def batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) -> jax.Array:
+    mean, variance = moments(rows)
     return (rows - mean) * (jax.lax.rsqrt(variance + eps) * scale) + bias
 
 
-@_batch_norm.defjvp
+@batch_norm.defjvp
 def _batch_norm_jvp(
     eps: float, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Grouped so that the backward pass sums over the rows twice, where autodiff's takes four."""
     (rows, scale, _), (d_rows, d_scale, d_bias) = primals, tangents
-    mean, variance = _moments(rows)
+    mean, variance = moments(rows)
     centred, inverse = rows - mean, jax.lax.rsqrt(variance + eps)
     gain = inverse * scale
     d_gain = inverse * (d_scale - gain * inverse * (centred * d_rows).mean(axis=0))
     d_shift = d_bias - gain * d_rows.mean(axis=0)
-    return _batch_norm(eps, *primals), gain * d_rows + d_gain * centred + d_shift
+    return batch_norm(eps, *primals), gain * d_rows + d_gain * centred + d_shift
 
 
 class LayerNorm(_Norm):

@@ -1,6 +1,8 @@
 """What a graph computes, as plain data: PyTorch's operations by name, and no code."""
 
 import dataclasses
+import functools
+import hashlib
 from typing import Literal, TypeAlias
 
 
@@ -57,8 +59,10 @@ class Tensor:
     """The other paths of a tied tensor."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Definition:
+    """Two are compared by their text, because Python holds 1, 1.0 and True to be equal."""
+
     inputs: tuple[Input, ...]
     takes_keywords: bool
     """Whether inputs are passed by name. If not, there is one."""
@@ -67,3 +71,13 @@ class Definition:
     evaluation: Program
     training: Program | None
     """None if the model was read for scoring alone."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definition) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)

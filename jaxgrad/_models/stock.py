@@ -13,10 +13,11 @@ import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxgrad._models import chain, layers, mlp, scaling, tree
+from jaxgrad._models import chain, graph, layers, mlp, scaling, tree
 from jaxgrad._models.modes import EVALUATION_FLAGS
+from jaxgrad._models.program import Definition
 
-_MODELS = mlp.MLP, chain.Chain, scaling.Standardized, tree.ResidualTree
+_MODELS = mlp.MLP, chain.Chain, graph.Graph, scaling.Standardized, tree.ResidualTree
 _LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
 _CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx.Sequential])
 _VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])
@@ -92,6 +93,8 @@ class _Reader:
 def _constant(value: object) -> Hashable:
     if type(value) in _SCALARS or isinstance(value, np.dtype):
         return type(value), value
+    if isinstance(value, Definition):
+        return value.digest
     if isinstance(value, tuple):
         return tuple(map(_constant, value))
     if isinstance(value, mlp.Shapes):

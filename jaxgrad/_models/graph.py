@@ -1,0 +1,134 @@
+"""A PyTorch model as a graph of operations, with its tensors under PyTorch's own names."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._models import interpreter, layers
+from jaxgrad._models.chain import Group
+from jaxgrad._models.dataflow import id_limits, last_op
+from jaxgrad._models.direct_call import as_batch
+from jaxgrad._models.interpreter import run
+from jaxgrad._models.modes import EVALUATION_FLAGS
+from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
+from jaxgrad._models.program import Definition, Input, Tensor
+from jaxgrad._models.traits import Described, Traits
+from jaxgrad._types import Array, ArrayData
+
+__all__ = ["Graph", "arrays_of", "definition_of", "id_limits", "run"]
+
+_KINDS: dict[str, type[nnx.Variable]] = {"parameter": nnx.Param, "statistic": nnx.BatchStat}
+_RESERVED = (*EVALUATION_FLAGS, "_definition", "_stream", "set_view")
+
+
+class Graph(Described):
+    """Runs `definition` over `arrays`, which are by path. It starts in evaluation mode."""
+
+    def __init__(self, definition: Definition, arrays: Mapping[str, Array]) -> None:
+        self._definition = definition
+        self.deterministic = True
+        for tensor in definition.tensors:
+            kind = _KINDS.get(tensor.kind, layers.Constant)
+            self._attach(tensor, kind(_conformed(tensor, arrays[tensor.path])))
+        programs = definition.evaluation, definition.training
+        if any(interpreter.is_random(program) for program in programs if program is not None):
+            self._stream = nnx.RngStream(0, tag="dropout")
+
+    def __call__(self, *x: ArrayData, **inputs: ArrayData) -> jax.Array:
+        definition = self._definition
+        program = definition.evaluation if self.deterministic else definition.training
+        if program is None:
+            raise ValueError("The model was converted for evaluation alone. Call model.eval().")
+        values = arrays_of(self) | self._inputs(x, inputs)
+        key = self._stream() if interpreter.is_random(program) else None
+        held = () if self.deterministic else self._held_layers()
+        y, updates = run(program, values, key, held=held)
+        for path, value in updates.items():
+            self._find(path).set_value(value.astype(values[path].dtype))
+        return y
+
+    def _inputs(self, x: tuple[ArrayData, ...], named: dict[str, ArrayData]) -> dict[str, Array]:
+        inputs = self._definition.inputs
+        names = [each.name for each in inputs]
+        if len(x) == len(inputs) == 1 and not named:
+            named, x = {names[0]: x[0]}, ()
+        if x or sorted(named) != sorted(names):
+            wanted = f"a dict of {names}" if self._definition.takes_keywords else "one array"
+            found = f"the inputs {list(named)}" if named else f"{len(x)} without a name"
+            raise ValueError(f"The model takes {wanted}, but got {found}.")
+        return {each.name: self._batch(each, named[each.name]) for each in inputs}
+
+    def _batch(self, input: Input, x: ArrayData) -> jax.Array:
+        dtype = dtype_named(input.dtype)
+        what = f"The input {input.name!r}" if self._definition.takes_keywords else "The model"
+        if is_float(dtype):
+            batch: Array = as_batch(self, x)
+        else:
+            batch = x if isinstance(x, jax.Array) else np.asarray(x)
+        if batch.ndim == 0 or batch.shape[1:] != input.shape:
+            raise ValueError(
+                f"{what} takes rows of shape {input.shape}, as it was converted with, but got "
+                f"rows of shape {batch.shape[1:]}."
+            )
+        if is_float(batch.dtype) and not is_float(dtype):
+            raise TypeError(f"{what} takes {input.dtype}, but got {batch.dtype}.")
+        return _as_dtype(batch, dtype)
+
+    def _held_layers(self) -> set[str]:
+        tensors = self._definition.tensors
+        norms = {interpreter.owner(each.path) for each in tensors if each.kind == "statistic"}
+        return {path for path in norms if self._find(path).use_running_average}
+
+    def _find(self, path: str) -> nnx.Variable:
+        keys = path.split(".") if path else []
+        return functools.reduce(lambda owner, key: vars(owner)[key], keys, self)  # type: ignore[arg-type]
+
+    def _attach(self, tensor: Tensor, variable: nnx.Variable) -> None:
+        owner: nnx.Module = self
+        *groups, last = tensor.path.split(".")
+        for key in groups:
+            if not isinstance(vars(owner).get(key), Group):
+                _add(owner, key, Group(), tensor.path)
+            owner = vars(owner)[key]
+        _add(owner, last, variable, tensor.path)
+        if tensor.kind == "statistic":
+            owner.use_running_average = True  # type: ignore[attr-defined]
+
+    def _traits(self) -> Traits:
+        return Traits(last_op=last_op(self._definition.evaluation))
+
+    def _summary(self) -> str:
+        inputs = ", ".join(f"{each.name}{list(each.shape)}" for each in self._definition.inputs)
+        return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
+
+
+def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: str) -> None:
+    if not key or key in _RESERVED or key.startswith("_pytree__") or hasattr(owner, key):
+        raise ValueError(f"The name {key!r} in {path!r} is taken by Flax. Rename the layer.")
+    setattr(owner, key, child)
+
+
+def _as_dtype(array: Array, dtype: np.dtype) -> jax.Array:
+    if isinstance(array, jax.Array):
+        return array.astype(dtype)
+    return jnp.asarray(narrowed(np.asarray(array), dtype))  # A copy, which torch cannot change.
+
+
+def _conformed(tensor: Tensor, array: Array) -> jax.Array:
+    if array.shape != tensor.shape:
+        raise ValueError(f"{tensor.path!r} must have shape {tensor.shape}, not {array.shape}.")
+    return _as_dtype(array, dtype_named(tensor.dtype))
+
+
+def definition_of(graph: Graph) -> Definition:
+    """A function, because every public name of a model is promised to users."""
+    return graph._definition
+
+
+def arrays_of(graph: Graph) -> dict[str, Array]:
+    """By path, in the module's own order."""
+    return {each.path: graph._find(each.path)[...] for each in graph._definition.tensors}

@@ -1,0 +1,112 @@
+"""Runs a program, as a pure function of its inputs and tensors."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._models.operations import OPERATIONS
+from jaxgrad._models.operations.norms import TRACKING
+from jaxgrad._models.operations.table import Value
+from jaxgrad._models.program import Argument, Node, Program, Ref
+from jaxgrad._types import Array
+
+_RATES = ("p", "dropout", "dropout_p")
+"""What the operations with dropout call its probability."""
+_STATISTICS = ("running_mean", "running_var")
+
+
+def run(
+    program: Program,
+    values: Mapping[str, Array],
+    key: jax.Array | None = None,
+    *,
+    dropout: bool = True,
+    held: Container[str] = (),
+    watch: Callable[[Node, Value], None] | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The output, and the new value of each tensor that changed.
+
+    Args:
+        program: What to compute.
+        values: The inputs by name and the tensors by path.
+        key: For a random program.
+        dropout: If false, dropout is the identity and needs no key.
+        held: Layers whose norms use their running statistics, and whose tensors do not change.
+        watch: Is given each node and its result.
+    """
+    known: dict[str, Value] = {name: jnp.asarray(array) for name, array in values.items()}
+    changed: dict[str, Value] = {}
+    for place, node in enumerate(program.nodes):
+        try:
+            arguments = {name: _resolved(value, known) for name, value in node.arguments}
+            if node.op in TRACKING:
+                statistics = _track(node, arguments, held)
+                known |= statistics
+                changed |= {path: new for path, new in statistics.items() if path in values}
+            if key_name := OPERATIONS[node.op].key_name:
+                is_drawn = _is_random(node) and (dropout or key_name == "rng")
+                arguments[key_name] = _key_for(place, key) if is_drawn else None
+            known[node.name] = OPERATIONS[node.op].function(**arguments)
+        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+            layer = f" in layer {node.layer!r}" if node.layer else ""
+            raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
+        if watch is not None:
+            watch(node, known[node.name])
+    changed |= {path: known[new.name] for path, new in program.updates if owner(path) not in held}
+    updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
+    return jnp.asarray(known[program.output.name]), updates
+
+
+def owner(path: str) -> str:
+    """The layer that holds a tensor."""
+    return path.rpartition(".")[0]
+
+
+def is_random(program: Program) -> bool:
+    return any(map(_is_random, program.nodes))
+
+
+def refs_in(argument: Argument) -> Iterator[Ref]:
+    if isinstance(argument, Ref):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from refs_in(item)
+
+
+def _is_random(node: Node) -> bool:
+    key_name = OPERATIONS[node.op].key_name
+    if key_name != "dropout_rng":
+        return key_name is not None
+    given = dict(node.arguments)
+    return given.get("train") is not False and any(given.get(name) for name in _RATES)
+
+
+def _key_for(place: int, key: jax.Array | None) -> jax.Array:
+    if key is None:
+        raise ValueError("It is random, and there is no key.")
+    return jax.random.fold_in(key, np.uint32(place))
+
+
+def _resolved(argument: Argument, known: Mapping[str, Value]) -> object:
+    if isinstance(argument, tuple):
+        return tuple(_resolved(item, known) for item in argument)
+    return known[argument.name] if isinstance(argument, Ref) else argument
+
+
+def _track(node: Node, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:
+    """A norm's new running statistics. If they are held, it is switched to using them."""
+    flag, measure = TRACKING[node.op]
+    refs = [ref for name in _STATISTICS for ref in refs_in(dict(node.arguments)[name])]
+    if not refs or not arguments[flag]:
+        return {}
+    if owner(refs[0].name) in held:
+        arguments[flag] = False
+        return {}
+    statistics, seen = {}, measure(jax.lax.stop_gradient(arguments["input"]))
+    for ref, name, new in zip(refs, _STATISTICS, seen, strict=True):
+        old = arguments[name]
+        statistics[ref.name] = (old + arguments["momentum"] * (new - old)).astype(old.dtype)
+    return statistics

@@ -1,0 +1,184 @@
+"""Pooling, one axis at a time and by strided slices.
+
+The gradient of XLA's own `reduce_window` is many times slower on a CPU.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgrad._models.operations.dtypes import Ints, Scalar, is_float
+from jaxgrad._models.operations.products import per_axis
+from jaxgrad._models.operations.table import operation
+from jaxgrad._models.operations.views import along, axis_of
+
+_MOST_SLICES = 8
+"""A longer window is gathered, so that the program does not grow with it."""
+
+_Maxima = tuple[jax.Array, jax.Array]
+"""Values, and their places among the pooled axes when those are flattened."""
+
+
+class _Windows(NamedTuple):
+    """Along one axis."""
+
+    axis: int
+    count: int
+    size: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    def elements(self, x: jax.Array, fill: Scalar) -> list[jax.Array]:
+        """The windows' elements, in parts that are stacked along a new first axis."""
+        span = (self.count - 1) * self.stride + 1
+        after = span + (self.size - 1) * self.dilation - self.padding - x.shape[self.axis]
+        if self.padding or after > 0:
+            amounts = [(0, 0, 0)] * x.ndim
+            amounts[self.axis] = self.padding, max(after, 0), 0
+            x = lax.pad(x, jnp.asarray(fill, x.dtype), amounts)
+        if self.size > _MOST_SLICES:
+            offsets, starts = jnp.indices((self.size, self.count))
+            return [_gathered(x, self.axis, offsets * self.dilation + starts * self.stride)]
+        offsets = range(0, self.size * self.dilation, self.dilation)
+        return [lax.slice_in_dim(x, i, i + span, self.stride, self.axis)[None] for i in offsets]
+
+
+class _UnevenWindows(NamedTuple):
+    """Those of adaptive pooling, where the count does not divide the axis."""
+
+    axis: int
+    count: int
+
+    def elements(self, x: jax.Array, fill: Scalar) -> list[jax.Array]:
+        length = x.shape[self.axis]
+        offsets, windows = jnp.indices((length // self.count + 2, self.count))
+        places = windows * length // self.count + offsets
+        is_inside = places * self.count < (windows + 1) * length
+        return [_gathered(x, self.axis, jnp.where(is_inside, places, length), fill)]
+
+
+_AnyWindows = _Windows | _UnevenWindows
+
+
+def _gathered(x: jax.Array, axis: int, places: jax.Array, fill: Scalar = 0) -> jax.Array:
+    return jnp.moveaxis(x.at[along(x, axis, places)].get(mode="fill", fill_value=fill), axis, 0)
+
+
+def _sliding(
+    x: jax.Array, ndim: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
+) -> list[_Windows]:
+    options = [per_axis(each, ndim) for each in (size, stride or size, padding, dilation)]
+    windows = []
+    for dim, (width, step, pad, gap) in enumerate(zip(*options, strict=True), start=-ndim):
+        room = x.shape[dim] + 2 * pad - gap * (width - 1) - 1
+        count = (room + (step - 1 if ceil else 0)) // step + 1
+        if ceil and (count - 1) * step >= x.shape[dim] + pad:
+            count -= 1  # No window starts in the padding at the end.
+        if min(count, width, step, gap) < 1 or pad < 0:
+            raise ValueError(f"No window of size {size} fits in an array of shape {x.shape}.")
+        windows.append(_Windows(axis_of(dim, x.ndim), count, width, step, pad, gap))
+    return windows
+
+
+def _adaptive(x: jax.Array, counts: Ints) -> list[_AnyWindows]:
+    windows: list[_AnyWindows] = []
+    for dim, count in enumerate(counts, start=-len(counts)):
+        axis, (size, rest) = axis_of(dim, x.ndim), divmod(x.shape[dim], count)
+        windows.append(_UnevenWindows(axis, count) if rest else _Windows(axis, count, size, size))
+    return windows
+
+
+def _sums(x: jax.Array, windows: list[_Windows] | list[_AnyWindows]) -> jax.Array:
+    for each in windows:
+        if isinstance(each, _Windows) and each[1:3] == (1, x.shape[each.axis]) and not each.padding:
+            x = x.sum(each.axis, keepdims=True)
+        else:
+            first, *rest = (part.sum(0) for part in each.elements(x, 0))
+            x = sum(rest, first)
+    return x
+
+
+def _maxima(x: jax.Array, windows: list[_Windows] | list[_AnyWindows]) -> _Maxima:
+    """The last axis goes first, so that a tie goes to the first element in PyTorch's order."""
+    pooled = x.shape[windows[0].axis :]
+    places = jnp.broadcast_to(jnp.arange(math.prod(pooled)).reshape(pooled), x.shape)
+    lowest = -jnp.inf if is_float(x.dtype) else int(jnp.iinfo(x.dtype).min)
+    for each in reversed(windows):
+        parts = map(_first_maximum, each.elements(x, lowest), each.elements(places, -1))
+        x, places = next(parts)
+        for later, later_places in parts:
+            wins = (later > x) | jnp.isnan(later)
+            x, places = jnp.where(wins, later, x), jnp.where(wins, later_places, places)
+    return x, places
+
+
+def _first_maximum(values: jax.Array, places: jax.Array) -> _Maxima:
+    if len(values) == 1:
+        return values[0], places[0]
+    is_first = lax.broadcasted_iota(int, values.shape, 0) == values.argmax(0, keepdims=True)
+    return values.sum(0, values.dtype, where=is_first), places.sum(0, where=is_first)
+
+
+def _max_pool(ndim: int, *, with_indices: bool) -> Callable[..., jax.Array | _Maxima]:
+    def apply(
+        input: jax.Array,
+        kernel_size: Ints,
+        stride: Ints = (),
+        padding: int | Ints = 0,
+        dilation: int | Ints = 1,
+        ceil_mode: bool = False,
+    ) -> jax.Array | _Maxima:
+        windows = _sliding(input, ndim, kernel_size, stride, padding, dilation, ceil_mode)
+        maxima = _maxima(input, windows)
+        return maxima if with_indices else maxima[0]
+
+    return apply
+
+
+def _enter(ndim: int) -> None:
+    operation(f"max_pool{ndim}d")(_max_pool(ndim, with_indices=False))
+    operation(f"max_pool{ndim}d_with_indices")(_max_pool(ndim, with_indices=True))
+
+    @operation(f"avg_pool{ndim}d")
+    def avg_pool(
+        input: jax.Array,
+        kernel_size: Ints,
+        stride: Ints = (),
+        padding: int | Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> jax.Array:
+        windows = _sliding(input, ndim, kernel_size, stride, padding, (1,), ceil_mode)
+        if divisor_override is not None:
+            return _sums(input, windows) / divisor_override
+        for each in windows:
+            starts = jnp.arange(each.count) * each.stride - each.padding
+            margin = each.padding if count_include_pad else 0
+            ends = jnp.minimum(starts + each.size, input.shape[each.axis] + margin)
+            input = _divided(_sums(input, [each]), ends - jnp.maximum(starts, -margin), each.axis)
+        return input
+
+    @operation(f"adaptive_avg_pool{ndim}d", *[f"_adaptive_avg_pool{ndim}d"] * (ndim > 1))
+    def adaptive_avg_pool(input: jax.Array, output_size: Ints) -> jax.Array:
+        for each in _adaptive(input, per_axis(output_size, ndim)):
+            sizes = _sums(jnp.ones(input.shape[each.axis]), [each._replace(axis=0)])
+            input = _divided(_sums(input, [each]), sizes, each.axis)
+        return input
+
+    @operation(f"adaptive_max_pool{ndim}d")
+    def adaptive_max_pool(input: jax.Array, output_size: Ints) -> _Maxima:
+        return _maxima(input, _adaptive(input, per_axis(output_size, ndim)))
+
+
+def _divided(sums: jax.Array, sizes: jax.Array, axis: int) -> jax.Array:
+    return sums / lax.broadcast_in_dim(sizes.astype(sums.dtype), sums.shape, (axis,))
+
+
+for _ndim in (1, 2, 3):
+    _enter(_ndim)

@@ -1,0 +1,146 @@
+"""Dense layers, convolutions and attention.
+
+Each weight goes into its primitive as it is, so that the reader of gradients can factor it.
+"""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgrad._models.operations.activations import safe_softmax
+from jaxgrad._models.operations.dtypes import Ints
+from jaxgrad._models.operations.pointwise import add, times
+from jaxgrad._models.operations.randomness import dropout
+from jaxgrad._models.operations.table import operation
+
+
+@operation("linear")
+def linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    contracted = (input.ndim - 1,), (weight.ndim - 1,)
+    y = lax.dot_general(input, weight, (contracted, ((), ())))
+    return y if bias is None else add(y, bias)
+
+
+@operation("matmul")
+def matmul(input: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.matmul(input, other)
+
+
+@operation("mm", "bmm")
+def mm(input: jax.Array, mat2: jax.Array) -> jax.Array:
+    return jnp.matmul(input, mat2)
+
+
+@operation("addmm")
+def addmm(
+    input: jax.Array, mat1: jax.Array, mat2: jax.Array, beta: float = 1, alpha: float = 1
+) -> jax.Array:
+    product = times(alpha, mat1 @ mat2)
+    return product if beta == 0 else add(product, input, beta)
+
+
+def per_axis(values: int | Ints, count: int) -> Ints:
+    """PyTorch lets one number stand for all the spatial axes."""
+    values = values if isinstance(values, tuple) else (values,)
+    if len(values) not in (1, count):
+        raise ValueError(f"{values} is not a number for each of {count} axes.")
+    return values * count if len(values) == 1 else values
+
+
+@operation("conv1d", "conv2d", "conv3d", "convolution")
+def convolution(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    stride: Ints = (1,),
+    padding: Ints | Literal["valid", "same"] = (0,),
+    dilation: Ints = (1,),
+    transposed: bool = False,
+    output_padding: Ints = (0,),
+    groups: int = 1,
+) -> jax.Array:
+    is_batched, count = input.ndim == weight.ndim, weight.ndim - 2
+    x = input if is_batched else input[None]
+    stride, dilation = per_axis(stride, count), per_axis(dilation, count)
+    reach = [gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True)]
+    if padding == "same":
+        pairs = [(each // 2, each - each // 2) for each in reach]
+    else:
+        pairs = [(each, each) for each in per_axis(0 if padding == "valid" else padding, count)]
+    if transposed:
+        extra = per_axis(output_padding, count)
+        pairs = [(r - p + e, r - p) for r, (p, _), e in zip(reach, pairs, extra, strict=True)]
+        y = _transposed(x, weight, stride, pairs, dilation, groups)
+    else:
+        y = lax.conv_general_dilated(
+            x, weight, stride, pairs, rhs_dilation=dilation, feature_group_count=groups
+        )
+    if bias is not None:
+        y += lax.broadcast_in_dim(bias, y.shape, (1,))
+    return y if is_batched else y[0]
+
+
+def _transposed(
+    x: jax.Array,
+    weight: jax.Array,
+    stride: Ints,
+    padding: list[tuple[int, int]],
+    dilation: Ints,
+    groups: int,
+) -> jax.Array:
+    """It flips the input and the output, which comes to the same as flipping the kernel."""
+    spatial = tuple(range(2, x.ndim))
+    if groups > 1:
+        by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1)
+        weight = by_group.reshape(len(by_group), -1, *weight.shape[2:])
+    layout = lax.ConvDimensionNumbers((0, 1, *spatial), (1, 0, *spatial), (0, 1, *spatial))
+    ones = (1,) * len(spatial)
+    y = lax.conv_general_dilated(
+        jnp.flip(x, spatial), weight, ones, padding, stride, dilation, layout, groups
+    )
+    return jnp.flip(y, spatial)
+
+
+@operation("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(
+    input: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    stride: Ints = (1,),
+    padding: Ints = (0,),
+    output_padding: Ints = (0,),
+    groups: int = 1,
+    dilation: Ints = (1,),
+) -> jax.Array:
+    return convolution(input, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
+@operation("scaled_dot_product_attention")
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    attn_mask: jax.Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    dropout_rng: jax.Array | None,
+) -> jax.Array:
+    if enable_gqa:
+        key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    scores = times(scale, query) @ key.mT
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+    if attn_mask is None:
+        weights = jax.nn.softmax(scores)
+    elif attn_mask.dtype == bool:
+        weights = safe_softmax(jnp.where(attn_mask, scores, -jnp.inf), -1)
+    else:
+        weights = safe_softmax(add(scores, attn_mask.astype(scores.dtype)), -1)
+    return dropout(weights, dropout_p, dropout_rng=dropout_rng) @ value

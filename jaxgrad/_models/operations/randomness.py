@@ -1,0 +1,116 @@
+"""Dropout and random arrays. They have PyTorch's distributions, but not its numbers."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._models.operations.dtypes import DType, Ints, Operand, as_floats, as_named, dtype_named
+from jaxgrad._models.operations.table import operation
+
+_Function = Callable[..., jax.Array]
+_SELU_FLOOR = -1.7580993408473766
+"""SELU's limit far below 0, which alpha dropout puts in place of what it drops."""
+
+
+def _scaled(x: jax.Array, is_kept: jax.Array, p: float) -> jax.Array:
+    return jnp.where(is_kept, x / (1 - p), 0)
+
+
+def _moments_kept(x: jax.Array, is_kept: jax.Array, p: float) -> jax.Array:
+    gain = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+    return gain * (jnp.where(is_kept, x, _SELU_FLOOR) - p * _SELU_FLOOR)
+
+
+def _dropout(finish: _Function, *, by_channel: bool) -> _Function:
+    def apply(
+        input: jax.Array, p: float, train: bool = True, *, dropout_rng: jax.Array | None
+    ) -> jax.Array:
+        if not 0 <= p <= 1:
+            raise ValueError(f"{p} is not a probability.")
+        if dropout_rng is None or not train or p == 0:
+            return input
+        if p == 1:
+            return jnp.zeros_like(input)
+        shape = input.shape[:2] + (1,) * (input.ndim - 2) if by_channel else input.shape
+        return finish(input, jax.random.bernoulli(dropout_rng, 1.0 - p, shape), p)
+
+    return apply
+
+
+dropout = operation("dropout")(_dropout(_scaled, by_channel=False))
+operation("feature_dropout")(_dropout(_scaled, by_channel=True))
+operation("alpha_dropout")(_dropout(_moments_kept, by_channel=False))
+operation("feature_alpha_dropout")(_dropout(_moments_kept, by_channel=True))
+
+
+@operation("native_dropout")
+def native_dropout(
+    input: jax.Array, p: float, train: bool | None, *, dropout_rng: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    gains = dropout(jnp.ones_like(input), p, train is not False, dropout_rng=dropout_rng)
+    return input * gains, gains != 0
+
+
+def _enter_sampler(name: str, sample: _Function) -> None:
+    @operation(name)
+    def of_size(
+        size: Ints, dtype: DType | None = None, generator: None = None, *, rng: jax.Array
+    ) -> jax.Array:
+        return sample(rng, size, dtype_named(dtype or "float32"))
+
+    @operation(f"{name}_like")
+    def like(
+        input: jax.Array, dtype: DType | None = None, generator: None = None, *, rng: jax.Array
+    ) -> jax.Array:
+        return sample(rng, input.shape, as_named(input, dtype).dtype)
+
+
+_enter_sampler("rand", jax.random.uniform)
+_enter_sampler("randn", jax.random.normal)
+
+
+@operation("bernoulli")
+def bernoulli(
+    input: jax.Array, p: Operand | None = None, generator: None = None, *, rng: jax.Array
+) -> jax.Array:
+    (chance,) = as_floats(input if p is None else p)
+    return jax.random.bernoulli(rng, jnp.broadcast_to(chance, input.shape)).astype(input.dtype)
+
+
+@operation("normal", "normal_functional")
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Ints = (),
+    input: jax.Array | None = None,
+    dtype: DType | None = None,
+    generator: None = None,
+    *,
+    rng: jax.Array,
+) -> jax.Array:
+    """As in PyTorch, no gradient reaches `mean` or `std`."""
+    like = jnp.zeros(size) if input is None else input
+    mean, std, like = jnp.broadcast_arrays(*as_floats(mean, std, like))
+    draws = mean + std * jax.random.normal(rng, like.shape, like.dtype)
+    return jax.lax.stop_gradient(as_named(draws, dtype))
+
+
+@operation("randint")
+def randint(
+    high: int,
+    size: Ints,
+    low: int = 0,
+    dtype: DType | None = None,
+    generator: None = None,
+    *,
+    rng: jax.Array,
+) -> jax.Array:
+    return as_named(jax.random.randint(rng, size, low, high), dtype)
+
+
+@operation("randperm")
+def randperm(
+    n: int, dtype: DType | None = None, generator: None = None, *, rng: jax.Array
+) -> jax.Array:
+    return as_named(jax.random.permutation(rng, n), dtype)
