@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+
+from jaxgrad._types import Array
 
 Fact = TypeVar("Fact", bool, "_Size")
 """Something known of an array. None stands for nothing, and of two facts the larger holds."""
@@ -23,6 +26,10 @@ def callee(eqn: core.JaxprEqn) -> core.ClosedJaxpr | core.Jaxpr | None:
     if eqn.primitive.name not in _CALLS:
         return None
     return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
+
+
+def shape_of(var: core.Var | core.Literal) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
 
 
 def propagate(
@@ -73,11 +80,11 @@ def integer_use(function: core.ClosedJaxpr) -> IntegerUse:
     casts = set()
 
     def rule(eqn: core.JaxprEqn, operands: list[bool | None]) -> bool | None:
-        if not eqn.outvars or _dtype(eqn.outvars[0]) == np.bool_:  # A mask keeps no digits.
+        if not eqn.outvars or dtype_of(eqn.outvars[0]) == np.bool_:  # A mask keeps no digits.
             return None
         is_cast = eqn.primitive.name == "convert_element_type" and _is_integer(eqn.outvars[0])
-        if is_cast and jnp.issubdtype(_dtype(eqn.invars[0]), jnp.floating):
-            casts.add(np.dtype(_dtype(eqn.outvars[0])))
+        if is_cast and jnp.issubdtype(dtype_of(eqn.invars[0]), jnp.floating):
+            casts.add(np.dtype(dtype_of(eqn.outvars[0])))
             return None
         return True
 
@@ -109,7 +116,7 @@ def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> 
         if name in ("mul", "square", "integer_pow", "dot_general", "reduce_sum", "cumsum"):
             power = 2 if name == "square" else eqn.params.get("y", 1)
             largest = math.prod(sizes * power) * _terms(eqn)
-            overflows.append(is_from_input and largest > np.iinfo(_dtype(eqn.outvars[0])).max)
+            overflows.append(is_from_input and largest > np.iinfo(dtype_of(eqn.outvars[0])).max)
         elif name in ("min", "rem"):
             largest = min(sizes)
         elif name == "div" and operands[0]:
@@ -132,14 +139,41 @@ def _terms(eqn: core.JaxprEqn) -> int:
         (axes, _), _ = eqn.params["dimension_numbers"]
     else:
         axes = [eqn.params["axis"]] if "axis" in eqn.params else eqn.params.get("axes", ())
-    shape = getattr(eqn.invars[0].aval, "shape", ())
+    shape = shape_of(eqn.invars[0])
     return math.prod(shape[axis] for axis in axes)
 
 
-def _dtype(var: core.Var | core.Literal) -> Any:
+def dtype_of(var: core.Var | core.Literal) -> Any:
     """A token has none, and counts as a boolean."""
     return getattr(var.aval, "dtype", np.bool_)
 
 
 def _is_integer(var: core.Var | core.Literal) -> bool:
-    return jnp.issubdtype(_dtype(var), jnp.integer)
+    return jnp.issubdtype(dtype_of(var), jnp.integer)
+
+
+def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array]) -> int | None:
+    """Which of `arrays` is the last to enter the computation of `function`'s result."""
+    jaxpr = jax.make_jaxpr(lambda each: function(each))(arrays).jaxpr
+    order = _uses(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
+    return order[-1] if order else None
+
+
+def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
+    """The indices of the given variables, in the order in which live equations read them."""
+    live, equations = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if live.intersection(eqn.outvars):
+            live.update(var for var in eqn.invars if isinstance(var, core.Var))
+            equations.append(eqn)
+
+    order: list[int] = []
+    for eqn in reversed(equations):
+        found = [indices.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
+        if (inner := callee(eqn)) is not None:
+            body: Any = getattr(inner, "jaxpr", inner)
+            passed = {var: i for var, i in zip(body.invars, found, strict=True) if i is not None}
+            order += _uses(body, passed)
+        else:
+            order += [index for index in found if index is not None]
+    return order

@@ -1,66 +1,114 @@
-"""A gradient as dense leaves and outer products, which norms, kernels and selection all read."""
+"""A gradient as a list of typed terms, which norms, kernels and selection all read."""
 
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._gradients.jaxpr import evaluate
+from jaxgrad._gradients.jaxpr import Value, evaluate
+from jaxgrad._gradients.norms import root, scaled_norm
+from jaxgrad._gradients.terms import Dense, Outer, OuterSum, ScatteredRows, Term
 from jaxgrad._types import PyTree
+
+_WORTH_ORTHOGONALIZING = 16
+"""From this saving on, a QR decomposition is quicker than forming a sum of outer products."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factors:
-    """Each leaf of a gradient is one of `vectors`, or the outer product of two.
+    """A term for each leaf of a gradient. Leading axes count rows.
 
-    A vector that serves several leaves, as a layer's error serves its kernel and its bias, is
-    held once. Axes before the last are rows.
+    An array that serves several leaves, as a layer's errors serve its kernel and its bias, is held
+    once, and is the same object in each of their terms.
     """
 
-    vectors: tuple[jax.Array, ...]
-    terms: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
-    """The vectors of each leaf."""
+    arrays: tuple[jax.Array, ...]
+    places: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """Where each array of the terms is in `arrays`."""
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
 
-    def squared_norms(self) -> list[jax.Array]:
-        """Of each leaf: |a d^T|^2 = |a|^2 |d|^2."""
-        return self._by_leaf([_total((v * v.conj()).real) for v in self.vectors])
+    @classmethod
+    def of(cls, terms: Sequence[Term]) -> "Factors":
+        arrays, structure = jax.tree.flatten(list(terms))
+        distinct = {id(array): array for array in arrays}
+        place = {key: i for i, key in enumerate(distinct)}
+        return cls(tuple(distinct.values()), tuple(place[id(each)] for each in arrays), structure)
+
+    @property
+    def terms(self) -> list[Term]:
+        return jax.tree.unflatten(self.structure, [self.arrays[i] for i in self.places])
 
     def squared_norm(self) -> jax.Array:
-        return functools.reduce(operator.add, self.squared_norms())
+        return _sum(term.squared_norm() for term in self.terms)
 
     def norms(self, *, careful: bool) -> tuple[list[jax.Array], jax.Array]:
-        """Of each leaf, and of them all. `careful` is slower, but squares nothing out of range."""
-        if not careful:
-            squares = self.squared_norms()
-            return list(map(jnp.sqrt, squares)), jnp.sqrt(functools.reduce(operator.add, squares))
-        each = self._by_leaf([_scaled_norm(vector) for vector in self.vectors])
-        return each, _scaled_norm(jnp.stack(jnp.broadcast_arrays(*each), axis=-1))
+        """Of each leaf, and of them all. `careful` is slower, but squares nothing out of range.
+
+        Unlike `squared_norm`, this is not meant to be differentiated.
+        """
+        if careful:
+            each = [term.careful_norm() for term in self.terms]
+            return each, scaled_norm(jnp.stack(jnp.broadcast_arrays(*each), axis=-1))
+        squares = [_quickest(term).squared_norm() for term in self.terms]
+        return list(map(jnp.sqrt, squares)), jnp.sqrt(_sum(squares))
 
     def inner(self, other: "Factors") -> jax.Array:
-        """Between these rows and the other's, a last axis: <a d^T, b e^T> = <a, b> <d, e>."""
-        pairs = zip(self.vectors, other.vectors, strict=True)
-        return functools.reduce(operator.add, self._by_leaf([jnp.inner(a, b) for a, b in pairs]))
+        """Between these rows and the other's, on a last axis. For many, `compact` both first."""
+        return _sum(a.inner(b) for a, b in zip(self.terms, other.terms, strict=True))
 
-    def _by_leaf(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        return [functools.reduce(operator.mul, (values[i] for i in term)) for term in self.terms]
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        """`d` numbers per row, whose inner products estimate the gradients' without bias.
+
+        The error falls as 1 / sqrt(d). Each leaf has signs of its own, which depend on `key` and
+        on the form of its term, so a sketch before `compact` does not go with one after it.
+        """
+        keys = jax.random.split(key, len(self.terms))
+        return _sum(term.sketch(each, d) for term, each in zip(self.terms, keys, strict=True))
+
+    def compact(self) -> "Factors":
+        """The same gradients, with each term in the form that is best to keep."""
+        return Factors.of([term.compact() for term in self.terms])
 
 
 def factorize(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, Factors]:
-    """For a function that returns a value and a gradient, the value and the gradient's factors."""
+    """For a function that returns a value and a gradient, the value and the gradient's terms."""
     value, gradient = evaluate(function)
-    leaves = jax.tree.leaves(gradient)
-    distinct = {id(factor): factor for leaf in leaves for factor in leaf.factors}
-    number = {key: i for i, key in enumerate(distinct)}
-    vectors = [jnp.ravel(factor) for factor in distinct.values()]
-    factors = Factors(
-        tuple(v.astype(jnp.promote_types(v.dtype, jnp.float32)) for v in vectors),
-        tuple(tuple(number[id(factor)] for factor in leaf.factors) for leaf in leaves),
-    )
-    return jax.tree.map(lambda each: each.array, value), factors
+    held: dict[Hashable, jax.Array] = {}
+    terms = [_term(leaf, held) for leaf in jax.tree.leaves(gradient)]
+    return jax.tree.map(lambda each: each.array, value), Factors.of(terms)
+
+
+def _term(leaf: Value, held: dict[Hashable, jax.Array]) -> Term:
+    """`held` has the arrays of the terms so far, by what they were made from."""
+
+    def hold(key: Hashable, array: jax.Array) -> jax.Array:
+        return held.setdefault(key, array.astype(jnp.promote_types(array.dtype, jnp.float32)))
+
+    def vector(source: jax.Array) -> jax.Array:
+        return hold(id(source), jnp.ravel(source))
+
+    if leaf.product is None:
+        return Dense(vector(leaf.origin.array))
+    errors, inputs = leaf.product.matrices()
+    groups, steps, m = inputs.array.shape
+    if groups == 1 and inputs.ids is not None:
+        return ScatteredRows.summing(inputs.ids, hold(errors.key, errors.array)[0], m)
+    if groups == 1 and steps == 1:
+        return Outer(vector(inputs.source), vector(errors.source))
+    return OuterSum(hold(inputs.key, inputs.array), hold(errors.key, errors.array))
+
+
+def _quickest(term: Term) -> Term:
+    is_thin = isinstance(term, OuterSum) and term.saving >= _WORTH_ORTHOGONALIZING
+    return term.compact() if is_thin else term
+
+
+def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, arrays)
 
 
 def value_and_grad_norm(
@@ -103,28 +151,6 @@ def value_and_grad_norm(
         return value, root(factors.squared_norm())
 
     return value_and_norm
-
-
-def root(square: jax.Array) -> jax.Array:
-    """A square root whose own derivative at 0 is 0, not NaN."""
-    is_zero = square == 0
-    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
-
-
-def _scaled_norm(vector: jax.Array) -> jax.Array:
-    """The norm over the last axis, as its largest entry times the norm of what is left."""
-    sizes = jnp.abs(vector)
-    largest = sizes.max(axis=-1, initial=0, keepdims=True)
-    return largest[..., 0] * jnp.sqrt(
-        _total(jnp.square(sizes / jnp.where(largest > 0, largest, 1)))
-    )
-
-
-def _total(values: jax.Array) -> jax.Array:
-    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
-    if values.shape[-1] > 1024:
-        return values.sum(axis=-1)
-    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
 
 
 def _is_inexact(leaf: object) -> bool:

@@ -1,113 +1,206 @@
-"""Reads a traced gradient to find the leaves that are outer products.
+"""Reads a traced gradient to find the leaves that are sums of products.
 
-For one example, a dense kernel's gradient is a `dot_general` that sums over nothing, followed at
-most by steps that only move its entries. Its two operands say all there is to say about it. Any
-leaf that is made in another way, such as the sum for a tied weight, is left dense. So the result
-is exact for every function, and there is no forward graph to recognise.
+For one example, a kernel's gradient is made by one product, convolution or scatter for each use
+of the kernel, and then only moved about and added up. The operands of those equations say all
+there is to say about it. A leaf that is made in any other way is left dense. So the result is
+exact for every function, and there is no forward graph to recognise.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxgrad._engine.dataflow import callee
-from jaxgrad._types import Array, PyTree
+from jaxgrad._engine.interpreter import Function, Scan, bind, interpret, jaxpr_of, trace
+from jaxgrad._gradients.products import Factor, Product, total
+from jaxgrad._gradients.rules import MAKERS, move_of, only_rearranges
+from jaxgrad._types import PyTree
 
-_MOVES = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy", "split")
-"""These only move entries, if their result is as large as their input."""
+_SUMS = ("add_any", "add")
+_LONGEST_CHAIN = 64
+"""Of moves that are followed back from a leaf. Python's stack is not deep."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Value:
-    """An array of the traced program, and the factors whose outer product has its entries.
+    """An array of the traced program, and how it was made.
 
-    The product may hold them in another order, but it is the same order for every example, so
-    norms and inner products agree. Rearrangements of one array share its factors.
+    Products are worked out backwards from the leaves, so activations cost nothing to read.
     """
 
-    array: jax.Array
-    factors: tuple[jax.Array, ...]
+    def __init__(
+        self,
+        array: jax.Array,
+        *,
+        addends: Sequence["Value"] = (),
+        make: Callable[[], Product | None] = lambda: None,
+        is_zero: bool = False,
+        depth: int = 0,
+    ) -> None:
+        self.array, self.addends, self.is_zero, self.depth = array, addends, is_zero, depth
+        self._make = make
+        self.origin = self
+        """The value that this one is a rearrangement of."""
+        self.is_needed = False
+        """Whether the program computes with its entries, so that factors would save nothing."""
+
+    @functools.cached_property
+    def product(self) -> Product | None:
+        if self.origin.is_needed or self.depth > _LONGEST_CHAIN or jnp.size(self.array) == 0:
+            return None
+        return _sum_of(self.parts()) if self.addends else self._make()
+
+    def parts(self) -> list["Value"]:
+        """The values that add up to this one. A loop that was unrolled makes a long chain."""
+        parts, pending = [], list(self.addends)
+        while pending:
+            value = pending.pop()
+            if value.addends and not value.is_needed:
+                pending.extend(value.addends)
+            elif not value.is_zero:
+                parts.append(value)
+        return parts
 
 
 def evaluate(function: Callable[[], PyTree]) -> PyTree:
-    """`function()`, with a `Value` for each array. Under `jit`, XLA drops the unused products."""
-    # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
-    closed, shapes = jax.make_jaxpr(lambda: function(), return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, []))
+    """`function()`, with a `Value` for each array. Under `jit`, XLA drops the unused arrays."""
+    closed, structure = trace(function)
+    return jax.tree.unflatten(structure, _run(closed, []))
 
 
-def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array]) -> int | None:
-    """Which of `arrays` is the last to enter the computation of `function`'s result."""
-    jaxpr = jax.make_jaxpr(lambda each: function(each))(arrays).jaxpr
-    order = _uses(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
-    return order[-1] if order else None
+def _run(function: Function, arguments: Sequence[Value]) -> list[Value]:
+    return interpret(function, arguments, _apply, _constant)
 
 
-def _run(closed: Any, arguments: Sequence[Value]) -> list[Value]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    values = dict(zip(jaxpr.constvars, map(_dense, getattr(closed, "consts", ())), strict=True))
-    values.update(zip(jaxpr.invars, arguments, strict=True))
-
-    def read(var: core.Var | core.Literal) -> Value:
-        return _dense(var.val) if isinstance(var, core.Literal) else values[var]
-
-    for eqn in jaxpr.eqns:
-        inputs = [read(var) for var in eqn.invars]
-        if (inner := callee(eqn)) is not None:
-            outputs = _run(inner, inputs)
-        else:
-            params = eqn.primitive.get_bind_params(eqn.params)
-            with eqn.ctx.manager:
-                result = eqn.primitive.bind(*(each.array for each in inputs), **params)
-            arrays = result if eqn.primitive.multiple_results else [result]
-            outputs = [_follow(eqn, inputs, array) for array in arrays]
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+def _constant(array: jax.Array) -> Value:
+    is_number = not isinstance(array, jax.Array) and np.ndim(array) == 0
+    return Value(array, is_zero=is_number and bool(np.asarray(array) == 0))
 
 
-def _follow(eqn: core.JaxprEqn, inputs: list[Value], array: jax.Array) -> Value:
-    """What is known of `array`, the result of `eqn`."""
-    name = eqn.primitive.name
-    if name == "dot_general":
-        (summed, _), (batched, _) = eqn.params["dimension_numbers"]
-        if math.prod(jnp.shape(inputs[0].array)[axis] for axis in (*summed, *batched)) == 1:
-            return Value(array, inputs[0].factors + inputs[1].factors)
-    elif name in _MOVES and array.size == jnp.size(inputs[0].array):
-        return Value(array, inputs[0].factors)
-    elif name == "convert_element_type" and _is_real(array) and _is_real(inputs[0].array):
-        if array.dtype.itemsize >= 4:  # A narrower cast rounds the product too much to ignore.
-            return Value(array, inputs[0].factors)
-    return _dense(array)
+def _apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+    if (inner := callee(eqn)) is not None:
+        return _run(inner, operands)
+    if (scan := Scan.read(eqn)) and _accumulates(scan):
+        return _scan(scan, operands)
+
+    name, arrays = eqn.primitive.name, bind(eqn, [each.array for each in operands])
+    depth = max((each.depth for each in operands), default=0)
+    if name in ("broadcast_in_dim", "convert_element_type") and operands[0].is_zero:
+        return [Value(arrays[0], is_zero=True)]
+    if name in _SUMS and all(jnp.shape(each.array) == arrays[0].shape for each in operands):
+        return [Value(arrays[0], addends=operands, depth=depth)]
+    if move_of(eqn):
+        values = [
+            Value(array, make=functools.partial(_moved, eqn, operands, i), depth=depth + 1)
+            for i, array in enumerate(arrays)
+        ]
+        if only_rearranges(eqn):
+            values[0].origin, values[0].is_zero = operands[0].origin, operands[0].is_zero
+        return values
+
+    is_scatter = name == "scatter-add"
+    for each in operands[1:] if is_scatter else operands:
+        each.origin.is_needed = True
+    if name not in MAKERS or not jnp.issubdtype(arrays[0].dtype, jnp.inexact):
+        return [Value(array) for array in arrays]
+    made = Value(arrays[0], make=lambda: _made(eqn, operands))
+    return [Value(arrays[0], addends=[operands[0], made], depth=depth) if is_scatter else made]
 
 
-def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
-    """The indices of the given variables, in the order in which live equations read them."""
-    live, equations = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
-    for eqn in reversed(jaxpr.eqns):
-        if live.intersection(eqn.outvars):
-            live.update(var for var in eqn.invars if isinstance(var, core.Var))
-            equations.append(eqn)
-
-    order: list[int] = []
-    for eqn in reversed(equations):
-        found = [indices.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
-        if (inner := callee(eqn)) is not None:
-            body: Any = getattr(inner, "jaxpr", inner)
-            passed = {var: i for var, i in zip(body.invars, found, strict=True) if i is not None}
-            order += _uses(body, passed)
-        else:
-            order += [index for index in found if index is not None]
-    return order
+def _made(eqn: core.JaxprEqn, operands: Sequence[Value]) -> Product | None:
+    if any(jnp.size(each.array) == 0 for each in operands):
+        return None
+    factors = [Factor.of(jnp.asarray(each.array)) for each in operands]
+    # A bias is a rearrangement of its layer's errors, and the two leaves then share them.
+    factors = [
+        Factor(factor.array, each.origin.array, () if each.origin is each else (id(each),))
+        for factor, each in zip(factors, operands, strict=True)
+    ]
+    return MAKERS[eqn.primitive.name](eqn, factors)
 
 
-def _dense(array: jax.Array) -> Value:
-    return Value(array, (array,))
+def _moved(eqn: core.JaxprEqn, operands: Sequence[Value], result: int) -> Product | None:
+    move, name = move_of(eqn), eqn.primitive.name
+    if move is None or (name == "pad" and not operands[1].is_zero):
+        return None
+    if name != "concatenate":
+        return operands[0].product and move(eqn, operands[0].product, result)
+    return _total(
+        each.product and move(eqn, each.product, i)
+        for i, each in enumerate(operands)
+        if not each.is_zero
+    )
 
 
-def _is_real(array: jax.Array) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.floating)
+def _sum_of(values: Sequence[Value]) -> Product | None:
+    return _total(each.product for each in values)
+
+
+def _total(products: Iterable[Product | None]) -> Product | None:
+    known = []
+    for each in products:
+        if each is None:
+            return None
+        known.append(each)
+    return total(known) if known else None
+
+
+def _accumulates(scan: Scan) -> bool:
+    """Whether a scan may be adding up a gradient in its carry."""
+    body = jaxpr_of(scan.body)
+    sums = {eqn.outvars[0] for eqn in body.eqns if eqn.primitive.name == "add_any"}
+    return any(isinstance(var, core.Var) and var in sums for var in body.outvars[: scan.carried])
+
+
+def _scan(scan: Scan, operands: list[Value]) -> list[Value]:
+    """Where each step adds a product to the carry, the scan also stacks the factors."""
+    constants, starts, xs = scan.split(operands)
+    added: dict[int, Product] = {}
+    places: dict[int, int] = {}  # Of each stacked array, by its identity in the body.
+
+    def step(carry: list[jax.Array], x: list[jax.Array]) -> tuple[list[jax.Array], PyTree]:
+        before = [Value(array) for array in carry]
+        fixed = [Value(each.array) for each in constants]
+        after = _run(scan.body, [*fixed, *before, *map(Value, x)])
+        added.clear()
+        for i, (old, new) in enumerate(zip(before, after, strict=False)):
+            parts = new.parts()
+            if parts.count(old) == 1 and not old.is_needed:
+                product = _sum_of([each for each in parts if each is not old])
+                if product and product.is_aligned and _is_worth_stacking(product):
+                    added[i] = product
+        stacked = {id(a): a for each in added.values() for a in _arrays(each)}
+        places.update({key: place for place, key in enumerate(stacked)})
+        arrays = [each.array for each in after]
+        return arrays[: scan.carried], (arrays[scan.carried :], list(stacked.values()))
+
+    carry, (ys, stacks) = scan.run(step, [v.array for v in starts], [v.array for v in xs])
+
+    def over_steps(factor: Factor) -> Factor:
+        ids = None if factor.ids is None else stacks[places[id(factor.ids)]].ravel()
+        stack = stacks[places[id(factor.array)]]
+        return Factor(stack, stack, ids=ids).reshape((-1, *stack.shape[2:]))
+
+    results = [Value(array) for array in (*carry, *ys)]
+    for i, each in added.items():
+        product = Product(over_steps(each.errors), over_steps(each.inputs))
+        steps = Value(carry[i], make=lambda product=product: product)  # type: ignore[misc]
+        results[i] = Value(carry[i], addends=[starts[i], steps], depth=starts[i].depth + 1)
+    for value in (*constants, *xs, *(v for i, v in enumerate(starts) if i not in added)):
+        value.origin.is_needed = True
+    return results
+
+
+def _arrays(product: Product) -> list[jax.Array]:
+    factors = product.errors, product.inputs
+    return [array for each in factors for array in (each.array, each.ids) if array is not None]
+
+
+def _is_worth_stacking(product: Product) -> bool:
+    """Whether a step's factors are no larger than their product, give or take a small layer."""
+    held = sum(f.array.size for f in (product.errors, product.inputs) if f.ids is None)
+    return product.steps == 1 or held <= math.prod(product.shape)

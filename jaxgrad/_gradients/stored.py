@@ -46,7 +46,7 @@ class Embedding:
         self, job: Job, gradient: Callable[[Example], Factors], wrt: Wrt, chunk_size: int | None
     ) -> None:
         def embed(example: Example) -> Embedded:
-            factors = gradient(example)
+            factors = gradient(example).compact()
             return Embedded(factors, factors.squared_norm())
 
         self.placement = job.placement

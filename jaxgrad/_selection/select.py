@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
 from jaxgrad._data.inputs import Inputs
+from jaxgrad._engine.dataflow import last_used
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.programs import FACTS
@@ -18,7 +19,6 @@ from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
 from jaxgrad._gradients.factors import Factors
-from jaxgrad._gradients.jaxpr import last_used
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
 from jaxgrad._models.traits import traits_of

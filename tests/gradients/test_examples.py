@@ -160,9 +160,9 @@ def test_mixing_that_starts_with_training_is_refused():
 
 
 def test_the_chunk_follows_from_what_the_program_holds():
-    """Each row of a tied layer holds a dense MiB, though it returns only two numbers."""
+    """Each row of a masked layer holds a dense MiB, though it returns only two numbers."""
     layer, x = nnx.Linear(512, 512, rngs=nnx.Rngs(0)), table(40, 512)[0]
-    model = nnx.Sequential(layer, jnp.tanh, layer)
+    model = Custom(lambda m, x: jnp.tanh(x @ jnp.tril(m.a.kernel[...])), a=layer)
     norms = jg.grad_norms(model, x, x).norm
     program = last_program()
     budget = Placement().limits.chunk_bytes

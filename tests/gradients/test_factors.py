@@ -8,7 +8,8 @@ from flax import linen, nnx
 import jaxgrad as jg
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._gradients.stored import Embedded
-from tests.gradients.zoo import ZOO
+from jaxgrad._gradients.terms import Dense, Outer
+from tests.gradients.zoo import ZOO, Custom
 from tests.helpers import assert_close, flat, mlp, plain_grads, plain_jacobians, table
 
 
@@ -18,24 +19,24 @@ def factors_of(model, row):
     loss = lambda p: jnp.sum(nnx.merge(graphdef, p, rest, copy=True)(row[None]) ** 2)
     factors = jax.eval_shape(lambda: factorize(lambda: jax.value_and_grad(loss)(params))[1])
     paths = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(params)]
-    return dict(zip(paths, factors.terms, strict=True)), factors.vectors
+    return dict(zip(paths, factors.terms, strict=True)), factors.arrays
 
 
 @pytest.mark.parametrize("name", ["plain", "transposed", "reshaped", "nested jit", "remat"])
 def test_dense_layers_take_the_factored_path(name):
     terms, _ = factors_of(ZOO[name](nnx.Rngs(0)), jnp.ones(4))
-    assert len(terms["a.kernel"]) == len(terms["b.kernel"]) == 2
+    assert type(terms["a.kernel"]) is type(terms["b.kernel"]) is Outer
 
 
-@pytest.mark.parametrize("name", ["tied, transposed", "masked", "along a sequence"])
+@pytest.mark.parametrize("name", ["masked", "normalised", "cond"])
 def test_other_weights_stay_dense(name):
-    assert len(factors_of(ZOO[name](nnx.Rngs(0)), jnp.ones(4))[0]["a.kernel"]) == 1
+    assert type(factors_of(ZOO[name](nnx.Rngs(0)), jnp.ones(4))[0]["a.kernel"]) is Dense
 
 
 def test_an_mlp_holds_no_matrix_and_a_shared_factor_once():
     terms, vectors = factors_of(mlp(width=64), jnp.ones(3))
     assert max(vector.size for vector in vectors) == 64
-    assert terms["blocks.1.linear.bias"][0] in terms["blocks.1.linear.kernel"]
+    assert terms["blocks.1.linear.bias"].vector is terms["blocks.1.linear.kernel"].errors
 
 
 def test_the_compiled_program_never_forms_the_product():
@@ -133,6 +134,8 @@ def test_a_kernel_of_large_dense_gradients_holds_few_of_them(monkeypatch):
 
     sizes, real_take = [], Embedded.take
     monkeypatch.setattr(Embedded, "take", take)
-    model = nnx.Sequential(nnx.Embed(30_000, 32, rngs=nnx.Rngs(0)), lambda h: h.sum(axis=1))
+    # The table is scaled before the lookup, which leaves its gradient dense.
+    words = nnx.Param(jnp.ones((30_000, 32)))
+    model = Custom(lambda m, x: (m.words[...] * 1.0)[x[:, 0]], words=words)
     assert jg.grad_kernel(model, [5, 9, 5]).tolist() == [[32, 0, 32], [0, 32, 0], [32, 0, 32]]
     assert sizes[0] * 30_000 * 32 * 4 <= 2**25

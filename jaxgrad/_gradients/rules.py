@@ -1,0 +1,212 @@
+"""What each primitive means for a gradient that is held as factors.
+
+A maker starts a product, and a move keeps one. A rule returns None for a case that it does not
+know. That array is then computed in full, as is the result of every primitive without a rule.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxgrad._engine.dataflow import dtype_of, shape_of
+from jaxgrad._engine.patches import patches
+from jaxgrad._gradients.products import Factor, Product
+
+Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
+"""It is given the equation's operands."""
+Move = Callable[[core.JaxprEqn, Product, int], Product | None]
+"""It is given one operand's product, and which operand or result of several that is."""
+
+_MOST_KERNEL_SIDES = 128
+"""Patches take one slice for each place along each side of the kernel."""
+
+
+def _dot(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
+    """A dense kernel's gradient. JAX puts the errors first."""
+    summed, groups = eqn.params["dimension_numbers"]
+    shape = shape_of(eqn.outvars[0])
+    factors, start = [], len(groups[0])
+    for operand, own_summed, own_groups in zip(operands, summed, groups, strict=True):
+        sizes = operand.array.shape
+        free = [axis for axis in range(len(sizes)) if axis not in (*own_summed, *own_groups)]
+        own = [*range(len(own_groups)), *range(start, start + len(free))]
+        start += len(free)
+        steps = math.prod(sizes[axis] for axis in own_summed)
+        if steps > 1 and operand.array.size == steps:
+            return None  # A vector, such as the errors that a bias gets from the next layer.
+        spread = [size if axis in own else 1 for axis, size in enumerate(shape)]
+        factors.append(
+            operand.transpose([*own_summed, *own_groups, *free]).reshape([steps, *spread])
+        )
+    return Product(errors=factors[0], inputs=factors[1])
+
+
+def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
+    """A kernel's gradient is itself a convolution, of the layer's input with its errors.
+
+    There the input's channels are the batch, the batch is summed over as if it were channels,
+    and the places of the result are those of the kernel. Each step is a place of the errors.
+    """
+    params, (input_axes, error_axes, result_axes) = eqn.params, eqn.params["dimension_numbers"]
+    channels, features, *kernel = (shape_of(eqn.outvars[0])[axis] for axis in result_axes)
+    if params["feature_group_count"] > 1 or sum(kernel) > _MOST_KERNEL_SIDES:
+        return None
+    groups, ones = params["batch_group_count"], [1] * len(kernel)
+    errors = operands[1].transpose([*error_axes[1:], error_axes[0]])
+    image = jnp.transpose(operands[0].array, [*input_axes[1:], input_axes[0]])
+    windows = patches(
+        image,
+        places=errors.array.shape[1:-1],
+        window=kernel,
+        strides=params["rhs_dilation"],
+        dilation=params["window_strides"],
+        padding=params["padding"],
+        spacing=params["lhs_dilation"],
+    )
+    if groups > 1:
+        inputs = Factor.of(windows.reshape(-1, *kernel, groups, channels, 1))
+        errors = errors.reshape([-1, *ones, groups, 1, features // groups])
+        return Product(errors, inputs, is_aligned=False)
+    inputs = Factor.of(windows.reshape(-1, *kernel, channels, 1))
+    product = Product(errors.reshape([-1, *ones, 1, features]), inputs)
+    held = [*result_axes[2:], *result_axes[:2]]
+    return product.transpose([held.index(axis) for axis in range(len(held))])
+
+
+def _scatter(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
+    """What the gradient of a lookup adds to the first operand: whole rows, at the ids."""
+    numbers, shape = eqn.params["dimension_numbers"], shape_of(eqn.outvars[0])
+    _, indices, updates = operands
+    if len(numbers.scatter_dims_to_operand_dims) != 1 or numbers.operand_batching_dims:
+        return None
+    (axis,), window = numbers.scatter_dims_to_operand_dims, numbers.update_window_dims
+    row = [1 if each == axis else size for each, size in enumerate(shape)]
+    kept = [size for each, size in enumerate(row) if each not in numbers.inserted_window_dims]
+    sizes, count = updates.array.shape, shape[axis]
+    if [sizes[each] for each in window] != kept or math.prod(kept) != math.prod(row):
+        return None
+
+    ids = indices.array.ravel()
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, count - 1)
+    is_inside = (ids >= 0) & (ids < count)  # A scatter drops the others.
+    ids = jnp.where(is_inside, ids, 0).astype(jnp.int32)
+    steps = [each for each in range(len(sizes)) if each not in window]
+    rows = jnp.transpose(updates.array, [*steps, *window]).reshape(len(ids), -1)
+    errors = jnp.where(is_inside[:, None], rows, 0).reshape(-1, *row)
+    one_hot = jax.nn.one_hot(ids, count, dtype=errors.dtype)
+    one_hot = one_hot.reshape(-1, *(count if each == axis else 1 for each in range(len(shape))))
+    return Product(Factor.of(errors), Factor(one_hot, one_hot, ids=ids))
+
+
+def _transpose(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
+    return product.transpose(eqn.params["permutation"])
+
+
+def _reshape(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
+    if eqn.params.get("dimensions") is not None and eqn.primitive.name == "reshape":
+        product = product.transpose(eqn.params["dimensions"])
+    return product.reshape(shape_of(eqn.outvars[0]))
+
+
+def _reverse(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
+    for axis in eqn.params["dimensions"] if product.is_aligned else ():
+        product = product.along(axis, jnp.flip)
+    return product
+
+
+def _slice(eqn: core.JaxprEqn, product: Product, _: int) -> Product | None:
+    starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
+    strides = eqn.params["strides"] or [1] * len(starts)
+    if not product.is_aligned:
+        return None
+    for axis, part in enumerate(zip(starts, limits, strides, strict=True)):
+        if part != (0, product.shape[axis], 1):
+            product = product.along(axis, functools.partial(_sliced, part))
+    return product
+
+
+def _split(eqn: core.JaxprEqn, product: Product, index: int) -> Product | None:
+    sizes = eqn.params["sizes"]
+    if not product.is_aligned:
+        return None
+    part = sum(sizes[:index]), sum(sizes[: index + 1]), 1
+    return product.along(eqn.params["axis"], functools.partial(_sliced, part))
+
+
+def _pad(eqn: core.JaxprEqn, product: Product, _: int) -> Product | None:
+    if not product.is_aligned:
+        return None
+    for axis, widths in enumerate(eqn.params["padding_config"]):
+        if any(widths):
+            product = product.along(axis, functools.partial(_padded, widths))
+    return product
+
+
+def _concatenate(eqn: core.JaxprEqn, product: Product, index: int) -> Product | None:
+    """One operand in its place, with zeros for the others."""
+    axis = eqn.params["dimension"]
+    sizes = [shape_of(var)[axis] for var in eqn.invars]
+    if not product.is_aligned:
+        return None
+    widths = sum(sizes[:index]), sum(sizes[index + 1 :]), 0
+    return product.along(axis, functools.partial(_padded, widths))
+
+
+def _sliced(part: tuple[int, int, int], array: jax.Array, axis: int) -> jax.Array:
+    return lax.slice_in_dim(array, *part, axis=axis)
+
+
+def _padded(widths: tuple[int, int, int], array: jax.Array, axis: int) -> jax.Array:
+    config = [widths if each == axis else (0, 0, 0) for each in range(array.ndim)]
+    return lax.pad(array, jnp.zeros((), array.dtype), config)
+
+
+def only_rearranges(eqn: core.JaxprEqn) -> bool:
+    """Whether the one result holds the entries of the one operand, in some order."""
+    name = eqn.primitive.name
+    if name not in _REARRANGEMENTS or len(eqn.invars) != 1:
+        return False
+    if name == "convert_element_type":
+        dtypes = [dtype_of(var) for var in (*eqn.invars, *eqn.outvars)]
+        # A narrower cast rounds the product too much to ignore.
+        is_wide = dtypes[1].itemsize >= 4
+        return is_wide and all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    return math.prod(shape_of(eqn.invars[0])) == math.prod(shape_of(eqn.outvars[0]))
+
+
+MAKERS: dict[str, Maker] = {
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "scatter-add": _scatter,
+}
+
+_REARRANGEMENTS: dict[str, Move] = {
+    "transpose": _transpose,
+    "rev": _reverse,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "broadcast_in_dim": _reshape,
+    "reduce_sum": _reshape,
+    "copy": _reshape,
+    "convert_element_type": _reshape,
+}
+"""These are rules only where `only_rearranges` holds."""
+
+_PARTS: dict[str, Move] = {
+    "slice": _slice,
+    "split": _split,
+    "pad": _pad,
+    "concatenate": _concatenate,
+}
+
+
+def move_of(eqn: core.JaxprEqn) -> Move | None:
+    name = eqn.primitive.name
+    return _REARRANGEMENTS[name] if only_rearranges(eqn) else _PARTS.get(name)

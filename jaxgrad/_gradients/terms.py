@@ -1,0 +1,253 @@
+"""The forms in which one leaf of a gradient is held.
+
+Leading axes count rows. A term's entries may be in another order than the leaf's, but it is the
+same order for every row.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Protocol, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._gradients import sketching
+from jaxgrad._gradients.norms import scaled_norm, sum_of_squares
+
+_STATIC = {"static": True}
+_SLAB = 2**18
+"""The most entries of one row's product that are formed at a time."""
+_HASHING_COST = 32
+"""Of one entry, in multiplications."""
+
+
+class Term(Protocol):
+    def squared_norm(self) -> jax.Array: ...
+
+    def careful_norm(self) -> jax.Array:
+        """The norm, with nothing squared out of range."""
+
+    def inner(self, other: Self) -> jax.Array:
+        """With each of the other's rows, which have one axis, on a last axis."""
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        """`d` numbers, whose inner products are on average those of the gradients."""
+
+    def compact(self) -> "Term":
+        """The same gradient, in the form that is best kept for many inner products."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    vector: jax.Array
+
+    def squared_norm(self) -> jax.Array:
+        return sum_of_squares(self.vector)
+
+    def careful_norm(self) -> jax.Array:
+        return scaled_norm(self.vector)
+
+    def inner(self, other: Self) -> jax.Array:
+        return jnp.inner(self.vector, other.vector)
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        return sketching.hashed(key, self.vector, d)
+
+    def compact(self) -> Term:
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """a e^T, for a dense layer that is used once: <a e^T, b f^T> = <a, b> <e, f>."""
+
+    inputs: jax.Array
+    errors: jax.Array
+
+    def squared_norm(self) -> jax.Array:
+        return sum_of_squares(self.errors) * sum_of_squares(self.inputs)
+
+    def careful_norm(self) -> jax.Array:
+        return scaled_norm(self.errors) * scaled_norm(self.inputs)
+
+    def inner(self, other: Self) -> jax.Array:
+        return jnp.inner(self.errors, other.errors) * jnp.inner(self.inputs, other.inputs)
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        """(a R) * (e S) / sqrt(d), for independent matrices of signs."""
+        first, second = jax.random.split(key)
+        inputs = sketching.projected(first, self.inputs, d)
+        return inputs * sketching.projected(second, self.errors, d) / math.sqrt(d)
+
+    def compact(self) -> Term:
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OuterSum:
+    """The sum of a_t e_t^T over the steps of a sequence, the places of an image or a weight's uses.
+
+    Both arrays have shape (groups, steps, features), and each group is a matrix of its own.
+
+    The sum of <a_t, a_s> <e_t, e_s> would give the squared norm without the product. But steps
+    often nearly cancel, and that sum then loses twice the digits that the product does.
+    """
+
+    inputs: jax.Array
+    errors: jax.Array
+
+    def squared_norm(self) -> jax.Array:
+        return self._by_slab(sum_of_squares).sum(axis=-1)
+
+    def careful_norm(self) -> jax.Array:
+        return scaled_norm(self._by_slab(scaled_norm))
+
+    def inner(self, other: Self) -> jax.Array:
+        return self.dense().inner(other.dense())
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        groups, steps, m, n = self.sizes
+        if groups > 1 or (steps + _HASHING_COST) * m * n <= steps * (m + n) * d:
+            return self.dense().sketch(key, d)
+        return Outer(self.inputs, self.errors).sketch(key, d).sum(axis=(-3, -2))
+
+    def compact(self) -> Term:
+        # An inner product of two sums takes every pair of steps, so a small saving does not pay.
+        return self.orthogonal() if self.saving >= 2 else self.dense()
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The groups, the steps, and the features of the inputs and of the errors."""
+        groups, steps, m = self.inputs.shape[-3:]
+        return groups, steps, m, self.errors.shape[-1]
+
+    @property
+    def saving(self) -> float:
+        """How many times as large as its factors the product is."""
+        _, steps, m, n = self.sizes
+        return m * n / (steps * (m + n))
+
+    def dense(self) -> Dense:
+        return Dense(_product(self.inputs, self.errors))
+
+    def orthogonal(self) -> "OrthogonalSum":
+        """With A^T = Q R, the product A^T E is Q (R E). It needs fewer steps than features."""
+        narrow, wide = sorted((self.inputs, self.errors), key=lambda array: array.shape[-1])
+        q, r = jnp.linalg.qr(narrow.mT)
+        return OrthogonalSum(q.mT, r @ wide)
+
+    def _by_slab(self, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """`measure` of each part of the product, on a last axis."""
+        groups, _, m, n = self.sizes
+        count = min(-(-groups * m * n // _SLAB), max(m, n))
+        if count == 1:
+            return measure(self.dense().vector)[..., None]
+        narrow, wide = sorted((self.inputs, self.errors), key=lambda array: array.shape[-1])
+        wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, -max(m, n) % count)])
+        slabs = jnp.moveaxis(wide.reshape(*wide.shape[:-1], count, -1), -2, 0)
+        return jnp.moveaxis(jax.lax.map(lambda slab: measure(_product(narrow, slab)), slabs), 0, -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OrthogonalSum:
+    """An `OuterSum` in which one factor's steps are orthonormal, so that none can cancel."""
+
+    basis: jax.Array
+    weights: jax.Array
+
+    def squared_norm(self) -> jax.Array:
+        return sum_of_squares(_flat(self.weights, 3))
+
+    def careful_norm(self) -> jax.Array:
+        return scaled_norm(_flat(self.weights, 3))
+
+    def inner(self, other: Self) -> jax.Array:
+        def with_step(basis: jax.Array, weights: jax.Array) -> jax.Array:
+            pairs = [(self.basis, basis), (self.weights, weights)]
+            first, second = (jnp.einsum("...gtf,ngf->...gtn", *pair) for pair in pairs)
+            return jnp.sum(first * second, axis=(-3, -2))
+
+        return _sum_over(with_step, *(jnp.moveaxis(a, 2, 0) for a in (other.basis, other.weights)))
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        return OuterSum(self.basis, self.weights).sketch(key, d)
+
+    def compact(self) -> Term:
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ScatteredRows:
+    """A table of `count` rows that is zero but for `values` at `ids`, as an embedding's is.
+
+    Where an id is repeated, one of its steps holds the sum and the others are zero.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    count: int = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def summing(cls, ids: jax.Array, values: jax.Array, count: int) -> "ScatteredRows":
+        """One row's term, from ids that may repeat."""
+        if len(ids) <= 64:  # Comparing all pairs is then quicker than a sort.
+            slots = jnp.argmax(ids[:, None] == ids[None], axis=1)
+        else:
+            order = jnp.argsort(ids)
+            slots = order[jnp.searchsorted(ids[order], ids)]
+        return cls(ids, jnp.zeros_like(values).at[slots].add(values), count)
+
+    def squared_norm(self) -> jax.Array:
+        return sum_of_squares(_flat(self.values, 2))
+
+    def careful_norm(self) -> jax.Array:
+        return scaled_norm(_flat(self.values, 2))
+
+    def inner(self, other: Self) -> jax.Array:
+        def with_step(ids: jax.Array, values: jax.Array) -> jax.Array:
+            is_same = self.ids[..., None] == jnp.expand_dims(ids, range(self.ids.ndim))
+            return jnp.sum(jnp.inner(self.values, values), axis=-2, where=is_same)
+
+        return _sum_over(with_step, other.ids.T, jnp.moveaxis(other.values, 1, 0))
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        """That of an outer product with one-hot inputs. Signs are drawn only for the ids in use."""
+        first, second = jax.random.split(key)
+
+        def signs_of(word: jax.Array) -> jax.Array:
+            return sketching.signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
+
+        signs = jax.vmap(signs_of)(self.ids.ravel()).reshape(*self.ids.shape, d)
+        return jnp.sum(signs * sketching.projected(second, self.values, d), axis=-2) / math.sqrt(d)
+
+    def compact(self) -> Term:
+        steps = self.ids.shape[-1]
+        if self.count > 2 * steps:
+            return self
+        one_hot = jax.nn.one_hot(self.ids, self.count, dtype=self.values.dtype)
+        return Dense(_flat(one_hot.mT @ self.values, 2))
+
+
+def _product(inputs: jax.Array, errors: jax.Array) -> jax.Array:
+    return _flat(jnp.einsum("...tm,...tn->...mn", inputs, errors), 3)
+
+
+def _flat(array: jax.Array, axes: int) -> jax.Array:
+    """With its last `axes` axes as one."""
+    return array.reshape(*array.shape[:-axes], -1)
+
+
+def _sum_over(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """The sum over the arrays' first axis, in a loop: all pairs of steps at once are too many."""
+
+    def add(total: jax.Array, step: list[jax.Array]) -> tuple[jax.Array, None]:
+        return total + function(*step), None
+
+    first = function(*(array[0] for array in arrays))
+    return jax.lax.scan(add, first, [array[1:] for array in arrays])[0]
