@@ -45,10 +45,9 @@ def run(
                 statistics = _track(node, arguments, held)
                 known |= statistics
                 changed |= {path: new for path, new in statistics.items() if path in values}
-            if key_name := OPERATIONS[node.op].key_name:
-                is_drawn = _is_random(node) and (dropout or key_name == "rng")
-                arguments[key_name] = _key_for(place, key) if is_drawn else None
-            known[node.name] = OPERATIONS[node.op].function(**arguments)
+            operation = OPERATIONS[node.op]
+            is_drawn = _is_random(node) and (dropout or operation.key_name == "rng")
+            known[node.name] = operation(arguments, _key_for(place, key) if is_drawn else None)
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             layer = f" in layer {node.layer!r}" if node.layer else ""
             raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error

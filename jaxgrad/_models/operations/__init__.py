@@ -8,6 +8,7 @@ from jaxgrad._models.operations import (  # noqa: F401
     creation,
     indexing,
     norms,
+    ordering,
     pointwise,
     pooling,
     products,
@@ -16,6 +17,7 @@ from jaxgrad._models.operations import (  # noqa: F401
     reductions,
     resampling,
     sizes,
+    spectra,
     views,
 )
 from jaxgrad._models.operations.table import OPERATIONS, check_node

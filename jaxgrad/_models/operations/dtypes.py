@@ -11,7 +11,18 @@ from jaxgrad._models.layers import default_float
 from jaxgrad._types import Array
 
 DType: TypeAlias = Literal[
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
 ]
 Scalar: TypeAlias = bool | int | float
 Operand: TypeAlias = jax.Array | Scalar
@@ -26,11 +37,14 @@ def dtype_named(name: str) -> np.dtype:
     """The wide dtypes are JAX's default ones, so that `jax.enable_x64` widens a whole graph."""
     if name in ("float32", "float64"):
         return default_float()
+    if name in ("complex64", "complex128"):
+        return jax.dtypes.canonicalize_dtype(complex)
     return default_int() if name in ("int32", "int64") else jnp.dtype(name)
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
+    """Real or complex."""
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def missing(dtype: np.dtype) -> Scalar:
@@ -82,7 +96,7 @@ def _dtype_of(x: Operand | Array) -> np.dtype:
 
 def _rank(x: Operand) -> tuple[int, int]:
     dtype = _dtype_of(x)
-    kind = 2 if is_float(dtype) else int(dtype.kind != "b")
+    kind = {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
     return kind, 1 + min(x.ndim, 1) if isinstance(x, jax.Array) else 0
 
 

@@ -30,14 +30,15 @@ def _binary(function: _Elementwise, promote: _Promotion) -> _Elementwise:
 
 
 def absolute(x: jax.Array) -> jax.Array:
-    return x * jnp.sign(x) if is_float(x.dtype) else jnp.abs(x)  # At 0, JAX's own has slope 1.
+    is_real = jnp.issubdtype(x.dtype, jnp.floating)
+    return x * jnp.sign(x) if is_real else jnp.abs(x)  # At 0, JAX's own has slope 1.
 
 
 def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return lax.stop_gradient(jnp.floor_divide(x, y))
 
 
-def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     at_origin = (x == 0) & (y == 0)  # Its gradient there is 0, and not 0 / 0.
     angle = jnp.arctan2(y, jnp.where(at_origin, 1, x))
     return jnp.where(at_origin, lax.stop_gradient(jnp.arctan2(y, x)), angle)
@@ -76,7 +77,7 @@ _OF_ONE: dict[str, _Elementwise] = {
     "bitwise_not": jnp.bitwise_not,
 }
 _OF_TWO_FLOATS: dict[str, _Elementwise] = {
-    "atan2": _atan2,
+    "atan2": atan2,
     "copysign": _copysign,
     "hypot": jnp.hypot,
     "logaddexp": jnp.logaddexp,
@@ -151,6 +152,8 @@ def power(input: Operand, exponent: Operand) -> jax.Array:
 
 @operation("round")
 def round_(input: jax.Array, decimals: int = 0) -> jax.Array:
+    if abs(decimals) > 300:
+        raise ValueError(f"No float has {decimals} decimals.")
     return jnp.round(input, decimals)
 
 

@@ -114,3 +114,18 @@ def randperm(
     n: int, dtype: DType | None = None, generator: None = None, *, rng: jax.Array
 ) -> jax.Array:
     return as_named(jax.random.permutation(rng, n), dtype)
+
+
+@operation("uniform")
+def uniform(
+    input: jax.Array, from_: float = 0, to: float = 1, generator: None = None, *, rng: jax.Array
+) -> jax.Array:
+    return jax.random.uniform(rng, input.shape, input.dtype, from_, to)
+
+
+@operation("exponential")
+def exponential(
+    input: jax.Array, lambd: float = 1, generator: None = None, *, rng: jax.Array
+) -> jax.Array:
+    draws = jax.random.exponential(rng, input.shape, input.dtype) / lambd
+    return jnp.maximum(draws, jnp.finfo(input.dtype).tiny)  # Gumbel noise takes its logarithm.

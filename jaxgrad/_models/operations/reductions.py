@@ -1,4 +1,4 @@
-"""Sums, extremes, moments and orderings along axes."""
+"""Sums, extremes, moments and norms along axes."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgrad._models.operations.dtypes import DType, Ints, as_floats, as_named, is_float, promoted
+from jaxgrad._models.operations.dtypes import DType, Ints, as_floats, as_named, is_float
 from jaxgrad._models.operations.pointwise import absolute
-from jaxgrad._models.operations.table import Value, operation
-from jaxgrad._models.operations.views import axis_of, slice_
+from jaxgrad._models.operations.table import operation
+from jaxgrad._models.operations.views import axis_of
 
 _Dims: TypeAlias = int | Ints | None
 _Reduce = Callable[..., jax.Array]
-_Chosen = tuple[jax.Array, jax.Array]
-"""Values, and their indices along the axis."""
 
 
 def _axes(x: jax.Array, dim: _Dims) -> int | Ints | None:
@@ -50,28 +48,6 @@ def _running(scan: _Reduce) -> _Reduce:
     return apply
 
 
-def _taken(x: jax.Array, indices: jax.Array, dim: int, keepdim: bool = True) -> _Chosen:
-    """Taking the values by index sends the gradient of a tie to one element."""
-    values = jnp.take_along_axis(x, indices, dim)
-    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
-
-
-def _extreme(reduce: _Reduce, find: _Reduce, of_two: _Reduce) -> Callable[..., Value]:
-    def apply(
-        input: jax.Array,
-        dim: int | None = None,
-        keepdim: bool = False,
-        other: jax.Array | None = None,
-    ) -> Value:
-        if other is not None:
-            return of_two(*promoted(input, other))
-        if dim is None:
-            return reduce(input)
-        return _taken(input, find(input, dim, keepdims=True), dim, keepdim)
-
-    return apply
-
-
 for _name in ("amax", "amin", "argmax", "argmin", "any", "all"):
     operation(_name)(_plain(getattr(jnp, _name)))
 for _name in ("sum", "prod", "mean"):
@@ -80,8 +56,6 @@ operation("logsumexp")(_plain(jax.nn.logsumexp))
 operation("cumsum")(_running(lax.cumsum))
 operation("cumprod")(_running(lax.cumprod))
 operation("logcumsumexp")(_running(lax.cumlogsumexp))
-operation("max")(_extreme(jnp.max, jnp.argmax, jnp.maximum))
-operation("min")(_extreme(jnp.min, jnp.argmin, jnp.minimum))
 
 
 def _root(x: jax.Array, degree: float = 2) -> jax.Array:
@@ -135,18 +109,8 @@ def cdist(x1: jax.Array, x2: jax.Array, p: float = 2, compute_mode: int | None =
     return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 
-@operation("sort")
-def sort(
-    input: jax.Array, dim: int = -1, descending: bool = False, stable: bool | None = None
-) -> _Chosen:
-    order = jnp.argsort(lax.stop_gradient(input), dim, stable=True, descending=descending)
-    return _taken(input, order, dim)
-
-
-@operation("topk")
-def topk(
-    input: jax.Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> _Chosen:
-    if not 0 <= k <= input.shape[dim]:
-        raise ValueError(f"There are not {k} elements among {input.shape[dim]}.")
-    return _taken(input, slice_(sort(input, dim, largest)[1], dim, 0, k), dim)
+@operation("_pdist_forward")
+def pdist(input: jax.Array, p: float = 2) -> jax.Array:
+    count = len(input) * (len(input) - 1) // 2
+    first, second = jnp.nonzero(~jnp.tri(len(input), dtype=bool), size=count)
+    return vector_norm(input[first] - input[second], p, -1)

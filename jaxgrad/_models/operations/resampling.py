@@ -1,17 +1,21 @@
-"""Padding from an array's own elements, and upsampling."""
+"""Padding from an array's own elements, upsampling, and sampling at a grid of points."""
 
+import functools
+import itertools
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgrad._models.operations.activations import hardtanh
 from jaxgrad._models.operations.dtypes import Ints, is_float
 from jaxgrad._models.operations.table import operation
 from jaxgrad._models.operations.views import pairs_by_axis, slice_
 
 _Function = Callable[..., jax.Array]
-Taps = list[tuple[jax.Array, jax.Array]]
+_Taps = list[tuple[jax.Array, jax.Array]]
 """An interpolated value is the sum of the elements at these indices, times these weights."""
 
 
@@ -38,12 +42,12 @@ def _padding(margin_before: _Function) -> _Function:
     return apply
 
 
-def linear_taps(places: jax.Array) -> Taps:
+def _linear_taps(places: jax.Array) -> _Taps:
     below = jnp.floor(places)
     return [(below, 1 - (places - below)), (below + 1, places - below)]
 
 
-def cubic_taps(places: jax.Array) -> Taps:
+def _cubic_taps(places: jax.Array) -> _Taps:
     """Keys' cubic convolution, with PyTorch's a = -0.75."""
     below, a = jnp.floor(places), -0.75
     t = places - below
@@ -57,6 +61,11 @@ def _nearest(offset: float) -> _Function:
     def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
         if size % x.shape[axis] == 0 and step == x.shape[axis] / size:
             return jnp.repeat(x, size // x.shape[axis], axis)
+        if offset == 0 and x.shape[axis] > 1 and size in (x.shape[axis], 2 * x.shape[axis]):
+            raise ValueError(
+                f"A factor of {1 / step:g} takes {x.shape[axis]} elements to {size}, and PyTorch's "
+                "own kernels then disagree on the neighbours. Pass size= in place of scale_factor=."
+            )
         # PyTorch finds the neighbour in 32 bits, whatever the dtype.
         places = (lax.iota(jnp.float32, size) + offset) * step
         return jnp.take(x, places.astype(int), axis, mode="clip")
@@ -64,14 +73,14 @@ def _nearest(offset: float) -> _Function:
     return resize
 
 
-def _interpolating(taps: Callable[[jax.Array], Taps]) -> _Function:
+def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Function:
     def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
         if not is_float(x.dtype):
             raise TypeError(f"It interpolates floats, not {x.dtype}.")
         places = lax.iota(jnp.promote_types(x.dtype, jnp.float32), size)
         if align_corners:
             places *= (x.shape[axis] - 1) / max(size - 1, 1)
-        elif size != x.shape[axis] or taps is cubic_taps:
+        elif size != x.shape[axis] or taps is _cubic_taps:
             places = (places + 0.5) * step - 0.5
         terms = []
         for indices, weights in taps(places):
@@ -110,5 +119,48 @@ for _ndim, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
     operation(f"replication_pad{_ndim}d")(_padding(_repeated))
     operation(f"upsample_nearest{_ndim}d")(_upsampling(_nearest(0.0)))
     operation(f"_upsample_nearest_exact{_ndim}d")(_upsampling(_nearest(0.5)))
-    operation(f"upsample_{_linear}{_ndim}d")(_upsampling(_interpolating(linear_taps)))
-operation("upsample_bicubic2d")(_upsampling(_interpolating(cubic_taps)))
+    operation(f"upsample_{_linear}{_ndim}d")(_upsampling(_interpolating(_linear_taps)))
+operation("upsample_bicubic2d")(_upsampling(_interpolating(_cubic_taps)))
+
+
+def _nearest_taps(places: jax.Array) -> _Taps:
+    return [(jnp.round(places), jnp.ones_like(places))]
+
+
+def _bounded(places: jax.Array, size: int, padding_mode: int, align_corners: bool) -> jax.Array:
+    """Modes 0, 1 and 2 leave places outside, move them to the border, and reflect them."""
+    if padding_mode == 2:
+        start, span = (0.0, size - 1) if align_corners else (-0.5, size)
+        phase = jnp.abs(places - start) % max(2 * span, 1)
+        places = start + jnp.where(phase < span, phase, 2 * span - phase)
+    return hardtanh(places, 0, size - 1) if padding_mode else places
+
+
+@operation("grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(
+    input: jax.Array,
+    grid: jax.Array,
+    interpolation_mode: Literal[0, 1, 2],
+    padding_mode: Literal[0, 1, 2],
+    align_corners: bool,
+) -> jax.Array:
+    if input.ndim not in (4, 5):
+        raise ValueError(f"It takes a batch of images or volumes, not an array of {input.shape}.")
+    by_axis = []
+    for axis, size in enumerate(input.shape[2:]):
+        unit = (grid[..., -1 - axis] + 1) / 2
+        places = unit * (size - 1) if align_corners else unit * size - 0.5
+        bound = functools.partial(
+            _bounded, size=size, padding_mode=padding_mode, align_corners=align_corners
+        )
+        if interpolation_mode == 2:
+            by_axis.append([(bound(index), weight) for index, weight in _cubic_taps(places)])
+        else:
+            by_axis.append((_nearest_taps if interpolation_mode else _linear_taps)(bound(places)))
+    rows = lax.broadcasted_iota(int, grid.shape[:-1], 0)
+    terms = []
+    for taps in itertools.product(*by_axis):
+        corner = input.at[rows, :, *(index.astype(int) for index, _ in taps)]
+        values = corner.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        terms.append(values * functools.reduce(jnp.multiply, [w for _, w in taps])[..., None])
+    return jnp.moveaxis(sum(terms[1:], terms[0]), -1, 1)

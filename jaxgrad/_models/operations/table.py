@@ -26,11 +26,15 @@ class Operation:
 
     function: Callable[..., Value]
 
+    def __call__(self, arguments: Mapping[str, object], key: jax.Array | None = None) -> Value:
+        given = {self.parameters[name].name: value for name, value in arguments.items()}
+        return self.function(**given, **({self.key_name: key} if self.key_name else {}))
+
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        """Those that a node gives."""
+        """Those that a node gives, by ATen's names: `from_` stands for "from"."""
         every = inspect.signature(self.function).parameters
-        return {name: each for name, each in every.items() if name not in _SUPPLIED}
+        return {name.removesuffix("_"): p for name, p in every.items() if name not in _SUPPLIED}
 
     @functools.cached_property
     def key_name(self) -> str | None:

@@ -155,6 +155,27 @@ def _places(size: Ints, stride: Ints, offset: int | None) -> jax.Array:
     return functools.reduce(jnp.add, moves, jnp.full(size, offset or 0))
 
 
+@operation("col2im")
+def col2im(
+    input: jax.Array,
+    output_size: Ints,
+    kernel_size: Ints,
+    dilation: Ints,
+    padding: Ints,
+    stride: Ints,
+) -> jax.Array:
+    places = []
+    for length, size, gap, pad, step in zip(
+        output_size, kernel_size, dilation, padding, stride, strict=True
+    ):
+        offsets, starts = jnp.indices((size, (length + 2 * pad - gap * (size - 1) - 1) // step + 1))
+        places.append(offsets * gap + starts * step - pad)
+    rows, columns = jnp.broadcast_arrays(places[0][:, None, :, None], places[1][None, :, None, :])
+    patches = input.reshape(*input.shape[:-2], -1, *rows.shape)
+    image = jnp.zeros((*patches.shape[:-4], *output_size), input.dtype)
+    return image.at[..., rows, columns].add(patches, mode="drop", wrap_negative_indices=False)
+
+
 def pairs_by_axis(padding: Ints, ndim: int) -> list[tuple[int, int]]:
     """PyTorch lists the amounts before and after each axis, from the last axis back."""
     pairs = list(zip(padding[::2], padding[1::2], strict=True))
