@@ -14,7 +14,7 @@ TOPICS = {
     "Models": "MLP standardized from_torch to_torch save load load_metadata",
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
     "Active learning": "expected_grad_norms grad_kernel select",
-    "Windows": "Windows",
+    "Windows": "Windows Quantiles",
     "Training": "fit History Epoch fit_many fit_tree ResidualTree",
 }
 
@@ -25,9 +25,14 @@ def signature(name: str, function: Any) -> str:
     return name + str(inspect.Signature(bare))
 
 
+def is_record(item: Any) -> bool:
+    """Whether it is a result, which users read and never make."""
+    return dataclasses.is_dataclass(item) and item is not jg.Quantiles
+
+
 def entry(name: str, item: Any, level: int = 3) -> str:
     text = f"{'#' * level} {name}\n\n"
-    if callable(item) and not dataclasses.is_dataclass(item) and item is not jg.ResidualTree:
+    if callable(item) and not is_record(item) and item is not jg.ResidualTree:
         call = signature(name, item.__init__ if inspect.isclass(item) else item)
         text += f"```text\n{textwrap.fill(call, 96, subsequent_indent='    ')}\n```\n\n"
     text += _markdown(inspect.getdoc(item) or "") + "\n\n"

@@ -6,6 +6,7 @@ from jaxgrad._gradients.examples import GradNorms, grad_norms, grads, iter_grads
 from jaxgrad._gradients.expected import expected_grad_norms
 from jaxgrad._gradients.factors import value_and_grad_norm
 from jaxgrad._gradients.kernel import grad_kernel
+from jaxgrad._losses.quantiles import Quantiles
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import standardized
 from jaxgrad._models.tree import ResidualTree
@@ -24,6 +25,7 @@ __all__ = [
     "Epoch",
     "GradNorms",
     "History",
+    "Quantiles",
     "ResidualTree",
     "Windows",
     "expected_grad_norms",

@@ -1,22 +1,21 @@
 """Predictions and losses for every row."""
 
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import prepare, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._losses import Loss
+from jaxgrad._losses.kinds import Loss
 from jaxgrad._surroundings import entry_point
 from jaxgrad._tree import routing
-from jaxgrad._types import ArrayData, Subset
+from jaxgrad._types import ArrayData, Model, Subset
 
 
 @entry_point
 def predict(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     *,
     subset: Subset | None = None,
@@ -27,8 +26,9 @@ def predict(
     """`model(x)` in evaluation mode, a chunk at a time. The model is not changed.
 
     Args:
-        model: Any module that maps a batch to a batch.
-        x: The inputs, or a `Windows`.
+        model: Any Flax or PyTorch module that maps a batch to a batch.
+        x: The inputs, a dict of several that the model takes by keyword, a `Windows`, or a
+            map-style `Dataset` of `x` or `(x, y)`.
         subset: The rows to take, as indices or a boolean mask. Results follow its order.
         chunk_size: The rows that the model sees at once. By default, chosen from its memory use.
         mesh: The devices to shard the rows over.
@@ -47,7 +47,7 @@ def predict(
 
 @entry_point
 def losses(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     y: ArrayData | None = None,
     *,
@@ -60,9 +60,10 @@ def losses(
     """Each row's loss, in evaluation mode. The other options are those of `predict`.
 
     Args:
-        y: The targets. Leave them out with a `Windows`.
-        loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", or
-            `f(prediction, target)` for one example, whose result is averaged.
+        y: The targets. Leave them out where `x` holds them.
+        loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", `Quantiles`, one of
+            PyTorch's loss modules or functions, or a JAX function `f(prediction, target)` of one
+            example, whose result is averaged.
 
     Raises:
         FloatingPointError: If a row's loss is not finite.

@@ -34,6 +34,9 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in ("wrt", "frozen_stats"):  # `layer.parameters()` can be read only once.
+            if isinstance(value := kwargs.get(name), Iterator):
+                kwargs[name] = list(value)
         with plain_surroundings():
             return function(*args, **kwargs)
 

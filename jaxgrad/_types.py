@@ -38,8 +38,8 @@ Model: TypeAlias = nnx.Module | External
 Subset: TypeAlias = ArrayData | slice | Set[int]
 """Some of the rows, as positions or as a boolean mask."""
 
-Wrt: TypeAlias = nnx.filterlib.Filter
-"""Some of a model's parameters: a dotted path, an NNX filter, or a list of those."""
+Wrt: TypeAlias = nnx.filterlib.Filter | External
+"""Some parameters: a dotted path, an NNX filter, a torch layer or tensor, or a list of those."""
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

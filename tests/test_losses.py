@@ -99,3 +99,19 @@ def test_losses_that_differ_only_in_their_gradient_rule_are_told_apart():
 
     for slope in (1.0, 5.0):
         assert jg.grad_norms(Shift(1), [[0.0]], [0.0], loss=with_slope(slope)).norm == slope
+
+
+def test_quantiles_equal_the_pinball_loss_and_are_learnt():
+    levels, rng = np.array([0.1, 0.5, 0.9]), np.random.default_rng(0)
+    loss, model = jg.Quantiles(levels), mlp(1, (2, 3), depth=0)
+    x, y = np.ones((2000, 1)), rng.exponential(size=(2000, 2))
+    error = y[..., None] - jg.predict(model, x)
+    pinball = np.maximum(levels * error, (levels - 1) * error).mean(axis=(1, 2))
+    assert_close(jg.losses(model, x, y, loss=loss), pinball)
+    jg.fit(model, x, y, loss=loss, epochs=200, learning_rate=0.05, decay="cosine")
+    np.testing.assert_allclose(jg.predict(model, x)[0], np.quantile(y, levels, axis=0).T, atol=0.02)
+    with pytest.raises(ValueError, match=r"must have shape \(2, 3\), but has \(3, 2\)"):
+        jg.losses(mlp(1, (3, 2)), x, y, loss=loss)
+    for bad in ([], [0.5, 0.5], [0, 0.5], [10, 90], [0.9, 0.1]):
+        with pytest.raises(ValueError, match="level"):
+            jg.Quantiles(bad)

@@ -60,7 +60,7 @@ def public_api():
         item = getattr(jg, name)
         if dataclasses.is_dataclass(item):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(item))
-        elif item is not jg.ResidualTree:
+        if not make_api.is_record(item) and item is not jg.ResidualTree:
             yield make_api.signature(name, item.__init__ if inspect.isclass(item) else item)
         for member, value in make_api.members(item).items():
             path = f"{name}.{member}"

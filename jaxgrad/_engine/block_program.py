@@ -1,7 +1,7 @@
 """The program of a pass: a function of a chunk, looped over a block, at a size that fits."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,8 +14,8 @@ from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
-from jaxgrad._losses import LossFunction
-from jaxgrad._types import Leaves, ModelInput, PyTree
+from jaxgrad._losses.kinds import LossFunction
+from jaxgrad._types import Array, Leaves, ModelInput, PyTree
 
 
 class Chunk(NamedTuple):
@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
 
     leaves: Leaves
     loss: LossFunction
+    loss_consts: Sequence[Array]
     x: ModelInput
     y: jax.Array | None
     is_real: jax.Array
@@ -69,7 +70,7 @@ def compile_block_program(
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
-        return function(Chunk(leaves, job.loss.bind(operands.loss), x, y, is_real))
+        return function(Chunk(leaves, job.loss.bind(operands.loss), operands.loss, x, y, is_real))
 
     per_device = limits.chunk_rows if chunk_size is None else chunk_size // placement.size
     while True:

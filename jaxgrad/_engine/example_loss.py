@@ -1,16 +1,20 @@
 """A loss as a key for the compile cache, plus the arrays that it closes over."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxgrad._data.fields import Field
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.settings import full_precision
-from jaxgrad._losses import NAMED, Loss, LossFunction
+from jaxgrad._losses.criteria import Criterion, Sum, Weights
+from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, LossFunction, class_count
+from jaxgrad._losses.named import NAMED
 from jaxgrad._types import Array
 
 
@@ -23,16 +27,39 @@ class ExampleLoss:
     """From `consts` to a scalar function of one prediction and one target."""
     trace: core.ClosedJaxpr | None = None
     """Of a function of the user's."""
+    bind_sum: Callable[[Sequence[Array]], Callable[[jax.Array, jax.Array], Sum]] | None = None
+    """For PyTorch's losses, in whose mean over a batch the rows need not count alike."""
+    is_summed: bool = False
+    """Whether a training step descends the sum over its rows, and not their mean."""
+
+    def sums(self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array) -> Sum:
+        """Each row's part in the loss of a batch."""
+        if self.bind_sum is not None:
+            return jax.vmap(self.bind_sum(consts))(predictions, targets)
+        each = jax.vmap(self.bind(consts))(predictions, targets)
+        return Sum(each, jnp.ones_like(each))
+
+    def weighted(
+        self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array, weights: Array
+    ) -> jax.Array:
+        """The loss of a batch, times the sum of its rows' `weights`."""
+        totals, counts = self.sums(consts, predictions, targets)
+        total = jnp.sum(weights * totals)
+        if self.bind_sum is None:
+            return total
+        return Sum(total, jnp.sum(weights * counts)).mean * jnp.sum(weights)
 
 
 def named_loss(name: str) -> ExampleLoss:
     return ExampleLoss(name, [], lambda _: NAMED[name])
 
 
-def example_loss(loss: Loss, output: Field, target: Field, *, gradient: bool) -> ExampleLoss:
+def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: bool) -> ExampleLoss:
     """Traces a function on every call, since only that shows what it computes now."""
     if isinstance(loss, str):
         return named_loss(loss)
+    if isinstance(loss, Criterion):
+        return criterion_loss(loss, output)
 
     def mean(prediction: jax.Array, y: jax.Array) -> jax.Array:
         value = loss(prediction, y)
@@ -45,7 +72,8 @@ def example_loss(loss: Loss, output: Field, target: Field, *, gradient: bool) ->
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         raise ValueError(
             f"loss(prediction, target) failed on one example, with a prediction of shape "
-            f"{output.shape} and a {target.dtype} target of shape {target.shape}: {error}"
+            f"{output.shape} and a {target.dtype} target of shape {target.shape}: {error}. It "
+            "must be written in JAX. Of PyTorch's losses, pass the module or function itself."
         ) from error
 
     def bind(consts: Sequence[Array]) -> LossFunction:
@@ -55,6 +83,36 @@ def example_loss(loss: Loss, output: Field, target: Field, *, gradient: bool) ->
         return _with_traced_gradient(run)
 
     return ExampleLoss(fingerprint.of_jaxpr(closed), list(closed.consts), bind, closed)
+
+
+def criterion_loss(criterion: Criterion, output: Field) -> ExampleLoss:
+    rule, real = criterion.rule, jnp.promote_types(output.dtype, jnp.float32)
+    shape = (class_count(criterion, output),) if rule.kind in MULTICLASS else output.shape
+
+    def filled(name: str, weights: Array | None) -> np.ndarray:
+        if weights is None:
+            return np.ones(shape, real)
+        if rule.kind in MULTICLASS and weights.shape != shape:
+            raise ValueError(
+                f"{criterion!r} has a weight of shape {weights.shape}, but there are {shape[0]} "
+                "classes."
+            )
+        try:
+            return np.broadcast_to(weights, (1, *shape))[0].astype(real)
+        except ValueError:
+            raise ValueError(
+                f"{criterion!r} has a {name} of shape {weights.shape}, which does not broadcast to "
+                f"one prediction, of shape {shape}. To weigh rows, give fit a sample_weight."
+            ) from None
+
+    def bind_sum(consts: Sequence[Array]) -> Callable[[jax.Array, jax.Array], Sum]:
+        return functools.partial(rule, Weights(*consts))
+
+    def bind(consts: Sequence[Array]) -> LossFunction:
+        return lambda prediction, y: bind_sum(consts)(prediction, y).mean
+
+    consts = filled("weight", criterion.weight), filled("pos_weight", criterion.pos_weight)
+    return ExampleLoss(rule, consts, bind, bind_sum=bind_sum, is_summed=rule.reduction == "sum")
 
 
 def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:

@@ -9,6 +9,7 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._engine.block_program import Chunk, ChunkFunction, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass
+from jaxgrad._losses.criteria import Sum
 from jaxgrad._types import Leaves
 
 
@@ -22,16 +23,19 @@ def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
     """Each row's loss, and their sum. One program serves both `losses` and validation."""
 
     def losses(chunk: Chunk) -> Results:
-        each = jax.vmap(chunk.loss)(_predictions(job, chunk), jnp.asarray(chunk.y))
-        wide = jnp.promote_types(each.dtype, jnp.float32)  # A model may give bfloat16.
-        return Results(each, jnp.sum(each.astype(wide), where=chunk.is_real))
+        predictions = job.for_loss(chunk.x, _predictions(job, chunk))
+        each = job.loss.sums(chunk.loss_consts, predictions, jnp.asarray(chunk.y))
+        wide = jnp.promote_types(each.total.dtype, jnp.float32)  # A model may give bfloat16.
+        whole = Sum(*(jnp.sum(part.astype(wide), where=chunk.is_real) for part in each))
+        return Results(each.mean, whole)
 
     return _forward_pass(job, "losses", losses, chunk_size)
 
 
 def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
-    """The mean of a `loss_pass`, for which only one number per block leaves the device."""
-    mean = float(losses.fold(rows, leaves)) / len(rows)
+    """The mean of a `loss_pass`, for which only two numbers per block leave the device."""
+    total, count = losses.fold(rows, leaves)
+    mean = float(total) / (float(count) or 1.0)
     if np.isinf(mean):  # Finite losses can still overflow a sum in float32.
         mean = float(losses.collect(rows, leaves).mean(dtype=np.float64))
     return mean

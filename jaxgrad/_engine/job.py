@@ -9,22 +9,24 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
-from jaxgrad._data.fields import Field
+from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Payload, Rows, Source
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.forms import Forms, find_forms
+from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.programs import signature
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.settings import settings
 from jaxgrad._engine.targets import fit_targets, warn_if_loss_overflows, warn_if_loss_underflows
-from jaxgrad._losses import Loss
+from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
-from jaxgrad._types import Array, ArrayData, Leaves, ModelInput, PyTree, Subset
+from jaxgrad._torch.adoption import adopted, require_model
+from jaxgrad._torch.losses import known_loss
+from jaxgrad._types import Array, ArrayData, Leaves, Model, ModelInput, PyTree, Subset
 
 
 class Operands(NamedTuple):
@@ -37,6 +39,8 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    model: nnx.Module
+    """The user's own, or the stand-in for a PyTorch module."""
     network: Network
     rows: Rows
     output: Field
@@ -62,13 +66,25 @@ class Job:
         rows = self.rows
         data = rows.x_field, rows.y_field, self.output, signature(self.operands)
         devices = self.placement, self.placement.limits
-        return self.network.architecture, data, self.loss.key, devices, settings()
+        return (
+            self.network.architecture,
+            self.network.held,
+            data,
+            self.loss.key,
+            devices,
+            settings(),
+        )
 
     def forward(self, leaves: Leaves, row: ModelInput) -> jax.Array:
-        """The prediction for one row. The model may squeeze away its batch axis of one."""
-        return self.network.apply(leaves, jax.tree.map(lambda a: a[None], row)).reshape(
-            self.output.shape
-        )
+        """The prediction for one row, as the loss sees it."""
+        x = jax.tree.map(lambda array: array[None], row)
+        return self.for_loss(x, self.network.apply(leaves, x)).reshape(self.output.shape)
+
+    def for_loss(self, x: ModelInput, outputs: jax.Array) -> jax.Array:
+        """A batch of outputs in the loss's units. A model may squeeze away a batch axis of one."""
+        outputs = outputs.reshape(row_count(x), *self.output.shape)
+        units = self.network.traits.loss_units
+        return outputs if units is None else units(x, outputs)
 
     def payload_shapes(self, lead: tuple[int, ...], sharding: Sharding | None = None) -> PyTree:
         """A payload with these leading axes, as shapes and dtypes."""
@@ -78,22 +94,24 @@ class Job:
         )
 
     def gather(self, source: Source, payload: Payload) -> tuple[ModelInput, jax.Array | None]:
-        """Inside a program, the batch that a payload stands for."""
+        """Inside a program, the batch that a payload stands for, with `y` in the loss's units."""
         x, y = source.gather(*self.placement.split_batch(payload))
+        x, units = self.rows.x_field.conform(x), self.network.traits.loss_units
         if y is None or self.rows.y_field is None:
-            return self.rows.x_field.conform(x), None
-        return self.rows.x_field.conform(x), self.rows.y_field.conform(y)
+            return x, None
+        y = self.rows.y_field.conform(y)
+        return x, y if units is None else units(x, y)
 
     def warn_if_loss_underflows(self, loss: Loss) -> None:
         """For a function whose results are in raw units."""
-        warn_if_loss_underflows(loss, self.network.traits, self.output, self.rows)
+        warn_if_loss_underflows(known_loss(loss), self.network.traits, self.output, self.rows)
 
     def bar(self, progress: bool | None, name: str, total: int, unit: str = "rows") -> Bar:
         return Bar(self.placement.processes.is_leader and progress, name, total, unit)
 
 
 def prepare(
-    model: nnx.Module,
+    model: Model,
     x: Inputs | Rows,
     *,
     subset: Subset | None = None,
@@ -103,15 +121,15 @@ def prepare(
     """A job that reads no targets. `name` is what errors call `x`."""
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
-        network, rows = Network(model), as_rows(x, None, subset, name=name)
-        x_field, output, trace_key = _fit_inputs(model, network, rows)
-        job = Job(network, rows.typed(x_field), output, named_loss("mse"), placement, trace_key)
+        require_model(model)
+        job = _untyped(model, as_rows(x, None, subset, name=name), placement, training=False)
+        job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         agreement.view = _describe(job)
     return job
 
 
 def prepare_with_loss(
-    model: nnx.Module,
+    model: Model,
     x: Inputs | Rows,
     y: ArrayData | None,
     loss: Loss,
@@ -120,25 +138,32 @@ def prepare_with_loss(
     mesh: Mesh | None = None,
     name: str = "x",
     gradient: bool = True,
+    training: bool = False,
 ) -> Job:
     """A job with targets. `gradient` says if the loss will be differentiated."""
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
-        network, rows = Network(model), as_rows(x, y, subset, name=name)
-        x_field, output, trace_key = _fit_inputs(model, network, rows)
-        y_field = fit_targets(network.traits, loss, output, rows)
-        traced = example_loss(loss, output, y_field, gradient=gradient)
-        warn_if_loss_overflows(traced, rows)
-        job = Job(network, rows.typed(x_field, y_field), output, traced, placement, trace_key)
+        require_model(model)
+        known = known_loss(loss)
+        job = _untyped(model, as_rows(x, y, subset, name=name), placement, training=training)
+        y_field = fit_targets(job.network.traits, known, job.output, job.rows)
+        traced = example_loss(known, job.output, y_field, gradient=gradient)
+        warn_if_loss_overflows(traced, job.rows)
+        job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field, y_field), loss=traced)
         agreement.view = _describe(job)
     return job
 
 
-def _fit_inputs(model: nnx.Module, network: Network, rows: Rows) -> Forms:
+def _untyped(given: Model, rows: Rows, placement: Placement, *, training: bool) -> Job:
+    """The model fitted to its inputs. The rows have an `x_field`, but cannot be read yet."""
+    model = adopted(given, rows.example, training=training)
+    network = Network(model)
     network.warn_if_narrowed()
     network.traits.check_columns(rows.columns)
-    warn_if_reordered(model, columns_of(rows))
-    return find_forms(model, network, rows)
+    warn_if_reordered(given, columns_of(rows))
+    rows = rows.at(rows.subset)
+    rows.x_field, output, trace_key = find_forms(model, network, rows)
+    return Job(model, network, rows, output, named_loss("mse"), placement, trace_key)
 
 
 def _describe(job: Job) -> str:

@@ -1,5 +1,6 @@
 """The functional model: an NNX module as pure functions of its arrays."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
@@ -11,13 +12,14 @@ from jax.extend import core
 
 from jaxgrad._data import checks
 from jaxgrad._data.fields import InputForm
-from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
+from jaxgrad._engine.paths import Finder, items_of, shown
 from jaxgrad._engine.programs import FACTS, signature
 from jaxgrad._engine.settings import full_precision
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.modes import set_mode
+from jaxgrad._models.origins import stand_ins, write_back
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart, with_keys, without_keys, write_leaves
 from jaxgrad._models.traits import traits_of
@@ -62,6 +64,9 @@ class Network:
 
     def __init__(self, model: nnx.Module) -> None:
         self.traits = traits_of(model)
+        self.held: tuple[int, ...] = ()
+        """The running statistics that training uses and leaves alone."""
+        self._stand_ins = list(stand_ins(model))
         reading = read_stock(model)
         self.is_stock = reading is not None
         if reading is None:
@@ -98,13 +103,24 @@ class Network:
             seeded[i] = jnp.zeros_like(leaves[i])
         model = self.parts.assemble(seeded)
         set_mode(model, training=True)
+        layers = {self.parts.owners[i][0][:-1] for i in self.held}
+        for path, layer in nnx.iter_modules(model) if layers else ():
+            if path in layers:
+                layer.set_attributes(use_running_average=True, raise_if_not_found=False)
         y = call(model, x)
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
         after = dict(zip(parts.names, parts.leaves, strict=True))
         updated = list(leaves)
         for i in self.running_state():
-            updated[i] = after[self.parts.names[i]].astype(leaves[i].dtype)
+            value = after[self.parts.names[i]]
+            if not layers or self.parts.owners[i][0][:-1] not in layers:
+                updated[i] = value.astype(leaves[i].dtype)
+            elif i in self.held and value is not leaves[i]:
+                raise ValueError(
+                    f"frozen_stats cannot hold {self.architecture.paths[i]!r}: its layer updates "
+                    "it though its use_running_average is True. Take that argument out of its call."
+                )
         return y, updated
 
     def running_state(self) -> list[int]:
@@ -114,7 +130,10 @@ class Network:
 
     def write_to(self, model: nnx.Module, leaves: Leaves) -> None:
         """Gives `model` these leaves, and puts it in evaluation mode."""
-        leaves = self.with_exact_constants(leaves)
+        self._write(model, self.with_exact_constants(leaves))
+        write_back(model)
+
+    def _write(self, model: nnx.Module, leaves: Leaves) -> None:
         reading = read_stock(model) if self.is_stock else None
         if reading is None:
             write_leaves(model, self.parts, leaves)
@@ -180,17 +199,18 @@ class Network:
 
     def parameters(self, wrt: Wrt) -> ParamSet:
         """The parameters that `wrt` names, in the model's order."""
-        every = self.indices(nnx.Param)
-        if not every:
+        every = self._finder("wrt", nnx.Param)
+        if not every.among:
             raise ValueError("The model has no nnx.Param to take gradients by.")
         if wrt is None:
-            return self.param_set(every)
+            return self.param_set(every.among)
         chosen: set[int] = set()
-        for item in wrt if isinstance(wrt, list | tuple) and wrt else [wrt]:
-            matches = {i for i in every if self._matches(item, i)}
-            if not matches:
-                message = f"wrt={item!r} matches no parameter. The paths are {self._listing()}."
-                if any(self._matches(item, i) for i in self.indices(Constant)):
+        for item in items_of(wrt):
+            if not (matches := every.find(item)):
+                message = (
+                    f"wrt={shown(item)} matches no parameter. The paths are {every.listing()}."
+                )
+                if self._finder("wrt", Constant).find(item):
                     message += " It is frozen, as by requires_grad=False in PyTorch."
                 raise ValueError(message)
             chosen |= matches
@@ -199,24 +219,27 @@ class Network:
     def param_set(self, indices: Sequence[int]) -> ParamSet:
         return ParamSet(tuple(self.architecture.paths[i] for i in indices), tuple(indices))
 
-    def _listing(self) -> str:
-        return checks.listing(self.parameters(None).paths)
+    def holding(self, frozen_stats: bool | Wrt) -> "Network":
+        """The network whose `train` keeps these layers' running statistics."""
+        if frozen_stats is None or frozen_stats is False:
+            return self
+        every = self._finder("frozen_stats", nnx.BatchStat)
+        chosen = set(every.among) if frozen_stats is True else set()
+        for item in () if frozen_stats is True else items_of(frozen_stats):
+            if not (matches := every.find(item)):
+                raise ValueError(
+                    f"frozen_stats={shown(item)} matches no running statistics. The model has "
+                    f"{every.listing() or 'none'}."
+                )
+            chosen |= matches
+        layers = {self.parts.owners[i][0][:-1] for i in chosen}
+        network = copy.copy(self)
+        network.held = tuple(i for i in every.among if self.parts.owners[i][0][:-1] in layers)
+        return network
 
-    def _matches(self, item: Wrt, index: int) -> bool:
-        if isinstance(item, str):
-            path = self.architecture.paths[index]
-            layer, dot, leaf = path.rpartition(".")
-            is_weight = leaf in ("kernel", "scale", "embedding") and item == f"{layer}{dot}weight"
-            return is_weight or f"{path}.".startswith(f"{item}.")
-        is_layer = isinstance(item, nnx.Module | nnx.Variable) or library_of(item) == "torch"
-        if is_layer or not (callable(item) or item is ... or isinstance(item, list | tuple)):
-            raise TypeError(
-                "wrt must be a dotted path, a list of paths or an NNX filter, but got a "
-                f"{type(item).__name__}. The paths are {self._listing()}."
-            )
-        predicate = nnx.filterlib.to_predicate(item)
-        segments, variable = self.parts.owners[index]
-        return predicate(segments[len(self.traits.wrapper_path) :], variable)
+    def _finder(self, option: str, kind: type) -> Finder:
+        paths, wrappers = self.architecture.paths, len(self.traits.wrapper_path)
+        return Finder(option, self.indices(kind), paths, self.parts, wrappers, self._stand_ins)
 
     def _describe(self, parts: Parts) -> Architecture:
         prefix = "".join(f"{name}." for name in self.traits.wrapper_path)

@@ -9,36 +9,51 @@ from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.dataflow import may_overflow
 from jaxgrad._engine.example_loss import ExampleLoss
-from jaxgrad._losses import CLASSIFICATION, Loss, check_loss, target_field
+from jaxgrad._losses.kinds import CLASSIFICATION, KnownLoss, kind_of
+from jaxgrad._losses.targets import target_field
 from jaxgrad._models.traits import Traits
 
+_TAKES = {
+    "cross_entropy": ("logits", ("softmax", "sigmoid")),
+    "binary_cross_entropy": ("logits", ("softmax", "sigmoid", "log_softmax")),
+    "nll": ("log-probabilities", ("softmax", "sigmoid")),
+    "binary_probabilities": ("probabilities", ("log_softmax",)),
+}
+"""What each kind of loss takes, and the last operations that show that it gets something else."""
 
-def check_logits(traits: Traits, loss: Loss) -> None:
-    """Refuses a loss on logits for a model that is known not to give them."""
-    if not isinstance(loss, str) or loss not in CLASSIFICATION:
+
+def check_logits(traits: Traits, loss: KnownLoss) -> None:
+    """Refuses a classification loss for a model that is known not to give what it takes."""
+    kind, last = kind_of(loss), traits.last_op
+    if kind not in CLASSIFICATION:
         return
-    if traits.target_scale is not None:
+    takes, wrong_endings = _TAKES[str(kind)]
+    if traits.target_scale is not None or traits.loss_units is not None:
         raise ValueError(
-            f"loss={loss!r} takes logits, but the model's outputs are scaled to its targets. "
+            f"loss={loss!r} takes {takes}, but the model's outputs are scaled to its targets. "
             "Pass outputs=False to standardized."
         )
-    last = traits.last_op
-    if last in ("softmax", "sigmoid") or (last == "log_softmax" and loss != "cross_entropy"):
+    if last not in wrong_endings:
+        return
+    problem = f"loss={loss!r} takes {takes}, but the model ends in a {last}."
+    if isinstance(loss, str):
         raise ValueError(
-            f"loss={loss!r} takes logits, but the model ends in a {last}. Convert it without "
-            "that layer, or pass a loss function of probabilities."
+            f"{problem} Convert it without that layer, or pass a loss function of probabilities."
         )
+    checks.warn(f"{problem} The results are PyTorch's, but are probably not what you mean.")
 
 
-def warn_if_loss_underflows(loss: Loss, traits: Traits, output: Field, rows: Rows) -> None:
+def warn_if_loss_underflows(loss: KnownLoss, traits: Traits, output: Field, rows: Rows) -> None:
     """For results in raw units. The square of a number under 1e-19 is 0 in float32."""
-    if loss == "mae" or output.dtype == np.float64 or len(rows) == 0:
+    if kind_of(loss) in ("mae", "quantiles", *CLASSIFICATION) or traits.loss_units is not None:
+        return
+    if output.dtype == np.float64 or len(rows) == 0:
         return
     scale = traits.target_scale
     table, field = rows.tables[-1]
     if scale is None and field.dtype.kind == "f" and not isinstance(table, ResidentTable):
         scale = np.abs(table.take(rows.positions(spread_over(len(rows), 16)))).max()
-    if scale and float(scale) < 1e-17 and not (isinstance(loss, str) and loss in CLASSIFICATION):
+    if scale and float(scale) < 1e-17:
         checks.warn(
             f"The targets are about {scale:.3g} in size, so squared errors and their gradients may "
             "fall below the range of float32 and count as 0. Rescale the targets, or enable "
@@ -46,15 +61,14 @@ def warn_if_loss_underflows(loss: Loss, traits: Traits, output: Field, rows: Row
         )
 
 
-def fit_targets(traits: Traits, loss: Loss, output: Field, rows: Rows) -> Field:
-    check_loss(loss)
+def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> Field:
     check_logits(traits, loss)
     if rows.y_shape is None:
         raise TypeError(
             "A loss needs targets. Pass y, or as x a Windows or a Dataset of pairs (x, y)."
         )
     shape = rows.y_shape
-    if rows.total == 0 and not shape and isinstance(loss, str):  # `[]` has no shape to compare.
+    if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
         shape = output.shape
     return target_field(loss, output, shape, rows.y_is_integer)
 

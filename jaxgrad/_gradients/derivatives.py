@@ -12,7 +12,7 @@ from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
-from jaxgrad._losses import LossFunction
+from jaxgrad._losses.kinds import LossFunction
 from jaxgrad._types import Leaves, ModelInput, Params, PyTree, Wrt
 
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs
@@ -13,9 +12,9 @@ from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._gradients.scores import Scores, score_rows
-from jaxgrad._losses import Loss
+from jaxgrad._losses.kinds import Loss
 from jaxgrad._surroundings import entry_point
-from jaxgrad._types import ArrayData, Subset, Wrt
+from jaxgrad._types import ArrayData, Model, Subset, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +38,7 @@ class GradNorms:
 
 @entry_point
 def grad_norms(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     y: ArrayData | None = None,
     *,
@@ -59,7 +58,8 @@ def grad_norms(
 
     Args:
         wrt: The parameters, by default all: a dotted path, a prefix of whole segments, a list of
-            those, or an NNX filter. PyTorch's `weight` also names a `kernel` or `scale`.
+            those, or an NNX filter. PyTorch's `weight` also names a `kernel` or `scale`. For a
+            PyTorch module, also its own layers and parameters.
         by_param: Whether to give each parameter's own norm too.
 
     Raises:
@@ -88,7 +88,7 @@ def grad_norms(
 
 @entry_point
 def grads(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     y: ArrayData | None = None,
     *,
@@ -100,8 +100,9 @@ def grads(
 ) -> dict[str, np.ndarray]:
     """Each row's gradient, as `{path: (n, *shape)}`: `jax.vmap(jax.grad(...))` in chunks.
 
-    The options are those of `grad_norms`. A kernel has shape (in, out), the transpose of
-    PyTorch's weight. For more rows than fit in memory, use `iter_grads`.
+    The options are those of `grad_norms`. Paths and shapes are the model's own: a Flax kernel is
+    (in, out), and the weight of a PyTorch module (out, in). For more rows than fit in memory, use
+    `iter_grads`.
 
     Example:
         >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
@@ -119,7 +120,7 @@ def grads(
 
 @entry_point
 def iter_grads(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     y: ArrayData | None = None,
     *,

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxgrad._data.columns import require_same_order
 from jaxgrad._data.inputs import Inputs
@@ -11,14 +10,14 @@ from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
 from jaxgrad._surroundings import entry_point
-from jaxgrad._types import Subset, Wrt
+from jaxgrad._types import Model, Subset, Wrt
 
 _COLUMNS = 256
 
 
 @entry_point
 def grad_kernel(
-    model: nnx.Module,
+    model: Model,
     x1: Inputs,
     x2: Inputs | None = None,
     *,

@@ -75,6 +75,9 @@ class Standardized(Described):
         scale = float(np.asarray(self.y_scale[...]).max()) * (inner.target_scale or 1.0)
         return dataclasses.replace(traits, target_scale=scale, last_op=None)
 
+    def _wrapped(self) -> dict[str, nnx.Module]:
+        return {"": self.model}
+
     def _summary(self) -> str:
         return f"{label(self.model)}, inputs{'' if self.y_mean is None else ' and outputs'}"
 

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._data.columns import are_misplaced
 from jaxgrad._data.fields import InputForm
+from jaxgrad._types import ModelInput
 
 if TYPE_CHECKING:
     from jaxgrad._models.tree import ResidualTree
@@ -52,6 +53,8 @@ class Traits:
     """Whether the user told `standardized` if outputs are to be scaled."""
     target_scale: float | None = None
     """The largest factor that takes an output to raw units, if the outputs are scaled."""
+    loss_units: Callable[[ModelInput, jax.Array], jax.Array] | None = None
+    """If losses are not in raw units: from a batch, and its outputs or targets, to their units."""
     last_op: str | None = None
     """The last operation that changes values, such as "softmax", where it is known."""
     wrapper_path: tuple[str, ...] = ()
@@ -83,6 +86,10 @@ class Described(nnx.Module):
     def _traits(self) -> Traits:
         return Traits()
 
+    def _wrapped(self) -> dict[str, nnx.Module]:
+        """The models inside a wrapper, by the prefix of their parameters' paths."""
+        return {}
+
     def _summary(self) -> str:
         raise NotImplementedError
 
@@ -95,6 +102,10 @@ class Described(nnx.Module):
 
 def traits_of(model: nnx.Module) -> Traits:
     return model._traits() if isinstance(model, Described) else Traits()
+
+
+def wrapped_by(model: nnx.Module) -> dict[str, nnx.Module]:
+    return model._wrapped() if isinstance(model, Described) else {}
 
 
 def label(model: nnx.Module) -> str:

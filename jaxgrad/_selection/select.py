@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
@@ -17,27 +17,28 @@ from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.expected import expected_norms, predicted_class_gradient, require_one_label
+from jaxgrad._gradients.expected import expected_norms
 from jaxgrad._gradients.factors import Factors
+from jaxgrad._gradients.labels import PredictedClassGradient, with_labels
 from jaxgrad._gradients.stored import Embedding
-from jaxgrad._losses import CLASSIFICATION, NAMED, check_loss
-from jaxgrad._models.traits import traits_of
+from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, require_kind
 from jaxgrad._selection.on_device import DeviceLoop
 from jaxgrad._selection.on_host import HostLoop
 from jaxgrad._selection.rules import RULES, GreedyLoop, largest
 from jaxgrad._surroundings import entry_point
-from jaxgrad._types import Array, Subset, Wrt
+from jaxgrad._torch.losses import known_loss
+from jaxgrad._types import Array, Model, Subset, Wrt
 
 
 @entry_point
 def select(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     k: int,
     *,
     labeled: Subset | None = None,
     method: str = "lcmd",
-    loss: str | None = None,
+    loss: Loss | None = None,
     wrt: Wrt = None,
     seed: int = 0,
     subset: Subset | None = None,
@@ -58,7 +59,8 @@ def select(
             centre. "badge" is k-means++ on the last layer's loss gradient at the predicted
             class, largest norm first (Ash et al., ICLR 2020). "egl" takes the largest
             `expected_grad_norms`. "random" is uniform.
-        loss: The name of the training loss. "egl" needs it, and "badge" a classification loss.
+        loss: The training loss, by name or as PyTorch's. "egl" needs it, and "badge" a
+            classification loss.
         wrt: By default all parameters, and for "badge" the last layer's, its bias included.
         seed: For "badge" and "random".
         subset: The rows to pick from.
@@ -71,14 +73,14 @@ def select(
     k = checks.integer("k", k, minimum=0)
     rng = np.random.default_rng(checks.integer("seed", seed, minimum=0))
     checks.choice("method", method, [*RULES, "egl", "random"])
+    loss = None if loss is None else known_loss(loss)
     if method in ("badge", "egl"):
-        options = CLASSIFICATION if method == "badge" else NAMED
-        checks.choice(f"With method={method!r}, loss", loss, options)
-    if loss is not None:
-        check_loss(loss)
-        check_logits(traits_of(model), loss)
+        kinds = CLASSIFICATION if method == "badge" else (*REGRESSION, *CLASSIFICATION)
+        require_kind(f"With method={method!r}, loss", loss, kinds)
 
     job = prepare(model, x, subset=subset, mesh=mesh)
+    if loss is not None:
+        check_logits(job.network.traits, loss)
     with job.placement.processes.agreement() as agreement:
         labeled = [] if labeled is None else labeled
         known = np.unique(as_positions("labeled", labeled, job.rows.total))
@@ -90,12 +92,13 @@ def select(
     if method == "random":
         return rng.choice(pool, k, replace=False)
     if method == "egl":
-        return pool[largest(expected_norms(job, str(loss), wrt, chunk_size, progress), k)]
+        return pool[largest(expected_norms(job, loss or "", wrt, chunk_size, progress), k)]
 
+    gradient: Callable[[Example], Factors] = _scaled_jacobian(job)
     if method == "badge":
-        require_one_label(job, str(loss))
+        job, labels = with_labels(job, loss or "")
+        gradient = PredictedClassGradient(labels)
         wrt, known = _last_layer(job) if wrt is None else wrt, known[:0]
-    gradient = predicted_class_gradient if method == "badge" else _scaled_jacobian(job)
     embedding = Embedding(job, gradient, wrt, chunk_size)
     with job.bar(progress, "gradients", len(pool)) as bar:
         kind = HostLoop if job.placement.on_host else DeviceLoop

@@ -4,21 +4,20 @@ import threading
 from collections.abc import Callable
 
 import optax
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs
-from jaxgrad._losses import Loss
+from jaxgrad._losses.kinds import Loss
 from jaxgrad._surroundings import entry_point
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
 from jaxgrad._training.options import Options, Validation
-from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
+from jaxgrad._types import ArrayData, FilePath, Model, Subset, Wrt
 
 
 @entry_point
 def fit(
-    model: nnx.Module,
+    model: Model,
     x: Inputs,
     y: ArrayData | None = None,
     *,
@@ -31,6 +30,7 @@ def fit(
     batch_size: int = 256,
     shuffle: bool = True,
     wrt: Wrt = None,
+    frozen_stats: bool | Wrt = False,
     sample_weight: ArrayData | None = None,
     validation: Validation | None = None,
     patience: int | None = None,
@@ -48,21 +48,23 @@ def fit(
     seed, rate or model of the same architecture compiles nothing.
 
     Args:
-        model: Any module that maps a batch to a batch.
-        x: The inputs, or a `Windows`.
-        y: The targets. Leave them out with a `Windows`.
+        model: Any Flax or PyTorch module that maps a batch to a batch.
+        x: The inputs, a dict of them, a `Windows` or a `Dataset`.
+        y: The targets. Leave them out where `x` holds them.
         epochs: The passes over the data.
         steps: Instead of `epochs`: at least this many updates, in whole epochs.
-        loss: A name or a function, as for `losses`.
+        loss: A name, a function or one of PyTorch's, as for `losses`.
         optimizer: Any optax optimizer. It sees the parameters as a dict by path. By default Adam.
         learning_rate: For the default Adam: a number (by default 1e-3) or a function of the step.
         decay: For the default Adam: "cosine" anneals the rate to zero over the run.
         batch_size: The rows in a step.
         shuffle: Whether each epoch takes the rows in a new order.
-        wrt: The parameters to train, as for `grad_norms`. Running statistics always update.
+        wrt: The parameters to train, as for `grad_norms`.
+        frozen_stats: `True`, or some layers as for `wrt`. Those BatchNorms use their running
+            statistics and do not update them. All others update, also outside `wrt`.
         sample_weight: A weight for each row of `x`. They are scaled to mean 1. A row of
             weight 0 still feeds BatchNorm.
-        validation: A pair `(x, y)` or a `Windows`, scored after each epoch.
+        validation: A pair `(x, y)`, a `Windows` or a `Dataset`, scored after each epoch.
         patience: Stop after this many epochs without a better validation loss, and in any case
             keep the best epoch's weights.
         on_epoch: Called with an `Epoch` after each one. Returning True stops the run.
@@ -92,6 +94,7 @@ def fit(
         batch_size=batch_size,
         shuffle=shuffle,
         wrt=wrt,
+        frozen_stats=frozen_stats,
         sample_weight=sample_weight,
         validation=validation,
         patience=patience,

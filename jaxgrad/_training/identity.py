@@ -21,6 +21,8 @@ from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._types import Json
 
+_UNRECORDED: dict[str, Json] = {"frozen_stats": []}
+"""What a run had, if its file is older than the option. Other such entries are not compared."""
 _TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
 
 
@@ -46,7 +48,7 @@ class Identity:
     def difference(self, ours: dict[str, Json], theirs: dict[str, Json], path: Path) -> str | None:
         """How the run of the header `theirs` differs from this one, whose header is `ours`."""
         for name, value in ours["identity"].items():
-            other = theirs["identity"].get(name, value)  # An older file may not record it.
+            other = theirs["identity"].get(name, _UNRECORDED.get(name, value))
             if other == value or other == self._digest_as_floats(name):
                 continue
             return f"other {name}" + (

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from flax import nnx
 
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._data.rows import Rows
@@ -21,7 +20,7 @@ from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.staging import Stager
 from jaxgrad._training.stepper import State, network_stepper
-from jaxgrad._types import ArrayData, Leaves
+from jaxgrad._types import ArrayData, Leaves, Model
 
 
 class Run:
@@ -29,7 +28,7 @@ class Run:
 
     def __init__(
         self,
-        model: nnx.Module,
+        model: Model,
         x: Inputs | Rows,
         y: ArrayData | None,
         options: Options,
@@ -47,7 +46,11 @@ class Run:
         self._checkpoint = None
         if options.checkpoint is not None:
             self._checkpoint = Checkpoint(
-                options.checkpoint, model, self.job, plan.identity(), plan.units.function_weight
+                options.checkpoint,
+                self.job.model,
+                self.job,
+                plan.identity(),
+                plan.units.function_weight,
             )
 
     def train(
@@ -81,7 +84,7 @@ class Run:
         return self._now.state.leaves
 
     def _hand_back(self) -> None:
-        self.job.network.write_to(self._model, self.job.placement.release(self._kept))
+        self.job.network.write_to(self.job.model, self.job.placement.release(self._kept))
         columns = columns_of(self.job.rows)
         if any(columns):  # An array has no names, and leaves the known ones as they are.
             remember_columns(self._model, columns)

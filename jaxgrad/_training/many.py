@@ -15,19 +15,19 @@ from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.settings import with_settings
-from jaxgrad._models.structure import require_module
 from jaxgrad._surroundings import entry_point
+from jaxgrad._torch.adoption import is_torch_module, parameters_of
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import Run
 from jaxgrad._training.options import Options, passed_on
-from jaxgrad._types import ArrayData, Subset
+from jaxgrad._types import ArrayData, Model, Subset
 
 T = TypeVar("T")
 
 
 @entry_point
 def fit_many(
-    models: Iterable[nnx.Module],
+    models: Iterable[Model],
     x: Inputs,
     y: ArrayData | None = None,
     *,
@@ -53,7 +53,8 @@ def fit_many(
     if "subset" in fit_options:
         raise TypeError("fit_many does not take subset=. Pass subsets=, with one for each model.")
     options = for_threads(passed_on("fit_many", fit_options, ("subset", "checkpoint", "mesh")))
-    if isinstance(models, nnx.Module) and not isinstance(models, nnx.List):
+    is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
+    if (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list:
         raise TypeError("models must be a list of models. For one, use fit.")
     models = list(models)
     subsets = [None] * len(models) if subsets is None else list(subsets)
@@ -111,13 +112,12 @@ def for_threads(options: Options) -> Options:
     return dataclasses.replace(options, on_epoch=locked)
 
 
-def require_separate(models: Sequence[nnx.Module]) -> None:
+def require_separate(models: Sequence[Model]) -> None:
     owners: dict[int, int] = {}
     for index, model in enumerate(models):
-        require_module(model)
-        for _, node in nnx.iter_graph(model, graph=True):
-            if isinstance(node, nnx.Param) and owners.setdefault(id(node), index) != index:
+        for parameter in parameters_of(model):
+            if owners.setdefault(id(parameter), index) != index:
                 raise ValueError(
-                    f"Models {owners[id(node)]} and {index} share parameters, so they cannot be "
-                    "trained apart. Build a new model for each."
+                    f"Models {owners[id(parameter)]} and {index} share parameters, so they cannot "
+                    "be trained apart. Build a new model for each."
                 )

@@ -13,7 +13,8 @@ from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._data.tables import require_no_loader
 from jaxgrad._data.windows import Windows
-from jaxgrad._losses import Loss, check_loss
+from jaxgrad._losses.kinds import Loss
+from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
 
@@ -34,6 +35,7 @@ class Options:
     batch_size: int = 256
     shuffle: bool = True
     wrt: Wrt = None
+    frozen_stats: bool | Wrt = False
     sample_weight: ArrayData | None = None
     validation: Validation | None = None
     patience: int | None = None
@@ -52,7 +54,7 @@ class Options:
                 self._set(name, checks.integer(name, getattr(self, name)))
         self._set("batch_size", checks.integer("batch_size", self.batch_size))
         self._set("seed", checks.integer("seed", self.seed, minimum=0))
-        check_loss(self.loss)
+        self._set("loss", known_loss(self.loss))
 
         if self.optimizer is not None and (self.learning_rate, self.decay) != (None, None):
             raise ValueError(

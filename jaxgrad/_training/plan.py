@@ -1,5 +1,6 @@
 """Everything that a run settles before its first step."""
 
+import dataclasses
 from collections.abc import Hashable
 
 import jax
@@ -22,21 +23,24 @@ from jaxgrad._training.options import Options
 from jaxgrad._training.rates import Rates
 from jaxgrad._training.stepper import masters_of
 from jaxgrad._training.units import choose_units
-from jaxgrad._types import ArrayData, Json
+from jaxgrad._types import ArrayData, Json, Model
 
 
 class Plan:
     """Making one checks the model, the data and the options, and changes nothing."""
 
     def __init__(
-        self, model: nnx.Module, x: Inputs | Rows, y: ArrayData | None, options: Options
+        self, model: Model, x: Inputs | Rows, y: ArrayData | None, options: Options
     ) -> None:
         self.options = options
-        self.job = job = prepare_with_loss(
-            model, x, y, options.loss, subset=options.subset, mesh=options.mesh
+        job = prepare_with_loss(
+            model, x, y, options.loss, subset=options.subset, mesh=options.mesh, training=True
         )
-        self.validation = preflight.validation_job(model, options)
+        # A PyTorch module's stand-in serves both, so that they have the same leaves.
+        self.validation = preflight.validation_job(job.model, options)
         with job.placement.processes.agreement() as agreement:
+            network = job.network.holding(options.frozen_stats)
+            self.job = job = dataclasses.replace(job, network=network)
             preflight.check_rows(job, self.validation, options.batch_size)
             preflight.warn_if_unscaled(job, options)
             self.units = choose_units(job, options)
@@ -68,7 +72,7 @@ class Plan:
     def identity(self) -> Identity:
         options, optimizer = self.options, self.optimizer
         functions: dict[str, Hashable] = {}
-        if callable(options.loss):
+        if not isinstance(options.loss, str):
             functions["loss"] = self._loss_key
         if options.optimizer is not None:
             functions["optimizer"] = optimizer.key, digest(*optimizer.start)
@@ -113,6 +117,7 @@ class Plan:
             "decay": options.decay,
             "patience": options.patience,
             "wrt": list(self.wrt.paths),
+            "frozen_stats": list(network.param_set(network.held).paths),
             "sample_weight": None if weights is None else digest(weights),
         }
         if network.indices(nnx.RngKey):  # It decides dropout's masks.

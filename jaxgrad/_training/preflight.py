@@ -8,8 +8,9 @@ from jaxgrad._data.columns import require_same_order
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.residence import check_every_row
-from jaxgrad._losses import REGRESSION
+from jaxgrad._losses.kinds import REGRESSION, kind_of
 from jaxgrad._training.options import Options
+from jaxgrad._types import Model
 
 
 def validation_job(model: nnx.Module, options: Options) -> Job | None:
@@ -17,9 +18,7 @@ def validation_job(model: nnx.Module, options: Options) -> Job | None:
         return None
     given = options.validation
     x, y = given if isinstance(given, tuple | list) else (given, None)
-    return prepare_with_loss(
-        model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x"
-    )
+    return prepare_with_loss(model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x")
 
 
 def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
@@ -35,7 +34,8 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
         targets = job.rows.target_columns, validation.rows.target_columns
         require_same_order("y", targets[0], "validation y", targets[1])
         warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
-    if min(len(job.rows), batch_size) == 1 and job.network.indices(nnx.BatchStat):
+    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
+    if min(len(job.rows), batch_size) == 1 and is_normalising:
         raise ValueError(
             f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
             f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
@@ -45,12 +45,12 @@ def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
 def warn_if_unscaled(job: Job, options: Options) -> None:
     """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
     traits, targets = job.network.traits, job.rows.y_field
-    if isinstance(options.loss, str):
-        is_regression = options.loss in REGRESSION
+    if kind := kind_of(options.loss):
+        is_regression = kind in REGRESSION
     else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
         is_like_output = targets is not None and targets.shape == job.output.shape
         is_regression = is_like_output and not traits.outputs_were_chosen
-    is_unscaled = traits.is_standardized and traits.target_scale is None
+    is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
     if is_regression and is_unscaled and job.rows.y_is_integer:
         if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
             checks.warn(

@@ -70,7 +70,7 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
         payload, weights = jax.tree.map(lambda a: a[i][:batch_size], (steps.payload, steps.weights))
         weights = jnp.where(jnp.arange(batch_size) < steps.sizes[i], weights, 0)
         x, y = job.gather(operands.source, payload)
-        loss = jax.vmap(job.loss.bind(operands.loss))
+        gain = steps.sizes[i] if job.loss.is_summed else None
         root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
         key = jax.random.fold_in(root, steps.span[0] + i)
 
@@ -80,8 +80,10 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
 
         def objective(params: Params) -> tuple[jax.Array, list[Array]]:
             outputs, leaves = network.train(with_params(state.leaves, params), x, key)
-            each = loss(outputs.reshape(batch_size, *job.output.shape), jnp.asarray(y))
-            return jnp.sum(weights * each), leaves
+            loss = job.loss.weighted(
+                operands.loss, job.for_loss(x, outputs), jnp.asarray(y), weights
+            )
+            return loss if gain is None else gain * loss, leaves
 
         params = wrt.get(state.leaves) | state.masters
         (value, leaves), gradients = jax.value_and_grad(objective, has_aux=True)(params)
@@ -90,7 +92,9 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
         )
         params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
         masters = {path: params[path] for path in state.masters}
-        return State(with_params(leaves, params), moments, masters), value
+        return State(
+            with_params(leaves, params), moments, masters
+        ), value if gain is None else value / gain
 
     def advance(state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
         def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:

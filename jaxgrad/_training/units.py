@@ -14,7 +14,8 @@ import numpy as np
 from jaxgrad._data import checks
 from jaxgrad._engine.example_loss import ExampleLoss
 from jaxgrad._engine.job import Job
-from jaxgrad._losses import NAMED, LossFunction
+from jaxgrad._losses.kinds import LossFunction, kind_of
+from jaxgrad._losses.named import NAMED
 from jaxgrad._training.options import Options
 from jaxgrad._types import Leaves
 
@@ -43,10 +44,12 @@ class Units(NamedTuple):
 
 def choose_units(job: Job, options: Options) -> Units:
     scale, loss = job.network.traits.target_scale, options.loss
-    if scale is None:
+    if scale is None or job.network.traits.loss_units is not None:
         return Units(job.loss)
-    power = 1 if loss == "mae" or (loss == "huber" and scale >= 1) else 2
-    size = scale**power if isinstance(loss, str) else _gradient_size(job, scale)
+    kind = kind_of(loss)
+    is_linear = kind in ("mae", "quantiles") or (kind in ("huber", "smooth_l1") and scale >= 1)
+    power = 1 if is_linear else 2
+    size = scale**power if kind else _gradient_size(job, scale)
     is_safe = _SAFE_GRADIENTS[0] < size < _SAFE_GRADIENTS[1]
 
     if options.optimizer is None and isinstance(loss, str):

@@ -22,18 +22,21 @@ from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.progress import Bar
-from jaxgrad._losses import REGRESSION
+from jaxgrad._losses.kinds import kind_of, require_kind
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
 from jaxgrad._surroundings import entry_point
+from jaxgrad._torch.adoption import EXAMPLE_ROWS, adopted, is_torch_module
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.identity import digest_key
 from jaxgrad._training.loop import Run
 from jaxgrad._training.many import for_threads, require_separate, side_by_side
 from jaxgrad._training.options import Options, passed_on
 from jaxgrad._tree import regions
-from jaxgrad._types import ArrayData
+from jaxgrad._types import ArrayData, Model
+
+_POINT_LOSSES = ("mse", "mae", "huber", "smooth_l1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +78,7 @@ class _Fitted(NamedTuple):
 
 @entry_point
 def fit_tree(
-    make_model: Callable[[nnx.Rngs], nnx.Module],
+    make_model: Callable[[nnx.Rngs], Model],
     x: ArrayData,
     y: ArrayData,
     *,
@@ -112,9 +115,13 @@ def fit_tree(
     """
     without = ("validation", "patience", "checkpoint", "mesh")
     options = for_threads(passed_on("fit_tree", fit_options, without))
-    if isinstance(options.loss, str):
-        checks.choice("A tree fits residuals, so loss", options.loss, REGRESSION)
-    if isinstance(make_model, nnx.Module) or not callable(make_model):
+    if kind_of(options.loss):
+        require_kind("A tree fits residuals, so loss", options.loss, _POINT_LOSSES)
+    if (
+        isinstance(make_model, nnx.Module)
+        or is_torch_module(make_model)
+        or not callable(make_model)
+    ):
         raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")
     max_depth = checks.integer("max_depth", max_depth, minimum=0)
     tolerance = checks.number("tolerance", tolerance)
@@ -169,7 +176,7 @@ def _read(rows: Rows, options: Options) -> tuple[_Points, tuple[int, ...]]:
 
 
 def _fit_level(
-    make_model: Callable[[nnx.Rngs], nnx.Module],
+    make_model: Callable[[nnx.Rngs], Model],
     level: list[_Plan],
     y_shape: tuple[int, ...],
     options: Options,
@@ -180,6 +187,14 @@ def _fit_level(
     seeds = [int(np.random.default_rng([options.seed, i]).integers(2**31)) for i in indices]
     models = [make_model(nnx.Rngs(seed)) for seed in seeds]
     require_separate(models)
+    example = level[0].region.local(level[0].points.x[:EXAMPLE_ROWS])
+    # Copies, which are cut loose from a PyTorch module that they came from.
+    models = [
+        nnx.clone(adopted(model, lambda _: example, training=True))
+        if is_torch_module(model)
+        else model
+        for model in models
+    ]
     if root:
         _require_alike(root, models, Field(level[0].points.x.shape[1:], default_float()))
 

@@ -1,0 +1,62 @@
+"""Models that stand for a live object of another library, which owns the weights.
+
+A PyTorch module that is passed to a function, or wrapped, is such an origin. Its stand-in is
+brought up to date before each use, and hands trained weights back. A copy has no origin.
+"""
+
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from flax import nnx
+
+from jaxgrad._models.traits import wrapped_by
+
+
+class Origin(Protocol):
+    def current(self, *, training: bool) -> nnx.Module:
+        """A model of what it computes now. Without `training`, in evaluation mode alone."""
+
+    def write_back(self, model: nnx.Module) -> None: ...
+
+    def paths(self, part: object) -> set[str]:
+        """The paths of the arrays in one of its own layers or tensors, or under a path."""
+
+
+class StandIn(NamedTuple):
+    prefix: str
+    """Of its parameters' paths in the whole model."""
+    model: nnx.Module
+    origin: Origin
+
+
+_ORIGINS: dict[int, Origin] = {}
+
+
+def stand_in_for(origin: Origin, *, training: bool) -> nnx.Module:
+    model = origin.current(training=training)
+    weakref.finalize(model, _ORIGINS.pop, id(model), None)
+    _ORIGINS[id(model)] = origin
+    return model
+
+
+def stand_ins(model: nnx.Module, prefix: str = "") -> Iterator[StandIn]:
+    """The model itself, or those inside its wrappers, that have an origin."""
+    if id(model) in _ORIGINS:
+        yield StandIn(prefix, model, _ORIGINS[id(model)])
+    elif _ORIGINS:
+        for inner_prefix, inner in wrapped_by(model).items():
+            yield from stand_ins(inner, prefix + inner_prefix)
+
+
+def refresh(model: nnx.Module, *, training: bool) -> None:
+    for _, stand_in, origin in stand_ins(model):
+        # In place, since wrappers hold it. The origin may have gained or lost layers.
+        current = origin.current(training=training)
+        vars(stand_in).clear()
+        vars(stand_in).update(vars(current))
+
+
+def write_back(model: nnx.Module) -> None:
+    for _, stand_in, origin in stand_ins(model):
+        origin.write_back(stand_in)

@@ -1,0 +1,86 @@
+"""A PyTorch module that is passed where a model is expected."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from flax import nnx
+
+from jaxgrad._data.tables import library_of
+from jaxgrad._models import origins
+from jaxgrad._models.structure import require_module
+from jaxgrad._types import External, Model
+
+Example = np.ndarray | dict[str, np.ndarray]
+EXAMPLE_ROWS = 8
+
+
+def is_torch_module(model: object) -> bool:
+    return library_of(model) == "torch" and hasattr(model, "named_parameters")
+
+
+def require_model(model: object) -> None:
+    if not is_torch_module(model):
+        require_module(model)
+
+
+def parameters_of(model: External) -> list[object]:
+    """The objects that training would write to."""
+    if is_torch_module(model):
+        return [tensor for tensor in model.parameters() if tensor.requires_grad]
+    require_module(model)
+    own = [node for _, node in nnx.iter_graph(model, graph=True) if isinstance(node, nnx.Param)]
+    modules = [
+        each.origin.module for each in origins.stand_ins(model) if isinstance(each.origin, _Module)
+    ]
+    return [*own, *(tensor for module in modules for tensor in parameters_of(module))]
+
+
+def adopted(model: Model, example: Callable[[int], Example], *, training: bool) -> nnx.Module:
+    """`model` as a Flax module that is up to date. `example` gives some of the rows it takes."""
+    if is_torch_module(model):
+        return origins.stand_in_for(_Module(model, example(EXAMPLE_ROWS)), training=training)
+    require_module(model)
+    origins.refresh(model, training=training)
+    return model
+
+
+@dataclasses.dataclass
+class _Module:
+    """An `Origin`. The modules that import torch are imported only when it is used."""
+
+    module: External
+    example: Example
+    is_trained: bool = False
+    """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
+
+    def current(self, *, training: bool) -> nnx.Module:
+        from jaxgrad._torch import live
+
+        self.is_trained |= training
+        graph = live.graph_of(self.module, self.example, training=self.is_trained)
+        graph.eval()
+        return graph
+
+    def write_back(self, model: External) -> None:
+        from jaxgrad._torch import live
+
+        live.write_back(model, self.module)
+        self.module.eval()
+
+    def paths(self, part: External) -> set[str]:
+        """A tied tensor has several paths. They are all given, so the graph's own is among them."""
+        named = _tensors(self.module)
+        if isinstance(part, str):
+            chosen = [tensor for path, tensor in named if f"{path}.".startswith(f"{part}.")]
+        else:
+            chosen = [tensor for _, tensor in _tensors(part)] if is_torch_module(part) else [part]
+        identities = set(map(id, chosen))
+        return {path for path, tensor in named if id(tensor) in identities}
+
+
+def _tensors(module: External) -> list[tuple[str, External]]:
+    return [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
