@@ -3,7 +3,10 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxgrad._types import ModelInput, Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Geometry:
         return range(last + 1 + self.gap, last + 1 + self.gap + self.horizon)
 
     @property
+    def target_steps(self) -> Shape:
+        """The axis of steps in a window's targets. A label has none."""
+        return (self.horizon,) if self.horizon else ()
+
+    @property
     def span(self) -> int:
         """The rows that one window and its targets need."""
         return self.target_offsets[-1] + 1
@@ -40,12 +48,52 @@ class WindowSource:
     series: jax.Array
     targets: jax.Array
     geometry: Geometry = dataclasses.field(metadata={"static": True})
+    future: jax.Array | None = None
+    static: jax.Array | None = None
+    """A row for each series."""
+    edges: jax.Array | None = None
+    """The first row of each series, by which a window finds its row of `static`."""
 
-    def gather(self, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        """One window's "past", and its "future" and "static" if it has them."""
+        shapes = {"past": (self.geometry.length, *self.series.shape[1:])}
+        if self.future is not None:
+            shapes["future"] = (*self.geometry.target_steps, *self.future.shape[1:])
+        if self.static is not None:
+            shapes["static"] = self.static.shape[1:]
+        return shapes
+
+    def array(self, name: str) -> jax.Array:
+        """What is stored of one of the inputs, or of "targets"."""
+        return self.series if name == "past" else getattr(self, name)
+
+    def gather(self, starts: jax.Array) -> tuple[ModelInput, jax.Array]:
         """The inputs and the targets of the windows that start at these stored rows."""
-        x = _slices(self.series, starts, self.geometry.input_offsets)
-        y = _slices(self.targets, starts, self.geometry.target_offsets)
-        return x, y if self.geometry.horizon else y[:, 0]
+        x = {"past": _slices(self.series, starts, self.geometry.input_offsets)}
+        if self.future is not None:
+            x["future"] = self._at_targets(self.future, starts)
+        if self.static is not None and self.edges is not None:
+            after = jnp.searchsorted(self.edges, starts, side="right", method="scan_unrolled")
+            x["static"] = self.static[after - 1]
+        return x if len(x) > 1 else x["past"], self._at_targets(self.targets, starts)
+
+    def inputs_on_host(self, starts: np.ndarray) -> np.ndarray | dict[str, np.ndarray]:
+        """The inputs that `gather` gives, with nothing compiled."""
+        x = {}
+        for name, shape in self.input_shapes.items():
+            if name == "static":
+                rows = np.searchsorted(np.asarray(self.edges), starts, side="right") - 1
+            elif name == "future":
+                rows = starts[:, None] + self.geometry.target_offsets
+            else:
+                rows = starts[:, None] + self.geometry.input_offsets
+            x[name] = np.asarray(self.array(name))[rows].reshape(len(starts), *shape)
+        return x if len(x) > 1 else x["past"]
+
+    def _at_targets(self, array: jax.Array, starts: jax.Array) -> jax.Array:
+        rows = _slices(array, starts, self.geometry.target_offsets)
+        return rows if self.geometry.horizon else rows[:, 0]
 
 
 def touches(marked: np.ndarray, starts: np.ndarray, offsets: range) -> np.ndarray:

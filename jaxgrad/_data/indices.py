@@ -52,3 +52,21 @@ def spans(total: int, step: int) -> list[slice]:
 def spread_over(total: int, count: int = 512) -> np.ndarray:
     """About `count` positions that sample `total` rows evenly."""
     return np.arange(0, total, max(1, total // count))
+
+
+def in_ranges(total: int, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """A mask of `total` rows that is set in some ranges, which rise and do not overlap."""
+    bounds = np.stack([starts, np.maximum(starts, stops)], axis=1).ravel()
+    lengths = np.diff(bounds, prepend=0, append=total)
+    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
+
+
+def stepping_through(starts: np.ndarray, stops: np.ndarray, step: int) -> np.ndarray:
+    """range(start, stop, step) for each start and stop, joined, as int32."""
+    step = min(step, np.iinfo(np.int32).max)
+    starts, stops = starts[starts < stops], stops[starts < stops]
+    counts = (stops - starts + step - 1) // step
+    lasts = starts + (counts - 1) * step
+    moves = np.full(counts.sum(), step, np.int32)
+    moves[np.cumsum(counts) - counts] = starts - np.concatenate([[0], lasts])[:-1]
+    return np.cumsum(moves, out=moves)

@@ -1,7 +1,6 @@
 """Series as they are stored for windowing: one after another, in one padded array."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -13,8 +12,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.rounding import flattened_column, merged_neighbours, rounded_integer
-from jaxgrad._data.tables import Table, library_of, require_loaded, to_numpy
-from jaxgrad._types import External
+from jaxgrad._data.tables import Table
 
 _SMALLEST_CAPACITY = 4096
 _SLAB_VALUES = 2**18
@@ -27,70 +25,18 @@ class Layout:
 
     edges: np.ndarray
     """Series i is stored in rows edges[i] to edges[i + 1]."""
-    order: np.ndarray | None
+    ends: np.ndarray
+    """From ends[i] on, the targets of series i are not known yet."""
+    order: np.ndarray | None = None
     """The given position of each stored row, or None if that is its own."""
+    absent: np.ndarray | None = None
+    """A mask of the steps that had no row. In `order` they stand for the last row before them."""
 
     def given(self, stored: np.ndarray) -> np.ndarray:
-        return stored.astype(np.int64) if self.order is None else self.order[stored]
+        return (stored if self.order is None else self.order[stored]).astype(np.int64)
 
     def series_of(self, stored: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, stored, side="right") - 1
-
-
-def layout_of(groups: External, total: int) -> Layout:
-    """Puts each series' rows together, the series in order of first appearance."""
-    if groups is None or total == 0:
-        return Layout(np.array([0, total]), None)
-    ids = to_numpy("groups", groups)
-    if ids.shape != (total,):
-        raise ValueError(
-            f"groups must give a series id for each of the {total} rows, but has shape {ids.shape}."
-        )
-    try:
-        _, first, codes = np.unique(ids, return_index=True, return_inverse=True)
-        complete = not np.any(ids != ids)
-    except TypeError:
-        complete = False
-    if not complete:
-        raise ValueError("groups has missing ids, or ids of mixed types. Give every row an id.")
-    codes = np.argsort(np.argsort(first))[codes]
-    edges = np.concatenate([[0], np.cumsum(np.bincount(codes))])
-    together = np.all(codes[1:] >= codes[:-1])
-    return Layout(edges, None if together else np.argsort(codes, kind="stable"))
-
-
-def check_time_index(series: External, layout: Layout) -> None:
-    """Refuses a pandas time index that does not rise within each series."""
-    if library_of(series) != "pandas":
-        return
-    for level in range(series.index.nlevels):
-        index = series.index.get_level_values(level)
-        if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
-            continue
-        times = index.asi8 if layout.order is None else index.asi8[layout.order]
-        stalls = np.setdiff1d(np.flatnonzero(times[1:] <= times[:-1]) + 1, layout.edges)
-        if len(stalls):
-            before, row = layout.given(np.array([stalls[0] - 1, stalls[0]]))
-            raise ValueError(
-                f"The time index does not rise at row {row}: {index[row]} follows {index[before]}. "
-                "Sort it and drop repeats, or pass groups= if the rows hold several series."
-            )
-
-
-def split_columns(
-    series: External, targets: External, groups: External
-) -> tuple[External, External, External]:
-    """Looks up `targets` and `groups` where they name columns. The ids are not an input."""
-    require_loaded("series", series)
-    names = [targets] if isinstance(targets, str) else targets
-    by_name = isinstance(names, list | tuple) and names and isinstance(names[0], str)
-    if isinstance(groups, str):
-        _require_columns("groups", [groups], series)
-        series, groups = series[[c for c in series.columns if c != groups]], series[groups]
-    if by_name and (isinstance(targets, str) or len(names) != len(series) or _has(series, names)):
-        _require_columns("targets", names, series)
-        targets = series[targets if isinstance(targets, str) else list(targets)]
-    return series, targets, groups
 
 
 def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -110,7 +56,7 @@ class Notes:
 
 def take_notes(table: Table) -> Notes:
     """Warns at once of what storing the table loses."""
-    stored = _stored_dtype(table)
+    stored = stored_dtype(table)
     lost = _lost_in(table, stored) if stored.kind == "f" else None
     if lost:
         checks.warn(lost)
@@ -129,11 +75,12 @@ def _lost_in(table: Table, dtype: np.dtype) -> str | None:
 
 
 def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """The rows in stored order and JAX's dtype, and a mask of those that hold a NaN."""
-    dtype = _stored_dtype(table)
-    stored = padded(len(table), table.values.shape[1:], dtype)
-    missing = np.zeros(len(table), bool)
-    for rows in slabs(len(table), table.row_size):
+    """The rows in stored order and JAX's dtype, and a mask of those that are absent or hold NaN."""
+    dtype = stored_dtype(table)
+    total = int(layout.edges[-1])
+    stored = padded(total, table.values.shape[1:], dtype)
+    missing = np.zeros(total, bool)
+    for rows in slabs(total, table.row_size):
         positions = layout.given(np.arange(rows.start, rows.stop))
         with np.errstate(over="ignore"):
             stored[rows] = table.take(positions)
@@ -141,13 +88,21 @@ def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
             expected = f"Values must be finite in {dtype}; mark missing ones with NaN."
             table.refuse(positions, np.isinf(stored[rows]), expected)
             missing[rows] = np.isnan(stored[rows]).reshape(len(positions), -1).any(axis=1)
+    if layout.absent is not None:
+        missing |= layout.absent
+        if dtype.kind == "f":
+            stored[:total][layout.absent] = np.nan
     return stored, missing
 
 
 def fill_forward(stored: np.ndarray, missing: np.ndarray, layout: Layout) -> None:
-    """Fills each NaN from the last value in its column and series, and updates `missing`."""
+    """Fills each NaN from the last value in its column and series, and updates `missing`.
+
+    Absent rows of integers hold that value already. Rows past a series' known end are not filled.
+    """
     candidates = np.flatnonzero(missing)
-    missing[:] = False
+    candidates = candidates[candidates < layout.ends[layout.series_of(candidates)]]
+    missing[candidates] = False
     for column in stored.reshape(len(stored), -1).T:
         gaps = candidates[np.isnan(column[candidates])]
         opens_run = np.diff(gaps, prepend=-2) != 1
@@ -162,7 +117,7 @@ def slabs(total: int, row_size: int) -> list[slice]:
     return spans(total, max(1, _SLAB_VALUES // max(row_size, 1)))
 
 
-def _stored_dtype(table: Table) -> np.dtype:
+def stored_dtype(table: Table) -> np.dtype:
     """Integers stay integers where they fit, because they may be labels or tokens."""
     whole = jax.dtypes.canonicalize_dtype(int)
     if table.is_integer:
@@ -170,17 +125,3 @@ def _stored_dtype(table: Table) -> np.dtype:
         if np.iinfo(whole).min <= low and high <= np.iinfo(whole).max:
             return whole
     return jax.dtypes.canonicalize_dtype(float)
-
-
-def _has(series: External, names: Sequence[str]) -> bool:
-    return set(names) <= set(getattr(series, "columns", ()))
-
-
-def _require_columns(option: str, names: Sequence[str], series: External) -> None:
-    if not hasattr(series, "columns"):
-        raise TypeError(f"{option} names a column, but the series is not a DataFrame.")
-    if not _has(series, names):
-        raise ValueError(
-            f"{option} names {checks.listing(names)}, but the series has the columns "
-            f"{checks.listing(series.columns)}."
-        )

@@ -133,7 +133,9 @@ def test_latest_ends_at_each_final_row():
 def test_targets_may_name_columns(library):
     frame = pytest.importorskip(library).DataFrame({"a": np.arange(6.0), "b": -np.arange(6.0)})
     assert jg.Windows(frame, "b", length=2, horizon=1).batch([1])[1].tolist() == [[-3]]
-    assert jg.Windows(frame, ["b", "a"], length=2, horizon=0).batch([1])[1].tolist() == [[-2, 2]]
+    with pytest.warns(UserWarning, match="column 'b' of the inputs is that label"):
+        labelled = jg.Windows(frame, ["b", "a"], length=2, horizon=0)
+    assert labelled.batch([1])[1].tolist() == [[-2, 2]]
     with pytest.raises(ValueError, match="'c', but the series has the columns 'a', 'b'"):
         jg.Windows(frame, "c", length=2, horizon=1)
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import numbers
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ import numpy as np
 
 from jaxgrad._data import checks
 from jaxgrad._data import series as storage
-from jaxgrad._data.geometry import Geometry, WindowSource, touches
+from jaxgrad._data.geometry import Geometry, WindowSource
 from jaxgrad._data.indices import in_range
-from jaxgrad._data.tables import as_table, to_numpy
-from jaxgrad._types import Array, ArrayData, PyTree
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.windows.arranging import check_time_index, layout_of
+from jaxgrad._data.windows.roles import Names, assign_roles
+from jaxgrad._data.windows.storing import StoredWindows, store_windows
+from jaxgrad._types import Array, ArrayData, ModelInput, PyTree, Shape
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -40,6 +43,9 @@ class Windows:
         dilation: The rows from one input row to the next.
         groups: Each row's series id, sorted or interleaved, or the name of the column that holds
             them, which is then not an input. No window crosses two series.
+        inputs: The columns of `x`. By default all but those of `groups` and `static`.
+        future: Columns that are known ahead. `x["future"]` holds them at the target steps.
+        static: Columns that are constant within a series. `x["static"]` holds them once.
         on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
             leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
             missing targets.
@@ -64,6 +70,9 @@ class Windows:
         stride: int = 1,
         dilation: int = 1,
         groups: ArrayData | None = None,
+        inputs: Names | None = None,
+        future: Names | None = None,
+        static: Names | None = None,
         on_nan: str = "raise",
     ) -> None:
         geometry = Geometry(
@@ -80,40 +89,24 @@ class Windows:
                 "no gap. To forecast, pass horizon=1 or more."
             )
 
-        series, targets, groups = storage.split_columns(series, targets, groups)
-        x = as_table("series", series)
-        y = x if targets is None else as_table("targets", targets)
-        if len(x) != len(y):
-            raise ValueError(f"series has {len(x)} rows, but targets has {len(y)}.")
-        layout = storage.layout_of(groups, len(x))
-        storage.check_time_index(series, layout)
-
-        inputs, x_missing = storage.store(x, layout)
-        shared = y is x and not (on_nan == "ffill" and x_missing.any())  # Targets are not filled.
-        outputs, y_missing = (inputs, x_missing) if shared else storage.store(y, layout)
-        if on_nan == "ffill":
-            storage.fill_forward(inputs, x_missing, layout)
-
-        starts = _starts(layout.edges, geometry.span, stride)
-        for table, missing, offsets in (
-            (x, x_missing, geometry.input_offsets),
-            (y, y_missing, geometry.target_offsets),
-        ):
-            spoiled = touches(missing, starts, offsets)
-            if spoiled.any() and on_nan == "raise":
-                rows = layout.given(starts[spoiled.argmax()] + np.array(offsets))
-                advice = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
-                table.refuse(rows, np.isnan(table.take(rows)), advice)
-            starts = starts[~spoiled] if spoiled.any() else starts
-
-        on_device = jax.device_put(inputs)
-        self._source = WindowSource(
-            on_device, on_device if shared else jax.device_put(outputs), geometry
+        roles = assign_roles(
+            series,
+            targets,
+            groups=groups,
+            time=None,
+            inputs=inputs,
+            future=future,
+            static=static,
+            is_labelled=horizon == 0,
         )
-        self._layout = layout
-        notes = storage.take_notes(x)
-        self._notes = notes, notes if y is x else storage.take_notes(y)
-        self._hold(starts, np.stack([layout.edges[:-1], layout.edges[1:]]))
+        ids = roles.groups[0].values if roles.groups else None
+        layout = layout_of(ids, len(roles.targets))
+        check_time_index(series, layout)
+        stored = store_windows(
+            roles, layout, geometry, stride=stride, on_nan=on_nan, describe_hole=str
+        )
+        self._source, self._layout, self._facts = stored.source, stored.layout, stored.facts
+        self._hold(stored.starts, stored.own_rows)
 
     def __len__(self) -> int:
         return self._count
@@ -124,9 +117,10 @@ class Windows:
         return f"Windows({len(self):,} of {self.input_shape} -> {self.target_shape}{series})"
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape of one window's `x`."""
-        return (self._source.geometry.length, *self._source.series.shape[1:])
+    def input_shape(self) -> Shape | dict[str, Shape]:
+        """The shape of one window's `x`. With `future` or `static`, a dict of shapes."""
+        shapes = self._source.input_shapes
+        return shapes if len(shapes) > 1 else shapes["past"]
 
     @property
     def target_shape(self) -> tuple[int, ...]:
@@ -146,7 +140,7 @@ class Windows:
         rows = self._layout.given(self._stored_starts()[:, None] + geometry.target_offsets)
         return rows if geometry.horizon else rows[:, 0]
 
-    def batch(self, indices: ArrayData | int) -> tuple[jax.Array, jax.Array]:
+    def batch(self, indices: ArrayData | int) -> tuple[ModelInput, jax.Array]:
         """The inputs and targets of the windows at `indices`. It also works inside `jax.jit`.
 
         An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
@@ -159,13 +153,11 @@ class Windows:
         else:
             indices = in_range("indices", to_numpy("indices", indices), len(self))
         flat = indices.reshape(-1)
-        x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
+        batch = _gather(self._source, jnp.asarray(self._starts)[flat])
         if is_traced:
-            x, y = (_blank(part, (flat < 0) | (flat >= len(self))) for part in (x, y))
-        return (
-            x.reshape(indices.shape + self.input_shape),
-            y.reshape(indices.shape + self.target_shape),
-        )
+            batch = jax.tree.map(lambda a: _blank(a, (flat < 0) | (flat >= len(self))), batch)
+        shape = indices.shape
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), batch)
 
     def split(self, *cuts: float) -> tuple[Self, ...]:
         """Cuts each series in time. n cuts give n + 1 parts, which share this one's storage.
@@ -188,7 +180,7 @@ class Windows:
             parts.append(part)
         return tuple(parts)
 
-    def latest(self) -> np.ndarray:
+    def latest(self) -> np.ndarray | dict[str, np.ndarray]:
         """Each series' last input window, to forecast from: (number of series, *input_shape).
 
         It ends at the series' final row, or for a part of a split at the part's final row.
@@ -208,16 +200,16 @@ class Windows:
                 f"The latest window has NaN at row {self._layout.given(rows[missing])[0]}. Fill "
                 'it in, or pass on_nan="ffill" if it has a past to be filled from.'
             )
-        return windows
+        return self._source.inputs_on_host(rows[:, 0])
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
-        return (self._source, self._starts, self._layout, self._own), (self._count, self._notes)
+        return (self._source, self._starts, self._layout, self._own), (self._count, self._facts)
 
     @classmethod
     def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
         self = cls.__new__(cls)
         self._source, self._starts, self._layout, self._own = children
-        self._count, self._notes = static
+        self._count, self._facts = static
         return self
 
     def _hold(self, starts: np.ndarray, own: np.ndarray) -> None:
@@ -273,32 +265,11 @@ class Windows:
         raise ValueError(message + ".")
 
 
-class StoredWindows(NamedTuple):
-    """What the rest of the library reads of a `Windows`."""
-
-    source: WindowSource
-    starts: np.ndarray
-    """Each window's first row in the stored series."""
-    layout: storage.Layout
-    own_rows: np.ndarray
-    """Of series i, rows own_rows[0, i] to own_rows[1, i] belong to this part of a split."""
-    notes: tuple[storage.Notes, storage.Notes]
-    """On the inputs and on the targets."""
-
-
 def stored_windows(windows: Windows) -> StoredWindows:
     """A function, because every public name of a `Windows` is promised to users."""
     windows._require_some()
     starts = windows._stored_starts()
-    return StoredWindows(windows._source, starts, windows._layout, windows._own, windows._notes)
-
-
-def _starts(edges: np.ndarray, span: int, stride: int) -> np.ndarray:
-    each = [
-        np.arange(low, high - span + 1, stride, dtype=np.int32)
-        for low, high in itertools.pairwise(edges)
-    ]
-    return each[0] if len(each) == 1 else np.concatenate(each)
+    return StoredWindows(windows._source, starts, windows._layout, windows._own, windows._facts)
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
