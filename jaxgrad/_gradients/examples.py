@@ -164,4 +164,5 @@ def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
 
 def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
-    return {path: by_path[path] for path in job.network.architecture.paths if path in by_path}
+    order = *job.network.traits.path_order, *job.network.architecture.paths
+    return {path: by_path[path] for path in order if path in by_path}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data.fields import Field, Fields, Ids, InputForm
 from jaxgrad._models import interpreter, layers
 from jaxgrad._models.chain import Group
 from jaxgrad._models.dataflow import id_limits, last_op
@@ -99,11 +100,28 @@ class Graph(Described):
             owner.use_running_average = True  # type: ignore[attr-defined]
 
     def _traits(self) -> Traits:
-        return Traits(last_op=last_op(self._definition.evaluation))
+        definition = self._definition
+        return Traits(
+            inputs=_input_form(definition),
+            may_mix_rows=True,
+            path_order=tuple(tensor.path for tensor in definition.tensors),
+            last_op=last_op(definition.evaluation),
+        )
 
     def _summary(self) -> str:
         inputs = ", ".join(f"{each.name}{list(each.shape)}" for each in self._definition.inputs)
         return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
+
+
+def _input_form(definition: Definition) -> InputForm:
+    limits, fields = id_limits(definition), {}
+    for each in definition.inputs:
+        dtype = dtype_named(each.dtype)
+        is_looked_up = each.name in limits and not is_float(dtype)
+        fields[each.name] = Field(
+            each.shape, dtype, Ids(limits[each.name]) if is_looked_up else None
+        )
+    return Fields.of(fields) if definition.takes_keywords else fields[definition.inputs[0].name]
 
 
 def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: str) -> None:

@@ -48,6 +48,8 @@ class Traits:
     """The form in which it takes a row, where it says. Otherwise that is found by tracing."""
     may_mix_rows: bool = False
     """Whether it runs operations of the user's choosing, though it is a model of jaxgrad's own."""
+    path_order: tuple[str, ...] = ()
+    """The order in which results list its parameters, if that is not Flax's."""
     is_standardized: bool = False
     outputs_were_chosen: bool = False
     """Whether the user told `standardized` if outputs are to be scaled."""

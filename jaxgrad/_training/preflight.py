@@ -10,7 +10,6 @@ from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.residence import check_every_row
 from jaxgrad._losses.kinds import REGRESSION, kind_of
 from jaxgrad._training.options import Options
-from jaxgrad._types import Model
 
 
 def validation_job(model: nnx.Module, options: Options) -> Job | None:
@@ -18,7 +17,9 @@ def validation_job(model: nnx.Module, options: Options) -> Job | None:
         return None
     given = options.validation
     x, y = given if isinstance(given, tuple | list) else (given, None)
-    return prepare_with_loss(model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x")
+    return prepare_with_loss(
+        model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x"
+    )
 
 
 def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
