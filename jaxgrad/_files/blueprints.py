@@ -3,8 +3,10 @@
 import jax
 from flax import nnx
 
+from jaxgrad._files import graphs, schema
 from jaxgrad._files.schema import Recipe
 from jaxgrad._models.chain import Chain, Step
+from jaxgrad._models.graph import Graph
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._types import Json, Leaves
@@ -13,8 +15,16 @@ BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeErr
 """What the constructors, and JAX under them, raise on options that they cannot take."""
 
 
+def check_recipe(recipe: Recipe) -> None:
+    """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
+    if recipe["kind"] == "graph":
+        graphs.check_runs(graphs.definition_in(recipe))
+    else:
+        schema.check_network(recipe)
+
+
 def blueprint(recipe: Recipe) -> Parts:
-    """The parts of an MLP or a chain, with shapes for leaves. Nothing is allocated."""
+    """The parts of an MLP, a chain or a graph, with shapes for leaves. Nothing is allocated."""
     found = []
 
     def leaves() -> Leaves:
@@ -26,6 +36,9 @@ def blueprint(recipe: Recipe) -> Parts:
 
 
 def _build(recipe: Recipe) -> nnx.Module:
+    if recipe["kind"] == "graph":
+        definition = graphs.definition_in(recipe)
+        return Graph(definition, graphs.zeros_of(definition))
     rngs = nnx.Rngs(0)
     rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
     if recipe["kind"] == "mlp":

@@ -25,6 +25,7 @@ NESTING = Limit(200, "levels of nesting", "Flatten the metadata.")
 TENSORS = Limit(200_000, "arrays", "Stack small arrays into larger ones.")
 WRAPPERS = Limit(16, "nested wrappers and trees", "Save the inner model.")
 STEPS = Limit(10_000, "steps in a chain", "Save the model in parts.")
+NODES = Limit(100_000, "operations in a graph", "Save the model in parts.")
 
 
 def check_nesting(value: Json) -> None:

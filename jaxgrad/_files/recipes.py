@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from jaxgrad._files import limits, schema, wrappers
-from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint
+from jaxgrad._files import graphs, limits, schema, wrappers
+from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint, check_recipe
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.wrappers import Stack
 from jaxgrad._models.chain import Chain, frozen_of, steps_of
+from jaxgrad._models.graph import Graph, definition_of
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
@@ -76,6 +77,8 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
         ]
         limits.STEPS.check(len(steps))
         return {"kind": "chain", "steps": _as_json(steps), "frozen": list(frozen_of(model))}
+    if type(model) is Graph:
+        return graphs.recipe_of(definition_of(model))
     return None
 
 
@@ -83,7 +86,7 @@ def _is_made_by(recipe: Recipe, parts: Parts, stack: Stack | None) -> bool:
     """A model that was edited after it was made is no longer what its options say."""
     try:
         if stack is not None:
-            schema.check_network(recipe)
+            check_recipe(recipe)
         made = blueprint(recipe)
     except BUILD_ERRORS:
         return False

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._files import keys, limits, recipes, schema, wrappers
-from jaxgrad._files.blueprints import blueprint
+from jaxgrad._files import keys, limits, recipes, wrappers
+from jaxgrad._files.blueprints import blueprint, check_recipe
 from jaxgrad._files.container import Tensors
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.widths import Placer
@@ -58,18 +58,20 @@ def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Modu
         return _standardized(recipe, stored, like)
     if kind == "tree":
         return _tree(recipe, stored, like)
-    if kind not in ("mlp", "chain", "custom"):
+    if kind not in ("mlp", "chain", "graph", "custom"):
         raise MismatchError(f"it holds an unknown kind of model, {reprlib.repr(kind)}.")
 
     if like is not None:
         model = _fill(take_apart(like), stored, "`like`")
         if kind != "custom" and (own_recipe := recipes.describe(like)) != recipe:
+            if "graph" in (kind, own_recipe["kind"]) and own_recipe["kind"] != "custom":
+                raise MismatchError("it holds other operations than `like` does. Omit like=.")
             if own_recipe["kind"] != "custom":
                 raise MismatchError(f"it holds {recipe}, but `like` is {own_recipe}.")
         return model
     if kind == "custom":
         raise _needs_like(f"a {recipe['class']}")
-    schema.check_network(recipe)
+    check_recipe(recipe)
     _check_length(recipe, stored.tensors)
     return _fill(blueprint(recipe), stored, "its header")
 
@@ -125,6 +127,8 @@ def _check_length(recipe: Recipe, tensors: Tensors) -> None:
     """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
     if recipe["kind"] == "mlp":
         layers = recipe["options"]["depth"]
+    elif recipe["kind"] == "graph":
+        layers = len(recipe["tensors"])
     else:  # A LayerNorm may have no arrays.
         layers = len({s["name"] for s in recipe["steps"] if s["name"] and s["op"] != "layer_norm"})
     if layers > len(tensors):

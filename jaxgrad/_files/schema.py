@@ -13,7 +13,7 @@ from jaxgrad._types import Json
 Recipe: TypeAlias = dict[str, Json]
 _Test: TypeAlias = Callable[[Json], bool]
 
-_MOST_AXES = 32
+MOST_AXES = 32
 _MOST_SEGMENTS = 64
 
 
@@ -36,13 +36,13 @@ def _is_number(value: Json) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _is_shape(value: Json) -> bool:
-    return isinstance(value, list) and len(value) <= _MOST_AXES and all(map(_is_size, value))
+def is_shape(value: Json) -> bool:
+    return isinstance(value, list) and len(value) <= MOST_AXES and all(map(_is_size, value))
 
 
 def _is_input_shapes(value: Json) -> bool:
     """One shape, or a shape for each named input."""
-    return all(map(_is_shape, value.values())) if isinstance(value, dict) else _is_shape(value)
+    return all(map(is_shape, value.values())) if isinstance(value, dict) else is_shape(value)
 
 
 def _is_new_shape(value: Json) -> bool:
@@ -50,56 +50,56 @@ def _is_new_shape(value: Json) -> bool:
     if not isinstance(value, list) or not all(map(_is_integer, value)):
         return False
     sizes = [size for size in value if size != -1]
-    return len(value) - len(sizes) <= 1 and _is_shape(sizes) and 0 not in sizes
+    return len(value) - len(sizes) <= 1 and is_shape(sizes) and 0 not in sizes
 
 
 def _is_axes(value: Json) -> bool:
     """One axis, several, or None for all."""
     if isinstance(value, list):
-        return len(value) <= _MOST_AXES and all(map(_is_integer, value))
+        return len(value) <= MOST_AXES and all(map(_is_integer, value))
     return value is None or _is_integer(value)
 
 
-def _is_flag(value: Json) -> bool:
+def is_flag(value: Json) -> bool:
     return isinstance(value, bool)
 
 
-def _is_text(value: Json) -> bool:
+def is_text(value: Json) -> bool:
     return isinstance(value, str)
 
 
-def _is_list(value: Json) -> bool:
+def is_list(value: Json) -> bool:
     return isinstance(value, list)
 
 
-def _is_layer_name(value: Json) -> bool:
-    return _is_text(value) and value.count(".") < _MOST_SEGMENTS and all(value.split("."))
+def is_layer_name(value: Json) -> bool:
+    return is_text(value) and value.count(".") < _MOST_SEGMENTS and all(value.split("."))
 
 
 MLP_OPTIONS: dict[str, _Test] = {
     "in_features": _is_input_shapes,
-    "out_features": _is_shape,
+    "out_features": is_shape,
     "depth": _is_size,
     "width": _is_size,
-    "batch_norm": _is_flag,
-    "activation": _is_text,
+    "batch_norm": is_flag,
+    "activation": is_text,
     "dropout": _is_number,
     "fourier_features": _is_size,
     "fourier_scale": _is_number,
 }
-_NORM: dict[str, _Test] = {"eps": _is_number, "scale": _is_flag, "bias": _is_flag}
+_NORM: dict[str, _Test] = {"eps": _is_number, "scale": is_flag, "bias": is_flag}
 _LAYERS: dict[str, dict[str, _Test]] = {
-    "linear": {"in_features": _is_size, "out_features": _is_size, "bias": _is_flag},
+    "linear": {"in_features": _is_size, "out_features": _is_size, "bias": is_flag},
     "batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
     "held_batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
-    "layer_norm": _NORM | {"shape": _is_shape},
+    "layer_norm": _NORM | {"shape": is_shape},
     "dropout": {"p": lambda p: _is_number(p) and 0 <= p <= 1},
 }
 _FUNCTIONS: dict[str, dict[str, _Test]] = {
     **{name: {} for name in ACTIVATIONS},
     "leaky_relu": {"negative_slope": _is_number},
     "elu": {"alpha": _is_number},
-    "gelu": {"approximate": _is_text},
+    "gelu": {"approximate": is_text},
     "softplus": {"beta": _is_number, "threshold": _is_number},
     "softmax": {"dim": _is_integer},
     "log_softmax": {"dim": _is_integer},
@@ -113,11 +113,9 @@ _FUNCTIONS: dict[str, dict[str, _Test]] = {
 def check_network(recipe: Recipe) -> None:
     """For the recipe of an MLP or of a chain."""
     if recipe["kind"] == "mlp":
-        _check_options("the MLP", recipe["options"], MLP_OPTIONS)
+        check_options("the MLP", recipe["options"], MLP_OPTIONS)
     else:
-        _check_options(
-            "the chain", recipe, {"kind": _is_text, "steps": _is_list, "frozen": _is_list}
-        )
+        check_options("the chain", recipe, {"kind": is_text, "steps": is_list, "frozen": is_list})
         _check_chain(recipe["steps"], recipe["frozen"])
 
 
@@ -130,9 +128,9 @@ def _check_chain(steps: list[Json], frozen: list[Json]) -> None:
         known = _FUNCTIONS if name is None else _LAYERS
         if op not in known:
             raise RecipeError(f"there is no step called {reprlib.repr(op)}")
-        _check_options(f"the step {op!r}", options, known[op])
+        check_options(f"the step {op!r}", options, known[op])
         if name is not None:
-            if not _is_layer_name(name):
+            if not is_layer_name(name):
                 raise RecipeError(f"a layer is called {reprlib.repr(name)}")
             if layers.setdefault(name, step) != step:
                 raise RecipeError(f"two different layers are called {name!r}")
@@ -151,7 +149,7 @@ def _check_chain(steps: list[Json], frozen: list[Json]) -> None:
         raise RecipeError(f"the frozen paths {reprlib.repr(frozen)} are not distinct parameters")
 
 
-def _check_options(owner: str, options: Json, tests: Mapping[str, _Test]) -> None:
+def check_options(owner: str, options: Json, tests: Mapping[str, _Test]) -> None:
     if not isinstance(options, dict) or options.keys() != tests.keys():
         raise RecipeError(f"{owner} takes {list(tests)}, but has {reprlib.repr(options)}")
     for name, is_valid in tests.items():

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.fields import Field, Fields, Ids, InputForm
+from jaxgrad._data import checks
 from jaxgrad._models import interpreter, layers
 from jaxgrad._models.chain import Group
-from jaxgrad._models.dataflow import id_limits, last_op
-from jaxgrad._models.direct_call import as_batch
+from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.graph_traits import id_limits, traits_of_graph
 from jaxgrad._models.interpreter import run
 from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
@@ -39,35 +39,42 @@ class Graph(Described):
         if any(interpreter.is_random(program) for program in programs if program is not None):
             self._stream = nnx.RngStream(0, tag="dropout")
 
-    def __call__(self, *x: ArrayData, **inputs: ArrayData) -> jax.Array:
+    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         definition = self._definition
         program = definition.evaluation if self.deterministic else definition.training
         if program is None:
             raise ValueError("The model was converted for evaluation alone. Call model.eval().")
-        values = arrays_of(self) | self._inputs(x, inputs)
+        # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
+        values = self._inputs(x, inputs) | {
+            each.path: _conformed(each, self._find(each.path)[...]) for each in definition.tensors
+        }
         key = self._stream() if interpreter.is_random(program) else None
         held = () if self.deterministic else self._held_layers()
         y, updates = run(program, values, key, held=held)
         for path, value in updates.items():
-            self._find(path).set_value(value.astype(values[path].dtype))
+            variable = self._find(path)
+            variable.set_value(value.astype(variable.dtype))
         return y
 
-    def _inputs(self, x: tuple[ArrayData, ...], named: dict[str, ArrayData]) -> dict[str, Array]:
-        inputs = self._definition.inputs
+    def _inputs(self, x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, jax.Array]:
+        inputs, given = self._definition.inputs, by_name(x, keywords)
         names = [each.name for each in inputs]
-        if len(x) == len(inputs) == 1 and not named:
-            named, x = {names[0]: x[0]}, ()
-        if x or sorted(named) != sorted(names):
-            wanted = f"a dict of {names}" if self._definition.takes_keywords else "one array"
-            found = f"the inputs {list(named)}" if named else f"{len(x)} without a name"
-            raise ValueError(f"The model takes {wanted}, but got {found}.")
-        return {each.name: self._batch(each, named[each.name]) for each in inputs}
+        if len(inputs) == 1 and list(given) == ["x"]:
+            given = {names[0]: given["x"]}
+        if given.keys() != set(names):
+            wanted = "one array"
+            if self._definition.takes_keywords:
+                wanted = f"the inputs {checks.listing(names)} by name"
+            raise TypeError(f"The model takes {wanted}, but got {checks.listing(given)}.")
+        return {each.name: self._batch(each, given[each.name]) for each in inputs}
 
     def _batch(self, input: Input, x: ArrayData) -> jax.Array:
         dtype = dtype_named(input.dtype)
         what = f"The input {input.name!r}" if self._definition.takes_keywords else "The model"
         if is_float(dtype):
-            batch: Array = as_batch(self, x)
+            batch: Array = as_batch(
+                self, x, input.name if self._definition.takes_keywords else None
+            )
         else:
             batch = x if isinstance(x, jax.Array) else np.asarray(x)
         if batch.ndim == 0 or batch.shape[1:] != input.shape:
@@ -100,28 +107,11 @@ class Graph(Described):
             owner.use_running_average = True  # type: ignore[attr-defined]
 
     def _traits(self) -> Traits:
-        definition = self._definition
-        return Traits(
-            inputs=_input_form(definition),
-            may_mix_rows=True,
-            path_order=tuple(tensor.path for tensor in definition.tensors),
-            last_op=last_op(definition.evaluation),
-        )
+        return traits_of_graph(self._definition, layers.default_float())
 
     def _summary(self) -> str:
         inputs = ", ".join(f"{each.name}{list(each.shape)}" for each in self._definition.inputs)
         return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
-
-
-def _input_form(definition: Definition) -> InputForm:
-    limits, fields = id_limits(definition), {}
-    for each in definition.inputs:
-        dtype = dtype_named(each.dtype)
-        is_looked_up = each.name in limits and not is_float(dtype)
-        fields[each.name] = Field(
-            each.shape, dtype, Ids(limits[each.name]) if is_looked_up else None
-        )
-    return Fields.of(fields) if definition.takes_keywords else fields[definition.inputs[0].name]
 
 
 def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: str) -> None:

@@ -40,7 +40,7 @@ def run(
     changed: dict[str, Value] = {}
     for place, node in enumerate(program.nodes):
         try:
-            arguments = {name: _resolved(value, known) for name, value in node.arguments}
+            arguments = _arguments(node, known)
             if node.op in TRACKING:
                 statistics = _track(node, arguments, held)
                 known |= statistics
@@ -48,14 +48,16 @@ def run(
             operation = OPERATIONS[node.op]
             is_drawn = _is_random(node) and (dropout or operation.key_name == "rng")
             known[node.name] = operation(arguments, _key_for(place, key) if is_drawn else None)
-        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             layer = f" in layer {node.layer!r}" if node.layer else ""
             raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
         if watch is not None:
             watch(node, known[node.name])
-    changed |= {path: known[new.name] for path, new in program.updates if owner(path) not in held}
+    changed |= {
+        path: _single(new, known) for path, new in program.updates if owner(path) not in held
+    }
     updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
-    return jnp.asarray(known[program.output.name]), updates
+    return jnp.asarray(_single(program.output, known)), updates
 
 
 def owner(path: str) -> str:
@@ -89,10 +91,22 @@ def _key_for(place: int, key: jax.Array | None) -> jax.Array:
     return jax.random.fold_in(key, np.uint32(place))
 
 
+def _arguments(node: Node, known: Mapping[str, Value]) -> dict:
+    if node.op == "getitem":
+        return {name: known[v.name] if isinstance(v, Ref) else v for name, v in node.arguments}
+    return {name: _resolved(value, known) for name, value in node.arguments}
+
+
 def _resolved(argument: Argument, known: Mapping[str, Value]) -> object:
     if isinstance(argument, tuple):
         return tuple(_resolved(item, known) for item in argument)
-    return known[argument.name] if isinstance(argument, Ref) else argument
+    return _single(argument, known) if isinstance(argument, Ref) else argument
+
+
+def _single(ref: Ref, known: Mapping[str, Value]) -> Value:
+    if isinstance(known[ref.name], tuple):
+        raise ValueError(f"{ref.name!r} is several results, where one is needed.")
+    return known[ref.name]
 
 
 def _track(node: Node, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:

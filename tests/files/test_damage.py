@@ -1,9 +1,6 @@
 """Damage that the bytes do not show, the limits, and headers under a valid checksum."""
 
-import copy
-import functools
 import json
-import operator
 import random
 import re
 
@@ -15,7 +12,7 @@ import jaxgrad as jg
 from jaxgrad._files import container, limits
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.scaling import Standardized
-from tests.files.forging import FORMAT1, forge, opened, with_index
+from tests.files.forging import FORMAT1, forge, mutated, opened, with_index
 from tests.helpers import assert_same_model, mlp
 
 KINDS = ["mlp", "chain", "standardized", "tree", "custom", "checkpoint", "rbg"]
@@ -140,46 +137,6 @@ def test_a_wrapper_that_could_not_run_is_refused(kind, names, change, tmp_path):
     tensors |= {name: change(tensors[name]) for name in names}
     with pytest.raises(ValueError, match=r"m'.*describes no model"):
         jg.load(forge(tmp_path / "m", header, tensors))
-
-
-ODD_VALUES = [None, True, 0, -1, 2, 10**9, 10**30, 0.5, float("nan"), "", "x", "a.b", "tree"]
-ODD_VALUES += [[], [0], [-1], [[1]], [10**9] * 9, {}, {"kind": "mlp"}, {"head.kernel": "f4,("}]
-ODD_ARRAYS = [
-    lambda array: array[None],
-    lambda array: array.reshape(-1)[:1].reshape(()),
-    lambda array: np.atleast_1d(array)[:0],
-    lambda array: np.atleast_1d(array)[..., :1],
-    lambda array: np.stack([array, array], -1).reshape(*array.shape[:-1], -1),
-    lambda array: array.astype(np.int32),
-    lambda array: array.astype(np.float16),
-    lambda array: array.astype(bool),
-    lambda array: array + 1,
-    lambda array: np.flip(array),
-]
-
-
-def places(value, path=()):
-    """The path of every value in some JSON."""
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield (*path, key)
-            yield from places(value[key], (*path, key))
-
-
-def mutated(header, tensors, rng):
-    header, tensors = copy.deepcopy(header), dict(tensors)
-    owner, is_removed = tensors, rng.random() < 0.15
-    if rng.random() < 0.6:
-        *path, key = rng.choice([p for p in places(header) if p[0] != "training" or len(p) == 1])
-        owner, value = functools.reduce(operator.getitem, path, header), rng.choice(ODD_VALUES)
-    else:
-        key = rng.choice(sorted(tensors))
-        value = np.array(rng.choice(ODD_ARRAYS)(tensors[key]), order="C")
-    if is_removed:
-        del owner[key]
-    else:
-        owner[key] = value
-    return header, tensors
 
 
 @pytest.mark.filterwarnings("ignore:.*holds float64")

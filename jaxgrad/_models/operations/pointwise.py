@@ -169,7 +169,8 @@ def clamp(input: jax.Array, min: Operand | None = None, max: Operand | None = No
 
 @operation("where")
 def where(condition: jax.Array, input: Operand, other: Operand) -> jax.Array:
-    return jnp.where(condition, *promoted(input, other))
+    x, y = promoted(input, other)
+    return jnp.where(condition, x, y)
 
 
 @operation("masked_fill")

@@ -3,9 +3,9 @@
 The gradient of XLA's own `reduce_window` is many times slower on a CPU.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxgrad._models.operations.dtypes import Ints, Scalar, is_float
 from jaxgrad._models.operations.products import per_axis
-from jaxgrad._models.operations.table import operation
+from jaxgrad._models.operations.table import OPERATIONS, operation
 from jaxgrad._models.operations.views import along, axis_of
 
 _MOST_SLICES = 8
@@ -23,7 +23,8 @@ _Maxima = tuple[jax.Array, jax.Array]
 """Values, and their places among the pooled axes when those are flattened."""
 
 
-class _Windows(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Windows:
     """Along one axis."""
 
     axis: int
@@ -48,7 +49,8 @@ class _Windows(NamedTuple):
         return [lax.slice_in_dim(x, i, i + span, self.stride, self.axis)[None] for i in offsets]
 
 
-class _UnevenWindows(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _UnevenWindows:
     """Those of adaptive pooling, where the count does not divide the axis."""
 
     axis: int
@@ -70,7 +72,13 @@ def _gathered(x: jax.Array, axis: int, places: jax.Array, fill: Scalar = 0) -> j
 
 
 def _sliding(
-    x: jax.Array, ndim: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
+    x: jax.Array,
+    ndim: int,
+    size: Ints,
+    stride: Ints,
+    padding: int | Ints,
+    dilation: int | Ints,
+    ceil: bool,
 ) -> list[_Windows]:
     options = [per_axis(each, ndim) for each in (size, stride or size, padding, dilation)]
     windows = []
@@ -93,9 +101,10 @@ def _adaptive(x: jax.Array, counts: Ints) -> list[_AnyWindows]:
     return windows
 
 
-def _sums(x: jax.Array, windows: list[_Windows] | list[_AnyWindows]) -> jax.Array:
+def _sums(x: jax.Array, windows: Sequence[_AnyWindows]) -> jax.Array:
     for each in windows:
-        if isinstance(each, _Windows) and each[1:3] == (1, x.shape[each.axis]) and not each.padding:
+        length = x.shape[each.axis]
+        if each == _Windows(each.axis, count=1, size=length, stride=length):
             x = x.sum(each.axis, keepdims=True)
         else:
             first, *rest = (part.sum(0) for part in each.elements(x, 0))
@@ -103,7 +112,7 @@ def _sums(x: jax.Array, windows: list[_Windows] | list[_AnyWindows]) -> jax.Arra
     return x
 
 
-def _maxima(x: jax.Array, windows: list[_Windows] | list[_AnyWindows]) -> _Maxima:
+def _maxima(x: jax.Array, windows: Sequence[_AnyWindows]) -> _Maxima:
     """The last axis goes first, so that a tie goes to the first element in PyTorch's order."""
     pooled = x.shape[windows[0].axis :]
     places = jnp.broadcast_to(jnp.arange(math.prod(pooled)).reshape(pooled), x.shape)
@@ -164,10 +173,10 @@ def _enter(ndim: int) -> None:
             input = _divided(_sums(input, [each]), ends - jnp.maximum(starts, -margin), each.axis)
         return input
 
-    @operation(f"adaptive_avg_pool{ndim}d", *[f"_adaptive_avg_pool{ndim}d"] * (ndim > 1))
+    @operation(f"adaptive_avg_pool{ndim}d")
     def adaptive_avg_pool(input: jax.Array, output_size: Ints) -> jax.Array:
         for each in _adaptive(input, per_axis(output_size, ndim)):
-            sizes = _sums(jnp.ones(input.shape[each.axis]), [each._replace(axis=0)])
+            sizes = _sums(jnp.ones(input.shape[each.axis]), [dataclasses.replace(each, axis=0)])
             input = _divided(_sums(input, [each]), sizes, each.axis)
         return input
 
@@ -182,3 +191,5 @@ def _divided(sums: jax.Array, sizes: jax.Array, axis: int) -> jax.Array:
 
 for _ndim in (1, 2, 3):
     _enter(_ndim)
+for _name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):
+    OPERATIONS[f"_{_name}"] = OPERATIONS[_name]
