@@ -7,6 +7,7 @@ from jaxgrad._gradients.expected import expected_grad_norms
 from jaxgrad._gradients.factors import value_and_grad_norm
 from jaxgrad._gradients.kernel import grad_kernel
 from jaxgrad._losses.quantiles import Quantiles
+from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import standardized
 from jaxgrad._models.tree import ResidualTree
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MLP",
+    "Ensemble",
     "Epoch",
     "GradNorms",
     "History",

@@ -1,16 +1,26 @@
 """Predictions and losses for every row."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.inputs import Inputs, as_rows
+from jaxgrad._data.memory import require_room
 from jaxgrad._engine.forward import loss_pass, prediction_pass
-from jaxgrad._engine.job import prepare, prepare_with_loss
+from jaxgrad._engine.job import Job, prepare, prepare_with_loss
 from jaxgrad._engine.probe import warn_if_chunks_matter
+from jaxgrad._engine.progress import Bar
 from jaxgrad._losses.kinds import Loss
+from jaxgrad._models.ensemble import members_of, require_one_shape
+from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._surroundings import entry_point
+from jaxgrad._torch.adoption import adopted
 from jaxgrad._tree import routing
 from jaxgrad._types import ArrayData, Model, Subset
+
+_MOST_MEMBERS_IN_A_PROGRAM = 16
+"""Compiling takes longer with each member. More take turns in the program of one."""
 
 
 @entry_point
@@ -18,6 +28,7 @@ def predict(
     model: Model,
     x: Inputs,
     *,
+    each: bool = False,
     subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
@@ -29,6 +40,7 @@ def predict(
         model: Any Flax or PyTorch module that maps a batch to a batch.
         x: The inputs, a dict of several that the model takes by keyword, a `Windows`, or a
             map-style `Dataset` of `x` or `(x, y)`.
+        each: For an `Ensemble`, whether to give every member's output: (n, members, ...).
         subset: The rows to take, as indices or a boolean mask. Results follow its order.
         chunk_size: The rows that the model sees at once. By default, chosen from its memory use.
         mesh: The devices to shard the rows over.
@@ -38,11 +50,49 @@ def predict(
         >>> jg.predict(model, x, subset=[3, 0]).shape
         (2, 1)
     """
-    job = prepare(model, x, subset=subset, mesh=mesh)
+    members = members_of(model)
+    if each and members is None:
+        raise TypeError(f"each=True takes an Ensemble, but the model is a {type(model).__name__}.")
+    rows = as_rows(x, None, subset)
+    if members is None or not (each or len(members) > _MOST_MEMBERS_IN_A_PROGRAM):
+        return _predictions(prepare(model, rows, mesh=mesh), chunk_size, progress)
+
+    warn_if_reordered(model, columns_of(rows))
+    members = members_of(adopted(model, rows.example, training=False)) or []
+    with Bar(progress, "predict", len(members), "members") as bar:
+
+        def outputs() -> Iterator[np.ndarray]:
+            for member in members:
+                yield _predictions(prepare(member, rows, mesh=mesh), chunk_size, False)
+                bar.advance(1)
+
+        return _side_by_side(outputs(), len(members)) if each else _mean(outputs(), len(members))
+
+
+def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
     warn_if_chunks_matter(job, chunk_size)
     if routing.applies_to(job):
         return routing.predict(job, chunk_size, progress)
     return prediction_pass(job, chunk_size).run("predict", progress)
+
+
+def _side_by_side(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
+    first = next(outputs)
+    way_out = "Take the rows in parts, with subset=."
+    require_room(count * first.nbytes, f"The outputs of {count:,} members", way_out)
+    every = [first, *outputs]
+    require_one_shape([output.shape[1:] for output in every])
+    return np.stack(every, axis=1)
+
+
+def _mean(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
+    first = next(outputs)
+    total, shapes = first.astype(np.float64), [first.shape[1:]]
+    for output in outputs:
+        shapes.append(output.shape[1:])
+        require_one_shape(shapes)
+        total += output
+    return (total / count).astype(np.result_type(first.dtype, np.float32))
 
 
 @entry_point

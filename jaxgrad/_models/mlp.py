@@ -44,7 +44,7 @@ class Block(nnx.Module):
 
 
 class MLP(Described):
-    """`depth` blocks of Linear, BatchNorm, activation and dropout, then a Linear with no bias.
+    """`depth` blocks of Linear, BatchNorm, activation and dropout, then a Linear head.
 
     Initialisation, BatchNorm's momentum and its unbiased running variance are PyTorch's. The
     parameter paths are `blocks.<i>.linear`, `blocks.<i>.norm` and `head`.
@@ -62,6 +62,7 @@ class MLP(Described):
         fourier_features: With m above 0, the input becomes the sine and cosine of 2 pi x B, for a
             fixed random B with m columns. It lets the model fit fine detail of few coordinates.
         fourier_scale: The standard deviation of B, in cycles per unit of x.
+        bias: Whether the head has a bias.
         rngs: The source of the starting weights.
 
     Example:
@@ -81,6 +82,7 @@ class MLP(Described):
         dropout: float = 0.0,
         fourier_features: int = 0,
         fourier_scale: float = 10.0,
+        bias: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
@@ -92,6 +94,7 @@ class MLP(Described):
         self.depth = checks.integer("depth", depth, minimum=0)
         self.width = checks.integer("width", width)
         self.batch_norm = bool(batch_norm)
+        self.bias = bool(bias)
         self.activation = activation
         self.dropout = checks.number("dropout", dropout, below=1)
         self.fourier_features = checks.integer("fourier_features", fourier_features, minimum=0)
@@ -108,7 +111,7 @@ class MLP(Described):
         self.blocks = nnx.List(
             [Block(size, self.width, self.batch_norm, self.dropout, rngs) for size in sizes]
         )
-        self.head = layers.linear(last, math.prod(self.out_features), bias=False, rngs=rngs)
+        self.head = layers.linear(last, math.prod(self.out_features), bias=self.bias, rngs=rngs)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         x = self._joined(x, inputs)
@@ -157,6 +160,7 @@ class MLP(Described):
             self.batch_norm and "BatchNorm",
             getattr(self.activation, "__name__", self.activation),
             self.dropout and f"dropout {self.dropout:g}",
+            self.bias and "bias",
         ]
         return ", ".join(str(part) for part in parts if part)
 

@@ -13,11 +13,12 @@ import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxgrad._models import chain, graph, layers, mlp, scaling, tree
+from jaxgrad._models import chain, ensemble, graph, layers, mlp, scaling, tree
 from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.program import Definition
 
-_MODELS = mlp.MLP, chain.Chain, graph.Graph, scaling.Standardized, tree.ResidualTree
+_WRAPPERS = scaling.Standardized, tree.ResidualTree, ensemble.Ensemble
+_MODELS = mlp.MLP, chain.Chain, graph.Graph, *_WRAPPERS
 _LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
 _CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx.Sequential])
 _VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])

@@ -118,9 +118,13 @@ def with_keys(leaves: Leaves, kinds: Sequence[KeyKind]) -> list[Array]:
     ]
 
 
+def is_torch_module(model: object) -> bool:
+    return library_of(model) == "torch" and hasattr(model, "named_parameters")
+
+
 def require_module(model: object) -> None:
     if not isinstance(model, nnx.Module):
-        hint = " Convert it with from_torch." if library_of(model) == "torch" else ""
+        hint = " Convert it with from_torch(module, example)." if is_torch_module(model) else ""
         raise TypeError(f"model must be a flax.nnx.Module, but got a {type(model).__name__}.{hint}")
 
 

@@ -6,17 +6,13 @@ from collections.abc import Callable
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.tables import library_of
 from jaxgrad._models import origins
-from jaxgrad._models.structure import require_module
+from jaxgrad._models.ensemble import unconverted
+from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._types import External, Model
 
 Example = np.ndarray | dict[str, np.ndarray]
 EXAMPLE_ROWS = 8
-
-
-def is_torch_module(model: object) -> bool:
-    return library_of(model) == "torch" and hasattr(model, "named_parameters")
 
 
 def require_model(model: object) -> None:
@@ -42,6 +38,10 @@ def adopted(model: Model, example: Callable[[int], Example], *, training: bool) 
         return origins.stand_in_for(_Module(model, example(EXAMPLE_ROWS)), training=training)
     require_module(model)
     origins.refresh(model, training=training)
+    for ensemble, index in list(unconverted(model)):
+        ensemble.members[index] = adopted(
+            ensemble.members[index].module, example, training=training
+        )
     return model
 
 

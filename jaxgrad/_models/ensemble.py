@@ -1,0 +1,166 @@
+"""Several models as one."""
+
+import copy
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxgrad._data import checks
+from jaxgrad._models.direct_call import by_name
+from jaxgrad._models.seen_columns import remember_columns, seen_columns
+from jaxgrad._models.structure import is_torch_module, require_module
+from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
+from jaxgrad._types import ArrayData, External, Model
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Ensemble(Described):
+    """A model whose output is the mean of its members' outputs. For classifiers, of their logits.
+
+    It shares the models, as `.members`, and their parameter paths start with `members.<i>`. For
+    each member's own output, pass `each=True` to `predict`. `fit` trains the mean as one model:
+    to train the members apart, give them to `fit_many`.
+
+    Args:
+        models: Flax or PyTorch modules that take the same rows and give outputs of one shape.
+
+    Example:
+        >>> ensemble = jg.Ensemble([jg.MLP(2, 1, rngs=nnx.Rngs(seed)) for seed in range(3)])
+        >>> jg.predict(ensemble, x).shape, jg.predict(ensemble, x, each=True).shape
+        ((512, 1), (512, 3, 1))
+    """
+
+    def __init__(self, models: Iterable[Model]) -> None:
+        models = list_of_models(models)
+        if not models:
+            raise ValueError("An Ensemble needs at least one model.")
+        _require_same_columns(models)
+        self.members = nnx.List([_as_member(model) for model in models])
+        seen = [seen_columns(model) for model in models]
+        remember_columns(self, next(filter(any, seen), seen[0]))
+
+    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        if inputs or isinstance(x, Mapping):
+            outputs = [member(**by_name(x, inputs)) for member in self.members]
+        else:
+            outputs = [member(x) for member in self.members]
+        require_one_shape([output.shape[1:] for output in outputs])
+        return jnp.mean(jnp.stack(outputs), axis=0)
+
+    def _traits(self) -> Traits:
+        each = [traits_of(member) for member in self.members]
+        scales = [traits.target_scale for traits in each if traits.target_scale is not None]
+        units = [traits.loss_units for traits in each]
+        prefixes = self._wrapped()
+        return Traits(
+            columns=next((traits.columns for traits in each if traits.columns), None),
+            inputs=_shared([traits.inputs for traits in each]),
+            may_mix_rows=any(traits.may_mix_rows for traits in each),
+            path_order=tuple(
+                prefix + path
+                for prefix, traits in zip(prefixes, each, strict=True)
+                for path in traits.path_order
+            ),
+            is_standardized=any(traits.is_standardized for traits in each),
+            outputs_were_chosen=all(traits.outputs_were_chosen for traits in each),
+            target_scale=max(scales, default=None),
+            loss_units=units[0] if all(units) else None,
+            last_op=_shared([traits.last_op for traits in each]),
+        )
+
+    def _wrapped(self) -> dict[str, nnx.Module]:
+        return {
+            ".".join(("members", str(i), *traits_of(member).wrapper_path, "")): member
+            for i, member in enumerate(self.members)
+        }
+
+    def _summary(self) -> str:
+        labels = list(dict.fromkeys(map(label, self.members)))
+        kinds = labels[0] if len(labels) == 1 else f"{len(labels)} kinds of model"
+        return f"{len(self.members)} x {kinds}"
+
+
+class Unconverted(Described):
+    """A member from PyTorch, which cannot be read until a function brings some of its rows."""
+
+    def __init__(self, module: External) -> None:
+        self.module = nnx.static(module)
+
+    def __call__(self, *args: ArrayData, **inputs: ArrayData) -> jax.Array:
+        raise self.refusal()
+
+    def refusal(self) -> ValueError:
+        return ValueError(
+            f"The Ensemble has not seen the rows that its {self._summary()} takes. Give it to "
+            "predict once, or convert its members with from_torch(module, example)."
+        )
+
+    def _summary(self) -> str:
+        return type(self.module).__name__
+
+
+def unconverted(model: nnx.Module) -> Iterator[tuple[Ensemble, int]]:
+    """The place of each `Unconverted` member, at any depth."""
+    for index, inner in enumerate(wrapped_by(model).values()):
+        if isinstance(model, Ensemble) and isinstance(inner, Unconverted):
+            yield model, index
+        yield from unconverted(inner)
+
+
+def members_of(model: Model) -> list[nnx.Module] | None:
+    """An ensemble's members, each inside any wrappers that are around the whole."""
+    if isinstance(model, Ensemble):
+        return list(model.members)
+    inner = wrapped_by(model).get("")
+    members = None if inner is None else members_of(inner)
+    if members is None:
+        return None
+    wrappers = [copy.copy(model) for _ in members]
+    for wrapper, member in zip(wrappers, members, strict=True):
+        setattr(wrapper, traits_of(model).wrapper_path[0], member)
+    return wrappers
+
+
+def list_of_models(models: Iterable[Model]) -> list[Model]:
+    is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
+    if (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list:
+        raise TypeError(f"models must be a list of models, but is one {type(models).__name__}.")
+    return list(models)
+
+
+def require_one_shape(shapes: Sequence[tuple[int, ...]]) -> None:
+    for index, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"Member 0 of the Ensemble gives rows of shape {shapes[0]}, but member {index} "
+                f"gives {shape}."
+            )
+
+
+def _as_member(model: Model) -> nnx.Module:
+    if is_torch_module(model):
+        return Unconverted(model)
+    require_module(model)
+    return model
+
+
+def _require_same_columns(models: Sequence[Model]) -> None:
+    known = {
+        columns: index
+        for index, model in enumerate(models)
+        if (columns := traits_of(model).columns or seen_columns(model).x)
+    }
+    if len(known) > 1:
+        (first, i), (second, j), *_ = known.items()
+        raise ValueError(
+            f"All members get the same rows, but model {i} was made for the columns "
+            f"{checks.listing(first)} and model {j} for {checks.listing(second)}."
+        )
+
+
+def _shared(values: Sequence[T]) -> T | None:
+    return values[0] if len(set(values)) == 1 else None
