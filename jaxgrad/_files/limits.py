@@ -24,6 +24,7 @@ HEADER_BYTES = Limit(100_000_000, "bytes of header", "Keep large metadata in a f
 NESTING = Limit(200, "levels of nesting", "Flatten the metadata.")
 TENSORS = Limit(200_000, "arrays", "Stack small arrays into larger ones.")
 WRAPPERS = Limit(16, "nested wrappers and trees", "Save the inner model.")
+MEMBERS = Limit(10_000, "members of an ensemble", "Save them in several files.")
 STEPS = Limit(10_000, "steps in a chain", "Save the model in parts.")
 NODES = Limit(100_000, "operations in a graph", "Save the model in parts.")
 

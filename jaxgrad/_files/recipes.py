@@ -10,6 +10,7 @@ from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint, check_recipe
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.wrappers import Stack
 from jaxgrad._models.chain import Chain, frozen_of, steps_of
+from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.graph import Graph, definition_of
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
@@ -63,6 +64,15 @@ def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Reci
             stack = table["table.low"].shape[:-1]
         tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
         return tree if model.columns is None else tree | {"columns": list(model.columns)}
+    if type(model) is Ensemble:
+        # A file holds a shared array once, so members that share one could not be built apart.
+        apart = sum(len(take_apart(member).names) for member in model.members)
+        if apart != len(take_apart(model).names):
+            return custom
+        return {
+            "kind": "ensemble",
+            "members": [_describe(m, depth + 1, stack) for m in model.members],
+        }
     recipe = _claimed_recipe(model)
     return recipe if recipe and _is_made_by(recipe, take_apart(model), stack) else custom
 
@@ -70,6 +80,7 @@ def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Reci
 def _claimed_recipe(model: nnx.Module) -> Recipe | None:
     if type(model) is MLP and isinstance(model.activation, str):
         options = {name: getattr(model, name) for name in schema.MLP_OPTIONS}
+        options |= {"bias": True} if model.bias else {}  # Format 1 has no such option.
         return {"kind": "mlp", "options": _as_json(options)}
     if type(model) is Chain:
         steps = [

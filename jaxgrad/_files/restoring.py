@@ -17,6 +17,7 @@ from jaxgrad._files.container import Tensors
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.widths import Placer
 from jaxgrad._files.wrappers import Stack
+from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import KeyKind, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
@@ -51,6 +52,18 @@ class Stored:
         )
         return inner, {n: v for n, v in self.tensors.items() if not n.startswith(prefix)}
 
+    def by_first_segment(self) -> dict[str, "Stored"]:
+        """`divide` for each first segment of a name, in one go."""
+        parts: dict[str, Stored] = {}
+        for name, values in self.tensors.items():
+            first, _, rest = name.partition(".")
+            if first not in parts:
+                parts[first] = dataclasses.replace(self, tensors={}, generators={})
+            parts[first].tensors[rest] = values
+            if name in self.generators:
+                parts[first].generators[rest] = self.generators[name]
+        return parts
+
 
 def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
     kind = recipe["kind"]
@@ -58,6 +71,8 @@ def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Modu
         return _standardized(recipe, stored, like)
     if kind == "tree":
         return _tree(recipe, stored, like)
+    if kind == "ensemble":
+        return _ensemble(recipe, stored, like)
     if kind not in ("mlp", "chain", "graph", "custom"):
         raise MismatchError(f"it holds an unknown kind of model, {reprlib.repr(kind)}.")
 
@@ -107,6 +122,22 @@ def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module
     if like is None and not stored.stack:
         wrappers.check_tree_runs(model)
     return model
+
+
+def _ensemble(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    members = recipe["members"]
+    limits.MEMBERS.check(len(members))
+    inner, own = stored.divide("members.")
+    likes = list(like.members) if isinstance(like, Ensemble) else [like] * len(members)
+    if len(likes) != len(members):
+        raise MismatchError(f"it holds {len(members)} members, but `like` has {len(likes)}.")
+    parts = inner.by_first_segment()
+    if extra := [*own, *(parts.keys() - set(map(str, range(len(members)))))]:
+        raise MismatchError(f"the file holds {checks.listing(extra, 5)}, which no member has.")
+    empty = dataclasses.replace(inner, tensors={})
+    return Ensemble(
+        restore(member, parts.get(str(i), empty), likes[i]) for i, member in enumerate(members)
+    )
 
 
 def _edited_wrapper(stored: Stored, like: nnx.Module | None) -> nnx.Module:

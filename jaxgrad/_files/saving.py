@@ -10,6 +10,7 @@ from flax import nnx
 from jaxgrad._files import container, keys, limits, recipes, restoring, weights, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS
 from jaxgrad._files.widths import Placer
+from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, take_apart
@@ -33,6 +34,8 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         >>> np.array_equal(jg.predict(jg.load("model.safetensors"), x), jg.predict(model, x))
         True
     """
+    for _, _, member in unconverted(model):
+        raise member.refusal()
     parts = take_apart(model)
     if twice := restoring.repeated(parts.names):
         raise container.unwritable(

@@ -113,7 +113,8 @@ _FUNCTIONS: dict[str, dict[str, _Test]] = {
 def check_network(recipe: Recipe) -> None:
     """For the recipe of an MLP or of a chain."""
     if recipe["kind"] == "mlp":
-        check_options("the MLP", recipe["options"], MLP_OPTIONS)
+        later = {"bias": is_flag} if "bias" in recipe["options"] else {}
+        check_options("the MLP", recipe["options"], MLP_OPTIONS | later)
     else:
         check_options("the chain", recipe, {"kind": is_text, "steps": is_list, "frozen": is_list})
         _check_chain(recipe["steps"], recipe["frozen"])

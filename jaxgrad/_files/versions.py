@@ -14,8 +14,8 @@ def version_for(recipe: Json) -> int:
 
 def _fits_version_1(recipe: Json) -> bool:
     match recipe:
-        case {"kind": "mlp", "options": {"in_features": shape}}:
-            return isinstance(shape, list)
+        case {"kind": "mlp", "options": options}:
+            return isinstance(options["in_features"], list) and "bias" not in options
         case {"kind": "chain", "steps": steps}:
             return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
         case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:

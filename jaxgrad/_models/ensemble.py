@@ -103,11 +103,11 @@ class Unconverted(Described):
         return type(self.module).__name__
 
 
-def unconverted(model: nnx.Module) -> Iterator[tuple[Ensemble, int]]:
-    """The place of each `Unconverted` member, at any depth."""
+def unconverted(model: nnx.Module) -> Iterator[tuple[Ensemble, int, Unconverted]]:
+    """Each `Unconverted` member at any depth, after its ensemble and its place there."""
     for index, inner in enumerate(wrapped_by(model).values()):
         if isinstance(model, Ensemble) and isinstance(inner, Unconverted):
-            yield model, index
+            yield model, index, inner
         yield from unconverted(inner)
 
 

@@ -38,10 +38,8 @@ def adopted(model: Model, example: Callable[[int], Example], *, training: bool) 
         return origins.stand_in_for(_Module(model, example(EXAMPLE_ROWS)), training=training)
     require_module(model)
     origins.refresh(model, training=training)
-    for ensemble, index in list(unconverted(model)):
-        ensemble.members[index] = adopted(
-            ensemble.members[index].module, example, training=training
-        )
+    for ensemble, index, member in list(unconverted(model)):
+        ensemble.members[index] = adopted(member.module, example, training=training)
     return model
 
 

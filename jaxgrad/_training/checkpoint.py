@@ -188,5 +188,5 @@ def _outline(array: Array) -> tuple[tuple[int, ...], bool]:
 
 def _is_complete(recipe: dict[str, Json]) -> bool:
     """Whether a recipe says all that its model computes, so that no trace need be compared."""
-    inner = recipe.get("model") or recipe.get("networks")
-    return recipe["kind"] != "custom" and (inner is None or _is_complete(inner))
+    inner = recipe.get("members") or [recipe[key] for key in ("model", "networks") if key in recipe]
+    return recipe["kind"] != "custom" and all(map(_is_complete, inner))
