@@ -1,22 +1,42 @@
 """Weights to and from PyTorch. The modules that import torch are imported only when called."""
 
+from collections.abc import Mapping
+
+import numpy as np
 from flax import nnx
 
+from jaxgrad._data import checks
+from jaxgrad._data.tables import as_table
 from jaxgrad._extras import optional_import
 from jaxgrad._models.chain import Chain, layer_of
+from jaxgrad._models.graph import Graph
 from jaxgrad._surroundings import entry_point
-from jaxgrad._torch import matching
-from jaxgrad._types import External
+from jaxgrad._torch.chains import matching
+from jaxgrad._torch.errors import Refusal
+from jaxgrad._types import ArrayData, External
+
+_EXAMPLE_ROWS = 8
+_PASS_AN_EXAMPLE = (
+    "A module that is not a plain chain is read from a batch: call from_torch(module, example)."
+)
 
 
 @entry_point
-def from_torch(module: External) -> Chain:
+def from_torch(
+    module: External, example: ArrayData | Mapping[str, ArrayData] | None = None
+) -> Chain | Graph:
     """Converts a PyTorch module, with its weights, running statistics and names.
 
-    The module's `forward` must be a chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and
-    common activations, as modules or functions. Anything else is refused by name. A kernel is the
-    transpose of PyTorch's weight. Parameters with `requires_grad=False`, or cut off by `no_grad`
-    or `detach`, stay frozen. The result's outputs and gradients are checked against the module's.
+    A chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations becomes a
+    model of Flax's layers, where a kernel is the transpose of PyTorch's weight. Any other module
+    is read by `torch.export`, and keeps PyTorch's layouts. Parameters that get no gradient stay
+    frozen. The result's outputs and gradients are checked against the module's, and what cannot be
+    converted is refused by name.
+
+    Args:
+        module: A `torch.nn.Module`, which is left as it was.
+        example: A batch, or a dict of batches by the names of `forward`'s arguments. Only a chain
+            converts without it.
 
     Example:
         >>> import torch
@@ -25,7 +45,32 @@ def from_torch(module: External) -> Chain:
         (512,)
     """
     optional_import("torch", needed_by="from_torch")
-    from jaxgrad._torch import checking, modules, reading, weights
+    from jaxgrad._torch import live, modules
+
+    modules.with_names(module)  # Refuses what is not a module.
+    if not isinstance(example, Mapping):  # A chain takes no keywords.
+        try:
+            return _chain_of(module)
+        except Refusal as error:
+            if example is None:
+                raise Refusal(f"{error} {_PASS_AN_EXAMPLE}") from error.__cause__
+    graph = live.graph_of(module, _first_rows(example), training=True)
+    if module.training:
+        graph.train()
+    return graph
+
+
+def _first_rows(example: External) -> np.ndarray | dict[str, np.ndarray]:
+    if not isinstance(example, Mapping):
+        return np.asarray(as_table("example", example).values[:_EXAMPLE_ROWS])
+    checks.input_names("example", example)
+    tables = {name: as_table(f"example[{name!r}]", rows) for name, rows in example.items()}
+    return {name: np.asarray(table.values[:_EXAMPLE_ROWS]) for name, table in tables.items()}
+
+
+def _chain_of(module: External) -> Chain:
+    from jaxgrad._torch import modules
+    from jaxgrad._torch.chains import checking, reading, weights
 
     named = modules.with_names(module)
     steps, frozen = reading.read(named)
@@ -46,13 +91,18 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
 
     Args:
         model: An `MLP`, or a model from `from_torch`.
-        like: A module with the same layers and activations in the same order. Names may differ.
+        like: A module with the same layers and activations in the same order. Names may differ,
+            unless the model was converted with an example and is not a chain.
     """
     optional_import("torch", needed_by="to_torch")
-    from jaxgrad._torch import checking, modules, reading, weights
+    from jaxgrad._torch import modules
+    from jaxgrad._torch.chains import checking, reading, weights
+    from jaxgrad._torch.graphs import copying
 
-    layout = matching.layout_of(model)
     modules.with_names(like)  # Refuses what is not a module.
+    if isinstance(model, Graph):
+        return copying.copy_like(model, like)
+    layout = matching.layout_of(model)
     result = modules.duplicate(like)
     named = modules.with_names(result)
     steps = reading.read(named).steps

@@ -1,10 +1,13 @@
 """The error for a module that cannot be converted."""
 
 _ONLY_CHAINS = (
-    "from_torch takes a plain chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common "
-    "activations. Write any other model as an nnx.Module."
+    "A chain holds only Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations."
 )
 
 
-def refusal(what: str, cure: str = _ONLY_CHAINS) -> ValueError:
-    return ValueError(f"Cannot convert {what}. {cure}")
+class Refusal(ValueError):
+    """Tells jaxgrad's own verdict from an error in the user's forward."""
+
+
+def refusal(what: str, cure: str = _ONLY_CHAINS) -> Refusal:
+    return Refusal(f"Cannot convert {what}. {cure}")

@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import inspect
+import logging
+import threading
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +13,11 @@ from torch import fx, nn
 
 from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
+
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+"""A check runs a few times on a few rows, so optimising it costs more than it saves."""
+_LOCK = threading.RLock()
+"""Tracing and exporting change torch's global state."""
 
 
 def with_names(module: object) -> nn.Module:
@@ -46,6 +54,7 @@ def set_mode(module: nn.Module, *, training: bool) -> None:
 def isolated() -> Iterator[None]:
     """Sets aside the caller's gradient mode and autocast, and restores the random state."""
     with (
+        _LOCK,
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -54,6 +63,18 @@ def isolated() -> Iterator[None]:
         _one_thread(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides torch's warnings and logs, which are about tracing and not about the user's code."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 @contextlib.contextmanager

@@ -205,5 +205,5 @@ def test_mistakes_between_the_libraries():
             jg.grad_norms(mlp(), *table(), wrt=wrt)
     with pytest.raises(TypeError, match=r"Expected a torch\.nn\.Module"):
         jg.from_torch(nn.Linear(1, 1).state_dict())
-    with pytest.raises(TypeError, match="whole tensors"):
+    with pytest.raises(TypeError, match=r"loader\.dataset"):
         jg.predict(mlp(), torch.utils.data.DataLoader([0]))

@@ -6,8 +6,8 @@ import torch
 from torch import fx, nn
 
 from jaxgrad._models.chain import Step
+from jaxgrad._torch.chains.signatures import REQUIRED, SIGNATURES
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.signatures import REQUIRED, SIGNATURES
 from jaxgrad._types import External
 
 _MODULES: dict[type, str] = {

@@ -13,12 +13,13 @@ from torch import nn
 
 from jaxgrad._data import checks
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import hooks, modules, shapes, weights
+from jaxgrad._torch import hooks, modules
+from jaxgrad._torch.chains import shapes, weights
+from jaxgrad._torch.chains.jax_side import JaxSide
+from jaxgrad._torch.chains.shapes import Shape
+from jaxgrad._torch.chains.torch_side import TorchSide
+from jaxgrad._torch.chains.trials import Outcome, Trial, Values
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.jax_side import JaxSide
-from jaxgrad._torch.shapes import Shape
-from jaxgrad._torch.torch_side import TorchSide
-from jaxgrad._torch.trials import Outcome, Trial, Values
 
 _ROWS = 12
 _TOLERANCE = 1e-5

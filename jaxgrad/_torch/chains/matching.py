@@ -10,9 +10,9 @@ from jaxgrad._models.layers import BatchNorm
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.traits import label
-from jaxgrad._torch import shapes
+from jaxgrad._torch.chains import shapes
+from jaxgrad._torch.chains.signatures import SIGNATURES
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.signatures import SIGNATURES
 
 _KEEP_LAYERS = "to_torch takes an MLP with the kinds of layer that it was made with."
 

@@ -8,8 +8,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import hooks, modules, weights
-from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
+from jaxgrad._torch import hooks, modules
+from jaxgrad._torch.chains import weights
+from jaxgrad._torch.chains.trials import Outcome, Trial, Values, output_weights
 from jaxgrad._types import External
 
 _DROPOUTS = (nn.functional.dropout, torch.dropout, torch.dropout_)

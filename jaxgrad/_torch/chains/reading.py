@@ -7,7 +7,8 @@ import torch
 from torch import fx, nn
 
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import modules, operations, weights
+from jaxgrad._torch import modules
+from jaxgrad._torch.chains import operations, weights
 from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
 

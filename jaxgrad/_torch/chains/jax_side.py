@@ -11,11 +11,9 @@ from flax import nnx
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart
-from jaxgrad._torch.trials import Outcome, Trial, Values, output_weights
+from jaxgrad._torch.chains.trials import Outcome, Trial, Values, output_weights
+from jaxgrad._torch.modules import QUICK_COMPILE
 from jaxgrad._types import Array, Leaves, Params
-
-# The program runs a few times on a few rows, so optimising it costs more than it saves.
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 class JaxSide:
@@ -51,7 +49,7 @@ class _Architecture:
 @functools.lru_cache(maxsize=32)
 def _compiled(architecture: _Architecture) -> Callable[..., tuple[Array, Params, Params]]:
     run = functools.partial(_run, architecture.parts)
-    return jax.jit(run, static_argnums=3, compiler_options=_QUICK_COMPILE)
+    return jax.jit(run, static_argnums=3, compiler_options=QUICK_COMPILE)
 
 
 def _run(

@@ -1,0 +1,1 @@
+"""Modules that are a plain chain of layers, read by torch.fx."""

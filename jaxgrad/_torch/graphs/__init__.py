@@ -1,0 +1,1 @@
+"""Any other module, read by torch.export into a graph of operations."""

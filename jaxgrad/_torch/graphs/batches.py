@@ -1,0 +1,102 @@
+"""What goes into a module's forward, and what comes out."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from jaxgrad._torch.errors import refusal
+
+Example: TypeAlias = np.ndarray | Mapping[str, np.ndarray]
+Batch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
+"""A dict is passed by keyword."""
+
+ROWS = 3
+"""Of a batch that a module really runs on."""
+_MOST_FORMS = 64
+
+
+def each(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+    if isinstance(batch, dict):
+        return {name: function(tensor) for name, tensor in batch.items()}
+    return function(batch)
+
+
+def named(batch: Batch) -> dict[str, torch.Tensor]:
+    return batch if isinstance(batch, dict) else {"input": batch}
+
+
+def forms(example: Example, dtype: torch.dtype) -> Iterator[Batch]:
+    """Batches of `ROWS` rows that a module might take for `example`, the likeliest first."""
+    if not isinstance(example, Mapping):
+        yield from _forms(example, dtype)
+        return
+    options = [_forms(array, dtype) for array in example.values()]
+    for changes in range(len(options) + 1):
+        choices = _choices([len(each) for each in options], changes)
+        for choice in itertools.islice(choices, _MOST_FORMS):
+            yield {name: options[i][choice.get(i, 0)] for i, name in enumerate(example)}
+
+
+def _choices(counts: list[int], changes: int) -> Iterator[dict[int, int]]:
+    """The ways to give that many inputs another form than their first."""
+    for inputs in itertools.combinations(range(len(counts)), changes):
+        for picks in itertools.product(*(range(1, counts[i]) for i in inputs)):
+            yield dict(zip(inputs, picks, strict=True))
+
+
+def _forms(array: np.ndarray, dtype: torch.dtype) -> list[torch.Tensor]:
+    rows = torch.from_numpy(_rows(np.asarray(array)))
+    if rows.is_floating_point():
+        dtypes = [dtype]
+    elif rows.dtype == torch.bool:
+        dtypes = [torch.bool, dtype, torch.int64]
+    else:
+        dtypes = list(dict.fromkeys([torch.int64, rows.dtype, dtype]))
+    shaped = [rows, rows[:, None]] if rows.ndim == 1 else [rows]
+    return [tensor.to(each) for each in dtypes for tensor in shaped]
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    """The user's own values, since only they are sure to be in the model's domain."""
+    if array.dtype.kind in "iub":
+        is_odd = array.dtype.kind == "u" and array.itemsize > 1  # torch can do little with these.
+        array = array.astype(np.int64 if is_odd else array.dtype.newbyteorder("="))
+        return np.resize(array, (ROWS, *array.shape[1:]))
+    rows = np.resize(array[:ROWS].astype(np.float64), (ROWS, *array.shape[1:]))
+    if len(array) < ROWS or np.isnan(rows).any():
+        # Copies of a row would hide a model that mixes rows. Shrinking keeps a value's sign.
+        noise = np.random.default_rng(0).uniform(0.5, 1, rows.shape)
+        rows[len(array) :] *= noise[len(array) :]
+        rows = np.where(np.isnan(rows) | (len(array) == 0), noise, rows)
+    return rows
+
+
+def sole_output(output: object) -> torch.Tensor:
+    """The tensor in what a forward returned: its `logits`, or the only one."""
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
+    tensors = list(_tensors_in(output if logits is None else logits))
+    if len(tensors) != 1:
+        raise refusal(
+            f"a forward that returns a {type(output).__name__} with {len(tensors)} tensors",
+            "Return one tensor, or a dict or record with `logits`. A small module around yours "
+            "can pick it.",
+        )
+    return tensors[0]
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, f.name) for f in dataclasses.fields(value)])

@@ -1,0 +1,126 @@
+"""Runs a module to find what no trace of one call shows: state, and rows that affect each other."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.graphs import batches, trials
+from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.programs import state_refusal
+from jaxgrad._torch.graphs.sandbox import Function, Sandbox
+from jaxgrad._torch.graphs.source import Source
+from jaxgrad._types import External
+
+_STANDARD = frozenset(vars(nn.Module()))
+
+
+def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
+    """A module may cache or log in its attributes, as long as no later result depends on it."""
+    values = trials.random_values(source, source.dtype)
+    other = batches.each(lambda x: x[[1, 1, 0]], batch)
+
+    def call(sandbox: Sandbox, rows: Batch) -> np.ndarray:
+        for path, tensor in sandbox.state().items():
+            if path not in source.parameters:
+                tensor.detach().copy_(values[path])
+        torch.default_generator.manual_seed(0)
+        return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True).copy()
+
+    used, fresh = (
+        Sandbox(source, trials.leaves(source, values), source.dtype, training=training)
+        for _ in range(2)
+    )
+    start = _attributes(used)
+    call(used, batch)
+    first = _attributes(used)
+    expected = call(fresh, other)
+    is_same = np.allclose(call(used, other), expected, rtol=1e-6, atol=0, equal_nan=True)
+    second = _attributes(used)
+    # A count changes no result yet, but a warm-up schedule would.
+    kept = [p for p, v in second.items() if type(v) in (int, float) and v != first.get(p)]
+    if not is_same:
+        kept += [path for path, value in first.items() if value != start.get(path)]
+    if kept or not is_same:
+        name = repr(kept[0]) if kept else f"something in {type(source.module).__name__}"
+        raise state_refusal(f"{name}, which forward keeps from one call to the next")
+
+
+def _attributes(sandbox: Sandbox) -> dict[str, Hashable]:
+    return {
+        f"{path}.{name}".lstrip("."): _summary(value)
+        for path, layer in sandbox.layers.items()
+        for name, value in vars(layer).items()
+        if name not in _STANDARD
+    }
+
+
+def _summary(value: object) -> Hashable:
+    if isinstance(value, int | float):
+        return None if math.isnan(value) else value
+    return id(value), len(value) if isinstance(value, list | dict) else None
+
+
+class _Watcher(Sandbox):
+    """Keeps each result, to name the first layer in which a row depends on the others."""
+
+    def __init__(self, *args: External, training: bool) -> None:
+        self.results: list[tuple[str, Function, torch.Tensor]] = []
+        super().__init__(*args, training=training)
+
+    def run(
+        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        result = super().run(func, args, kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, torch.Tensor):
+            self.results.append((self.layer(), func, first.detach().clone()))
+        return result
+
+
+def refuse_mixing_rows(source: Source, batch: Batch) -> None:
+    """A row's scores are those of a batch of one, and its prediction is made among others."""
+    batch, dtype = trials.widest(source, batch)
+    values = trials.random_values(source, dtype)
+    last = batches.each(lambda x: x[-1:], batch)
+
+    def run(rows: Batch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
+        sandbox = kind(source, trials.leaves(source, values), dtype, training=False)
+        return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True), sandbox
+
+    together = run(batch)[0][-1]
+    try:
+        alone = run(last)[0]
+    except (RuntimeError, IndexError, ValueError):
+        # As after a bare `squeeze()`, where a graph keeps the axis. Copies of the row stand in.
+        last = batches.each(lambda x: x[[-1, -1]], batch)
+        alone = run(last)[0][:1]
+    if not _differ(alone, together):
+        return
+    pairs = zip(run(batch, _Watcher)[1].results, run(last, _Watcher)[1].results, strict=False)
+    layers = (
+        layer
+        for (layer, func, many), (_, other_func, few) in pairs
+        if func != other_func or (_has_rows(many, few) and _differ(few[-1], many[-1]))
+    )
+    raise refusal(
+        f"{source.describe(next(layers, ''))}, whose result for a row depends on the rest of the "
+        "batch, or on its size, in evaluation mode",
+        "A row then has no scores of its own. The first axis must be the batch: look for a missing "
+        "batch_first=True, a dim=0, or track_running_stats=False.",
+    )
+
+
+def _has_rows(many: torch.Tensor, few: torch.Tensor) -> bool:
+    return many.shape[:1] == (batches.ROWS,) and many.shape != few.shape and few.ndim > 0
+
+
+def _differ(alone: External, together: External) -> bool:
+    alone, together = np.asarray(alone).ravel(), np.asarray(together).ravel()
+    if alone.size != together.size:
+        return True
+    tolerance = 1e-7 if alone.dtype == np.float64 else 1e-3
+    return trials.differ(alone, together, tolerance, slack=tolerance**2)

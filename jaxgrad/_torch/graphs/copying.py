@@ -1,0 +1,60 @@
+"""Gives a graph's weights to a copy of a module, and checks that the two then agree."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxgrad._models.graph import Graph, arrays_of, definition_of, id_limits
+from jaxgrad._models.program import Definition, Input
+from jaxgrad._torch import modules
+from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.graphs import batches, checking, weights
+from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.source import Source, refuse_opaque, source_of
+
+_SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
+
+
+def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
+    definition, arrays = definition_of(graph), arrays_of(graph)
+    constants = {
+        t.path: np.asarray(arrays[t.path]) for t in definition.tensors if t.kind == "constant"
+    }
+    paths = [path for path in arrays if path not in constants]
+    with modules.isolated(), modules.quiet():
+        refuse_opaque(source_of(like))
+        source = source_of(modules.duplicate(like))
+        for path in source.tensors.keys() - paths:
+            raise refusal(f"this model, which lacks the {path!r} of `like`", _SAME_ARCHITECTURE)
+        weights.write(graph, source, paths)
+        batch = _made_up_batch(definition, source)
+        # `like` keeps its own dropout and momentum, so training mode is not compared.
+        scoring = dataclasses.replace(definition, training=None)
+        try:
+            found = checking.difference(source, batch, scoring, constants)
+        except (RuntimeError, TypeError, IndexError) as error:
+            found = f"the rows that they take ({error})"
+    if found:
+        what = f"this model: with the same weights, it and `like` differ in {found}"
+        raise refusal(what, _SAME_ARCHITECTURE)
+    source.module.eval()
+    return source.module
+
+
+def _made_up_batch(definition: Definition, source: Source) -> Batch:
+    limits, generator = id_limits(definition), np.random.default_rng(0)
+
+    def rows(input: Input) -> torch.Tensor:
+        shape, dtype = (batches.ROWS, *input.shape), getattr(torch, input.dtype)
+        if dtype.is_floating_point:
+            return torch.from_numpy(generator.random(shape)).to(source.dtype)
+        # Other integers are masks, lengths or codes, and 1 suits most of those.
+        low, high = (0, limits[input.name]) if input.name in limits else (1, 2)
+        if dtype == torch.bool:  # True means padding in some masks and data in others.
+            low = 0
+        return torch.from_numpy(generator.integers(low, high, shape)).to(dtype)
+
+    named = {each.name: rows(each) for each in definition.inputs}
+    return named if definition.takes_keywords else named[definition.inputs[0].name]

@@ -1,0 +1,141 @@
+"""Runs a module for the check, without dropout and with its other random draws noted."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jaxgrad._torch.graphs import batches, trials
+from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.sandbox import Function, Sandbox, Tensors
+from jaxgrad._torch.graphs.source import Source
+from jaxgrad._types import External
+
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
+_NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
+_RATES: dict[Function, tuple[int, str]] = {
+    **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
+    **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
+    torch.native_dropout: (1, "p"),
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+}
+"""The place and name of the probability, in each function with dropout."""
+_WHOLE = 2**16
+"""A larger gradient is kept as its products with two random vectors."""
+
+
+class Trial(NamedTuple):
+    values: Tensors
+    batch: Batch
+    dtype: torch.dtype
+    training: bool
+
+
+class Outcome(NamedTuple):
+    output: np.ndarray
+    gradients: dict[str, np.ndarray]
+    """Of the output's sum, weighted by `output_weights`."""
+    buffers: dict[str, np.ndarray]
+    """After the call."""
+
+
+def output_weights(shape: Sequence[int]) -> np.ndarray:
+    """Irregular, since a plain sum has no gradient through a softmax or a norm."""
+    return np.random.default_rng(1).normal(size=shape)
+
+
+def summary(gradient: np.ndarray) -> np.ndarray:
+    if gradient.size <= _WHOLE or gradient.ndim < 2:
+        return gradient.ravel()
+    matrix = gradient.reshape(len(gradient), -1)
+    left, right = (output_weights([size]) for size in matrix.shape)
+    return np.concatenate([left @ matrix, matrix @ right])
+
+
+class _Repeatable(Sandbox):
+    is_nudged = False
+
+    def run(
+        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        if func in _RATES:
+            place, name = _RATES[func]
+            if place < len(args):
+                args = [*args[:place], 0.0, *args[place + 1 :]]
+            else:
+                kwargs[name] = 0.0
+        return super().run(func, args, kwargs)
+
+    def recast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Such a result was rounded to float32, as it is not in JAX."""
+        wide = super().recast(tensor)
+        if not self.is_nudged:
+            return wide
+        return torch.where(wide == wide.round(), wide, _nudged(wide, 1e-8))
+
+
+class _Draws(TorchDispatchMode):
+    def __init__(self, draws: list[np.ndarray]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __torch_dispatch__(
+        self,
+        func: External,
+        types: External,
+        args: Sequence[External] = (),
+        kwargs: Mapping[str, External] | None = None,
+    ) -> External:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, torch.Tensor):
+            self._draws.append(result.detach().clone().numpy())
+        return result
+
+
+def run(
+    source: Source, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
+) -> Outcome:
+    """Adds each random array to `draws`. A nudge moves every number by about its rounding."""
+    tensors, batch = trials.leaves(source, trial.values), batches.each(torch.clone, trial.batch)
+    if nudge:
+        size = 1e-13 if trial.dtype == torch.float64 else 1e-7
+        tensors = trials.leaves(source, {p: _nudged(t, size) for p, t in trial.values.items()})
+    sandbox = _Repeatable(source, tensors, trial.dtype, training=trial.training)
+    sandbox.is_nudged = nudge
+    torch.default_generator.manual_seed(0)
+    with contextlib.nullcontext() if draws is None else _Draws(draws):
+        output = sandbox.call(batch)
+    buffers = {
+        path: tensor.numpy(force=True)
+        for path, tensor in sandbox.state().items()
+        if path not in source.parameters
+    }
+    trained = {path: tensors[path] for path in source.parameters if tensors[path].requires_grad}
+    return Outcome(output.numpy(force=True), _gradients(output, trained), buffers)
+
+
+def _gradients(output: torch.Tensor, trained: Tensors) -> dict[str, np.ndarray]:
+    if not (trained and output.requires_grad):
+        return {}
+    weights = torch.from_numpy(output_weights(output.shape)).to(output.dtype)
+    try:
+        found = torch.autograd.grad(output, list(trained.values()), weights, materialize_grads=True)
+    except RuntimeError as error:
+        # torch runs some modules that it cannot differentiate. They have outputs to compare.
+        if "inplace" in str(error).lower() or "is not implemented" in str(error):
+            return {}
+        raise
+    return {path: summary(g.to_dense().numpy()) for path, g in zip(trained, found, strict=True)}
+
+
+def _nudged(tensor: torch.Tensor, size: float) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    noise = np.random.default_rng(tensor.numel()).uniform(1 - size, 1 + size, tuple(tensor.shape))
+    return tensor * torch.from_numpy(noise).to(tensor.dtype)

@@ -1,0 +1,64 @@
+"""The weights and rows that a module is tried on."""
+
+import math
+
+import numpy as np
+import torch
+
+from jaxgrad._torch.graphs import batches
+from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.sandbox import Sandbox, Tensors
+from jaxgrad._torch.graphs.source import Source, copy_of
+
+
+def own_values(source: Source, dtype: torch.dtype) -> Tensors:
+    return {path: copy_of(tensor, dtype) for path, tensor in source.tensors.items()}
+
+
+def random_values(source: Source, dtype: torch.dtype) -> Tensors:
+    """Real weights may be zero, dead or saturated. These keep a signal at about its size.
+
+    Buffers and frozen parameters stay, since they may be masks or tables.
+    """
+    generator, values = torch.Generator().manual_seed(0), {}
+    for path, tensor in source.tensors.items():
+        if not tensor.requires_grad:
+            values[path] = copy_of(tensor, dtype)
+            continue
+        if tensor.ndim > 1:
+            bound = math.sqrt(3 / max(math.prod(tensor.shape[1:]), 1))
+            low, high = -bound, bound
+        else:  # A positive bias keeps narrow layers alive, and a positive scale suits a logarithm.
+            low, high = (0.0, 0.3) if "bias" in path.rpartition(".")[2] else (0.5, 1.5)
+        drawn = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        values[path] = drawn.uniform_(low, high, generator=generator).to(dtype)
+    return values
+
+
+def leaves(source: Source, values: Tensors) -> Tensors:
+    """Tensors for one call. Parameters are shared, as a forward that changes them is refused."""
+    return {
+        path: values[path].detach().requires_grad_(own.requires_grad)
+        if path in source.parameters
+        else values[path].clone()
+        for path, own in source.tensors.items()
+    }
+
+
+def widest(source: Source, batch: Batch) -> tuple[Batch, torch.dtype]:
+    """The batch in float64, unless the module insists on its own dtype."""
+    wide = batches.each(lambda x: copy_of(x, torch.float64), batch)
+    sandbox = Sandbox(source, own_values(source, torch.float64), torch.float64, training=False)
+    try:
+        sandbox.call(batches.each(torch.clone, wide))
+    except Exception:  # The user's forward may raise anything.
+        return batch, source.dtype
+    return wide, torch.float64
+
+
+def differ(actual: np.ndarray, expected: np.ndarray, tolerance: float, slack: float) -> bool:
+    """Relative to the largest entry. Where PyTorch's result is not finite, it shows nothing."""
+    is_finite = np.isfinite(expected)
+    actual, expected = (np.asarray(each, np.float64)[is_finite] for each in (actual, expected))
+    allowed = tolerance * np.abs(expected).max(initial=0) + slack
+    return not (np.abs(actual - expected) <= allowed).all()

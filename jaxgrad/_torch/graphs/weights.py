@@ -1,0 +1,73 @@
+"""Copies tensors between a module and a graph."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._models.graph import Graph, arrays_of
+from jaxgrad._models.layers import default_float
+from jaxgrad._models.operations.dtypes import narrowed
+from jaxgrad._models.program import Definition
+from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.writing import statistics_of, updates_statistics
+
+
+def arrays_in(source: Source) -> dict[str, np.ndarray]:
+    """They may share the module's memory. A graph makes its own copies."""
+    arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
+    for path, array in arrays.items():
+        if array.dtype == np.float64 and _overflows(array, narrowed(array, default_float())):
+            raise refusal(
+                f"{path!r}, whose values are too large for float32", "Turn on jax_enable_x64."
+            )
+    return arrays
+
+
+def sharing_memory(source: Source) -> str | None:
+    """Names two parameters at one address. Each has a gradient of its own, but one value."""
+    owners: dict[tuple[torch.device, int], str] = {}
+    for path, tensor in source.tensors.items():
+        if tensor.requires_grad and tensor.numel():
+            owner = owners.setdefault((tensor.device, tensor.data_ptr()), path)
+            if owner != path:
+                return f"{path!r}, which shares its memory with {owner!r}"
+    return None
+
+
+def changing(definition: Definition) -> list[str]:
+    """The tensors that training can change."""
+    paths = [each.path for each in definition.tensors if each.kind == "parameter"]
+    if definition.training is not None:
+        norms = filter(updates_statistics, definition.training.nodes)
+        paths += [ref.name for node in norms for ref in statistics_of(node)]
+        paths += [path for path, _ in definition.training.updates]
+    return [path for path in dict.fromkeys(paths) if not path.startswith("_constant")]
+
+
+def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
+    """All or nothing. An element that still equals the module's own keeps its full precision."""
+    arrays, changes = arrays_of(graph), []
+    for path in paths:
+        new, tensor = np.array(arrays[path]), source.tensors.get(path)
+        if tensor is None or tensor.shape != new.shape:
+            raise ValueError(f"The module has no tensor {path!r} of shape {new.shape}.")
+        old = to_numpy(path, tensor)
+        is_same = narrowed(old, new.dtype) == new
+        if not is_same.all():
+            values = torch.from_numpy(np.where(is_same, old, new)).to(tensor.dtype)
+            if _overflows(new, to_numpy(path, values)):
+                raise refusal(
+                    f"{path!r}, whose values are too large for {tensor.dtype}",
+                    "Use the module's float() or double().",
+                )
+            changes.append((tensor, values))
+    for tensor, values in changes:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(values)
+
+
+def _overflows(values: np.ndarray, rounded: np.ndarray) -> bool:
+    return bool((np.isinf(rounded) & np.isfinite(values)).any())
