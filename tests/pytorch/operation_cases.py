@@ -48,6 +48,10 @@ POINTWISE = [
     *each("exp exp2 expm1 sigmoid erf erfc", KINKS),
     *each("acos asin atanh erfinv log1p", UNIT),
     *each("log log2 log10 sqrt rsqrt reciprocal lgamma digamma", POSITIVE),
+    *each("sinc i0 special_i0e special_i1e special_log_ndtr _neg_view", KINKS),
+    call("special_ndtri", np.array([1e-9, 0.5, 0.8])),
+    *each("fmax fmin", np.array([NAN, 1, 2, 3]), np.array([0, NAN, 2, 4])),
+    *each("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__", WHOLE, 2),
     call("acosh", POSITIVE + 1),
     call("round", real(5) * 10, decimals=1),
     *each("abs sign floor round sin sigmoid bitwise_not logical_not isnan", WHOLE),
@@ -96,7 +100,7 @@ POINTWISE = [
 ]
 
 ACTIVATIONS = [
-    *each("relu leaky_relu hardtanh hardsigmoid hardswish elu celu gelu silu mish", KINKS),
+    *each("relu rrelu leaky_relu hardtanh hardsigmoid hardswish elu celu gelu silu mish", KINKS),
     *each("softplus log_sigmoid", KINKS * 30),
     *each("leaky_relu celu", KINKS, 0.25),
     call("relu", WHOLE),
@@ -139,6 +143,8 @@ VIEWS = [
     call("squeeze", real(), 0),
     call("unsqueeze", X, -2),
     call("flip", X, [0, -1]),
+    call("roll", X, [1, -7], [1, -1]),
+    call("roll", X, [5]),
     call("repeat", X, [2, 1, 2, 1]),
     call("cat", [X, real(0), MASK[:, :1]], -2),
     call("split_with_sizes", X, [1, 0, 3], -1),
@@ -204,7 +210,8 @@ REDUCTIONS = [
     call("mean", WHOLE, dtype="float64"),
     call("logsumexp", np.array([[1000, 999, -INF]]), [1], True),
     *each("max min", KINKS, OTHERS),
-    *each("var std", X, [1], False, True),
+    *each("var std var_mean std_mean", X, [1], False, True),
+    call("std_mean", X),
     call("var", X, None, correction=2),
     call("std", np.ones((2, 3)), [1]),
     *[
@@ -245,6 +252,7 @@ PRODUCTS = [
     call("linear", X, real(5, 4), real(5)),
     call("linear", real(4), real(5, 4)),
     call("linear", X, real(4)),
+    call("bilinear", X, real(2, 3, 2), real(5, 4, 2), real(5)),
     *[call("matmul", X, real(*shape)) for shape in ((4,), (4, 2), (3, 1, 4, 2))],
     call("matmul", real(3), X),
     call("mm", IDS, IDS.T.copy()),
@@ -346,6 +354,8 @@ def _resamplings():
 RESAMPLING = [
     *_resamplings(),
     call("upsample_bilinear2d", X[None], [7, 6], False, 2.5, 1.6),
+    *each("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", real(1, 2, 9, 4), [4, 7], False),
+    call("_upsample_bilinear2d_aa", real(1, 2, 9, 4), None, False, [0.4, 1.3]),
     call("upsample_nearest1d", X, [9], 2.4),
     *[
         call("grid_sampler_2d", real(2, 2, 3, 4), 1.5 * real(2, 2, 3, 2), *options)
@@ -364,6 +374,23 @@ SPECTRA = [
     call("mul", COMPLEX, 0.5),
     call("view_as_complex", real(3, 2)),
     call("complex", X, real(4)),
+    *each("fft_fftfreq fft_rfftfreq", 4, 0.5),
+    *each("fft_fftfreq fft_rfftfreq", 5),
+]
+
+SQUARE = real(2, 4, 4) + 9 * np.eye(4)
+LINALG = [
+    *each("linalg_inv linalg_det linalg_slogdet logdet linalg_matrix_exp", SQUARE),
+    *each("linalg_cholesky linalg_eigvalsh", SQUARE),
+    call("linalg_cholesky", SQUARE, upper=True),
+    call("linalg_eigvalsh", SQUARE, "U"),
+    call("matrix_exp", real(2, 2)),
+    *[call("linalg_solve", SQUARE, real(*shape)) for shape in ((4,), (2, 4), (4, 3))],
+    call("linalg_solve", SQUARE[0], X, left=False),
+    call("linalg_solve_triangular", SQUARE, real(4, 2), upper=False),
+    call("linalg_solve_triangular", SQUARE[0], X, upper=True, left=False, unitriangular=True),
+    call("linalg_svdvals", X),
+    call("linalg_householder_product", real(2, 4, 3), real(2, 2)),
 ]
 
 FAMILIES = {
@@ -379,6 +406,7 @@ FAMILIES = {
     "pooling": POOLING,
     "resampling": RESAMPLING,
     "spectra": SPECTRA,
+    "linalg": LINALG,
 }
 
 ROW = np.broadcast_to(np.array([0.2, 0.9]), (4000, 2)).copy()
@@ -396,6 +424,7 @@ RANDOM = [
     call("uniform", ROW, -1.0, 3.0),
     call("exponential", ROW, 2.0),
     call("randint", 2, 5, [4000, 2]),
+    call("randint_like", ROW, 2, 5),
     call("randperm", 4000),
     call("scaled_dot_product_attention", *[np.ones((4000, 1, 2))] * 3, dropout_p=0.3),
     call(

@@ -139,7 +139,7 @@ class Trial:
 
 
 def plain(tensor):
-    return tensor.detach().resolve_conj().numpy()
+    return tensor.detach().resolve_conj().resolve_neg().numpy()
 
 
 def assert_equal(what, ours, theirs):

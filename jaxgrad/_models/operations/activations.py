@@ -21,6 +21,17 @@ def leaky_relu(input: jax.Array, negative_slope: float = 0.01) -> jax.Array:
     return layers.leaky_relu(input, negative_slope)
 
 
+@operation("rrelu")
+def rrelu(
+    input: jax.Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: Literal[False] = False,
+    generator: None = None,
+) -> jax.Array:
+    return leaky_relu(input, (lower + upper) / 2)
+
+
 @operation("_prelu_kernel")
 def prelu(input: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(input > 0, input, jnp.broadcast_to(weight, input.shape) * input)

@@ -62,10 +62,16 @@ _OF_A_FLOAT: dict[str, _Elementwise] = {
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
     "digamma": lax.digamma,
+    "sinc": jnp.sinc,
+    "i0": lambda x: special.i0e(x) * jnp.exp(absolute(x)),
+    "special_i0e": special.i0e,
+    "special_i1e": special.i1e,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": special.log_ndtr,
 }
 _OF_ONE: dict[str, _Elementwise] = {
     "abs": absolute,
-    "neg": jnp.negative,
+    **dict.fromkeys(["neg", "_neg_view"], jnp.negative),
     "sign": lambda x: x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
     "ceil": jnp.ceil,
     "floor": jnp.floor,
@@ -90,6 +96,8 @@ _OF_TWO: dict[str, _Elementwise] = {
     "remainder": jnp.remainder,
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,
+    "fmax": lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y),
+    "fmin": lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y),
     "eq": jnp.equal,
     "ne": jnp.not_equal,
     "lt": jnp.less,
@@ -102,6 +110,8 @@ _OF_TWO: dict[str, _Elementwise] = {
     "bitwise_and": jnp.bitwise_and,
     "bitwise_or": jnp.bitwise_or,
     "bitwise_xor": jnp.bitwise_xor,
+    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], jnp.left_shift),
+    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], jnp.right_shift),
 }
 for _functions, _wrap, _promote in (
     (_OF_A_FLOAT, _unary, as_floats),

@@ -96,6 +96,8 @@ def _sliding(
 def _adaptive(x: jax.Array, counts: Ints) -> list[_AnyWindows]:
     windows: list[_AnyWindows] = []
     for dim, count in enumerate(counts, start=-len(counts)):
+        if count < 1:
+            raise ValueError(f"{counts} is no size of an output.")
         axis, (size, rest) = axis_of(dim, x.ndim), divmod(x.shape[dim], count)
         windows.append(_UnevenWindows(axis, count) if rest else _Windows(axis, count, size, size))
     return windows

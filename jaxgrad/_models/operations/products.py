@@ -24,6 +24,16 @@ def linear(input: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -
     return y if bias is None else add(y, bias)
 
 
+@operation("bilinear")
+def bilinear(
+    input1: jax.Array, input2: jax.Array, weight: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    last = input1.ndim - 1
+    halfway = lax.dot_general(input2, weight, (((last,), (2,)), ((), ())))
+    y = (halfway * input1[..., None, :]).sum(-1)
+    return y if bias is None else add(y, bias)
+
+
 @operation("matmul")
 def matmul(input: jax.Array, other: jax.Array) -> jax.Array:
     return jnp.matmul(input, other)

@@ -109,6 +109,19 @@ def randint(
     return as_named(jax.random.randint(rng, size, low, high), dtype)
 
 
+@operation("randint_like")
+def randint_like(
+    input: jax.Array,
+    high: int,
+    low: int = 0,
+    dtype: DType | None = None,
+    generator: None = None,
+    *,
+    rng: jax.Array,
+) -> jax.Array:
+    return randint(high, input.shape, low, rng=rng).astype(as_named(input, dtype).dtype)
+
+
 @operation("randperm")
 def randperm(
     n: int, dtype: DType | None = None, generator: None = None, *, rng: jax.Array

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgrad._models.operations.dtypes import DType, Ints, as_floats, as_named, is_float
 from jaxgrad._models.operations.pointwise import absolute
-from jaxgrad._models.operations.table import operation
+from jaxgrad._models.operations.table import Value, operation
 from jaxgrad._models.operations.views import axis_of
 
 _Dims: TypeAlias = int | Ints | None
@@ -64,24 +64,28 @@ def _root(x: jax.Array, degree: float = 2) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
-def _spread(finish: Callable[[jax.Array], jax.Array]) -> _Reduce:
+def _spread(finish: _Reduce, *, with_mean: bool) -> Callable[..., Value]:
     def apply(
         input: jax.Array,
         dim: _Dims = None,
         correction: float | None = None,
         keepdim: bool = False,
         unbiased: bool = True,
-    ) -> jax.Array:
+    ) -> Value:
         axes = _axes(input, dim)
-        squares = jnp.square(input - input.mean(axes, keepdims=True)).sum(axes, keepdims=keepdim)
+        mean = input.mean(axes, keepdims=True)
+        squares = jnp.square(input - mean).sum(axes, keepdims=keepdim)
         count = input.size // max(squares.size, 1)
-        return finish(squares / max(count - (unbiased if correction is None else correction), 0))
+        spread = finish(squares / max(count - (unbiased if correction is None else correction), 0))
+        return (spread, mean.reshape(spread.shape)) if with_mean else spread
 
     return apply
 
 
-operation("var")(_spread(lambda variance: variance))
-operation("std")(_spread(_root))
+_FROM_VARIANCE: dict[str, _Reduce] = {"var": jnp.positive, "std": _root}
+for _name, _finish in _FROM_VARIANCE.items():
+    operation(_name)(_spread(_finish, with_mean=False))
+    operation(f"{_name}_mean")(_spread(_finish, with_mean=True))
 
 
 @operation("linalg_vector_norm")

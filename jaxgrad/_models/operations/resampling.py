@@ -1,4 +1,4 @@
-"""Padding from an array's own elements, upsampling, and sampling at a grid of points."""
+"""Resizing, and sampling at a grid of points."""
 
 import functools
 import itertools
@@ -12,34 +12,10 @@ from jax import lax
 from jaxgrad._models.operations.activations import hardtanh
 from jaxgrad._models.operations.dtypes import Ints, is_float
 from jaxgrad._models.operations.table import operation
-from jaxgrad._models.operations.views import pairs_by_axis, slice_
 
 _Function = Callable[..., jax.Array]
 _Taps = list[tuple[jax.Array, jax.Array]]
 """An interpolated value is the sum of the elements at these indices, times these weights."""
-
-
-def _mirrored(x: jax.Array, axis: int, amount: int) -> jax.Array:
-    if amount >= x.shape[axis]:
-        raise ValueError(f"An axis of {x.shape[axis]} elements cannot be reflected by {amount}.")
-    return jnp.flip(slice_(x, axis, 1, amount + 1), axis)
-
-
-def _repeated(x: jax.Array, axis: int, amount: int) -> jax.Array:
-    return jnp.repeat(slice_(x, axis, 0, 1), amount, axis)
-
-
-def _padding(margin_before: _Function) -> _Function:
-    def apply(input: jax.Array, padding: Ints) -> jax.Array:
-        for axis, (before, after) in enumerate(pairs_by_axis(padding, input.ndim)):
-            if before or after:
-                first = margin_before(input, axis, max(before, 0))
-                last = jnp.flip(margin_before(jnp.flip(input, axis), axis, max(after, 0)), axis)
-                input = jnp.concatenate([first, input, last], axis)
-                input = slice_(input, axis, max(-before, 0), after if after < 0 else None)
-        return input
-
-    return apply
 
 
 def _linear_taps(places: jax.Array) -> _Taps:
@@ -47,14 +23,24 @@ def _linear_taps(places: jax.Array) -> _Taps:
     return [(below, 1 - (places - below)), (below + 1, places - below)]
 
 
+def _cubic(distance: jax.Array, a: float) -> jax.Array:
+    """The kernel of Keys' cubic convolution."""
+    d = jnp.minimum(jnp.abs(distance), 2)
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    return jnp.where(d <= 1, near, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a)
+
+
 def _cubic_taps(places: jax.Array) -> _Taps:
-    """Keys' cubic convolution, with PyTorch's a = -0.75."""
-    below, a = jnp.floor(places), -0.75
-    t = places - below
-    near = lambda d: ((a + 2) * d - (a + 3)) * d * d + 1
-    far = lambda d: ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
-    weights = far(1 + t), near(t), near(1 - t), far(2 - t)
-    return [(below + offset, weight) for offset, weight in enumerate(weights, start=-1)]
+    indices = [jnp.floor(places) + offset for offset in (-1, 0, 1, 2)]
+    return [(index, _cubic(places - index, a=-0.75)) for index in indices]
+
+
+def _disagreement(length: int, size: int, step: float) -> ValueError:
+    """Some kernels then ignore the factor, so PyTorch's gradient is not that of its output."""
+    return ValueError(
+        f"A factor of {1 / step:g} takes {length} elements to {size}, and PyTorch's own kernels "
+        "then disagree on the neighbours. Pass size= in place of scale_factor=."
+    )
 
 
 def _nearest(offset: float) -> _Function:
@@ -62,10 +48,7 @@ def _nearest(offset: float) -> _Function:
         if size % x.shape[axis] == 0 and step == x.shape[axis] / size:
             return jnp.repeat(x, size // x.shape[axis], axis)
         if offset == 0 and x.shape[axis] > 1 and size in (x.shape[axis], 2 * x.shape[axis]):
-            raise ValueError(
-                f"A factor of {1 / step:g} takes {x.shape[axis]} elements to {size}, and PyTorch's "
-                "own kernels then disagree on the neighbours. Pass size= in place of scale_factor=."
-            )
+            raise _disagreement(x.shape[axis], size, step)
         # PyTorch finds the neighbour in 32 bits, whatever the dtype.
         places = (lax.iota(jnp.float32, size) + offset) * step
         return jnp.take(x, places.astype(int), axis, mode="clip")
@@ -87,6 +70,22 @@ def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Function:
             values = jnp.take(x, jnp.maximum(indices.astype(int), 0), axis, mode="clip")
             terms.append(values * lax.broadcast_in_dim(weights, values.shape, (axis,)))
         return sum(terms[1:], terms[0]).astype(x.dtype)
+
+    return resize
+
+
+def _antialiased(kernel: _Function) -> _Function:
+    """When it shrinks an axis, it widens the kernel to match."""
+
+    def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
+        if not is_float(x.dtype) or align_corners:
+            raise TypeError("With antialiasing, it takes floats and align_corners=False.")
+        if size == x.shape[axis] and step != 1:
+            raise _disagreement(size, size, step)
+        new, old = jnp.indices((size, x.shape[axis])) + 0.5
+        weights = kernel((old - new * step) / max(step, 1))
+        weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype)
+        return jnp.moveaxis(jnp.tensordot(x, weights, (axis, 1)), -1, axis)
 
     return resize
 
@@ -115,12 +114,12 @@ def _upsampling(resize: _Function) -> _Function:
 
 
 for _ndim, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
-    operation(f"reflection_pad{_ndim}d")(_padding(_mirrored))
-    operation(f"replication_pad{_ndim}d")(_padding(_repeated))
     operation(f"upsample_nearest{_ndim}d")(_upsampling(_nearest(0.0)))
     operation(f"_upsample_nearest_exact{_ndim}d")(_upsampling(_nearest(0.5)))
     operation(f"upsample_{_linear}{_ndim}d")(_upsampling(_interpolating(_linear_taps)))
 operation("upsample_bicubic2d")(_upsampling(_interpolating(_cubic_taps)))
+operation("_upsample_bilinear2d_aa")(_upsampling(_antialiased(lambda d: jax.nn.relu(1 - abs(d)))))
+operation("_upsample_bicubic2d_aa")(_upsampling(_antialiased(lambda d: _cubic(d, a=-0.5))))
 
 
 def _nearest_taps(places: jax.Array) -> _Taps:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgrad._models.operations.dtypes import Ints, promoted
+from jaxgrad._models.operations.dtypes import DType, Ints, as_named, promoted
 from jaxgrad._models.operations.pointwise import atan2, times
 from jaxgrad._models.operations.table import operation
 
@@ -67,3 +67,13 @@ def conjugate(input: jax.Array) -> jax.Array:
 @operation("angle")
 def angle(input: jax.Array) -> jax.Array:
     return atan2(input.imag, input.real)
+
+
+@operation("fft_fftfreq")
+def frequencies(n: int, d: float = 1.0, dtype: DType | None = None) -> jax.Array:
+    return as_named(((jnp.arange(n) + n // 2) % n - n // 2) / (n * d), dtype)
+
+
+@operation("fft_rfftfreq")
+def positive_frequencies(n: int, d: float = 1.0, dtype: DType | None = None) -> jax.Array:
+    return as_named(jnp.arange(n // 2 + 1) / (n * d), dtype)

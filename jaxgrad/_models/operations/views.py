@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgrad._models.operations.dtypes import Ints, Scalar, cast, missing, promoted
+from jaxgrad._models.operations.dtypes import Ints, cast, missing, promoted
 from jaxgrad._models.operations.table import operation
 
 
@@ -54,6 +54,11 @@ def unsqueeze(input: jax.Array, dim: int) -> jax.Array:
 @operation("flip")
 def flip(input: jax.Array, dims: Ints) -> jax.Array:
     return jnp.flip(input, dims)
+
+
+@operation("roll")
+def roll(input: jax.Array, shifts: Ints, dims: Ints = ()) -> jax.Array:
+    return jnp.roll(input, shifts, dims or None)
 
 
 @operation("repeat")
@@ -174,15 +179,3 @@ def col2im(
     patches = input.reshape(*input.shape[:-2], -1, *rows.shape)
     image = jnp.zeros((*patches.shape[:-4], *output_size), input.dtype)
     return image.at[..., rows, columns].add(patches, mode="drop", wrap_negative_indices=False)
-
-
-def pairs_by_axis(padding: Ints, ndim: int) -> list[tuple[int, int]]:
-    """PyTorch lists the amounts before and after each axis, from the last axis back."""
-    pairs = list(zip(padding[::2], padding[1::2], strict=True))
-    return [(0, 0)] * (ndim - len(pairs)) + pairs[::-1]
-
-
-@operation("constant_pad_nd")
-def constant_pad(input: jax.Array, pad: Ints, value: Scalar = 0) -> jax.Array:
-    amounts = [(*pair, 0) for pair in pairs_by_axis(pad, input.ndim)]
-    return lax.pad(input, cast(value, input.dtype), amounts)
