@@ -9,10 +9,10 @@ from jaxgrad._gradients.kernel import grad_kernel
 from jaxgrad._losses.quantiles import Quantiles
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.scaling import standardized
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._predict import losses, predict
 from jaxgrad._selection.select import select
+from jaxgrad._standardize import standardized
 from jaxgrad._torch.convert import from_torch, to_torch
 from jaxgrad._training.fit import fit
 from jaxgrad._training.history import Epoch, History

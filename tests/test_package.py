@@ -29,6 +29,7 @@ FLOORS = {
     "_selection": 5,
     "_tree": 5,
     "_predict": 6,
+    "_standardize": 6,
     "__init__": 7,
 }
 

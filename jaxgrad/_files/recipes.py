@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from jaxgrad._files import graphs, limits, schema, wrappers
+from jaxgrad._files import graphs, limits, schema, standardized, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint, check_recipe
 from jaxgrad._files.schema import Recipe
 from jaxgrad._files.wrappers import Stack
@@ -46,14 +46,13 @@ def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Reci
     limits.WRAPPERS.check(depth)
     custom = {"kind": "custom", "class": type(model).__name__}
     if type(model) is Standardized:
-        columns = None if model.columns is None else list(model.columns)
+        own = standardized.recipe_of(model)
         if stack is not None:
             try:
-                wrappers.check_statistics(_arrays_outside(model, "model."), columns, stack)
+                standardized.checked_plan(own, _arrays_outside(model, "model."), stack)
             except ValueError:
                 return custom
-        inner = _describe(model.model, depth + 1, stack)
-        return {"kind": "standardized", "columns": columns, "model": inner}
+        return own | {"model": _describe(model.model, depth + 1, stack)}
     if type(model) is ResidualTree:
         if stack is not None:
             table = _arrays_outside(model, "networks.")

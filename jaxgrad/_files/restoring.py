@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._files import keys, limits, recipes, wrappers
+from jaxgrad._files import keys, limits, recipes, standardized, wrappers
 from jaxgrad._files.blueprints import blueprint, check_recipe
 from jaxgrad._files.container import Tensors
 from jaxgrad._files.schema import Recipe
@@ -97,12 +97,16 @@ def repeated(names: Iterable[str]) -> list[str]:
 
 def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
     inner, own = stored.divide("model.")
-    if not own.keys() <= set(wrappers.STATISTICS):
+    if not own.keys() <= set(standardized.STATISTICS):
         return _edited_wrapper(stored, like)
-    wrappers.check_statistics(own, recipe["columns"], stored.stack)
+    plan = standardized.checked_plan(recipe, own, stored.stack)
     model = restore(recipe["model"], inner, like.model if isinstance(like, Standardized) else like)
     return Standardized(
-        model, recipe["columns"], outputs_were_chosen=False, **stored.placer.place_all(own)
+        model,
+        recipe["columns"],
+        outputs_were_chosen=False,
+        plan=plan,
+        **stored.placer.place_all(own),
     )
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxgrad._files import container, keys, limits, recipes, restoring, weights, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS
 from jaxgrad._files.widths import Placer
+from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
@@ -36,6 +37,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
     """
     for _, _, member in unconverted(model):
         raise member.refusal()
+    _catch_up(model)
     parts = take_apart(model)
     if twice := restoring.repeated(parts.names):
         raise container.unwritable(
@@ -88,6 +90,14 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
 def load_metadata(path: FilePath) -> dict[str, Any]:
     """The `metadata` that was given to `save`, or an empty dict."""
     return container.read(path).header.get("metadata", {})
+
+
+def _catch_up(model: nnx.Module) -> None:
+    """A wrapped PyTorch module is saved as it is now, in both modes if both can be read."""
+    try:
+        origins.refresh(model, training=True)
+    except ValueError:
+        origins.refresh(model, training=False)
 
 
 def _as_json(metadata: object) -> Json:

@@ -1,4 +1,4 @@
-"""What a standardized model and a tree need of their own arrays.
+"""What a wrapper needs of its columns, and a tree of its own arrays.
 
 `stack` is the leading axes that every array has inside a tree, one for each tree around it.
 """
@@ -17,7 +17,6 @@ from jaxgrad._types import Array, Json
 
 Stack = tuple[int, ...]
 
-STATISTICS = ("x_mean", "x_scale", "y_mean", "y_scale")
 TABLE = tuple(f"table.{name}" for name in tree.COLUMNS)
 
 
@@ -27,20 +26,6 @@ def as_columns(names: Json) -> Columns:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise RecipeError("the columns are not a list of names")
     return tuple(names)
-
-
-def check_statistics(arrays: Mapping[str, Array], columns: Json, stack: Stack) -> None:
-    as_columns(columns)
-    if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
-        raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
-    for side in "xy" if "y_mean" in arrays else "x":
-        mean, scale = arrays[f"{side}_mean"], arrays[f"{side}_scale"]
-        channels = mean.shape[-1] if mean.ndim else 0
-        is_per_channel = channels > 0 and mean.shape == (*stack, channels)
-        if not is_per_channel or scale.shape not in (mean.shape, (*stack, 1), stack):
-            raise RecipeError(f"the statistics of {side} have shapes {mean.shape}, {scale.shape}")
-        if not _is_float(mean) or not _is_float(scale):
-            raise RecipeError(f"the statistics of {side} hold {mean.dtype} and {scale.dtype}")
 
 
 def check_table(arrays: Mapping[str, Array], stack: Stack) -> None:
@@ -58,12 +43,12 @@ def check_table(arrays: Mapping[str, Array], stack: Stack) -> None:
         if name in ("lineage", "n_points"):
             is_valid = column.dtype.kind in "iu"
         elif name == "side":
-            is_signed = _is_float(column) or column.dtype.kind == "i"
+            is_signed = is_float(column) or column.dtype.kind == "i"
             is_valid = is_signed and bool(np.isin(column, (-1, 0, 1)).all())
         elif name == "high":  # Together with `low`, it sets the dtype of the networks' inputs.
             is_valid = column.dtype == low.dtype
         else:
-            is_valid = _is_float(column)
+            is_valid = is_float(column)
         if not is_valid or column.shape != (*nodes, *widths.get(name, ())):
             raise RecipeError(f"the tree's {name!r} is wrong, as {column.dtype} {column.shape}")
 
@@ -92,6 +77,6 @@ def _check_ancestors(lineage: np.ndarray) -> None:
         raise RecipeError("a node of the tree has other ancestors than its parent")
 
 
-def _is_float(array: Array) -> bool:
+def is_float(array: Array) -> bool:
     """JAX promotes no float of 8 bits or fewer, and holds none of more than 64."""
     return jnp.issubdtype(array.dtype, jnp.floating) and 2 <= array.dtype.itemsize <= 8

@@ -55,8 +55,8 @@ class _Module:
     def current(self, *, training: bool) -> nnx.Module:
         from jaxgrad._torch import live
 
-        self.is_trained |= training
-        graph = live.graph_of(self.module, self.example, training=self.is_trained)
+        graph = live.graph_of(self.module, self.example, training=training or self.is_trained)
+        self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         graph.eval()
         return graph
 

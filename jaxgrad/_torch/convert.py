@@ -8,8 +8,10 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._data.tables import as_table
 from jaxgrad._extras import optional_import
+from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, layer_of
 from jaxgrad._models.graph import Graph
+from jaxgrad._models.scaling import Standardized
 from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.chains import matching
 from jaxgrad._torch.errors import Refusal
@@ -90,16 +92,20 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     The copy's outputs and gradients are checked against the model's.
 
     Args:
-        model: An `MLP`, or a model from `from_torch`.
+        model: An `MLP`, or a model from `from_torch`. If it is standardized, the copy is wrapped
+            in a module that takes and gives raw units, with the statistics as buffers.
         like: A module with the same layers and activations in the same order. Names may differ,
             unless the model was converted with an example and is not a chain.
     """
     optional_import("torch", needed_by="to_torch")
-    from jaxgrad._torch import modules
+    from jaxgrad._torch import modules, scaling_check
     from jaxgrad._torch.chains import checking, reading, weights
     from jaxgrad._torch.graphs import copying
 
     modules.with_names(like)  # Refuses what is not a module.
+    if isinstance(model, Standardized):
+        origins.refresh(model, training=False)
+        return scaling_check.wrap_like(model, to_torch(model.model, like=like))
     if isinstance(model, Graph):
         return copying.copy_like(model, like)
     layout = matching.layout_of(model)

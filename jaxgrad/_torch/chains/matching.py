@@ -8,7 +8,6 @@ from flax import nnx
 from jaxgrad._models.chain import Chain, Step, layer_of, steps_of
 from jaxgrad._models.layers import BatchNorm
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.traits import label
 from jaxgrad._torch.chains import shapes
 from jaxgrad._torch.chains.signatures import SIGNATURES
@@ -35,12 +34,9 @@ def layout_of(model: nnx.Module) -> Layout:
         placed = [Placed(s, layer_of(model, s.name) if s.name else None) for s in steps]
         return Layout(placed, shapes.row_shapes(steps))
     if not isinstance(model, MLP) or model.fourier_features or callable(model.activation):
-        hint = (
-            " Convert model.model, and scale in PyTorch." if isinstance(model, Standardized) else ""
-        )
         raise TypeError(
             "to_torch takes a model from from_torch, or an MLP with a named activation and no "
-            f"Fourier features, but got {label(model)}.{hint}"
+            f"Fourier features, but got {label(model)}."
         )
     if isinstance(model.in_features, dict):
         raise TypeError("to_torch takes an MLP of one input, but this one joins several.")
