@@ -90,6 +90,13 @@ def gather(input: jax.Array, dim: int, index: jax.Array, sparse_grad: bool = Fal
     return _read(input, _elements(index, dim))
 
 
+@operation("take_along_dim")
+def take_along_dim(input: jax.Array, indices: jax.Array, dim: int | None = None) -> jax.Array:
+    if dim is None:
+        input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
+    return jnp.take_along_axis(input, indices, dim, mode="fill", fill_value=missing(input.dtype))
+
+
 def _elements(index: jax.Array, dim: int) -> _Subscript:
     """Each element's own place, but for `index` along `dim`."""
     places = list(jnp.indices(index.shape))

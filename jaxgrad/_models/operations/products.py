@@ -39,6 +39,11 @@ def matmul(input: jax.Array, other: jax.Array) -> jax.Array:
     return jnp.matmul(input, other)
 
 
+@operation("kron")
+def kron(input: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.kron(input, other)
+
+
 @operation("mm", "bmm")
 def mm(input: jax.Array, mat2: jax.Array) -> jax.Array:
     return jnp.matmul(input, mat2)

@@ -59,6 +59,12 @@ def complex_(real: jax.Array, imag: jax.Array) -> jax.Array:
     return lax.complex(*promoted(real, imag))
 
 
+@operation("polar")
+def polar(abs: jax.Array, angle: jax.Array) -> jax.Array:
+    radius, angle = promoted(abs, angle)
+    return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
+
+
 @operation("_conj", "_conj_physical")
 def conjugate(input: jax.Array) -> jax.Array:
     return jnp.conj(input)
