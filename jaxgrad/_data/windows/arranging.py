@@ -1,47 +1,118 @@
-"""The order in which rows are stored."""
+"""Decides where each row is stored: series after series, in time order, with room for holes."""
+
+import dataclasses
 
 import numpy as np
 
+from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.series import Layout
-from jaxgrad._data.tables import library_of, to_numpy
-from jaxgrad._types import External
+from jaxgrad._data.tables import library_of
+from jaxgrad._data.windows.frequency import Frequency, find_calendar
+from jaxgrad._data.windows.groups import number_series
+from jaxgrad._data.windows.labels import Labels
+from jaxgrad._data.windows.roles import Roles
+from jaxgrad._data.windows.sorted_times import SortedTimes
+from jaxgrad._data.windows.timeline import EvenTimeline
+from jaxgrad._data.windows.times import Times, read_times
+from jaxgrad._data.windows.undated import inspect_undated
 
 
-def layout_of(groups: External, total: int) -> Layout:
-    """Puts each series' rows together, the series in order of first appearance."""
-    if groups is None or total == 0:
-        return Layout(np.array([0, total]), np.array([total]))
-    ids = to_numpy("groups", groups)
-    if ids.shape != (total,):
-        raise ValueError(
-            f"groups must give a series id for each of the {total} rows, but has shape {ids.shape}."
-        )
-    try:
-        _, first, codes = np.unique(ids, return_index=True, return_inverse=True)
-        complete = not np.any(ids != ids)
-    except TypeError:
-        complete = False
-    if not complete:
-        raise ValueError("groups has missing ids, or ids of mixed types. Give every row an id.")
-    codes = np.argsort(np.argsort(first))[codes]
-    edges = np.concatenate([[0], np.cumsum(np.bincount(codes))])
-    together = np.all(codes[1:] >= codes[:-1])
-    return Layout(edges, edges[1:], None if together else np.argsort(codes, kind="stable"))
+def arrange(roles: Roles, freq: Frequency) -> tuple[Layout, Labels]:
+    columns = [*roles.groups, *([roles.time] if roles.time else [])]
+    libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
+    library = next((each for each in libraries if each in ("pandas", "polars")), None)
+    labels = Labels(library, [], roles.target_names)
+    if roles.time is not None:
+        labels = dataclasses.replace(labels, time_name=roles.time.name)
+        return _by_time(roles, read_times(roles.time), freq, labels)
+    if freq is not None:
+        raise ValueError("freq is the step between times, so it needs time= to name them.")
+
+    total = len(roles.targets)
+    layout = Layout(np.array([0, total]), np.array([total]))
+    if roles.groups and total:
+        series, ids = number_series(roles.groups, slice(None), total, is_strict=False)
+        edges = _edges(np.bincount(series))
+        is_together = np.all(series[1:] >= series[:-1])
+        layout = Layout(edges, edges[1:], None if is_together else _by_series(series))
+        labels = dataclasses.replace(labels, ids=ids)
+    return layout, inspect_undated(roles, layout, labels)
 
 
-def check_time_index(series: External, layout: Layout) -> None:
-    """Refuses a pandas time index that does not rise within each series."""
-    if library_of(series) != "pandas":
-        return
-    for level in range(series.index.nlevels):
-        index = series.index.get_level_values(level)
-        if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
-            continue
-        times = index.asi8 if layout.order is None else index.asi8[layout.order]
-        stalls = np.setdiff1d(np.flatnonzero(times[1:] <= times[:-1]) + 1, layout.edges)
-        if len(stalls):
-            before, row = layout.given(np.array([stalls[0] - 1, stalls[0]]))
+def describe_hole(row: int, layout: Layout, labels: Labels) -> str:
+    """The error for a window that reads an absent step, given its stored row."""
+    timeline, series = labels.timeline, layout.series_of(np.array([row]))
+    assert isinstance(timeline, EvenTimeline)
+    moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
+    return (
+        f"There is no row for {moment} in {labels.listing(series)}, after row "
+        f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
+        'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
+        "inputs, or freq= if the step is another."
+    )
+
+
+def _by_time(roles: Roles, times: Times, freq: Frequency, labels: Labels) -> tuple[Layout, Labels]:
+    total = len(roles.targets)
+    kept = _dated_rows(roles, times.is_missing)
+    series, ids = number_series(roles.groups, kept, total, is_strict=True)
+    labels = dataclasses.replace(labels, ids=ids)
+    moments = times.moments[kept]
+    order = _by_series_and_time(series, moments)
+    given = np.arange(total, dtype=np.int32)[kept][order]
+    rows = SortedTimes(moments[order], times.type, _edges(np.bincount(series)), given, labels)
+    del series, moments, order
+
+    rows.refuse_repeats()
+    if freq is None:
+        rows.refuse_dates_as_numbers()
+    calendar = find_calendar(rows.moments, rows.follows, times.type, freq)
+    steps = rows.steps_on(calendar)
+    timeline = EvenTimeline(calendar, calendar.counts(rows.moments[rows.edges[:-1]]))
+    labels = dataclasses.replace(labels, timeline=timeline)
+    if steps.max() == 1:
+        is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
+        return Layout(rows.edges, rows.edges[1:], None if is_as_given else given), labels
+
+    row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
+    rows.refuse_vast_holes(steps, calendar, row_bytes)
+    places = _edges(steps)
+    absent = np.ones(places[-1], bool)
+    absent[places[:-1]] = False
+    edges = places[rows.edges]
+    return Layout(edges, edges[1:], np.repeat(given, steps), absent), labels
+
+
+def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
+    """All rows but the empty ones, which files often have."""
+    assert roles.time is not None
+    undated = np.flatnonzero(is_undated)
+    for table in (roles.targets, *roles.inputs.values()):
+        has_values = any_in_row(~np.isnan(table.take(undated)))
+        if has_values.any():
             raise ValueError(
-                f"The time index does not rise at row {row}: {index[row]} follows {index[before]}. "
-                "Sort it and drop repeats, or pass groups= if the rows hold several series."
+                f"The time {roles.time.name!r} is missing at row {undated[has_values.argmax()]}, "
+                "which has values. Give the row a time, or drop it."
             )
+    if is_undated.all():
+        raise ValueError(f"The series has no rows with a time in {roles.time.name!r}.")
+    return np.flatnonzero(~is_undated) if len(undated) else slice(None)
+
+
+def _by_series_and_time(series: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    order = _by_series(series)
+    sorted_series, sorted_moments = series[order], moments[order]
+    is_in_order = sorted_moments[1:] >= sorted_moments[:-1]
+    if np.all(is_in_order | (sorted_series[1:] != sorted_series[:-1])):
+        return order
+    by_time = np.argsort(moments)
+    return by_time[_by_series(series[by_time])]
+
+
+def _by_series(series: np.ndarray) -> np.ndarray:
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    return np.argsort(series.astype(np.min_scalar_type(series.max())), kind="stable")
+
+
+def _edges(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)])

@@ -1,6 +1,5 @@
 """Columns by name, in whichever library the caller's frame is from."""
 
-import numbers
 import sys
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -63,9 +62,11 @@ class Frame:
 
     def __init__(self, data: External) -> None:
         self.library = library_of(data)
-        self.has_names = hasattr(data, "columns")
-        is_array = self.library not in ("pandas", "polars")
-        self.data = to_numpy("series", data) if is_array and not self.has_names else data
+        # The `columns` of an Arrow table are its arrays, not their names.
+        self.has_names = hasattr(data, "columns") and not hasattr(data, "column_names")
+        self.data: External = data
+        if self.library not in ("pandas", "polars") and not self.has_names:
+            self.data = to_numpy("series", data)
         self.columns: list[Hashable] = []
         if self.has_names:
             self.columns = list(data.columns)
@@ -80,17 +81,17 @@ class Frame:
         """The one or more columns or index levels that an option names."""
         if isinstance(given, set | frozenset):
             raise TypeError(f"{option} needs its columns in an order. Pass a list, not a set.")
-        names = [given] if isinstance(given, str | numbers.Integral) else list(given)
+        names: list[External] = [given] if np.isscalar(given) else list(given)
         unknown = [name for name in names if not self.has(name)]
-        if unknown and not self.has_names and not self.levels and isinstance(unknown[0], str):
-            raise TypeError(f"{option} names a column, but the series is not a DataFrame.")
-        if unknown:
-            index = f" and the index {checks.listing(self.levels)}" if self.levels else ""
-            raise ValueError(
-                f"{option} names {checks.listing(unknown, 8)}, but the series has the columns "
-                f"{checks.listing(self.columns)}{index}."
-            )
-        return names
+        if not unknown:
+            return names
+        index = f" Its index has {checks.listing(self.levels)}." if self.levels else ""
+        if not self.has_names and isinstance(unknown[0], str):
+            raise TypeError(f"{option} names a column, but the series is not a DataFrame.{index}")
+        raise ValueError(
+            f"{option} names {checks.listing(unknown, 8)}, but the series has the columns "
+            f"{checks.listing(self.columns)}.{index}"
+        )
 
     def column(self, name: Hashable) -> Column:
         if name not in self.columns:
@@ -107,7 +108,7 @@ class Frame:
         """Some columns or index levels, as a table of the same kind."""
         if list(names) == self.columns:
             return self.data
-        if all(name in self.columns for name in names):
+        if set(names) <= set(self.columns):
             return self.data[list(names)] if self.has_names else self.data[:, list(names)]
         columns = {name: self.column(name).values.array for name in names}
         return sys.modules["pandas"].DataFrame(columns)

@@ -1,8 +1,7 @@
 """Sliding windows over one or many series."""
 
 import copy
-import itertools
-import numbers
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -10,14 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data import checks
-from jaxgrad._data import series as storage
 from jaxgrad._data.geometry import Geometry, WindowSource
 from jaxgrad._data.indices import in_range
+from jaxgrad._data.series import padded
 from jaxgrad._data.tables import to_numpy
-from jaxgrad._data.windows.arranging import check_time_index, layout_of
+from jaxgrad._data.windows import last_windows, splitting
+from jaxgrad._data.windows.arranging import arrange
+from jaxgrad._data.windows.frequency import Frequency
+from jaxgrad._data.windows.labels import Labels
+from jaxgrad._data.windows.long_table import HasLevels, long_table
 from jaxgrad._data.windows.roles import Names, assign_roles
 from jaxgrad._data.windows.storing import StoredWindows, store_windows
-from jaxgrad._types import Array, ArrayData, ModelInput, PyTree, Shape
+from jaxgrad._types import Array, ArrayData, External, ModelInput, PyTree, Shape
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -33,19 +36,24 @@ class Windows:
         y = targets[last + 1 + gap :][:horizon]     # targets[last] if horizon is 0
 
     Args:
-        series: Rows in time order. They are copied once.
+        series: Rows in time order, or with `time` in any order. They are copied once.
         targets: A row for each row of `series`, or the name or names of its columns. By default
-            the series itself.
+            the inputs, less those in `future`.
         length: The rows in an input window.
         horizon: The rows to forecast. With 0, a window is labelled by its own last row.
         gap: The rows skipped between a window and its targets.
         stride: The rows from one start to the next.
         dilation: The rows from one input row to the next.
-        groups: Each row's series id, sorted or interleaved, or the name of the column that holds
-            them, which is then not an input. No window crosses two series.
-        inputs: The columns of `x`. By default all but those of `groups` and `static`.
+        groups: Each row's series id, or the name or names of the columns or index levels that
+            hold them. No window crosses two series.
+        time: The column or index level that holds each row's time, or the times themselves: dates,
+            their text, durations or whole numbers. A step with no row counts as a missing row.
+        freq: The step between rows, such as `"h"`, `"B"`, `"MS"` or a `timedelta`. By default it
+            is inferred.
+        inputs: The columns of `x`. By default all but those of `time`, `groups` and `static`.
         future: Columns that are known ahead. `x["future"]` holds them at the target steps.
-        static: Columns that are constant within a series. `x["static"]` holds them once.
+        static: Columns that are constant within a series. `x["static"]` holds them once. With
+            `future` or `static`, `x` is a dict, and the window itself is `x["past"]`.
         on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
             leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
             missing targets.
@@ -70,6 +78,8 @@ class Windows:
         stride: int = 1,
         dilation: int = 1,
         groups: ArrayData | None = None,
+        time: str | ArrayData | None = None,
+        freq: Frequency | None = None,
         inputs: Names | None = None,
         future: Names | None = None,
         static: Names | None = None,
@@ -93,20 +103,15 @@ class Windows:
             series,
             targets,
             groups=groups,
-            time=None,
+            time=time,
             inputs=inputs,
             future=future,
             static=static,
             is_labelled=horizon == 0,
         )
-        ids = roles.groups[0].values if roles.groups else None
-        layout = layout_of(ids, len(roles.targets))
-        check_time_index(series, layout)
-        stored = store_windows(
-            roles, layout, geometry, stride=stride, on_nan=on_nan, describe_hole=str
-        )
-        self._source, self._layout, self._facts = stored.source, stored.layout, stored.facts
-        self._hold(stored.starts, stored.own_rows)
+        layout, labels = arrange(roles, freq)
+        self._labels, self._token = labels, labels.token
+        self._hold(store_windows(roles, layout, labels, geometry, stride=stride, on_nan=on_nan))
 
     def __len__(self) -> int:
         return self._count
@@ -114,7 +119,8 @@ class Windows:
     def __repr__(self) -> str:
         count = len(self._layout.edges) - 1
         series = f" in {count:,} series" if count > 1 else ""
-        return f"Windows({len(self):,} of {self.input_shape} -> {self.target_shape}{series})"
+        targets = self.target_shape if self._facts.has_targets else "no targets"
+        return f"Windows({len(self):,} of {self.input_shape} -> {targets}{series})"
 
     @property
     def input_shape(self) -> Shape | dict[str, Shape]:
@@ -125,26 +131,29 @@ class Windows:
     @property
     def target_shape(self) -> tuple[int, ...]:
         """The shape of one window's `y`."""
-        horizon, row = self._source.geometry.horizon, self._source.targets.shape[1:]
-        return (horizon, *row) if horizon else row
+        return (*self._source.geometry.target_steps, *self._source.targets.shape[1:])
 
     @property
     def starts(self) -> np.ndarray:
-        """Each window's first row, as a position in the series as it was given."""
-        return self._layout.given(self._stored_starts())
+        """Each window's first row, as a position in the series as it was given.
+
+        Where `"ffill"` has filled an absent step, it is the row that the step was filled from.
+        """
+        return self._layout.given(self._stored().starts)
 
     @property
     def target_rows(self) -> np.ndarray:
         """The positions of each window's targets: (n, horizon), or (n,) if the horizon is 0."""
+        self._require_targets("target_rows")
         geometry = self._source.geometry
-        rows = self._layout.given(self._stored_starts()[:, None] + geometry.target_offsets)
+        rows = self._layout.given(self._stored().starts[:, None] + geometry.target_offsets)
         return rows if geometry.horizon else rows[:, 0]
 
-    def batch(self, indices: ArrayData | int) -> tuple[ModelInput, jax.Array]:
+    def batch(self, indices: ArrayData | int) -> tuple[ModelInput, jax.Array | None]:
         """The inputs and targets of the windows at `indices`. It also works inside `jax.jit`.
 
         An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
-        for integer data the dtype's smallest value.
+        for integer data the dtype's smallest value. The targets of `ahead()` are None.
         """
         self._require_some()
         is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
@@ -153,101 +162,118 @@ class Windows:
         else:
             indices = in_range("indices", to_numpy("indices", indices), len(self))
         flat = indices.reshape(-1)
-        batch = _gather(self._source, jnp.asarray(self._starts)[flat])
+        x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
+        batch = x, y if self._facts.has_targets else None
         if is_traced:
             batch = jax.tree.map(lambda a: _blank(a, (flat < 0) | (flat >= len(self))), batch)
         shape = indices.shape
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), batch)
 
-    def split(self, *cuts: float) -> tuple[Self, ...]:
+    def split(self, *cuts: float | str | External) -> tuple[Self, ...]:
         """Cuts each series in time. n cuts give n + 1 parts, which share this one's storage.
 
         A window belongs to the part that holds all its target rows, and to none if they straddle
         a cut. Its inputs may reach back into the part before.
 
         Args:
-            cuts: Rising row positions within each series, or rising fractions of its rows.
+            cuts: Rising times, each the same moment in every series and the first of the later
+                part. Or rising row positions within each series, or fractions of its rows. Where
+                `time` holds whole numbers, a whole number is a time.
         """
-        bounds = self._cut_rows(cuts)
-        starts, offsets = self._stored_starts(), self._source.geometry.target_offsets
-        parts = []
-        for low, high in itertools.pairwise(bounds):
-            first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
-            stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
-            part = copy.copy(self)
-            kept = np.concatenate([starts[a:b] for a, b in zip(first, stop, strict=True)])
-            part._hold(kept, np.stack([low, high]))
-            parts.append(part)
-        return tuple(parts)
+        self._require_targets("split")
+        parts = splitting.split(self._stored(), self._own_labels(may_do_without=True), cuts)
+        return tuple(map(self._with, parts))
+
+    def folds(self, n: int, size: int | None = None) -> list[tuple[Self, Self]]:
+        """n pairs `(train, test)` with rolling origins. The last test ends with the data.
+
+        Each `train` holds all that comes before its test. Without times, steps are counted back
+        from each series' own end.
+
+        Args:
+            n: The number of folds.
+            size: The steps in each test. By default the horizon, which is one window per series.
+        """
+        self._require_targets("folds")
+        pairs = splitting.folds(stored_windows(self), self._own_labels(), n, size)
+        return [(self._with(train), self._with(test)) for train, test in pairs]
+
+    def ahead(self) -> Self:
+        """Each series' last input window, with no targets, to forecast from.
+
+        It ends at the last row with a known target, or for a part of a split at the part's final
+        row. The rows after that supply `future`. A series that is too short, or that lacks a value,
+        is left out with a warning.
+        """
+        return self._with(last_windows.ahead(self._stored(), self._own_labels()))
 
     def latest(self) -> np.ndarray | dict[str, np.ndarray]:
-        """Each series' last input window, to forecast from: (number of series, *input_shape).
+        """The inputs of `ahead()` as an array: (number of series, *input_shape), or a dict of them.
 
-        It ends at the series' final row, or for a part of a split at the part's final row.
+        Its rows have no ids, so it refuses to leave a series out.
         """
-        offsets = np.array(self._source.geometry.input_offsets)
-        available = self._own[1] - self._layout.edges[:-1]
-        if available.min() <= offsets[-1]:
-            raise ValueError(
-                f"An input window needs {offsets[-1] + 1} rows, but series {available.argmin()} "
-                f"has {available.min()}."
-            )
-        rows = (self._own[1] - 1 - offsets[-1])[:, None] + offsets
-        windows = np.asarray(self._source.series)[rows]
-        missing = np.isnan(windows).reshape(*rows.shape, -1).any(axis=2)
-        if missing.any():
-            raise ValueError(
-                f"The latest window has NaN at row {self._layout.given(rows[missing])[0]}. Fill "
-                'it in, or pass on_nan="ffill" if it has a past to be filled from.'
-            )
-        return self._source.inputs_on_host(rows[:, 0])
+        return last_windows.latest(self._stored(), self._own_labels(may_do_without=True))
+
+    def to_frame(
+        self, predictions: ArrayData, *, quantiles: Sequence[float] | HasLevels | None = None
+    ) -> External:
+        """A long table in the series' own library, with a row for each window and step.
+
+        Its columns are the groups, `cutoff` (the last input's time), the time, `step` (counted from
+        the cutoff), and for each target its true value and `<target>_predicted`. Without times,
+        `cutoff` and `time` are positions within each series.
+
+        Args:
+            predictions: What `predict` gives for these windows.
+            quantiles: The `Quantiles` loss or its levels, if the last axis of `predictions` holds
+                quantiles. Each then gets a column such as `<target>_q0.9`.
+        """
+        return long_table(stored_windows(self), self._own_labels(), predictions, quantiles)
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
-        return (self._source, self._starts, self._layout, self._own), (self._count, self._facts)
+        children = self._source, self._starts, self._layout, self._own, self._token
+        return children, (self._count, self._facts, self._labels)
 
     @classmethod
     def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
         self = cls.__new__(cls)
-        self._source, self._starts, self._layout, self._own = children
-        self._count, self._facts = static
+        self._source, self._starts, self._layout, self._own, self._token = children
+        self._count, self._facts, self._labels = static
         return self
 
-    def _hold(self, starts: np.ndarray, own: np.ndarray) -> None:
-        """Takes these stored starts, and rows own[0, i] to own[1, i] of each series i."""
-        room = storage.padded(len(starts), (), np.int32)
+    def _hold(self, stored: StoredWindows) -> None:
+        self._source, starts, self._layout, self._own, self._facts = stored
+        room = padded(len(starts), (), np.int32)
         room[: len(starts)] = starts
-        self._starts, self._count, self._own = jax.device_put(room), len(starts), own
+        self._starts, self._count = jax.device_put(room), len(starts)
 
-    def _stored_starts(self) -> np.ndarray:
-        return np.asarray(self._starts)[: self._count]
+    def _with(self, stored: StoredWindows) -> Self:
+        other = copy.copy(self)
+        other._hold(stored)
+        return other
 
-    def _cut_rows(self, cuts: tuple[float, ...]) -> np.ndarray:
-        """The stored row of each cut in each series, between this part's own bounds."""
-        low, high = self._own
-        if not all(isinstance(cut, numbers.Real) for cut in cuts):
-            raise TypeError(
-                f"Cuts must be numbers, but got {cuts}. For a date, pass its row: "
-                "frame.index.searchsorted(date)."
-            )
-        values = np.array([checks.number("A cut", cut) for cut in cuts])
-        if not cuts or np.any(np.diff(values) <= 0):
+    def _stored(self) -> StoredWindows:
+        # After `jax.device_put` or `jax.jit`, every leaf is on the device.
+        on_host = self._starts, self._layout, self._own
+        starts, layout, own = jax.tree.map(np.asarray, on_host)
+        return StoredWindows(self._source, starts[: self._count], layout, own, self._facts)
+
+    def _own_labels(self, *, may_do_without: bool = False) -> Labels:
+        if np.array_equal(self._token, self._labels.token):
+            return self._labels
+        if may_do_without and not self._facts.has_time:
+            return Labels(None, [], ())
+        raise ValueError(
+            "These windows were returned by a compiled function, which does not carry ids and "
+            "times. Use the Windows that was passed to it."
+        )
+
+    def _require_targets(self, what: str) -> None:
+        if not self._facts.has_targets:
             raise ValueError(
-                f"split needs one or more rising cuts, but got {cuts}. Fractions are cumulative: "
-                "split(0.6, 0.8) gives 60%, 20% and 20%."
+                f"{what} needs targets, and the windows of ahead() have none. For the times that "
+                "they forecast, use to_frame."
             )
-        whole = [isinstance(cut, numbers.Integral) for cut in cuts]
-        if all(whole):
-            longest = np.diff(self._layout.edges).max()
-            if values[-1] > longest:
-                raise ValueError(f"The cut {cuts[-1]} is past the end: there are {longest} rows.")
-            rows = self._layout.edges[:-1] + values[:, None]
-        elif not any(whole) and values[-1] <= 1:
-            rows = low + np.floor(values[:, None] * (high - low) + 1e-6)  # 0.29 * 100 < 29.
-        else:
-            raise ValueError(
-                f"Cuts must be all row positions or all fractions up to 1, but got {cuts}."
-            )
-        return np.concatenate([[low], np.clip(rows.astype(np.int64), low, high), [high]])
 
     def _require_some(self) -> None:
         if self._count:
@@ -268,8 +294,7 @@ class Windows:
 def stored_windows(windows: Windows) -> StoredWindows:
     """A function, because every public name of a `Windows` is promised to users."""
     windows._require_some()
-    starts = windows._stored_starts()
-    return StoredWindows(windows._source, starts, windows._layout, windows._own, windows._facts)
+    return windows._stored()
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:

@@ -3,12 +3,17 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, require_loaded
 from jaxgrad._data.windows.frames import Column, Frame, as_column
+from jaxgrad._data.windows.leaks import (
+    channels_of,
+    refuse_target_in_future,
+    warn_if_label_is_input,
+    width,
+)
+from jaxgrad._data.windows.times import readings_of
 from jaxgrad._types import External
 
 Names = str | Sequence[Hashable]
@@ -25,6 +30,8 @@ class Roles:
     targets: Table
     groups: list[Column]
     time: Column | None
+    unused: list[Hashable]
+    """The columns that have no role."""
     target_channels: tuple[int, ...] | None
     """The channel of "past" that holds each target column, if all of them are there."""
     target_names: tuple[str, ...]
@@ -66,11 +73,11 @@ def assign_roles(
         input_names = frame.names("inputs", inputs)
     if not input_names and (frame.columns or inputs is not None):
         raise ValueError("No column is left for the windows to hold. Name one or more in inputs=.")
-    past = _past(frame, input_names)
+    past = _table("series", frame, input_names, has_time=time is not None)
     tables = {"past": past}
     for option, names in (("future", future_names), ("static", static_names)):
         if names:
-            tables[option] = as_table(option, frame.select(names))
+            tables[option] = _table(option, frame, names, has_time=time is not None)
 
     if targets is None and set(input_names) & set(future_names):
         target_names = [name for name in input_names if name not in future_names]
@@ -86,11 +93,12 @@ def assign_roles(
     if len(past) != len(y):
         raise ValueError(f"series has {len(past)} rows, but targets has {len(y)}.")
 
-    channels = _channels_of(y, past)
+    channels = channels_of(y, past)
     if is_labelled and inputs is None:
-        _warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
+        warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
     if "future" in tables and not target_names:
-        _refuse_target_in_future(y, tables["future"])
+        refuse_target_in_future(y, tables["future"])
+    used = {*input_names, *target_names, *group_names, *future_names, *static_names}
     times = _columns(frame, "time", time, time_names, len(past))
     return Roles(
         frame,
@@ -98,7 +106,8 @@ def assign_roles(
         y,
         _columns(frame, "groups", groups, group_names, len(past)),
         times[0] if times else None,
-        tuple(channels.values()) if len(channels) == _width(y) else None,
+        [name for name in frame.columns if name not in used and frame.has_names],
+        tuple(channels.values()) if len(channels) == width(y) else None,
         _names_of_values(y, getattr(series if targets is None else targets, "name", None)),
     )
 
@@ -122,8 +131,37 @@ def _columns(
     return [as_column(option, given, total, "series" if option == "groups" else "time")]
 
 
-def _past(frame: Frame, names: Sequence[Hashable]) -> Table:
-    return as_table("series", frame.select(names))
+def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bool) -> Table:
+    """A column that is not numbers is refused with the role that it may have been meant for."""
+    try:
+        return as_table(option, frame.select(names))
+    except TypeError as error:
+        refusal = error
+    for name in names if frame.has_names else ():
+        column = frame.column(name)
+        try:
+            as_table(option, column.values)
+        except TypeError:
+            leave_out = "leave it out with inputs=" if option == "series" else "leave it out"
+            if _holds_times(column):
+                cure = "Convert it to a number" if has_time else f"Pass time={name!r}"
+                raise TypeError(
+                    f"Column {name!r} of {option} holds dates or durations, not numbers. {cure}, "
+                    f"or {leave_out}."
+                ) from None
+            if option == "series":
+                cure = f"If it tells series apart, name it in groups=. Or {leave_out}."
+                raise TypeError(f"{refusal} {cure}") from None
+            break
+    raise refusal
+
+
+def _holds_times(column: Column) -> bool:
+    try:
+        sample = column.take(spread_over(len(column.values), 16))
+        return readings_of(sample)[0].type.kind != "number"
+    except ValueError:
+        return False
 
 
 def _require_apart(
@@ -134,59 +172,6 @@ def _require_apart(
         why = " The model would be given its own answer." if other == "targets" else ""
         raise ValueError(
             f"{option} and {other} both name {checks.listing(shared)}.{why} Take it out of one."
-        )
-
-
-def _width(table: Table) -> int:
-    return table.values.shape[-1] if table.values.ndim > 1 else 1
-
-
-def _channels_of(y: Table, x: Table) -> dict[int, int]:
-    """For each column of `y` that is also in `x`, value for value, its place there."""
-    if y is x:
-        return {i: i for i in range(_width(x))}
-    if x.values.ndim > 2 or y.values.ndim > 2:
-        return {}
-    xs, ys = (np.asarray(each.values).reshape(len(each), _width(each)) for each in (x, y))
-    sample = spread_over(len(x), 64)
-    x_sample, y_sample = xs[sample], ys[sample]
-    found = {}
-    for i in range(_width(y)):
-        wanted = y_sample[:, i, None]
-        is_alike = (x_sample == wanted) | (np.isnan(x_sample) & np.isnan(wanted))
-        alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
-        alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
-        equal = (j for j in alike if np.array_equal(xs[:, j], ys[:, i], equal_nan=True))
-        if (j := next(equal, None)) is not None:
-            found[i] = j
-    return found
-
-
-def _first_telling(y: Table, channels: dict[int, int]) -> int | None:
-    """The first of these inputs that gives a target away. Equal constants may be chance."""
-    for i, j in channels.items():
-        values = np.asarray(y.values).reshape(len(y), _width(y))[:, i]
-        if len(values) and np.fmin.reduce(values) < np.fmax.reduce(values):
-            return j
-    return None
-
-
-def _warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
-    channel = next(iter(channels.values()), None) if is_named else _first_telling(y, channels)
-    if channel is not None:
-        checks.warn(
-            f"With horizon=0 a window is labelled by its own last row, and column "
-            f"{x.column_name(channel)} of the inputs is that label, so a model can copy it. Name "
-            "the columns that it should see in inputs=."
-        )
-
-
-def _refuse_target_in_future(y: Table, future: Table) -> None:
-    channel = _first_telling(y, _channels_of(y, future))
-    if channel is not None:
-        raise ValueError(
-            f"Column {future.column_name(channel)} of future equals the targets. The model would "
-            "be given its own answer. Take it out of future."
         )
 
 

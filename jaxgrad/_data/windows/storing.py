@@ -1,7 +1,6 @@
 """Puts the tables on the device, and finds the windows that can be read from them."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,9 +12,11 @@ from jaxgrad._data.geometry import Geometry, WindowSource, touches
 from jaxgrad._data.indices import stepping_through
 from jaxgrad._data.series import Layout, Notes
 from jaxgrad._data.tables import Table
+from jaxgrad._data.windows.arranging import describe_hole
+from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.roles import Roles
 
-NAN_ADVICE = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
+_NAN_ADVICE = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Facts:
     target_channels: tuple[int, ...] | None
     on_nan: str
     stride: int
+    has_time: bool
     has_targets: bool = True
 
 
@@ -59,13 +61,12 @@ class StoredWindows(NamedTuple):
 def store_windows(
     roles: Roles,
     layout: Layout,
+    labels: Labels,
     geometry: Geometry,
     *,
     stride: int,
     on_nan: str,
-    describe_hole: Callable[[int], str],
 ) -> StoredWindows:
-    """`describe_hole` words the error for an absent step, given its stored row."""
     x, y, future = roles.inputs["past"], roles.targets, roles.inputs.get("future")
     past, x_missing = storage.store(x, layout)
     is_shared = y is x and not (on_nan == "ffill" and x_missing.any())  # Targets are not filled.
@@ -98,8 +99,8 @@ def store_windows(
         if spoiled.any() and on_nan == "raise":
             rows = starts[spoiled.argmax()] + np.array(offsets)
             if layout.absent is not None and layout.absent[rows].any():
-                raise ValueError(describe_hole(rows[layout.absent[rows].argmax()]))
-            table.refuse(layout.given(rows), np.isnan(table.take(layout.given(rows))), NAN_ADVICE)
+                raise ValueError(describe_hole(rows[layout.absent[rows].argmax()], layout, labels))
+            table.refuse(layout.given(rows), np.isnan(table.take(layout.given(rows))), _NAN_ADVICE)
         starts = starts[~spoiled] if spoiled.any() else starts
 
     placed = jax.device_put(arrays)
@@ -107,7 +108,14 @@ def store_windows(
     source = WindowSource(placed.pop("past"), targets_placed, geometry, **placed)
     notes = {name: storage.take_notes(table) for name, table in roles.inputs.items()}
     target_notes = notes["past"] if y is x else storage.take_notes(y)
-    facts = Facts(tuple(sorted(notes.items())), target_notes, roles.target_channels, on_nan, stride)
+    facts = Facts(
+        tuple(sorted(notes.items())),
+        target_notes,
+        roles.target_channels,
+        on_nan,
+        stride,
+        has_time=roles.time is not None,
+    )
     return StoredWindows(source, starts, layout, np.stack([firsts, layout.ends]), facts)
 
 

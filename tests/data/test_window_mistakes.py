@@ -1,0 +1,298 @@
+"""Frames as people hold them: each gives the right windows, a warning, or an error with a cure."""
+
+import io
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxgrad as jg
+
+DAYS = pd.date_range("2024-01-01", periods=40, name="date")
+ONE_STEP = {"length": 2, "horizon": 1}
+
+
+def two_shops():
+    starts = {"a": "2023-01-01", "b": "2023-02-20"}
+    shops = [
+        pd.DataFrame({"shop": shop, "v": 1.0}, pd.date_range(start, "2023-04-10", name="date"))
+        for shop, start in starts.items()
+    ]
+    return pd.concat(shops).sort_index(kind="stable")
+
+
+@pytest.mark.parametrize("options", [{}, {"time": "date"}])
+def test_a_date_is_one_moment_for_all_and_other_cuts_warn(options):
+    frame = two_shops()
+    windows = jg.Windows(frame, length=7, horizon=1, groups="shop", **options)
+    day = pd.Timestamp("2023-03-01")
+    for cut in ("2023-03-01", "1 March 2023", "2023-03", day, day.date(), day.to_datetime64()):
+        train, test = (frame.index[part.target_rows[:, 0]] for part in windows.split(cut))
+        assert (train.max(), test.min()) == (pd.Timestamp("2023-02-28"), day)
+    with pytest.warns(
+        UserWarning, match="runs to 2023-04-10, and a later one starts at 2023-03-10"
+    ):
+        windows.split(frame.index.searchsorted("2023-03-01"))
+    with pytest.warns(UserWarning, match="overlap in time") as caught:
+        assert [len(part) for part in windows.split(0.8)] == [106, 30]
+    assert caught[0].filename == __file__
+    jg.Windows(frame["2023-02-20":], length=7, horizon=1, groups="shop", **options).split(0.8)
+
+
+@pytest.mark.parametrize(
+    ("cuts", "message"),
+    [
+        (["01/03/2023"], "read in two ways"),
+        (["soon"], "cannot be read as a date"),
+        (["2032-03-01"], "outside the series, which runs from 2023-01-01 to 2023-04-10"),
+        (["2023-03-01", "2023-02-01"], "rising"),
+        (["2023-03-01", 0.9], "all times or all fractions"),
+        (["2023-03-01T00:00Z"], "has a time zone"),
+        ([pd.NaT], "not a date"),
+        ([pd.Timedelta(days=3)], "not a date"),
+    ],
+)
+def test_bad_date_cuts(cuts, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jg.Windows(two_shops(), groups="shop", time="date", **ONE_STEP).split(*cuts)
+
+
+def test_a_cut_without_a_zone_is_local_and_a_whole_number_can_be_a_time():
+    hours = pd.date_range("2024-07-01", periods=48, freq="h", tz="Asia/Tokyo")
+    windows = jg.Windows(np.zeros(48), time=hours, **ONE_STEP)
+    assert windows.split("2024-07-02")[1].target_rows[0] == 24
+    assert windows.split("2024-07-02T00:00Z")[1].target_rows[0] == 33
+    years = jg.Windows(np.zeros(20), time=np.arange(2000, 2020), **ONE_STEP)
+    assert years.split(2015)[1].target_rows[0] == 15
+    with pytest.raises(ValueError, match="a time here, not a row"):
+        years.split(15)
+    with pytest.raises(TypeError, match="pass time="):
+        jg.Windows(np.zeros(20), **ONE_STEP).split("2024-01-01")
+
+
+def test_a_label_among_the_inputs_warns_until_inputs_are_named():
+    frame = pd.DataFrame({"v": np.arange(8.0), "label": [0, 1] * 4})
+    array = frame.to_numpy()
+    for data in ((frame, "label"), (frame, frame.label), (array, array[:, 1])):
+        with pytest.warns(UserWarning, match="is that label.*inputs="):
+            assert jg.Windows(*data, length=4, horizon=0).input_shape == (4, 2)
+    assert jg.Windows(frame, "label", length=4, horizon=0, inputs=["v"]).input_shape == (4, 1)
+    assert jg.Windows(array, array[:, 1], length=4, horizon=0, inputs=[0]).input_shape == (4, 1)
+    jg.Windows(frame, "label", length=4, horizon=0, inputs=["v", "label"])
+    for targets in ("label", frame.label):
+        with pytest.raises(ValueError, match="its own answer"):
+            jg.Windows(frame, targets, future=["label"], **ONE_STEP)
+
+
+@pytest.mark.parametrize("names", [("id", "t"), (None, None)])
+def test_a_multiindex_of_ids_and_times(names):
+    frame = pd.DataFrame(
+        {"v": 0.0}, pd.MultiIndex.from_product([list("abc"), range(6)], names=names)
+    )
+    ids, time = names if names[0] else ("level_0", "level_1")
+    with pytest.warns(UserWarning, match=rf"groups=\['{ids}'\], time='{time}'"):
+        assert len(jg.Windows(frame, length=3, horizon=1)) == 15
+    assert len(jg.Windows(frame, length=3, horizon=1, groups=ids)) == 9
+    assert len(jg.Windows(frame.v[::-1], length=3, horizon=1, groups=[ids], time=time)) == 9
+    with pytest.raises(ValueError, match=r"repeated in the series, at rows 0 and 6.*groups="):
+        jg.Windows(frame, length=3, horizon=1, time=time)
+
+
+@pytest.mark.parametrize("index", [[0, 1, 2] * 2, list("aaabbb")])
+def test_an_index_that_repeats_warns_until_groups_explain_it(index):
+    series = pd.Series(0.0, index)
+    with pytest.warns(UserWarning, match="index repeats.*groups="):
+        jg.Windows(series, **ONE_STEP)
+    jg.Windows(series, groups=[0, 0, 0, 1, 1, 1], **ONE_STEP)
+
+
+def test_an_unused_date_column_matters_only_if_the_index_has_no_dates():
+    frame = pd.DataFrame({"v": 0.0, "due": DAYS[::-1]}, DAYS)
+    jg.Windows(frame, inputs="v", **ONE_STEP)
+    with pytest.warns(UserWarning, match="time='due'"):
+        jg.Windows(frame.reset_index(drop=True).rename_axis("No"), inputs="v", **ONE_STEP)
+
+
+def test_plain_row_numbers_prove_nothing():
+    for index in ([3, 1, 2, 0], [0, 1, 5, 6], list("wxyz"), [0.1, 0.2, 0.5, 0.6]):
+        assert len(jg.Windows(pd.Series(0.0, index), **ONE_STEP)) == 2
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index([f"2024-03-0{day}" for day in range(5, 0, -1)]),
+        pd.Index([f"03/{day}/2024" for day in range(15, 10, -1)], name="Date"),
+        pd.Index(DAYS[4::-1].date),
+        pd.Index(range(2024, 2019, -1), name="year"),
+    ],
+)
+def test_a_file_with_the_newest_row_first(index):
+    series, name = pd.Series([5.0, 4, 3, 2, 1], index), index.name or "index"
+    with pytest.warns(UserWarning, match=f"time order.*time='{name}'"):
+        assert jg.Windows(series, **ONE_STEP).latest().tolist() == [[2, 1]]
+    assert jg.Windows(series, time=name, **ONE_STEP).latest().tolist() == [[4, 5]]
+    frame = series.rename("v").reset_index()
+    if name != "year":
+        with pytest.warns(UserWarning, match="time order"):
+            jg.Windows(frame, inputs=["v"], **ONE_STEP)
+        with pytest.raises(TypeError, match=f"holds dates.*time='{name}'"):
+            jg.Windows(frame, **ONE_STEP)
+
+
+@pytest.mark.parametrize("as_dates", [True, False])
+def test_months_with_a_hole(as_dates):
+    months = [1, 2, 3, 6, 7, 8]
+    index = pd.to_datetime([f"2024-0{month}-01" for month in months]) if as_dates else months
+    series = pd.Series(months, pd.Index(index, name="month"))
+    with pytest.warns(UserWarning, match="not evenly spaced.*at row 3.*time='month'"):
+        by_row = jg.Windows(series, **ONE_STEP)
+    assert len(by_row) == 4
+    assert by_row.folds(1, size=2)[0][1].target_rows.tolist() == [[4], [5]]
+    assert by_row.to_frame(np.ones(4)).month.tolist() == list(index[2:])
+    with pytest.raises(ValueError, match="past its end are not known"):
+        by_row.ahead().to_frame(np.ones(1))
+    with pytest.raises(ValueError, match=r"no row for (2024-04-01|4) in the series, after row 2"):
+        jg.Windows(series, time="month", **ONE_STEP)
+    skipped = jg.Windows(series, time="month", on_nan="skip", **ONE_STEP)
+    assert skipped.target_rows.tolist() == [[2], [5]]
+    x, y = jg.Windows(series, time="month", on_nan="ffill", **ONE_STEP).batch(np.arange(4))
+    assert x.tolist() == [[1, 2], [3, 3], [3, 6], [6, 7]] and y.tolist() == [[3], [6], [7], [8]]
+    assert x.dtype == np.int32
+
+
+def clean_file():
+    frame = pd.DataFrame({"shop": np.repeat(["a", "b"], 40), "date": DAYS.append(DAYS)})
+    return frame.assign(v=np.arange(80.0))
+
+
+def read(text, library):
+    return pytest.importorskip(library).read_csv(io.StringIO(text))
+
+
+def assert_as_clean(frame):
+    windows = jg.Windows(frame, "v", groups="shop", time="date", **ONE_STEP).split("2024-02-01")[1]
+    table, wanted = windows.to_frame(np.ones(18)), clean_file().query("date >= '2024-02-01'")
+    assert table["v"].to_list() == wanted.v.tolist()
+    assert [str(day)[:10] for day in table["date"]] == [str(day)[:10] for day in wanted.date]
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("%Y-%m-%d", " %Y-%m-%d ", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%b-%Y"),
+        *("%B %d, %Y", "%Y-%m-%dT09:30:00Z", "%Y-%m-%d 09:30:00+05:30", "%m/%d/%Y 9:30 PM"),
+    ],
+)
+def test_dates_as_files_spell_them(spelling, library):
+    lines = clean_file().to_csv(index=False, date_format=spelling).splitlines()
+    assert_as_clean(read("\n".join([*lines[:30], ",,", *lines[30:], ",,", ",,"]), library))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("a,2024-01-05", "a,05/01/2024", "'05/01/2024' at row 4, which cannot be read"),
+        ("a,2024-01-05", "a,2024-02-30", "'2024-02-30' at row 4"),
+        ("a,2024-01-05", "a,", "missing at row 4"),
+        ("a,2024-01-05", "a,2024-01-04", "2024-01-04 is repeated in series 'a', at rows 3 and 4"),
+        ("a,2024-01-05", "a,2024-01-05 00:07", "steps of 1 day: it has 2024-01-05 00:07 at row 4"),
+        ("a,2024-01-05", "a,2024-01-05T00:00Z", "row 4, but some times have a zone"),
+        ("a,2024-01-05", "a,2204-01-05", "2204-01-05 at row 4 is far from all the rest"),
+        ("a,2024-01-05", "a,1970-01-01", "1970-01-01 at row 4 is far from all the rest"),
+        ("a,2024-01-05", "a ,2024-01-05", "'a' at row 0 and 'a ' at row 4.*padding"),
+        ("a,2024-01-05", ",2024-01-05", "missing ids.*row 4"),
+        ("a,2024-01-05", " ,2024-01-05", "missing ids.*row 4"),
+        ("-", "", r'look like dates.*"%Y%m%d"'),
+        ("2024-", "24/", "at row 0, which cannot be read"),
+    ],
+)
+def test_a_slip_in_a_file_is_named(old, new, message, library):
+    frame = read(clean_file().to_csv(index=False).replace(old, new), library)
+    with pytest.raises(ValueError, match=message):
+        jg.Windows(frame, groups="shop", time="date", on_nan="ffill", **ONE_STEP)
+
+
+def test_one_saturday_does_not_make_holes_of_all_weekends():
+    days = pd.bdate_range("2024-01-01", periods=100).append(pd.to_datetime(["2024-01-06"]))
+    options = {"time": days, "on_nan": "ffill"} | ONE_STEP
+    with pytest.raises(ValueError, match=r"1 business day: it has 2024-01-06 at row 100.*freq="):
+        jg.Windows(np.zeros(101), **options)
+    assert len(jg.Windows(np.zeros(101), freq="D", **options)) == 99
+
+
+def test_text_that_can_be_read_in_two_ways_is_refused():
+    with pytest.raises(ValueError, match="two ways: as 2024-02-01 or as 2024-01-02"):
+        jg.Windows(np.zeros(4), time=[f"01/0{i}/2024" for i in range(1, 5)], **ONE_STEP)
+
+
+def test_categories_and_date_objects():
+    frame = clean_file()
+    shops = pd.Categorical(frame.shop, ["unused", "b", "a"])
+    assert_as_clean(frame.assign(shop=shops, date=frame.date.dt.date))
+    assert_as_clean(frame.assign(shop=frame.shop + "  ", date=frame.date.astype("category")))
+    polars = pytest.importorskip("polars")
+    text = read(frame.to_csv(index=False), "polars")
+    typed = text.with_columns(
+        polars.col("shop").cast(polars.Categorical), text["date"].str.to_date()
+    )
+    assert_as_clean(typed)
+    table = jg.Windows(typed, groups="shop", time="date", **ONE_STEP).ahead().to_frame(np.ones(2))
+    assert table.schema["shop"] == polars.Categorical and table.schema["date"] == polars.Date
+    assert table["v"].null_count() == 2
+    with pytest.raises(ValueError, match="mixed types"):
+        jg.Windows(frame.assign(shop=[1] * 40 + ["1"] * 40), groups="shop", time="date", **ONE_STEP)
+
+
+@pytest.mark.parametrize("freq", ["h", "D"])
+def test_local_times_saved_across_a_clock_change(freq):
+    times = pd.date_range("2023-10-27", periods=90, freq=freq, tz="Europe/Berlin")
+    frame = read(pd.DataFrame({"t": times, "v": 0.0}).to_csv(index=False), "pandas")
+    windows = jg.Windows(frame, time="t", **ONE_STEP)
+    assert len(windows) == 88
+    if freq == "h":
+        with pytest.raises(ValueError, match="needs one too"):
+            windows.split("2023-10-30")
+    assert windows.split(times[80] if freq == "h" else times[80].date())[1].target_rows[0] == 80
+
+
+@pytest.mark.parametrize(("strays", "message"), [(1, "at row 77 is far"), (900, "longest hole")])
+def test_stray_years_are_refused_before_they_take_memory(strays, message):
+    minutes = pd.Series(pd.date_range("2024-01-01", periods=10_000, freq="min"))
+    minutes[77 : 77 + strays] += pd.DateOffset(years=180)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            jg.Windows(np.zeros(10_000), time=minutes, on_nan="skip", **ONE_STEP)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"time": None}, "Column 'date' of series holds dates.*time='date'"),
+        ({"groups": None}, "Column 'shop' of series holds text.*groups="),
+        ({"groups": ["shop", "item"]}, "groups names 'item', but the series has the columns"),
+        ({"time": ["date", "v"]}, "must name one column"),
+        ({"time": "shop"}, "time and groups both name 'shop'"),
+        ({"time": np.arange(80) / 2, "inputs": "v"}, "0.5 at row 1, which is not a whole number"),
+        ({"time": None, "inputs": "v", "freq": "D"}, "needs time="),
+        ({"freq": "fortnight"}, "is not a step"),
+        ({"freq": 1}, "is not a step"),
+        ({"freq": "W"}, "steps of 7 days: it has 2024-01-02 at row 1"),
+        ({"freq": "B"}, "steps of 1 business day: it has 2024-01-06 at row 5"),
+        ({"static": "shop"}, "Column 'shop' of static holds text.*get_dummies"),
+        ({"static": "v", "inputs": "v"}, "changes within a series: it has 0.0 at row 0 and 39.0"),
+        ({"inputs": []}, "No column is left"),
+        ({"inputs": {"v"}}, "not a set"),
+        ({"future": "v"}, "name the column to forecast"),
+    ],
+)
+def test_bad_roles(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jg.Windows(clean_file(), **ONE_STEP | {"groups": "shop", "time": "date"} | options)
