@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import report
 from benchmarks.harness import run_suite
 
-SUITES = ("norms", "training", "selection", "recursion", "limits", "residence")
+SUITES = ("norms", "training", "real_models", "selection", "recursion", "limits", "residence")
 
 
 def main(suites: list[str]) -> None:

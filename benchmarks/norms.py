@@ -20,22 +20,22 @@ from benchmarks.networks import pair, plain_forward, plain_weights, points, tens
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def backward_loop(net: nn.Module) -> Score:
+def backward_loop(net: nn.Module, loss: Score = nn.functional.mse_loss) -> Score:
     params = list(net.parameters())
 
     def score(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         net.zero_grad()
-        nn.functional.mse_loss(net(x), y).backward()
+        loss(net(x), y).backward()
         return nn.utils.get_total_norm([p.grad for p in params], foreach=True)[None]
 
     return score
 
 
-def torch_func(net: nn.Module) -> Score:
+def torch_func(net: nn.Module, criterion: Score = nn.functional.mse_loss) -> Score:
     params = {name: p.detach() for name, p in net.named_parameters()}
 
     def loss(params: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return (torch.func.functional_call(net, params, x[None]) - y).square().mean()
+        return criterion(torch.func.functional_call(net, params, x[None]), y[None])
 
     def score(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(params, x, y)

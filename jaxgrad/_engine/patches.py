@@ -1,33 +1,46 @@
-"""The windows of an image, side by side, so that a convolution becomes a product of matrices."""
+"""A convolution as a product of matrices: the patches of its image, times its filter.
 
-from collections.abc import Sequence
+A kernel's gradient is itself a convolution, of the layer's input with its errors. There the errors
+are the filter, the input's channels are the batch, the batch is summed over as if it were
+channels, and the places of the result are those of the kernel.
+"""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend import core
+
+from jaxgrad._engine.dataflow import shape_of
 
 
-def patches(
-    image: jax.Array,
-    *,
-    places: Sequence[int],
-    window: Sequence[int],
-    strides: Sequence[int],
-    dilation: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    spacing: Sequence[int],
-) -> jax.Array:
-    """From (batch, *sides, channels) to (batch, *places, *window, channels).
+def patches(eqn: core.JaxprEqn, image: jax.Array) -> jax.Array:
+    """What each entry of the filter meets in `image`, at each place of the result.
 
-    The entry for place p and offset k is at `p * stride + k * dilation` in the image, once its own
-    entries are `spacing` apart and it has been padded.
+    `image` has shape (summed, *sides, batch), which for a kernel's gradient is channels last. The
+    patches have shape (summed, *the filter's sides, *the result's sides, batch).
     """
-    config = [(low, high, gap - 1) for (low, high), gap in zip(padding, spacing, strict=True)]
-    image = lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *config, (0, 0, 0)])
-    # One side at a time takes 3 + 3 slices for a 3 x 3 window, and the later ones copy longer runs.
-    for side in reversed(range(len(window))):
-        reach = (places[side] - 1) * strides[side] + 1
-        starts = [offset * dilation[side] for offset in range(window[side])]
-        parts = [lax.slice_in_dim(image, at, at + reach, strides[side], side + 1) for at in starts]
-        image = jnp.stack(parts, axis=len(window) + 1)
-    return image
+    params, (_, filter_axes, result_axes) = eqn.params, eqn.params["dimension_numbers"]
+    entries = tuple(shape_of(eqn.invars[1])[axis] for axis in filter_axes[2:])
+    places = tuple(shape_of(eqn.outvars[0])[axis] for axis in result_axes[2:])
+    image = padded(eqn, image)
+
+    # A gather of whole pixels at constant places is several times as quick as slices.
+    grid, sides = np.indices(entries + places, sparse=True), len(places)
+    along = [
+        grid[side] * params["rhs_dilation"][side] + grid[sides + side] * stride
+        for side, stride in enumerate(params["window_strides"])
+    ]
+    at = np.ravel_multi_index(tuple(along), image.shape[1:-1]).astype(np.int32)
+    numbers = lax.GatherDimensionNumbers((0, 2), collapsed_slice_dims=(1,), start_index_map=(1,))
+    sizes = len(image), 1, image.shape[-1]
+    pixels = lax.collapse(image, 1, -1)
+    windows = lax.gather(pixels, at.reshape(-1, 1), numbers, sizes, mode="promise_in_bounds")
+    return windows.reshape(len(image), *at.shape, -1)
+
+
+def padded(eqn: core.JaxprEqn, image: jax.Array) -> jax.Array:
+    """With the zeros that the convolution puts around and between the pixels of its middle axes."""
+    gaps = zip(eqn.params["padding"], eqn.params["lhs_dilation"], strict=True)
+    config = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in gaps), (0, 0, 0)]
+    return lax.pad(image, jnp.zeros((), image.dtype), config)

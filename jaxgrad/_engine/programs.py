@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._engine.cpu.rewriting import is_slow, run_rewritten
 from jaxgrad._engine.settings import full_precision, is_jit_disabled, settings
 from jaxgrad._types import PyTree
 
@@ -107,10 +108,23 @@ def compile_now(
     if is_jit_disabled():
         return _Uncompiled(function)
     with full_precision():
-        lowered = jax.jit(function, out_shardings=out).lower(*args)
+        traced = jax.jit(function, out_shardings=out).trace(*args)
+        if _is_for_cpu(args) and is_slow(traced.jaxpr):
+            traced = jax.jit(_rewritten(traced), out_shardings=out).trace(*args)
+        lowered = traced.lower()
     try:
         return lowered.compile(_CPU_OPTIONS if split_loops else _CPU_OPTIONS | _UNSPLIT_LOOPS)
     except jax.errors.JaxRuntimeError as error:
         if "compile option" not in str(error):
             raise
         return lowered.compile()  # They are only tuning, and XLA may retire any of them.
+
+
+def _is_for_cpu(args: PyTree) -> bool:
+    placed = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
+    return all(device.platform == "cpu" for leaf in placed for device in leaf.devices())
+
+
+def _rewritten(traced: jax.stages.Traced) -> Callable[..., PyTree]:
+    structure = jax.tree.structure(traced.out_info)
+    return lambda *args: structure.unflatten(run_rewritten(traced.jaxpr, *jax.tree.leaves(args)))

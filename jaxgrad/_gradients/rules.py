@@ -22,8 +22,8 @@ Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
 Move = Callable[[core.JaxprEqn, Product, int], Product | None]
 """It is given one operand's product, and which operand or result of several that is."""
 
-_MOST_KERNEL_SIDES = 128
-"""Patches take one slice for each place along each side of the kernel."""
+_LARGEST_KERNEL = 1024
+"""In places. A larger result is an image, not a kernel, and its patches would be vast."""
 
 
 def _dot(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
@@ -47,27 +47,15 @@ def _dot(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
 
 
 def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
-    """A kernel's gradient is itself a convolution, of the layer's input with its errors.
-
-    There the input's channels are the batch, the batch is summed over as if it were channels,
-    and the places of the result are those of the kernel. Each step is a place of the errors.
-    """
+    """A kernel's gradient, with a step for each place of the errors."""
     params, (input_axes, error_axes, result_axes) = eqn.params, eqn.params["dimension_numbers"]
     channels, features, *kernel = (shape_of(eqn.outvars[0])[axis] for axis in result_axes)
-    if params["feature_group_count"] > 1 or sum(kernel) > _MOST_KERNEL_SIDES:
+    if params["feature_group_count"] > 1 or math.prod(kernel) > _LARGEST_KERNEL:
         return None
     groups, ones = params["batch_group_count"], [1] * len(kernel)
     errors = operands[1].transpose([*error_axes[1:], error_axes[0]])
     image = jnp.transpose(operands[0].array, [*input_axes[1:], input_axes[0]])
-    windows = patches(
-        image,
-        places=errors.array.shape[1:-1],
-        window=kernel,
-        strides=params["rhs_dilation"],
-        dilation=params["window_strides"],
-        padding=params["padding"],
-        spacing=params["lhs_dilation"],
-    )
+    windows = patches(eqn, image)
     if groups > 1:
         inputs = Factor.of(windows.reshape(-1, *kernel, groups, channels, 1))
         errors = errors.reshape([-1, *ones, groups, 1, features // groups])

@@ -136,7 +136,7 @@ class OuterSum:
 
     def orthogonal(self) -> "OrthogonalSum":
         """With A^T = Q R, the product A^T E is Q (R E). It needs fewer steps than features."""
-        narrow, wide = sorted((self.inputs, self.errors), key=lambda array: array.shape[-1])
+        narrow, wide = _by_width(self.inputs, self.errors)
         q, r = jnp.linalg.qr(narrow.mT)
         return OrthogonalSum(q.mT, r @ wide)
 
@@ -146,7 +146,7 @@ class OuterSum:
         count = min(-(-groups * m * n // _SLAB), max(m, n))
         if count == 1:
             return measure(self.dense().vector)[..., None]
-        narrow, wide = sorted((self.inputs, self.errors), key=lambda array: array.shape[-1])
+        narrow, wide = _by_width(self.inputs, self.errors)
         wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, -max(m, n) % count)])
         slabs = jnp.moveaxis(wide.reshape(*wide.shape[:-1], count, -1), -2, 0)
         return jnp.moveaxis(jax.lax.map(lambda slab: measure(_product(narrow, slab)), slabs), 0, -1)
@@ -235,7 +235,12 @@ class ScatteredRows:
 
 
 def _product(inputs: jax.Array, errors: jax.Array) -> jax.Array:
-    return _flat(jnp.einsum("...tm,...tn->...mn", inputs, errors), 3)
+    narrow, wide = _by_width(inputs, errors)  # The quicker order on a CPU.
+    return _flat(jnp.einsum("...tm,...tn->...mn", narrow, wide), 3)
+
+
+def _by_width(*factors: jax.Array) -> list[jax.Array]:
+    return sorted(factors, key=lambda array: array.shape[-1])
 
 
 def _flat(array: jax.Array, axes: int) -> jax.Array:

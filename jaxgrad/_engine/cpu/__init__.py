@@ -1,0 +1,1 @@
+"""Equal but quicker forms of the primitives that XLA runs slowly on a CPU."""

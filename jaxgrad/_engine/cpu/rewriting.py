@@ -1,0 +1,66 @@
+"""Rewrites a traced program for the CPU, just before it is compiled.
+
+Gradients and `vmap` have been taken by then, so one rule serves scoring and training alike. A
+program without a slow primitive is left exactly as it is.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxgrad._engine.cpu import convolutions, pooling
+from jaxgrad._engine.dataflow import dtype_of, shape_of
+from jaxgrad._engine.interpreter import Function, bind, interpret, jaxpr_of
+
+_ENTERED = ("jit", "scan", "while", "cond", "closed_call")
+_INLINED = ("custom_jvp_call", "custom_vjp_call", "remat2")
+
+
+def is_slow(function: Function) -> bool:
+    """Whether a rule applies anywhere in it."""
+    return any(_rule_for(eqn) or _holds_slow(eqn) for eqn in jaxpr_of(function).eqns)
+
+
+def run_rewritten(function: Function, *operands: jax.Array) -> list[jax.Array]:
+    return interpret(function, operands, _apply, lambda constant: constant)
+
+
+def _rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
+    """A function of the equation and its operands that gives the same result."""
+    is_convolution = eqn.primitive.name == "conv_general_dilated"
+    if not is_convolution and eqn.primitive.name not in pooling.RULES:
+        return None
+    variables = (*eqn.invars, *eqn.outvars)
+    if not all(jnp.issubdtype(dtype_of(v), jnp.floating) and all(shape_of(v)) for v in variables):
+        return None
+    return convolutions.rule_for(eqn) if is_convolution else pooling.rule_for(eqn)
+
+
+def _holds_slow(eqn: core.JaxprEqn) -> bool:
+    is_known = eqn.primitive.name in _ENTERED + _INLINED
+    return is_known and any(map(is_slow, core.jaxprs_in_params(eqn.params)))
+
+
+def _apply(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    if rule := _rule_for(eqn):
+        return [rule(eqn, *map(jnp.asarray, operands))]
+    if not _holds_slow(eqn):
+        return bind(eqn, operands)
+    if eqn.primitive.name in _INLINED:
+        if eqn.primitive.name == "remat2":  # Or XLA would keep what is meant to be computed again.
+            operands = jax.lax.optimization_barrier(operands)
+        (inner,) = (value for value in eqn.params.values() if isinstance(value, Function))
+        return run_rewritten(inner, *operands)
+    params = {name: _rewritten(value) for name, value in eqn.params.items()}
+    return bind(eqn.replace(params=params), operands)
+
+
+def _rewritten(param: object) -> object:
+    """A parameter of a call, a loop or a branch. Those that are functions are traced again."""
+    if type(param) is tuple:
+        return tuple(map(_rewritten, param))
+    if not isinstance(param, core.ClosedJaxpr) or not is_slow(param):
+        return param
+    return jax.make_jaxpr(lambda *operands: run_rewritten(param, *operands))(*param.in_avals)

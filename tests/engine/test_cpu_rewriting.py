@@ -1,0 +1,106 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+from jaxgrad._engine.cpu import convolutions
+from jaxgrad._engine.cpu.rewriting import is_slow
+from jaxgrad._engine.programs import compile_now
+from tests.helpers import assert_close
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU rewrites.")
+
+
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+
+
+def assert_same_when_rewritten(function, *args):
+    assert is_slow(jax.make_jaxpr(function)(*args))
+    program = compile_now(function, *args)
+    for actual, expected in zip(program(*args), jax.jit(function)(*args), strict=True):
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected)
+    return program.as_text()
+
+
+def with_gradients(layer):
+    """The outputs, the gradients of a batch, and each row's gradient by the kernel."""
+
+    def function(x, w):
+        gradient = jax.grad(lambda x, w: jnp.sum(jnp.sin(layer(x, w))), (0, 1))
+        return layer(x, w), *gradient(x, w), jax.vmap(lambda row: gradient(row[None], w)[1])(x)
+
+    return function
+
+
+# The shapes of a row and of the kernel, and the arguments of the convolution.
+CONVOLUTIONS = {
+    "plain": ((4, 7, 6), (5, 4, 3, 2), ((1, 1), "SAME"), {}),
+    "strided and cropped": ((4, 9, 8), (5, 4, 2, 3), ((2, 3), [(-1, 2), (1, 0)]), {}),
+    "dilated": ((2, 9), (3, 2, 3), ((1,), "VALID"), {"rhs_dilation": (2,)}),
+    "transposed": ((2, 4, 3), (3, 2, 3, 2), ((1, 1), [(2, 2), (1, 1)]), {"lhs_dilation": (2, 3)}),
+    "grouped": ((4, 6, 5), (6, 2, 2, 2), ((1, 2), "SAME"), {"feature_group_count": 2}),
+    "depthwise": (
+        (3, 7, 6),
+        (6, 1, 3, 2),
+        ((2, 1), "SAME"),
+        {"feature_group_count": 3, "rhs_dilation": (1, 2)},
+    ),
+    "long": ((2, 300), (3, 2, 2), ((1,), "SAME"), {}),
+    "as large as its image": ((2, 3, 3), (4, 2, 3, 3), ((1, 1), "VALID"), {}),
+    "3-D, channels last": (
+        (4, 3, 4, 2),
+        (2, 2, 2, 2, 3),
+        ((1, 1, 1), "SAME"),
+        {"dimension_numbers": ("NDHWC", "DHWIO", "NDHWC")},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_gradients_are_unchanged(name, monkeypatch):
+    monkeypatch.setattr(convolutions, "_PATCH_BYTES", 10_000)  # So that some take several turns.
+    row, kernel, args, options = CONVOLUTIONS[name]
+    layer = lambda x, w: lax.conv_general_dilated(x, w, *args, **options)
+    assert_same_when_rewritten(with_gradients(layer), normal(6, *row), 0.2 * normal(*kernel))
+
+
+def test_pooling_and_its_gradient_are_unchanged_even_with_ties():
+    windows = [((2, 2), (2, 2)), ((3, 2), (2, 1)), ((2, 1), (3, 2))]
+
+    def function(x):
+        results = []
+        for pool, sizes, padding in itertools.product(
+            (nnx.max_pool, nnx.avg_pool), windows, ("VALID", "SAME")
+        ):
+            y, vjp = jax.vjp(lambda x: pool(x, *sizes, padding), x)  # noqa: B023
+            results += y, *vjp(normal(*y.shape))
+        return results
+
+    text = assert_same_when_rewritten(function, jnp.round(normal(2, 7, 5, 3)))
+    assert "reduce-window(" not in text and "select-and-scatter(" not in text
+
+
+def test_loops_branches_and_calls_are_entered():
+    def step(x, w):
+        layer = jax.checkpoint(lambda x, w: lax.conv_general_dilated(x, w, (1,), "SAME"))
+        return w - 0.01 * jax.jit(jax.grad(lambda w: jnp.sum(jnp.sin(layer(x, w)))))(w)
+
+    def function(x, w, count):
+        w = lax.scan(lambda w, _: (step(x, w), None), w, length=2)[0]
+        w = lax.fori_loop(0, count, lambda _, w: step(x, w), w)
+        return [lax.cond(count > 1, step, lambda x, w: w, x, w)]
+
+    text = assert_same_when_rewritten(function, normal(3, 2, 9), normal(4, 2, 3), jnp.int32(2))
+    layouts = {part.split()[0].rstrip(",") for part in text.split("dim_labels=")[1:]}
+    assert layouts <= {"b0f_0io->b0f", "b01f_01io->b01f"} and layouts
+
+
+def test_a_dense_network_is_left_as_it_is():
+    gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())
+    assert not is_slow(jax.make_jaxpr(gradient)(normal(3, 4), normal(5, 3)))
