@@ -11,6 +11,7 @@ import numpy as np
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.memory import nbytes
 from jaxgrad._data.rows import Payload
+from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
@@ -72,7 +73,7 @@ def compile_block_program(
         is_real = jnp.arange(row_count(x)) < count
         return function(Chunk(leaves, job.loss.bind(operands.loss), operands.loss, x, y, is_real))
 
-    per_device = limits.chunk_rows if chunk_size is None else chunk_size // placement.size
+    per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
     while True:
         size = per_device * placement.size
         is_settled = chunk_size is not None or per_device == 1
@@ -102,6 +103,13 @@ def compile_block_program(
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
             return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held)
         per_device = _power_of_two_within(per_device * budget // held)
+
+
+def _first_chunk(job: Job) -> int:
+    """The rows for each device. A good guess saves compiling twice, and keeps a chunk in cache."""
+    limits = job.placement.limits
+    room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
+    return min(limits.chunk_rows, _power_of_two_within(room // max(activation_bytes(job), 1)))
 
 
 def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) -> _TracedChunk:

@@ -19,7 +19,7 @@ from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.settings import settings
 from jaxgrad._types import PyTree, Shape
 
-_TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
+TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
 """What a model raises for an input that it cannot take."""
 
@@ -122,12 +122,12 @@ class _Trial(NamedTuple):
 
 
 def _trial(network: Network, x: InputForm) -> _Trial:
-    trace, output = network.trace_forward(x, _TRIAL_ROWS)
+    trace, output = network.trace_forward(x, TRIAL_ROWS)
     return _Trial(x, output, None if network.is_stock else of_trace(trace))
 
 
 def _trial_of_one(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
-    trace, output = network.trace_forward(x, _TRIAL_ROWS)
+    trace, output = network.trace_forward(x, TRIAL_ROWS)
     use = integer_use(trace)
     x = dataclasses.replace(x, holds_ids=bool(use.casts) and x.dtype.kind == "f")
     return _Trial(x, output, None if network.is_stock else of_trace(trace)), use
@@ -161,9 +161,9 @@ def _output_field(output: PyTree) -> Field:
             f"The model must return one array, but returns a {type(output).__name__}. Join "
             "several outputs with jnp.concatenate."
         )
-    if output.shape[:1] != (_TRIAL_ROWS,):
+    if output.shape[:1] != (TRIAL_ROWS,):
         raise ValueError(
-            f"The model must map a batch to a batch, but for {_TRIAL_ROWS} rows it returns shape "
+            f"The model must map a batch to a batch, but for {TRIAL_ROWS} rows it returns shape "
             f"{output.shape}."
         )
     return Field(output.shape[1:], jnp.dtype(output.dtype))

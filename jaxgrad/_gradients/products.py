@@ -29,6 +29,8 @@ class Factor:
     """How it was rearranged."""
     ids: jax.Array | None = None
     """Where each step has its 1, if `array` is one-hot. It then need never be computed."""
+    ranks: tuple[int, ...] | None = None
+    """Where each axis was before the latest transposes."""
 
     @classmethod
     def of(cls, array: jax.Array) -> "Factor":
@@ -43,7 +45,11 @@ class Factor:
         if list(axes) == sorted(axes):
             return self
         moves = (*self.moves, ("transpose", *axes))
-        return Factor(jnp.transpose(self.array, axes), self.source, moves, self.ids)
+        ranks = tuple(map(self.rank, axes))
+        return Factor(jnp.transpose(self.array, axes), self.source, moves, self.ids, ranks)
+
+    def rank(self, axis: int) -> int:
+        return axis if self.ranks is None else self.ranks[axis]
 
     def reshape(self, shape: Sequence[int]) -> "Factor":
         if tuple(shape) == self.array.shape:
@@ -106,10 +112,14 @@ class Product:
         """The errors and the inputs, each with shape (groups, steps, features)."""
         sizes = list(enumerate(zip(*self.layout, strict=True), start=1))
         groups = [axis for axis, (one, other) in sizes if one > 1 and other > 1]
-        order = [*groups, 0, *(axis for axis, _ in sizes if axis not in groups)]
+        others = [axis for axis, _ in sizes if axis not in groups]
         shape = math.prod(self.errors.array.shape[axis] for axis in groups), self.steps, -1
-        errors, inputs = (f.transpose(order).reshape(shape) for f in (self.errors, self.inputs))
-        return errors, inputs
+
+        def matrix(factor: Factor) -> Factor:
+            # The features may be in any order, and the one that they were made in costs no copy.
+            return factor.transpose([*groups, 0, *sorted(others, key=factor.rank)]).reshape(shape)
+
+        return matrix(self.errors), matrix(self.inputs)
 
 
 def total(products: Sequence[Product]) -> Product | None:

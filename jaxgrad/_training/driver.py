@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad._data.memory import nbytes
+from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._engine.progress import Bar
@@ -17,6 +18,8 @@ from jaxgrad._training.staging import Stager
 from jaxgrad._training.stepper import State, Stepper, Steps
 
 _MOST_STEPS = 512
+_HEAVY_ROW_BYTES = 2**17
+"""With such activations, one step on a CPU is as long as a call should be."""
 _FIRST_PACE = 32
 _SECONDS_PER_CALL = 0.25
 """Calls are kept about this short, so that Ctrl-C and the bar stay responsive."""
@@ -39,7 +42,7 @@ class DivergedError(Exception):
 
 def most_steps(job: Job) -> int:
     """The steps that one call may take. With 1, the program has no loop."""
-    return _MOST_STEPS
+    return 1 if job.placement.on_host and activation_bytes(job) >= _HEAVY_ROW_BYTES else _MOST_STEPS
 
 
 class Driver:

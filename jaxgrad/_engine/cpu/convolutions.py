@@ -113,3 +113,7 @@ def _as_asked(eqn: core.JaxprEqn, result: jax.Array) -> jax.Array:
 def _in_order(array: jax.Array, axes: Sequence[int]) -> jax.Array:
     """Moves each axis to the place that `axes` gives for it."""
     return lax.transpose(array, [axes.index(axis) for axis in range(array.ndim)])
+
+
+OF_IMAGES = _plain, _depthwise
+"""The rules that make their result with its channels last."""

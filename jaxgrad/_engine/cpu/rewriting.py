@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxgrad._engine.cpu import convolutions, pooling
+from jaxgrad._engine.cpu.layouts import Held, follow
 from jaxgrad._engine.dataflow import dtype_of, shape_of
 from jaxgrad._engine.interpreter import Function, bind, interpret, jaxpr_of
 
-_ENTERED = ("jit", "scan", "while", "cond", "closed_call")
-_INLINED = ("custom_jvp_call", "custom_vjp_call", "remat2")
+_ENTERED = ("scan", "while", "cond")
+_INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 def is_slow(function: Function) -> bool:
@@ -24,7 +25,7 @@ def is_slow(function: Function) -> bool:
 
 
 def run_rewritten(function: Function, *operands: jax.Array) -> list[jax.Array]:
-    return interpret(function, operands, _apply, lambda constant: constant)
+    return [each.plain() for each in interpret(function, list(map(Held, operands)), _apply, Held)]
 
 
 def _rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
@@ -43,22 +44,32 @@ def _holds_slow(eqn: core.JaxprEqn) -> bool:
     return is_known and any(map(is_slow, core.jaxprs_in_params(eqn.params)))
 
 
-def _apply(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _apply(eqn: core.JaxprEqn, operands: list[Held]) -> list[Held]:
+    name = eqn.primitive.name
+    if name in _INLINED and (_holds_slow(eqn) or any(each.axis != -1 for each in operands)):
+        if name == "remat2":  # Or XLA would keep what is meant to be computed again.
+            operands = [Held(jax.lax.optimization_barrier(a), axis) for a, axis in operands]
+        (inner,) = (value for value in eqn.params.values() if isinstance(value, Function))
+        return interpret(inner, operands, _apply, Held)
+    if held := follow(eqn, operands, _run):
+        return [held]
+    results = _run(eqn, [each.plain() for each in operands])
+    if _rule_for(eqn) in convolutions.OF_IMAGES:
+        channels = eqn.params["dimension_numbers"].out_spec[1]
+        return [Held.moving(results[0], channels - results[0].ndim)]
+    return list(map(Held, results))
+
+
+def _run(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
     if rule := _rule_for(eqn):
         return [rule(eqn, *map(jnp.asarray, operands))]
-    if not _holds_slow(eqn):
-        return bind(eqn, operands)
-    if eqn.primitive.name in _INLINED:
-        if eqn.primitive.name == "remat2":  # Or XLA would keep what is meant to be computed again.
-            operands = jax.lax.optimization_barrier(operands)
-        (inner,) = (value for value in eqn.params.values() if isinstance(value, Function))
-        return run_rewritten(inner, *operands)
-    params = {name: _rewritten(value) for name, value in eqn.params.items()}
-    return bind(eqn.replace(params=params), operands)
+    if _holds_slow(eqn):
+        eqn = eqn.replace(params={name: _rewritten(value) for name, value in eqn.params.items()})
+    return bind(eqn, operands)
 
 
 def _rewritten(param: object) -> object:
-    """A parameter of a call, a loop or a branch. Those that are functions are traced again."""
+    """A parameter of a loop or a branch. Those that are functions are traced again."""
     if type(param) is tuple:
         return tuple(map(_rewritten, param))
     if not isinstance(param, core.ClosedJaxpr) or not is_slow(param):
