@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks import report, selection, training
+from benchmarks import real_models, report, selection, training
 from benchmarks.harness import Contender, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.norms import factored_by_hand
@@ -132,6 +132,17 @@ def lcmd(pool: int, picks: int) -> list[Any]:
     return [selection.lcmd(pool, picks, target=1.5, place=on_device)]
 
 
+def real(case: real_models.Case, rows: int, steps: int) -> list[Any]:
+    """The targets on a CPU do not hold here, where the aim is to be level with each peer."""
+    chunks = sorted({max(rows // share, 2) for share in (64, 8)})
+    level = {"over_loop": 1, "over_opacus": 1, "over_training": 1}
+    case = case._replace(rows=rows, chunks=chunks, steps=steps, **level)
+    return [
+        real_models.compare_norms(case, on_device),
+        real_models.compare_training(case, on_device),
+    ]
+
+
 def full() -> list[Any]:
     return [
         norms(NARROW, 2**18, 1),
@@ -143,6 +154,8 @@ def full() -> list[Any]:
         fit(NARROW, 4096, 256, 8, 1),
         fit(NARROW, 65_536, 16, 32, 1),
         fit(WIDE, 1024, 128, 16, 1),
+        *(result for case in real_models.CASES for result in real(case, 2**15, 256)),
+        real_models.compare_vocabularies(2**15, on_device),
         *lcmd(40_000, 256),
         *lcmd(1_000_000, 256),
     ]
@@ -153,14 +166,15 @@ def small() -> list[Any]:
         norms(NARROW, 512, 1),
         norms(WIDE, 512, 1, from_numpy=True),
         fit(NARROW, 32, 8, 2, 1),
+        *real(real_models.CASES[1], 32, 4),
         *lcmd(1000, 32),
     ]
 
 
 def summary(results: list[Any]) -> str:
-    def row(result: Any) -> list[str]:
-        ours, peer = result["rows"]
-        times = [report.duration(each["each"] * each["units"]) for each in (ours, peer)]
+    def row(result: Any, peer: Any) -> list[str]:
+        ours = result["rows"][0]
+        times = [report.duration(each["each"] * ours["units"]) for each in (ours, peer)]
         first = report.duration(ours["first"])
         return [
             result["title"],
@@ -172,7 +186,7 @@ def summary(results: list[Any]) -> str:
         ]
 
     header = ["work", "peer", "jaxgrad's call", "the peer's", "ratio", "target", "first call"]
-    return table(header, map(row, results))
+    return table(header, (row(each, peer) for each in results for peer in each["rows"][1:]))
 
 
 def main(arguments: list[str]) -> None:

@@ -11,7 +11,7 @@ class Limits:
     chunk_bytes: int
     """The memory that a call may hold, by the compiler's own account."""
     chunk_activation_bytes: int
-    """The size of a chunk's layers along sequences and over images, unless the weights are larger."""
+    """The size of a chunk's layers along sequences and over images, or that of the weights."""
     chunk_moved_bytes: int
     """The size of a chunk's rows and results."""
     block_rows: int
@@ -24,7 +24,7 @@ class Limits:
 CPU = Limits(
     chunk_rows=512,  # The activations of a small network then stay in cache.
     chunk_bytes=2**25,
-    chunk_activation_bytes=2**22,
+    chunk_activation_bytes=2**21,
     chunk_moved_bytes=2**25,
     block_rows=2**14,
     block_bytes=2**22,

@@ -88,8 +88,8 @@ def _term(leaf: Value, held: dict[Hashable, jax.Array]) -> Term:
     def hold(key: Hashable, array: jax.Array) -> jax.Array:
         return held.setdefault(key, array.astype(jnp.promote_types(array.dtype, jnp.float32)))
 
-    def vector(source: jax.Array) -> jax.Array:
-        return hold(id(source), jnp.ravel(source))
+    def vector(origin: jax.Array) -> jax.Array:
+        return hold(id(origin), jnp.ravel(origin))
 
     if leaf.product is None:
         return Dense(vector(leaf.origin.array))
@@ -98,7 +98,7 @@ def _term(leaf: Value, held: dict[Hashable, jax.Array]) -> Term:
     if groups == 1 and inputs.ids is not None:
         return ScatteredRows.summing(inputs.ids, hold(errors.key, errors.array)[0], m)
     if groups == 1 and steps == 1:
-        return Outer(vector(inputs.source), vector(errors.source))
+        return Outer(vector(inputs.origin), vector(errors.origin))
     return OuterSum(hold(inputs.key, inputs.array), hold(errors.key, errors.array))
 
 

@@ -114,12 +114,8 @@ def _apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
 def _made(eqn: core.JaxprEqn, operands: Sequence[Value]) -> Product | None:
     if any(jnp.size(each.array) == 0 for each in operands):
         return None
-    factors = [Factor.of(jnp.asarray(each.array)) for each in operands]
     # A bias is a rearrangement of its layer's errors, and the two leaves then share them.
-    factors = [
-        Factor(factor.array, each.origin.array, () if each.origin is each else (id(each),))
-        for factor, each in zip(factors, operands, strict=True)
-    ]
+    factors = [Factor(jnp.asarray(v.array), v.array, v.origin.array) for v in operands]
     return MAKERS[eqn.primitive.name](eqn, factors)
 
 
@@ -157,47 +153,52 @@ def _accumulates(scan: Scan) -> bool:
 
 
 def _scan(scan: Scan, operands: list[Value]) -> list[Value]:
-    """Where each step adds a product to the carry, the scan also stacks the factors."""
+    """Where each turn adds a product to the carry, the scan also stacks the factors."""
     constants, starts, xs = scan.split(operands)
     added: dict[int, Product] = {}
-    places: dict[int, int] = {}  # Of each stacked array, by its identity in the body.
+    stacked: list[jax.Array] = []  # Arrays of the body: those that go in, then those that come out.
 
-    def step(carry: list[jax.Array], x: list[jax.Array]) -> tuple[list[jax.Array], PyTree]:
+    def turn(carry: list[jax.Array], x: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         before = [Value(array) for array in carry]
         fixed = [Value(each.array) for each in constants]
         after = _run(scan.body, [*fixed, *before, *map(Value, x)])
-        added.clear()
+        added.clear()  # JAX may trace the body twice.
         for i, (old, new) in enumerate(zip(before, after, strict=False)):
-            parts = new.parts()
-            if parts.count(old) == 1 and not old.is_needed:
-                product = _sum_of([each for each in parts if each is not old])
-                if product and product.is_aligned and _is_worth_stacking(product):
-                    added[i] = product
-        stacked = {id(a): a for each in added.values() for a in _arrays(each)}
-        places.update({key: place for place, key in enumerate(stacked)})
-        arrays = [each.array for each in after]
-        return arrays[: scan.carried], (arrays[scan.carried :], list(stacked.values()))
+            if product := _increase(old, new):
+                added[i] = product
+        stacked[:] = *x, *(each.array for each in after[scan.carried :])
+        for factor in (f for each in added.values() for f in (each.errors, each.inputs)):
+            for array in (factor.source, factor.ids):
+                if array is not None and not any(array is each for each in stacked):
+                    stacked.append(array)
+        return [each.array for each in after[: scan.carried]], stacked[len(x) :]
 
-    carry, (ys, stacks) = scan.run(step, [v.array for v in starts], [v.array for v in xs])
+    given = [each.array for each in xs]
+    carry, ys = scan.run(turn, [each.array for each in starts], given)
+    stacks = dict(zip(map(id, stacked), [*given, *ys], strict=True))
 
-    def over_steps(factor: Factor) -> Factor:
-        ids = None if factor.ids is None else stacks[places[id(factor.ids)]].ravel()
-        stack = stacks[places[id(factor.array)]]
-        return Factor(stack, stack, ids=ids).reshape((-1, *stack.shape[2:]))
+    def stack_of(array: jax.Array) -> jax.Array:
+        return jnp.asarray(stacks[id(array)])
 
-    results = [Value(array) for array in (*carry, *ys)]
+    def over_turns(product: Product) -> Product:
+        return Product(product.errors.over_turns(stack_of), product.inputs.over_turns(stack_of))
+
+    results = [Value(array) for array in (*carry, *ys)][: len(scan.eqn.outvars)]
     for i, each in added.items():
-        product = Product(over_steps(each.errors), over_steps(each.inputs))
-        steps = Value(carry[i], make=lambda product=product: product)  # type: ignore[misc]
-        results[i] = Value(carry[i], addends=[starts[i], steps], depth=starts[i].depth + 1)
+        increase = Value(carry[i], make=functools.partial(over_turns, each))
+        results[i] = Value(carry[i], addends=[starts[i], increase], depth=starts[i].depth + 1)
     for value in (*constants, *xs, *(v for i, v in enumerate(starts) if i not in added)):
         value.origin.is_needed = True
     return results
 
 
-def _arrays(product: Product) -> list[jax.Array]:
-    factors = product.errors, product.inputs
-    return [array for each in factors for array in (each.array, each.ids) if array is not None]
+def _increase(old: Value, new: Value) -> Product | None:
+    """What one turn of a scan adds to a part of the carry, if that is all that it does with it."""
+    parts = new.parts()
+    if parts.count(old) != 1 or old.is_needed:
+        return None
+    product = _sum_of([each for each in parts if each is not old])
+    return product if product and product.is_aligned and _is_worth_stacking(product) else None
 
 
 def _is_worth_stacking(product: Product) -> bool:

@@ -13,6 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,42 +21,62 @@ import jax.numpy as jnp
 Shape = tuple[int, ...]
 
 
+class _Move(NamedTuple):
+    function: Callable[[jax.Array, Shape], jax.Array]
+    argument: Shape
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
+    """`array` is `source` after `moves`. Factors with one source can share their memory."""
+
     array: jax.Array
     source: jax.Array
-    """What `array` is a rearrangement of. It tells which leaves share a factor."""
-    moves: tuple[Hashable, ...] = ()
-    """How it was rearranged."""
+    origin: jax.Array
+    """An earlier array with the same entries, in any order."""
+    moves: tuple[_Move, ...] = ()
     ids: jax.Array | None = None
     """Where each step has its 1, if `array` is one-hot. It then need never be computed."""
-    ranks: tuple[int, ...] | None = None
+    ranks: Shape | None = None
     """Where each axis was before the latest transposes."""
 
     @classmethod
-    def of(cls, array: jax.Array) -> "Factor":
-        return cls(array, array)
+    def of(cls, array: jax.Array, ids: jax.Array | None = None) -> "Factor":
+        return cls(array, array, array, ids=ids)
 
     @property
     def key(self) -> Hashable:
         """Equal for factors that are known to be equal."""
         return id(self.source), self.moves
 
+    def rank(self, axis: int) -> int:
+        return axis if self.ranks is None else self.ranks[axis]
+
     def transpose(self, axes: Sequence[int]) -> "Factor":
         if list(axes) == sorted(axes):
             return self
-        moves = (*self.moves, ("transpose", *axes))
-        ranks = tuple(map(self.rank, axes))
-        return Factor(jnp.transpose(self.array, axes), self.source, moves, self.ids, ranks)
-
-    def rank(self, axis: int) -> int:
-        return axis if self.ranks is None else self.ranks[axis]
+        return self._moved(_Move(jnp.transpose, tuple(axes)), tuple(map(self.rank, axes)))
 
     def reshape(self, shape: Sequence[int]) -> "Factor":
         if tuple(shape) == self.array.shape:
             return self
-        moves = (*self.moves, ("reshape", *shape))
-        return Factor(self.array.reshape(shape), self.source, moves, self.ids)
+        return self._moved(_Move(jnp.reshape, tuple(shape)), None)
+
+    def over_turns(self, stack_of: Callable[[jax.Array], jax.Array]) -> "Factor":
+        """From one turn of a scan to all of them, given the stack of any array of its body."""
+        ids = None if self.ids is None else stack_of(self.ids).ravel()
+        whole = Factor.of(stack_of(self.source), ids)
+        turns = len(whole.array)
+        for function, argument in self.moves:
+            if function is jnp.transpose:
+                whole = whole.transpose((0, *(axis + 1 for axis in argument)))
+            else:
+                whole = whole.reshape((turns, *argument))
+        return whole.reshape((-1, *self.array.shape[1:]))
+
+    def _moved(self, move: _Move, ranks: Shape | None) -> "Factor":
+        array = move.function(self.array, move.argument)
+        return dataclasses.replace(self, array=array, moves=(*self.moves, move), ranks=ranks)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -156,7 +177,7 @@ def _joined(factors: Sequence[Factor]) -> Factor:
     ids = [each.ids for each in factors if each.ids is not None]
     # Over several axes, the same id may have been moved to different places.
     is_one_hot = len(ids) == len(factors) and max(array.shape[1:]) == array[0].size
-    return Factor(array, array, ids=jnp.concatenate(ids) if is_one_hot else None)
+    return Factor.of(array, jnp.concatenate(ids) if is_one_hot else None)
 
 
 def _reshaped(own: Shape, old: Shape, new: Shape) -> Shape | None:

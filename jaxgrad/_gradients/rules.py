@@ -90,7 +90,7 @@ def _scatter(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
     errors = jnp.where(is_inside[:, None], rows, 0).reshape(-1, *row)
     one_hot = jax.nn.one_hot(ids, count, dtype=errors.dtype)
     one_hot = one_hot.reshape(-1, *(count if each == axis else 1 for each in range(len(shape))))
-    return Product(Factor.of(errors), Factor(one_hot, one_hot, ids=ids))
+    return Product(Factor.of(errors), Factor.of(one_hot, ids))
 
 
 def _transpose(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
