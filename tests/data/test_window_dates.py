@@ -92,9 +92,11 @@ def in_library(frame, library):
         return frame.set_index(["when", *IDS])
     polars = pytest.importorskip("polars")
     columns = {name: frame[name].to_numpy() for name in frame if name not in ("shop", "when")}
-    when = polars.Series(
-        frame.when.to_numpy() if frame.when.dtype.kind == "i" else list(frame.when)
-    )
+    if getattr(frame.when.dtype, "tz", None) is None:
+        when = polars.Series(frame.when.to_numpy())
+    else:
+        when = polars.Series(frame.when.dt.tz_convert(None).to_numpy())
+        when = when.dt.replace_time_zone("UTC").dt.convert_time_zone(BERLIN)
     return polars.DataFrame({"shop": list(frame.shop), "when": when, **columns}, nan_to_null=True)
 
 

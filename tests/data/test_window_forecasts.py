@@ -139,3 +139,27 @@ def test_dates_cost_no_compile_and_are_never_another_windows():
         returned.to_frame(np.ones((12, 2)))
     undated = [same(jg.Windows(np.zeros(8), length=1, horizon=1, groups=[i] * 8)) for i in (0, 1)]
     assert [len(part) for part in undated[1].split(0.5)] == [3, 4]
+
+
+def test_a_pytorch_module_takes_the_parts_by_name(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Forecaster(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shops, self.head = torch.nn.Embedding(2, 1), torch.nn.Linear(6, 2)
+
+        def forward(self, past, future, static):
+            parts = past, future, self.shops(static)
+            return self.head(torch.cat([part.flatten(1) for part in parts], 1))
+
+    torch.manual_seed(0)
+    frame = pd.DataFrame({"shop": [0, 1] * 9, "t": np.arange(18) // 2, "v": np.arange(18) / 9})
+    frame = frame.assign(promo=frame.t / 8, v=frame.v.where(frame.t < 7))
+    roles = {"groups": "shop", "time": "t", "inputs": "v", "future": "promo", "static": "shop"}
+    windows, module = jg.Windows(frame, "v", length=3, horizon=2, **roles), Forecaster()
+    jg.fit(module, windows, epochs=1)
+    x = {name: torch.tensor(values) for name, values in windows.latest().items()}
+    jg.save(jg.from_torch(module, windows.latest()), tmp_path / "model")
+    for model in (module, jg.load(tmp_path / "model")):
+        assert_close(jg.predict(model, windows.ahead()), module(**x).detach().numpy())

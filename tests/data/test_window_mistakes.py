@@ -207,7 +207,7 @@ def test_dates_as_files_spell_them(spelling, library):
         ("a,2024-01-05", ",2024-01-05", "missing ids.*row 4"),
         ("a,2024-01-05", " ,2024-01-05", "missing ids.*row 4"),
         ("-", "", r'look like dates.*"%Y%m%d"'),
-        ("2024-", "24/", "at row 0, which cannot be read"),
+        ("2024-", "24-", "at row 0, which can be read in two ways"),
     ],
 )
 def test_a_slip_in_a_file_is_named(old, new, message, library):
@@ -222,6 +222,18 @@ def test_one_saturday_does_not_make_holes_of_all_weekends():
     with pytest.raises(ValueError, match=r"1 business day: it has 2024-01-06 at row 100.*freq="):
         jg.Windows(np.zeros(101), **options)
     assert len(jg.Windows(np.zeros(101), freq="D", **options)) == 99
+
+
+def test_years_of_two_digits_still_show_that_time_runs_backwards():
+    with pytest.warns(UserWarning, match="time order"):
+        jg.Windows(pd.Series(0.0, ["3/15/24", "3/14/24", "3/13/24"]), **ONE_STEP)
+
+
+def test_columns_without_names_and_ids_as_an_index():
+    frame = clean_file()
+    assert len(jg.Windows(frame.set_axis([0, 1, 2], axis=1), 2, groups=0, time=1, **ONE_STEP)) == 76
+    ids = pd.MultiIndex.from_arrays([frame.shop, frame.date.dt.month])
+    assert len(jg.Windows(frame.v, groups=ids, **ONE_STEP)) == 72
 
 
 def test_text_that_can_be_read_in_two_ways_is_refused():

@@ -46,7 +46,8 @@ def as_column(option: str, values: External, total: int, default_name: str) -> C
     """Values that were passed beside the series, one for each of its rows."""
     name = getattr(values, "name", None)
     if library_of(values) == "pandas" and values.ndim == 1:
-        values = sys.modules["pandas"].Series(values)  # It may be an Index or a Categorical.
+        flat = values.to_flat_index() if hasattr(values, "to_flat_index") else values
+        values = sys.modules["pandas"].Series(flat)  # It may be an Index or a Categorical.
     elif library_of(values) != "polars":
         values = to_numpy(option, values)
     if values.shape != (total,):
@@ -62,6 +63,8 @@ class Frame:
 
     def __init__(self, data: External) -> None:
         self.library = library_of(data)
+        if self.library == "pandas" and not hasattr(data, "iloc"):
+            data = sys.modules["pandas"].Series(data)
         # The `columns` of an Arrow table are its arrays, not their names.
         self.has_names = hasattr(data, "columns") and not hasattr(data, "column_names")
         self.data: External = data

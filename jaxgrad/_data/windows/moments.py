@@ -10,6 +10,7 @@ import numpy as np
 from jaxgrad._types import External
 
 _EPOCH = datetime.datetime(1970, 1, 1)
+_PYTHONS_RANGE = np.array(["0002", "9999"], "M8[us]")
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
 
@@ -69,7 +70,7 @@ class TimeType:
             return fixed // _MICROSECOND * self.microsecond
 
         def offsets(distinct: np.ndarray) -> np.ndarray:
-            naive = (distinct // self.microsecond).astype("M8[us]").tolist()
+            naive = (distinct // self.microsecond).astype("M8[us]").clip(*_PYTHONS_RANGE).tolist()
             return np.array([offset_at(each) for each in naive], "m8[us]").astype(np.int64)
 
         return by_distinct(offsets, values) * self.microsecond

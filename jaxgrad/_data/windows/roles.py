@@ -83,9 +83,9 @@ def assign_roles(
         target_names = [name for name in input_names if name not in future_names]
         if not target_names:
             raise ValueError("Every input is also in future, so name the column to forecast.")
-    if isinstance(targets, str):
+    if isinstance(targets, str | int):
         y = as_table("targets", frame.column(targets).values)
-        y = dataclasses.replace(y, columns=(targets,))
+        y = dataclasses.replace(y, columns=(str(targets),))
     elif target_names:
         y = as_table("targets", frame.select(target_names))
     else:
@@ -114,7 +114,7 @@ def assign_roles(
 
 def _names_columns(frame: Frame, given: External) -> bool:
     """A list of text as long as the series holds its values, unless the columns have such names."""
-    if isinstance(given, str):
+    if isinstance(given, str | int):
         return True
     if not isinstance(given, list | tuple) or not given or not isinstance(given[0], str):
         return False

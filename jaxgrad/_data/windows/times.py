@@ -104,7 +104,7 @@ def _from_typed(values: External) -> Times | None:
     library, dtype, zone = library_of(values), values.dtype, None
     if library == "pandas" and type(dtype).__name__ == "PeriodDtype":
         values = values.dt.to_timestamp()
-    elif library == "pandas" and dtype.kind == "M" and values.dt.tz is not None:
+    elif library == "pandas" and getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None):
         zone, values = _plain_zone(values.dt.tz), values.dt.tz_convert(None)
     elif library == "pandas" and dtype.kind not in "iufMm":
         return None
@@ -191,9 +191,9 @@ def _from_datetimes(found: Sequence[datetime.datetime | None]) -> Times:
     if any(is_aware) and not all(is_aware):
         why = "but some times have a zone and some have none. Give one to all, or to none."
         raise _Unreadable(is_aware.index(not is_aware[0]), why)
-    zones = {_plain_zone(item.tzinfo) for item in items}
-    if len(zones) == 1:
-        kind = TimeType("date", zone=zones.pop())
+    zone = _plain_zone(items[0].tzinfo)
+    if all(_plain_zone(item.tzinfo) == zone for item in items):
+        kind = TimeType("date", zone=zone)
     elif len({item.time() for item in items}) == 1:  # Local days, saved across a clock change.
         items, kind = [item.replace(tzinfo=None) for item in items], TimeType("date")
     else:
