@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 12 --dist worksteal
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.vision
 	$(PYTEST) $(TEST_FLAGS)
 
 test-without-torch: $(VENV)/.test
@@ -34,7 +34,7 @@ bench: $(VENV)/.notebooks $(VENV)/.peers
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(SUITES)
 
 # For a GPU, install JAX's CUDA build into the environment first: see docs/devices.md.
-gpu: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.peers
+gpu: $(VENV)/.dev $(VENV)/.vision $(VENV)/.notebooks $(VENV)/.peers
 	bash benchmarks/gpu.sh $(BIN)/python
 
 bench-quality: $(VENV)/.notebooks
@@ -47,7 +47,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.peers: PIP_FLAGS := --no-deps
+$(VENV)/.peers $(VENV)/.vision: PIP_FLAGS := --no-deps
 $(VENV)/.%: requirements/%.txt pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) $(if $(PINS),-c $(PINS)) -r $<
 	@touch $@

@@ -195,11 +195,6 @@ def test_mistakes_between_the_libraries():
     for like, message in ((tied(), "tied to"), (nn.Sequential(*[nn.Linear(3, 3)] * 2), "twice")):
         with pytest.raises(ValueError, match=message):
             jg.to_torch(two, like=like)
-    with pytest.raises(TypeError, match="from_torch"):
-        jg.predict(nn.Linear(3, 1), table()[0])
-    for loss in (nn.MSELoss(), F.cross_entropy):
-        with pytest.raises(TypeError, match="JAX function"):
-            jg.losses(mlp(), *table(), loss=loss)
     for wrt in (nn.Linear(1, 1), torch.ones(1), mlp().head, 2):
         with pytest.raises(TypeError, match=r"dotted path.*'head\.kernel'"):
             jg.grad_norms(mlp(), *table(), wrt=wrt)

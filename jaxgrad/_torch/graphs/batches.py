@@ -29,6 +29,10 @@ def named(batch: Batch) -> dict[str, torch.Tensor]:
     return batch if isinstance(batch, dict) else {"input": batch}
 
 
+def forward(module: torch.nn.Module, batch: Batch) -> object:
+    return module(**batch) if isinstance(batch, dict) else module(batch)
+
+
 def forms(example: Example, dtype: torch.dtype) -> Iterator[Batch]:
     """Batches of `ROWS` rows that a module might take for `example`, the likeliest first."""
     if not isinstance(example, Mapping):

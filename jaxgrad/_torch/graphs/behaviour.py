@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxgrad._torch import modules
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.graphs import batches, trials
+from jaxgrad._torch.graphs import batches, replica, trials
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.programs import state_refusal
 from jaxgrad._torch.graphs.sandbox import Function, Sandbox
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.source import Source, copy_of
 from jaxgrad._types import External
 
 _STANDARD = frozenset(vars(nn.Module()))
@@ -112,6 +113,29 @@ def refuse_mixing_rows(source: Source, batch: Batch) -> None:
         "A row then has no scores of its own. The first axis must be the batch: look for a missing "
         "batch_first=True, a dim=0, or track_running_stats=False.",
     )
+
+
+def refuse_fast_path(source: Source, batch: Batch) -> None:
+    """Where it needs no gradient, an encoder skips the padding and returns zeros there."""
+    encoders = [p for p, layer in source.layers.items() if getattr(layer, "use_nested_tensor", 0)]
+    if not encoders:
+        return
+    values = trials.leaves(source, trials.own_values(source, source.dtype))
+    sandbox = Sandbox(source, values, source.dtype, training=False)
+    ordinary = sandbox.call(batches.each(torch.clone, batch)).numpy(force=True)
+    # Any sandbox turns the fast path off, so this runs on the module's own tensors.
+    weight = next(source.layers[encoders[0]].parameters())
+    rows = batches.each(lambda x: copy_of(x, weight.dtype).to(weight.device), batch)
+    module = replica.replicate(source.module)
+    modules.set_mode(module, training=False)
+    output = batches.sole_output(batches.forward(module, rows))
+    tolerance = torch.finfo(weight.dtype).eps ** (1 / 3)
+    if trials.differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
+        raise refusal(
+            f"{source.describe(encoders[0])}, whose outputs at the padding are read, and are zeros "
+            "only on torch's fast path",
+            "Mask them out, or build it with enable_nested_tensor=False.",
+        )
 
 
 def _has_rows(many: torch.Tensor, few: torch.Tensor) -> bool:

@@ -7,9 +7,9 @@ whole model again. So torch's own decompositions are run here, one operation at 
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxgrad._torch.graphs.decompositions import decompose
 from jaxgrad._torch.graphs.memory import Memory, Value, View
 from jaxgrad._torch.graphs.recurrent import NAMESPACE
 from jaxgrad._torch.graphs.writing import Arguments, Overload, Unsupported, Writer, bind
@@ -154,9 +154,7 @@ class Lowering(TorchDispatchMode):
         self._decomposing.append(op)
         try:
             with self:
-                parts = op.decompose(*args, **kwargs)
-                if parts is NotImplemented and op in decomposition_table:
-                    parts = decomposition_table[op](*args, **kwargs)
+                parts = decompose(op, args, kwargs)
         finally:
             self._decomposing.pop()
         if parts is NotImplemented:

@@ -72,8 +72,13 @@ class _Reader:
             self._lowering[fake] = Value(ref, fake.shape)
             if name in self._source.tensors:
                 self._tensors[name] = self._lowering[fake]
-        # Below autograd, composite operations such as `linear` arrive whole.
-        with placeholders[-1].fake_mode, torch._C._AutoDispatchBelowAutograd():
+        # Below autograd, composite operations such as `linear` arrive whole. Only the kernels
+        # that are written in Python all keep a size symbolic.
+        with (
+            placeholders[-1].fake_mode,
+            torch._C._AutoDispatchBelowAutograd(),
+            torch._dispatch.python.enable_python_dispatcher(),
+        ):
             output, *replacements = self._walk(graph, placeholders)
 
         read = self._lowering.memory.read

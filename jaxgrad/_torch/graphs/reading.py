@@ -56,6 +56,7 @@ def _program(request: Request, batch: Batch) -> Program:
         behaviour.refuse_state(source, batch, training=training)
         if not training:
             behaviour.refuse_mixing_rows(source, batch)
+            behaviour.refuse_fast_path(source, batch)
         _refuse_other_paths(exported, program, request, batch)
     except Refusal as error:
         if training:

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from jaxgrad._torch import modules
 from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.graphs import replica
-from jaxgrad._torch.graphs.batches import Batch, sole_output
+from jaxgrad._torch.graphs import batches, replica
+from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.source import Source, copy_of, refuse_unusable
 from jaxgrad._types import External
 
@@ -53,11 +53,10 @@ class Sandbox(TorchFunctionMode):
             modules.set_mode(self.module, training=training)
 
     def call(self, batch: Batch) -> torch.Tensor:
-        tensors = batch if isinstance(batch, dict) else {"": batch}
-        self._admit(list(tensors.values()))
+        self._admit(list(batches.named(batch).values()))
         with torch.enable_grad(), self:
-            output = self.module(**batch) if isinstance(batch, dict) else self.module(batch)
-        return self._swap(sole_output(output))
+            output = batches.forward(self.module, batch)
+        return self._swap(batches.sole_output(output))
 
     def state(self) -> Tensors:
         """The parameters and buffers as they are now. A call may have replaced some."""
@@ -73,7 +72,11 @@ class Sandbox(TorchFunctionMode):
     def run(
         self, func: Function, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
-        return self._admit(func(*args, **kwargs))
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+            return self._admit(func(*args, **kwargs))
+        # A checkpoint would run again in the backward pass, outside the sandbox.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+            return self._admit(func(*args, **kwargs))
 
     def recast(self, tensor: torch.Tensor) -> torch.Tensor:
         """For a result in the default dtype, as of `torch.zeros` or of integers divided."""
@@ -121,6 +124,11 @@ class Sandbox(TorchFunctionMode):
     def _refuse_unreadable(self, func: Function) -> None:
         if func is torch.Tensor.register_hook:
             raise self.refusal("a hook on a tensor", "Take register_hook out of forward.")
+        if func is torch._pack_padded_sequence:
+            raise self.refusal(
+                "pack_padded_sequence, whose shapes depend on the data",
+                "Run the layer on the padded batch, and read each row's output at its length.",
+            )
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")
         # Besides inference mode, only an `autograd.Function` turns this off.

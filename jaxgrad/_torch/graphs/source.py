@@ -40,7 +40,7 @@ def source_of(module: nn.Module) -> Source:
     paths: dict[int, list[str]] = {}
     parameters = set()
     for prefix, layer in module.named_modules(remove_duplicate=False):
-        for name, tensor in (layer._parameters | layer._buffers).items():
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
             if tensor is not None:
                 known = paths.setdefault(id(tensor), [])
                 known.append(f"{prefix}.{name}" if prefix else name)
