@@ -236,6 +236,17 @@ def test_columns_without_names_and_ids_as_an_index():
     assert len(jg.Windows(frame.v, groups=ids, **ONE_STEP)) == 72
 
 
+@pytest.mark.parametrize(
+    ("slip", "options", "how"),
+    [("A", {"time": "date"}, "case"), ("A", {}, "case"), (" a", {}, "padding")],
+)
+def test_ids_that_are_nearly_equal_warn_where_they_are_not_refused(slip, options, how):
+    frame = clean_file().set_index("date")
+    frame["shop"] = [slip, *frame.shop[1:]]
+    with pytest.warns(UserWarning, match=f"at row 0 and 'a' at row 1, which differ only by {how}"):
+        assert len(jg.Windows(frame, groups="shop", **options, **ONE_STEP)) == 75
+
+
 def test_text_that_can_be_read_in_two_ways_is_refused():
     with pytest.raises(ValueError, match="two ways: as 2024-02-01 or as 2024-01-02"):
         jg.Windows(np.zeros(4), time=[f"01/0{i}/2024" for i in range(1, 5)], **ONE_STEP)

@@ -33,10 +33,8 @@ def number_series(
                 f"groups has missing ids: {column.name!r} has none at row "
                 f"{positions[codes.argmin()]}. Give every row an id."
             )
-        if slip := _slip_in(column, distinct, codes, positions):
-            if is_strict:
-                raise ValueError(slip)
-            checks.warn(slip)
+        if len(distinct) and isinstance(distinct[0], str):
+            _check_spelling(column, distinct, codes, positions, is_strict=is_strict)
         pairs = series * np.int64(len(distinct)) + codes
         series, firsts = _by_first_appearance(pairs, len(firsts) * len(distinct))
     return series, [column.take(positions[firsts]) for column in columns]
@@ -53,28 +51,45 @@ def _by_first_appearance(codes: np.ndarray, bound: int) -> tuple[np.ndarray, np.
     return numbers[codes], np.sort(first[first < len(codes)])
 
 
-def _slip_in(
-    column: Column, distinct: np.ndarray, codes: np.ndarray, positions: np.ndarray
-) -> str | None:
-    """Words an id that is blank, or that differs from another only by padding."""
-    if not len(distinct) or not isinstance(distinct[0], str):
-        return None
+def _check_spelling(
+    column: Column,
+    distinct: np.ndarray,
+    codes: np.ndarray,
+    positions: np.ndarray,
+    *,
+    is_strict: bool,
+) -> None:
+    """Looks for an id that is blank, or that is another one written differently."""
     used = np.flatnonzero(np.bincount(codes, minlength=len(distinct)))
-    bare = np.char.strip(distinct[used].astype(str))
 
     def place(i: int) -> str:
         return f"{str(distinct[used[i]])!r} at row {positions[np.argmax(codes == used[i])]}"
 
-    if np.any(bare == ""):
-        blank = place(int(np.argmax(bare == "")))
-        return f"groups has missing ids: {column.name!r} has {blank}. Give every row an id."
-    bare = np.where(np.char.isdigit(bare), np.char.lstrip(bare, "0"), bare)
-    order = np.argsort(bare, kind="stable")
-    twins = np.flatnonzero(bare[order][1:] == bare[order][:-1])
-    if not len(twins):
-        return None
-    one, other = order[twins[0] :][:2]
-    return (
-        f"The ids in {column.name!r} include {place(one)} and {place(other)}, which differ only "
-        "by padding and would be two series. Strip the padding, or if they are two, rename one."
-    )
+    def about(twins: np.ndarray, how: str) -> str:
+        return (
+            f"The ids in {column.name!r} include {place(twins[0])} and {place(twins[1])}, which "
+            f"differ only by {how} and would be two series. Write them alike, or if they are two, "
+            "rename one."
+        )
+
+    stripped = np.char.strip(distinct[used].astype(str))
+    bare = np.where(np.char.isdigit(stripped), np.char.lstrip(stripped, "0"), stripped)
+    if np.any(stripped == ""):
+        blank = place(int(np.argmax(stripped == "")))
+        slip = f"groups has missing ids: {column.name!r} has {blank}. Give every row an id."
+    elif len(twins := _first_twins(bare)):
+        slip = about(twins, "padding")
+    elif len(twins := _first_twins(np.char.lower(bare))):
+        slip, is_strict = about(twins, "case"), False  # Generated ids can differ only so.
+    else:
+        return
+    if is_strict:
+        raise ValueError(slip)
+    checks.warn(slip)
+
+
+def _first_twins(values: np.ndarray) -> np.ndarray:
+    """The places of two equal values, or none."""
+    order = np.argsort(values, kind="stable")
+    repeats = np.flatnonzero(values[order][1:] == values[order][:-1])
+    return order[repeats[0] :][:2] if len(repeats) else repeats
