@@ -5,6 +5,8 @@ are the filter, the input's channels are the batch, the batch is summed over as 
 channels, and the places of the result are those of the kernel.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,24 @@ from jax.extend import core
 
 from jaxgrad._engine.dataflow import shape_of
 
+_MOST_ENTRIES = 2**26
+
+
+def sides_of(eqn: core.JaxprEqn) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of the filter, and those of the result."""
+    _, filter_axes, result_axes = eqn.params["dimension_numbers"]
+    return (
+        tuple(shape_of(eqn.invars[1])[axis] for axis in filter_axes[2:]),
+        tuple(shape_of(eqn.outvars[0])[axis] for axis in result_axes[2:]),
+    )
+
+
+def patches_fit(eqn: core.JaxprEqn) -> bool:
+    """Whether one image's patches may be made. They repeat it for each place of the kernel."""
+    entries, places = sides_of(eqn)
+    batch = shape_of(eqn.invars[0])[eqn.params["dimension_numbers"].lhs_spec[0]]
+    return math.prod(entries + places) * batch <= _MOST_ENTRIES
+
 
 def patches(eqn: core.JaxprEqn, image: jax.Array) -> jax.Array:
     """What each entry of the filter meets in `image`, at each place of the result.
@@ -20,9 +40,7 @@ def patches(eqn: core.JaxprEqn, image: jax.Array) -> jax.Array:
     `image` has shape (summed, *sides, batch), which for a kernel's gradient is channels last. The
     patches have shape (summed, *the filter's sides, *the result's sides, batch).
     """
-    params, (_, filter_axes, result_axes) = eqn.params, eqn.params["dimension_numbers"]
-    entries = tuple(shape_of(eqn.invars[1])[axis] for axis in filter_axes[2:])
-    places = tuple(shape_of(eqn.outvars[0])[axis] for axis in result_axes[2:])
+    params, (entries, places) = eqn.params, sides_of(eqn)
     image = padded(eqn, image)
 
     # A gather of whole pixels at constant places is several times as quick as slices.

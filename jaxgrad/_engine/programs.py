@@ -127,4 +127,6 @@ def _is_for_cpu(args: PyTree) -> bool:
 
 def _rewritten(traced: jax.stages.Traced) -> Callable[..., PyTree]:
     structure = jax.tree.structure(traced.out_info)
-    return lambda *args: structure.unflatten(run_rewritten(traced.jaxpr, *jax.tree.leaves(args)))
+    return lambda *args: jax.tree.unflatten(
+        structure, run_rewritten(traced.jaxpr, *jax.tree.leaves(args))
+    )

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxgrad._engine.dataflow import dtype_of, shape_of
-from jaxgrad._engine.patches import patches
+from jaxgrad._engine.patches import patches, patches_fit
 from jaxgrad._gradients.products import Factor, Product
 
 Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
@@ -22,8 +22,8 @@ Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
 Move = Callable[[core.JaxprEqn, Product, int], Product | None]
 """It is given one operand's product, and which operand or result of several that is."""
 
-_LARGEST_KERNEL = 1024
-"""In places. A larger result is an image, not a kernel, and its patches would be vast."""
+_MOST_PADDING = 4
+"""A sum over steps multiplies its zeros too, so it may only grow so many times as large."""
 
 
 def _dot(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
@@ -50,7 +50,7 @@ def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | No
     """A kernel's gradient, with a step for each place of the errors."""
     params, (input_axes, error_axes, result_axes) = eqn.params, eqn.params["dimension_numbers"]
     channels, features, *kernel = (shape_of(eqn.outvars[0])[axis] for axis in result_axes)
-    if params["feature_group_count"] > 1 or math.prod(kernel) > _LARGEST_KERNEL:
+    if params["feature_group_count"] > 1 or not patches_fit(eqn):
         return None
     groups, ones = params["batch_group_count"], [1] * len(kernel)
     errors = operands[1].transpose([*error_axes[1:], error_axes[0]])
@@ -129,7 +129,7 @@ def _split(eqn: core.JaxprEqn, product: Product, index: int) -> Product | None:
 
 
 def _pad(eqn: core.JaxprEqn, product: Product, _: int) -> Product | None:
-    if not product.is_aligned:
+    if not _may_pad(eqn, product):
         return None
     for axis, widths in enumerate(eqn.params["padding_config"]):
         if any(widths):
@@ -141,10 +141,15 @@ def _concatenate(eqn: core.JaxprEqn, product: Product, index: int) -> Product | 
     """One operand in its place, with zeros for the others."""
     axis = eqn.params["dimension"]
     sizes = [shape_of(var)[axis] for var in eqn.invars]
-    if not product.is_aligned:
+    if not _may_pad(eqn, product):
         return None
     widths = sum(sizes[:index]), sum(sizes[index + 1 :]), 0
     return product.along(axis, functools.partial(_padded, widths))
+
+
+def _may_pad(eqn: core.JaxprEqn, product: Product) -> bool:
+    growth = math.prod(shape_of(eqn.outvars[0])) / math.prod(product.shape)
+    return product.is_aligned and (product.steps == 1 or growth <= _MOST_PADDING)
 
 
 def _sliced(part: tuple[int, int, int], array: jax.Array, axis: int) -> jax.Array:

@@ -3,14 +3,19 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
 
+import jaxgrad as jg
 from jaxgrad._engine.cpu import convolutions
 from jaxgrad._engine.cpu.rewriting import is_slow
+from jaxgrad._engine.forward import prediction_pass
+from jaxgrad._engine.job import prepare
 from jaxgrad._engine.programs import compile_now
-from tests.helpers import assert_close
+from jaxgrad._training.driver import most_steps
+from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU rewrites.")
 
@@ -84,6 +89,41 @@ def test_pooling_and_its_gradient_are_unchanged_even_with_ties():
 
     text = assert_same_when_rewritten(function, jnp.round(normal(2, 7, 5, 3)))
     assert "reduce-window(" not in text and "select-and-scatter(" not in text
+
+
+def test_layers_between_convolutions_are_unchanged_with_their_channels_last():
+    def network(x, w):
+        h = lax.conv_general_dilated(x, w, (1, 1), "SAME")
+        h = jax.nn.relu(h + w[None, :, 0, :1, :1]) / jnp.std(h, axis=(2, 3), keepdims=True)
+        h = lax.reduce_window(h, -np.inf, lax.max, (1, 1, 2, 3), (1, 1, 2, 1), "SAME")
+        h = jnp.pad(h[:, 1:, ::2], [(0, 0), (0, 0), (1, 0), (0, 2)])
+        return lax.conv_general_dilated(jnp.tanh(h), w, (1, 1), "SAME").reshape(len(x), -1)
+
+    assert_same_when_rewritten(with_gradients(network), normal(3, 3, 8, 5), normal(4, 3, 2, 2) / 3)
+
+
+def test_a_cnn_trains_and_is_scored_as_in_plain_jax(monkeypatch):
+    monkeypatch.setattr(convolutions, "_PATCH_BYTES", 10_000)
+    rngs, x, y = nnx.Rngs(0), np.array(normal(16, 8, 8, 2)), np.array(normal(16, 3))
+    pool = lambda h: nnx.max_pool(h, (2, 2), (2, 2)).mean(axis=(1, 2))
+    model = nnx.Sequential(nnx.Conv(2, 3, (3, 3), rngs=rngs), jnp.tanh, pool)
+    start, gradients = arrays(model), plain_grads(model, x, y)[1]
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    norms = jg.grad_norms(model, x, y, mesh=mesh).norm
+    assert_close(norms, np.linalg.norm(flat(gradients), axis=1))
+    jg.fit(model, x, y, epochs=1, batch_size=16, optimizer=optax.sgd(0.5), mesh=mesh)
+    for path, value in arrays(model).items():
+        assert_close(value, start[path] - 0.5 * gradients[path].mean(axis=0))
+
+
+def test_a_model_of_large_images_is_compiled_once_and_steps_without_a_loop(own_programs):
+    model = nnx.Conv(1, 32, (3, 3), rngs=nnx.Rngs(0))
+    job = prepare(model, np.zeros((2, 64, 64, 1)))
+    with compiles() as seen:
+        chunk_size = prediction_pass(job).chunk_size
+    assert len(seen) == 1 and chunk_size * 64 * 64 * 32 * 4 <= job.placement.limits.chunk_bytes
+    assert most_steps(job) == (1 if job.placement.on_host else 512)
+    assert most_steps(prepare(mlp(), np.zeros((2, 3)))) == 512
 
 
 def test_loops_branches_and_calls_are_entered():

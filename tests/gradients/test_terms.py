@@ -76,6 +76,7 @@ CASES = {
     "sliced twice": (OuterSum, (7, 4), lambda w, x: (x[:4] @ w[::2]) @ w[1:4].T),
     "concatenated": (Outer, (5, 3), side_by_side),
     "padded": (Outer, (5, 3), lambda w, x: x[:7] @ jnp.pad(w, 1)),
+    "one of a stack": (Dense, (5, 8, 3), lambda w, x: x.reshape(-1, 8) @ w[2]),
     "flipped": (OuterSum, (4, 4), lambda w, x: jnp.tanh(x[:4] @ w) @ w[::-1]),
     "penalised": (Dense, (8, 5), lambda w, x: x.reshape(-1, 8) @ w + jnp.sum(w**2)),
     "convolution": (OuterSum, (5, 4, 3, 2), conv()),

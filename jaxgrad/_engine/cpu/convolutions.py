@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxgrad._engine.dataflow import dtype_of, shape_of
-from jaxgrad._engine.patches import padded, patches
+from jaxgrad._engine.patches import padded, patches, patches_fit, sides_of
 
 _PATCH_BYTES = 2**21
 """The patches that are made at a time. They should still be in cache when they are multiplied."""
@@ -22,13 +22,12 @@ _LARGEST_DEPTHWISE = 49
 
 
 def rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array]:
-    _, filter_axes, result_axes = eqn.params["dimension_numbers"]
-    _, depth, *sides = (shape_of(eqn.invars[1])[axis] for axis in filter_axes)
-    places = math.prod(shape_of(eqn.outvars[0])[axis] for axis in result_axes[2:])
-    if math.prod(sides) > places or eqn.params["batch_group_count"] > 1:
-        return _by_patches
+    entries, places = map(math.prod, sides_of(eqn))
+    if entries > places or eqn.params["batch_group_count"] > 1:
+        return _by_patches if patches_fit(eqn) else _plain
+    depth = shape_of(eqn.invars[1])[eqn.params["dimension_numbers"].rhs_spec[1]]
     is_depthwise = depth == 1 and eqn.params["feature_group_count"] > 1
-    return _depthwise if is_depthwise and math.prod(sides) <= _LARGEST_DEPTHWISE else _plain
+    return _depthwise if is_depthwise and entries <= _LARGEST_DEPTHWISE else _plain
 
 
 def _plain(eqn: core.JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -24,7 +24,8 @@ def rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
 def _entries(eqn: core.JaxprEqn, x: jax.Array, fill: float) -> list[jax.Array]:
     """For each offset in the window, what every window has there."""
     window, strides = eqn.params["window_dimensions"], eqn.params["window_strides"]
-    x = lax.pad(x, jnp.asarray(fill, x.dtype), [(*pair, 0) for pair in eqn.params["padding"]])
+    config = [(low, high, 0) for low, high in eqn.params["padding"]]
+    x = lax.pad(x, jnp.asarray(fill, x.dtype), config)
     reach = [size - width + 1 for size, width in zip(x.shape, window, strict=True)]
     return [
         lax.slice(x, offset, [a + b for a, b in zip(offset, reach, strict=True)], strides)
