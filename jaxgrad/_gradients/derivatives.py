@@ -1,6 +1,6 @@
 """The derivatives of a job's model at one row, and passes that map them over all rows."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
-from jaxgrad._losses.kinds import LossFunction
 from jaxgrad._types import Leaves, ModelInput, Params, PyTree, Wrt
 
 
@@ -24,12 +23,12 @@ class Example:
         job: Job,
         wrt: ParamSet,
         leaves: Leaves,
-        loss: LossFunction,
+        consts: Sequence[PyTree],
         x: ModelInput,
         y: jax.Array,
     ) -> None:
         self._job, self._wrt, self._leaves = job, wrt, leaves
-        self.loss, self._x, self._y = loss, x, y
+        self.consts, self.loss, self._x, self._y = consts, job.loss.bind(consts), x, y
         self.params = wrt.get(leaves)
 
     def forward(self, params: Params) -> jax.Array:
@@ -65,16 +64,18 @@ def example_pass(
     function: Callable[[Example], PyTree],
     wrt: Wrt,
     chunk_size: int | None,
+    fold: Callable[[PyTree, jax.Array], PyTree] | None = None,
 ) -> Pass:
-    """A pass of `function` over each row alone."""
+    """A pass of `function` over each row alone. `fold(results, is_real)` sums a chunk's instead."""
     params = job.network.parameters(wrt)
     require_independent_rows(job)
 
     def each_row(chunk: Chunk) -> Results:
         def one(x: ModelInput, y: Any) -> PyTree:
-            return function(Example(job, params, chunk.leaves, chunk.loss, x, y))
+            return function(Example(job, params, chunk.leaves, chunk.loss_consts, x, y))
 
-        return Results(jax.vmap(one)(chunk.x, chunk.y))
+        rows = jax.vmap(one)(chunk.x, chunk.y)
+        return Results(rows) if fold is None else Results(total=fold(rows, chunk.is_real))
 
     key = name, params, job.network.gradient_key(job.rows.x_field, params)
     return Pass(job, key, each_row, chunk_size)

@@ -42,6 +42,8 @@ class Embedded(NamedTuple):
 class Embedding:
     """A gradient of each row, as factors."""
 
+    way_out = "Take fewer parameters with wrt=, such as the last layer, or fewer rows with subset=."
+
     def __init__(
         self, job: Job, gradient: Callable[[Example], Factors], wrt: Wrt, chunk_size: int | None
     ) -> None:
@@ -52,12 +54,13 @@ class Embedding:
         self.placement = job.placement
         self._pass = example_pass(job, gradient, embed, wrt, chunk_size)
         self.block_rows = self._pass.block_rows
+        self.row_bytes = nbytes(self._pass.row)
         self.dtype = self._pass.row.squared_norms.dtype
         self._largest: float | None = None
 
     def group_size(self, most: int) -> int:
         """The rows to put in a group: fewer than `most` where each holds a large dense gradient."""
-        return max(1, min(most, _GROUP_BYTES // nbytes(self._pass.row)))
+        return max(1, min(most, _GROUP_BYTES // self.row_bytes))
 
     def warn_if_vanished(self, what: str) -> None:
         """Warns if the squares of all the gradients so far were too small for their dtype."""
@@ -71,9 +74,9 @@ class Embedding:
     def require_room(self, count: int, room: int) -> None:
         """Refuses `count` rows if `room` of them, with their padding, cannot be kept."""
         require_room(
-            room * nbytes(self._pass.row),
+            room * self.row_bytes,
             f"The gradient factors of {count:,} rows",
-            "Take fewer parameters with wrt=, such as the last layer, or fewer rows with subset=.",
+            self.way_out,
             free=self.placement.free_bytes(),
         )
 
