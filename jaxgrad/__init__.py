@@ -5,6 +5,7 @@ from jaxgrad._files.saving import load, load_metadata, save
 from jaxgrad._gradients.examples import GradNorms, grad_norms, grads, iter_grads
 from jaxgrad._gradients.expected import expected_grad_norms
 from jaxgrad._gradients.factors import value_and_grad_norm
+from jaxgrad._gradients.influence import influence
 from jaxgrad._gradients.kernel import grad_kernel
 from jaxgrad._losses.quantiles import Quantiles
 from jaxgrad._models.ensemble import Ensemble
@@ -38,6 +39,7 @@ __all__ = [
     "grad_kernel",
     "grad_norms",
     "grads",
+    "influence",
     "iter_grads",
     "load",
     "load_metadata",

@@ -1,4 +1,8 @@
-"""The labels that a row might get, for scores that are taken before it has one."""
+"""The labels that a row might get, for scores that are taken before it has one.
+
+A row has one label or several, as a multi-label output or a tagged sequence does. The model takes
+them to be independent. A binary label has two classes and one output.
+"""
 
 import dataclasses
 import math
@@ -11,74 +15,117 @@ from jaxgrad._engine.job import Job
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._losses.criteria import Criterion, Rule
-from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_count, kind_of
+from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_axis, class_count, kind_of
 from jaxgrad._types import Shape
+
+_LEAST_VARIANCE = 1e-12
+"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """How a model's flat output stands for one label. Equal ones share their programs."""
+    """How a model's flat output stands for labels. Equal ones share their programs."""
 
     kind: str
     output_shape: Shape
+    class_axis: int | None
+    """None for binary labels."""
     is_plain: bool
     """Whether the loss is cross entropy on logits and no more. If not, the job's loss is asked."""
 
-    def outcomes(self, example: Example, output: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each class's probability, and the loss's gradient by the output if it were the label."""
-        probabilities = self.probabilities(output)
-        if not self.is_plain:
-            return probabilities, self._slopes(example, output, len(probabilities))
-        if len(output) == 1:
-            return probabilities, jnp.stack([probabilities[1:], -probabilities[:1]])
-        is_label = jnp.eye(len(output), dtype=bool)
-        others = jnp.where(is_label, 0, probabilities).sum(axis=1, keepdims=True)
-        return probabilities, jnp.where(is_label, -others, probabilities)  # p - 1 would cancel.
+    @property
+    def count(self) -> int:
+        return math.prod(self._label_shape)
+
+    def by_label(self, flat: jax.Array) -> jax.Array:
+        """An output or a cotangent, with shape (labels, outputs of a label)."""
+        if self.class_axis is not None:
+            flat = jnp.moveaxis(flat.reshape(self.output_shape), self.class_axis, -1)
+        return flat.reshape(self.count, -1)
+
+    def flat(self, by_label: jax.Array) -> jax.Array:
+        """The inverse of `by_label`."""
+        if self.class_axis is not None:
+            by_label = jnp.moveaxis(by_label.reshape(*self._label_shape, -1), -1, self.class_axis)
+        return by_label.ravel()
 
     def probabilities(self, output: jax.Array) -> jax.Array:
+        """With shape (labels, classes)."""
+        output = self.by_label(output)
         if self.kind in MULTICLASS:
             return jax.nn.softmax(output)
         if self.kind == "binary_probabilities":
-            return jnp.concatenate([1 - output, output])
-        return jax.nn.sigmoid(jnp.concatenate([-output, output]))
+            return jnp.hstack([1 - output, output])
+        return jax.nn.sigmoid(jnp.hstack([-output, output]))
 
-    def _slopes(self, example: Example, output: jax.Array, classes: int) -> jax.Array:
-        shape = self.output_shape
+    def slope(self, example: Example, output: jax.Array, classes: jax.Array) -> jax.Array:
+        """The loss's gradient by the output, if the labels were `classes`."""
+        if not self.is_plain:
+            target = classes.reshape(self._label_shape)
+            target = target.astype(output.dtype) if self.class_axis is None else target
+            return jax.grad(lambda o: example.loss(o.reshape(self.output_shape), target))(output)
+        probabilities = self.probabilities(output)
+        is_label = jnp.arange(probabilities.shape[1]) == classes[:, None]
+        others = jnp.where(is_label, 0, probabilities).sum(axis=1, keepdims=True)
+        slopes = jnp.where(is_label, -others, probabilities)  # p - 1 would cancel.
+        return self.flat(slopes[:, 1:] if self.class_axis is None else slopes) / self.count
 
-        def loss(output: jax.Array, label: jax.Array) -> jax.Array:
-            if self.kind in MULTICLASS:
-                return example.loss(output.reshape(shape), label.reshape(shape[1:]))
-            return example.loss(output.reshape(shape), label.reshape(shape).astype(output.dtype))
+    def slopes(self, example: Example, output: jax.Array) -> jax.Array:
+        """For each class, the `slope` if every label were that class."""
+        classes = jnp.arange(self.probabilities(output).shape[1])
+        return jax.vmap(lambda c: self.slope(example, output, jnp.full(self.count, c)))(classes)
 
-        return jax.vmap(jax.grad(loss), (None, 0))(output, jnp.arange(classes))
+    def contrasts(self, output: jax.Array) -> jax.Array:
+        """For each label, the cotangent of sqrt(p1 p2) times the gap between its top two logits."""
+        probabilities = self.probabilities(output)
+        if self.class_axis is None:
+            variance = probabilities.prod(axis=1, keepdims=True)
+            if self.kind == "binary_probabilities":  # A logit's slope is p's, over p (1 - p).
+                return jax.lax.rsqrt(jnp.maximum(variance, _LEAST_VARIANCE))
+            return jnp.sqrt(variance)
+        is_first, is_second = top_two(probabilities)
+        weight = jnp.prod(jnp.sqrt(probabilities), 1, keepdims=True, where=is_first | is_second)
+        # The lower class is the positive one, so that rows across a boundary are still alike.
+        sign = jnp.sign(is_second.argmax(axis=1) - is_first.argmax(axis=1))[:, None]
+        return weight * jnp.where(is_first, sign, jnp.where(is_second, -sign, 0))
+
+    @property
+    def _label_shape(self) -> Shape:
+        shape = list(self.output_shape)
+        if self.class_axis is not None:
+            del shape[self.class_axis]
+        return tuple(shape)
+
+
+def top_two(probabilities: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Masks of each label's likeliest class and of the next, found without sorting the classes."""
+    classes = jnp.arange(probabilities.shape[1])
+    is_first = classes == probabilities.argmax(axis=1, keepdims=True)
+    return is_first, classes == jnp.where(is_first, -1, probabilities).argmax(1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictedClassGradient:
-    """The gradient of the loss if the model's own best guess were the label."""
+    """The gradient of the loss if the model's own best guesses were the labels."""
 
     labels: Labels
 
     def __call__(self, example: Example) -> Factors:
         output, gradient = example.linearized()
-        probabilities, cotangents = self.labels.outcomes(example, output)
-        return gradient(cotangents[jnp.argmax(probabilities)])
+        guesses = self.labels.probabilities(output).argmax(axis=1)
+        return gradient(self.labels.slope(example, output, guesses))
 
 
 def with_labels(job: Job, loss: KnownLoss) -> tuple[Job, Labels]:
     """For a classification loss. The job gains it, if `Labels` will ask for it."""
-    kind = str(kind_of(loss))
-    logits = class_count(loss, job.output) if kind in MULTICLASS else 1
-    if math.prod(job.output.shape) != logits:
-        raise ValueError(
-            f"With loss={loss!r}, a prediction of shape {job.output.shape} stands for several "
-            "labels, and an expectation over all their combinations is not supported. Pass "
-            'loss="mse" for the norm of the Jacobian, or select with method="lcmd".'
-        )
+    kind, axis = str(kind_of(loss)), None
+    if kind in MULTICLASS:
+        class_count(loss, job.output)  # It refuses an output that has no classes.
+        axis = class_axis(loss)
     if not isinstance(loss, Criterion) or _is_plain(loss):
-        return job, Labels(kind, job.output.shape, is_plain=True)
+        return job, Labels(kind, job.output.shape, axis, is_plain=True)
     job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
-    return job, Labels(kind, job.output.shape, is_plain=False)
+    return job, Labels(kind, job.output.shape, axis, is_plain=False)
 
 
 def _is_plain(loss: Criterion) -> bool:

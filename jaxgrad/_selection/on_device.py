@@ -20,7 +20,7 @@ from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import joined
 from jaxgrad._engine.threads import run_ahead
 from jaxgrad._gradients.stored import Embedded, Embedding
-from jaxgrad._selection.rules import GROUP, Clusters, Rule, nearest_in_group
+from jaxgrad._selection.rules import GROUP, Clusters, Rule, nearest_in_group, room_for
 
 _PICKS_PER_CALL = 32
 _CALLS_AHEAD = 16
@@ -43,7 +43,7 @@ class DeviceLoop:
 
     def __init__(self, embedding: Embedding, rows: Rows, rule: Rule, bar: Bar) -> None:
         self._embedding, self._rule, self._count = embedding, rule, len(rows)
-        room = _with_few_sizes(-(-len(rows) // embedding.block_rows))
+        room = room_for(embedding, len(rows))
         embedding.require_room(len(rows), room * embedding.block_rows)
 
         def blocks() -> Iterator[Embedded]:
@@ -127,9 +127,3 @@ def _closer(state: _State, distance: jax.Array, centre: jax.Array) -> _State:
         distance=jnp.where(is_closer, distance, state.distance),
         nearest=jnp.where(is_closer, centre, state.nearest),
     )
-
-
-def _with_few_sizes(blocks: int) -> int:
-    """Rounds up by at most a quarter, so that a shrinking pool seldom needs a new program."""
-    step = 1 << max(0, blocks.bit_length() - 3)
-    return -(-blocks // step) * step

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.progress import Bar
-from jaxgrad._gradients.stored import Embedded
+from jaxgrad._gradients.stored import Embedded, Embedding
 from jaxgrad._types import Array, Batch
 
 Index = np.integer | jax.Array
@@ -18,6 +18,8 @@ Index = np.integer | jax.Array
 
 GROUP = 256
 """The centres that one pass over the pool takes, where they are all known."""
+
+_MOST_SPARE_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +66,14 @@ class GreedyLoop(Protocol):
         With no centre yet, the pick is the largest gradient. Once every row that is left is a
         copy of a centre, the picks are those rows in their order.
         """
+
+
+def room_for(embedding: Embedding, rows: int) -> int:
+    """The blocks to allocate. Some are spare, so that a shrinking pool seldom compiles again."""
+    blocks = -(-rows // embedding.block_rows)
+    most_spare = _MOST_SPARE_BYTES // (embedding.block_rows * embedding.row_bytes)
+    step = max(1, min(1 << max(0, blocks.bit_length() - 3), most_spare))
+    return -(-blocks // step) * step
 
 
 def nearest_in_group(block: Embedded, group: Embedded) -> tuple[jax.Array, jax.Array]:

@@ -2,32 +2,40 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import as_positions
 from jaxgrad._data.inputs import Inputs
-from jaxgrad._engine.dataflow import last_used
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, prepare
-from jaxgrad._engine.programs import FACTS
+from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._gradients.labels import PredictedClassGradient, with_labels
+from jaxgrad._gradients.sketched import Gradient, ProbedJacobian, sketches
 from jaxgrad._gradients.stored import Embedding
-from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, require_kind
+from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, kind_of, require_kind
+from jaxgrad._selection.bait import DEFAULT_SKETCH, BaitLoop, require_room_for_posterior
+from jaxgrad._selection.last_layer import last_layer
 from jaxgrad._selection.on_device import DeviceLoop
 from jaxgrad._selection.on_host import HostLoop
 from jaxgrad._selection.rules import RULES, GreedyLoop, largest
+from jaxgrad._selection.uncertainty import UNCERTAINTIES, uncertainties
 from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.losses import known_loss
-from jaxgrad._types import Array, Model, Subset, Wrt
+from jaxgrad._types import Model, Subset, Wrt
+
+_LOSSES = {
+    **dict.fromkeys(("bait", "egl"), (*REGRESSION, *CLASSIFICATION)),
+    **dict.fromkeys(("badge", *UNCERTAINTIES), CLASSIFICATION),
+}
+"""The kinds of loss that each method takes, if it needs one."""
 
 
 @entry_point
@@ -39,6 +47,7 @@ def select(
     labeled: Subset | None = None,
     method: str = "lcmd",
     loss: Loss | None = None,
+    sketch: int | None = None,
     wrt: Wrt = None,
     seed: int = 0,
     subset: Subset | None = None,
@@ -53,16 +62,22 @@ def select(
 
     Args:
         labeled: The rows that have labels, as indices or a mask. For "lcmd" and "coreset" they
-            are the first centres, in `subset` or not. With none, the largest `K(a, a)` is.
+            are the first centres, in `subset` or not. With none, the largest `K(a, a)` is. For
+            "bait" they give the posterior.
         method: "lcmd" picks, in the cluster with the largest sum of d, the row farthest from its
             centre (Holzmüller et al., JMLR 2023). "coreset" picks the row farthest from every
-            centre. "badge" is k-means++ on the last layer's loss gradient at the predicted
-            class, largest norm first (Ash et al., ICLR 2020). "egl" takes the largest
-            `expected_grad_norms`. "random" is uniform.
-        loss: The training loss, by name or as PyTorch's. "egl" needs it, and "badge" a
-            classification loss.
+            centre. "bait" picks the row that most lowers the pool's mean posterior variance under
+            the linearised model (after Ash et al., NeurIPS 2021). "badge" is k-means++ on the last
+            layer's loss gradient at the predicted labels, largest norm first (Ash et al., ICLR
+            2020). "egl" takes the largest `expected_grad_norms`, "margin" the smallest gap between
+            the two likeliest classes, and "entropy" the largest entropy. "random" is uniform.
+        loss: The training loss, by name or as PyTorch's. "bait" and "egl" need it, and "badge",
+            "margin" and "entropy" need a classification loss.
+        sketch: Keep this many numbers per row, whose inner products estimate the kernel, in place
+            of its gradient. "bait" always does, by default 512. "lcmd", "coreset" and "badge" are
+            exact without it. The other methods keep no gradient, and do not use it.
         wrt: By default all parameters, and for "badge" the last layer's, its bias included.
-        seed: For "badge" and "random".
+        seed: For the sketch, "badge" and "random".
         subset: The rows to pick from.
 
     Example:
@@ -71,12 +86,16 @@ def select(
         (8, True)
     """
     k = checks.integer("k", k, minimum=0)
-    rng = np.random.default_rng(checks.integer("seed", seed, minimum=0))
-    checks.choice("method", method, [*RULES, "egl", "random"])
+    seed = checks.integer("seed", seed, minimum=0)
+    rng = np.random.default_rng(seed)
+    checks.choice("method", method, [*RULES, "bait", "egl", *UNCERTAINTIES, "random"])
     loss = None if loss is None else known_loss(loss)
-    if method in ("badge", "egl"):
-        kinds = CLASSIFICATION if method == "badge" else (*REGRESSION, *CLASSIFICATION)
-        require_kind(f"With method={method!r}, loss", loss, kinds)
+    if method in _LOSSES:
+        require_kind(f"With method={method!r}, loss", loss, _LOSSES[method])
+    sketch = None if sketch is None else checks.integer("sketch", sketch)
+    if method == "bait":
+        sketch = sketch or DEFAULT_SKETCH
+        require_room_for_posterior(sketch)
 
     job = prepare(model, x, subset=subset, mesh=mesh)
     if loss is not None:
@@ -84,7 +103,7 @@ def select(
     with job.placement.processes.agreement() as agreement:
         labeled = [] if labeled is None else labeled
         known = np.unique(as_positions("labeled", labeled, job.rows.total))
-        agreement.view = f"{method}, k={k}, seed={seed}, {digest(known)[:8]}"
+        agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
     pool = _candidates(job, known, k)
     job = dataclasses.replace(job, rows=job.rows.at(pool))
     if k == 0:
@@ -94,19 +113,36 @@ def select(
     if method == "egl":
         return pool[largest(expected_norms(job, loss or "", wrt, chunk_size, progress), k)]
 
-    gradient: Callable[[Example], Factors] = _scaled_jacobian(job)
-    if method == "badge":
+    labels = None
+    if method in _LOSSES and kind_of(loss or "") in CLASSIFICATION:
         job, labels = with_labels(job, loss or "")
+    if labels and method in UNCERTAINTIES:
+        return pool[largest(uncertainties(job, method, labels, wrt, chunk_size, progress), k)]
+
+    gradient: Gradient
+    if labels and method == "badge":
         gradient = PredictedClassGradient(labels)
-        wrt, known = _last_layer(job) if wrt is None else wrt, known[:0]
-    embedding = Embedding(job, gradient, wrt, chunk_size)
+        wrt, known = last_layer(job) if wrt is None else wrt, known[:0]
+    else:
+        gradient = ProbedJacobian(sketch, _gain(job), labels) if sketch else _Jacobian(_gain(job))
+    if sketch:
+        embedding = sketches(job, gradient, sketch, seed, wrt, chunk_size)
+    else:
+        embedding = Embedding(job, gradient, wrt, chunk_size)
+        embedding.way_out = f"Pass sketch=512 to keep 512 numbers per row. {embedding.way_out}"
     with job.bar(progress, "gradients", len(pool)) as bar:
-        kind = HostLoop if job.placement.on_host else DeviceLoop
-        loop: GreedyLoop = kind(embedding, job.rows, RULES[method], bar)
+        loop = _loop(method, embedding, job.rows, bar)
     embedding.warn_if_vanished("The picks are")
     draws = np.append(1.0, 1 - rng.random(k - 1))  # The first pick is never random.
     with job.bar(progress, "select", k, "picks") as bar:
         return pool[loop.pick(job.rows.at(known), draws, bar)]
+
+
+def _loop(method: str, embedding: Embedding, rows: Rows, bar: Bar) -> GreedyLoop:
+    if method == "bait":
+        return BaitLoop(embedding, rows, bar)
+    kind = HostLoop if embedding.placement.on_host else DeviceLoop
+    return kind(embedding, rows, RULES[method], bar)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,13 +153,13 @@ class _Jacobian:
         return example.jacobian(self.gain)
 
 
-def _scaled_jacobian(job: Job) -> _Jacobian:
+def _gain(job: Job) -> float:
     """Picks do not depend on the outputs' unit, but its square can leave the range of float32.
 
     The gain is a power of two, so that it rounds nothing, and is 1 for all but extreme units.
     """
     scale = job.network.traits.target_scale or 1.0
-    return _Jacobian(2.0 ** (-40 * round(math.log2(scale) / 40)))
+    return 2.0 ** (-40 * round(math.log2(scale) / 40))
 
 
 def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:
@@ -138,26 +174,3 @@ def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:
             f"{offered} on offer are labelled."
         )
     return pool
-
-
-def _last_layer(job: Job) -> list[str]:
-    """The parameters of the layer whose weight matrix the model uses last."""
-    network, field = job.network, job.rows.x_field
-    every = network.parameters(None)
-    matrices = network.param_set([i for i in every.indices if network.leaves[i].ndim > 1])
-    if not matrices.paths:
-        matrices = every
-
-    def forward(weights: list[Array]) -> jax.Array:
-        leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
-        return network.apply(leaves, jax.tree.map(jax.numpy.zeros_like, field.batch(1)))
-
-    def find() -> list[str]:
-        last = last_used(forward, [network.leaves[i] for i in matrices.indices])
-        weight = matrices.paths[-1 if last is None else last]
-        layer = weight.rpartition(".")[0]
-        others = [path for path in every.paths if path not in matrices.paths]
-        return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
-
-    key = "last layer", network.architecture, field, network.forward_key(field, 1)
-    return FACTS.get(key, find)

@@ -117,8 +117,6 @@ def test_expected_norms_for_regression_are_the_jacobian_norm():
     model, x = mlp(3, (2, 2)), table()[0]
     expected = np.linalg.norm(plain_jacobians(model, x, "blocks.1"), axis=1)
     assert_close(jg.expected_grad_norms(model, x, loss="huber", wrt="blocks.1"), expected)
-    with pytest.raises(ValueError, match="several labels"):
-        jg.expected_grad_norms(model, x, loss="binary_cross_entropy")
 
 
 def test_a_kernel_between_two_sets_of_several_blocks():

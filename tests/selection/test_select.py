@@ -8,7 +8,7 @@ from jaxgrad._engine import placement
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 
-METHODS = ["lcmd", "coreset", "badge", "egl", "random"]
+METHODS = ["lcmd", "coreset", "badge", "egl", "random", "bait", "margin", "entropy"]
 
 
 def squared_distances(vectors):
@@ -80,6 +80,7 @@ def test_egl_takes_the_largest_and_random_is_uniform():
 def test_picks_are_distinct_and_unlabelled(method, labeled, distinct):
     x, left = table(20)[0][np.arange(20) % distinct], sorted(set(range(20)) - set(labeled or []))
     options = {"labeled": labeled, "method": method, "loss": "cross_entropy"}
+    options["sketch"] = 16 if method == "bait" else None
     assert sorted(jg.select(mlp(3, 3), x, len(left), **options)) == left
     with pytest.raises(ValueError, match=f"k is {len(left) + 1}, but only {len(left)} rows"):
         jg.select(mlp(3, 3), x, len(left) + 1, **options)
@@ -91,6 +92,11 @@ def test_picks_are_distinct_and_unlabelled(method, labeled, distinct):
         ({"method": "best"}, "method must be one of"),
         ({"method": "egl"}, "With method='egl', loss must be one of"),
         ({"method": "badge", "loss": "mse"}, "loss must be one of 'cross_entropy'"),
+        ({"method": "bait"}, "With method='bait', loss must be one of 'mse'"),
+        ({"method": "margin", "loss": "mse"}, "loss must be one of 'cross_entropy'"),
+        ({"method": "entropy", "loss": "cross_entropy"}, "needs a logit for each class"),
+        ({"sketch": 0}, "sketch must be at least 1"),
+        ({"method": "bait", "loss": "mse", "sketch": 10**6}, "posterior for sketch=1,000,000"),
         ({"labeled": [64]}, "labeled has the index 64"),
     ],
 )
@@ -103,9 +109,13 @@ def test_bad_options(options, message):
 def test_factors_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
     monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 2**20)
     x = table(10_000)[0]
-    with pytest.raises(ValueError, match=r"10,000 rows would take 2\.\d MiB.*wrt=.*subset="):
+    with pytest.raises(
+        ValueError, match=r"10,000 rows would take 2\.\d MiB.*sketch=.*wrt=.*subset="
+    ):
         jg.select(mlp(), x, 2)
-    assert len(jg.select(mlp(), x, 2, wrt="head")) == 2
+    assert len(jg.select(mlp(), x, 2, wrt="head")) == len(jg.select(mlp(), x, 2, sketch=16)) == 2
+    with pytest.raises(ValueError, match=r"10,000 rows would take.*a smaller sketch="):
+        jg.select(mlp(), x, 2, method="bait", loss="mse", sketch=64)
 
 
 def test_later_rounds_compile_nothing():

@@ -1,0 +1,134 @@
+"""K-FAC on factors: a curvature H with a block for each parameter, and gradients times H^-1/2.
+
+A weight's block is the Kronecker product of two second moments, that of its layer's inputs and
+that of its errors. Whitening each factor by its own moment whitens their product, so the result
+is again a term, and its inner products are g^T H^-1 g'.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._gradients.arguments import argument_of
+from jaxgrad._gradients.derivatives import Example
+from jaxgrad._gradients.factors import Factors, factorize
+from jaxgrad._gradients.terms import Dense, Outer, OuterSum, ScatteredRows, Term
+from jaxgrad._types import Array
+
+_WIDEST = 10_000
+"""A wider factor, such as a vocabulary, keeps only the diagonal of its moment."""
+_LEAST_DIGITS = 100
+"""How many times as large as its rounding error each pivot of a damped moment must be."""
+
+Sides = tuple[Array, ...]
+"""For each factor of a term, a matrix (groups, width, width) or its diagonal (groups, width)."""
+
+
+def loss_gradient(example: Example) -> Factors:
+    return factorize(example.value_and_grad)[1]
+
+
+def layer_terms(example: Example) -> Factors:
+    """The loss's gradient, in which only weights are products. A bias can happen to be one."""
+    terms = loss_gradient(example).terms
+    for i, leaf in enumerate(jax.tree.leaves(example.params)):
+        if leaf.ndim < 2 and isinstance(term := terms[i], Outer | OuterSum):
+            terms[i] = _as_sum(term).dense()
+    return Factors.of(terms)
+
+
+def moments(chunk: Factors, is_real: jax.Array) -> list[Sides]:
+    """Each term's second moments, summed over the rows of a chunk.
+
+    The steps of a sequence and the places of an image count as independent (Grosse and Martens,
+    ICML 2016). So one factor is summed over them, and the other is averaged.
+    """
+
+    def moment(factor: jax.Array, *, diagonal: bool = False) -> jax.Array:
+        factor = jnp.where(is_real[:, None, None, None], factor, 0)
+        if diagonal or factor.shape[-1] > _WIDEST:
+            return jnp.square(factor).sum(axis=(0, 2))
+        return jnp.einsum("rgti,rgtj->gij", factor, factor)
+
+    def sides(term: Term) -> Sides:
+        if isinstance(term, Dense):
+            return (moment(term.vector[:, None, None], diagonal=True),)
+        if isinstance(term, ScatteredRows):  # Its inputs are one-hot, so their moment is diagonal.
+            uses = jnp.zeros(term.count, term.values.dtype).at[term.ids].add(is_real[:, None])
+            return uses[None] / term.ids.shape[1], moment(term.values[:, None])
+        term = _as_sum(term)
+        return moment(term.inputs) / term.inputs.shape[2], moment(term.errors)
+
+    return [sides(term) for term in chunk.terms]
+
+
+def inverse_root(moment: np.ndarray, damping: float, dtype: np.dtype) -> np.ndarray:
+    """W with W W^T = (moment + damping * its mean eigenvalue)^-1, for each group.
+
+    Where a moment is 0, so is every training row's gradient, and W is 0.
+    """
+    diagonal = moment if moment.ndim == 2 else np.diagonal(moment, axis1=1, axis2=2)
+    mean = diagonal.mean(axis=1, keepdims=True)
+    is_alive = mean > 0
+    damped = np.where(is_alive, diagonal + damping * mean, 1)
+    if moment.ndim == 2:
+        return (is_alive / np.sqrt(damped)).astype(dtype)
+
+    every = np.arange(moment.shape[1])
+    moment[:, every, every] = damped  # In place, since a wide layer's takes hundreds of MiB.
+    try:
+        root = _inverse_of_lower(np.linalg.cholesky(moment)).swapaxes(1, 2)
+        inflation = np.max(damped * np.einsum("gij,gij->gi", root, root))
+    except np.linalg.LinAlgError:
+        inflation = np.inf
+    if inflation * np.finfo(dtype).eps * _LEAST_DIGITS > 1:
+        raise ValueError(
+            f"damping={damping:g} is too small: a layer's inputs or errors are so correlated that "
+            f"the inverse of their covariance is lost to rounding in {dtype}. Raise damping."
+        )
+    return np.multiply(root, is_alive[:, :, None], dtype=dtype, order="C")
+
+
+def whitened_gradient(example: Example) -> Factors:
+    """For a job whose argument is the `inverse_root` of each of the `moments`."""
+    pairs = zip(layer_terms(example).terms, argument_of(example), strict=True)
+    return Factors.of([_whitened(term, roots) for term, roots in pairs])
+
+
+def _whitened(term: Term, roots: Sides) -> Term:
+    if isinstance(term, Dense):
+        return Dense(term.vector * roots[0][0])
+    if isinstance(term, ScatteredRows):
+        by_id, by_error = roots
+        values = _times(term.values[None], by_error)[0] * by_id[0, term.ids, None]
+        return dataclasses.replace(term, values=values)
+    steps = _as_sum(term)
+    inputs, errors = map(_times, (steps.inputs, steps.errors), roots)
+    return (
+        Outer(inputs[0, 0], errors[0, 0]) if isinstance(term, Outer) else OuterSum(inputs, errors)
+    )
+
+
+def _times(factor: jax.Array, root: Array) -> jax.Array:
+    return factor * root[:, None] if root.ndim == 2 else factor @ root
+
+
+def _as_sum(term: Term) -> OuterSum:
+    if isinstance(term, Outer):
+        return OuterSum(term.inputs[..., None, None, :], term.errors[..., None, None, :])
+    assert isinstance(term, OuterSum)
+    return term
+
+
+def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:
+    """In place, by halves. NumPy's general inverse does four times the work."""
+    half = lower.shape[-1] // 2
+    if half < 32:
+        lower[:] = np.linalg.inv(lower)
+    else:
+        first = _inverse_of_lower(lower[:, :half, :half])
+        second = _inverse_of_lower(lower[:, half:, half:])
+        lower[:, half:, :half] = -(second @ lower[:, half:, :half] @ first)
+    return lower

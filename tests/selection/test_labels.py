@@ -1,0 +1,111 @@
+"""The methods that read a model's output as labels: one or several, of two classes or more."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxgrad as jg
+from jaxgrad._engine.programs import PROGRAMS
+from tests.helpers import assert_close, flat, mlp, table
+
+X = 2 * table(24)[0]
+OUTPUTS = [
+    ("cross_entropy", (4,)),
+    ("cross_entropy", (2, 3)),
+    ("binary_cross_entropy", (1,)),
+    ("binary_cross_entropy", (3,)),
+]
+
+
+def probabilities(logits, loss):
+    """With shape (rows, labels, classes)."""
+    logits = logits.astype(np.float64)
+    if loss == "binary_cross_entropy":
+        logits = np.stack([0 * logits, logits], axis=-1)
+    odds = np.exp(logits).reshape(len(logits), -1, logits.shape[-1])
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def root_mean_square(model, loss, p):
+    """Over every combination of a row's labels."""
+    total = 0
+    for labels in itertools.product(range(p.shape[2]), repeat=p.shape[1]):
+        share = p[:, range(p.shape[1]), labels].prod(axis=1)
+        total += share * jg.grad_norms(model, X, np.tile(labels, (len(p), 1)), loss=loss).norm ** 2
+    return np.sqrt(total)
+
+
+@pytest.mark.parametrize(("loss", "outputs"), OUTPUTS)
+def test_margin_and_entropy_equal_their_definitions(loss, outputs):
+    model = mlp(3, outputs)
+    p = np.sort(probabilities(jg.predict(model, X), loss))
+    keys = {"margin": (p[..., -1] - p[..., -2]).min(axis=1), "entropy": (p * np.log(p)).sum((1, 2))}
+    for method, key in keys.items():
+        order = np.argsort(key)
+        picks = jg.select(model, X, 20, labeled=order[:2], method=method, loss=loss)
+        assert picks.tolist() == order[2:22].tolist()
+
+
+def test_rows_whose_class_is_all_but_certain_are_still_ordered():
+    logits = np.float32([[0, 60, 0], [40, 0, -1e30], [0, 0, 500], [0, 30, 0]])
+    model = nnx.Linear(3, 3, kernel_init=lambda *_: np.eye(3, dtype="f"), rngs=nnx.Rngs(0))
+    for method in ("margin", "entropy"):
+        picks = jg.select(model, logits, 4, method=method, loss="cross_entropy")
+        assert picks.tolist() == [3, 1, 0, 2]
+
+
+@pytest.mark.parametrize(("loss", "outputs"), [OUTPUTS[1], OUTPUTS[3]])
+def test_several_labels_in_badge_and_egl(loss, outputs):
+    model = mlp(3, outputs)
+    p = probabilities(jg.predict(model, X), loss)
+    expected = root_mean_square(model, loss, p)
+    assert_close(jg.expected_grad_norms(model, X, loss=loss), expected)
+    assert jg.select(model, X, 1, method="egl", loss=loss) == expected.argmax()
+
+    vectors = flat(jg.grads(model, X, p.argmax(axis=-1), loss=loss, wrt="head"))
+    first = np.square(vectors).sum(axis=1).argmax()
+    cumulative = np.square(vectors - vectors[first]).sum(axis=1).cumsum()
+    second = np.searchsorted(cumulative / cumulative[-1], 1 - np.random.default_rng(0).random())
+    assert jg.select(model, X, 2, method="badge", loss=loss).tolist() == [first, second]
+
+
+def test_several_labels_under_pytorchs_losses():
+    torch = pytest.importorskip("torch")
+    nn, weight = torch.nn, torch.tensor([1.0, 3.0, 0.5])
+    model, tagger = mlp(3, 3), mlp(3, (3, 2))
+    each_label = probabilities(jg.predict(model, X), "binary_cross_entropy")
+    each_place = probabilities(jg.predict(tagger, X).mT, "cross_entropy")
+    for network, p, loss in (
+        (model, each_label, nn.BCEWithLogitsLoss(pos_weight=weight)),
+        (tagger, each_place, nn.CrossEntropyLoss()),
+        (tagger, each_place, nn.CrossEntropyLoss(weight, reduction="sum", label_smoothing=0.1)),
+    ):
+        assert_close(
+            jg.expected_grad_norms(network, X, loss=loss), root_mean_square(network, loss, p)
+        )
+    with pytest.raises(ValueError, match=r'several labels.*reduction="sum"'):
+        jg.expected_grad_norms(tagger, X, loss=nn.CrossEntropyLoss(weight))
+
+
+@pytest.mark.parametrize("method", ["bait", "margin"])
+def test_probabilities_and_their_logs_give_the_picks_of_logits(method):
+    nn, model = pytest.importorskip("torch").nn, mlp(3, 3)
+    for name, ending, loss in (
+        ("binary_cross_entropy", jax.nn.sigmoid, nn.BCELoss()),
+        ("cross_entropy", jax.nn.log_softmax, nn.NLLLoss()),
+    ):
+        options = {"k": 8, "method": method, "sketch": 48}
+        picks = jg.select(nnx.Sequential(model, ending), X, loss=loss, **options)
+        np.testing.assert_array_equal(picks, jg.select(model, X, loss=name, **options))
+
+
+@pytest.mark.parametrize("method", ["badge", "margin", "bait"])
+@pytest.mark.usefixtures("own_programs")
+def test_no_program_holds_a_matrix_of_classes_by_classes(method):
+    options = {"method": method, "loss": "cross_entropy", "chunk_size": 8}
+    jg.select(mlp(3, 1000), X, 2, sketch=16 if method == "bait" else None, **options)
+    programs = [getattr(slot.value, "run", slot.value) for slot in PROGRAMS._slots.values()]
+    assert programs and not any("1000,1000" in each.as_text() for each in programs)
