@@ -159,6 +159,11 @@ def test_an_index_out_of_range_gives_nan():
         assert jax.device_get(has_nan(np.array([[0], [1], [last]]))) == wanted
 
 
+def test_pooling_does_not_hide_nan():
+    graph = single(node("y", "max_pool1d", input="@x", kernel_size=(2,)), shape=(6,))
+    np.testing.assert_equal(np.array(graph([[np.nan, 1, 1, np.nan, 1, 2]])), [[np.nan, np.nan, 2]])
+
+
 def test_the_extremes_of_64_bits_become_those_of_32():
     lowest = np.finfo(np.float64).min.item()
     filled = single(node("y", "full_like", input="@x", fill_value=lowest))(np.ones((1, 3)))

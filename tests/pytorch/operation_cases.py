@@ -330,8 +330,10 @@ def _poolings():
 POOLING = [
     *_poolings(),
     call("max_pool1d_with_indices", tied(2, 30), [9], [4], [2], [2], True),
+    call("max_pool2d", tied(1, 2, 7, 6), [3, 2], [2, 1], [1, 1], [1], True),
+    call("max_pool2d", tied(1, 2, 7, 6), [3, 2], [1], [1], [2]),
     call("max_pool1d", tied(2, 5), [2], [2], [1], [1], True),
-    call("max_pool2d", np.array([[[1, NAN, 0, -INF], [2, 0, -INF, -INF]]]), [2, 2]),
+    call("max_pool2d_with_indices", np.array([[[1, NAN, 0, -INF], [2, 0, -INF, -INF]]]), [2, 2]),
     call("avg_pool1d", real(2, 22), [10], [4], [3], True),
     call("avg_pool1d", real(2, 6), [6]),
     call("avg_pool2d", X, [2], [], [1], False, True, 3),

@@ -1,6 +1,7 @@
 """Pooling, one axis at a time and by strided slices.
 
-The gradient of XLA's own `reduce_window` is many times slower on a CPU.
+The gradient of XLA's own `reduce_window` is many times slower on a CPU. It is used only for the
+maxima of small windows, which the engine rewrites there and an accelerator has a kernel for.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ from jaxgrad._models.operations.views import along, axis_of
 
 _MOST_SLICES = 8
 """A longer window is gathered, so that the program does not grow with it."""
+_LARGEST_PLAIN_WINDOW = 27
 
 _Maxima = tuple[jax.Array, jax.Array]
 """Values, and their places among the pooled axes when those are flattened."""
@@ -34,13 +36,17 @@ class _Windows:
     padding: int = 0
     dilation: int = 1
 
+    def margins(self, x: jax.Array) -> tuple[int, int]:
+        """The padding before and after the axis that the windows reach into."""
+        reach = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        return self.padding, max(reach - self.padding - x.shape[self.axis], 0)
+
     def elements(self, x: jax.Array, fill: Scalar) -> list[jax.Array]:
         """The windows' elements, in parts that are stacked along a new first axis."""
         span = (self.count - 1) * self.stride + 1
-        after = span + (self.size - 1) * self.dilation - self.padding - x.shape[self.axis]
-        if self.padding or after > 0:
+        if any(self.margins(x)):
             amounts = [(0, 0, 0)] * x.ndim
-            amounts[self.axis] = self.padding, max(after, 0), 0
+            amounts[self.axis] = (*self.margins(x), 0)
             x = lax.pad(x, jnp.asarray(fill, x.dtype), amounts)
         if self.size > _MOST_SLICES:
             offsets, starts = jnp.indices((self.size, self.count))
@@ -128,6 +134,13 @@ def _maxima(x: jax.Array, windows: Sequence[_AnyWindows]) -> _Maxima:
     return x, places
 
 
+def _plain_maxima(x: jax.Array, windows: list[_Windows]) -> jax.Array:
+    every = [*(_Windows(axis, x.shape[axis], 1, 1) for axis in range(windows[0].axis)), *windows]
+    sizes, strides = [each.size for each in every], [each.stride for each in every]
+    padding = [each.margins(x) for each in every]
+    return lax.reduce_window(x, -math.inf, lax.max, sizes, strides, padding)
+
+
 def _first_maximum(values: jax.Array, places: jax.Array) -> _Maxima:
     if len(values) == 1:
         return values[0], places[0]
@@ -145,8 +158,12 @@ def _max_pool(ndim: int, *, with_indices: bool) -> Callable[..., jax.Array | _Ma
         ceil_mode: bool = False,
     ) -> jax.Array | _Maxima:
         windows = _sliding(input, ndim, kernel_size, stride, padding, dilation, ceil_mode)
-        maxima = _maxima(input, windows)
-        return maxima if with_indices else maxima[0]
+        if with_indices:
+            return _maxima(input, windows)
+        is_small = math.prod(each.size for each in windows) <= _LARGEST_PLAIN_WINDOW
+        if is_small and is_float(input.dtype) and all(each.dilation == 1 for each in windows):
+            return _plain_maxima(input, windows)
+        return _maxima(input, windows)[0]
 
     return apply
 
