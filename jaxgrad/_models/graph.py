@@ -84,6 +84,8 @@ class Graph(Described):
             )
         if is_float(batch.dtype) and not is_float(dtype):
             raise TypeError(f"{what} takes {input.dtype}, but got {batch.dtype}.")
+        if isinstance(batch, np.ndarray) and not np.array_equal(batch.astype(dtype), batch):
+            raise ValueError(f"{what} takes {input.dtype}, but some values do not fit in {dtype}.")
         return _as_dtype(batch, dtype)
 
     def _held_layers(self) -> set[str]:

@@ -90,7 +90,8 @@ def test_the_whole_graph_follows_jax_into_64_bits():
         ({"ids": np.zeros((2, 3), int)}, ValueError, r"'ids' takes rows of shape \(4,\).*\(3,\)"),
         ({"ids": np.zeros((2, 4))}, TypeError, "'ids' takes int64, but got float64"),
         ({"mask": np.zeros((2, 4))}, TypeError, "'mask' takes bool"),
-        ({"ids": np.full((2, 4), 2**32)}, ValueError, "4294967296 does not fit in 32 bits"),
+        ({"ids": np.full((2, 4), 2**32)}, ValueError, "values do not fit in int32"),
+        ({"mask": np.full((2, 4), 2)}, ValueError, "values do not fit in bool"),
         ({"more": np.zeros(2)}, TypeError, "by name, but got.*more"),
     ],
 )

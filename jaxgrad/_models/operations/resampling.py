@@ -49,7 +49,7 @@ def _nearest(offset: float) -> _Function:
             return jnp.repeat(x, size // x.shape[axis], axis)
         if offset == 0 and x.shape[axis] > 1 and size in (x.shape[axis], 2 * x.shape[axis]):
             raise _disagreement(x.shape[axis], size, step)
-        # PyTorch finds the neighbour in 32 bits, whatever the dtype.
+        # Rounding decides between two neighbours, so this is in 32 bits, as PyTorch's is.
         places = (lax.iota(jnp.float32, size) + offset) * step
         return jnp.take(x, places.astype(int), axis, mode="clip")
 
