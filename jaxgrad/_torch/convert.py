@@ -47,7 +47,7 @@ def from_torch(
         (512,)
     """
     optional_import("torch", needed_by="from_torch")
-    from jaxgrad._torch import live, modules
+    from jaxgrad._torch import modules
 
     modules.with_names(module)  # Refuses what is not a module.
     if not isinstance(example, Mapping):  # A chain takes no keywords.
@@ -56,6 +56,8 @@ def from_torch(
         except Refusal as error:
             if example is None:
                 raise Refusal(f"{error} {_PASS_AN_EXAMPLE}") from error.__cause__
+    from jaxgrad._torch import live
+
     graph = live.graph_of(module, _first_rows(example), training=True)
     if module.training:
         graph.train()
@@ -100,13 +102,14 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     optional_import("torch", needed_by="to_torch")
     from jaxgrad._torch import modules, scaling_check
     from jaxgrad._torch.chains import checking, reading, weights
-    from jaxgrad._torch.graphs import copying
 
     modules.with_names(like)  # Refuses what is not a module.
     if isinstance(model, Standardized):
         origins.refresh(model, training=False)
         return scaling_check.wrap_like(model, to_torch(model.model, like=like))
     if isinstance(model, Graph):
+        from jaxgrad._torch.graphs import copying
+
         return copying.copy_like(model, like)
     layout = matching.layout_of(model)
     result = modules.duplicate(like)

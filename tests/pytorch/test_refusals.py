@@ -54,6 +54,12 @@ def constraining(m, x):
     return skip(m, x)
 
 
+def behind_autograds_back(m, x):
+    h = m.a(x).tanh()
+    h.data.mul_(2)  # The backward of tanh reads h.
+    return m.b(h)
+
+
 def casting(m, x):
     with torch.autocast("cpu"):
         return skip(m, x)
@@ -136,6 +142,7 @@ CASES = {
     "differs from it in the output.*in training mode": lambda: unless_exporting(
         lambda m, h: 2 * h if m.training else h
     ),
+    "differs from it in the gradient of": lambda: inner(behind_autograds_back),
     "a branch on data.*only so in training mode": lambda: inner(
         lambda m, x: -x if m.training and torch.rand(()) < 0.5 else x
     ),

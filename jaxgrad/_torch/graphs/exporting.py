@@ -27,6 +27,8 @@ WITHOUT_VALUES = (
     "A graph runs the same operations, on the same shapes, for all data. Use torch.where or a "
     "mask, and keep numbers in tensors."
 )
+# Export loses track of `data`. The check runs the real thing, and so sees where that matters.
+_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
@@ -50,7 +52,11 @@ class _Annotator(Sandbox):
     def run(
         self, func: Function, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
-        func = recurrent.STAND_INS.get(func, func)
+        if func == _SET_DATA:
+            with torch.no_grad():
+                self.run(torch.Tensor.copy_, args, {})
+            return None
+        func = torch.Tensor.detach if func == _GET_DATA else recurrent.STAND_INS.get(func, func)
         with node_metadata.annotate({"place": tuple(Place(self.layer(), torch.is_grad_enabled()))}):
             return super().run(func, args, kwargs)
 

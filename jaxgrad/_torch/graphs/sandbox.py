@@ -26,7 +26,6 @@ _CASTS = {
     torch.Tensor.float: torch.float32,
     torch.Tensor.double: torch.float64,
 }
-_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _OWN_BACKWARD = (
     "Its backward cannot be read. Write it with torch's operations; a straight-through "
     "estimator is x + (f(x) - x).detach()."
@@ -113,12 +112,6 @@ class Sandbox(TorchFunctionMode):
             func, args = torch.Tensor.to, [args[0], self.dtype]
         elif func is torch.nn.functional.rms_norm and kwargs.get("eps") is None:
             kwargs["eps"] = torch.finfo(self.source.dtype).eps  # Whatever it now runs in.
-        elif func == _GET_DATA:  # An export loses track of `data`.
-            func = torch.Tensor.detach
-        elif func == _SET_DATA:
-            with torch.no_grad():
-                self.run(torch.Tensor.copy_, args, {})
-            return None
         return self.run(func, args, kwargs)
 
     def _refuse_unreadable(self, func: Function) -> None:

@@ -44,7 +44,7 @@ def changing(definition: Definition) -> list[str]:
         norms = filter(updates_statistics, definition.training.nodes)
         paths += [ref.name for node in norms for ref in statistics_of(node)]
         paths += [path for path, _ in definition.training.updates]
-    return [path for path in dict.fromkeys(paths) if not path.startswith("_constant")]
+    return list(dict.fromkeys(paths))
 
 
 def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
