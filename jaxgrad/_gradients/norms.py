@@ -1,4 +1,4 @@
-"""Norms over the last axis of an array."""
+"""Norms of the vectors along an array's last axis, and a basis for them."""
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,24 @@ def scaled_norm(vector: jax.Array) -> jax.Array:
     sizes = jnp.abs(vector)
     largest = sizes.max(axis=-1, initial=0, keepdims=True)
     return largest[..., 0] * jnp.sqrt(sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
+
+
+def orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Q and R such that `vectors` is R^T Q, by modified Gram-Schmidt.
+
+    Its R is as exact as that of any QR decomposition, even for vectors that are nearly parallel.
+    `jnp.linalg.qr` will not do: on a CPU, batches of it that run side by side can deadlock.
+    """
+
+    def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
+        length = scaled_norm(vector)[..., None]
+        unit = vector / jnp.where(length > 0, length, 1)
+        shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
+        return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
+
+    _, (units, shares) = jax.lax.scan(take_out, vectors, jnp.arange(vectors.shape[-2]))
+    return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
 
 
 def root(square: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._gradients import sketching
-from jaxgrad._gradients.norms import scaled_norm, sum_of_squares
+from jaxgrad._gradients.norms import orthonormalized, scaled_norm, sum_of_squares
 
 _STATIC = {"static": True}
 _SLAB = 2**18
@@ -137,8 +137,8 @@ class OuterSum:
     def orthogonal(self) -> "OrthogonalSum":
         """With A^T = Q R, the product A^T E is Q (R E). It needs fewer steps than features."""
         narrow, wide = _by_width(self.inputs, self.errors)
-        q, r = jnp.linalg.qr(narrow.mT)
-        return OrthogonalSum(q.mT, r @ wide)
+        basis, r = orthonormalized(narrow)
+        return OrthogonalSum(basis, r @ wide)
 
     def _by_slab(self, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`measure` of each part of the product, on a last axis."""

@@ -172,6 +172,16 @@ def test_steps_that_nearly_cancel_keep_their_digits(width):
     np.testing.assert_allclose(np.diag(kept.inner(kept)), (exact**2).sum(axis=1), rtol=2e-3)
 
 
+def test_steps_that_repeat_or_vanish_or_are_nearly_dependent_can_be_orthonormalized():
+    inputs, errors = normal(4, 1, 12, 2) @ normal(2, 60, seed=1), normal(4, 1, 12, 70, seed=2)
+    inputs += np.float32([0, 1e-7, 1e-5, 1e-3]).reshape(4, 1, 1, 1) * normal(*inputs.shape, seed=3)
+    inputs[..., 0, :], inputs[..., 5, :] = 0, inputs[..., 2, :]
+    exact = (inputs.astype(np.float64).mT @ errors).reshape(4, -1)
+    kept = OuterSum(jnp.asarray(inputs), jnp.asarray(errors)).orthogonal()
+    assert_close(kept.squared_norm(), (exact**2).sum(axis=1), rtol=1e-5)
+    assert_close(kept.inner(kept), exact @ exact.T)
+
+
 def test_a_large_product_is_formed_in_parts_and_can_be_differentiated(monkeypatch):
     def plain(w, x):
         return jnp.linalg.norm(jax.grad(loss)(w, x))
