@@ -165,6 +165,12 @@ def test_pooling_does_not_hide_nan():
     np.testing.assert_equal(np.array(graph([[np.nan, 1, 1, np.nan, 1, 2]])), [[np.nan, np.nan, 2]])
 
 
+def test_the_exponential_of_a_large_matrix_keeps_its_digits():
+    graph = single(node("y", "linalg_matrix_exp", input="@x"), shape=(1, 1))
+    x = np.linspace(-16, 16, 9).reshape(-1, 1, 1)
+    np.testing.assert_allclose(jax.jit(lambda x: graph(x))(x), np.exp(x), rtol=1e-5)
+
+
 def test_the_extremes_of_64_bits_become_those_of_32():
     lowest = np.finfo(np.float64).min.item()
     filled = single(node("y", "full_like", input="@x", fill_value=lowest))(np.ones((1, 3)))

@@ -11,6 +11,8 @@ from jax import lax
 
 from jaxgrad._models.operations.table import operation
 
+_MOST_HALVINGS = 20
+
 
 def _symmetric(x: jax.Array, *, upper: bool) -> jax.Array:
     """PyTorch reads one triangle of a symmetric matrix, and gives both the same gradient."""
@@ -82,7 +84,16 @@ def singular_values(A: jax.Array, driver: None = None) -> jax.Array:
 
 @operation("linalg_matrix_exp", "matrix_exp")
 def exponential(input: jax.Array) -> jax.Array:
-    return jax.scipy.linalg.expm(input)
+    """JAX's own halves a large matrix too few times, and loses digits in 32 bits."""
+    norm = jnp.abs(lax.stop_gradient(input)).sum(-2, keepdims=True).max(-1, keepdims=True)
+    halvings = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
+
+    def square(y: jax.Array, count: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(count < halvings, y @ y, y), None
+
+    start = jax.scipy.linalg.expm(input / 2**halvings)
+    y, _ = lax.scan(square, start, jnp.arange(_MOST_HALVINGS))
+    return jnp.where(halvings <= _MOST_HALVINGS, y, jnp.nan)
 
 
 @operation("linalg_householder_product")
