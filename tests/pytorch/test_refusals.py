@@ -135,7 +135,9 @@ CASES = {
     "computed before the call": lambda: inner(
         lambda m, x: x * m.stale, stale=2 * torch.ones(3, requires_grad=True)
     ),
-    "differs from it in the output": lambda: zeroed(unless_exporting(lambda m, h: h.relu())),
+    r"differs from it in the output.*from '1' \(Net\) on": lambda: zeroed(
+        unless_exporting(lambda m, h: h.relu())
+    ),
     r"differs from it in the gradient of '1\.a\.bias'": lambda: unless_exporting(
         lambda m, h: 2 * h - h.detach()
     ),

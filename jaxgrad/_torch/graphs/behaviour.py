@@ -1,7 +1,7 @@
 """Runs a module to find what no trace of one call shows: state, and rows that affect each other."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.graphs import batches, replica, trials
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.programs import state_refusal
-from jaxgrad._torch.graphs.sandbox import Function, Sandbox
+from jaxgrad._torch.graphs.sandbox import Sandbox
 from jaxgrad._torch.graphs.source import Source, copy_of
+from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._types import External
 
 _STANDARD = frozenset(vars(nn.Module()))
@@ -65,23 +66,6 @@ def _summary(value: object) -> Hashable:
     return id(value), len(value) if isinstance(value, list | dict) else None
 
 
-class _Watcher(Sandbox):
-    """Keeps each result, to name the first layer in which a row depends on the others."""
-
-    def __init__(self, *args: External, training: bool) -> None:
-        self.results: list[tuple[str, Function, torch.Tensor]] = []
-        super().__init__(*args, training=training)
-
-    def run(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
-    ) -> External:
-        result = super().run(func, args, kwargs)
-        first = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(first, torch.Tensor):
-            self.results.append((self.layer(), func, first.detach().clone()))
-        return result
-
-
 def refuse_mixing_rows(source: Source, batch: Batch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
     batch, dtype = trials.widest(source, batch)
@@ -101,7 +85,7 @@ def refuse_mixing_rows(source: Source, batch: Batch) -> None:
         alone = run(last)[0][:1]
     if not _differ(alone, together):
         return
-    pairs = zip(run(batch, _Watcher)[1].results, run(last, _Watcher)[1].results, strict=False)
+    pairs = zip(run(batch, Watcher)[1].results, run(last, Watcher)[1].results, strict=False)
     layers = (
         layer
         for (layer, func, many), (_, other_func, few) in pairs

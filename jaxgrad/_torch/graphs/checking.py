@@ -16,6 +16,7 @@ from jaxgrad._models.operations.dtypes import is_float
 from jaxgrad._models.program import Definition, Node, Program, Ref
 from jaxgrad._torch.graphs import batches, torch_side, trials
 from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.locating import first_to_differ
 from jaxgrad._torch.graphs.source import Source
 from jaxgrad._torch.graphs.torch_side import Outcome, Trial
 from jaxgrad._torch.graphs.writing import is_draw
@@ -59,7 +60,8 @@ class _Check:
         # The two libraries cannot draw the same numbers, so JAX is given torch's.
         self._draws = [_draw_name(node) for node in program.nodes if is_draw(node)]
         nodes = tuple(_replayed(node) if is_draw(node) else node for node in program.nodes)
-        run = functools.partial(_run, dataclasses.replace(program, nodes=nodes))
+        self._program = dataclasses.replace(program, nodes=nodes)
+        run = functools.partial(_run, self._program)
         self._run: Callable[..., tuple[jax.Array, Params, Params]]
         self._run = jax.jit(run, compiler_options=QUICK_COMPILE)
 
@@ -87,17 +89,26 @@ class _Check:
         for name in suspects:
             noise = 100 * _largest(nudged[name].astype(float) - expected[name])
             floor = _NEGLIGIBLE[trial.dtype] * (largest if name.startswith("the gradient") else 1)
-            if trials.differ(actual[name], expected[name], tolerance, noise + floor):
-                return name
+            if not trials.differ(actual[name], expected[name], tolerance, noise + floor):
+                continue
+            if name.startswith("the output"):
+                layer = first_to_differ(
+                    self._source, trial, self._program, self._given(trial, draws)
+                )
+                return f"{name}, from {self._source.describe(layer)} on"
+            return name
         return None
 
-    def _ours(self, trial: Trial, draws: list[np.ndarray]) -> Outcome:
+    def _given(self, trial: Trial, draws: list[np.ndarray]) -> dict[str, np.ndarray]:
         tensors = trial.values | batches.named(trial.batch)
         given = {name: tensor.numpy() for name, tensor in tensors.items()}
         given |= {**self._constants, **dict(zip(self._draws, draws, strict=True))}
-        others = {
+        return {
             n: a.astype(float, copy=False) if is_float(a.dtype) else a for n, a in given.items()
         }
+
+    def _ours(self, trial: Trial, draws: list[np.ndarray]) -> Outcome:
+        others = self._given(trial, draws)
         trained = {path: others.pop(path) for path in self._trained}
         with jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.debug_nans(False):
             output, gradients, updates = self._run(trained, others)

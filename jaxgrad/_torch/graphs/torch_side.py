@@ -80,6 +80,25 @@ class _Repeatable(Sandbox):
         return torch.where(wide == wide.round(), wide, _nudged(wide, 1e-8))
 
 
+class Watcher(_Repeatable):
+    """Keeps each result with its layer, to name the first in which two runs part."""
+
+    def __init__(
+        self, source: Source, tensors: Tensors, dtype: torch.dtype, *, training: bool
+    ) -> None:
+        self.results: list[tuple[str, Function, torch.Tensor]] = []
+        super().__init__(source, tensors, dtype, training=training)
+
+    def run(
+        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        result = super().run(func, args, kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, torch.Tensor):
+            self.results.append((self.layer(), func, first.detach().clone()))
+        return result
+
+
 class _Draws(TorchDispatchMode):
     def __init__(self, draws: list[np.ndarray]) -> None:
         super().__init__()
