@@ -34,15 +34,17 @@ class WindowUnits(NamedTuple):
     def measure(self, past: Batch) -> Measured[Batch]:
         """`past` has the axes (windows, steps, channels)."""
         xp = past.__array_namespace__()
-        floors, last = np.array(self.floors, past.dtype).reshape(1, 1, -1), past[:, -1:]
-        # Counted from one of its values, a flat window has no rounding error. Counted in floors,
-        # squares stay in range whatever the unit, and no square root is taken of 0.
-        values = (past - last) * (1 / floors)
-        mean = xp.mean(values, axis=1, keepdims=True)
-        variance = xp.mean(xp.square(values - mean), axis=1, keepdims=True)
-        least = RESOLUTION * xp.abs(last * (1 / floors) + mean)
-        deviation = xp.maximum(xp.sqrt(xp.maximum(variance, 1)), least)
-        return Measured((values - mean) * (1 / deviation), last + floors * mean, floors * deviation)
+        floors = np.array(self.floors, past.dtype).reshape(1, 1, -1)
+        # Counted from a typical value, the median of three, squares do not cancel, and a flat
+        # window has no rounding error. Counted in floors, they stay in range whatever the unit.
+        first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
+        typical = xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last))
+        shift, square = _means_of_powers((past - typical) * (1 / floors))
+        mean = typical + floors * shift
+        # The floor comes before the square root, which has no derivative at 0.
+        deviation = xp.sqrt(xp.maximum(square - shift * shift, 1))
+        deviation = xp.maximum(deviation, xp.abs(mean) * (RESOLUTION / floors))
+        return Measured((past - mean) * (1 / floors) * (1 / deviation), mean, floors * deviation)
 
     def of_targets(self, past: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean and deviation of the targets' channels, with shape (windows, 1, targets, 1)."""
@@ -52,6 +54,17 @@ class WindowUnits(NamedTuple):
             for moment in (measured.mean, measured.deviation)
         )
         return mean, deviation
+
+
+def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
+    """The mean and the mean square along the steps."""
+    if isinstance(values, np.ndarray):
+        sums = values.sum(axis=1), np.square(values).sum(axis=1)
+    else:  # One reduction for both halves the cost on a CPU, where XLA stores each one's operand.
+        zero = np.zeros((), values.dtype)
+        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+        sums = jax.lax.reduce((values, values * values), (zero, zero), add, (1,))
+    return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
 
 
 def compressed(z: jax.Array) -> jax.Array:

@@ -105,7 +105,7 @@ class Standardized(nn.Module):
         )
 
     def _by_window(self, past: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The steps of `WindowUnits.measure`."""
+        """What `WindowUnits.measure` computes."""
         assert self.floors is not None
         floors, last = self.floors, past[:, -1:]
         values = (past - last) / floors

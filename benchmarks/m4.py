@@ -1,0 +1,91 @@
+"""The hourly series of the M4 competition. Usage: python -m benchmarks.m4 DATA_FOLDER [validate]
+
+With `validate`, the last 48 training hours stand in for the test, which is then not read. Every
+choice here was made that way.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from flax import nnx
+
+import jaxgrad as jg
+from benchmarks.pages import data_file, machine, publish, table
+
+DAY, WEEK, LENGTH, HORIZON = 24, 168, 336, 48
+PUBLISHED_NAIVE = 1.193  # Makridakis et al., 2020.
+TRAINING = {"steps": 4000, "learning_rate": 3e-3, "decay": "cosine"}
+
+
+def mlp(inputs: int, outputs: int | tuple[int, int], seed: int) -> nnx.Module:
+    options = {"depth": 2, "width": 256, "batch_norm": False, "activation": "relu"}
+    return jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
+
+
+class Seasonal(nnx.Module):
+    """The last day again, corrected in units of the window's changes from one day to the next."""
+
+    def __init__(self, seed: int) -> None:
+        self.mlp = mlp(LENGTH - DAY + 1 + WEEK, HORIZON, seed)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        changes = x[:, DAY:] - x[:, :-DAY]
+        unit = jnp.abs(changes).mean(axis=1, keepdims=True) + 1e-3
+        features = jnp.hstack([changes / unit, jnp.log(unit), x[:, -WEEK:]])
+        return jnp.tile(x[:, -DAY:], HORIZON // DAY) + unit * self.mlp(features)
+
+
+def read(folder: str, part: str) -> list[np.ndarray]:
+    rows = pd.read_csv(data_file(folder, f"m4-hourly-{part}.csv"), index_col=0).to_numpy(float)
+    return [row[~np.isnan(row)] for row in rows]
+
+
+def results(series: list[np.ndarray], truth: np.ndarray) -> list[list[str]]:
+    groups = np.repeat(np.arange(len(series)), [len(each) for each in series])
+    windows = jg.Windows(np.concatenate(series), length=LENGTH, horizon=HORIZON, groups=groups)
+    daily_change = np.array([np.abs(each[DAY:] - each[:-DAY]).mean() for each in series])
+
+    def mase(forecasts: np.ndarray) -> str:
+        return f"{np.mean(np.abs(forecasts - truth).mean(axis=1) / daily_change):.3f}"
+
+    def forecast(network: nnx.Module, **options: object) -> np.ndarray:
+        model = jg.standardized(network, windows, per_window=True)
+        jg.fit(model, windows, **TRAINING, **options)
+        return jg.predict(model, windows.latest())
+
+    naive = np.stack([np.tile(each[-DAY:], HORIZON // DAY) for each in series])
+    plain = forecast(mlp(LENGTH, HORIZON, 0), loss="mae")
+    bands = forecast(mlp(LENGTH, (HORIZON, 3), 0), loss=jg.Quantiles([0.1, 0.5, 0.9]))
+    low, median, high = np.moveaxis(bands, -1, 0)
+    coverage = np.mean((low <= truth) & (truth <= high))
+
+    # These weights take each series' loss from about its own deviation to the units of MASE.
+    weights = (np.array([each.std() for each in series]) / daily_change)[groups[windows.starts]]
+    seasonal = [
+        forecast(Seasonal(seed), loss="mae", sample_weight=weights, seed=seed) for seed in range(3)
+    ]
+    return [
+        ["repeating the last day", mase(naive)],
+        ["one MLP, `per_window=True`", mase(plain)],
+        [
+            f"its median under `Quantiles`, whose 10% to 90% band covers {coverage:.1%}",
+            mase(median),
+        ],
+        ["a seasonal MLP, for three seeds", ", ".join(map(mase, seasonal))],
+        ["the mean of those three", mase(np.mean(seasonal, axis=0))],
+    ]
+
+
+if __name__ == "__main__":
+    folder = sys.argv[1] if len(sys.argv) > 1 else "data"
+    series, header = read(folder, "train"), ["forecast", "MASE"]
+    if sys.argv[2:] == ["validate"]:
+        held_out = np.stack([each[-HORIZON:] for each in series])
+        print(table(header, results([each[:-HORIZON] for each in series], held_out)))
+    else:
+        rows = results(series, np.stack(read(folder, "test")))
+        assert float(rows[0][1]) == PUBLISHED_NAIVE, "The metric is not the competition's."
+        publish("windows.md", "m4", f"{table(header, rows)}\n\n{machine()}")
