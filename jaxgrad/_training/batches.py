@@ -50,6 +50,11 @@ class Batches:
     def steps_per_group(self) -> int:
         return self.epochs_per_group * self.per_epoch
 
+    @property
+    def key_bits(self) -> np.ndarray:
+        """The bits of the key that dropout's masks come from."""
+        return np.random.SeedSequence(self.seed).generate_state(2)
+
     def orders(self, group: int) -> np.ndarray:
         """The order of each epoch in a group, followed by its start again for the last top-up."""
         shape = self.epochs_per_group, self.rows + self.size
@@ -78,14 +83,16 @@ class Batches:
         return Drawn(at, stops - starts)
 
 
-def read_weights(sample_weight: ArrayData | None, rows: Rows) -> np.ndarray | None:
+def read_weights(
+    sample_weight: ArrayData | None, rows: Rows, name: str = "sample_weight"
+) -> np.ndarray | None:
     """A weight for each of `rows`, scaled to mean 1."""
     if sample_weight is None:
         return None
-    table = as_table("sample_weight", sample_weight)
+    table = as_table(name, sample_weight)
     if len(table) != rows.total or table.values.size != rows.total:
         raise ValueError(
-            f"sample_weight must have one number for each of the {rows.total} rows, in subset or "
+            f"{name} must have one number for each of the {rows.total} rows, in subset or "
             f"not, but has shape {table.values.shape}."
         )
     positions = rows.positions()
@@ -93,5 +100,5 @@ def read_weights(sample_weight: ArrayData | None, rows: Rows) -> np.ndarray | No
     is_valid = np.isfinite(weights) & (weights >= 0)
     table.refuse(positions, ~is_valid, "Weights must be finite and not negative.")
     if not weights.any():
-        raise ValueError("sample_weight is 0 for every row, so there is nothing to train on.")
+        raise ValueError(f"{name} is 0 for every row in use, so there is no mean loss.")
     return weights.reshape(-1) / weights.mean()

@@ -8,10 +8,8 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.job import Job
 from jaxgrad._files import container, keys, recipes, restoring
 from jaxgrad._files.weights import TRAINING
 from jaxgrad._models.seen_columns import columns_of
@@ -19,10 +17,13 @@ from jaxgrad._training.history import History
 from jaxgrad._training.identity import Identity, traced_model
 from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.optimizer import rescaled_adam
-from jaxgrad._training.stepper import State
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.stepper import State, StateLike
 from jaxgrad._types import Array, FilePath, Json, Leaves
 
 _BEST = f"{TRAINING}best."
+_METRIC = f"{TRAINING}metric."
 _MASTER = f"{TRAINING}master."
 _OPTIMIZER = f"{TRAINING}optimizer."
 
@@ -31,17 +32,25 @@ _OPTIMIZER = f"{TRAINING}optimizer."
 class Snapshot:
     """A run at the end of an epoch."""
 
-    state: State
+    state: StateLike
     history: History
     best: list[Array] | None = None
-    """With validation, the model's leaves at its best epoch."""
+    """The model's leaves at its best epoch, if they are needed and are not the latest."""
+    is_stopped: bool = False
+    """Whether `on_epoch` has ended the run."""
+
+    @property
+    def best_leaves(self) -> list[Array]:
+        return self.state.leaves if self.best is None else self.best
 
 
 class Checkpoint:
-    def __init__(
-        self, path: FilePath, model: nnx.Module, job: Job, identity: Identity, loss_weight: float
-    ) -> None:
-        """`loss_weight` is in the gradients that the default Adam's moments are made of."""
+    """The file of `fit`. It is saved after each epoch, before `on_epoch` is called."""
+
+    saves_every_epoch = True
+
+    def __init__(self, path: FilePath, plan: Plan, identity: Identity, shared: Shared) -> None:
+        job = plan.job
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
         clashes = [
@@ -52,15 +61,16 @@ class Checkpoint:
             raise container.unwritable(
                 path, f"the model's path {clashes[0]!r} is taken. Rename it."
             )
-        recipe = recipes.describe(model)
+        recipe = recipes.describe(job.model)
         if not (job.network.is_stock and _is_complete(recipe)):
             functions = {"model": traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
         self._identity = identity
         training = {
             "start": digest(*job.network.leaves),
-            "loss_weight": loss_weight,
-        } | identity.header()
+            # It is in the gradients that the default Adam's moments are made of.
+            "loss_weight": plan.units.function_weight,
+        } | identity.header(shared)
         self._header: dict[str, Json] = {
             "model": recipe,
             "metadata": {},
@@ -83,6 +93,13 @@ class Checkpoint:
             data = processes.share(data)[0]
             yield self._resumed(container.parse(data[1:], self._path), start) if data else start
 
+    def is_due(self) -> bool:
+        """Whether to save now that `on_epoch` has been called."""
+        return False
+
+    def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
+        """Saves what has not been saved yet, at the end of a run. Here nothing is left."""
+
     def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
         """`before` is what the model keeps if this is interrupted. Either file then resumes."""
         placement, state = self._placement, snapshot.state
@@ -92,14 +109,15 @@ class Checkpoint:
             return {prefix + name: leaf for name, leaf in zip(self._names, exact, strict=True)}
 
         self._header["training"]["before"] = digest(*named("", before).values())
+        self._header["training"]["is_stopped"] = snapshot.is_stopped
         tensors = named("", state.leaves)
-        tensors |= {
-            TRAINING + name: v for name, v in vars(snapshot.history).items() if v is not None
-        }
+        curves = dict(vars(snapshot.history))
+        tensors |= {_METRIC + name: values for name, values in curves.pop("metrics").items()}
+        tensors |= {TRAINING + name: v for name, v in curves.items() if v is not None}
         tensors |= {f"{_OPTIMIZER}{i}": array for i, array in enumerate(state.optimizer)}
         tensors |= {_MASTER + path: array for path, array in state.masters.items()}
-        if snapshot.best is not None:
-            tensors |= named(_BEST, snapshot.best)
+        if snapshot.history.val_loss is not None:
+            tensors |= named(_BEST, snapshot.best_leaves)
         contents = container.Contents(self._header, placement.fetch(tensors))
         with placement.processes.agreement():
             if placement.processes.is_leader:
@@ -111,17 +129,24 @@ class Checkpoint:
             raise PermissionError(f"Cannot write the checkpoint {str(self._path)!r}.")
 
     def _resumed(self, contents: container.Contents, start: Snapshot) -> Snapshot:
-        try:
+        with self._reading():
             self._require_same_run(contents)
-            saved_weight = contents.header["training"].get("loss_weight", 1.0)
-            factor = self._header["training"]["loss_weight"] / saved_weight
-            return self._snapshot(contents.tensors, start.state, factor)
+            saved = contents.header["training"]
+            factor = self._header["training"]["loss_weight"] / saved.get("loss_weight", 1.0)
+            snapshot = self._snapshot(contents.tensors, start, factor)
+            return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise container.unreadable(
                 self._path, f"it is no whole checkpoint ({error!r})."
             ) from error
 
-    def _snapshot(self, tensors: dict[str, np.ndarray], like: State, factor: float) -> Snapshot:
+    def _snapshot(self, tensors: dict[str, np.ndarray], start: Snapshot, factor: float) -> Snapshot:
+        like = start.state
         saved = [
             tensors[f"{_OPTIMIZER}{i}"]
             for i in range(sum(n.startswith(_OPTIMIZER) for n in tensors))
@@ -135,7 +160,7 @@ class Checkpoint:
         leaves = [tensors[name] for name in self._names]
         by_path = dict(zip(self._network.architecture.paths, leaves, strict=True))
         masters = {
-            path: tensors.get(_MASTER + path, by_path[path]).astype(array.dtype)
+            path: np.asarray(tensors.get(_MASTER + path, by_path[path]), array.dtype)
             for path, array in like.masters.items()
         }
         has_best = _BEST + self._names[0] in tensors
@@ -144,6 +169,7 @@ class Checkpoint:
             train_loss=tensors[f"{TRAINING}train_loss"],
             val_loss=tensors.get(f"{TRAINING}val_loss"),
             seconds=tensors[f"{TRAINING}seconds"],
+            metrics={name: tensors[_METRIC + name] for name in start.history.metrics},
         )
         state, best = self._placement.replicate(
             (State(list(leaves), list(optimizer), dict(masters)), best)
@@ -151,7 +177,7 @@ class Checkpoint:
         return Snapshot(state, history, best)
 
     def _require_same_run(self, contents: container.Contents) -> None:
-        ours, theirs = self._header["training"], contents.header.get("training")
+        theirs = contents.header.get("training")
         if theirs is None:
             raise ValueError(
                 f"{str(self._path)!r} was written by save, not by fit. Pass another path as the "
@@ -159,14 +185,18 @@ class Checkpoint:
             )
         if contents.header["model"] != self._header["model"]:
             raise self._refusal("a run of another model")
-        if difference := self._identity.difference(ours, theirs, self._path):
-            raise self._refusal(f"a run with {difference}")
-
         # After Ctrl-C, or a finished run, the same model is passed again with its later weights.
         later = [
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
             for prefix in ("", _BEST)
         ]
+        self._require_same_call(theirs, later)
+
+    def _require_same_call(self, theirs: dict[str, Json], later: list[str]) -> None:
+        """`later` has the digests of weights that the run is known to have reached."""
+        ours = self._header["training"]
+        if difference := self._identity.difference(ours, theirs, self._path):
+            raise self._refusal(f"a run with {difference}")
         if ours["start"] not in (theirs["start"], theirs.get("before"), *later):
             raise self._refusal(
                 "a run with other starting weights", "or pass load(checkpoint) as its model"

@@ -7,11 +7,18 @@ import optax
 from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs
+from jaxgrad._engine.residence import Residence
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._surroundings import entry_point
+from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.loop import Run
-from jaxgrad._training.options import Options, Validation
+from jaxgrad._training.loop import train
+from jaxgrad._training.metrics import Metrics
+from jaxgrad._training.options import Options
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.run import running
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.validation import Validation
 from jaxgrad._types import ArrayData, FilePath, Model, Subset, Wrt
 
 
@@ -33,6 +40,7 @@ def fit(
     frozen_stats: bool | Wrt = False,
     sample_weight: ArrayData | None = None,
     validation: Validation | None = None,
+    metrics: Metrics | None = None,
     patience: int | None = None,
     on_epoch: Callable[[Epoch], object] | None = None,
     checkpoint: FilePath | None = None,
@@ -64,7 +72,11 @@ def fit(
             statistics and do not update them. All others update, also outside `wrt`.
         sample_weight: A weight for each row of `x`. They are scaled to mean 1. A row of
             weight 0 still feeds BatchNorm.
-        validation: A pair `(x, y)`, a `Windows` or a `Dataset`, scored after each epoch.
+        validation: What is scored after each epoch: `(x, y)`, `(x, y, weights)`, a `Windows`, a
+            `Dataset`, or rows of `x` as indices or a mask. Those rows are left out of training,
+            and keep their `sample_weight`.
+        metrics: More means over `validation`, for `history.metrics`, as a dict by name. Each is
+            "accuracy" or anything that `loss` takes, and sees predictions in raw units.
         patience: Stop after this many epochs without a better validation loss, and in any case
             keep the best epoch's weights.
         on_epoch: Called with an `Epoch` after each one. Returning True stops the run.
@@ -97,6 +109,7 @@ def fit(
         frozen_stats=frozen_stats,
         sample_weight=sample_weight,
         validation=validation,
+        metrics=metrics,
         patience=patience,
         on_epoch=on_epoch,
         checkpoint=checkpoint,
@@ -105,6 +118,9 @@ def fit(
         mesh=mesh,
         progress=progress,
     )
-    run = Run(model, x, y, options)
-    with run.job.bar(progress, "fit", run.steps, "steps") as bar:
-        return run.train(bar, threading.Event())
+    shared = Shared()
+    plan = Plan(model, x, y, options, shared)
+    file = None if checkpoint is None else Checkpoint(checkpoint, plan, plan.identity(), shared)
+    with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
+        train(run, Residence(), bar, threading.Event())
+    return run.now.history

@@ -19,6 +19,8 @@ class History:
     """The mean loss on `validation` after the epoch, or None without it."""
     seconds: np.ndarray
     """Epochs that ran in one compiled call share its time evenly."""
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The mean of each of `fit`'s `metrics` on `validation` after the epoch, by name."""
 
     @property
     def best_epoch(self) -> int:

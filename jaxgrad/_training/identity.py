@@ -19,9 +19,10 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
+from jaxgrad._training.shared import Shared, data_key
 from jaxgrad._types import Json
 
-_UNRECORDED: dict[str, Json] = {"frozen_stats": []}
+_UNRECORDED: dict[str, Json] = {"frozen_stats": [], "metrics": {}, "validation weights": None}
 """What a run had, if its file is older than the option. Other such entries are not compared."""
 _TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
 
@@ -34,10 +35,15 @@ class Identity:
     functions: dict[str, Hashable]
     """What the user's own functions compute, by their traces."""
 
-    def header(self) -> dict[str, Json]:
+    def header(self, shared: Shared) -> dict[str, Json]:
         """Its entries in a checkpoint's `training` header."""
+
+        def digest_once(rows: Rows) -> str:
+            key = "digest", data_key(rows), rows.subset is None or digest(rows.subset)
+            return shared.once(key, lambda: _digest_rows(rows), about=rows)
+
         data = {
-            name: None if rows is None else _digest_rows(rows) for name, rows in self.data.items()
+            name: None if rows is None else digest_once(rows) for name, rows in self.data.items()
         }
         return {
             "identity": self.options | data,
@@ -51,9 +57,8 @@ class Identity:
             other = theirs["identity"].get(name, _UNRECORDED.get(name, value))
             if other == value or other == self._digest_as_floats(name):
                 continue
-            return f"other {name}" + (
-                "" if name in (*self.data, "sample_weight") else f" ({other!r}, not {value!r})"
-            )
+            is_digest = name in (*self.data, "sample_weight", "validation weights")
+            return f"other {name}" + ("" if is_digest else f" ({other!r}, not {value!r})")
 
         changed = [
             name for name, own in ours["traced"].items() if theirs["traced"].get(name) != own

@@ -1,28 +1,31 @@
 """Training independent networks at the same time."""
 
-import dataclasses
-import functools
+import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs, as_rows
-from jaxgrad._data.machine import cores
-from jaxgrad._engine.placement import Placement
-from jaxgrad._engine.progress import Bar
-from jaxgrad._engine.residence import Residence
-from jaxgrad._engine.settings import with_settings
 from jaxgrad._surroundings import entry_point
-from jaxgrad._torch.adoption import is_torch_module, parameters_of
-from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.loop import Run
-from jaxgrad._training.options import Options, passed_on
-from jaxgrad._types import ArrayData, Model, Subset
+from jaxgrad._torch.adoption import is_torch_module
+from jaxgrad._training.folder import locked_folder
+from jaxgrad._training.history import History
+from jaxgrad._training.options import Options, require_known
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.stack.layout import lay_out, stack_placement
+from jaxgrad._training.together import (
+    for_threads,
+    require_separate,
+    require_success,
+    train_together,
+)
+from jaxgrad._types import ArrayData, FilePath, Model, Subset
 
-T = TypeVar("T")
+_FitOptions = Mapping[str, Any]
 
 
 @entry_point
@@ -32,92 +35,98 @@ def fit_many(
     y: ArrayData | None = None,
     *,
     subsets: Iterable[Subset | None] | None = None,
+    each: Iterable[_FitOptions] | None = None,
+    stack: bool = False,
+    checkpoint: FilePath | None = None,
+    mesh: Mesh | None = None,
     **fit_options: Any,
 ) -> list[History]:
-    """Trains independent models side by side, one to a core, each with the result of `fit`.
+    """Trains independent models at once, each with the result of `fit`.
 
     If one fails, the others are still trained before its error is raised.
 
     Args:
         models: The models, which may not share variables.
         subsets: For each model, its rows as indices or a mask, or None for all.
-        **fit_options: Those of `fit`, except `subset`, `checkpoint` and `mesh`. `on_epoch` is
-            called from worker threads, one call at a time, and stops only its own model.
+        each: For each model, a dict of `fit`'s options, which override `fit_options`.
+        stack: Whether to train the models in one program, which is what fills a GPU. They must
+            have one architecture, batch size, loss and optimizer, and the results are `fit`'s up
+            to rounding. Otherwise each runs on a core of its own, with exactly `fit`'s result.
+        checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
+            there, and ends with the same models as an unbroken one.
+        mesh: With `stack`, the devices to share the models among.
+        **fit_options: Those of `fit`, except `subset`. `on_epoch` is called from worker threads,
+            one call at a time, and stops only its own model.
 
     Example:
         >>> models = [jg.MLP(2, 1, rngs=nnx.Rngs(seed)) for seed in range(2)]
-        >>> histories = jg.fit_many(models, x, y, subsets=[x[:, 0] < 0.6, x[:, 0] > 0.4], epochs=2)
-        >>> len(histories)
-        2
+        >>> rates = [{"learning_rate": rate} for rate in (1e-3, 1e-2)]
+        >>> histories = jg.fit_many(models, x, y, each=rates, epochs=2, validation=x[:, 0] > 0.8)
+        >>> [history.val_loss.shape for history in histories]
+        [(2,), (2,)]
     """
     if "subset" in fit_options:
         raise TypeError("fit_many does not take subset=. Pass subsets=, with one for each model.")
-    options = for_threads(passed_on("fit_many", fit_options, ("subset", "checkpoint", "mesh")))
+    require_known("fit_many", fit_options, ("subset",))
+    placement = stack_placement(stack, mesh)
     is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
     if (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list:
         raise TypeError("models must be a list of models. For one, use fit.")
     models = list(models)
-    subsets = [None] * len(models) if subsets is None else list(subsets)
-    if len(subsets) != len(models):
-        raise ValueError(f"There are {len(models)} models, but {len(subsets)} subsets.")
+    own = _own_options(len(models), subsets, each)
     require_separate(models)
 
-    rows = as_rows(x, y)
-    residence = Residence()
-    runs = [
-        Run(model, rows, None, dataclasses.replace(options, subset=subset), index)
-        for index, (model, subset) in enumerate(zip(models, subsets, strict=True))
-    ]
-    steps = [run.steps for run in runs]
-    with Bar(options.progress, "fit_many", sum(steps), "steps") as bar:
-        return side_by_side(
-            [functools.partial(run.train, bar, residence=residence) for run in runs], steps
-        )
-
-
-def side_by_side(tasks: Sequence[Callable[[threading.Event], T]], costs: Sequence[int]) -> list[T]:
-    """Runs tasks on threads, the costliest first. Ctrl-C sets the event that each is given.
-
-    Threads beat `vmap` over the networks, and keep each one's result bit for bit.
-    """
-    cancelled = threading.Event()
-    workers = cores() if Placement().on_host else Placement().workers
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="jaxgrad")
-    try:
-        order = sorted(range(len(tasks)), key=lambda i: -costs[i])
-        futures = {i: pool.submit(with_settings(tasks[i]), cancelled) for i in order}
-        while wait(futures.values(), timeout=0.2).not_done:
-            pass  # A wait without a limit would not see Ctrl-C on every system.
-    finally:
-        cancelled.set()
-        pool.shutdown(cancel_futures=True)
-    errors = {i: error for i in sorted(futures) if (error := futures[i].exception())}
-    if errors:
-        first = errors[min(errors)]
-        first.add_note(f"Of {len(tasks)} networks, those at {list(errors)} failed.")
-        raise first
-    return [futures[i].result() for i in range(len(tasks))]
-
-
-def for_threads(options: Options) -> Options:
-    """Lets only one thread at a time into `on_epoch`."""
-    on_epoch, lock = options.on_epoch, threading.Lock()
-    if on_epoch is None:
-        return options
-
-    def locked(epoch: Epoch) -> object:
-        with lock:
-            return on_epoch(epoch)
-
-    return dataclasses.replace(options, on_epoch=locked)
-
-
-def require_separate(models: Sequence[Model]) -> None:
-    owners: dict[int, int] = {}
+    rows, shared, lock, plans = as_rows(x, y), Shared(), threading.Lock(), []
     for index, model in enumerate(models):
-        for parameter in parameters_of(model):
-            if owners.setdefault(id(parameter), index) != index:
-                raise ValueError(
-                    f"Models {owners[id(parameter)]} and {index} share parameters, so they cannot "
-                    "be trained apart. Build a new model for each."
-                )
+        with _naming(index):
+            options = for_threads(_merged(fit_options, own[index]), lock)
+            plans.append(Plan(model, rows, None, options, shared, index))
+    if not plans:
+        return []
+    layout = lay_out(plans, placement) if placement else None
+    with locked_folder(checkpoint, {"function": "fit_many", "stack": stack}) as folder:
+        outcomes = train_together(plans, layout, folder, "fit_many")
+    require_success(outcomes)
+    return [outcome.history for outcome in outcomes]
+
+
+def _own_options(
+    count: int, subsets: Iterable[Subset | None] | None, each: Iterable[_FitOptions] | None
+) -> list[_FitOptions]:
+    own: list[_FitOptions] = [{}] * count if each is None else list(each)
+    if isinstance(each, Mapping) or not all(isinstance(options, Mapping) for options in own):
+        raise TypeError(
+            "each must be a list with a dict of options for each model, such as "
+            '[{"learning_rate": rate} for rate in rates].'
+        )
+    if len(own) != count:
+        raise ValueError(f"There are {count} models, but each has {len(own)} dicts.")
+    for options in own:
+        require_known("each", options, ("checkpoint", "mesh", "progress"))
+    if subsets is None:
+        return own
+    subsets = list(subsets)
+    if len(subsets) != count:
+        raise ValueError(f"There are {count} models, but {len(subsets)} subsets.")
+    if any("subset" in options for options in own):
+        raise TypeError("Give the models' rows either as subsets or in each, but not as both.")
+    return [{**options, "subset": subset} for options, subset in zip(own, subsets, strict=True)]
+
+
+def _merged(common: _FitOptions, own: _FitOptions) -> Options:
+    merged = dict(common)
+    if "epochs" in own or "steps" in own:  # Either says how long to train.
+        merged |= {"epochs": None, "steps": None}
+    for name, value in own.items():
+        # `layer.parameters()` can be read only once.
+        merged[name] = list(value) if isinstance(value, Iterator) else value
+    return Options(**merged)
+
+
+@contextlib.contextmanager
+def _naming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This is about the model at {index}. None was trained.")
+        raise

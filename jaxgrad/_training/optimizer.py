@@ -44,6 +44,14 @@ class Optimizer:
     """From plain arrays to the state as optax has it."""
     trace: core.ClosedJaxpr | None = None
     """For an optimizer of the user's, that of `trial_update`."""
+    init: Callable[[Params], PyTree] | None = None
+    """For an optimizer of the user's, whose first state may depend on the parameters' values."""
+
+    def start_at(self, params: Params) -> list[Array]:
+        """The first state for any parameters of the shapes that it was made for."""
+        if self.init is None:
+            return self.start
+        return without_keys(jax.tree.leaves(self.init(params)))[0]
 
 
 def make_optimizer(given: optax.GradientTransformation | None, params: Params) -> Optimizer:
@@ -66,7 +74,7 @@ def make_optimizer(given: optax.GradientTransformation | None, params: Params) -
         ) from error
     consts = fingerprint.digest(*trace.consts)
     key = fingerprint.of_jaxpr(trace), consts, signature(optimizer.start)
-    return dataclasses.replace(optimizer, key=key, trace=trace)
+    return dataclasses.replace(optimizer, key=key, trace=trace, init=given.init)
 
 
 def _adam(params: Params) -> Optimizer:

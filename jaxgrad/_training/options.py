@@ -2,24 +2,19 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import optax
 from jax.sharding import Mesh
 
 from jaxgrad._data import checks
-from jaxgrad._data.datasets import Dataset, is_dataset
-from jaxgrad._data.inputs import Inputs
-from jaxgrad._data.tables import require_no_loader
-from jaxgrad._data.windows import Windows
-from jaxgrad._losses.kinds import Loss
+from jaxgrad._losses.kinds import KnownLoss, Loss
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
+from jaxgrad._training.metrics import Metrics, known_metrics
+from jaxgrad._training.validation import Validation, own_data
 from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
-
-Validation = Windows | Dataset | Sequence[Inputs]
-"""A `Windows`, a `Dataset`, or a pair (x, y)."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +33,7 @@ class Options:
     frozen_stats: bool | Wrt = False
     sample_weight: ArrayData | None = None
     validation: Validation | None = None
+    metrics: Metrics | None = None
     patience: int | None = None
     on_epoch: Callable[[Epoch], object] | None = None
     checkpoint: FilePath | None = None
@@ -66,13 +62,12 @@ class Options:
         if self.decay is not None:
             checks.choice("decay", self.decay, ["cosine"])
 
-        is_pair = isinstance(self.validation, tuple | list) and len(self.validation) == 2
-        is_whole = isinstance(self.validation, Windows | None) or is_dataset(self.validation)
-        if not (is_pair or is_whole):
-            require_no_loader("validation", self.validation)
-            kind = type(self.validation).__name__
-            raise TypeError(
-                f"validation must be a pair (x, y), a Windows or a Dataset, but got a {kind}."
+        if self.validation is not None:
+            own_data(self.validation)
+        self._set("metrics", known_metrics(self.metrics) or None)
+        if self.metrics and self.validation is None:
+            raise ValueError(
+                "metrics are means over the validation rows, so they need validation=."
             )
         if self.patience is not None and self.validation is None:
             raise ValueError("patience watches the validation loss, so it needs validation=.")
@@ -81,6 +76,10 @@ class Options:
                 raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
         if self.on_epoch is not None and not callable(self.on_epoch):
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
+
+    @property
+    def known_metrics(self) -> dict[str, KnownLoss]:
+        return known_metrics(self.metrics)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -92,13 +91,17 @@ def _names_a_file(path: object) -> bool:
     return os.path.basename(path) != "" and not os.path.isdir(path)
 
 
-def passed_on(caller: str, given: dict[str, Any], without: Collection[str]) -> Options:
+def passed_on(caller: str, given: Mapping[str, Any], without: Collection[str]) -> Options:
     """The options that `caller` hands to `fit`, which has no meaning for those `without`."""
+    require_known(caller, given, without)
+    return Options(**given)
+
+
+def require_known(caller: str, names: Iterable[str], without: Collection[str]) -> None:
     allowed = [field.name for field in dataclasses.fields(Options) if field.name not in without]
-    for name in given:
+    for name in names:
         if name not in allowed:
             raise TypeError(
                 f"{caller} does not take {name}=. Of fit's options it takes "
                 f"{checks.listing(allowed)}."
             )
-    return Options(**given)

@@ -1,6 +1,7 @@
 """Everything that a run settles before its first step."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 
 import jax
@@ -9,20 +10,25 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spans
-from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.example_loss import example_loss
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._engine.job import prepare_with_loss
+from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.placement import place
+from jaxgrad._engine.programs import signature
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.identity import Identity, digest_key
-from jaxgrad._training.optimizer import make_optimizer
+from jaxgrad._training.metrics import prepare_metric
+from jaxgrad._training.optimizer import Optimizer, make_optimizer
 from jaxgrad._training.optimizer_checks import check_optimizer
 from jaxgrad._training.options import Options
 from jaxgrad._training.rates import Rates
-from jaxgrad._training.stepper import masters_of
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.stepper import State, masters_of
 from jaxgrad._training.units import choose_units
+from jaxgrad._training.validation import Given, Validator, hold_out, own_data, rows_of
 from jaxgrad._types import ArrayData, Json, Model
 
 
@@ -30,20 +36,30 @@ class Plan:
     """Making one checks the model, the data and the options, and changes nothing."""
 
     def __init__(
-        self, model: Model, x: Inputs | Rows, y: ArrayData | None, options: Options
+        self,
+        model: Model,
+        x: Inputs | Rows,
+        y: ArrayData | None,
+        options: Options,
+        shared: Shared,
+        index: int = 0,
     ) -> None:
-        self.options = options
-        job = prepare_with_loss(
-            model, x, y, options.loss, subset=options.subset, mesh=options.mesh, training=True
-        )
+        self.model, self.options, self.index = model, options, index
+        rows, given = _divided(x, y, options, shared)
+        job = prepare_with_loss(model, rows, None, options.loss, mesh=options.mesh, training=True)
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
-        self.validation = preflight.validation_job(job.model, options)
+        validation = given and prepare_with_loss(
+            job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh
+        )
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
             self.job = job = dataclasses.replace(job, network=network)
-            preflight.check_rows(job, self.validation, options.batch_size)
+            preflight.check_rows(job, validation, options.batch_size, shared)
             preflight.warn_if_unscaled(job, options)
             self.units = choose_units(job, options)
+            self.step_job = self.units.applied_to(job)
+            """The job with the loss that the steps compute."""
+            self.validator = given and validation and self._validator(validation, given, shared)
             self.wrt = job.network.parameters(options.wrt)
 
             self.batches = Batches(len(job.rows), options.batch_size, options.shuffle, options.seed)
@@ -55,15 +71,26 @@ class Plan:
             rate = default_rate if options.learning_rate is None else options.learning_rate
             self.rates = Rates(rate, options.decay, self.steps)
 
-            params = self.wrt.get(job.network.leaves)
-            self.masters = masters_of(params)
-            self.optimizer = make_optimizer(options.optimizer, params | self.masters)
-            check_optimizer(self.optimizer, params | self.masters, self.steps, per_epoch)
-
+            self.optimizer = self._optimizer(shared)
             self.model_key = self._trace_model()
             self._loss_key = job.loss.key, digest(*job.loss.consts)
             self._plain_options = self._summarize()
             agreement.view = repr(self._plain_options)
+
+    @property
+    def step_key(self) -> Hashable:
+        """All that a step's program depends on."""
+        job, batch_size = self.step_job, self.batches.size
+        return "fit", job.key, self.model_key, self.wrt, self.optimizer.key, batch_size
+
+    def start(self) -> State:
+        """Made only now, so that the runs that wait their turn hold no optimizer's state."""
+        params = self.wrt.get(self.job.network.leaves)
+        masters = masters_of(params)
+        optimizer = self.optimizer.start_at(params | masters)
+        return State(
+            list(self.step_job.leaves), *self.job.placement.replicate((optimizer, masters))
+        )
 
     def weights(self) -> np.ndarray | None:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
@@ -80,7 +107,12 @@ class Plan:
             parts = spans(self.steps, 2**16)
             rates = (self.rates.take(part.start, part.stop - part.start) for part in parts)
             functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
-        validation = self.validation.rows if self.validation else None
+        metrics = self.validator.metrics if self.validator else {}
+        for name, given in options.known_metrics.items():
+            if not isinstance(given, str):
+                score = metrics[name].score
+                functions[f"metric {name!r}"] = score.key, digest(*score.consts)
+        validation = self.validator.rows if self.validator else None
         data = {"data": self.job.rows, "validation": validation}
         return Identity(self._plain_options, data, functions)
 
@@ -98,6 +130,31 @@ class Plan:
                 "with what they computed at its start. Call fit once for each setting."
             )
 
+    def _validator(self, job: Job, given: Given, shared: Shared) -> Validator:
+        loss, metrics = self.options.loss, {}
+        for name, each in self.options.known_metrics.items():
+            metrics[name] = metric = prepare_metric(name, each, loss, job)
+            if metric.target.constraint is not None:
+                shared.check(job.rows.typed(job.rows.x_field, metric.target))
+        return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw)
+
+    def _optimizer(self, shared: Shared) -> Optimizer:
+        given, per_epoch = self.options.optimizer, self.batches.per_epoch
+        params = self.wrt.get(self.job.network.leaves)
+        params |= masters_of(params)
+
+        def make() -> Optimizer:
+            made = make_optimizer(given, params)
+            if given is not None:
+                return made
+            # Every run starts from the same zeros, so they are sent once.
+            return dataclasses.replace(made, start=self.job.placement.replicate(made.start))
+
+        optimizer = shared.once(("optimizer", id(given), signature(params)), make, about=given)
+        check = functools.partial(check_optimizer, optimizer, params, self.steps, per_epoch)
+        shared.once(("checked", id(optimizer), self.steps, per_epoch), check)
+        return optimizer
+
     def _trace_model(self) -> Hashable:
         return self.job.network.training_key(self.job.rows.x_field, self.batches.size, self.wrt)
 
@@ -106,6 +163,7 @@ class Plan:
         options, network = self.options, self.job.network
         rate = options.learning_rate
         weights = self.weights()
+        held_weights = self.validator.weights() if self.validator else None
         summary = {
             "epochs": self.epochs,
             "batch_size": options.batch_size,
@@ -119,7 +177,29 @@ class Plan:
             "wrt": list(self.wrt.paths),
             "frozen_stats": list(network.param_set(network.held).paths),
             "sample_weight": None if weights is None else digest(weights),
+            "validation weights": None if held_weights is None else digest(held_weights),
+            "metrics": {
+                name: each if isinstance(each, str) else "a function"
+                for name, each in options.known_metrics.items()
+            },
         }
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
         return summary
+
+
+def _divided(
+    x: Inputs | Rows, y: ArrayData | None, options: Options, shared: Shared
+) -> tuple[Rows, Given | None]:
+    """The rows to train on, and those to validate on."""
+    validation = options.validation
+    with place(options.mesh).processes.agreement():
+        rows = as_rows(x, y, options.subset)
+        if validation is None:
+            return rows, None
+        given = own_data(validation)
+        if given is None:
+            return hold_out(rows, validation, options.sample_weight)
+        key = "validation", id(given.x), id(given.y)
+        own = shared.once(key, lambda: rows_of(given), about=given)
+        return rows, Given(own, None, given.weights)

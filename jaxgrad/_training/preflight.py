@@ -5,29 +5,19 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._data.columns import require_same_order
-from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._engine.residence import check_every_row
 from jaxgrad._losses.kinds import REGRESSION, kind_of
 from jaxgrad._training.options import Options
+from jaxgrad._training.shared import Shared
 
 
-def validation_job(model: nnx.Module, options: Options) -> Job | None:
-    if options.validation is None:
-        return None
-    given = options.validation
-    x, y = given if isinstance(given, tuple | list) else (given, None)
-    return prepare_with_loss(
-        model, x, y, options.loss, gradient=False, mesh=options.mesh, name="validation x"
-    )
-
-
-def check_rows(job: Job, validation: Job | None, batch_size: int) -> None:
+def check_rows(job: Job, validation: Job | None, batch_size: int, shared: Shared) -> None:
     for what, each in (("train", job), ("validate", validation)):
         if each is not None:
             if len(each.rows) == 0:
                 raise ValueError(f"There are no rows to {what} on.")
-            check_every_row(each.rows)
+            shared.check(each.rows)
     columns = job.rows.columns, validation.rows.columns if validation else None
     if None not in columns and columns[0] != columns[1]:
         raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")

@@ -1,6 +1,7 @@
 """Turns a range of steps into a stepper's inputs, on the devices."""
 
 import threading
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.threads import Prefetcher
-from jaxgrad._training.batches import Batches
+from jaxgrad._training.batches import Batches, Drawn
 from jaxgrad._training.rates import Rates
 from jaxgrad._training.stepper import Steps
 from jaxgrad._training.units import Units
@@ -36,10 +37,10 @@ class Stager:
         most_steps: int,
     ) -> None:
         placement, limits = job.placement, job.placement.limits
-        self._placement, self._batches, self._rates = placement, batches, rates
+        self._placement, self._rates = placement, rates
         self.units = units
-        self._real = jnp.promote_types(job.output.dtype, np.float32)
-        self._seed = np.random.SeedSequence(batches.seed).generate_state(2)
+        self._real = real_dtype(job)
+        self._seed = batches.key_bits
 
         row_bytes = 4 + sum(each.row_bytes for each in rows.tables)
         block_rows = min(limits.block_bytes // row_bytes, limits.training_rows)
@@ -48,27 +49,17 @@ class Stager:
         shape = self.capacity, placement.round_up(batches.size)
         self._feed = Feed(rows, shape, placement)
 
-        # Each row's share of an average step, so that every row of an epoch counts alike.
-        share = batches.per_epoch / batches.rows
-        if weights is None:
-            self._weights = None
-            self._equal_weights = placement.scatter(
-                np.full(shape, share * units.weight, self._real)
-            )
-        else:
-            self._weights = (share * weights * units.weight).astype(self._real)
+        self._weights = row_weights(job, batches, weights, units)
+        if self._weights.ndim == 0:
+            self._equal_weights = placement.scatter(np.full(shape, self._weights))
 
         # At large batches a GPU steps through an epoch faster than one core shuffles it.
         ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)
-        self._shuffles_ahead = 0 if placement.on_host or not batches.shuffle else ahead
-        self._groups = -(-rates.total // batches.steps_per_group)
-        self._shuffles = Prefetcher(batches.orders, max(self._shuffles_ahead, 1))
-        self._latest: dict[int, np.ndarray] = {}
-        self._lock = threading.Lock()
+        self._shuffles = Shuffles(batches, rates.total, 0 if placement.on_host else ahead)
 
     def stage(self, steps: range) -> Steps:
-        at, sizes = self._batches.draw(steps, self._orders)
-        if self._weights is None:
+        at, sizes = self._shuffles.draw(steps)
+        if self._weights.ndim == 0:
             weights = self._equal_weights
         else:
             weights = self._placement.scatter(self._feed.padded(self._weights[at]))
@@ -86,12 +77,54 @@ class Stager:
     def close(self) -> None:
         self._shuffles.close()
 
+
+class Shuffles:
+    """Draws the batches of a run of `steps`. It shuffles `ahead` groups of epochs in advance."""
+
+    def __init__(self, batches: Batches, steps: int, ahead: int) -> None:
+        self._batches, self._ahead = batches, ahead if batches.shuffle else 0
+        self._groups = -(-steps // batches.steps_per_group)
+        self._shuffler = Prefetcher(batches.orders, max(self._ahead, 1))
+        self._latest: dict[int, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def draw(self, steps: range) -> Drawn:
+        return self._batches.draw(steps, self._orders)
+
+    def close(self) -> None:
+        self._shuffler.close()
+
     def _orders(self, group: int) -> np.ndarray:
         if not self._batches.shuffle:
             group = 0  # They are all the same.
         with self._lock:  # Two ranges of steps may be staged at once.
             if group not in self._latest:
                 self._latest.clear()  # First, so that two long orders are not held together.
-                upcoming = range(group + 1, self._groups)[: self._shuffles_ahead]
-                self._latest[group] = self._shuffles.get(group, upcoming)
+                upcoming = range(group + 1, self._groups)[: self._ahead]
+                self._latest[group] = self._shuffler.get(group, upcoming)
             return self._latest[group]
+
+
+def real_dtype(job: Job) -> np.dtype:
+    """That of the weights, the rates and the losses."""
+    return jnp.promote_types(job.output.dtype, np.float32)
+
+
+def row_weights(job: Job, batches: Batches, weights: np.ndarray | None, units: Units) -> np.ndarray:
+    """What each row's loss is multiplied by. Without `weights` it is one number for all."""
+    # Each row's share of an average step, so that every row of an epoch counts alike.
+    share = batches.per_epoch / batches.rows
+    return np.asarray(
+        (share if weights is None else share * weights) * units.weight, real_dtype(job)
+    )
+
+
+def covering(parts: Sequence[Rows]) -> Rows:
+    """Each row that is in any of some parts of the same data, once and in the data's order."""
+    first = parts[0]
+    if any(part.subset is None for part in parts):
+        return first.at(None)
+    is_used = np.zeros(first.total, bool)
+    for part in parts:
+        is_used[part.subset] = True
+    return first.at(None if is_used.all() else np.flatnonzero(is_used))

@@ -1,6 +1,7 @@
 """Training steps as a pure function. Staging, pacing and compiling them is done elsewhere."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jaxgrad._engine.network import ParamSet
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._types import Array, Leaves, Params
 
+T = TypeVar("T")
+
 
 class State(NamedTuple):
     """All that one step hands to the next."""
@@ -25,6 +28,23 @@ class State(NamedTuple):
 
     A step is too small for such a parameter itself to register.
     """
+
+
+class StateLike(Protocol):
+    """A `State`, or a network's place in a stack, which is copied out only when it is read."""
+
+    @property
+    def leaves(self) -> list[Array]: ...
+
+    @property
+    def optimizer(self) -> list[Array]: ...
+
+    @property
+    def masters(self) -> Params: ...
+
+
+def state_of(like: StateLike) -> State:
+    return State(like.leaves, like.optimizer, like.masters)
 
 
 def masters_of(params: Params) -> Params:
@@ -61,8 +81,11 @@ class Stepper(Protocol):
     def __call__(self, state: State, operands: Operands, steps: Steps) -> tuple[State, Report]: ...
 
 
-def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Stepper:
-    """The stepper of one network."""
+Step = Callable[[State, Operands, Steps, jax.Array], tuple[State, Array]]
+"""Takes the step that has a given place in `Steps`. Gives the next state, and the loss."""
+
+
+def network_step(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Step:
     network = job.network
 
     def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:
@@ -92,9 +115,15 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
         )
         params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
         masters = {path: params[path] for path in state.masters}
-        return State(
-            with_params(leaves, params), moments, masters
-        ), value if gain is None else value / gain
+        mean = value if gain is None else value / gain
+        return State(with_params(leaves, params), moments, masters), mean
+
+    return step
+
+
+def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Stepper:
+    """The stepper of one network."""
+    step = network_step(job, wrt, optimizer, batch_size)
 
     def advance(state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
         def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
@@ -102,14 +131,23 @@ def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: i
             state, loss = step(state, operands, steps, i)
             return state, losses.at[i].set(loss)
 
-        # The count is traced, so that a run of any length takes the same program.
         start = state, jnp.zeros_like(steps.rates)
-        if len(steps.rates) == 1:
-            state, losses = body(jnp.uint32(0), start)
-        else:
-            state, losses = jax.lax.fori_loop(jnp.uint32(0), steps.span[1], body, start)
-        trained = [state.leaves[i] for i in (*wrt.indices, *network.indices(nnx.BatchStat))]
-        watched = jnp.concatenate([jnp.isfinite(array).reshape(-1) for array in (losses, *trained)])
-        return state, Report(losses, watched.all())
+        state, losses = looped(body, start, steps.span[1], most=len(steps.rates))
+        return state, report_on(job, wrt, state, losses)
 
     return advance
+
+
+def looped(
+    body: Callable[[jax.Array, T], T], start: T, count: Array | np.uint32, *, most: int
+) -> T:
+    """`count` is traced, so that one program takes any. With room for one there is no loop."""
+    if most == 1:
+        return body(jnp.uint32(0), start)
+    return jax.lax.fori_loop(jnp.uint32(0), count, body, start)
+
+
+def report_on(job: Job, wrt: ParamSet, state: State, losses: jax.Array) -> Report:
+    trained = [state.leaves[i] for i in (*wrt.indices, *job.network.indices(nnx.BatchStat))]
+    watched = jnp.concatenate([jnp.isfinite(array).reshape(-1) for array in (losses, *trained)])
+    return Report(losses, watched.all())

@@ -233,7 +233,7 @@ def test_other_state_is_carried_and_arrays_are_not_donated():
         ({"learning_rate": lambda step: -1.0}, "schedule must give"),
         ({"decay": "linear"}, "decay must be one of"),
         ({"patience": 2}, "needs validation"),
-        ({"validation": 0.1}, r"pair \(x, y\) or a Windows"),
+        ({"validation": 0.1}, r"must be \(x, y\), .* but got a float"),
         ({"validation": (X, Y * np.nan)}, "validation y has NaN at row 0"),
         ({"sample_weight": -np.ones(101)}, "not negative"),
         ({"sample_weight": np.zeros(101)}, "0 for every row"),

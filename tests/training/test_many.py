@@ -4,6 +4,7 @@ import weakref
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -62,7 +63,14 @@ def test_bad_calls():
     for models, options, message in (
         ([model, nnx.Sequential(model)], {}, "0 and 1 share parameters"),
         ([model], {"subsets": [None, None]}, "1 models, but 2 subsets"),
-        ([model], {"checkpoint": "run"}, "does not take checkpoint="),
+        ([model], {"rate": 0.1}, "does not take rate="),
+        ([model], {"each": {"seed": [1]}}, "must be a list with a dict"),
+        ([model], {"each": [{}, {}]}, "1 models, but each has 2"),
+        ([model], {"each": [{"checkpoint": "run"}]}, "each does not take checkpoint="),
+        ([model], {"each": [{"subset": [1]}], "subsets": [None]}, "not as both"),
+        ([model, mlp()], {"each": [{}, {"seed": -1}]}, "(?s)seed must be.*the model at 1"),
+        ([model], {"mesh": jax.make_mesh((1,), ("a",))}, "needs stack=True"),
+        ([model], {"stack": 8}, "stack must be True or False"),
         ([model, mlp(4)], {}, "in_features"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
@@ -80,6 +88,26 @@ def test_a_finished_run_keeps_no_shuffle(monkeypatch):
 
     made, live, real_orders = [], [], Batches.orders
     monkeypatch.setattr(Batches, "orders", orders)
-    monkeypatch.setattr("jaxgrad._training.many.cores", lambda: 2)
+    monkeypatch.setattr("jaxgrad._training.together.cores", lambda: 2)
     jg.fit_many([mlp() for _ in range(8)], X, Y, epochs=1, on_epoch=count_live)
     assert len(made) == 8 and 1 <= max(live) <= 2
+
+
+def test_each_model_may_have_options_of_its_own():
+    def optimizer():
+        """Its first state is the weights, so no model may be given another's."""
+        pull = lambda g, start, p: (jax.tree.map(lambda a, b: 0.5 * a - b, start, p), start)
+        return optax.GradientTransformation(lambda params: params, pull)
+
+    pulled = {"optimizer": optimizer(), "epochs": 1}
+    each = [{"steps": 7, "learning_rate": 0.1, "subset": range(99)}, pulled, pulled]
+    jg.fit_many(models := [mlp(seed=i) for i in range(3)], X, Y, each=each, epochs=5, seed=2)
+    for i, options in enumerate(each):
+        jg.fit(alone := mlp(seed=i), X, Y, seed=2, **options)
+        assert_same_model(models[i], alone)
+
+
+def test_a_bad_row_is_found_in_any_model_s_subset():
+    y = np.where(np.arange(300) == 150, np.nan, Y)
+    with pytest.raises(ValueError, match=r"(?s)NaN at row 150.*the model at 1"):
+        jg.fit_many([mlp(), mlp()], X, y, subsets=[range(150), range(100, 200)], epochs=1)

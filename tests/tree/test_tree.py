@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -72,7 +73,8 @@ def test_what_limits_growth():
     assert_close([np.ptp(node.box, axis=0) for node in widest[1:]], [[2.4, 1]] * 2, 1e-2)
 
 
-def test_a_child_that_diverges_does_not_cost_the_tree():
+@pytest.mark.parametrize("stack", [False, True])
+def test_a_child_that_diverges_does_not_cost_the_tree(stack):
     def poisoned(rngs):
         models.append(model := make(rngs))
         if len(models) == 2:
@@ -80,8 +82,20 @@ def test_a_child_that_diverges_does_not_cost_the_tree():
         return model
 
     models = []
-    tree = jg.fit_tree(poisoned, X, Y, max_depth=1, divide="all", **OPTIONS)
+    tree = jg.fit_tree(poisoned, X, Y, max_depth=1, divide="all", stack=stack, **OPTIONS)
     assert len(tree.nodes) == 4 and rmse(tree) < rmse(grown(max_depth=0))
+
+
+def test_stacked_levels_give_the_same_tree():
+    def grow(**options):
+        fixed = {"max_depth": 1, "divide": "all", "steps": 30, "optimizer": optax.sgd(0.05)}
+        with jax.enable_x64(True):  # In float32 these runs magnify rounding past any fair bound.
+            return jg.fit_tree(make, X, Y, **fixed, **options)
+
+    expected, mesh = grow(), jax.make_mesh((2,), ("devices",), devices=jax.devices("cpu")[:2])
+    assert len(expected.nodes) >= 4
+    for tree in (grow(stack=True), grow(stack=True, mesh=mesh)):
+        assert_same_model(tree.networks, expected.networks, atol=1e-7)
 
 
 def test_a_tree_is_reproducible_and_compiles_nothing_after_its_first_node():

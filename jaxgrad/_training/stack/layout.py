@@ -1,0 +1,116 @@
+"""How many networks share a program, and how many steps one call of it takes.
+
+The size of a stack decides how its sums are rounded. So it depends on the call and the kind of
+device alone, never on free memory or on which networks are finished, and a resumed call ends as an
+unbroken one would.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxgrad._data.memory import nbytes
+from jaxgrad._engine.placement import Placement, place
+from jaxgrad._engine.programs import FACTS
+from jaxgrad._training.driver import most_steps
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.stack.likeness import require_alike
+from jaxgrad._types import Leaves, ModelInput, Params, PyTree
+
+
+class _Limits(NamedTuple):
+    """Each is for one device."""
+
+    networks: int
+    step_bytes: int
+    """The weights, optimizer state and activations of one step of all the networks."""
+    call_bytes: int
+    """The same over a call's steps. It keeps a call short, so that Ctrl-C is soon seen."""
+    block_bytes: int
+    """The rows of a call's steps."""
+
+
+# A CPU is quickest while a step stays in cache, and it runs several stacks side by side.
+_CPU = _Limits(networks=64, step_bytes=2**23, call_bytes=2**30, block_bytes=2**24)
+_ACCELERATOR = _Limits(networks=512, step_bytes=2**31, call_bytes=2**37, block_bytes=2**28)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    placement: Placement
+    slots: int
+    """The networks in a stack, with padding. Each device has a power of two of them."""
+    capacity: int
+    """The steps that one call has room for."""
+    batch_size: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The leading axes of a block of rows."""
+        return self.slots, self.capacity, self.batch_size
+
+    @property
+    def by_slots(self) -> NamedSharding | None:
+        whole = self.placement.whole
+        return whole and NamedSharding(whole.mesh, PartitionSpec(*whole.mesh.axis_names))
+
+    def shard(self, tree: PyTree) -> PyTree:
+        """Starts to send each device its networks' part of each array."""
+        if self.by_slots is None:
+            return self.placement.scatter(tree)
+        return jax.device_put(tree, self.by_slots)
+
+
+def stack_placement(stack: bool, mesh: Mesh | None) -> Placement | None:
+    """The devices of a call's stacks, or None if it has none."""
+    if not isinstance(stack, bool):
+        raise TypeError(f"stack must be True or False, but got {stack!r}.")
+    if not stack and mesh is not None:
+        raise TypeError("mesh= shares out the networks of a stack, so it needs stack=True.")
+    placement = place(mesh)
+    if placement.processes.are_several:
+        raise ValueError(
+            "A stack's mesh must lie within one process. Give each process some of the networks, "
+            "and a mesh of its jax.local_devices()."
+        )
+    return placement if stack else None
+
+
+def lay_out(plans: Sequence[Plan], placement: Placement) -> Layout:
+    """Refuses networks that cannot share a program."""
+    require_alike(plans)
+    plan, limits = plans[0], _CPU if placement.on_host else _ACCELERATOR
+    each = FACTS.get(("step bytes", plan.step_key), lambda: _step_bytes(plan))
+    fitting = min(max(limits.step_bytes // each, 1), limits.networks)
+    wanted = -(-len(plans) // placement.size)
+    per_device = min(1 << (fitting.bit_length() - 1), 1 << (wanted - 1).bit_length())
+
+    batch_size = plan.batches.size
+    row_bytes = 8 + sum(table.row_bytes for table in plan.job.rows.tables)
+    capacity = min(
+        most_steps(plan.step_job),
+        placement.limits.training_rows // batch_size,
+        limits.call_bytes // (per_device * each),
+        limits.block_bytes // (per_device * batch_size * row_bytes),
+    )
+    return Layout(placement, per_device * placement.size, max(capacity, 1), batch_size)
+
+
+def _step_bytes(plan: Plan) -> int:
+    """About what one network's step holds: its state twice, and what its gradient is made from."""
+    job, wrt = plan.step_job, plan.wrt
+
+    def kept_for_gradient(leaves: Leaves, x: ModelInput) -> PyTree:
+        def outputs(params: Params) -> jax.Array:
+            key = jax.random.key(0, impl="threefry2x32")
+            return job.network.train(wrt.set(leaves, params), x, key)[0]
+
+        return jax.tree.leaves(jax.vjp(outputs, wrt.get(leaves)))
+
+    batch = job.rows.x_field.batch(plan.batches.size)
+    activations = jax.eval_shape(kept_for_gradient, job.network.leaves, batch)
+    state = job.network.leaves, plan.optimizer.start
+    return 2 * nbytes(state) + nbytes((activations, job.operands.loss))

@@ -1,0 +1,133 @@
+"""Trains many planned networks: each on a thread, or in stacks."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import numpy as np
+
+from jaxgrad._data.indices import spans
+from jaxgrad._data.machine import cores
+from jaxgrad._engine.placement import Placement
+from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.residence import Residence
+from jaxgrad._engine.settings import with_settings
+from jaxgrad._torch.adoption import parameters_of
+from jaxgrad._training.checkpoint import Checkpoint
+from jaxgrad._training.folder import Folder, NetworkFile
+from jaxgrad._training.history import Epoch, History
+from jaxgrad._training.identity import Identity
+from jaxgrad._training.loop import train
+from jaxgrad._training.options import Options
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.run import Outcome, running
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.loop import train_stack
+from jaxgrad._types import Model
+
+T = TypeVar("T")
+
+
+def train_together(
+    plans: Sequence[Plan],
+    layout: Layout | None,
+    folder: Folder | None,
+    name: str,
+    identity: Callable[[Plan], Identity] = Plan.identity,
+) -> list[Outcome]:
+    """With a `layout`, in stacks. No network's failure stops another. `name` is the bar's."""
+    slots, files = layout.slots if layout else 1, {}
+    if folder is not None:
+        shared = Shared()
+        files = {p: NetworkFile(folder.path, p, identity(p), shared, slots) for p in plans}
+        folder.admit(list(files.values()))
+    # The longest start first. A stack takes as long as its longest, so like goes with like.
+    ordered = sorted(plans, key=lambda plan: -plan.steps)
+    groups = [ordered[part] for part in spans(len(plans), slots)]
+    residence = Residence()
+
+    def task(group: list[Plan], bar: Bar, cancelled: threading.Event) -> list[Outcome]:
+        own = [files.get(plan) for plan in group]
+        if layout is None:
+            return [_train_alone(group[0], own[0], residence, bar, cancelled)]
+        return train_stack(group, own, layout, residence, bar, cancelled)
+
+    with Bar(plans[0].options.progress, name, sum(p.steps for p in plans), "steps") as bar:
+        tasks = [functools.partial(task, group, bar) for group in groups]
+        futures = _side_by_side(tasks, layout.placement if layout else Placement())
+    outcomes: dict[Plan, Outcome] = {}
+    for group, future in zip(groups, futures, strict=True):
+        outcomes.update(zip(group, future.result(), strict=True))
+    return [outcomes[plan] for plan in plans]
+
+
+def require_success(outcomes: Sequence[Outcome], *, may_diverge: bool = False) -> None:
+    errors = {
+        i: error
+        for i, (_, error) in enumerate(outcomes)
+        if error and not (may_diverge and isinstance(error, FloatingPointError))
+    }
+    if errors:
+        first = errors[min(errors)]
+        first.add_note(f"Of {len(outcomes)} networks, those at {list(errors)} failed.")
+        raise first
+
+
+def _train_alone(
+    plan: Plan, file: Checkpoint | None, residence: Residence, bar: Bar, cancelled: threading.Event
+) -> Outcome:
+    history, error = History(np.empty(0), None, np.empty(0)), None
+    try:
+        with running(plan, file) as run:
+            try:
+                train(run, residence, bar, cancelled)
+            finally:
+                history = run.now.history
+    except Exception as failure:
+        error = failure
+    return Outcome(history, error)
+
+
+def _side_by_side(
+    tasks: Sequence[Callable[[threading.Event], T]], placement: Placement
+) -> list[Future[T]]:
+    """Runs tasks on threads, to their end. Ctrl-C sets the event that each is given."""
+    cancelled = threading.Event()
+    is_one_cpu = placement.on_host and placement.size == 1
+    pool = ThreadPoolExecutor(cores() if is_one_cpu else placement.workers, "jaxgrad")
+    try:
+        futures = [pool.submit(with_settings(task), cancelled) for task in tasks]
+        while wait(futures, timeout=0.2).not_done:
+            pass  # A wait without a limit would not see Ctrl-C on every system.
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+    return futures
+
+
+def for_threads(options: Options, lock: threading.Lock) -> Options:
+    """Lets only the thread that holds `lock` into `on_epoch`."""
+    on_epoch = options.on_epoch
+    if on_epoch is None:
+        return options
+
+    def locked(epoch: Epoch) -> object:
+        with lock:
+            return on_epoch(epoch)
+
+    return dataclasses.replace(options, on_epoch=locked)
+
+
+def require_separate(models: Sequence[Model]) -> None:
+    owners: dict[int, int] = {}
+    for index, model in enumerate(models):
+        for parameter in parameters_of(model):
+            if owners.setdefault(id(parameter), index) != index:
+                raise ValueError(
+                    f"Models {owners[id(parameter)]} and {index} share parameters, so they cannot "
+                    "be trained apart. Build a new model for each."
+                )
