@@ -23,6 +23,8 @@ from jaxgrad._torch.graphs.writing import is_draw
 from jaxgrad._torch.modules import QUICK_COMPILE
 from jaxgrad._types import Params
 
+_Arrays = dict[str, jax.Array]
+
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-2}
 """Relative to the largest entry of an array. In float32 a few units do cross their kinks."""
 _NEGLIGIBLE = {torch.float64: 1e-12, torch.float32: 1e-6}
@@ -62,7 +64,7 @@ class _Check:
         nodes = tuple(_replayed(node) if is_draw(node) else node for node in program.nodes)
         self._program = dataclasses.replace(program, nodes=nodes)
         run = functools.partial(_run, self._program)
-        self._run: Callable[..., tuple[jax.Array, Params, Params]]
+        self._run: Callable[..., tuple[jax.Array, _Arrays, _Arrays]]
         self._run = jax.jit(run, compiler_options=QUICK_COMPILE)
 
     def difference(self, trial: Trial) -> str | None:
@@ -125,8 +127,8 @@ class _Check:
         return named | {f"the new value of {p!r}": array for p, array in outcome.buffers.items()}
 
 
-def _run(program: Program, trained: Params, others: Params) -> tuple[jax.Array, Params, Params]:
-    def forward(trained: Params) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _run(program: Program, trained: Params, others: Params) -> tuple[jax.Array, _Arrays, _Arrays]:
+    def forward(trained: Params) -> tuple[jax.Array, _Arrays]:
         return interpreter.run(program, {**trained, **others}, dropout=False)
 
     output, backward, updates = jax.vjp(forward, trained, has_aux=True)

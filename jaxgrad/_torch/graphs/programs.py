@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import symbolic_shapes
 
 from jaxgrad._models import interpreter
@@ -77,7 +78,7 @@ class _Reader:
         with (
             placeholders[-1].fake_mode,
             torch._C._AutoDispatchBelowAutograd(),
-            torch._dispatch.python.enable_python_dispatcher(),
+            enable_python_dispatcher(),
         ):
             output, *replacements = self._walk(graph, placeholders)
 
