@@ -1,7 +1,7 @@
 """The hourly series of the M4 competition. Usage: python -m benchmarks.m4 DATA_FOLDER [validate]
 
-With `validate`, the last 48 training hours stand in for the test, which is then not read. Every
-choice here was made that way.
+With `validate`, the last 48 training hours stand in for the test, which is then not read. The
+learning rate, the seasonal model and its weights were chosen that way.
 """
 
 import sys
