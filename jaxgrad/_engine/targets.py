@@ -65,7 +65,8 @@ def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> F
     check_logits(traits, loss)
     if rows.y_shape is None:
         raise TypeError(
-            "A loss needs targets. Pass y, or as x a Windows or a Dataset of pairs (x, y)."
+            "A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. "
+            "The windows of ahead() have none."
         )
     shape = rows.y_shape
     if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
