@@ -42,6 +42,7 @@ bench-quality: $(VENV)/.notebooks
 	$(BIN)/python -m benchmarks.m4 $(DATA)
 	$(BIN)/python -m benchmarks.weather $(DATA)
 	$(BIN)/python -m benchmarks.window_scaling
+	$(BIN)/python -m benchmarks.panels
 	$(BIN)/python -m benchmarks.learning_curves $(DATA)
 	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.scale

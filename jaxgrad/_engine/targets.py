@@ -71,7 +71,8 @@ def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> F
     shape = rows.y_shape
     if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
         shape = output.shape
-    return target_field(loss, output, shape, rows.y_is_integer)
+    # Targets in other units than their own are no longer whole numbers.
+    return target_field(loss, output, shape, rows.y_is_integer and traits.loss_units is None)
 
 
 def warn_if_loss_overflows(loss: ExampleLoss, rows: Rows) -> None:
