@@ -319,3 +319,81 @@ def test_stray_years_are_refused_before_they_take_memory(strays, message):
 def test_bad_roles(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jg.Windows(clean_file(), **ONE_STEP | {"groups": "shop", "time": "date"} | options)
+
+
+def daily():
+    return pd.DataFrame({"date": DAYS, "v": np.arange(40.0), "shop": np.arange(40) // 20})
+
+
+@pytest.mark.parametrize(
+    ("option", "name"), [("targets", "v"), ("groups", "shop"), ("time", "date")]
+)
+def test_a_column_from_before_a_sort_warns(option, name):
+    frame = daily()
+    backwards = frame[["v"]][::-1]
+    with pytest.warns(UserWarning, match=f"{option} has the index of series in another order"):
+        jg.Windows(backwards, **ONE_STEP, **{option: frame[name]})
+    jg.Windows(backwards, **ONE_STEP, **{option: frame[name][::-1]})
+    jg.Windows(frame[["v"]][:-1], **ONE_STEP, **{option: frame[name][1:]})
+
+
+def test_a_copy_of_a_named_target_is_refused_in_future():
+    frame = daily().assign(plan=np.arange(40.0))
+    with pytest.raises(ValueError, match="'plan' of future equals the targets"):
+        jg.Windows(frame, "v", **ONE_STEP, time="date", future="plan")
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_an_index_that_was_saved_with_the_file_warns(library):
+    frame = pytest.importorskip(library).read_csv(io.StringIO(daily().to_csv()))
+    with pytest.warns(UserWarning, match="an index that was saved with the file"):
+        jg.Windows(frame, "v", **ONE_STEP, time="date")
+    jg.Windows(frame, "v", **ONE_STEP, time="date", inputs=["v"])
+
+
+@pytest.mark.parametrize("options", [{}, {"time": "index"}])
+def test_an_index_of_trading_days_brings_its_holidays(options):
+    trading = pd.offsets.CustomBusinessDay(holidays=["2024-01-15", "2024-01-22"])
+    days = pd.date_range("2024-01-02", "2024-01-19", freq=trading)
+    frame = pd.DataFrame({"v": np.arange(13.0)}, days)
+    windows = jg.Windows(frame, **ONE_STEP, **options)
+    assert len(windows) == 11
+    assert windows.ahead().to_frame(np.zeros(1))["index"].item() == pd.Timestamp("2024-01-23")
+    with pytest.raises(ValueError, match=r"no row for 2024-01-15.*CustomBusinessDay"):
+        jg.Windows(frame.reset_index(), **ONE_STEP, time="index")
+
+
+@pytest.mark.parametrize("columns", [[5, 7, 9], [("a", "x"), ("a", "y"), ("b", "x")], list("abc")])
+def test_columns_are_named_by_any_label(columns):
+    values = np.arange(30.0).reshape(10, 3)
+    frame = pd.DataFrame(values, columns=pd.Index(columns))
+    for names in (columns[1:], frame.columns[1:]):
+        table = jg.Windows(frame, names, **ONE_STEP).to_frame(np.zeros((8, 1, 2)))
+        np.testing.assert_array_equal(table[[str(each) for each in columns[1:]]], values[2:, 1:])
+
+
+def test_having_no_window_is_put_down_to_its_cause():
+    frame, options = daily(), {"length": 7, "horizon": 1, "time": "date", "on_nan": "skip"}
+    cases = {
+        "column 'note' of series has no value": frame.assign(note=np.nan),
+        "column 'v' of targets has no value": frame.assign(v=np.nan),
+        "5 of the 40 steps have no row": frame[DAYS.day_of_week != 6],
+    }
+    for message, spoiled in cases.items():
+        with pytest.raises(ValueError, match=message):
+            jg.Windows(spoiled, "v", **options).batch(0)
+    unsold = frame.assign(v=frame["v"].where(frame["shop"] == 0))
+    with pytest.warns(UserWarning, match="after the last known target do not count"):
+        jg.Windows(unsold, "v", groups="shop", **options).ahead()
+
+
+def test_local_steps_saved_without_their_zone_are_refused_with_that_cause():
+    times = pd.date_range("2023-03-24", "2023-03-28", freq="6h").tz_localize("Europe/Berlin")
+    with pytest.raises(ValueError, match="convert it to its time zone"):
+        jg.Windows(np.arange(17.0), **ONE_STEP, time=times.astype(str))
+
+
+@pytest.mark.parametrize("cuts", [["2024-01-20"], (0.5, 0.8), DAYS[20:22]])
+def test_a_list_of_cuts_is_refused(cuts):
+    with pytest.raises(TypeError, match=r"split\(\*cuts\)"):
+        jg.Windows(daily(), **ONE_STEP, time="date").split(cuts)

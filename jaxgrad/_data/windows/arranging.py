@@ -24,6 +24,8 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[Layout, Labels]:
     labels = Labels(library, [], roles.target_names)
     if roles.time is not None:
         labels = dataclasses.replace(labels, time_name=roles.time.name)
+        if freq is None and not roles.groups:
+            freq = roles.frame.business_days(roles.time.name)
         return _by_time(roles, read_times(roles.time), freq, labels)
     if freq is not None:
         raise ValueError("freq is the step between times, so it needs time= to name them.")
@@ -44,11 +46,14 @@ def describe_hole(row: int, layout: Layout, labels: Labels) -> str:
     timeline, series = labels.timeline, layout.series_of(np.array([row]))
     assert isinstance(timeline, EvenTimeline)
     moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
+    is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
+    days_off = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
     return (
         f"There is no row for {moment} in {labels.listing(series)}, after row "
         f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
         'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
-        "inputs, or freq= if the step is another."
+        f"inputs, or freq= if the step is another.{days_off if is_daily else ''} To count only "
+        "the rows that there are, as for trading hours, sort them and leave out time=."
     )
 
 

@@ -80,11 +80,23 @@ class Frame:
     def has(self, name: object) -> bool:
         return isinstance(name, Hashable) and (name in self.columns or name in self.levels)
 
+    def is_named_by(self, given: External) -> bool:
+        """Whether an option names columns or levels, and does not hold a value for each row."""
+        if isinstance(given, str | int | np.integer):
+            return True
+        is_index = library_of(given) == "pandas" and hasattr(given, "nlevels")
+        if not (is_index or isinstance(given, list | tuple)) or not len(given):
+            return False
+        if isinstance(given[0], str) and not is_index:
+            return len(given) != len(self.data) or all(map(self.has, given))
+        return self.has_names and len(given) != len(self.data) and all(map(self.has, given))
+
     def names(self, option: str, given: External) -> list[Hashable]:
         """The one or more columns or index levels that an option names."""
         if isinstance(given, set | frozenset):
             raise TypeError(f"{option} needs its columns in an order. Pass a list, not a set.")
-        names: list[External] = [given] if np.isscalar(given) else list(given)
+        is_one = np.isscalar(given) or (isinstance(given, tuple) and self.has(given))
+        names: list[External] = [given] if is_one else list(given)
         unknown = [name for name in names if not self.has(name)]
         if not unknown:
             return names
@@ -106,6 +118,13 @@ class Frame:
     def level(self, number: int) -> Column:
         values = self.data.index.get_level_values(number)
         return Column(self.levels[number], sys.modules["pandas"].Series(values))
+
+    def business_days(self, name: Hashable) -> External:
+        """The `CustomBusinessDay` of the index with this name, which knows its holidays, if any."""
+        if self.levels != [name] or name in self.columns:
+            return None
+        index = self.data.index
+        return index.freq if getattr(index, "freqstr", None) == "C" else None
 
     def select(self, names: Sequence[Hashable]) -> External:
         """Some columns or index levels, as a table of the same kind."""

@@ -15,6 +15,7 @@ from jaxgrad._data.series import padded
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._data.windows import last_windows, splitting
 from jaxgrad._data.windows.arranging import arrange
+from jaxgrad._data.windows.emptiness import why_empty
 from jaxgrad._data.windows.frequency import Frequency
 from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.long_table import HasLevels, long_table
@@ -278,17 +279,10 @@ class Windows:
     def _require_some(self) -> None:
         if self._count:
             return
-        geometry = self._source.geometry
-        message = f"There are no windows. One needs {geometry.span} rows in a series"
-        if not isinstance(self._own, jax.core.Tracer):
-            longest = np.diff(self._layout.edges).max()
-            message += f", and the longest has {longest}"
-            if longest >= geometry.span:
-                message += (
-                    f". Those rows must hold no NaN, and the {len(geometry.target_offsets)} with "
-                    f"its targets must lie in this part, which has {np.ptp(self._own, 0).max()}"
-                )
-        raise ValueError(message + ".")
+        span = self._source.geometry.span
+        is_traced = isinstance(self._own, jax.core.Tracer)
+        why = "." if is_traced else why_empty(self._stored())
+        raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
 
 
 def stored_windows(windows: Windows) -> StoredWindows:

@@ -62,6 +62,9 @@ def _last_starts(whole: StoredWindows, labels: Labels) -> tuple[np.ndarray, list
             + (f" (its id is {labels.id_of(i)!r})." if labels.ids else ".")
         )
         reason = f"there are fewer than the {needed} rows that an input window needs."
+        if np.any(is_short & (layout.ends < layout.edges[1:])):
+            uncounted = " Rows after the last known target do not count."
+            reason, error = reason + uncounted, error + uncounted
         lacks.append(_Lack(series[is_short], reason, error))
         series = series[~is_short]
 

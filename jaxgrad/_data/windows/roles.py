@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, require_loaded
@@ -13,6 +15,7 @@ from jaxgrad._data.windows.leaks import (
     warn_if_label_is_input,
     width,
 )
+from jaxgrad._data.windows.slips import warn_if_misaligned, warn_of_saved_index
 from jaxgrad._data.windows.times import readings_of
 from jaxgrad._types import External
 
@@ -52,9 +55,9 @@ def assign_roles(
     """`is_labelled` says that a window's target is its own last row."""
     require_loaded("series", series)
     frame = Frame(series)
-    group_names = frame.names("groups", groups) if _names_columns(frame, groups) else []
-    time_names = frame.names("time", time) if _names_columns(frame, time) else []
-    target_names = frame.names("targets", targets) if _names_columns(frame, targets) else []
+    group_names = frame.names("groups", groups) if frame.is_named_by(groups) else []
+    time_names = frame.names("time", time) if frame.is_named_by(time) else []
+    target_names = frame.names("targets", targets) if frame.is_named_by(targets) else []
     future_names = [] if future is None else frame.names("future", future)
     static_names = [] if static is None else frame.names("static", static)
     _require_apart("future", future_names, "targets", target_names)
@@ -83,7 +86,7 @@ def assign_roles(
         target_names = [name for name in input_names if name not in future_names]
         if not target_names:
             raise ValueError("Every input is also in future, so name the column to forecast.")
-    if isinstance(targets, str | int):
+    if isinstance(targets, str | int | np.integer):
         y = as_table("targets", frame.column(targets).values)
         y = dataclasses.replace(y, columns=(str(targets),))
     elif target_names:
@@ -93,10 +96,14 @@ def assign_roles(
     if len(past) != len(y):
         raise ValueError(f"series has {len(past)} rows, but targets has {len(y)}.")
 
+    for option, values in (("targets", targets), ("groups", groups), ("time", time)):
+        warn_if_misaligned(option, values, series)
+    if inputs is None:
+        warn_of_saved_index(frame, input_names)
     channels = channels_of(y, past)
     if is_labelled and inputs is None:
         warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
-    if "future" in tables and not target_names:
+    if "future" in tables:
         refuse_target_in_future(y, tables["future"])
     used = {*input_names, *target_names, *group_names, *future_names, *static_names}
     times = _columns(frame, "time", time, time_names, len(past))
@@ -110,15 +117,6 @@ def assign_roles(
         tuple(channels.values()) if len(channels) == width(y) else None,
         _names_of_values(y, getattr(series if targets is None else targets, "name", None)),
     )
-
-
-def _names_columns(frame: Frame, given: External) -> bool:
-    """A list of text as long as the series holds its values, unless the columns have such names."""
-    if isinstance(given, str | int):
-        return True
-    if not isinstance(given, list | tuple) or not given or not isinstance(given[0], str):
-        return False
-    return len(given) != len(frame.data) or all(frame.has(name) for name in given)
 
 
 def _columns(

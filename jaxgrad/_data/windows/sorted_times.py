@@ -80,10 +80,15 @@ class SortedTimes:
         if is_off.any():
             i = int(is_off.argmax())
             before = f", after {self.place(i - 1)}" if i and self.follows[i - 1] else ""
+            in_utc = (
+                " These are in UTC, since the column has several offsets and no zone. If its steps "
+                "follow the local clock, convert it to its time zone."
+            )
             raise ValueError(
                 f"The times of {self.series_at(i)} do not keep to steps of "
                 f"{calendar.describe_step()}: it has {self.place(i)}{before}. Correct or round "
                 "the times, resample the series, or pass freq= if the step is another."
+                + ("" if self.times.is_zone_known else in_utc)
             )
         steps //= calendar.step
         return steps

@@ -24,6 +24,8 @@ def part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> Sto
 
 
 def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[StoredWindows]:
+    if any(np.ndim(cut) for cut in cuts):
+        raise TypeError("split takes each cut as an argument of its own. Pass split(*cuts).")
     timeline = labels.timeline
     are_numbers = all(
         isinstance(cut, numbers.Real) and not isinstance(cut, np.timedelta64) for cut in cuts

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad._data import checks
 from jaxgrad._data.series import Layout
 from jaxgrad._data.windows.frames import Column, Frame
-from jaxgrad._data.windows.frequency import find_calendar
+from jaxgrad._data.windows.frequency import Frequency, find_calendar
 from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.roles import Roles
 from jaxgrad._data.windows.sorted_times import SortedTimes, within_series
@@ -44,7 +44,8 @@ def inspect_undated(roles: Roles, layout: Layout, labels: Labels) -> Labels:
     dates_first = sorted(_candidates(roles, levels), key=lambda each: each.is_numeric)
     for column, readings in dates_first:
         labelled = dataclasses.replace(labels, time_name=column.name)
-        findings = [_inspect(each, layout, labelled) for each in readings]
+        freq = None if roles.groups else frame.business_days(column.name)
+        findings = [_inspect(each, layout, labelled, freq) for each in readings]
         troubles = [trouble for _, trouble in findings]
         if len(levels) > 1 and all(troubles):
             continue  # This level may be an id.
@@ -107,7 +108,9 @@ def _candidates(roles: Roles, levels: list[int]) -> Iterator[_Candidate]:
                 yield _Candidate(column, readings)
 
 
-def _inspect(times: Times, layout: Layout, labels: Labels) -> tuple[Timeline | None, str | None]:
+def _inspect(
+    times: Times, layout: Layout, labels: Labels, freq: Frequency
+) -> tuple[Timeline | None, str | None]:
     """The timeline if the times rise, and a warning unless they are evenly spaced too."""
     moments, name = _in_stored_order(times.moments, layout), labels.time_name
     given = np.arange(len(moments), dtype=np.int32) if layout.order is None else layout.order
@@ -123,7 +126,7 @@ def _inspect(times: Times, layout: Layout, labels: Labels) -> tuple[Timeline | N
     uneven = UnevenTimeline(times.type, moments, layout.edges)
     if not rows.follows.any():
         return uneven, None
-    calendar = find_calendar(moments, rows.follows, times.type, None)
+    calendar = find_calendar(moments, rows.follows, times.type, freq)
     counts = calendar.counts(moments)
     jumps = rows.follows & (np.diff(counts) != calendar.step)
     jumps |= rows.follows & (calendar.moments(counts) != moments)[1:]
