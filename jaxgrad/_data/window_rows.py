@@ -64,6 +64,16 @@ class WindowRows(Rows):
             used = in_ranges(self._windows.layout.edges[-1], low, high)
         return (by_channel(values) for _, values in self._stored(used, name))
 
+    def past_by_series(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """In slabs, the rows that the windows hold, each with the rising number of its series."""
+        for rows, values in self._stored(self._rows_read("past"), "past"):
+            flat, series = by_channel(values), self._windows.layout.series_of(rows)
+            yield np.repeat(series, len(flat) // len(rows)), flat
+
+    @property
+    def series_count(self) -> int:
+        return len(self._windows.layout.ends)
+
     def _typed_tables(self) -> tuple[TypedTable, ...]:
         return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
 

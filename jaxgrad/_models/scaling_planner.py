@@ -13,7 +13,7 @@ from jaxgrad._models.channels import Given, Skip, given_inputs, skipped_channels
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.scaling import as_given
 from jaxgrad._models.scaling_plan import Input, InputName, Plan, by_input
-from jaxgrad._models.statistics import deviation_floors, moments
+from jaxgrad._models.statistics import deviation_floors, least_deviations, moments
 from jaxgrad._models.window_units import PAST, WindowUnits
 
 _SAMPLE_WINDOWS, _SAMPLE_VALUES = 2048, 2**21
@@ -107,7 +107,8 @@ class Planner:
         sample = rows.at(rows.positions(spread_over(len(rows), count)))
         windows = _select(sample.example(len(sample)), past.name)
         windows = windows.reshape(len(windows), -1, len(past.columns))
-        return WindowUnits(deviation_floors(windows, self._moments(past.name)[1]), targets)
+        least = least_deviations(rows.past_by_series(), (rows.series_count, len(past.columns)))
+        return WindowUnits(deviation_floors(windows, self._moments(past.name)[1], least), targets)
 
     def _target_channels(self, rows: WindowRows, past: Given) -> tuple[int, ...]:
         if rows.target_channels is None:

@@ -27,7 +27,34 @@ def moments(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(scale > 1e-10 * np.abs(mean), scale, 1.0)
 
 
-def deviation_floors(windows: np.ndarray, overall: np.ndarray) -> tuple[float, ...]:
+def least_deviations(
+    slabs: Iterable[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int]
+) -> np.ndarray:
+    """For each channel, the deviation of the quietest series that is not flat, or infinity.
+
+    Args:
+        slabs: Rows without NaN, after the rising numbers of their series.
+        shape: The numbers of series and of channels.
+    """
+    count, origin, sums, squares = np.zeros((4, *shape))
+    for series, values in slabs:
+        firsts = np.flatnonzero(np.diff(series, prepend=-1))
+        present = series[firsts]
+        # Counted from the series' first row, a flat series has no rounding error.
+        origin[present] = np.where(count[present], origin[present], values[firsts])
+        shifted = values - origin[series]
+        count[present] += np.diff(firsts, append=len(series))[:, None]
+        sums[present] += np.add.reduceat(shifted, firsts)
+        squares[present] += np.add.reduceat(np.square(shifted), firsts)
+    shift, square = sums / np.maximum(count, 1), squares / np.maximum(count, 1)
+    deviations = np.sqrt(np.maximum(square - shift**2, 0))
+    varies = deviations > RESOLUTION * np.abs(origin + shift)
+    return deviations.min(axis=0, where=varies, initial=np.inf)
+
+
+def deviation_floors(
+    windows: np.ndarray, overall: np.ndarray, ceilings: np.ndarray
+) -> tuple[float, ...]:
     """For each channel, a tenth of a quiet window's deviation: that of the lowest decile.
 
     So it has the channel's own unit, and leaves small series their own scale beside large ones.
@@ -35,6 +62,7 @@ def deviation_floors(windows: np.ndarray, overall: np.ndarray) -> tuple[float, .
     Args:
         windows: A sample, with the axes (windows, steps, channels). Flat ones do not count.
         overall: Each channel's scale, for one that is flat in every window.
+        ceilings: What each floor may not pass, since small series may be under a tenth of all.
     """
     windows = windows.astype(np.float64)
     deviations = windows.std(axis=1)
@@ -43,4 +71,5 @@ def deviation_floors(windows: np.ndarray, overall: np.ndarray) -> tuple[float, .
         np.quantile(own[keep], 0.1, method="lower") if keep.any() else fallback
         for own, keep, fallback in zip(deviations.T, varies.T, overall, strict=True)
     ]
-    return tuple(max(float(each) / 10, _SMALLEST_FLOOR) for each in quiet)
+    floors = np.minimum(np.array(quiet) / 10, ceilings)
+    return tuple(np.maximum(floors, _SMALLEST_FLOOR).tolist())

@@ -84,6 +84,21 @@ def test_flat_windows_have_a_floor_and_no_result_depends_on_the_unit():
     assert_close(results[0][0][122], np.mean((at_rest - far) ** 2))
 
 
+def test_a_rare_small_series_keeps_its_own_scale():
+    wave = 2 + np.sin(np.arange(40.0))
+    kiosk = np.where(np.arange(40) < 30, 3 * wave, 1e6)  # The jump is not for training to see.
+    series = np.concatenate([*[1e5 * wave] * 20, kiosk, np.full(40, 7.0)])
+    train, _ = jg.Windows(series, length=8, horizon=2, groups=np.arange(880) // 40).split(30)
+    inner = mlp(8, 2, batch_norm=False)
+    model = jg.standardized(inner, train, per_window=True)
+    is_kiosk = train.starts // 40 == 20
+    x = series[train.starts[is_kiosk, None] + np.arange(8)]
+    mean = x.mean(axis=1, keepdims=True)
+    deviation = np.maximum(x.std(axis=1, keepdims=True), kiosk[:28].std())
+    expected = jg.predict(inner, (x - mean) / deviation) * deviation + mean
+    assert_close(jg.predict(model, train)[is_kiosk], expected, 1e-4)
+
+
 def test_jumps_after_flat_windows_do_not_stop_the_rest_from_being_learned():
     windows = jg.Windows(with_flat_stretches(), length=8, horizon=2)
     model = jg.standardized(mlp(8, 2, width=32, batch_norm=False), windows, per_window=True)
