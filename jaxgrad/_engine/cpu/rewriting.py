@@ -10,11 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxgrad._engine.cpu import convolutions, pooling
+from jaxgrad._engine.cpu import convolutions, pooling, products
 from jaxgrad._engine.cpu.layouts import Held, follow
 from jaxgrad._engine.dataflow import dtype_of, shape_of
 from jaxgrad._engine.interpreter import Function, bind, interpret, jaxpr_of
 
+_CHOOSERS: dict[str, Callable[[core.JaxprEqn], Callable[..., jax.Array] | None]] = {
+    "conv_general_dilated": convolutions.rule_for,
+    "dot_general": products.rule_for,
+    **dict.fromkeys(pooling.RULES, pooling.rule_for),
+}
 _ENTERED = ("scan", "while", "cond")
 _INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -30,13 +35,13 @@ def run_rewritten(function: Function, *operands: jax.Array) -> list[jax.Array]:
 
 def _rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
     """A function of the equation and its operands that gives the same result."""
-    is_convolution = eqn.primitive.name == "conv_general_dilated"
-    if not is_convolution and eqn.primitive.name not in pooling.RULES:
+    choose = _CHOOSERS.get(eqn.primitive.name)
+    if choose is None:
         return None
     variables = (*eqn.invars, *eqn.outvars)
     if not all(jnp.issubdtype(dtype_of(v), jnp.floating) and all(shape_of(v)) for v in variables):
         return None
-    return convolutions.rule_for(eqn) if is_convolution else pooling.rule_for(eqn)
+    return choose(eqn)
 
 
 def _holds_slow(eqn: core.JaxprEqn) -> bool:
