@@ -100,10 +100,10 @@ def by_backward(net: nn.Module, x: Batch, y: torch.Tensor) -> tuple[np.ndarray, 
 
 
 def compare(net: nn.Module, x: Batch) -> tuple[float, float, float]:
-    """The largest relative errors of outputs and of norms, and the seconds to convert."""
-    start = time.perf_counter()
+    """The largest relative errors of outputs and of norms, and the CPU seconds to convert."""
+    start = time.process_time()
     model = jg.from_torch(net, x)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     outputs = jg.predict(model, x)
     y = torch.from_numpy(outputs.argmin(1))  # The likeliest class can have a loss of almost 0.
     norms = jg.grad_norms(model, x, y, loss="cross_entropy").norm
@@ -117,7 +117,7 @@ def main(names: list[str]) -> None:
     makers = dict.fromkeys(CLASSIFIERS, classifier)
     if importlib.util.find_spec("transformers"):
         makers[DISTILBERT] = distilbert
-    print("| model | error of outputs | error of norms | seconds to convert |")
+    print("| model | error of outputs | error of norms | CPU seconds to convert |")
     print("| --- | --- | --- | --- |")
     for name in names or makers:
         try:

@@ -44,7 +44,10 @@ class WindowUnits(NamedTuple):
         # The floor comes before the square root, which has no derivative at 0.
         deviation = xp.sqrt(xp.maximum(square - shift * shift, 1))
         deviation = xp.maximum(deviation, xp.abs(mean) * (RESOLUTION / floors))
-        return Measured((past - mean) * (1 / floors) * (1 / deviation), mean, floors * deviation)
+        centre, gain = mean, (1 / floors) * (1 / deviation)
+        if not isinstance(past, np.ndarray):  # Or XLA works them out again for each step.
+            centre, gain = jax.lax.optimization_barrier((centre, gain))
+        return Measured((past - centre) * gain, mean, floors * deviation)
 
     def of_targets(self, past: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean and deviation of the targets' channels, with shape (windows, 1, targets, 1)."""
