@@ -18,17 +18,6 @@ def measured(call: Call) -> str:
     )
 
 
-def large_pool() -> str:
-    x = np.random.default_rng(0).normal(size=(1_000_000, 9)).astype(np.float32)
-    model = jg.MLP(9, 1, depth=2, width=128, rngs=nnx.Rngs(0))
-    jg.fit(model, x, np.sin(x).sum(axis=1), steps=500, subset=range(1024))
-    cost = measured(lambda: jg.select(model, x, 256, labeled=range(1024)))
-    return (
-        "Picking 256 of a million rows by LCMD, with 1,024 labelled, for "
-        f"`MLP(9, 1, depth=2, width=128)` takes {cost}, compiling included."
-    )
-
-
 def long_series() -> str:
     series = np.random.default_rng(0).random((10_000_000, 5), np.float32)
     model = jg.MLP((256, 5), 5, depth=1, width=16, rngs=nnx.Rngs(0))
@@ -64,5 +53,4 @@ def two_devices() -> str:
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     publish("windows.md", "long series", f"{long_series()} {machine()}")
-    publish("active-learning.md", "large pool", f"{large_pool()} {machine()}")
     publish("devices.md", "two devices", f"{two_devices()}\n\n{machine()}")
