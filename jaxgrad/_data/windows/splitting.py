@@ -24,7 +24,7 @@ def part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> Sto
 
 
 def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[StoredWindows]:
-    if any(np.ndim(cut) for cut in cuts):
+    if any(isinstance(cut, list | tuple) or getattr(cut, "ndim", 0) for cut in cuts):
         raise TypeError("split takes each cut as an argument of its own. Pass split(*cuts).")
     timeline = labels.timeline
     are_numbers = all(
