@@ -34,6 +34,8 @@ def is_dataset(data: External) -> bool:
         return False
     if library_of(data) == "torch":
         return True
+    if isinstance(data, list):  # Such as `list(zip(x, y))`.
+        return bool(data) and _is_pair(data[0])
     # A DataLoader takes any class with these two methods. One whose items are plain rows is
     # read as the array that it also is.
     is_plain = isinstance(data, Sequence | Mapping) or library_of(data) or hasattr(data, "toarray")
@@ -151,7 +153,7 @@ class _Reader:
     def _parts(self, index: int) -> _Parts:
         x = _item(self._name, self._dataset, index)
         parts: _Parts = {}
-        if isinstance(x, tuple) or (isinstance(x, list) and _holds_arrays(x)):
+        if isinstance(x, tuple) or (isinstance(x, list) and (_holds_arrays(x) or _is_pair(x))):
             if len(x) not in (1, 2):
                 raise ValueError(
                     f"Item {index} of {self._name} has {len(x)} parts. An item is x or (x, y), "
@@ -178,6 +180,23 @@ def _item(name: str, dataset: External, index: int) -> External:
 
 def _holds_arrays(item: Sequence[object]) -> bool:
     return bool(item) and (isinstance(item[0], Mapping) or bool(getattr(item[0], "shape", ())))
+
+
+def _is_pair(item: object) -> bool:
+    """Whether it is `(x, y)`, with parts so unlike that they cannot be one row of an array."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    x, y = map(_outline, item)
+    return isinstance(item[0], Mapping) or (bool(x) and x != y and not _are_lists(item))
+
+
+def _outline(part: object) -> Shape:
+    return (len(part),) if isinstance(part, tuple | list) else tuple(getattr(part, "shape", ()))
+
+
+def _are_lists(item: Sequence[object]) -> bool:
+    """Two lists of unequal length are more likely a ragged row."""
+    return all(isinstance(part, tuple | list) for part in item)
 
 
 def _held_tensors(dataset: External, positions: np.ndarray) -> list[External] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
-from jaxgrad._models import interpreter, layers
+from jaxgrad._models import interpreter, layers, origins
 from jaxgrad._models.chain import Group
 from jaxgrad._models.direct_call import as_batch, by_name
 from jaxgrad._models.graph_traits import id_limits, traits_of_graph
@@ -40,6 +40,8 @@ class Graph(Described):
             self._stream = nnx.RngStream(0, tag="dropout")
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        if not any(isinstance(each, jax.core.Tracer) for each in by_name(x, inputs).values()):
+            origins.refresh(self, training=False)  # The module may now compute something else.
         definition = self._definition
         program = definition.evaluation if self.deterministic else definition.training
         if program is None:
@@ -55,6 +57,11 @@ class Graph(Described):
             variable = self._find(path)
             variable.set_value(value.astype(variable.dtype))
         return y
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the weights that the module has now."""
+        origins.refresh(self, training=False)
+        return super().__getstate__()
 
     def _inputs(self, x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, jax.Array]:
         inputs, given = self._definition.inputs, by_name(x, keywords)

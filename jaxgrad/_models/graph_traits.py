@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxgrad._data.fields import Constraint, Field, Fields, Ids
 from jaxgrad._models.operations.dtypes import dtype_named, is_float
-from jaxgrad._models.program import Definition, Node, Program, Ref
+from jaxgrad._models.program import Definition, Input, Node, Program, Ref
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Batch
 
@@ -15,6 +17,9 @@ _RESHAPES = frozenset(
     "alias clone view _unsafe_view squeeze unsqueeze permute expand flip repeat".split()
 )
 """Operations whose result holds every element of their input, and nothing else."""
+_CASTS = frozenset({"alias", "clone", "detach", "_to_copy"})
+_WHOLE_AXIS = [0, 2**63 - 1, 1]
+"""The start, end and step that PyTorch makes of `:`."""
 _KEEPS_VALUES = _RESHAPES | {"detach", "dropout", "feature_dropout", "_to_copy", "select", "slice"}
 
 
@@ -30,6 +35,30 @@ class _Flags:
         return (values != 0) & (values != 1)
 
 
+@dataclasses.dataclass(frozen=True)
+class _ColumnIds:
+    """The constraint on an input whose columns are looked up in tables of their own."""
+
+    counts: tuple[float, ...]
+    """For each place on the last axis, the size of its table, or infinity if it has none."""
+
+    @property
+    def message(self) -> str:
+        sizes = {column: int(n) for column, n in enumerate(self.counts) if n < math.inf}
+        return (
+            "The model looks it up in an embedding, so an id must be at least 0 and below that "
+            f"table's size. By column, the sizes are {sizes}."
+        )
+
+    def violations(self, values: Batch) -> Batch:
+        counts = np.array(self.counts)[None]
+        if counts.size > 1 and values.shape[1:][-1:] != (counts.size,):
+            return values > math.inf  # None: it is a window's series, whose steps are the columns.
+        # A cast to integers rounds towards zero, so -0.5 is the id 0.
+        lows, columns = np.where(counts < math.inf, -1, -math.inf), values.reshape(-1, counts.size)
+        return ((columns <= lows) | (columns >= counts)).reshape(values.shape)
+
+
 @functools.lru_cache(64)
 def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
     """The dtypes follow `default_float`, which is an argument for the sake of the cache."""
@@ -41,6 +70,8 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
             constraint = _Flags()
         elif each.name in limits and not is_float(dtype):
             constraint = Ids(limits[each.name])
+        else:
+            constraint = _column_ids(definition, each)
         holds_ids = is_float(dtype) and _makes_integers(definition.evaluation, each.name)
         fields[each.name] = Field(each.shape, dtype, constraint, holds_ids)
     return Traits(
@@ -81,20 +112,59 @@ def _last_op(program: Program) -> str | None:
 
 def id_limits(definition: Definition) -> dict[str, int]:
     """For each input that is looked up whole, the number that its ids must stay below."""
-    nodes = {node.name: node for node in definition.evaluation.nodes}
-    shapes = {tensor.path: tensor.shape for tensor in definition.tensors}
     inputs = {each.name for each in definition.inputs}
     limits: dict[str, int] = {}
+    for name, limit in _lookups(definition):
+        if name in inputs:
+            limits[name] = min(limit, limits.get(name, limit))
+    return limits
+
+
+def _column_ids(definition: Definition, input: Input) -> _ColumnIds | None:
+    """For lookups such as `embedding(x[:, 2].long())`."""
+    nodes = {node.name: node for node in definition.evaluation.nodes}
+    counts = np.full(input.shape[-1:] or 1, math.inf)
+    for name, limit in _lookups(definition):
+        columns = _columns(name, nodes, input)
+        counts[columns] = np.minimum(counts[columns], limit)
+    return _ColumnIds(tuple(counts.tolist())) if np.isfinite(counts).any() else None
+
+
+def _columns(name: str | None, nodes: dict[str, Node], input: Input) -> list[int]:
+    """The places on the input's last axis that `name` holds, if it is cut along that alone."""
+    cuts = []
+    while name in nodes and nodes[name].op in ("select", "slice"):
+        given: dict = dict(nodes[name].arguments)
+        cuts.append((nodes[name].op, given))
+        name = _source(given["input"], nodes, _CASTS)
+    if name != input.name:
+        return []
+    last = len(input.shape)
+    columns, is_selected = list(range(input.shape[-1] if last else 1)), False
+    for op, given in reversed(cuts):
+        place = [given.get(key) for key in ("index", "start", "end", "step")]
+        if op == "slice" and place[1:] == _WHOLE_AXIS:
+            continue
+        is_fixed = all(each is None or type(each) is int for each in place)
+        if not last or is_selected or given.get("dim") not in (-1, last) or not is_fixed:
+            return []
+        is_selected = op == "select"
+        columns = [columns[place[0]]] if is_selected else columns[slice(*place[1:])]
+    return columns
+
+
+def _lookups(definition: Definition) -> Iterator[tuple[str | None, int]]:
+    """For each table, the value that all its ids come from, and its number of rows."""
+    nodes = {node.name: node for node in definition.evaluation.nodes}
+    shapes = {tensor.path: tensor.shape for tensor in definition.tensors}
     for node in nodes.values():
         given = dict(node.arguments)
         if node.op == "one_hot":
             ids, limit = given["input"], given["num_classes"]
         elif "embedding" in node.op:
-            table = _source(given["weight"], nodes, frozenset({"alias", "detach", "_to_copy"}))
+            table = _source(given["weight"], nodes, _CASTS)
             ids, limit = given["indices"], shapes[table][0] if table in shapes else None
         else:
             continue
-        name = _source(ids, nodes, _RESHAPES | {"detach", "_to_copy"})
-        if name in inputs and isinstance(limit, int):
-            limits[name] = min(limit, limits.get(name, limit))
-    return limits
+        if isinstance(limit, int):
+            yield _source(ids, nodes, _RESHAPES | _CASTS), limit

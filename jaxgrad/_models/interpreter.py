@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._models.faults import fault_in, marked
 from jaxgrad._models.operations import OPERATIONS
 from jaxgrad._models.operations.norms import TRACKING
 from jaxgrad._models.operations.table import Value
@@ -38,6 +39,7 @@ def run(
     """
     known: dict[str, Value] = {name: jnp.asarray(array) for name, array in values.items()}
     changed: dict[str, Value] = {}
+    faults = []
     for place, node in enumerate(program.nodes):
         try:
             arguments = _arguments(node, known)
@@ -48,6 +50,8 @@ def run(
             operation = OPERATIONS[node.op]
             is_drawn = _is_random(node) and (dropout or operation.key_name == "rng")
             known[node.name] = operation(arguments, _key_for(place, key) if is_drawn else None)
+            if (fault := fault_in(node.op, arguments, known[node.name])) is not None:
+                faults.append(fault)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             layer = f" in layer {node.layer!r}" if node.layer else ""
             raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
@@ -57,7 +61,7 @@ def run(
         path: _single(new, known) for path, new in program.updates if owner(path) not in held
     }
     updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
-    return jnp.asarray(_single(program.output, known)), updates
+    return marked(jnp.asarray(_single(program.output, known)), faults), updates
 
 
 def owner(path: str) -> str:

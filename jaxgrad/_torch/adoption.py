@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from flax import nnx
 
+from jaxgrad._data import checks
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.structure import is_torch_module, require_module
+from jaxgrad._torch.versions import require_graphs
 from jaxgrad._types import External, Model
 
 Example = np.ndarray | dict[str, np.ndarray]
@@ -40,7 +42,28 @@ def adopted(model: Model, example: Callable[[int], Example], *, training: bool) 
     origins.refresh(model, training=training)
     for ensemble, index, member in list(unconverted(model)):
         ensemble.members[index] = adopted(member.module, example, training=training)
+    _check_sharing(model, training=training)
     return model
+
+
+def _check_sharing(model: nnx.Module, *, training: bool) -> None:
+    """Each member of an ensemble has a graph of its own, and so a copy of a shared layer."""
+    owners: dict[int, str] = {}
+    for prefix, _, origin in origins.stand_ins(model):
+        named = origin.module.named_parameters() if isinstance(origin, _Module) else ()
+        for name, tensor in named:
+            path = prefix + name
+            if not tensor.requires_grad or owners.setdefault(id(tensor), path) == path:
+                continue
+            problem = f"{owners[id(tensor)]!r} and {path!r} are one parameter in PyTorch"
+            cure = "Freeze it with requires_grad_(False), or join the members in one nn.Module."
+            if training:
+                raise ValueError(f"{problem}, but an Ensemble would train two copies. {cure}")
+            checks.warn(
+                f"{problem}. Predictions are right, but an Ensemble takes a gradient for each "
+                f"member, where PyTorch would add them. {cure}"
+            )
+            return
 
 
 @dataclasses.dataclass
@@ -53,6 +76,7 @@ class _Module:
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
 
     def current(self, *, training: bool) -> nnx.Module:
+        require_graphs()
         from jaxgrad._torch import live
 
         graph = live.graph_of(self.module, self.example, training=training or self.is_trained)

@@ -15,6 +15,7 @@ from jaxgrad._models.scaling import Standardized
 from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.chains import matching
 from jaxgrad._torch.errors import Refusal
+from jaxgrad._torch.versions import require_graphs
 from jaxgrad._types import ArrayData, External
 
 _EXAMPLE_ROWS = 8
@@ -56,6 +57,7 @@ def from_torch(
         except Refusal as error:
             if example is None:
                 raise Refusal(f"{error} {_PASS_AN_EXAMPLE}") from error.__cause__
+    require_graphs()
     from jaxgrad._torch import live
 
     graph = live.graph_of(module, _first_rows(example), training=True)
@@ -104,10 +106,11 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     from jaxgrad._torch.chains import checking, reading, weights
 
     modules.with_names(like)  # Refuses what is not a module.
+    origins.refresh(model, training=False)
     if isinstance(model, Standardized):
-        origins.refresh(model, training=False)
         return scaling_check.wrap_like(model, to_torch(model.model, like=like))
     if isinstance(model, Graph):
+        require_graphs()
         from jaxgrad._torch.graphs import copying
 
         return copying.copy_like(model, like)

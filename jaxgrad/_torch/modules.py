@@ -7,6 +7,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator
+from unittest import mock
 
 import jax
 import torch
@@ -64,6 +65,8 @@ def isolated() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
         _one_thread(),
+        # Otherwise each distribution branches on its arguments, only to raise.
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
     ):
         yield
 

@@ -66,6 +66,16 @@ def test_torch_datasets_of_every_kind():
         jg.losses(model, whole, y)
 
 
+def test_lists_of_pairs_and_pairs_of_lists():
+    (x, y), model = table(), mlp()
+    expected = jg.losses(model, x, y)
+    np.testing.assert_array_equal(jg.losses(model, list(zip(x, y, strict=True))), expected)
+    as_lists = [[row.tolist(), float(target)] for row, target in zip(x, y, strict=True)]
+    np.testing.assert_array_equal(jg.losses(model, as_lists), expected)
+    alike = list(zip(x, x, strict=True))
+    assert jg.predict(mlp((2, 3)), alike).shape == (64, 1)
+
+
 def test_items_of_dicts_reused_buffers_and_targets_that_are_never_read():
     (x, y), buffer = table(), np.empty(3, np.float32)
 

@@ -1,6 +1,7 @@
 """A PyTorch module, Dataset and loss, passed straight to every function."""
 
 import copy
+import pickle
 
 import numpy as np
 import optax
@@ -159,6 +160,57 @@ def test_an_ensemble_follows_modules_that_fit_many_trains(tmp_path):
         jg.fit_many([nets[0], ensemble], POOL, **SGD)
 
 
+def test_an_ensemble_does_not_train_two_copies_of_a_shared_layer():
+    first, second = Net(0), Net(1)
+    second.stem = first.stem
+    ensemble = jg.Ensemble([first, second])
+    with pytest.warns(UserWarning, match="'members.1.stem.weight' are one parameter"):
+        assert_close(jg.predict(ensemble, X), (outputs(first) + outputs(second)) / 2)
+    with pytest.raises(ValueError, match="would train two copies"):
+        jg.fit(ensemble, POOL, **SGD)
+
+
+def test_direct_calls_and_copies_see_new_weights():
+    net, ids = nn.Sequential(nn.Embedding(5, 2), nn.Flatten()), np.arange(40).reshape(20, 2) % 5
+    ensemble = jg.Ensemble([net])
+    jg.predict(ensemble, ids)
+    for use in (
+        lambda: ensemble(ids),
+        lambda: pickle.loads(pickle.dumps(ensemble))(ids),
+        lambda: jg.to_torch(ensemble.members[0], like=net)(torch.tensor(ids)).detach(),
+    ):
+        nn.init.uniform_(net[0].weight)
+        assert_close(use(), net(torch.tensor(ids)).detach())
+
+
+def test_a_forward_may_take_the_whole_dict():
+    class OfBatch(Net):
+        def forward(self, batch):
+            return super().forward(batch.pop("a") - batch["b"])
+
+    assert_close(jg.predict(OfBatch(), {"a": 2 * X, "b": X}), outputs(Net()))
+
+
+def test_an_item_with_its_target_in_the_dict_is_told_where_that_goes():
+    for name in ("x", "image"):
+        with pytest.raises(ValueError, match=r"a Dataset's item is \(x, y\)"):
+            jg.losses(Net(), {name: X, "label": Y}, loss=LOSS)
+
+
+def test_an_older_torch_converts_chains_and_names_its_version_for_graphs(monkeypatch):
+    graph = jg.from_torch(Net(), X)
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
+    for call in (
+        lambda: jg.predict(Net(), X),
+        lambda: jg.from_torch(Net(), X),
+        lambda: jg.to_torch(graph, like=Net()),
+    ):
+        with pytest.raises(ValueError, match=r"torch 2\.4\.1\+cpu.*needs torch 2\.13"):
+            call()
+    chain = nn.Linear(3, 2)
+    assert_close(outputs(jg.to_torch(jg.from_torch(chain, X), like=chain)), outputs(chain))
+
+
 def test_a_tree_of_modules():
     x, y = table(64, 2)
     make = lambda rngs: nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
@@ -174,7 +226,7 @@ def test_an_id_out_of_range_is_named():
     ids[17, 1] = 5
     with pytest.raises(ValueError, match=r"x has 5 at row 17, column 1.*from 0 to 4"):
         jg.predict(net, ids)
-    with pytest.raises(ValueError, match="index out of range"):
+    with pytest.raises(ValueError, match="not below the size of its embedding"):
         jg.predict(net, ids[17:])
 
 

@@ -1,7 +1,8 @@
 """Reading and writing at indices that are data.
 
 PyTorch raises for an index out of range. A compiled program cannot, and JAX would clamp the index,
-so here it reads and writes `missing`, which shows as NaN.
+so here it reads and writes `missing`, which shows as NaN. Where no float is read, `faults.py`
+marks the row.
 """
 
 from typing import Literal

@@ -1,6 +1,7 @@
 """What goes into a module's forward, and what comes out."""
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
@@ -30,7 +31,17 @@ def named(batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def forward(module: torch.nn.Module, batch: Batch) -> object:
-    return module(**batch) if isinstance(batch, dict) else module(batch)
+    if not isinstance(batch, dict):
+        return module(batch)
+    return module(dict(batch)) if _takes_whole_dict(module, batch) else module(**batch)
+
+
+def _takes_whole_dict(module: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> bool:
+    """As `forward(self, batch)` does: it names none of the entries, and needs one argument."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    if any(each.name in batch or each.kind is each.VAR_KEYWORD for each in parameters):
+        return False
+    return sum(each.default is each.empty for each in parameters) == 1
 
 
 def forms(example: Example, dtype: torch.dtype) -> Iterator[Batch]:
@@ -58,8 +69,8 @@ def _forms(array: np.ndarray, dtype: torch.dtype) -> list[torch.Tensor]:
         dtypes = [dtype]
     elif rows.dtype == torch.bool:
         dtypes = [torch.bool, dtype, torch.int64]
-    else:
-        dtypes = list(dict.fromkeys([torch.int64, rows.dtype, dtype]))
+    else:  # Their own dtype first: a forward may scale uint8 by it, or rely on its wrapping.
+        dtypes = list(dict.fromkeys([rows.dtype, torch.int64, dtype]))
     shaped = [rows, rows[:, None]] if rows.ndim == 1 else [rows]
     return [tensor.to(each) for each in dtypes for tensor in shaped]
 

@@ -6,6 +6,7 @@ the same. A recording has every call into torch with its arguments, and no weigh
 
 import hashlib
 import random
+import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -111,9 +112,25 @@ def record_example(source: Source, example: Example) -> tuple[Batch, Recording]:
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
     raise refusal(
         f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",
-        "Pass rows as its forward takes them, with the batch axis first and ids as integers. "
-        "Several inputs are a dict, by the names of forward's arguments.",
+        _cure_for(cause),
     ) from cause
+
+
+def _cure_for(error: Exception) -> str:
+    if isinstance(error, IndexError) and "index out of range in self" in str(error):
+        return (
+            "An id in the first rows is negative, or not below the size of its embedding. With "
+            "ids up to n, an embedding needs n + 1 rows."
+        )
+    if "unexpected keyword" in str(error) or re.search(r"\bdict\b", str(error)):
+        return (
+            "A dict's entries are passed to forward by name, or as one dict if it names none. "
+            'Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+        )
+    return (
+        "Pass rows as its forward takes them, with the batch axis first and ids as integers. "
+        "Several inputs are a dict, by the names of forward's arguments."
+    )
 
 
 def outline(source: Source) -> Hashable:

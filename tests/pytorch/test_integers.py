@@ -1,0 +1,78 @@
+"""Integers are PyTorch's, or the user is told."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from tests.helpers import assert_close
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+class Of(nn.Module):
+    """A linear layer on `features(self, x)`."""
+
+    def __init__(self, features):
+        super().__init__()
+        torch.manual_seed(0)
+        self.features, self.head = features, nn.Linear(3, 1)
+        self.shop, self.day = nn.Embedding(5, 1), nn.Embedding(3, 1)
+        self.register_buffer("flags", torch.arange(9) % 2 == 0)
+
+    def forward(self, x):
+        return self.head(self.features(self, x).float())
+
+
+def expected(net, x):
+    return net(torch.tensor(x)).detach().numpy()
+
+
+IDS = np.arange(24).reshape(8, 3) % 3
+
+
+def test_an_input_keeps_its_own_dtype():
+    net = Of(lambda m, x: (x - 128) / (255 if x.dtype == torch.uint8 else 1))
+    pixels = (IDS * 100).astype(np.uint8)
+    assert_close(jg.predict(net, pixels), expected(net, pixels))
+
+
+def test_a_fault_in_integers_or_booleans_spoils_its_row_alone():
+    def features(m, x):
+        looked_up, hashed = m.flags[x[:, 0]], x[:, 1] * 92821 % 7
+        return torch.stack([looked_up, hashed > 2, (x[:, 2] << 20) % 3 > 0], 1)
+
+    net, x = Of(features), IDS.copy()
+    right = expected(net, x)
+    x[4, 0], x[5, 1], x[7, 2] = 9, 50_000, 5000
+    right[[4, 5, 7]] = np.nan
+    np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
+    with pytest.raises(FloatingPointError, match="row 4"):
+        jg.expected_grad_norms(net, x, loss="mse")
+    with jax.enable_x64(True):
+        assert_close(jg.predict(net, x[5:]), expected(net, x[5:]))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_an_id_out_of_range_in_a_column_is_named(dtype):
+    def features(m, x):
+        ids = x[:, 1:].long()
+        return torch.cat([x[:, :1], m.shop(ids[:, 0]), m.day(ids[:, -1])], 1)
+
+    net, x = Of(features), IDS.astype(dtype)
+    x[:, 0], x[5, 1] = -7, 4
+    assert_close(jg.predict(net, x), expected(net, x))
+    for bad in (3, -1):
+        x[6, 2] = bad
+        for rows in (x, jax.numpy.asarray(x)):
+            with pytest.raises(ValueError, match=r"row 6, column 2.*sizes are \{1: 5, 2: 3\}"):
+                jg.predict(net, rows)
+
+
+def test_a_distribution_does_not_count_as_a_branch_on_data():
+    net = Of(lambda m, x: torch.distributions.Normal(x, x.exp()).log_prob(x.sin()))
+    x = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
+    assert_close(jg.predict(net, x), expected(net, x))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, -1)
