@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import numpy as np
+from flax import nnx
 
 from jaxgrad._data.indices import spans
 from jaxgrad._data.machine import cores
@@ -15,6 +16,8 @@ from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.settings import with_settings
+from jaxgrad._models.origins import stand_ins
+from jaxgrad._models.stock import read_stock
 from jaxgrad._torch.adoption import parameters_of
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.folder import Folder, NetworkFile
@@ -125,9 +128,17 @@ def for_threads(options: Options, lock: threading.Lock) -> Options:
 def require_separate(models: Sequence[Model]) -> None:
     owners: dict[int, int] = {}
     for index, model in enumerate(models):
-        for parameter in parameters_of(model):
+        for parameter in _parameters(model):
             if owners.setdefault(id(parameter), index) != index:
                 raise ValueError(
                     f"Models {owners[id(parameter)]} and {index} share parameters, so they cannot "
                     "be trained apart. Build a new model for each."
                 )
+
+
+def _parameters(model: Model) -> list[object]:
+    """Flax's walk over a model would be half of all that a stacked network costs the host."""
+    reading = read_stock(model)
+    if reading is None or any(stand_ins(model)):
+        return parameters_of(model)
+    return [each for each in reading.variables.values() if isinstance(each, nnx.Param)]
