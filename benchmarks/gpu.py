@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks import real_models, report, selection, training
+from benchmarks import real_models, report, selection, stacks, training
 from benchmarks.harness import Contender, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.norms import factored_by_hand
@@ -156,6 +156,7 @@ def full() -> list[Any]:
         fit(WIDE, 1024, 128, 16, 1),
         *(result for case in real_models.CASES for result in real(case, 2**15, 256)),
         real_models.compare_vocabularies(2**15, on_device),
+        *stacks.full(captured),
         *lcmd(40_000, 256),
         *lcmd(1_000_000, 256),
     ]
@@ -167,6 +168,7 @@ def small() -> list[Any]:
         norms(WIDE, 512, 1, from_numpy=True),
         fit(NARROW, 32, 8, 2, 1),
         *real(real_models.CASES[1], 32, 4),
+        *stacks.small(captured),
         *lcmd(1000, 32),
     ]
 

@@ -13,7 +13,16 @@ from flax import nnx
 import jaxgrad as jg
 from jaxgrad._engine.programs import PROGRAMS
 from jaxgrad._training.stack import layout
-from tests.helpers import arrays, assert_close, assert_same_model, compiles, mlp, table
+from tests.helpers import (
+    arrays,
+    assert_close,
+    assert_same_model,
+    compiles,
+    finish,
+    mlp,
+    start,
+    table,
+)
 
 X, Y = table(300)
 WEIGHTS = np.random.default_rng(1).random(300)
@@ -138,6 +147,28 @@ def test_windows_with_scales_of_their_own():
     assert_as_fit(make, (train,), [{}, {"seed": 1}], epochs=2, validation=later, metrics=["mae"])
 
 
+def test_windows_scaled_one_by_one_have_metrics_in_raw_units():
+    train, later = jg.Windows(50 * Y + 7, length=3, horizon=1).split(0.7)
+    make = lambda seed: jg.standardized(plain(seed), train, per_window=True)
+    options = {"epochs": 1, "validation": later, "metrics": ["mae"]}
+    history, _ = assert_as_fit(make, (train,), [{}, {"seed": 1}], **options)
+    jg.fit(model := make(0), train, epochs=1)
+    errors = jg.predict(model, later).ravel() - np.ravel(later.batch(np.arange(len(later)))[1])
+    assert_close(history.metrics["mae"], [np.abs(errors).mean()])
+    assert_close(history.val_loss, [jg.losses(model, later).mean()])
+
+
+def test_a_model_that_takes_one_step_per_call(monkeypatch, own_programs):
+    monkeypatch.setattr(layout, "most_steps", lambda job: 1)
+    make = lambda seed: nnx.Sequential(
+        lambda x: x[..., None],
+        nnx.Conv(1, 2, 2, rngs=nnx.Rngs(seed)),
+        lambda x: x.mean(axis=(1, 2)),
+    )
+    each = [{"subset": range(100)}, {"seed": 1}]
+    assert_as_fit(make, (X, Y), each, epochs=2, batch_size=32, validation=range(70))
+
+
 def test_an_optimizer_a_loss_and_frozen_parts():
     options = {"optimizer": SGD, "loss": lambda p, t: jnp.abs(p - t) ** 3, "frozen_stats": True}
     assert_as_fit(Net, (X, Y), [{}, {"seed": 1}], epochs=2, wrt=["inner", "head"], **options)
@@ -242,3 +273,8 @@ def test_a_mesh_shares_out_the_networks():
 def test_what_cannot_be_stacked_is_refused_with_the_difference(models, each, message):
     with pytest.raises(ValueError, match=message):
         jg.fit_many([make() for make in models], X, Y, each=[{}, each], stack=True, epochs=1)
+
+
+def test_memory_stays_flat_over_1000_networks():
+    pytest.importorskip("resource")
+    assert float(finish(start("thousand_networks"))[0]) < 50

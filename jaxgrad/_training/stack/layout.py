@@ -34,7 +34,7 @@ class _Limits(NamedTuple):
 
 
 # A CPU is quickest while a step stays in cache, and it runs several stacks side by side.
-_CPU = _Limits(networks=64, step_bytes=2**23, call_bytes=2**30, block_bytes=2**24)
+_CPU = _Limits(networks=64, step_bytes=2**23, call_bytes=2**30, block_bytes=2**22)
 _ACCELERATOR = _Limits(networks=512, step_bytes=2**31, call_bytes=2**37, block_bytes=2**28)
 
 
