@@ -11,7 +11,7 @@ models = [nnx.Linear(1024, 1, rngs=nnx.Rngs(seed)) for seed in range(1000)]
 peaks = []
 for count in (256, 1000):
     each = [{"subset": range(i, i + 64), "seed": i} for i in range(count)]
-    options = {"epochs": 3, "batch_size": 16, "validation": range(1990, 2000), "patience": 1}
+    options = {"epochs": 1, "batch_size": 16, "validation": range(1990, 2000), "patience": 1}
     jg.fit_many(models[:count], x, y, each=each, stack=True, **options)
     peaks.append(peak_bytes())
 print((peaks[-1] - peaks[-2]) / 2**20)

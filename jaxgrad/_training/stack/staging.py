@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
+import mmap
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxgrad._data.machine import cores
-from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.residence import Residence
@@ -18,7 +19,7 @@ from jaxgrad._training.plan import Plan
 from jaxgrad._training.stack.layout import Layout
 from jaxgrad._training.staging import Shuffles, covering, real_dtype, row_weights
 from jaxgrad._training.stepper import Steps
-from jaxgrad._types import Array, PyTree
+from jaxgrad._types import Array, PyTree, Shape
 
 _MOST_THREADS = 8
 
@@ -57,20 +58,34 @@ class StackFeed:
 
     def payload(self, positions: np.ndarray, counts: np.ndarray) -> Payload:
         """The host reads only the first `counts` batches of each slot."""
-        is_used = np.arange(self._layout.capacity) < counts[:, None]
-        index = functools.cache(lambda: jax.device_put(positions))  # One copy serves x and y.
-        used = functools.cache(lambda: positions[is_used].reshape(-1))
-        arrays: list[Array] = []
-        for typed in self._rows.tables:
-            table, field = typed
-            if isinstance(table, ResidentTable):
-                arrays.append(table.gather(index(), field, check=False)[0])
-            else:
-                block = aligned_zeros((*positions.shape, *field.shape), field.dtype)
-                values = typed.read(used(), check=table.is_lazy)
-                block[is_used] = values.reshape(is_used.sum(), *block.shape[2:])
-                arrays.append(block)
-        return self._layout.shard(tuple(arrays))
+        tables, arrays = self._rows.tables, dict[int, Array]()
+        if resident := {i: t for i, (t, _) in enumerate(tables) if isinstance(t, ResidentTable)}:
+            index = jax.device_put(positions)  # One copy serves x and y.
+            for i, table in resident.items():
+                arrays[i] = table.gather(index, tables[i].field, check=False)[0]
+        blocks = {
+            i: _mapped_zeros((*positions.shape, *field.shape), field.dtype)
+            for i, (_, field) in enumerate(tables)
+            if i not in resident
+        }
+        for slot in np.flatnonzero(counts) if blocks else ():
+            own = positions[slot, : counts[slot]]
+            for i, block in blocks.items():
+                values = tables[i].read(own.reshape(-1), check=tables[i].table.is_lazy)
+                block[slot, : len(own)] = values.reshape(*own.shape, *block.shape[3:])
+        arrays.update(blocks)
+        return self._layout.shard(tuple(arrays[i] for i in range(len(tables))))
+
+
+def _mapped_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Memory that goes back to the system when it is freed.
+
+    In the heap, the small arrays of finished networks would settle in the blocks' places, and
+    every stack would need new ones.
+    """
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(count * dtype.itemsize, 1), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
 class StackStager:
