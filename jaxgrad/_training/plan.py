@@ -59,7 +59,9 @@ class Plan:
             self.units = choose_units(job, options)
             self.step_job = self.units.applied_to(job)
             """The job with the loss that the steps compute."""
-            self.validator = given and validation and self._validator(validation, given, shared)
+            self.validator: Validator | None = None
+            if given and validation:
+                self.validator = self._validator(validation, given, shared)
             self.wrt = job.network.parameters(options.wrt)
 
             self.batches = Batches(len(job.rows), options.batch_size, options.shuffle, options.seed)

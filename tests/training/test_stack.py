@@ -277,4 +277,5 @@ def test_what_cannot_be_stacked_is_refused_with_the_difference(models, each, mes
 
 def test_memory_stays_flat_over_1000_networks():
     pytest.importorskip("resource")
-    assert float(finish(start("thousand_networks"))[0]) < 50
+    # Their bookkeeping takes 50 MiB. One block of rows left behind by each stack would add 50.
+    assert float(finish(start("thousand_networks"))[0]) < 80
