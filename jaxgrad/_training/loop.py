@@ -30,8 +30,9 @@ def edit_watch(plans: Iterable[Plan]) -> EditWatch:
     by_data: dict[object, list[Rows]] = {}
     if any(plan.options.on_epoch and plan.job.placement.keeps_rows for plan in plans):
         for plan in plans:
-            for each in filter(None, (plan.job, plan.validator)):
-                by_data.setdefault(data_key(each.rows), []).append(each.rows)
+            held = [plan.validator.rows] if plan.validator else []
+            for rows in (plan.job.rows, *held):
+                by_data.setdefault(data_key(rows), []).append(rows)
     return EditWatch([covering(parts) for parts in by_data.values()])
 
 
