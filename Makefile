@@ -37,13 +37,16 @@ bench: $(VENV)/.notebooks $(VENV)/.peers
 gpu: $(VENV)/.dev $(VENV)/.vision $(VENV)/.notebooks $(VENV)/.peers
 	bash benchmarks/gpu.sh $(BIN)/python
 
-bench-quality: $(VENV)/.notebooks
+bench-quality: $(VENV)/.notebooks $(VENV)/.peers
 	$(BIN)/python -m benchmarks.forecasts $(DATA)
 	$(BIN)/python -m benchmarks.m4 $(DATA)
 	$(BIN)/python -m benchmarks.weather $(DATA)
 	$(BIN)/python -m benchmarks.window_scaling
 	$(BIN)/python -m benchmarks.panels
 	$(BIN)/python -m benchmarks.learning_curves $(DATA)
+	$(BIN)/python -m benchmarks.influence $(DATA)
+	$(BIN)/python -m benchmarks.large_pools
+	$(BIN)/python -m benchmarks.stacking
 	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.scale
 

@@ -39,7 +39,7 @@ class Split:
         train, test = order[:ROWS], order[-QUERIES:]
         return cls(x[train], y[train], (x[test], y[test]))
 
-    def trained(self, seed: int, subset: np.ndarray | None = None, steps: int = 1000) -> jg.MLP:
+    def trained(self, seed: int, subset: np.ndarray | None = None, steps: int = 320) -> jg.MLP:
         model = network(self.x.shape[1], CLASSES, "relu", seed)
         options = TRAINING | {"learning_rate": 0.003, "steps": steps}
         jg.fit(model, self.x, self.y, loss=LOSS, subset=subset, seed=seed, **options)

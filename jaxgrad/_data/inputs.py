@@ -1,5 +1,6 @@
 """The one way in for data: whatever users pass as `x` and `y`, as rows."""
 
+import itertools
 from collections.abc import Mapping
 
 from jaxgrad._data import checks
@@ -8,7 +9,7 @@ from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.indices import as_positions
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.rows import Rows
-from jaxgrad._data.tables import Table
+from jaxgrad._data.tables import Table, warn_if_misaligned
 from jaxgrad._data.window_rows import WindowRows
 from jaxgrad._data.windows import Windows
 from jaxgrad._types import ArrayData, External, Subset
@@ -45,6 +46,9 @@ def _array_rows(x: External, y: ArrayData | None, name: str) -> ArrayRows:
         return ArrayRows(inputs, own_targets if y is None else as_table_in_place(y_name, y))
 
     targets = None if y is None else as_table_in_place(y_name, y)
+    named = {f"{name}[{key!r}]": x[key] for key in x} if isinstance(x, Mapping) else {name: x}
+    for (first, data), (second, other) in itertools.combinations((named | {y_name: y}).items(), 2):
+        warn_if_misaligned(second, other, first, data)
     if isinstance(x, Mapping):
         return ArrayRows(_named_tables(name, x), targets)
     hint = _hint_at_a_dict(x)

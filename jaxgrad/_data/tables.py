@@ -196,3 +196,18 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
             pass
     found = type(values.flat[0]).__name__ if values.size else values.dtype
     raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.")
+
+
+def warn_if_misaligned(name: str, data: External, other_name: str, other: External) -> None:
+    """pandas would match rows by label, so its users may sort one table and not the other."""
+    if not all(library_of(each) == "pandas" and hasattr(each, "iloc") for each in (data, other)):
+        return
+    ours, theirs = data.index, other.index
+    if len(ours) != len(theirs) or ours.nlevels != theirs.nlevels or ours.equals(theirs):
+        return
+    if ours.isin(theirs).all() and theirs.isin(ours).all():
+        checks.warn(
+            f"{name} has the index of {other_name} in another order, but rows are matched by "
+            f"position. Pass {name}.loc[{other_name}.index], or if the positions do match, "
+            f"{name}.to_numpy()."
+        )

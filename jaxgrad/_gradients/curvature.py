@@ -36,7 +36,22 @@ def layer_terms(example: Example) -> Factors:
     for i, leaf in enumerate(jax.tree.leaves(example.params)):
         if leaf.ndim < 2 and isinstance(term := terms[i], Outer | OuterSum):
             terms[i] = _as_sum(term).dense()
-    return Factors.of(terms)
+    return Factors.of(_with_biases_inside(terms))
+
+
+def _with_biases_inside(terms: list[Term]) -> list[Term]:
+    """A dense layer's bias is the weight of one more input, which is always 1.
+
+    Its gradient is the layer's errors. A diagonal of its own would miss how those are correlated,
+    which costs a fifth of the scores' rank correlation with retraining.
+    """
+    biases = {id(term.vector): i for i, term in enumerate(terms) if isinstance(term, Dense)}
+    kept = dict(enumerate(terms))
+    for i, term in enumerate(terms):
+        if isinstance(term, Outer) and id(term.errors) in biases:
+            del kept[biases.pop(id(term.errors))]
+            kept[i] = Outer(jnp.pad(term.inputs, (0, 1), constant_values=1), term.errors)
+    return list(kept.values())
 
 
 def moments(chunk: Factors, is_real: jax.Array) -> list[Sides]:

@@ -29,7 +29,8 @@ def orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
         shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
         return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
 
-    _, (units, shares) = jax.lax.scan(take_out, vectors, jnp.arange(vectors.shape[-2]))
+    steps = jnp.arange(vectors.shape[-2])
+    units, shares = jax.lax.scan(take_out, vectors, steps)[1]
     return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
 
 

@@ -48,3 +48,11 @@ def test_any_trained_model_warns_of_another_order(tmp_path):
             jg.losses(model, X, SWAPPED_Y)
     with pytest.warns(UserWarning, match="target columns 'u', 'v'"):
         jg.fit(jg.standardized(mlp(2, 2), X, Y), X, SWAPPED_Y, epochs=1)
+
+
+def test_targets_in_another_order_than_the_frame_warn():
+    frame = pd.DataFrame(table()[0])
+    y = frame[0].sort_values()
+    with pytest.warns(UserWarning, match=r"y has the index of x in another order.*y\.loc"):
+        by_position = jg.losses(mlp(), frame, y)
+    np.testing.assert_array_equal(by_position, jg.losses(mlp(), frame, y.to_numpy()))

@@ -74,7 +74,12 @@ def reader():
     errors, inputs = jax.jit(jax.grad(loss, has_aux=True))(nudges)
     paths = ["words.embedding", "conv.kernel", "along.kernel", "head.kernel"]
     factors = dict(zip(paths, zip(inputs, errors, strict=True), strict=True))
-    return model, x, y, plain_grads(model, x, y)[1], factors
+    gradients = plain_grads(model, x, y)[1]
+    # A dense layer's bias is the kernel's row for an input of 1.
+    rows = gradients["head.kernel"], gradients.pop("head.bias")[:, None]
+    gradients["head.kernel"] = np.concatenate(rows, axis=1)
+    factors["head.kernel"] = np.dstack([inputs[3], np.ones((48, 1, 1))]), errors[3]
+    return model, x, y, gradients, factors
 
 
 @pytest.mark.parametrize("damping", [1.0, 0.01])

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgrad._data import checks
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.tables import Table, as_table, require_loaded
+from jaxgrad._data.tables import Table, as_table, require_loaded, warn_if_misaligned
 from jaxgrad._data.windows.frames import Column, Frame, as_column
 from jaxgrad._data.windows.leaks import (
     channels_of,
@@ -15,7 +15,7 @@ from jaxgrad._data.windows.leaks import (
     warn_if_label_is_input,
     width,
 )
-from jaxgrad._data.windows.slips import warn_if_misaligned, warn_of_saved_index
+from jaxgrad._data.windows.slips import warn_of_saved_index
 from jaxgrad._data.windows.times import readings_of
 from jaxgrad._types import External
 
@@ -97,7 +97,7 @@ def assign_roles(
         raise ValueError(f"series has {len(past)} rows, but targets has {len(y)}.")
 
     for option, values in (("targets", targets), ("groups", groups), ("time", time)):
-        warn_if_misaligned(option, values, series)
+        warn_if_misaligned(option, values, "series", series)
     if inputs is None:
         warn_of_saved_index(frame, input_names)
     channels = channels_of(y, past)
