@@ -13,6 +13,7 @@ import pandas as pd
 from flax import nnx
 
 import jaxgrad as jg
+from benchmarks.harness import timed
 from benchmarks.pages import data_file, machine, publish, table
 
 DAY, WEEK, LENGTH, HORIZON = 24, 168, 336, 48
@@ -51,31 +52,35 @@ def results(series: list[np.ndarray], truth: np.ndarray) -> list[list[str]]:
     def mase(forecasts: np.ndarray) -> str:
         return f"{np.mean(np.abs(forecasts - truth).mean(axis=1) / daily_change):.3f}"
 
-    def forecast(network: nnx.Module, **options: object) -> np.ndarray:
+    def trained(network: nnx.Module, **options: object) -> nnx.Module:
         model = jg.standardized(network, windows, per_window=True)
         jg.fit(model, windows, **TRAINING, **options)
+        return model
+
+    def forecast(model: nnx.Module) -> np.ndarray:
         return jg.predict(model, windows.latest())
 
     naive = np.stack([np.tile(each[-DAY:], HORIZON // DAY) for each in series])
-    plain = forecast(mlp(LENGTH, HORIZON, 0), loss="mae")
-    bands = forecast(mlp(LENGTH, (HORIZON, 3), 0), loss=jg.Quantiles([0.1, 0.5, 0.9]))
+    seconds, model = timed(lambda: trained(mlp(LENGTH, HORIZON, 0), loss="mae"))
+    plain = forecast(model)
+    bands = forecast(trained(mlp(LENGTH, (HORIZON, 3), 0), loss=jg.Quantiles([0.1, 0.5, 0.9])))
     low, median, high = np.moveaxis(bands, -1, 0)
     coverage = np.mean((low <= truth) & (truth <= high))
 
     # These weights take each series' loss from about its own deviation to the units of MASE.
     weights = (np.array([each.std() for each in series]) / daily_change)[groups[windows.starts]]
     seasonal = [
-        forecast(Seasonal(seed), loss="mae", sample_weight=weights, seed=seed) for seed in range(3)
+        trained(Seasonal(seed), loss="mae", sample_weight=weights, seed=seed) for seed in range(3)
     ]
     return [
         ["repeating the last day", mase(naive)],
-        ["one MLP, `per_window=True`", mase(plain)],
+        [f"one MLP with `per_window=True`, trained in {seconds:.0f} s with compiling", mase(plain)],
         [
             f"its median under `Quantiles`, whose 10% to 90% band covers {coverage:.1%}",
             mase(median),
         ],
-        ["a seasonal MLP, for three seeds", ", ".join(map(mase, seasonal))],
-        ["the mean of those three", mase(np.mean(seasonal, axis=0))],
+        ["a seasonal MLP, for three seeds", ", ".join(mase(forecast(each)) for each in seasonal)],
+        ["an `Ensemble` of those three", mase(forecast(jg.Ensemble(seasonal)))],
     ]
 
 

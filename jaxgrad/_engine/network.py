@@ -201,7 +201,10 @@ class Network:
         """The parameters that `wrt` names, in the model's order."""
         every = self._finder("wrt", nnx.Param)
         if not every.among:
-            raise ValueError("The model has no nnx.Param to take gradients by.")
+            raise ValueError(
+                "The model has no nnx.Param to take gradients by. In a PyTorch module, that is a "
+                "parameter with requires_grad=True that the output depends on."
+            )
         if wrt is None:
             return self.param_set(every.among)
         chosen: set[int] = set()

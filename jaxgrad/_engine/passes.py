@@ -179,6 +179,6 @@ def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
 def not_finite(what: str, position: int) -> FloatingPointError:
     return FloatingPointError(
         f"{what} of row {position} is not finite, though the row's data are. Look for NaN in the "
-        "weights, an overflow, or a log, root or division at 0 in the model or loss. To go on "
-        "without the row, leave it out with subset=."
+        "weights, an overflow, an index out of range, or a log, root or division at 0 in the model "
+        "or loss. To go on without the row, leave it out with subset=."
     )

@@ -5,8 +5,9 @@ import sys
 
 from jaxgrad._torch.errors import refusal
 
-_OLDEST = (2, 13)
-"""Reading a graph uses parts of torch that are private, and that change between releases."""
+_OLDEST = (2, 11)
+"""Reading a graph uses parts of torch that are private, and that change between releases.
+The tests run on 2.13. On any other, the check of each conversion still guards the numbers."""
 
 
 def require_graphs() -> None:

@@ -205,7 +205,7 @@ def test_an_older_torch_converts_chains_and_names_its_version_for_graphs(monkeyp
         lambda: jg.from_torch(Net(), X),
         lambda: jg.to_torch(graph, like=Net()),
     ):
-        with pytest.raises(ValueError, match=r"torch 2\.4\.1\+cpu.*needs torch 2\.13"):
+        with pytest.raises(ValueError, match=r"torch 2\.4\.1\+cpu.*needs torch 2\.11"):
             call()
     chain = nn.Linear(3, 2)
     assert_close(outputs(jg.to_torch(jg.from_torch(chain, X), like=chain)), outputs(chain))
