@@ -60,7 +60,7 @@ def expected_norms(
 ) -> np.ndarray:
     labels = None
     if kind_of(loss) in CLASSIFICATION:
-        job, labels = with_labels(job, loss)
+        job, labels = with_labels(job, loss, chunk_size)
         _require_separate_labels(loss, labels)
 
     def score(example: Example, careful: bool) -> Scores:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxgrad._engine.example_loss import criterion_loss
 from jaxgrad._engine.job import Job
-from jaxgrad._gradients.derivatives import Example
+from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._losses.criteria import Criterion, Rule
 from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_axis, class_count, kind_of
@@ -58,6 +58,14 @@ class Labels:
             return jnp.hstack([1 - output, output])
         return jax.nn.sigmoid(jnp.hstack([-output, output]))
 
+    def log_probabilities(self, output: jax.Array) -> jax.Array:
+        output = self.by_label(output)
+        if self.kind in MULTICLASS:
+            return jax.nn.log_softmax(output)
+        if self.kind == "binary_probabilities":
+            return jnp.hstack([jnp.log1p(-output), jnp.log(output)])
+        return jax.nn.log_sigmoid(jnp.hstack([-output, output]))
+
     def slope(self, example: Example, output: jax.Array, classes: jax.Array) -> jax.Array:
         """The loss's gradient by the output, if the labels were `classes`."""
         if not self.is_plain:
@@ -101,7 +109,8 @@ def top_two(probabilities: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Masks of each label's likeliest class and of the next, found without sorting the classes."""
     classes = jnp.arange(probabilities.shape[1])
     is_first = classes == probabilities.argmax(axis=1, keepdims=True)
-    return is_first, classes == jnp.where(is_first, -1, probabilities).argmax(1, keepdims=True)
+    others = jnp.where(is_first, -jnp.inf, probabilities)  # They may be logarithms.
+    return is_first, classes == others.argmax(axis=1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,16 +125,39 @@ class PredictedClassGradient:
         return gradient(self.labels.slope(example, output, guesses))
 
 
-def with_labels(job: Job, loss: KnownLoss) -> tuple[Job, Labels]:
+def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, Labels]:
     """For a classification loss. The job gains it, if `Labels` will ask for it."""
     kind, axis = str(kind_of(loss)), None
     if kind in MULTICLASS:
         class_count(loss, job.output)  # It refuses an output that has no classes.
         axis = class_axis(loss)
+    if kind == "binary_probabilities" and job.network.traits.last_op != "sigmoid":
+        _require_probabilities(job, loss, chunk_size)
     if not isinstance(loss, Criterion) or _is_plain(loss):
         return job, Labels(kind, job.output.shape, axis, is_plain=True)
     job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
     return job, Labels(kind, job.output.shape, axis, is_plain=False)
+
+
+def _require_probabilities(job: Job, loss: KnownLoss, chunk_size: int | None) -> None:
+    """A score without labels never takes the loss's logarithms, so logits would pass unseen."""
+
+    def extremes(example: Example) -> jax.Array:
+        output = example.forward(example.params)
+        return jnp.stack([output.min(), output.max()])
+
+    if len(job.rows) == 0:
+        return
+    values = example_pass(job, "extremes", extremes, None, chunk_size).collect(job.rows)
+    is_outside = (values < 0) | (values > 1)
+    with job.placement.processes.agreement():
+        if is_outside.any():
+            row = job.rows.positions()[is_outside.any(axis=1).argmax()]
+            value = float(values[is_outside][0])
+            raise ValueError(
+                f"{loss!r} takes probabilities, but the model gives {value:.3g} for row {row}. "
+                "For logits, pass BCEWithLogitsLoss."
+            )
 
 
 def _is_plain(loss: Criterion) -> bool:

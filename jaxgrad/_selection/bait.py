@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data import checks
 from jaxgrad._data.memory import require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.programs import call_compiled
@@ -33,6 +34,8 @@ _NOISE = 0.1
 _MOST_SHRINKAGE = 1000
 """Updates subtract, and so keep the rounding error of the value that they began with. Once the
 best score is this many times smaller than such a value, all the scores are computed anew."""
+_MOST_EVIDENCE = 1e10
+"""An eigenvalue of the labelled rows' moment, past which rounding outweighs what is left of S."""
 _HOST_MATRICES = 8
 
 
@@ -82,7 +85,7 @@ class BaitLoop:
 
     def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
         is_free = self._placement.scatter(self._is_real.reshape(self._pool.shape[:2]))
-        moment = self._moment(self._pool, is_free)
+        moment = self._moment(self._pool, is_free, self._dtype)
         covariance = self._posterior(labeled)
         scores, best = self._measure(covariance, moment, is_free)
 
@@ -109,12 +112,21 @@ class BaitLoop:
         for part, block, _ in self._embedding.blocks(labeled):
             is_real = np.arange(block.squared_norms.size) < part.stop - part.start
             mask = self._placement.scatter(is_real.reshape(block.squared_norms.shape))
-            moment += self._moment(block.factors.arrays[0], mask)
+            # These rows can dwarf a confident pool, and their rounding would pass for evidence.
+            moment += self._moment(block.factors.arrays[0], mask, np.dtype(np.float64))
         values, vectors = np.linalg.eigh(moment)
+        if values[-1] > _MOST_EVIDENCE:
+            checks.warn(
+                "The picks are not reliable: the labelled rows' gradients are "
+                f"{values[-1] ** 0.5:.0e} times as large as the pool's, so the posterior is lost "
+                "to rounding. Leave any outlier out of labeled. If the model is sure of the whole "
+                'pool, use "margin".'
+            )
         return (vectors / (1 + np.maximum(values, 0) / _NOISE)) @ vectors.T
 
-    def _moment(self, sketches: jax.Array, is_real: jax.Array) -> np.ndarray:
-        scale, whole = np.asarray(self._scale, sketches.dtype), self._placement.whole
+    def _moment(self, sketches: jax.Array, is_real: jax.Array, dtype: np.dtype) -> np.ndarray:
+        """Each chunk's products are taken in `dtype`, which the scale carries."""
+        scale, whole = np.asarray(self._scale, dtype), self._placement.whole
         with jax.enable_x64(True):
             total = call_compiled(_second_moment, sketches, is_real, scale, out=whole)
         return self._placement.fetch(total)
@@ -123,7 +135,8 @@ class BaitLoop:
         self, covariance: np.ndarray, moment: np.ndarray, is_free: jax.Array
     ) -> tuple[_Scores, _Best]:
         """With S = W W^T and W^T M W diagonal, both of a row's numbers are sums of squares."""
-        root = np.linalg.cholesky(covariance)
+        variances, axes = np.linalg.eigh(covariance)  # Rounding can leave some just below 0.
+        root = axes * np.sqrt(np.maximum(variances, 0))
         weights, vectors = np.linalg.eigh(root.T @ moment @ root)
         basis = self._scale * root @ vectors
         return self._call(_measured, is_free, basis, np.maximum(weights, 0).astype(self._dtype))

@@ -115,7 +115,7 @@ def select(
 
     labels = None
     if method in _LOSSES and kind_of(loss or "") in CLASSIFICATION:
-        job, labels = with_labels(job, loss or "")
+        job, labels = with_labels(job, loss or "", chunk_size)
     if labels and method in UNCERTAINTIES:
         return pool[largest(uncertainties(job, method, labels, wrt, chunk_size, progress), k)]
 

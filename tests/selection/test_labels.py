@@ -50,11 +50,24 @@ def test_margin_and_entropy_equal_their_definitions(loss, outputs):
 
 
 def test_rows_whose_class_is_all_but_certain_are_still_ordered():
-    logits = np.float32([[0, 60, 0], [40, 0, -1e30], [0, 0, 500], [0, 30, 0]])
+    logits = np.float32([[0, 60, 0], [40, 0, -1e30], [0, 0, 500], [0, 30, 0], [200, 0, 0]])
     model = nnx.Linear(3, 3, kernel_init=lambda *_: np.eye(3, dtype="f"), rngs=nnx.Rngs(0))
     for method in ("margin", "entropy"):
-        picks = jg.select(model, logits, 4, method=method, loss="cross_entropy")
-        assert picks.tolist() == [3, 1, 0, 2]
+        picks = jg.select(model, logits, 5, method=method, loss="cross_entropy")
+        assert picks.tolist() == [3, 1, 0, 4, 2]
+
+    sizes = np.float32([300, 200, *np.linspace(18, 15, 40)])
+    logits = sizes[:, None] * np.float32([1, -2, 3])
+    for method in ("margin", "entropy"):
+        picks = jg.select(model, logits, 42, method=method, loss="binary_cross_entropy")
+        assert picks.tolist() == np.argsort(sizes).tolist()
+
+
+def test_logits_are_refused_under_a_loss_of_probabilities():
+    loss, model = pytest.importorskip("torch").nn.BCELoss(), mlp(3, 1)
+    for method in ("margin", "entropy", "bait", "badge", "egl"):
+        with pytest.raises(ValueError, match=r"takes probabilities.*BCEWithLogitsLoss"):
+            jg.select(model, X, 2, method=method, loss=loss)
 
 
 @pytest.mark.parametrize(("loss", "outputs"), [OUTPUTS[1], OUTPUTS[3]])

@@ -21,7 +21,7 @@ def sketcher(model, x, d, loss=None, chunk_size=None, **options):
     """From a seed to the sketches that `select` takes."""
     job, labels = prepare(model, x, **options), None
     if loss:
-        job, labels = with_labels(job, loss)
+        job, labels = with_labels(job, loss, chunk_size)
 
     def sketched(seed):
         embedding = sketches(job, ProbedJacobian(d, labels=labels), d, seed, None, chunk_size)
@@ -57,6 +57,23 @@ def test_bait_takes_the_row_that_most_lowers_the_mean_variance(loss, labeled):
         free = np.setdiff1d(pool, known)
         assert pick == min(free, key=lambda row: mean_variance(kernel, pool, [*known, row]))
         known.append(pick)
+
+
+def test_bait_with_a_labelled_row_that_dwarfs_the_pool():
+    model, x = nnx.Linear(6, 1, use_bias=False, rngs=nnx.Rngs(0)), table(200, 6)[0].copy()
+    picks = lambda: jg.select(model, x, 8, labeled=[0], method="bait", loss="mse", sketch=32)
+    x[0] *= 2e4
+    features, known = normalised(sketcher(model, x, 32)(0), slice(1, None)), [0]
+    moment = features[1:].T @ features[1:]
+    for pick in picks():
+        evidence = features[known].T @ features[known]
+        solved = features @ np.linalg.inv(np.eye(32) + evidence / NOISE)
+        gains = np.sum(solved @ moment * solved, 1) / (np.sum(solved * features, 1) + NOISE)
+        assert gains[pick] > 0.999 * np.delete(gains, known).max()
+        known.append(pick)
+    x[0] *= 1e8
+    with pytest.warns(UserWarning, match="posterior is lost to rounding"):
+        assert len(set(picks())) == 8
 
 
 def regret(features, picks):
