@@ -36,21 +36,27 @@ def layer_terms(example: Example) -> Factors:
     for i, leaf in enumerate(jax.tree.leaves(example.params)):
         if leaf.ndim < 2 and isinstance(term := terms[i], Outer | OuterSum):
             terms[i] = _as_sum(term).dense()
-    return Factors.of(_with_biases_inside(terms))
+    return Factors.of(_with_biases_inside(terms, sorted(example.params)))
 
 
-def _with_biases_inside(terms: list[Term]) -> list[Term]:
+def _with_biases_inside(terms: list[Term], paths: list[str]) -> list[Term]:
     """A dense layer's bias is the weight of one more input, which is always 1.
 
     Its gradient is the layer's errors. A diagonal of its own would miss how those are correlated,
     which costs a fifth of the scores' rank correlation with retraining.
     """
-    biases = {id(term.vector): i for i, term in enumerate(terms) if isinstance(term, Dense)}
+    weights = {i: term for i, term in enumerate(terms) if isinstance(term, Outer)}
+    vectors = {i: term.vector for i, term in enumerate(terms) if isinstance(term, Dense)}
+    pairs = [(i, j) for i in weights for j in vectors if weights[i].errors is vectors[j]]
+    # Layers whose outputs are added have the same errors. Each takes its own bias first.
+    layers = [path.rpartition(".")[0] for path in paths]
+    pairs.sort(key=lambda pair: layers[pair[0]] != layers[pair[1]])
     kept = dict(enumerate(terms))
-    for i, term in enumerate(terms):
-        if isinstance(term, Outer) and id(term.errors) in biases:
-            del kept[biases.pop(id(term.errors))]
+    for i, j in pairs:
+        if i in weights and j in kept:
+            term = weights.pop(i)
             kept[i] = Outer(jnp.pad(term.inputs, (0, 1), constant_values=1), term.errors)
+            del kept[j]
     return list(kept.values())
 
 

@@ -82,7 +82,14 @@ def influence(
     job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
     jobs = [job]
     if on is not None:
-        jobs.append(prepare_with_loss(model, *_as_pair(on), loss, mesh=mesh, name="on's x"))
+        pair = _as_pair(on)
+        try:
+            jobs.append(prepare_with_loss(model, *pair, loss, mesh=mesh, name="on's x"))
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                "This is about on, a batch of rows with their targets. x and y are fine."
+            )
+            raise
         _require_alike(job.rows, jobs[1].rows)
     job.warn_if_loss_underflows(loss)
     shape = tuple(len(each.rows) for each in jobs)

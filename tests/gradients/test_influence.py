@@ -91,6 +91,31 @@ def test_kfac_equals_the_explicit_kronecker_matrix(reader, damping):
     assert_close(jg.influence(model, x, y, **options), np.diag(expected))
 
 
+class Added(nnx.Module):
+    """All three layers have the same errors."""
+
+    def __init__(self, rngs):
+        self.a = nnx.Linear(3, 2, use_bias=False, rngs=rngs)
+        self.b, self.c = nnx.Linear(3, 2, rngs=rngs), nnx.Linear(3, 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.a(x) + self.b(x**2) + self.c(jnp.sin(x))
+
+
+def test_layers_that_are_added_each_keep_their_own_bias():
+    model, y, ones = Added(nnx.Rngs(0)), table(70, 2, seed=2)[0], np.ones((70, 1))
+    errors = np.float64(jg.predict(model, X) - y)
+    inputs = {"a": np.float64(X), "b": np.hstack([X**2, ones]), "c": np.hstack([np.sin(X), ones])}
+    gradients = {name: a[:, :, None] * errors[:, None] for name, a in inputs.items()}
+    factors = {name: (a[:, None], errors[:, None]) for name, a in inputs.items()}
+    assert_close(jg.influence(model, X, y), np.diag(explicit(gradients, factors, 70, 1.0)))
+
+
+def test_an_error_about_on_says_so():
+    with pytest.raises(TypeError, match="This is about on"):
+        jg.influence(mlp(), X, Y, on=(X, None))
+
+
 @pytest.mark.usefixtures("own_programs")
 def test_a_very_wide_factor_keeps_its_diagonal(monkeypatch):
     monkeypatch.setattr(curvature, "_WIDEST", 6)
