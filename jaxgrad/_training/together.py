@@ -99,16 +99,29 @@ def _side_by_side(
     tasks: Sequence[Callable[[threading.Event], T]], placement: Placement
 ) -> list[Future[T]]:
     """Runs tasks on threads, to their end. Ctrl-C sets the event that each is given."""
-    cancelled = threading.Event()
+    cancelled, interrupts = threading.Event(), list[BaseException]()
+
+    def run(task: Callable[[threading.Event], T]) -> T:
+        try:
+            if cancelled.is_set():
+                raise KeyboardInterrupt
+            return task(cancelled)
+        except (KeyboardInterrupt, SystemExit) as interrupt:  # From `on_epoch`, it is for all.
+            interrupts.append(interrupt)
+            cancelled.set()
+            raise
+
     is_one_cpu = placement.on_host and placement.size == 1
     pool = ThreadPoolExecutor(cores() if is_one_cpu else placement.workers, "jaxgrad")
     try:
-        futures = [pool.submit(with_settings(task), cancelled) for task in tasks]
+        futures = [pool.submit(with_settings(run), task) for task in tasks]
         while wait(futures, timeout=0.2).not_done:
             pass  # A wait without a limit would not see Ctrl-C on every system.
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
+    if interrupts:
+        raise interrupts[0]
     return futures
 
 

@@ -111,3 +111,17 @@ def test_a_bad_row_is_found_in_any_model_s_subset():
     y = np.where(np.arange(300) == 150, np.nan, Y)
     with pytest.raises(ValueError, match=r"(?s)NaN at row 150.*the model at 1"):
         jg.fit_many([mlp(), mlp()], X, y, subsets=[range(150), range(100, 200)], epochs=1)
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_from_on_epoch_ends_every_run(interrupt):
+    seen = []
+
+    def on_epoch(e):
+        seen.append(e.epoch)
+        if len(seen) == 1:
+            raise interrupt
+
+    with pytest.raises(interrupt):
+        jg.fit_many([mlp(seed=i) for i in range(3)], X, Y, epochs=500, on_epoch=on_epoch)
+    assert max(seen) < 499

@@ -279,3 +279,11 @@ def test_memory_stays_flat_over_1000_networks():
     pytest.importorskip("resource")
     # Their bookkeeping takes 50 MiB. One block of rows left behind by each stack would add 50.
     assert float(finish(start("thousand_networks"))[0]) < 80
+
+
+def test_networks_scaled_per_window_on_other_rows_are_refused_with_the_cure():
+    series = table(80, 1)[0] * np.arange(80)[:, None]
+    windows = [jg.Windows(series[:n], 0, length=4, horizon=1) for n in (30, 80)]
+    models = [jg.standardized(mlp((4, 1), 1), each, per_window=True) for each in windows]
+    with pytest.raises(ValueError, match="standardize all on the same rows"):
+        jg.fit_many(models, windows[1], epochs=1, stack=True)

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from flax import nnx
+
 from jaxgrad._data import checks
 from jaxgrad._engine.network import Network
-from jaxgrad._models.traits import label
+from jaxgrad._models.scaling import Standardized, plan_of
+from jaxgrad._models.traits import label, wrapped_by
 from jaxgrad._training.plan import Plan
 
 _CURE = "Give each kind a call of its own, or pass stack=False."
@@ -29,6 +32,13 @@ def require_alike(plans: Sequence[Plan]) -> None:
 def _difference(a: Plan, b: Plan) -> str | None:
     ours, theirs = a.step_job, b.step_job
     if ours.network.architecture is not theirs.network.architecture:
+        floors = _floors(ours.model), _floors(theirs.model)
+        if all(floors) and floors[0] != floors[1]:
+            return (
+                "the rows that they were standardized on. With per_window=True, those set a least "
+                "deviation that is part of the program, so standardize all on the same rows, such "
+                "as the first fold's."
+            )
         labels = f"{label(ours.model)} and {label(theirs.model)}"
         found = _array_difference(ours.network, theirs.network)
         return f"architecture: {found or f'{labels} have other layers or settings'}."
@@ -48,6 +58,13 @@ def _difference(a: Plan, b: Plan) -> str | None:
             "use learning_rate with the default Adam."
         )
     return None if a.step_key == b.step_key else "the form of their inputs, targets or loss."
+
+
+def _floors(model: nnx.Module) -> list[tuple[float, ...]]:
+    """Those of each wrapper that scales by window, at any depth."""
+    window = plan_of(model).window if isinstance(model, Standardized) else None
+    inner = [floors for each in wrapped_by(model).values() for floors in _floors(each)]
+    return [window.floors, *inner] if window else inner
 
 
 def _array_difference(a: Network, b: Network) -> str | None:
