@@ -37,7 +37,7 @@ bench: $(VENV)/.notebooks $(VENV)/.peers
 gpu: $(VENV)/.dev $(VENV)/.vision $(VENV)/.notebooks $(VENV)/.peers
 	bash benchmarks/gpu.sh $(BIN)/python
 
-bench-quality: $(VENV)/.notebooks $(VENV)/.peers
+bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.forecasts $(DATA)
 	$(BIN)/python -m benchmarks.m4 $(DATA)
 	$(BIN)/python -m benchmarks.weather $(DATA)
@@ -49,6 +49,7 @@ bench-quality: $(VENV)/.notebooks $(VENV)/.peers
 	$(BIN)/python -m benchmarks.stacking
 	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.torch_models
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'

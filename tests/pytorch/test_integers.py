@@ -70,7 +70,9 @@ def test_an_id_out_of_range_in_a_column_is_named(dtype):
                 jg.predict(net, rows)
 
 
-def test_a_distribution_does_not_count_as_a_branch_on_data():
+def test_a_distribution_does_not_count_as_a_branch_on_data(monkeypatch):
+    # torch.compile, which other tests use, turns this off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     net = Of(lambda m, x: torch.distributions.Normal(x, x.exp()).log_prob(x.sin()))
     x = np.linspace(-1, 1, 24, dtype=np.float32).reshape(8, 3)
     assert_close(jg.predict(net, x), expected(net, x))

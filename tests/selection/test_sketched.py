@@ -143,7 +143,10 @@ def test_sketches_are_unbiased_and_their_error_falls_with_the_root_of_their_size
         features = np.array(list(map(sketcher(model, x, d, loss, chunk_size=6), range(60))))
         errors = (features @ features.mT - kernel) / kernel.max()
         assert np.all(np.abs(errors.mean(axis=0)) < 4 * errors.std(axis=0) / 60**0.5)
-        assert errors.std(axis=0).max() < 6 / d**0.5
+        # Equal outputs are the worst case. Their d / 16 probes add a variance of 32 / d to the
+        # 8 / d of an outer product's sketch, and the two errors multiply.
+        worst = ((1 + 32 / d) * (1 + 8 / d) - 1) ** 0.5
+        assert errors.std(axis=0).max() < (6 / d**0.5 if loss else worst)
 
 
 def test_a_sketch_depends_on_its_row_and_seed_alone():
