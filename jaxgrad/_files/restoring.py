@@ -22,6 +22,8 @@ from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import KeyKind, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
 
+_SHARING = "an Ensemble whose members share arrays"
+
 
 class MismatchError(ValueError):
     """A file's recipe, its tensors and the caller's `like` do not agree."""
@@ -85,7 +87,7 @@ def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Modu
                 raise MismatchError(f"it holds {recipe}, but `like` is {own_recipe}.")
         return model
     if kind == "custom":
-        raise _needs_like(f"a {recipe['class']}")
+        raise _needs_like(f"a {recipe['class']}" if recipe["class"] != "Ensemble" else _SHARING)
     check_recipe(recipe)
     _check_length(recipe, stored.tensors)
     return _fill(blueprint(recipe), stored, "its header")

@@ -1,6 +1,7 @@
 """Saving and loading models."""
 
 import json
+import os
 from typing import Any
 
 import jax
@@ -65,6 +66,11 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
     """
     if like is not None:
         require_module(like)
+    if os.path.isdir(path):
+        raise IsADirectoryError(
+            f"{os.fspath(path)!r} is a folder. In a checkpoint of many networks, each has a file "
+            "of its own to load, such as network-0.safetensors."
+        )
     contents = container.read(path)
     tensors = weights.best(contents, path) if best else weights.latest(contents)
     header, placer = contents.header, Placer()

@@ -59,6 +59,8 @@ def test_it_saves_loads_and_resumes(tmp_path):
         assert_same_model(jg.load(tmp_path / "own", like=like), model)
         with pytest.raises(ValueError, match="like="):
             jg.load(tmp_path / "own")
+    with pytest.raises(IsADirectoryError, match="each has a file of its own"):
+        jg.load(tmp_path)
 
 
 def test_members_of_several_inputs():
