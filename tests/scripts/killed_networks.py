@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 import jaxgrad as jg
+from jaxgrad._training import folder as folders
 from tests.helpers import arrays, assert_same_model, mlp, table
 
 X, Y = table(128)
@@ -53,6 +54,8 @@ def main(folder, death):
             os.kill(os.getpid(), signal.SIGKILL)
         real_replace(draft, target)
 
+    # Otherwise a slow compile would bring a save, and the kill, at an earlier epoch.
+    folders._SECONDS_BETWEEN_SAVES = np.inf
     real_replace, os.replace, trained = os.replace, replace, set()
     models, _, epochs = sweep(f"{folder}/sweep", stack=True)
     tree = grow(f"{folder}/tree", stack=True, on_epoch=lambda e: trained.add(e.index))
