@@ -53,10 +53,10 @@ def predict(
     members = members_of(model)
     if each and members is None:
         raise TypeError(f"each=True takes an Ensemble, but the model is a {type(model).__name__}.")
-    rows = as_rows(x, None, subset)
     if members is None or not (each or len(members) > _MOST_MEMBERS_IN_A_PROGRAM):
-        return _predictions(prepare(model, rows, mesh=mesh), chunk_size, progress)
+        return _predictions(prepare(model, x, subset=subset, mesh=mesh), chunk_size, progress)
 
+    rows = as_rows(x, None, subset)
     warn_if_reordered(model, columns_of(rows))
     members = members_of(adopted(model, rows.example, training=False)) or []
     with Bar(progress, "predict", len(members), "members") as bar:
