@@ -9,6 +9,7 @@ from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.memory import require_room
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import Job, prepare, prepare_with_loss
+from jaxgrad._engine.passes import IN_PARTS
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses.kinds import Loss
@@ -78,8 +79,7 @@ def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.
 
 def _side_by_side(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
     first = next(outputs)
-    way_out = "Take the rows in parts, with subset=."
-    require_room(count * first.nbytes, f"The outputs of {count:,} members", way_out)
+    require_room(count * first.nbytes, f"The outputs of {count:,} members", IN_PARTS)
     every = [first, *outputs]
     require_one_shape([output.shape[1:] for output in every])
     return np.stack(every, axis=1)

@@ -15,7 +15,6 @@ from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
-from jaxgrad._losses.kinds import LossFunction
 from jaxgrad._types import Array, Leaves, ModelInput, PyTree
 
 
@@ -23,7 +22,6 @@ class Chunk(NamedTuple):
     """What the function of a pass is given, inside the program."""
 
     leaves: Leaves
-    loss: LossFunction
     loss_consts: Sequence[Array]
     x: ModelInput
     y: jax.Array | None
@@ -71,7 +69,7 @@ def compile_block_program(
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
-        return function(Chunk(leaves, job.loss.bind(operands.loss), operands.loss, x, y, is_real))
+        return function(Chunk(leaves, operands.loss, x, y, is_real))
 
     per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
     while True:

@@ -25,7 +25,7 @@ from jaxgrad._types import Leaves, PyTree
 
 _MOST_QUEUED_BLOCKS = 64
 _MOST_QUEUED_BYTES = 2**30
-_IN_PARTS = "Take the rows in parts, with subset=."
+IN_PARTS = "Take the rows in parts, with subset=."
 
 
 class _Launched(NamedTuple):
@@ -71,7 +71,7 @@ class Pass:
         progress: bool | None,
         *,
         finite: str | None = None,
-        way_out: str = _IN_PARTS,
+        way_out: str = IN_PARTS,
     ) -> PyTree:
         """`collect` on the job's own rows, with a bar called `name`."""
         with self.job.bar(progress, name, len(self.job.rows)) as bar:
@@ -84,7 +84,7 @@ class Pass:
         *,
         bar: Bar | None = None,
         finite: str | None = None,
-        way_out: str = _IN_PARTS,
+        way_out: str = IN_PARTS,
     ) -> PyTree:
         """Every row's results. With `finite`, their name, they are refused unless they are."""
         require_room(len(rows) * nbytes(self.row), f"The results for {len(rows):,} rows", way_out)

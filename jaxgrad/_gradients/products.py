@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-Shape = tuple[int, ...]
+from jaxgrad._types import Shape
 
 
 class _Move(NamedTuple):

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxgrad._data import checks
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._models.seen_columns import remember_columns, seen_columns
-from jaxgrad._models.structure import is_torch_module, require_module
+from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
 from jaxgrad._types import ArrayData, External, Model
 
@@ -35,7 +35,9 @@ class Ensemble(Described):
     """
 
     def __init__(self, models: Iterable[Model]) -> None:
-        models = list_of_models(models)
+        if is_one_model(models):
+            raise TypeError(f"models must be a list of models, but is one {type(models).__name__}.")
+        models = list(models)
         if not models:
             raise ValueError("An Ensemble needs at least one model.")
         _require_same_columns(models)
@@ -123,13 +125,6 @@ def members_of(model: Model) -> list[nnx.Module] | None:
     for wrapper, member in zip(wrappers, members, strict=True):
         setattr(wrapper, traits_of(model).wrapper_path[0], member)
     return wrappers
-
-
-def list_of_models(models: Iterable[Model]) -> list[Model]:
-    is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
-    if (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list:
-        raise TypeError(f"models must be a list of models, but is one {type(models).__name__}.")
-    return list(models)
 
 
 def require_one_shape(shapes: Sequence[tuple[int, ...]]) -> None:

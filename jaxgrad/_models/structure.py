@@ -122,6 +122,12 @@ def is_torch_module(model: object) -> bool:
     return library_of(model) == "torch" and hasattr(model, "named_parameters")
 
 
+def is_one_model(models: object) -> bool:
+    """Where a list of models is expected. The libraries' own lists are modules too."""
+    is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
+    return (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list
+
+
 def require_module(model: object) -> None:
     if not isinstance(model, nnx.Module):
         hint = " Convert it with from_torch(module, example)." if is_torch_module(model) else ""

@@ -5,12 +5,11 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._data.inputs import Inputs, as_rows
+from jaxgrad._models.structure import is_one_model
 from jaxgrad._surroundings import entry_point
-from jaxgrad._torch.adoption import is_torch_module
 from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.history import History
 from jaxgrad._training.options import Options, require_known
@@ -69,8 +68,7 @@ def fit_many(
         raise TypeError("fit_many does not take subset=. Pass subsets=, with one for each model.")
     require_known("fit_many", fit_options, ("subset",))
     placement = stack_placement(stack, mesh)
-    is_list = isinstance(models, nnx.List) or type(models).__name__ == "ModuleList"
-    if (isinstance(models, nnx.Module) or is_torch_module(models)) and not is_list:
+    if is_one_model(models):
         raise TypeError("models must be a list of models. For one, use fit.")
     models = list(models)
     own = _own_options(len(models), subsets, each)

@@ -22,9 +22,9 @@ from jaxgrad._engine.fingerprint import digest
 from jaxgrad._losses.kinds import kind_of, require_kind
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.tree import COLUMNS, ResidualTree
 from jaxgrad._surroundings import entry_point
-from jaxgrad._torch.adoption import is_torch_module
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.options import Options, passed_on
