@@ -24,7 +24,8 @@ if jax.__version__.startswith("0.10."):  # Later versions abort on a flag that t
 OPTIMIZED_PROGRAMS = collections.OrderedDict()
 
 # The tests also run without torch, and looking for examples in these modules would import it.
-collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["jaxgrad/_torch/*"]
+NEED_TORCH = ["jaxgrad/_torch/*", "tests/pytorch/zoo.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else NEED_TORCH
 
 
 def pytest_addoption(parser):
