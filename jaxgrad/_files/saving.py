@@ -38,7 +38,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
     """
     for _, _, member in unconverted(model):
         raise member.refusal()
-    _catch_up(model)
+    origins.refresh_for_copy(model)
     parts = take_apart(model)
     if twice := restoring.repeated(parts.names):
         raise container.unwritable(
@@ -96,14 +96,6 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
 def load_metadata(path: FilePath) -> dict[str, Any]:
     """The `metadata` that was given to `save`, or an empty dict."""
     return container.read(path).header.get("metadata", {})
-
-
-def _catch_up(model: nnx.Module) -> None:
-    """A wrapped PyTorch module is saved as it is now, in both modes if both can be read."""
-    try:
-        origins.refresh(model, training=True)
-    except ValueError:
-        origins.refresh(model, training=False)
 
 
 def _as_json(metadata: object) -> Json:

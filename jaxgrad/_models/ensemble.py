@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._data import checks
+from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._models.seen_columns import remember_columns, seen_columns
 from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
@@ -18,7 +19,7 @@ from jaxgrad._types import ArrayData, External, Model
 T = TypeVar("T", bound=Hashable)
 
 
-class Ensemble(Described):
+class Ensemble(origins.MayStandIn):
     """A model whose output is the mean of its members' outputs. For classifiers, of their logits.
 
     It shares the models, as `.members`, and their parameter paths start with `members.<i>`. For
@@ -57,14 +58,13 @@ class Ensemble(Described):
         each = [traits_of(member) for member in self.members]
         scales = [traits.target_scale for traits in each if traits.target_scale is not None]
         units = [traits.loss_units for traits in each]
-        prefixes = self._wrapped()
         return Traits(
             columns=next((traits.columns for traits in each if traits.columns), None),
             inputs=_shared([traits.inputs for traits in each]),
             may_mix_rows=any(traits.may_mix_rows for traits in each),
             path_order=tuple(
-                prefix + path
-                for prefix, traits in zip(prefixes, each, strict=True)
+                _prefix(i, traits) + path
+                for i, traits in enumerate(each)
                 for path in traits.path_order
             ),
             is_standardized=any(traits.is_standardized for traits in each),
@@ -75,10 +75,7 @@ class Ensemble(Described):
         )
 
     def _wrapped(self) -> dict[str, nnx.Module]:
-        return {
-            ".".join(("members", str(i), *traits_of(member).wrapper_path, "")): member
-            for i, member in enumerate(self.members)
-        }
+        return {_prefix(i, traits_of(member)): member for i, member in enumerate(self.members)}
 
     def _summary(self) -> str:
         labels = list(dict.fromkeys(map(label, self.members)))
@@ -134,6 +131,11 @@ def require_one_shape(shapes: Sequence[tuple[int, ...]]) -> None:
                 f"Member 0 of the Ensemble gives rows of shape {shapes[0]}, but member {index} "
                 f"gives {shape}."
             )
+
+
+def _prefix(index: int, member: Traits) -> str:
+    """Of a member's parameter paths."""
+    return ".".join(("members", str(index), *member.wrapper_path, ""))
 
 
 def _as_member(model: Model) -> nnx.Module:

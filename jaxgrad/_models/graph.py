@@ -17,7 +17,7 @@ from jaxgrad._models.interpreter import run
 from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._models.program import Definition, Input, Tensor
-from jaxgrad._models.traits import Described, Traits
+from jaxgrad._models.traits import Traits
 from jaxgrad._types import Array, ArrayData
 
 __all__ = ["Graph", "arrays_of", "definition_of", "id_limits", "run"]
@@ -26,7 +26,7 @@ _KINDS: dict[str, type[nnx.Variable]] = {"parameter": nnx.Param, "statistic": nn
 _RESERVED = (*EVALUATION_FLAGS, "_definition", "_stream", "set_view")
 
 
-class Graph(Described):
+class Graph(origins.MayStandIn):
     """Runs `definition` over `arrays`, which are by path. It starts in evaluation mode."""
 
     def __init__(self, definition: Definition, arrays: Mapping[str, Array]) -> None:
@@ -60,7 +60,7 @@ class Graph(Described):
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle holds the weights that the module has now."""
-        origins.refresh(self, training=False)
+        origins.refresh_for_copy(self)
         return super().__getstate__()
 
     def _inputs(self, x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, jax.Array]:

@@ -6,11 +6,11 @@ brought up to date before each use, and hands trained weights back. A copy has n
 
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from flax import nnx
 
-from jaxgrad._models.traits import wrapped_by
+from jaxgrad._models.traits import Described, wrapped_by
 
 
 class Origin(Protocol):
@@ -28,6 +28,15 @@ class StandIn(NamedTuple):
     """Of its parameters' paths in the whole model."""
     model: nnx.Module
     origin: Origin
+
+
+class MayStandIn(Described):
+    """A model that may be a stand-in, or hold some."""
+
+    def __deepcopy__(self, memo: dict[int, object] | None = None) -> Self:
+        # Flax copies the whole tree of models at once, so each wrapper must do this for its own.
+        refresh_for_copy(self)
+        return super().__deepcopy__(memo)
 
 
 _ORIGINS: dict[int, Origin] = {}
@@ -55,6 +64,14 @@ def refresh(model: nnx.Module, *, training: bool) -> None:
         current = origin.current(training=training)
         vars(stand_in).clear()
         vars(stand_in).update(vars(current))
+
+
+def refresh_for_copy(model: nnx.Module) -> None:
+    """A copy or a file cannot go back to the origin, so it gets both modes if both can be read."""
+    try:
+        refresh(model, training=True)
+    except ValueError:
+        refresh(model, training=False)
 
 
 def write_back(model: nnx.Module) -> None:

@@ -17,13 +17,13 @@ from jaxgrad._models import origins
 from jaxgrad._models.direct_call import as_batch, by_name, call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.scaling_plan import Input, InputName, Plan
-from jaxgrad._models.traits import Described, SparseForm, Traits, label, traits_of
+from jaxgrad._models.traits import SparseForm, Traits, label, traits_of
 from jaxgrad._types import ArrayData, Batch, External
 
 T = TypeVar("T")
 
 
-class Standardized(Described):
+class Standardized(origins.MayStandIn):
     """`model((x - x_mean) / x_scale) * y_scale + y_mean`, by channel.
 
     The channels of several inputs lie end to end in `x_mean` and `x_scale`. One that is skipped,

@@ -177,10 +177,24 @@ def test_direct_calls_and_copies_see_new_weights():
     for use in (
         lambda: ensemble(ids),
         lambda: pickle.loads(pickle.dumps(ensemble))(ids),
+        lambda: copy.deepcopy(ensemble)(ids),
+        lambda: copy.deepcopy(ensemble.members[0])(ids),
         lambda: jg.to_torch(ensemble.members[0], like=net)(torch.tensor(ids)).detach(),
     ):
         nn.init.uniform_(net[0].weight)
         assert_close(use(), net(torch.tensor(ids)).detach())
+
+
+def test_a_deep_copy_has_the_present_weights_and_trains_apart():
+    net = Net()
+    wrapper = jg.standardized(net, X)
+    nn.init.uniform_(net.head.weight)
+    twin, before = copy.deepcopy(wrapper), outputs(net)
+    assert_close(jg.predict(twin, X), jg.predict(wrapper, X))
+    jg.fit(twin, POOL, **SGD)
+    np.testing.assert_array_equal(outputs(net), before)
+    jg.fit(wrapper, POOL, **SGD)
+    assert_close(jg.predict(twin, X), jg.predict(wrapper, X))
 
 
 def test_a_forward_may_take_the_whole_dict():
