@@ -10,6 +10,7 @@ from jaxgrad._data.memory import require_room
 from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import Job, prepare, prepare_with_loss
 from jaxgrad._engine.passes import IN_PARTS
+from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.progress import Bar
 from jaxgrad._losses.kinds import Loss
@@ -52,15 +53,20 @@ def predict(
         (2, 1)
     """
     members = members_of(model)
-    if each and members is None:
-        raise TypeError(f"each=True takes an Ensemble, but the model is a {type(model).__name__}.")
-    if members is None or not (each or len(members) > _MOST_MEMBERS_IN_A_PROGRAM):
+    if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
         return _predictions(prepare(model, x, subset=subset, mesh=mesh), chunk_size, progress)
 
-    rows = as_rows(x, None, subset)
-    warn_if_reordered(model, columns_of(rows))
-    members = members_of(adopted(model, rows.example, training=False)) or []
-    with Bar(progress, "predict", len(members), "members") as bar:
+    processes = place(mesh).processes
+    with processes.agreement() as agreement:
+        if members is None:
+            raise TypeError(
+                f"each=True takes an Ensemble, but the model is a {type(model).__name__}."
+            )
+        rows = as_rows(x, None, subset)
+        warn_if_reordered(model, columns_of(rows))
+        members = members_of(adopted(model, rows.example, training=False)) or []
+        agreement.view = f"{len(members)} members, each={each}"
+    with Bar(processes.is_leader and progress, "predict", len(members), "members") as bar:
 
         def outputs() -> Iterator[np.ndarray]:
             for member in members:

@@ -132,9 +132,10 @@ def test_two_processes_agree_refuse_and_resume(tmp_path):
     expected = two_processes.everything(None)
     for rank, output in enumerate((first, second)):
         lines = [line for line in output.splitlines() if line.startswith(("epoch", "refused"))]
-        assert lines[:2] == ["epoch 2", "epoch 3"] and len(lines) == 5
+        assert lines[:2] == ["epoch 2", "epoch 3"] and len(lines) == 7
         assert "50 of 50 rows" in lines[2] and "51 of 51 rows" in lines[2]
         assert "rows of shape (4,)" in lines[3]
+        assert "subset" in lines[5] and "1 members" in lines[6] and "2 members" in lines[6]
         with np.load(tmp_path / f"results{rank}.npz") as results:
             for name, values in expected.items():
                 np.testing.assert_allclose(results[name], values, 1e-3, 1e-5, err_msg=name)

@@ -58,10 +58,17 @@ def main(rank, port, folder, task):
 
     results = everything(mesh, checkpoint=checkpoint, on_epoch=on_epoch, progress=True)
     np.savez(f"{folder}/results{rank}.npz", **results)
-    for x in (table(50 + rank)[0], table(50, 3 + rank)[0], table(50, seed=rank)[0]):
+    x, pair = table(50)[0], jg.Ensemble([mlp(), mlp()])
+    for model, rows, options in (
+        (mlp(), table(50 + rank)[0], {}),
+        (mlp(), table(50, 3 + rank)[0], {}),
+        (mlp(), table(50, seed=rank)[0], {}),
+        (pair, x, {"each": True, "subset": [49 + rank]}),
+        (jg.Ensemble(pair.members[: 1 + rank]), x, {"each": True}),
+    ):
         try:
-            jg.predict(mlp(), x, mesh=mesh)
-        except ValueError as error:
+            jg.predict(model, rows, mesh=mesh, **options)
+        except (ValueError, IndexError) as error:
             print("refused:", " ".join(str(error).split()))
 
 
