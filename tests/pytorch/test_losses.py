@@ -3,6 +3,7 @@ import functools
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxgrad as jg
 from tests.helpers import assert_close, compiles, mlp, table
@@ -163,3 +164,14 @@ def test_a_softmax_before_cross_entropy_warns():
     with pytest.warns(UserWarning, match="ends in a softmax"):
         values = jg.losses(jg.from_torch(net), X, LABELS, loss=loss)
     assert_close(values, backward_each(net, loss, X, LABELS)[0])
+
+
+def test_a_validation_loss_that_overflows_its_sum_keeps_the_class_weights():
+    model, x = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), table(600)[0]
+    y, huge = np.arange(600) % 4, np.float32(3e36) * x
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 5]).double(), ignore_index=3)
+    history = jg.fit(model, x, y, loss=loss, validation=(huge, y), epochs=1, learning_rate=0)
+    logits = torch.tensor(jg.predict(model, huge)).double()
+    expected = loss(logits, torch.tensor(y)).item()
+    assert 450 * expected > float(np.finfo(np.float32).max)
+    np.testing.assert_allclose(history.val_loss, [expected], rtol=1e-5)
