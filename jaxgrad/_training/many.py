@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxgrad._data import checks
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._models.structure import is_one_model
 from jaxgrad._surroundings import entry_point
@@ -14,14 +15,10 @@ from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.history import History
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
+from jaxgrad._training.run import Outcome
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import lay_out, stack_placement
-from jaxgrad._training.together import (
-    for_threads,
-    require_separate,
-    require_success,
-    train_together,
-)
+from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
 from jaxgrad._types import ArrayData, FilePath, Model, Subset
 
 _FitOptions = Mapping[str, Any]
@@ -42,7 +39,8 @@ def fit_many(
 ) -> list[History]:
     """Trains independent models at once, each with the result of `fit`.
 
-    If one fails, the others are still trained before its error is raised.
+    If one fails, the others are still trained before its error is raised. That error's
+    `histories` is the list that would have been returned, with None for each model that failed.
 
     Args:
         models: The models, which may not share variables.
@@ -84,8 +82,20 @@ def fit_many(
     layout = lay_out(plans, placement) if placement else None
     with locked_folder(checkpoint, {"function": "fit_many", "stack": stack}) as folder:
         outcomes = train_together(plans, layout, folder, "fit_many")
-    require_success(outcomes)
-    return [outcome.history for outcome in outcomes]
+    return _histories(outcomes)
+
+
+def _histories(outcomes: Sequence[Outcome]) -> list[History]:
+    """If a model has failed, its error says which are trained, and holds their histories."""
+    if (error := first_failure(outcomes)) is None:
+        return [outcome.history for outcome in outcomes]
+    if trained := [i for i, outcome in enumerate(outcomes) if outcome.error is None]:
+        error.add_note(
+            f"Those at [{checks.listing(trained)}] are trained. This error's `histories` has the "
+            "History of each, and None for one that failed."
+        )
+    vars(error)["histories"] = [None if each.error else each.history for each in outcomes]
+    raise error
 
 
 def _own_options(

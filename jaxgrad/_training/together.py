@@ -68,16 +68,18 @@ def train_together(
     return [outcomes[plan] for plan in plans]
 
 
-def require_success(outcomes: Sequence[Outcome], *, may_diverge: bool = False) -> None:
+def first_failure(outcomes: Sequence[Outcome], *, may_diverge: bool = False) -> Exception | None:
+    """The error to raise, with a note of all the networks that failed."""
     errors = {
         i: error
         for i, (_, error) in enumerate(outcomes)
         if error and not (may_diverge and isinstance(error, FloatingPointError))
     }
-    if errors:
-        first = errors[min(errors)]
-        first.add_note(f"Of {len(outcomes)} networks, those at {list(errors)} failed.")
-        raise first
+    if not errors:
+        return None
+    first = errors[min(errors)]
+    first.add_note(f"Of {len(outcomes)} networks, those at {list(errors)} failed.")
+    return first
 
 
 def _train_alone(

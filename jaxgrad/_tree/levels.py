@@ -25,7 +25,7 @@ from jaxgrad._training.plan import Plan
 from jaxgrad._training.run import Outcome
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import lay_out
-from jaxgrad._training.together import require_separate, require_success, train_together
+from jaxgrad._training.together import first_failure, require_separate, train_together
 from jaxgrad._types import Model, Shape
 
 
@@ -106,7 +106,8 @@ class LevelFitter:
         layout = lay_out(plans, self.stacks_on) if self.stacks_on else None
         outcomes = train_together(plans, layout, self.folder, f"depth {depth}", _without_data)
         # A child that diverged holds its last good epoch, and is judged like any other.
-        require_success(outcomes, may_diverge=depth > 0)
+        if error := first_failure(outcomes, may_diverge=depth > 0):
+            raise error
         pairs = list(zip(candidates, outcomes, strict=True))
         judged = ordered_map(lambda pair: _judged(*pair), pairs, Placement().workers)
         return [each for each in judged if each is not None]

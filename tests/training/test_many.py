@@ -31,9 +31,13 @@ def test_results_are_those_of_fit(x64):
 
 def test_one_failure_loses_no_other_model():
     models, y = [mlp(), mlp()], np.where(np.arange(300) < 100, np.float32(1e30), Y)
-    with pytest.raises(FloatingPointError, match=r"those at \[0\] failed"):
+    with pytest.raises(FloatingPointError, match=r"those at \[0\] failed") as caught:
         jg.fit_many(models, X, y, subsets=[range(100), range(100, 300)], epochs=2)
-    jg.fit(alone := mlp(), X, y, subset=range(100, 300), epochs=2)
+    history = jg.fit(alone := mlp(), X, y, subset=range(100, 300), epochs=2)
+    assert "Those at [1] are trained" in caught.value.__notes__[1]
+    failed, finished = caught.value.histories
+    assert failed is None
+    np.testing.assert_array_equal(finished.train_loss, history.train_loss)
     assert_same_model(models[0], mlp())
     assert_same_model(models[1], alone)
 

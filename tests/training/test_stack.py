@@ -208,7 +208,9 @@ def test_a_network_that_diverges_harms_no_other(validation):
     options = {"epochs": 9, "validation": validation}
     late = lambda step: 1e30 if step >= 8 else 1e-3
     (expected, _), (models, error) = work(1e-3), work(late)
-    assert error.__notes__ == ["Of 3 networks, those at [1] failed."]
+    failed, trained = error.__notes__
+    assert failed == "Of 3 networks, those at [1] failed." and "[0, 2] are trained" in trained
+    assert [each and len(each.train_loss) for each in error.histories] == [9, None, 9]
     assert_same_model(models[0], expected[0])
     assert_same_model(models[2], expected[2])
     with pytest.raises(FloatingPointError, match=re.escape(str(error))):
