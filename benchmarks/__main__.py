@@ -1,28 +1,42 @@
 """Runs the speed comparisons, and writes docs/benchmarks.md. Name suites to run only those."""
 
+import importlib
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import report
-from benchmarks.harness import run_suite
+from benchmarks.harness import Comparison
+from benchmarks.pages import machine, publish
 
-SUITES = ("norms", "training", "real_models", "selection", "recursion", "limits", "residence")
+PAGE = "benchmarks.md"
+WITH_PEERS = ("norms", "training", "real_models", "selection")
+SUITES = (*WITH_PEERS, "recursion", "limits", "residence")
+
+Result = Comparison | str
+"""A suite's `run` gives a list of these. A string is a finished table."""
+
+
+def run_suite(name: str) -> list[Result]:
+    return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def main(suites: list[str]) -> None:
     if unknown := set(suites) - set(SUITES):
         raise SystemExit(f"There is no suite {unknown.pop()!r}. Choose from {', '.join(SUITES)}.")
-    results = {}
+    with_peers = []
     for suite in suites or SUITES:
-        # A new process for each, so that no first call finds a warm cache.
+        # A new process for each, so that none inherits another's threads and memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[suite] = process.submit(run_suite, suite).result()
-        report.write(suite, results[suite])
-    if not suites:
-        report.write_summary(
-            [each for suite in SUITES if suite != "residence" for each in results[suite]]
-        )
+            results = process.submit(run_suite, suite).result()
+        texts = [each if isinstance(each, str) else report.section(each) for each in results]
+        publish(PAGE, suite, "\n\n".join(texts))
+        if suite in WITH_PEERS:
+            with_peers += [each for each in results if any(map(report.is_pytorch, each.others))]
+    if set(WITH_PEERS) <= set(suites or SUITES):
+        publish(PAGE, "machine", machine("torch"))
+        publish(PAGE, "headline", report.headline(with_peers))
+        report.plot(with_peers)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from torch import nn
 
 import jaxgrad as jg
 from benchmarks import real_models, report, selection, stacks, training
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Comparison, Contender, Timing, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.norms import factored_by_hand
 from benchmarks.pages import machine, publish, table
@@ -32,7 +32,7 @@ def on_device(arrays: Any) -> Any:
     return jax.block_until_ready(jax.device_put(arrays))
 
 
-def norms(network: dict[str, Any], rows: int, target: float, *, from_numpy: bool = False) -> Any:
+def norms(network: dict[str, Any], rows: int, *, from_numpy: bool = False) -> Comparison:
     (model, net), data = pair(**network), points(rows, network["inputs"], network["outputs"])
     ours, kept = (data, None) if from_numpy else (on_device(data), tensors(*data))
     score = factored_by_hand(net)
@@ -45,7 +45,7 @@ def norms(network: dict[str, Any], rows: int, target: float, *, from_numpy: bool
     settings = {f"chunk {size:,}": functools.partial(theirs, size) for size in chunks}
     contenders = [
         Contender("jaxgrad", {"defaults": lambda: jg.grad_norms(model, *ours).norm}, rows),
-        Contender("PyTorch, factored by hand", settings, rows, target),
+        Contender("PyTorch, factored by hand", settings, rows),
     ]
     place = "from NumPy" if from_numpy else "on the device"
     title = f"`grad_norms`, {NAMES[network['inputs']]}, {rows:,} rows {place}"
@@ -74,7 +74,7 @@ def captured(step: Callable[[], None]) -> Callable[[], None]:
     return replay
 
 
-def in_a_graph(net: nn.Module, data: Any, size: int, steps: int, target: float) -> Contender:
+def in_a_graph(net: nn.Module, data: Any, size: int, steps: int) -> Contender:
     """Gather, forward, backward and update are one graph. A step copies in its indices alone."""
     x, y = tensors(*data)
 
@@ -110,50 +110,48 @@ def in_a_graph(net: nn.Module, data: Any, size: int, steps: int, target: float) 
         epoch(torch.arange(training.CHECKED_STEPS * size, device=DEVICE))
         return (own[-1].weight - net[-1].weight).detach().cpu().numpy()[0]
 
-    return Contender("PyTorch, the step in a CUDA graph", {"": train}, steps, target, check)
+    return Contender("PyTorch, the step in a CUDA graph", {"": train}, steps, check)
 
 
-def fit(network: dict[str, Any], size: int, per_epoch: int, epochs: int, target: float) -> Any:
+def fit(network: dict[str, Any], size: int, per_epoch: int, epochs: int) -> Comparison:
     model, net = pair(**network)
     data = points(size * per_epoch, network["inputs"], network["outputs"])
     ours, steps = on_device(data), per_epoch * epochs
     contenders = [
         training.in_jaxgrad(model, lambda: ours, size, steps),
-        in_a_graph(net, data, size, steps, target),
+        in_a_graph(net, data, size, steps),
     ]
     title = f"`fit`, {NAMES[network['inputs']]}, batch {size:,}"
     return compare(title, "step", contenders, agree=training.same_move)
 
 
-def lcmd(pool: int, picks: int) -> list[Any]:
+def lcmd(pool: int, picks: int) -> list[Comparison]:
     if importlib.util.find_spec("bmdal_reg") is None:
         print("bmdal_reg is not installed, so LCMD is left out.", file=sys.stderr)
         return []
-    return [selection.lcmd(pool, picks, target=1.5, place=on_device)]
+    return [selection.lcmd(pool, picks, place=on_device)]
 
 
-def real(case: real_models.Case, rows: int, steps: int) -> list[Any]:
-    """The targets on a CPU do not hold here, where the aim is to be level with each peer."""
+def real(case: real_models.Case, rows: int, steps: int) -> list[Comparison]:
     chunks = sorted({max(rows // share, 2) for share in (64, 8)})
-    level = {"over_loop": 1, "over_opacus": 1, "over_training": 1}
-    case = case._replace(rows=rows, chunks=chunks, steps=steps, **level)
+    case = case._replace(rows=rows, chunks=chunks, steps=steps)
     return [
         real_models.compare_norms(case, on_device),
         real_models.compare_training(case, on_device),
     ]
 
 
-def full() -> list[Any]:
+def full() -> list[Comparison]:
     return [
-        norms(NARROW, 2**18, 1),
-        norms(NARROW, 2**22, 2.5),
-        norms(WIDE, 2**17, 0.8),
-        norms(WIDE, 2**17, 1, from_numpy=True),
-        fit(NARROW, 32, 4096, 1, 1.8),
-        fit(NARROW, 256, 1024, 4, 1.6),
-        fit(NARROW, 4096, 256, 8, 1),
-        fit(NARROW, 65_536, 16, 32, 1),
-        fit(WIDE, 1024, 128, 16, 1),
+        norms(NARROW, 2**18),
+        norms(NARROW, 2**22),
+        norms(WIDE, 2**17),
+        norms(WIDE, 2**17, from_numpy=True),
+        fit(NARROW, 32, 4096, 1),
+        fit(NARROW, 256, 1024, 4),
+        fit(NARROW, 4096, 256, 8),
+        fit(NARROW, 65_536, 16, 32),
+        fit(WIDE, 1024, 128, 16),
         *(result for case in real_models.CASES for result in real(case, 2**15, 256)),
         real_models.compare_vocabularies(2**15, on_device),
         *stacks.full(captured),
@@ -162,33 +160,26 @@ def full() -> list[Any]:
     ]
 
 
-def small() -> list[Any]:
+def small() -> list[Comparison]:
     return [
-        norms(NARROW, 512, 1),
-        norms(WIDE, 512, 1, from_numpy=True),
-        fit(NARROW, 32, 8, 2, 1),
+        norms(NARROW, 512),
+        norms(WIDE, 512, from_numpy=True),
+        fit(NARROW, 32, 8, 2),
         *real(real_models.CASES[1], 32, 4),
         *stacks.small(captured),
         *lcmd(1000, 32),
     ]
 
 
-def summary(results: list[Any]) -> str:
-    def row(result: Any, peer: Any) -> list[str]:
-        ours = result["rows"][0]
-        times = [report.duration(each["each"] * ours["units"]) for each in (ours, peer)]
-        first = report.duration(ours["first"])
-        return [
-            result["title"],
-            peer["name"],
-            *times,
-            f"{peer['ratio']:.2f}x",
-            report.aim(peer),
-            first,
-        ]
+def summary(comparisons: list[Comparison]) -> str:
+    def row(each: Comparison, peer: Timing) -> list[str]:
+        ours = each.ours
+        times = [report.duration(timing.per_unit * ours.units) for timing in (ours, peer)]
+        against = [report.ratio_with_range(each, peer), report.break_even(each, peer)]
+        return [each.title, peer.name, *times, *against, report.duration(ours.first)]
 
-    header = ["work", "peer", "jaxgrad's call", "the peer's", "ratio", "target", "first call"]
-    return table(header, (row(each, peer) for each in results for peer in each["rows"][1:]))
+    header = ["work", "peer", "jaxgrad's call", "the peer's", "ratio", "break-even", "first call"]
+    return table(header, (row(each, peer) for each in comparisons for peer in each.others))
 
 
 def main(arguments: list[str]) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import gc
-import importlib
 import re
 import statistics
 import sys
@@ -12,7 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+
+from jaxgrad._engine.programs import FACTS, PROGRAMS
 
 Call = Callable[[], Any]
 
@@ -24,14 +26,52 @@ class Contender:
     """Ways to run it, such as chunk sizes and thread counts. The fastest one is timed."""
     units: int
     """The rows or steps in one call. A slow contender takes only the first ones."""
-    target: float | None = None
-    """How many times as fast as this one jaxgrad aims to be."""
     check: Call | None = None
     """Gives the numbers to compare, where the timed call's own cannot be."""
 
 
-def run_suite(name: str) -> list[dict[str, Any]]:
-    return importlib.import_module(f"benchmarks.{name}").run()
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """A contender at its best setting."""
+
+    name: str
+    setting: str
+    units: int
+    first: float
+    """The seconds of its first call."""
+    memory: int | None
+    seconds: list[float]
+    """Those of each warm round."""
+
+    @property
+    def warm(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def per_unit(self) -> float:
+        return self.warm / self.units
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    title: str
+    unit: str
+    ours: Timing
+    others: list[Timing]
+    """The fastest comes first."""
+
+    def ratios(self, other: Timing) -> list[float]:
+        """How many times as long as ours the other took per unit, in each round."""
+        pairs = zip(other.seconds, self.ours.seconds, strict=True)
+        return [theirs / other.units * self.ours.units / ours for theirs, ours in pairs]
+
+    def ratio(self, other: Timing) -> float:
+        return statistics.median(self.ratios(other))
+
+    def break_even(self, other: Timing) -> float | None:
+        """The units after which our first call has paid for itself. The other's counts as free."""
+        saved = self.ours.per_unit * (self.ratio(other) - 1)
+        return max(self.ours.first - self.ours.warm, 0) / saved if saved > 0 else None
 
 
 def compare(
@@ -41,34 +81,50 @@ def compare(
     *,
     rounds: int = 5,
     agree: Callable[[Any, Any], bool] | None = None,
-) -> dict[str, Any]:
+) -> Comparison:
     """The first contender is the reference. Rounds alternate, so that noise hits all alike."""
     print(title, file=sys.stderr, flush=True)
-    rows, calls, reference = [], [], None
+    forget_programs()
+    timings, calls, reference = [], [], None
     for each in contenders:
         first, fastest = {}, {}
         for setting, call in each.settings.items():
             first[setting], result = timed(call)
-            fastest[setting] = timed(call)[0] if len(each.settings) > 1 else 0
+            fastest[setting] = _best_time(call) if len(each.settings) > 1 else 0
         best = min(fastest, key=fastest.__getitem__)
         numbers = each.check() if each.check else result
         reference = numbers if reference is None else reference
         if not (agree or close)(numbers, reference):
             raise AssertionError(f"{each.name} disagrees with {contenders[0].name} on {title}.")
         calls.append(each.settings[best])
-        rows.append(
-            {"name": each.name, "setting": best, "units": each.units, "target": each.target}
-            | {"first": first[best], "memory": peak_memory(calls[-1])[0], "seconds": []}
-        )
+        memory = peak_memory(calls[-1])[0]
+        timings.append(Timing(each.name, best, each.units, first[best], memory, []))
     for _ in range(rounds):
-        for row, call in zip(rows, calls, strict=True):
-            row["seconds"].append(timed(call)[0])
-    for row in rows:
-        row["each"] = statistics.median(row["seconds"]) / row["units"]
-        row["ratio"] = row["each"] / rows[0]["each"]
-        figures = f"{1e6 * row['each']:10.2f} us a {unit} {row['ratio']:8.2f}x"
-        print(f"  {row['name']:42}{figures}  {row['setting']}", file=sys.stderr, flush=True)
-    return {"title": title, "unit": unit, "rows": rows}
+        for timing, call in zip(timings, calls, strict=True):
+            timing.seconds.append(timed(call)[0])
+
+    ours, *others = timings
+    comparison = Comparison(title, unit, ours, others)
+    others.sort(key=comparison.ratio)
+    for each in (ours, *others):
+        figures = f"{1e6 * each.per_unit:10.2f} us per {unit} {comparison.ratio(each):8.2f}x"
+        print(f"  {each.name:42}{figures}  {each.setting}", file=sys.stderr, flush=True)
+    return comparison
+
+
+def forget_programs() -> None:
+    """So that the next call compiles, even if an earlier comparison used the same program."""
+    PROGRAMS.clear()
+    FACTS.clear()
+    jax.clear_caches()
+
+
+def _best_time(call: Call) -> float:
+    """A short call is tried several times, or noise would choose the peer's setting."""
+    seconds = [timed(call)[0]]
+    while len(seconds) < 9 and sum(seconds) < 0.3:
+        seconds.append(timed(call)[0])
+    return min(seconds)
 
 
 def close(numbers: Any, reference: Any) -> bool:

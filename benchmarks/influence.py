@@ -15,7 +15,7 @@ import jaxgrad as jg
 from benchmarks.harness import Contender, compare
 from benchmarks.labelled_data import CLASSES, TRAINING, flipped, mnist, network
 from benchmarks.pages import machine, publish, table
-from benchmarks.report import aim, duration
+from benchmarks.report import section
 
 PAGE, LOSS = "influence.md", "cross_entropy"
 ROWS, QUERIES, HALVES, REPEATS, SEEDS = 4000, 500, 50, 3, 5
@@ -110,23 +110,12 @@ def speed(folder: str) -> None:
         "Kronfluence, EK-FAC",
         {"defaults": peer(split, model)},
         units=1,
-        target=30,
         check=lambda: peer(few, model)("identity"),
     )
     agree = lambda a, b: np.allclose(a, b, rtol=1e-3, atol=1e-4 * np.abs(b).max())
-    results = compare("influence", "call", [ours, theirs], rounds=3, agree=agree)["rows"]
-    rows = [
-        [
-            row["name"],
-            duration(row["first"]),
-            duration(row["each"]),
-            f"{row['ratio']:.0f}x",
-            aim(row),
-        ]
-        for row in results
-    ]
-    header = [f"{ROWS:,} rows on {QUERIES}", "first call", "warm call", "ratio", "target"]
-    publish(PAGE, "speed", f"{table(header, rows)}\n\n{machine('torch', 'kronfluence')}")
+    title = f"`influence` of {ROWS:,} rows on {QUERIES}"
+    comparison = compare(title, "call", [ours, theirs], rounds=3, agree=agree)
+    publish(PAGE, "speed", f"{section(comparison)}\n\n{machine('torch', 'kronfluence')}")
 
 
 PARTS = {"retraining": retraining, "flipped": wrong_labels, "speed": speed}

@@ -13,6 +13,7 @@ from flax import nnx
 import jaxgrad as jg
 from benchmarks.harness import Call, peak_memory, timed
 from benchmarks.networks import CORES, points, tensors
+from benchmarks.pages import table
 from jaxgrad._engine.programs import compile_now
 
 _FORWARD_FLOPS = 2 * (2 * 64 + 4 * 64 * 64 + 64)
@@ -41,42 +42,43 @@ def products_alone(x: np.ndarray, y: np.ndarray, size: int) -> Call:
     return lambda: jax.block_until_ready(epoch(*arguments))
 
 
-def run() -> list[dict[str, Any]]:
+def run() -> list[str]:
     torch.set_num_threads(CORES)
     square = points(2048, 2048)[0]
     ours, (theirs,), product = jax.device_put(square), tensors(square), jax.jit(lambda a: a @ a)
     products = lambda: product(ours).block_until_ready(), lambda: (theirs @ theirs)[0, 0].item()
     xla, blas = (2 * 2048**3 / seconds for seconds in alternating(*products))
     rows = [
-        ["XLA's matrix product, 2,048 square", f"{xla / 1e9:,.0f} GFLOP/s", ""],
-        ["PyTorch's matrix product", f"{blas / 1e9:,.0f} GFLOP/s", ""],
+        ["XLA's matrix product, 2,048 square", f"{xla / 1e9:,.0f} GFLOP/s"],
+        ["PyTorch's matrix product", f"{blas / 1e9:,.0f} GFLOP/s"],
     ]
 
     n, model = 262_144, jg.MLP(2, 1, rngs=nnx.Rngs(0))
     x, y = points(10 * n, 2)
     norms = lambda size: lambda: jg.grad_norms(model, x[:size], y[:size])
     forward, scored = alternating(lambda: jg.predict(model, x[:n]), norms(n))
-    rows.append(["`grad_norms` in `predict`s, 5 x 64", f"{scored / forward:.2f}x", "2.5x"])
+    rows.append(["`grad_norms` in `predict`s, 5 x 64", f"{scored / forward:.2f}x"])
     rate = 2 * _FORWARD_FLOPS * n / scored
-    rows.append(["`grad_norms` as a share of XLA's rate", f"{rate / xla:.0%}", ""])
+    rows.append(["`grad_norms` as a share of XLA's rate", f"{rate / xla:.0%}"])
     for size in (32, 256, 4096):
         part = x[: min(n, 2048 * size)], y[: min(n, 2048 * size)]
         fit = functools.partial(jg.fit, model, *part, epochs=1, batch_size=size)
         trained, floor = alternating(fit, products_alone(*part, size))
         name, rate = f"`fit` at batch {size:,}", 3 * _FORWARD_FLOPS * len(part[0]) / trained
-        rows.append([f"{name} as a share of XLA's rate", f"{rate / xla:.0%}", ""])
-        rows.append([f"{name} against its products alone", f"{trained / floor:.2f}x", ""])
+        rows.append([f"{name} as a share of XLA's rate", f"{rate / xla:.0%}"])
+        rows.append([f"{name} against its products alone", f"{trained / floor:.2f}x"])
 
     fit = lambda size: lambda: jg.fit(model, x[:size], y[:size], epochs=1)
     for name, call, base in (("grad_norms", norms, n), ("fit", fit, n // 4)):
         small, large = alternating(call(base), call(10 * base), rounds=3)
-        rows.append([f"`{name}` on 10 x {base:,} rows: time", f"{large / small:.1f}x", "12x"])
+        rows.append([f"`{name}` on 10 x {base:,} rows: time", f"{large / small:.1f}x"])
         if memory := [
             peak for k in (1, 10) if (peak := peak_memory(call(k * base))[0]) is not None
         ]:
-            results = f"+{9 * base * 8 / 2**20:.0f} MiB, the results" if call is norms else ""
             grown = f"{(memory[1] - memory[0]) / 2**20:+.0f} MiB"
-            rows.append([f"`{name}` on 10 x {base:,} rows: memory", grown, results])
+            if call is norms:
+                grown += f", of which the results are {9 * base * 8 / 2**20:.0f}"
+            rows.append([f"`{name}` on 10 x {base:,} rows: memory", grown])
 
     tiny, long = alternating(
         lambda: jg.fit(model, x[:30], y[:30], steps=2000, batch_size=30),
@@ -86,7 +88,6 @@ def run() -> list[dict[str, Any]]:
         [
             "2,000 epochs of 30 rows, against one epoch of 2,000 steps",
             f"{tiny / long:.2f}x",
-            "about 1x",
         ]
     )
-    return [{"limits": rows}]
+    return [table(["measure", "result"], rows)]

@@ -1,5 +1,6 @@
 """One network in jaxgrad, in PyTorch and in plain JAX, with the same weights."""
 
+import functools
 import itertools
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import torch
 from flax import nnx
 from torch import nn
@@ -19,6 +21,7 @@ from benchmarks.harness import Call
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 CORES = os.cpu_count() or 1
 THREADS = sorted({1, max(CORES // 2, 1), CORES}) if DEVICE == "cpu" else [CORES]
+ADAM = optax.adam(1e-3)
 
 jax.config.update("jax_default_matmul_precision", "highest")  # PyTorch's default, on a GPU too.
 
@@ -55,6 +58,31 @@ def plain_forward(params: Any, statistics: Any, x: Any, training: bool = False) 
             after.append([0.9 * running[0] + 0.1 * mean, 0.9 * running[1] + 0.1 * var])
         x = jnp.where(x > 0, x, 0.01 * x)
     return x @ params[1], after
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_epoch(
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    statistics: Any,
+    x: Any,
+    y: Any,
+    order: Any,
+) -> tuple[Any, Any]:
+    """The parameters and statistics after a step on each row of `order`."""
+
+    def step(state: Any, rows: Any) -> tuple[Any, None]:
+        params, statistics, moments = state
+
+        def loss(params: Any) -> Any:
+            prediction, after = plain_forward(params, statistics, x[rows], training=True)
+            return jnp.mean((prediction - y[rows]) ** 2), after
+
+        gradients, after = jax.grad(loss, has_aux=True)(params)
+        updates, moments = optimizer.update(gradients, moments)
+        return (optax.apply_updates(params, updates), after, moments), None
+
+    return jax.lax.scan(step, (params, statistics, optimizer.init(params)), order)[0][:2]
 
 
 def points(rows: int, inputs: int, outputs: int = 1) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks.harness import Call, Contender, compare
+from benchmarks.harness import Call, Comparison, Contender, compare
 from benchmarks.networks import pair, plain_forward, plain_weights, points, tensors, torch_settings
 
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -82,19 +82,15 @@ def with_backpack(net: nn.Module) -> Score:
     return score
 
 
-def in_torch(
-    name: str, score: Score, data: Any, rows: int, chunks: list[int], target: float | None = None
-) -> Contender:
+def in_torch(name: str, score: Score, data: Any, rows: int, chunks: list[int]) -> Contender:
     def run(chunk: int) -> np.ndarray:
         x, y = (part.split(chunk) for part in tensors(*(part[:rows] for part in data)))
         return torch.cat(list(map(score, x, y))).cpu().numpy()
 
-    return Contender(name, torch_settings(run, chunks), rows, target)
+    return Contender(name, torch_settings(run, chunks), rows)
 
 
-def in_jax(
-    model: jg.MLP, data: Any, rows: int, chunks: list[int], target: float
-) -> list[Contender]:
+def in_jax(model: jg.MLP, data: Any, rows: int, chunks: list[int]) -> list[Contender]:
     params, statistics = plain_weights(model)
     x, y = (part[:rows] for part in data)
 
@@ -126,7 +122,7 @@ def in_jax(
 
     plain = settings(chunked, ", `lax.map`") | settings(looped, ", Python loop")
     return [
-        Contender("plain JAX `vmap(grad)`, chunked", plain, rows, target),
+        Contender("plain JAX `vmap(grad)`, chunked", plain, rows),
         Contender("`optax.microbatching`", settings(microbatched), rows),
     ]
 
@@ -137,22 +133,17 @@ def in_jaxgrad(model: jg.MLP, data: Any) -> Contender:
     )
 
 
-def run() -> list[dict[str, Any]]:
+def run() -> list[Comparison]:
     data, (model, net) = points(262_144, 2), pair(2, 1)
     jg.fit(model, *data, epochs=1)
     net = jg.to_torch(model, like=net)
     contenders = [
         in_jaxgrad(model, data),
-        in_torch("PyTorch, one `backward()` an example", backward_loop(net), data, 512, [1], 500),
-        in_torch("`torch.func`", torch_func(net), data, 8192, [128, 256, 1024], 25),
-        *in_jax(model, data, 32_768, [64, 256, 1024, 4096], 3),
+        in_torch("PyTorch, one `backward()` per example", backward_loop(net), data, 512, [1]),
+        in_torch("`torch.func`", torch_func(net), data, 8192, [128, 256, 1024]),
+        *in_jax(model, data, 32_768, [64, 256, 1024, 4096]),
         in_torch(
-            "PyTorch, factored by hand",
-            factored_by_hand(net),
-            data,
-            131_072,
-            [1024, 4096, 16_384],
-            2,
+            "PyTorch, factored by hand", factored_by_hand(net), data, 131_072, [1024, 4096, 16_384]
         ),
     ]
     with contextlib.suppress(ImportError):
@@ -160,9 +151,13 @@ def run() -> list[dict[str, Any]]:
     pool = compare("`grad_norms`, 5 x 64 BatchNorm MLP, 262,144 rows", "row", contenders, rounds=7)
 
     few = [part[:256] for part in data]
-    peer = in_torch("`torch.func`", torch_func(net), few, 256, [128, 256], 1)
-    title = "`grad_norms`, the same network, 256 rows"
-    small = compare(title, "row", [in_jaxgrad(model, few), peer], rounds=41)
+    contenders = [
+        in_jaxgrad(model, few),
+        in_torch("`torch.func`", torch_func(net), few, 256, [128, 256]),
+        in_torch("PyTorch, factored by hand", factored_by_hand(net), few, 256, [256]),
+        in_jax(model, few, 256, [64, 256])[0],
+    ]
+    small = compare("`grad_norms`, 5 x 64 BatchNorm MLP, 256 rows", "row", contenders, rounds=41)
 
     data, (model, net) = (
         points(16_384, 784, 10),
@@ -170,9 +165,9 @@ def run() -> list[dict[str, Any]]:
     )
     contenders = [
         in_jaxgrad(model, data),
-        in_torch("PyTorch, one `backward()` an example", backward_loop(net), data, 128, [1]),
+        in_torch("PyTorch, one `backward()` per example", backward_loop(net), data, 128, [1]),
         in_torch("`torch.func`", torch_func(net), data, 128, [8, 32]),
-        *in_jax(model, data, 512, [4, 16, 64], 15),
+        *in_jax(model, data, 512, [4, 16, 64]),
         in_torch("PyTorch, factored by hand", factored_by_hand(net), data, 8192, [256, 1024, 4096]),
     ]
     return [pool, small, compare("`grad_norms`, 784-512-512-10, 16,384 rows", "row", contenders)]

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 
 import jaxgrad as jg
 from benchmarks import norms, training, twins
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import DEVICE, tensors, torch_settings
 from benchmarks.twins import Twins
 
@@ -33,15 +33,12 @@ class Case(NamedTuple):
     """Those that jaxgrad scores in a call. The peers take a part of them."""
     chunks: list[int]
     steps: int
-    over_loop: float
-    over_opacus: float
-    over_training: float
 
 
 CASES = [
-    Case(twins.cnn, 1024, [16, 64], 6, 4, 1.2, 0.7),
-    Case(twins.lstm, 8192, [128, 512], 48, 15, 8, 0.5),
-    Case(twins.transformer, 8192, [128, 512], 64, 25, 5, 1.5),
+    Case(twins.cnn, 1024, [16, 64], 6),
+    Case(twins.lstm, 8192, [128, 512], 48),
+    Case(twins.transformer, 8192, [128, 512], 64),
 ]
 
 
@@ -98,8 +95,8 @@ def norm_peers(case: Case, net: nn.Module, data: Data) -> list[Contender]:
     rows, chunks = len(data[0]) // 8, case.chunks
     plain = without_dropout(net)
     loop = norms.backward_loop(plain, cross_entropy)
-    name = "PyTorch, one `backward()` an example"
-    peers = [norms.in_torch(name, loop, data, min(rows, 96), [1], case.over_loop)]
+    name = "PyTorch, one `backward()` per example"
+    peers = [norms.in_torch(name, loop, data, min(rows, 96), [1])]
     if importlib.util.find_spec("opacus") is None:
         print("Opacus is not installed, so it and `torch.func` are left out.", file=sys.stderr)
         return peers
@@ -109,7 +106,7 @@ def norm_peers(case: Case, net: nn.Module, data: Data) -> list[Contender]:
     return [
         *peers,
         norms.in_torch("`torch.func`", norms.torch_func(mapped, cross_entropy), data, rows, chunks),
-        norms.in_torch("Opacus, ghost norms", ghost, data, rows, chunks, case.over_opacus),
+        norms.in_torch("Opacus, ghost norms", ghost, data, rows, chunks),
     ]
 
 
@@ -125,7 +122,7 @@ def both_ways(make: Callable[..., Contender], pair: Twins) -> list[Contender]:
     ]
 
 
-def compare_norms(case: Case, place: Place = tuple) -> dict[str, Any]:
+def compare_norms(case: Case, place: Place = tuple) -> Comparison:
     pair = case.make()
     data = pair.data(case.rows)
     ours = place(data)
@@ -139,7 +136,7 @@ def compare_norms(case: Case, place: Place = tuple) -> dict[str, Any]:
         )
 
 
-def compare_vocabularies(rows: int, place: Place = tuple) -> dict[str, Any]:
+def compare_vocabularies(rows: int, place: Place = tuple) -> Comparison:
     """The larger table starts with the smaller, so that both give the same norms for its words."""
     small, large = twins.transformer(1000), twins.transformer(30_000)
     table = large.net.words.weight.detach().clone()
@@ -149,9 +146,9 @@ def compare_vocabularies(rows: int, place: Place = tuple) -> dict[str, Any]:
     check = lambda: jg.grad_norms(large.net, *known, loss="cross_entropy").norm
     contenders = [
         dataclasses.replace(
-            scoring("30,000 words", large.net, place(large.data(rows))), check=check
+            scoring("jaxgrad, 30,000 words", large.net, place(large.data(rows))), check=check
         ),
-        dataclasses.replace(scoring("1,000 words", small.net, place(known)), target=0.67),
+        scoring("jaxgrad, 1,000 words", small.net, place(known)),
     ]
     return compare("`grad_norms`, that transformer by its vocabulary", "row", contenders)
 
@@ -177,7 +174,7 @@ def fitting(
     return Contender(name, {"defaults": train}, steps, check=check)
 
 
-def in_pytorch(net: nn.Module, data: Data, steps: int, target: float) -> Contender:
+def in_pytorch(net: nn.Module, data: Data, steps: int) -> Contender:
     x, y = tensors(*data)
 
     def epoch(own: nn.Module, optimizer: Any, steps: int, shuffle: bool) -> np.ndarray:
@@ -199,19 +196,19 @@ def in_pytorch(net: nn.Module, data: Data, steps: int, target: float) -> Contend
         adam = torch.optim.Adam(own.parameters(), fused=True)
         calls = torch_settings(functools.partial(epoch, own, adam, steps, True))
         settings |= {setting + words: call for setting, call in calls.items()}
-    return Contender("PyTorch, fused Adam", settings, steps, target, check)
+    return Contender("PyTorch, fused Adam", settings, steps, check)
 
 
-def compare_training(case: Case, place: Place = tuple) -> dict[str, Any]:
+def compare_training(case: Case, place: Place = tuple) -> Comparison:
     pair = case.make()
     data = pair.data(max(case.steps, training.CHECKED_STEPS) * BATCH)
     contenders = [
         *both_ways(functools.partial(fitting, pair.net, place(data), case.steps), pair),
-        in_pytorch(pair.net, data, case.steps, case.over_training),
+        in_pytorch(pair.net, data, case.steps),
     ]
     title = f"`fit`, {pair.name}, batch {BATCH}"
     return compare(title, "step", contenders, rounds=3, agree=training.same_move)
 
 
-def run() -> list[dict[str, Any]]:
+def run() -> list[Comparison]:
     return [*map(compare_norms, CASES), compare_vocabularies(8192), *map(compare_training, CASES)]

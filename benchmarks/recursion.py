@@ -5,29 +5,33 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import torch
 from flax import nnx
+from matplotlib.figure import Figure
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import (
+    ADAM,
     CORES,
     DEVICE,
     THREADS,
     pair,
+    plain_epoch,
     plain_forward,
     plain_weights,
     points,
     tensors,
 )
+from benchmarks.pages import save_figure, table
+from benchmarks.report import duration
 
 SIZES = [int(262_144 * 0.6**i) for i in range(12)]
 BATCH = 256
 _SAMPLED_STEPS = 2
+_ATTACHED = "PyTorch, residual attached"
 
 Level = Callable[[Any, Any, Any, Any], tuple[Any, float | None]]
 """From (model, net, x, y) to the residual, and the seconds if they are an estimate."""
@@ -41,26 +45,8 @@ def in_jaxgrad(model: jg.MLP, net: nn.Module, x: Any, y: Any) -> tuple[Any, None
 def in_plain_jax(model: jg.MLP, net: nn.Module, x: Any, y: Any) -> tuple[Any, None]:
     steps = len(x) // BATCH
     order = np.random.default_rng(0).permutation(len(x))[: steps * BATCH].reshape(steps, BATCH)
-    return np.asarray(_plain_epoch(*plain_weights(model), x, y, order)), None
-
-
-@jax.jit
-def _plain_epoch(params: Any, statistics: Any, x: Any, y: Any, order: Any) -> Any:
-    adam = optax.adam(1e-3)
-
-    def step(state: Any, rows: Any) -> tuple[Any, None]:
-        params, statistics, moments = state
-
-        def loss(params: Any) -> Any:
-            prediction, after = plain_forward(params, statistics, x[rows], training=True)
-            return jnp.mean((prediction - y[rows]) ** 2), after
-
-        gradients, after = jax.grad(loss, has_aux=True)(params)
-        updates, moments = adam.update(gradients, moments)
-        return (optax.apply_updates(params, updates), after, moments), None
-
-    (params, statistics, _), _ = jax.lax.scan(step, (params, statistics, adam.init(params)), order)
-    return y - plain_forward(params, statistics, x)[0]
+    trained = plain_epoch(ADAM, *plain_weights(model), x, y, order)
+    return y - np.asarray(jax.jit(plain_forward)(*trained, x)[0]), None
 
 
 def in_torch(attached: bool, threads: int) -> Level:
@@ -94,7 +80,7 @@ def recurse(level: Level, sizes: list[int] = SIZES) -> list[float]:
     return seconds
 
 
-def many() -> dict[str, Any]:
+def many() -> Comparison:
     x, y = points(32_768, 2)
     starts = [jg.MLP(2, 1, rngs=nnx.Rngs(seed)) for seed in range(8)]
 
@@ -105,19 +91,39 @@ def many() -> dict[str, Any]:
     in_turn = trained(lambda models: [jg.fit(model, x, y, epochs=4) for model in models])
     contenders = [
         Contender("jaxgrad `fit_many`", {f"{CORES} cores": together}, 8),
-        Contender("jaxgrad `fit`, one after another", {"defaults": in_turn}, 8, 1.5),
+        Contender("jaxgrad `fit`, one after another", {"defaults": in_turn}, 8),
     ]
     return compare(
         "Eight 5 x 64 networks, 512 steps each", "network", contenders, agree=np.array_equal
     )
 
 
-def run() -> list[dict[str, Any]]:
+def shown(seconds: dict[str, list[float]]) -> str:
+    figure = Figure((7, 3.8), layout="constrained")
+    ax = figure.subplots()
+    for name, values in seconds.items():
+        style = {"label": f"{name} (estimate)", "ls": ":"} if name == _ATTACHED else {"label": name}
+        ax.plot(range(1, len(values) + 1), values, marker=".", **style)
+    ax.set(xlabel="network, each on 60% of the last one's rows", ylabel="seconds", yscale="log")
+    ax.legend()
+    save_figure(figure, "recursion.png")
+
+    def cell(name: str, i: int) -> str:
+        if i >= len(seconds[name]):
+            return "not run"
+        is_estimate = name == _ATTACHED and i > 0  # The first network has nothing attached.
+        return duration(seconds[name][i]) + (" (estimate)" if is_estimate else "")
+
+    rows = [[i + 1, f"{n:,}", *(cell(name, i) for name in seconds)] for i, n in enumerate(SIZES)]
+    return table(["network", "rows", *seconds], rows)
+
+
+def run() -> list[Comparison | str]:
     threads = min(THREADS, key=lambda n: sum(recurse(in_torch(False, n), SIZES[3:6])[1:]))
     seconds = {
         "jaxgrad": recurse(in_jaxgrad),
         "PyTorch, residual detached": recurse(in_torch(False, threads)),
-        "PyTorch, residual attached": recurse(in_torch(True, CORES), SIZES[:4]),
+        _ATTACHED: recurse(in_torch(True, CORES), SIZES[:4]),
         "plain JAX, recompiling": recurse(in_plain_jax),
     }
-    return [{"sizes": SIZES, "recursion": seconds}, many()]
+    return [shown(seconds), many()]

@@ -1,78 +1,81 @@
-"""The tables and plots of docs/benchmarks.md."""
+"""Measurements as the text of a table, and comparisons as a plot."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from benchmarks.pages import machine, publish, save_figure, table
-
-PAGE = "benchmarks.md"
-
-
-def write(suite: str, results: list[dict[str, Any]]) -> None:
-    publish(PAGE, suite, "\n\n".join(map(_section, results)))
+from benchmarks.harness import Comparison, Timing
+from benchmarks.pages import save_figure, table
 
 
-def write_summary(results: list[dict[str, Any]]) -> None:
-    publish(PAGE, "machine", machine("torch"))
-    comparisons = [result for result in results if "rows" in result]
-    heights = [len(each["rows"]) - 0.6 for each in comparisons]
+def section(comparison: Comparison) -> str:
+    unit, ours = comparison.unit, comparison.ours
+    header = ["contender", "best setting", f"per {unit}", "ratio", "break-even"]
+    header += [f"{unit}s per call", "first call", "memory"]
+
+    def row(each: Timing) -> list[str]:
+        memory = "" if each.memory is None else f"{each.memory / 2**20:,.0f} MiB"
+        against = [ratio_with_range(comparison, each), break_even(comparison, each)]
+        start = [each.name, each.setting, duration(each.per_unit)]
+        end = [f"{each.units:,}", duration(each.first), memory]
+        return [*start, *(["", ""] if each is ours else against), *end]
+
+    return f"**{comparison.title}**\n\n" + table(header, map(row, [ours, *comparison.others]))
+
+
+def is_pytorch(each: Timing) -> bool:
+    """Every contender that is not in PyTorch has JAX or one of its libraries in its name."""
+    return not any(word in each.name.lower() for word in ("jax", "flax", "optax"))
+
+
+def headline(comparisons: Sequence[Comparison]) -> str:
+    """Each job beside the fastest of its peers in PyTorch, and in JAX."""
+
+    def row(each: Comparison) -> list[str]:
+        peer = next(filter(is_pytorch, each.others))
+        plain = next((other for other in each.others if other.name.startswith("plain JAX")), None)
+        against = [peer.name, ratio_with_range(each, peer), break_even(each, peer)]
+        return [each.title, *against, ratio_with_range(each, plain) if plain else ""]
+
+    header = ["work", "fastest peer in PyTorch", "ratio", "break-even", "ratio to plain JAX"]
+    return table(header, map(row, comparisons))
+
+
+def plot(comparisons: Sequence[Comparison]) -> None:
+    heights = [len(each.others) + 0.4 for each in comparisons]
     figure = Figure((9, 0.2 * sum(heights) + 0.38 * len(heights) + 0.5), layout="constrained")
     axes = figure.subplots(len(comparisons), sharex=True, height_ratios=heights)
+    every = []
     for ax, each in zip(axes, comparisons, strict=True):
-        peers = each["rows"][:0:-1]
-        names, ratios = [row["name"].replace("`", "") for row in peers], [r["ratio"] for r in peers]
-        bars = ax.barh(names, [ratio - 1 for ratio in ratios], left=1, color="#3b7dd8")
-        ax.bar_label(bars, [_ratio(ratio) for ratio in ratios], padding=3)
-        ax.set_title(each["title"].replace("`", ""), loc="left", fontsize=10, fontweight="bold")
-        ax.spines[["top", "right", "bottom"]].set_visible(False)
+        peers = each.others[::-1]
+        names, ratios = [peer.name.replace("`", "") for peer in peers], list(map(each.ratio, peers))
+        colours = ["#3b7dd8" if value >= 1 else "#d8763b" for value in ratios]
+        bars = ax.barh(names, [value - 1 for value in ratios], left=1, color=colours)
+        ax.bar_label(bars, list(map(ratio, ratios)), padding=3)
+        ax.axvline(1, color="black", linewidth=0.8)
+        ax.set_title(each.title.replace("`", ""), loc="left", fontsize=10, fontweight="bold")
+        ax.spines[:].set_visible(False)
         ax.tick_params(which="both", bottom=False, left=False)
-    largest = max(row["ratio"] for each in comparisons for row in each["rows"])
-    axes[-1].set(xscale="log", xlim=(1, 2 * largest), xlabel="times as long as jaxgrad (log scale)")
+        every += ratios
+    limits = min(*every, 1) / 2, 2 * max(every)
+    axes[-1].set(xscale="log", xlim=limits, xlabel="times as long as jaxgrad (log scale)")
     save_figure(figure, "speed.png")
 
 
-def _section(result: dict[str, Any]) -> str:
-    if "limits" in result:
-        return table(["measure", "result", "aim"], result["limits"])
-    if "recursion" in result:
-        return _recursion(result["sizes"], result["recursion"])
-    header = ["contender", "best setting", f"a {result['unit']}", "ratio", "target"]
-    header += [f"{result['unit']}s a call", "first call", "warm call", "memory"]
-    return f"**{result['title']}**\n\n" + table(header, map(_row, result["rows"]))
+def ratio_with_range(comparison: Comparison, other: Timing) -> str:
+    ratios = comparison.ratios(other)
+    low, high = (ratio(each).removesuffix("x") for each in (min(ratios), max(ratios)))
+    return f"**{ratio(comparison.ratio(other))}** ({low} to {high})"
 
 
-def aim(row: dict[str, Any]) -> str:
-    """A peer's target, and whether it was missed."""
-    if not row["target"]:
+def break_even(comparison: Comparison, other: Timing) -> str:
+    if other.name.startswith("jaxgrad"):  # It has to compile as well.
         return ""
-    return f"{row['target']:g}x" + (", **missed**" if row["ratio"] < row["target"] else "")
-
-
-def _row(row: dict[str, Any]) -> list[str]:
-    memory = "" if row["memory"] is None else f"{row['memory'] / 2**20:,.0f} MiB"
-    times = map(duration, (row["first"], row["each"] * row["units"]))
-    start = [row["name"], row["setting"], duration(row["each"]), _ratio(row["ratio"]), aim(row)]
-    return [*start, f"{row['units']:,}", *times, memory]
-
-
-def _recursion(sizes: list[int], seconds: dict[str, list[float]]) -> str:
-    figure = Figure((7, 3.8), layout="constrained")
-    ax = figure.subplots()
-    for name, values in seconds.items():
-        ax.plot(range(1, len(values) + 1), values, marker=".", label=name)
-    ax.set(xlabel="network, each on 60% of the last one's rows", ylabel="seconds", yscale="log")
-    ax.legend()
-    save_figure(figure, "recursion.png")
-    rows = [
-        [
-            i + 1,
-            f"{size:,}",
-            *(duration(each[i]) if i < len(each) else "" for each in seconds.values()),
-        ]
-        for i, size in enumerate(sizes)
-    ]
-    return table(["network", "rows", *seconds], rows)
+    units = comparison.break_even(other)
+    if units is None:
+        return "never"
+    count = max(float(f"{units:.2g}"), 1)
+    return f"{count:,.0f} {comparison.unit}{'' if count < 1.5 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -80,5 +83,5 @@ def duration(seconds: float) -> str:
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
-def _ratio(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if ratio >= 20 else f"{ratio:.1f}x"
+def ratio(value: float) -> str:
+    return f"{value:,.0f}x" if value >= 20 else f"{value:.1f}x" if value >= 1 else f"{value:.2f}x"

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 import jaxgrad as jg
-from benchmarks.harness import Call, Contender, compare
+from benchmarks.harness import Call, Comparison, Contender, compare
 from benchmarks.networks import points
 from jaxgrad._data import resident
 from jaxgrad._engine import limits
@@ -24,20 +24,20 @@ def as_accelerator(call: Call, sizes: limits.Limits) -> Call:
     return run
 
 
-def both(title: str, unit: str, units: int, call: Call, **options: Any) -> dict[str, Any]:
+def both(title: str, unit: str, units: int, call: Call, **options: Any) -> Comparison:
     """The device's path gets the better of a CPU's chunks and larger ones."""
     larger = dataclasses.replace(limits.CPU, chunk_rows=4096)
     settings = {
         f"chunk {each.chunk_rows:,}": as_accelerator(call, each) for each in (limits.CPU, larger)
     }
     contenders = [
-        Contender("on the host", {"defaults": call}, units),
-        Contender("resident", settings, units),
+        Contender("jaxgrad, on the host", {"defaults": call}, units),
+        Contender("jaxgrad, resident", settings, units),
     ]
     return compare(title, unit, contenders, **options)
 
 
-def run() -> list[dict[str, Any]]:
+def run() -> list[Comparison]:
     if jax.default_backend() != "cpu":
         return []
     x, y = jax.device_put(points(131_072, 320))

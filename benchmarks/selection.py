@@ -1,6 +1,7 @@
 """LCMD, beside the implementation of the paper's authors."""
 
 import contextlib
+import functools
 import io
 import warnings
 from collections.abc import Callable
@@ -11,19 +12,17 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import CORES, pair, points, tensors
 
 LABELED = 1024
 
 
-def run() -> list[dict[str, Any]]:
-    return [lcmd(40_000, 256, target=5)]
+def run() -> list[Comparison]:
+    return [lcmd(40_000, 256)]
 
 
-def lcmd(
-    rows: int, picks: int, *, target: float, place: Callable[[np.ndarray], Any] = np.asarray
-) -> dict[str, Any]:
+def lcmd(rows: int, picks: int, *, place: Callable[[np.ndarray], Any] = np.asarray) -> Comparison:
     """`place` puts jaxgrad's pool where it starts. The peer's is on its device already."""
     np.Inf = np.inf  # noqa: NPY201  bmdal_reg predates NumPy 2.
     from bmdal_reg.bmdal.algorithms import select_batch
@@ -52,12 +51,15 @@ def lcmd(
         return jg.select(model, placed, picks, labeled=np.arange(LABELED))
 
     # A sketch picks other rows by design, so the picks compared are those of the exact kernel.
-    sketched = {f"{CORES} threads": lambda: theirs([("rp", [512])], CORES)}
+    check = functools.partial(theirs, [], CORES, 32)
+    exact, sketched = (
+        {f"{CORES} threads": functools.partial(theirs, transforms, CORES)}
+        for transforms in ([], [("rp", [512])])
+    )
     contenders = [
         Contender("jaxgrad, exact", {"defaults": ours}, picks),
-        Contender(
-            "bmdal_reg, sketched to 512", sketched, picks, target, lambda: theirs([], CORES, 32)
-        ),
+        Contender("bmdal_reg, exact", exact, picks, check),
+        Contender("bmdal_reg, sketched to 512", sketched, picks, check),
     ]
     title = f"`select`, LCMD, {picks} of {rows:,} rows with 1,024 labelled, 9-128-128-1"
     return compare(title, "pick", contenders, rounds=3, agree=lambda a, b: all(a[:32] == b[:32]))

@@ -14,7 +14,7 @@ from flax import nnx
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks.harness import Contender, compare
+from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.training import CHECKED_STEPS, same_move
 
@@ -95,10 +95,12 @@ def in_torch(nets: list[nn.Module], data: Any, epochs: int, capture: Capture) ->
         )
 
     name, steps = "PyTorch, `vmap` in a CUDA graph", epochs * len(x) // BATCH
-    return Contender(name, {"": train}, steps * count, 1.8, check)
+    return Contender(name, {"": train}, steps * count, check)
 
 
-def networks(count: int, per_epoch: int, epochs: int, capture: Capture, **network: Any) -> Any:
+def networks(
+    count: int, per_epoch: int, epochs: int, capture: Capture, **network: Any
+) -> Comparison:
     """PyTorch has no cost per call to spread, so it is timed on an eighth of the steps."""
     models, nets = zip(*(pair(2, 1, seed, **network) for seed in range(count)), strict=True)
     data, steps = points(BATCH * per_epoch, 2), per_epoch * epochs
@@ -111,7 +113,7 @@ def networks(count: int, per_epoch: int, epochs: int, capture: Capture, **networ
     return compare(title, "network's step", contenders, rounds=3, agree=same_move)
 
 
-def tree(title: str, pixels: np.ndarray, max_depth: int, **network: Any) -> Any:
+def tree(title: str, pixels: np.ndarray, max_depth: int, **network: Any) -> Comparison:
     x = np.indices(pixels.shape).reshape(2, -1).T / (len(pixels) - 1)
     make = lambda rngs: jg.MLP(2, 1, fourier_features=32, **network, rngs=rngs)
     options = {"max_depth": max_depth, "divide": "all", "epochs": 10}
@@ -128,16 +130,16 @@ def tree(title: str, pixels: np.ndarray, max_depth: int, **network: Any) -> Any:
     return compare(title, "tree", contenders, rounds=3, agree=lambda a, b: abs(a / b - 1) < 0.2)
 
 
-def full(capture: Capture) -> list[Any]:
+def full(capture: Capture) -> list[Comparison]:
     results = [networks(count, 128, 128, capture) for count in (8, 64, 512)]
     if importlib.util.find_spec("skimage") is None:
         print("scikit-image is not installed, so the tree is left out.", file=sys.stderr)
         return results
     camera = importlib.import_module("skimage.data").camera()
-    return [*results, tree("`fit_tree`, the camera image, 85 nodes, to take 5 s", camera, 3)]
+    return [*results, tree("`fit_tree`, the camera image, 85 nodes", camera, 3)]
 
 
-def small(capture: Capture) -> list[Any]:
+def small(capture: Capture) -> list[Comparison]:
     pixels = 255 * np.random.default_rng(0).random((16, 16))
     return [
         networks(2, CHECKED_STEPS, 1, capture, depth=1),

@@ -1,9 +1,11 @@
 """Training steps, on arrays and on windows."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 import torch
@@ -12,8 +14,17 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import jaxgrad as jg
-from benchmarks.harness import Contender, compare
-from benchmarks.networks import DEVICE, pair, points, tensors, torch_settings
+from benchmarks.harness import Comparison, Contender, compare
+from benchmarks.networks import (
+    ADAM,
+    DEVICE,
+    pair,
+    plain_epoch,
+    plain_weights,
+    points,
+    tensors,
+    torch_settings,
+)
 
 Batches = Callable[[int, bool], Iterable[Any]]
 """From a number of rows, and whether to shuffle them, to an epoch of (x, y)."""
@@ -40,7 +51,7 @@ def in_torch(
     batches: Batches,
     size: int,
     steps: int,
-    target: float | None = None,
+    *,
     compiled: bool = False,
 ) -> Contender:
     start, net = net.state_dict(), copy.deepcopy(net).train()
@@ -63,7 +74,7 @@ def in_torch(
         epoch(loss, torch.optim.SGD(net.parameters(), 0.01), batches(CHECKED_STEPS * size, False))
         return (net[-1].weight - start[f"{len(net) - 1}.weight"]).detach().cpu().numpy()[0]
 
-    return Contender(name, torch_settings(train), steps, target, check)
+    return Contender(name, torch_settings(train), steps, check)
 
 
 def in_jaxgrad(model: jg.MLP, data: Callable[[], Any], size: int, steps: int) -> Contender:
@@ -86,11 +97,27 @@ def in_jaxgrad(model: jg.MLP, data: Callable[[], Any], size: int, steps: int) ->
     return Contender("jaxgrad", {"defaults": train}, steps, check=check)
 
 
+def in_plain_jax(model: jg.MLP, data: Any, size: int, steps: int) -> Contender:
+    """It checks nothing, and compiles again for each number of rows."""
+    start = plain_weights(model)
+
+    def train() -> Any:
+        order = np.random.default_rng(0).permutation(steps * size).reshape(steps, size)
+        return jax.block_until_ready(plain_epoch(ADAM, *start, *data, order))
+
+    def check() -> np.ndarray:
+        order = np.arange(CHECKED_STEPS * size).reshape(-1, size)
+        (_, head), _ = plain_epoch(optax.sgd(0.01), *start, *data, order)
+        return np.asarray(head - model.head.kernel[...])[:, 0]
+
+    return Contender("plain JAX, an epoch in `lax.scan`", {"defaults": train}, steps, check)
+
+
 def same_move(theirs: np.ndarray, ours: np.ndarray) -> bool:
     return np.linalg.norm(theirs - ours) < 0.01 * np.linalg.norm(ours)
 
 
-def on_arrays(size: int, steps: int, peer_steps: int, target: float) -> dict[str, Any]:
+def on_arrays(size: int, steps: int, peer_steps: int) -> Comparison:
     data, (model, net) = points(size * steps, 2), pair(2, 1)
 
     def sliced(rows: int, shuffle: bool) -> Any:
@@ -102,15 +129,18 @@ def on_arrays(size: int, steps: int, peer_steps: int, target: float) -> dict[str
 
     contenders = [
         in_jaxgrad(model, lambda: data, size, steps),
-        in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, peer_steps, target),
-        in_torch("the same with `torch.compile`", net, sliced, size, peer_steps, target, True),
+        in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, peer_steps),
+        in_torch(
+            "PyTorch, `torch.compile`, fused Adam", net, sliced, size, peer_steps, compiled=True
+        ),
         in_torch("PyTorch, `DataLoader`", net, loader, size, peer_steps // 4),
+        in_plain_jax(model, data, size, steps),
     ]
     title = f"`fit`, 5 x 64 BatchNorm MLP, batch {size:,}"
     return compare(title, "step", contenders, rounds=7, agree=same_move)
 
 
-def on_windows(size: int = 256, steps: int = 1024) -> dict[str, Any]:
+def on_windows(size: int = 256, steps: int = 1024) -> Comparison:
     (series, labels), (model, net) = points(size * steps + _LENGTH - 1, 5), pair((_LENGTH, 5), 1)
     series_list, labels_list = series.tolist(), labels.tolist()
 
@@ -132,18 +162,51 @@ def on_windows(size: int = 256, steps: int = 1024) -> dict[str, Any]:
 
         return batches
 
+    # The same rows, written out: 64 times the memory.
+    arrays = [np.array(part) for part in windows()[0].batch(np.arange(size * steps))]
     contenders = [
         in_jaxgrad(model, windows, size, steps),
-        in_torch("PyTorch, a strided view, fused Adam", net, strided, size, 128, 3),
-        in_torch("the same with `torch.compile`", net, strided, size, 128, 3, True),
+        dataclasses.replace(
+            in_jaxgrad(model, lambda: arrays, size, steps), name="jaxgrad, the windows as arrays"
+        ),
+        in_torch("PyTorch, a strided view, fused Adam", net, strided, size, 128),
+        in_torch("PyTorch, `torch.compile`, fused Adam", net, strided, size, 128, compiled=True),
         in_torch("PyTorch, lists of NumPy slices", net, listed(series, labels), size, 128),
         in_torch(
-            "PyTorch, Python lists of slices", net, listed(series_list, labels_list), size, 32, 30
+            "PyTorch, Python lists of slices", net, listed(series_list, labels_list), size, 32
         ),
     ]
     return compare("`fit` on windows of 64 x 5, batch 256", "step", contenders, agree=same_move)
 
 
-def run() -> list[dict[str, Any]]:
-    sizes = [(32, 8192, 256, 6), (256, 1024, 192, 3.5), (4096, 64, 24, 2)]
-    return [*(on_arrays(*each) for each in sizes), on_windows()]
+def one_short_epoch(rows: int = 951, size: int = 256) -> Comparison:
+    """A late network of a recursion. Each call makes an optimizer, as a new network needs."""
+    data, (model, net) = points(max(rows, CHECKED_STEPS * size), 2), pair(2, 1)
+    x, y = (part[:rows] for part in data)
+    steps, trained, own = -(-rows // size), nnx.clone(model), copy.deepcopy(net).train()
+
+    def theirs() -> None:
+        adam = torch.optim.Adam(own.parameters(), fused=True)
+        loss = lambda x, y: nn.functional.mse_loss(own(x), y)
+        epoch(loss, adam, resident(*tensors(x, y), rows, size, True))
+
+    def sliced(rows: int, shuffle: bool) -> Any:
+        return resident(*tensors(*data), rows, size, shuffle)
+
+    contenders = [
+        dataclasses.replace(
+            in_jaxgrad(model, lambda: data, size, steps),
+            settings={"defaults": lambda: jg.fit(trained, x, y, epochs=1, batch_size=size)},
+        ),
+        dataclasses.replace(
+            in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, steps),
+            settings=torch_settings(theirs),
+        ),
+    ]
+    title = f"`fit`, 5 x 64 BatchNorm MLP, one epoch of {rows} rows"
+    return compare(title, "step", contenders, rounds=41, agree=same_move)
+
+
+def run() -> list[Comparison]:
+    sizes = [(32, 8192, 256), (256, 1024, 192), (4096, 64, 24)]
+    return [*(on_arrays(*each) for each in sizes), one_short_epoch(), on_windows()]

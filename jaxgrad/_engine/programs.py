@@ -39,6 +39,10 @@ class Cache:
     def __len__(self) -> int:
         return len(self._slots)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._slots.clear()
+
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         with self._lock:
             slot = self._slots.setdefault(key, _Slot())
