@@ -37,6 +37,7 @@ from jaxgrad._types import Json
 _TRIAL_ROWS = 2
 _MOST_ELEMENTS = 2**32
 """Of any one result, on the trial's rows."""
+_LONGEST_LIST = 10_000
 _LONG_LISTS = ("tensors", "params", "split_sizes")
 """Any other list has an item or two for each axis."""
 
@@ -159,7 +160,7 @@ def _argument(name: str, written: Json) -> Argument:
             return Ref(target)
         case {"float": "inf" | "-inf" | "nan" as text} if len(written) == 1:
             return float(text)
-        case list() if len(written) <= (10_000 if name in _LONG_LISTS else 2 * MOST_AXES):
+        case list() if len(written) <= (_LONGEST_LIST if name in _LONG_LISTS else 2 * MOST_AXES):
             return tuple(_argument(name, item) for item in written)
         case int() if -(2**63) <= written < 2**63:
             return written

@@ -10,9 +10,10 @@ from flax import nnx
 
 from jaxgrad._files import container, keys, limits, recipes, restoring, weights, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS
+from jaxgrad._files.filling import MismatchError, Stored, repeated
 from jaxgrad._files.widths import Placer
 from jaxgrad._models import origins
-from jaxgrad._models.ensemble import unconverted
+from jaxgrad._models.ensemble import require_converted
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, take_apart
@@ -36,11 +37,10 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         >>> np.array_equal(jg.predict(jg.load("model.safetensors"), x), jg.predict(model, x))
         True
     """
-    for _, _, member in unconverted(model):
-        raise member.refusal()
+    require_converted(model)
     origins.refresh_for_copy(model)
     parts = take_apart(model)
-    if twice := restoring.repeated(parts.names):
+    if twice := repeated(parts.names):
         raise container.unwritable(
             path, f"two of its arrays have the path {twice[0]!r}. Rename one, without a dot."
         )
@@ -74,14 +74,14 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
     contents = container.read(path)
     tensors = weights.best(contents, path) if best else weights.latest(contents)
     header, placer = contents.header, Placer()
-    stored = restoring.Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)
+    stored = Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)
     try:
         model = restoring.restore(header["model"], stored, like)
         seen = header.get("seen_columns", {})
         remember_columns(
             model, SeenColumns(*(wrappers.as_columns(seen.get(side)) for side in "xy"))
         )
-    except (restoring.MismatchError, limits.LimitError) as error:
+    except (MismatchError, limits.LimitError) as error:
         raise container.unreadable(path, str(error)) from None
     except jax.errors.JaxRuntimeError:  # A device that is out of memory is no fault of the file.
         raise
@@ -116,6 +116,6 @@ def _without_loss(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     """JSON turns keys into strings, which makes one key of 1 and "1"."""
     entries = dict(pairs)
     if len(entries) < len(pairs):
-        twice = restoring.repeated(key for key, _ in pairs)
+        twice = repeated(key for key, _ in pairs)
         raise TypeError(f"metadata has two keys that JSON writes as {twice[0]!r}. Rename one.")
     return entries

@@ -19,9 +19,8 @@ def _fits_version_1(recipe: Json) -> bool:
         case {"kind": "chain", "steps": steps}:
             return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
         case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
-            return recipe.keys() <= {"kind", "columns", "model", "networks"} and _fits_version_1(
-                inner
-            )
+            has_only_old_keys = recipe.keys() <= {"kind", "columns", "model", "networks"}
+            return has_only_old_keys and _fits_version_1(inner)
         case {"kind": "custom"}:
             return True
     return False

@@ -53,7 +53,7 @@ def check_table(arrays: Mapping[str, Array], stack: Stack) -> None:
             raise RecipeError(f"the tree's {name!r} is wrong, as {column.dtype} {column.shape}")
 
     for index in np.ndindex(stack):
-        tree.check_table({name: column[index] for name, column in table.items()})
+        _check_order(lineage[index])
         _check_ancestors(lineage[index])
 
 
@@ -64,6 +64,14 @@ def check_tree_runs(model: tree.ResidualTree) -> None:
     outputs = math.prod(jax.eval_shape(lambda x: model(x), point).shape)
     if outputs != mean.shape[1]:
         raise RecipeError(f"the tree scales {mean.shape[1]} outputs, but its nodes give {outputs}")
+
+
+def _check_order(lineage: np.ndarray) -> None:
+    nodes = np.arange(len(lineage))
+    if not np.array_equal(lineage[:, 0], nodes):
+        raise RecipeError("a lineage of the tree does not start with its own node")
+    if np.any(lineage < 0) or np.any(lineage[1:, 1:] >= nodes[1:, None]):
+        raise RecipeError("a node of the tree comes before its parent")
 
 
 def _check_ancestors(lineage: np.ndarray) -> None:

@@ -19,7 +19,7 @@ from jaxgrad._types import Array
 
 _WIDEST = 10_000
 """A wider factor, such as a vocabulary, keeps only the diagonal of its moment."""
-_LEAST_DIGITS = 100
+_LEAST_PIVOT_OVER_ROUNDING = 100
 """How many times as large as its rounding error each pivot of a damped moment must be."""
 
 Sides = tuple[Array, ...]
@@ -104,7 +104,7 @@ def inverse_root(moment: np.ndarray, damping: float, dtype: np.dtype) -> np.ndar
         inflation = np.max(damped * np.einsum("gij,gij->gi", root, root))
     except np.linalg.LinAlgError:
         inflation = np.inf
-    if inflation * np.finfo(dtype).eps * _LEAST_DIGITS > 1:
+    if inflation * np.finfo(dtype).eps * _LEAST_PIVOT_OVER_ROUNDING > 1:
         raise ValueError(
             f"damping={damping:g} is too small: a layer's inputs or errors are so correlated that "
             f"the inverse of their covariance is lost to rounding in {dtype}. Raise damping."
@@ -127,9 +127,9 @@ def _whitened(term: Term, roots: Sides) -> Term:
         return dataclasses.replace(term, values=values)
     steps = _as_sum(term)
     inputs, errors = map(_times, (steps.inputs, steps.errors), roots)
-    return (
-        Outer(inputs[0, 0], errors[0, 0]) if isinstance(term, Outer) else OuterSum(inputs, errors)
-    )
+    if isinstance(term, Outer):
+        return Outer(inputs[0, 0], errors[0, 0])
+    return OuterSum(inputs, errors)
 
 
 def _times(factor: jax.Array, root: Array) -> jax.Array:

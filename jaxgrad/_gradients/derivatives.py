@@ -40,12 +40,19 @@ class Example:
     def jacobian(self, gain: float = 1.0) -> Factors:
         """The gradients of all the outputs together, times `gain`. They share layers' inputs."""
 
+        def cotangents(output: jax.Array) -> jax.Array:
+            identity = jnp.eye(len(output), dtype=output.dtype)
+            # Left as a constant, XLA may square the gain by itself, out of range.
+            return identity if gain == 1 else jax.lax.optimization_barrier(gain * identity)
+
+        return self.pulled_back(cotangents)
+
+    def pulled_back(self, cotangents: Callable[[jax.Array], jax.Array]) -> Factors:
+        """The gradients for all the rows of `cotangents(flat output)` together, as one."""
+
         def gradients() -> tuple[None, PyTree]:
             output, vjp = self._vjp()
-            cotangents = jnp.eye(len(output), dtype=output.dtype)
-            if gain != 1:  # Left as a constant, XLA may square it by itself, out of range.
-                cotangents = jax.lax.optimization_barrier(gain * cotangents)
-            return None, jax.vmap(vjp)(cotangents)
+            return None, jax.vmap(vjp)(cotangents(output).astype(output.dtype))
 
         return factorize(gradients)[1]
 

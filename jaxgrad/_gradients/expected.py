@@ -14,7 +14,6 @@ from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.labels import Labels, with_labels
 from jaxgrad._gradients.scores import Scores, score_rows
-from jaxgrad._gradients.sketched import pulled_back
 from jaxgrad._losses.criteria import Criterion
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
 from jaxgrad._surroundings import entry_point
@@ -68,7 +67,7 @@ def expected_norms(
             return Scores(example.jacobian().norms(careful=careful)[1])
         if labels.count > 1:
             spread = functools.partial(_mean_and_deviations, labels, example)
-            return Scores(pulled_back(example, spread).norms(careful=careful)[1])
+            return Scores(example.pulled_back(spread).norms(careful=careful)[1])
         output, gradient = example.linearized()
         norms = jax.vmap(gradient)(labels.slopes(example, output)).norms(careful=careful)[1]
         return Scores(labels.probabilities(output)[0] @ norms)

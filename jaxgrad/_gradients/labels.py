@@ -14,12 +14,9 @@ from jaxgrad._engine.example_loss import criterion_loss
 from jaxgrad._engine.job import Job
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
-from jaxgrad._losses.criteria import Criterion, Rule
+from jaxgrad._losses.criteria import LEAST_VARIANCE, Criterion, Rule
 from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_axis, class_count, kind_of
 from jaxgrad._types import Shape
-
-_LEAST_VARIANCE = 1e-12
-"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +86,7 @@ class Labels:
         if self.class_axis is None:
             variance = probabilities.prod(axis=1, keepdims=True)
             if self.kind == "binary_probabilities":  # A logit's slope is p's, over p (1 - p).
-                return jax.lax.rsqrt(jnp.maximum(variance, _LEAST_VARIANCE))
+                return jax.lax.rsqrt(jnp.maximum(variance, LEAST_VARIANCE))
             return jnp.sqrt(variance)
         is_first, is_second = top_two(probabilities)
         weight = jnp.prod(jnp.sqrt(probabilities), 1, keepdims=True, where=is_first | is_second)

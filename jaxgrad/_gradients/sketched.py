@@ -1,7 +1,7 @@
 """A row's gradient as `d` numbers, and the gradients that are worth sketching."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Protocol
 
 import jax
@@ -11,11 +11,11 @@ import numpy as np
 from jaxgrad._engine.job import Job
 from jaxgrad._gradients.arguments import argument_of, with_argument
 from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.factors import Factors, factorize
+from jaxgrad._gradients.factors import Factors
 from jaxgrad._gradients.labels import Labels
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._gradients.terms import Dense
-from jaxgrad._types import PyTree, Wrt
+from jaxgrad._types import Wrt
 
 _NUMBERS_PER_PROBE = 16
 """The backward passes grow with the sketch, so that the whole error falls as 1 / sqrt(d)."""
@@ -48,7 +48,7 @@ class ProbedJacobian:
             mixed = self._probes(example, labels.count)[:, :, None] * contrasts
             return jax.vmap(labels.flat)(mixed)
 
-        return pulled_back(example, cotangents)
+        return example.pulled_back(cotangents)
 
     def _probes(self, example: Example, outputs: int) -> jax.Array:
         count = -(-self.d // _NUMBERS_PER_PROBE)
@@ -57,16 +57,6 @@ class ProbedJacobian:
         first, second = jax.random.split(_key(example, purpose=1))
         is_dealt = jnp.arange(count)[:, None] == jax.random.permutation(first, outputs) % count
         return is_dealt * jax.random.rademacher(second, (outputs,), float)
-
-
-def pulled_back(example: Example, cotangents: Callable[[jax.Array], jax.Array]) -> Factors:
-    """The gradients for all the rows of `cotangents(flat output)` together, as one."""
-
-    def gradients() -> tuple[None, PyTree]:
-        output, vjp = jax.vjp(lambda params: example.forward(params).ravel(), example.params)
-        return None, jax.vmap(vjp)(cotangents(output).astype(output.dtype))
-
-    return factorize(gradients)[1]
 
 
 def sketches(

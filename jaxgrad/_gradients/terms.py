@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jaxgrad._gradients import sketching
 from jaxgrad._gradients.norms import orthonormalized, scaled_norm, sum_of_squares
 
-_STATIC = {"static": True}
 _SLAB = 2**18
 """The most entries of one row's product that are formed at a time."""
 _HASHING_COST = 32
@@ -191,7 +190,7 @@ class ScatteredRows:
 
     ids: jax.Array
     values: jax.Array
-    count: int = dataclasses.field(metadata=_STATIC)
+    count: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def summing(cls, ids: jax.Array, values: jax.Array, count: int) -> "ScatteredRows":

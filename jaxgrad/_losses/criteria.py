@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 from jaxgrad._types import Array
 
+LEAST_VARIANCE = 1e-12
+"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
+
 
 class Weights(NamedTuple):
     """Programs take these as arguments, so that new class weights compile nothing."""
@@ -124,9 +127,8 @@ def _clamped_binary_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     p, target = primals
-    return _clamped_binary(p, target), tangents[0] * (
-        (p - target) / jnp.maximum(p * (1 - p), 1e-12)
-    )
+    slope = (p - target) / jnp.maximum(p * (1 - p), LEAST_VARIANCE)
+    return _clamped_binary(p, target), tangents[0] * slope
 
 
 _ELEMENTS: dict[str, Callable[[Rule, Weights, jax.Array, jax.Array], _Elements]] = {

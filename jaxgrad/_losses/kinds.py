@@ -20,7 +20,8 @@ Loss: TypeAlias = str | LossFunction | External
 KnownLoss: TypeAlias = str | LossFunction | Criterion
 """A `Loss` that has been checked and, if it was PyTorch's, read."""
 
-REGRESSION = ("mse", "mae", "huber", "smooth_l1", "quantiles")
+POINT_REGRESSION = ("mse", "mae", "huber", "smooth_l1")
+REGRESSION = (*POINT_REGRESSION, "quantiles")
 MULTICLASS = ("cross_entropy", "nll")
 BINARY = ("binary_cross_entropy", "binary_probabilities")
 CLASSIFICATION = (*MULTICLASS, *BINARY)

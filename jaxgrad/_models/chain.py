@@ -30,6 +30,12 @@ class Group(nnx.Module):
     """Stands for a torch container, so that paths keep their segments."""
 
 
+def at_path(model: nnx.Module, path: str) -> Any:
+    """The layer or variable at a dotted path. The empty path is the model's own."""
+    keys = path.split(".") if path else []
+    return functools.reduce(lambda owner, key: vars(owner)[key], keys, model)
+
+
 def _flatten(x: jax.Array, start_dim: int, end_dim: int) -> jax.Array:
     start, stop = _row_axis(x, start_dim), end_dim % x.ndim + 1
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
@@ -101,7 +107,7 @@ class Chain(Described):
             self._attach(name, _LAYERS[step.op](**dict(step.options), rngs=rngs))
         for path in self._frozen:
             name, _, leaf = path.rpartition(".")
-            setattr(self._find(name), leaf, layers.Constant(self._find(path)[...]))
+            setattr(at_path(self, name), leaf, layers.Constant(at_path(self, path)[...]))
 
     def __call__(self, x: ArrayData) -> jax.Array:
         x = as_batch(self, x)
@@ -112,17 +118,14 @@ class Chain(Described):
             if name is None:
                 x = _FUNCTIONS[op](x, **dict(options))
             elif op == "held_batch_norm":
-                x = _held_batch_norm(self._find(name), x)
+                x = _held_batch_norm(at_path(self, name), x)
             else:
-                x = self._find(name)(x)
+                x = at_path(self, name)(x)
         return x
 
     def _traits(self) -> Traits:
         ops = [step.op for step in self._steps if step.changes_values]
         return Traits(last_op=ops[-1] if ops else None)
-
-    def _find(self, path: str) -> Any:
-        return functools.reduce(lambda owner, key: vars(owner)[key], path.split("."), self)
 
     def _attach(self, path: str, layer: nnx.Module) -> None:
         owner: Any = self
@@ -146,8 +149,3 @@ def steps_of(chain: Chain) -> tuple[Step, ...]:
 
 def frozen_of(chain: Chain) -> tuple[str, ...]:
     return chain._frozen
-
-
-def layer_of(chain: Chain, name: str) -> nnx.Module:
-    """The layer at the dotted path `name`."""
-    return chain._find(name)

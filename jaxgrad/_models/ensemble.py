@@ -90,13 +90,7 @@ class Unconverted(Described):
         self.module = nnx.static(module)
 
     def __call__(self, *args: ArrayData, **inputs: ArrayData) -> jax.Array:
-        raise self.refusal()
-
-    def refusal(self) -> ValueError:
-        return ValueError(
-            f"The Ensemble has not seen the rows that its {self._summary()} takes. Give it to "
-            "predict once, or convert its members with from_torch(module, example)."
-        )
+        raise _unseen_rows(self)
 
     def _summary(self) -> str:
         return type(self.module).__name__
@@ -108,6 +102,18 @@ def unconverted(model: nnx.Module) -> Iterator[tuple[Ensemble, int, Unconverted]
         if isinstance(model, Ensemble) and isinstance(inner, Unconverted):
             yield model, index, inner
         yield from unconverted(inner)
+
+
+def require_converted(model: nnx.Module) -> None:
+    if members := [member for _, _, member in unconverted(model)]:
+        raise _unseen_rows(members[0])
+
+
+def _unseen_rows(member: Unconverted) -> ValueError:
+    return ValueError(
+        f"The Ensemble has not seen the rows that its {type(member.module).__name__} takes. Give "
+        "it to predict once, or convert its members with from_torch(module, example)."
+    )
 
 
 def members_of(model: Model) -> list[nnx.Module] | None:

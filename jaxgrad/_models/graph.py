@@ -1,6 +1,5 @@
 """A PyTorch model as a graph of operations, with its tensors under PyTorch's own names."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -10,17 +9,14 @@ from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._models import interpreter, layers, origins
-from jaxgrad._models.chain import Group
+from jaxgrad._models.chain import Group, at_path
 from jaxgrad._models.direct_call import as_batch, by_name
-from jaxgrad._models.graph_traits import id_limits, traits_of_graph
-from jaxgrad._models.interpreter import run
+from jaxgrad._models.graph_traits import traits_of_graph
 from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._models.program import Definition, Input, Tensor
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Array, ArrayData
-
-__all__ = ["Graph", "arrays_of", "definition_of", "id_limits", "run"]
 
 _KINDS: dict[str, type[nnx.Variable]] = {"parameter": nnx.Param, "statistic": nnx.BatchStat}
 _RESERVED = (*EVALUATION_FLAGS, "_definition", "_stream", "set_view")
@@ -48,13 +44,14 @@ class Graph(origins.MayStandIn):
             raise ValueError("The model was converted for evaluation alone. Call model.eval().")
         # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
         values = self._inputs(x, inputs) | {
-            each.path: _conformed(each, self._find(each.path)[...]) for each in definition.tensors
+            each.path: _conformed(each, at_path(self, each.path)[...])
+            for each in definition.tensors
         }
         key = self._stream() if interpreter.is_random(program) else None
         held = () if self.deterministic else self._held_layers()
-        y, updates = run(program, values, key, held=held)
+        y, updates = interpreter.run(program, values, key, held=held)
         for path, value in updates.items():
-            variable = self._find(path)
+            variable = at_path(self, path)
             variable.set_value(value.astype(variable.dtype))
         return y
 
@@ -98,11 +95,7 @@ class Graph(origins.MayStandIn):
     def _held_layers(self) -> set[str]:
         tensors = self._definition.tensors
         norms = {interpreter.owner(each.path) for each in tensors if each.kind == "statistic"}
-        return {path for path in norms if self._find(path).use_running_average}
-
-    def _find(self, path: str) -> nnx.Variable:
-        keys = path.split(".") if path else []
-        return functools.reduce(lambda owner, key: vars(owner)[key], keys, self)  # type: ignore[arg-type]
+        return {path for path in norms if at_path(self, path).use_running_average}
 
     def _attach(self, tensor: Tensor, variable: nnx.Variable) -> None:
         owner: nnx.Module = self
@@ -148,4 +141,4 @@ def definition_of(graph: Graph) -> Definition:
 
 def arrays_of(graph: Graph) -> dict[str, Array]:
     """By path, in the module's own order."""
-    return {each.path: graph._find(each.path)[...] for each in graph._definition.tensors}
+    return {each.path: at_path(graph, each.path)[...] for each in graph._definition.tensors}

@@ -159,14 +159,3 @@ def regions_of(table: Mapping[str, Array]) -> Region:
 
 def pick(regions: Region, nodes: int | Array) -> Region:
     return Region(*(column[nodes] for column in regions))
-
-
-def check_table(table: dict[str, np.ndarray]) -> None:
-    """For a table from a file: its columns agree, and every node comes after its ancestors."""
-    lineage = table["lineage"]
-    nodes = np.arange(len(table["low"]))
-    is_whole = all(len(table[name]) == len(nodes) > 0 for name in COLUMNS)
-    if not is_whole or not np.array_equal(lineage[:, 0], nodes):
-        raise ValueError("the tree's columns differ in length")
-    if np.any(lineage < 0) or np.any(lineage[1:, 1:] >= nodes[1:, None]):
-        raise ValueError("a node of the tree comes before its parent")

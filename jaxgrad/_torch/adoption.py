@@ -3,18 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 
-import numpy as np
 from flax import nnx
 
 from jaxgrad._data import checks
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.structure import is_torch_module, require_module
+from jaxgrad._torch.example import EXAMPLE_ROWS, Example
 from jaxgrad._torch.versions import require_graphs
 from jaxgrad._types import External, Model
-
-Example = np.ndarray | dict[str, np.ndarray]
-EXAMPLE_ROWS = 8
 
 
 def require_model(model: object) -> None:

@@ -2,23 +2,20 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
-from jaxgrad._data.tables import as_table
 from jaxgrad._extras import optional_import
 from jaxgrad._models import origins
-from jaxgrad._models.chain import Chain, layer_of
+from jaxgrad._models.chain import Chain, at_path
 from jaxgrad._models.graph import Graph
 from jaxgrad._models.scaling import Standardized
 from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.chains import matching
 from jaxgrad._torch.errors import Refusal
+from jaxgrad._torch.example import first_rows
 from jaxgrad._torch.versions import require_graphs
 from jaxgrad._types import ArrayData, External
 
-_EXAMPLE_ROWS = 8
 _PASS_AN_EXAMPLE = (
     "A module that is not a plain chain is read from a batch: call from_torch(module, example)."
 )
@@ -60,18 +57,10 @@ def from_torch(
     require_graphs()
     from jaxgrad._torch import live
 
-    graph = live.graph_of(module, _first_rows(example), training=True)
+    graph = live.graph_of(module, first_rows(example), training=True)
     if module.training:
         graph.train()
     return graph
-
-
-def _first_rows(example: External) -> np.ndarray | dict[str, np.ndarray]:
-    if not isinstance(example, Mapping):
-        return np.asarray(as_table("example", example).values[:_EXAMPLE_ROWS])
-    checks.input_names("example", example)
-    tables = {name: as_table(f"example[{name!r}]", rows) for name, rows in example.items()}
-    return {name: np.asarray(table.values[:_EXAMPLE_ROWS]) for name, table in tables.items()}
 
 
 def _chain_of(module: External) -> Chain:
@@ -81,7 +70,7 @@ def _chain_of(module: External) -> Chain:
     named = modules.with_names(module)
     steps, frozen = reading.read(named)
     chain = Chain(steps, frozen)
-    layers = {step.name: layer_of(chain, step.name) for step in steps if step.name}
+    layers = {step.name: at_path(chain, step.name) for step in steps if step.name}
     weights.copy_from_torch(named, steps, layers)
     checking.check_from_torch(named, steps, chain, layers)
     if not named.training:

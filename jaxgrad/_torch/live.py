@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from jaxgrad._data import checks
 from jaxgrad._models.graph import Graph, definition_of
 from jaxgrad._models.program import Definition
 from jaxgrad._torch import modules
 from jaxgrad._torch.errors import Refusal, refusal
+from jaxgrad._torch.example import Example
 from jaxgrad._torch.graphs import checking, reading, recording, weights
-from jaxgrad._torch.graphs.batches import Batch, Example
+from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.source import Source, refuse_opaque, source_of
+from jaxgrad._torch.tensors import warn_of_shared_memory
 
 _CAPACITY = 64
 
@@ -54,11 +55,8 @@ def graph_of(module: nn.Module, example: Example, *, training: bool) -> Graph:
             _ENTRIES.popitem(last=False)
         arrays = entry.literals | {path: constants[each] for path, each in entry.digests.items()}
         graph = Graph(entry.definition, arrays | weights.arrays_in(source))
-    if shared := weights.sharing_memory(source):
-        checks.warn(
-            f"The model gets a copy of {shared}. Scores are right, but fit trains the two apart, "
-            "where PyTorch would keep them equal. To tie them, assign one Parameter to both."
-        )
+    trained = [(p, t) for p, t in source.tensors.items() if t.requires_grad and t.numel()]
+    warn_of_shared_memory(trained, "To tie them, assign one Parameter to both.")
     return graph
 
 

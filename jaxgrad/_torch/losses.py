@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad._data import checks
 from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._losses.criteria import Criterion, Rule
-from jaxgrad._losses.kinds import KnownLoss, Loss
+from jaxgrad._losses.kinds import POINT_REGRESSION, KnownLoss, Loss
 from jaxgrad._losses.named import NAMED
 from jaxgrad._types import External
 
@@ -99,7 +99,7 @@ def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss:
     if rule.label_smoothing > 1 or (kind == "huber" and rule.delta == 0):
         raise ValueError(f"{name} needs a label_smoothing of at most 1, and a delta above 0.")
     weight, pos_weight = (_array(key, options.get(key)) for key in ("weight", "pos_weight"))
-    if kind in ("mse", "mae", "huber", "smooth_l1"):
+    if kind in POINT_REGRESSION:
         if weight is not None:
             raise TypeError(f"{name} with a weight is not converted. Give fit a sample_weight.")
         if dataclasses.replace(rule, kind="") == Rule(""):  # It then shares the name's programs.

@@ -9,17 +9,12 @@ import warnings
 from collections.abc import Iterator
 from unittest import mock
 
-import jax
 import torch
 from torch import fx, nn
 
 from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
 
-# A check runs a few times on a few rows, so optimising it costs more than it saves.
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
-if jax.__version__.startswith("0.10."):  # Later versions have retired this option.
-    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
 _LOCK = threading.RLock()
 """Tracing and exporting change torch's global state."""
 

@@ -19,7 +19,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.inputs import as_rows
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._losses.kinds import kind_of, require_kind
+from jaxgrad._losses.kinds import POINT_REGRESSION, kind_of, require_kind
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.structure import is_torch_module
@@ -33,8 +33,6 @@ from jaxgrad._training.together import for_threads
 from jaxgrad._tree import regions
 from jaxgrad._tree.levels import Box, LevelFitter, Node, Points
 from jaxgrad._types import ArrayData, FilePath, Model
-
-_POINT_LOSSES = ("mse", "mae", "huber", "smooth_l1")
 
 
 class _Growth(NamedTuple):
@@ -94,7 +92,7 @@ def fit_tree(
     options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
     placement = stack_placement(stack, mesh)
     if kind_of(options.loss):
-        require_kind("A tree fits residuals, so loss", options.loss, _POINT_LOSSES)
+        require_kind("A tree fits residuals, so loss", options.loss, POINT_REGRESSION)
     if (
         isinstance(make_model, nnx.Module)
         or is_torch_module(make_model)

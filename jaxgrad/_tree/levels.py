@@ -17,7 +17,8 @@ from jaxgrad._engine.threads import ordered_map
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.tree import Region
-from jaxgrad._torch.adoption import EXAMPLE_ROWS, adopted
+from jaxgrad._torch.adoption import adopted
+from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.folder import Folder
 from jaxgrad._training.identity import Identity, digest_key
 from jaxgrad._training.options import Options

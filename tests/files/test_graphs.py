@@ -9,7 +9,9 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine.network import Network
-from jaxgrad._models.graph import arrays_of, id_limits, run
+from jaxgrad._models.graph import arrays_of
+from jaxgrad._models.graph_traits import id_limits
+from jaxgrad._models.interpreter import run
 from jaxgrad._models.operations import check_node
 from jaxgrad._models.program import Tensor
 from jaxgrad._models.traits import traits_of

@@ -232,18 +232,18 @@ class Windows:
         return long_table(stored_windows(self), self._own_labels(), predictions, quantiles)
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
-        children = self._source, self._starts, self._layout, self._own, self._token
+        children = self._source, self._starts, self._layout, self._own_rows, self._token
         return children, (self._count, self._facts, self._labels)
 
     @classmethod
     def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
         self = cls.__new__(cls)
-        self._source, self._starts, self._layout, self._own, self._token = children
+        self._source, self._starts, self._layout, self._own_rows, self._token = children
         self._count, self._facts, self._labels = static
         return self
 
     def _hold(self, stored: StoredWindows) -> None:
-        self._source, starts, self._layout, self._own, self._facts = stored
+        self._source, starts, self._layout, self._own_rows, self._facts = stored
         room = padded(len(starts), (), np.int32)
         room[: len(starts)] = starts
         self._starts, self._count = jax.device_put(room), len(starts)
@@ -255,7 +255,7 @@ class Windows:
 
     def _stored(self) -> StoredWindows:
         # After `jax.device_put` or `jax.jit`, every leaf is on the device.
-        on_host = self._starts, self._layout, self._own
+        on_host = self._starts, self._layout, self._own_rows
         starts, layout, own = jax.tree.map(np.asarray, on_host)
         return StoredWindows(self._source, starts[: self._count], layout, own, self._facts)
 
@@ -280,7 +280,7 @@ class Windows:
         if self._count:
             return
         span = self._source.geometry.span
-        is_traced = isinstance(self._own, jax.core.Tracer)
+        is_traced = isinstance(self._own_rows, jax.core.Tracer)
         why = "." if is_traced else why_empty(self._stored())
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
 

@@ -32,7 +32,7 @@ def channels_of(y: Table, x: Table) -> dict[int, int]:
     return found
 
 
-def _first_telling(y: Table, channels: dict[int, int]) -> int | None:
+def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
     """The first of these inputs that gives a target away. Equal constants may be chance."""
     for i, j in channels.items():
         values = np.asarray(y.values).reshape(len(y), width(y))[:, i]
@@ -42,7 +42,7 @@ def _first_telling(y: Table, channels: dict[int, int]) -> int | None:
 
 
 def warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
-    channel = next(iter(channels.values()), None) if is_named else _first_telling(y, channels)
+    channel = next(iter(channels.values()), None) if is_named else _first_giveaway(y, channels)
     if channel is not None:
         checks.warn(
             f"With horizon=0 a window is labelled by its own last row, and column "
@@ -52,7 +52,7 @@ def warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_name
 
 
 def refuse_target_in_future(y: Table, future: Table) -> None:
-    channel = _first_telling(y, channels_of(y, future))
+    channel = _first_giveaway(y, channels_of(y, future))
     if channel is not None:
         raise ValueError(
             f"Column {future.column_name(channel)} of future equals the targets. The model would "

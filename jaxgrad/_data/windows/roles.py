@@ -15,12 +15,15 @@ from jaxgrad._data.windows.leaks import (
     warn_if_label_is_input,
     width,
 )
-from jaxgrad._data.windows.slips import warn_of_saved_index
 from jaxgrad._data.windows.times import readings_of
 from jaxgrad._types import External
 
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
+
+
+_SAVED_INDEX = ("Unnamed: 0", "")
+"""What pandas and Polars call the index that `to_csv` writes by default."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +102,7 @@ def assign_roles(
     for option, values in (("targets", targets), ("groups", groups), ("time", time)):
         warn_if_misaligned(option, values, "series", series)
     if inputs is None:
-        warn_of_saved_index(frame, input_names)
+        _warn_of_saved_index(frame, input_names)
     channels = channels_of(y, past)
     if is_labelled and inputs is None:
         warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
@@ -152,6 +155,14 @@ def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bo
                 raise TypeError(f"{refusal} {cure}") from None
             break
     raise refusal
+
+
+def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
+    if frame.has_names and input_names[0] in _SAVED_INDEX:
+        checks.warn(
+            f"The column {input_names[0]!r} looks like an index that was saved with the file, and "
+            "the model would take it as an input. Drop it, or name the columns in inputs=."
+        )
 
 
 def _holds_times(column: Column) -> bool:

@@ -14,7 +14,7 @@ from jaxgrad._data.windows.timeline import EvenTimeline, Timeline
 from jaxgrad._data.windows.times import read_moment
 
 
-def part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
+def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
     """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
     starts, offsets = whole.starts, whole.source.geometry.target_offsets
     first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
@@ -43,7 +43,7 @@ def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[
         )
     else:
         bounds = _bounded(whole, _rows_at_times(whole, timeline, cuts))
-    return [part_between(whole, low, high) for low, high in itertools.pairwise(bounds)]
+    return [_part_between(whole, low, high) for low, high in itertools.pairwise(bounds)]
 
 
 def folds(
@@ -64,7 +64,7 @@ def folds(
     for i in range(count):
         later = count - 1 - i
         start, stop = cut((later + 1) * size), cut(later * size) if later else high
-        train, test = part_between(whole, low, start), part_between(whole, start, stop)
+        train, test = _part_between(whole, low, start), _part_between(whole, start, stop)
         if not len(train.starts):
             raise ValueError(
                 f"{count} folds of {size} steps leave no window to train the first on. Pass a "

@@ -12,7 +12,7 @@ from jaxgrad._models.modes import set_mode
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._torch.chains.trials import Outcome, Trial, Values, output_weights
-from jaxgrad._torch.modules import QUICK_COMPILE
+from jaxgrad._torch.jax_settings import QUICK_COMPILE, full_float64
 from jaxgrad._types import Array, Leaves, Params
 
 
@@ -35,7 +35,7 @@ class JaxSide:
     def run(self, trial: Trial) -> Outcome:
         leaves = zip(self._parts.names, self._parts.leaves, strict=True)
         others = [None if name in trial.values else np.asarray(leaf) for name, leaf in leaves]
-        with jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.debug_nans(False):
+        with full_float64():
             outputs, gradients, state = self._run(others, trial.values, trial.x, trial.training)
             return Outcome(np.asarray(outputs), _on_host(gradients), _on_host(state))
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from jaxgrad._models.chain import Chain, Step, layer_of, steps_of
+from jaxgrad._models.chain import Chain, Step, at_path, steps_of
 from jaxgrad._models.layers import BatchNorm
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.traits import label
 from jaxgrad._torch.chains import shapes
 from jaxgrad._torch.chains.signatures import SIGNATURES
 from jaxgrad._torch.errors import refusal
+from jaxgrad._types import Shape
 
 _KEEP_LAYERS = "to_torch takes an MLP with the kinds of layer that it was made with."
 
@@ -23,7 +24,7 @@ class Placed(NamedTuple):
 
 class Layout(NamedTuple):
     placed: list[Placed]
-    rows: tuple[shapes.Shape, ...]
+    rows: tuple[Shape, ...]
     """Shapes of rows that the model takes."""
 
 
@@ -31,7 +32,7 @@ def layout_of(model: nnx.Module) -> Layout:
     """What a model's layers suggest that it computes. Only a check can show that it does."""
     if isinstance(model, Chain):
         steps = steps_of(model)
-        placed = [Placed(s, layer_of(model, s.name) if s.name else None) for s in steps]
+        placed = [Placed(s, at_path(model, s.name) if s.name else None) for s in steps]
         return Layout(placed, shapes.row_shapes(steps))
     if not isinstance(model, MLP) or model.fourier_features or callable(model.activation):
         raise TypeError(

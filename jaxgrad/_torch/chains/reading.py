@@ -28,7 +28,9 @@ def read(module: nn.Module) -> Reading:
         training = _Trace(module, training=True)
         evaluation = _Trace(module, training=False)
     # `set_grad_enabled(self.training)` only saves memory, and scores are of the training graph.
-    only_saves_memory = not evaluation.is_attached and _uncut(training) == _uncut(evaluation)
+    only_saves_memory = not evaluation.is_attached and _without_detach(training) == _without_detach(
+        evaluation
+    )
     if training.steps != evaluation.steps and not only_saves_memory:
         raise refusal("a forward that takes another path, or gradient mode, in training mode")
     for step in evaluation.steps:
@@ -48,7 +50,7 @@ def read(module: nn.Module) -> Reading:
     return Reading(steps, weights.frozen_paths(training.module, steps))
 
 
-def _uncut(trace: "_Trace") -> list[Step]:
+def _without_detach(trace: "_Trace") -> list[Step]:
     return [step for step in trace.steps if step != _DETACH]
 
 
@@ -155,7 +157,9 @@ class _Trace:
         if node.op == "call_module":
             step = operations.layer_step(name, self._layers[name])
         else:
-            step = operations.function_step(node, training=self._training, index=len(_uncut(self)))
+            step = operations.function_step(
+                node, training=self._training, index=len(_without_detach(self))
+            )
         if step is None:
             return
         if step.changes_values and node in self._tracer.under_autocast:

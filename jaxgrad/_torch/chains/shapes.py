@@ -4,11 +4,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from jaxgrad._models.chain import Step, squeezed_shape
-
-Shape: TypeAlias = tuple[int, ...]
+from jaxgrad._types import Shape
 
 _MAX_RANK = 4
 _TRIES_PER_RANK = 4096

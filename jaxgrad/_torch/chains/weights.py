@@ -9,10 +9,10 @@ import torch
 from flax import nnx
 from torch import nn
 
-from jaxgrad._data import checks
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._models.chain import Step
 from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.tensors import overflows, warn_of_shared_memory
 
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 _AFFINE = {"scale": "weight", "bias": "bias"}
@@ -88,23 +88,11 @@ def refuse_unusable(module: nn.Module, steps: Sequence[Step]) -> None:
             raise refusal(f"{path!r}, which is tied to {owner!r}")
 
 
-def _sharing_memory(module: nn.Module, steps: Sequence[Step]) -> str | None:
-    """Names two tensors at one address. Each has a gradient of its own, but one value."""
-    owners: dict[tuple[torch.device, int], str] = {}
-    for slot in tensors(module, steps):
-        owner = owners.setdefault((slot.tensor.device, slot.tensor.data_ptr()), slot.path)
-        if owner != slot.path:
-            return f"{slot.path!r}, which shares its memory with {owner!r}"
-    return None
-
-
 def copy_from_torch(module: nn.Module, steps: Sequence[Step], layers: Layers) -> None:
-    if shared := _sharing_memory(module, steps):
-        checks.warn(
-            f"The model gets a copy of {shared}. Scores are right, but fit trains the two apart, "
-            "where PyTorch would keep them equal. If that is what you want, clone one first."
-        )
-    for slot in tensors(module, steps):
+    slots = list(tensors(module, steps))
+    named = [(slot.path, slot.tensor) for slot in slots]
+    warn_of_shared_memory(named, "If that is what you want, clone one first.")
+    for slot in slots:
         variable, values = slot.variable(layers), slot.read()
         with np.errstate(over="ignore"):
             rounded = np.array(values, variable.dtype, order="C")
@@ -120,5 +108,5 @@ def copy_to_torch(module: nn.Module, steps: Sequence[Step], layers: Layers) -> N
 
 
 def _refuse_overflow(path: str, values: np.ndarray, rounded: np.ndarray, cure: str) -> None:
-    if (np.isinf(rounded) & np.isfinite(values)).any():
+    if overflows(values, rounded):
         raise refusal(f"{path!r}, whose values are too large for the new dtype", cure)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.example import Example
 
-Example: TypeAlias = np.ndarray | Mapping[str, np.ndarray]
 Batch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
 """A dict is passed by keyword."""
 

@@ -17,7 +17,7 @@ from jaxgrad._torch.graphs.source import Source, copy_of
 from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._types import External
 
-_STANDARD = frozenset(vars(nn.Module()))
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
@@ -56,7 +56,7 @@ def _attributes(sandbox: Sandbox) -> dict[str, Hashable]:
         f"{path}.{name}".lstrip("."): _summary(value)
         for path, layer in sandbox.layers.items()
         for name, value in vars(layer).items()
-        if name not in _STANDARD
+        if name not in _ATTRIBUTES_OF_EVERY_MODULE
     }
 
 

@@ -18,9 +18,9 @@ from jaxgrad._torch.graphs import batches, torch_side, trials
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.locating import first_to_differ
 from jaxgrad._torch.graphs.source import Source
-from jaxgrad._torch.graphs.torch_side import Outcome, Trial
+from jaxgrad._torch.graphs.trials import Outcome, Trial
 from jaxgrad._torch.graphs.writing import is_draw
-from jaxgrad._torch.modules import QUICK_COMPILE
+from jaxgrad._torch.jax_settings import QUICK_COMPILE, full_float64
 from jaxgrad._types import Params
 
 _Arrays = dict[str, jax.Array]
@@ -112,10 +112,10 @@ class _Check:
     def _ours(self, trial: Trial, draws: list[np.ndarray]) -> Outcome:
         others = self._given(trial, draws)
         trained = {path: others.pop(path) for path in self._trained}
-        with jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.debug_nans(False):
+        with full_float64():
             output, gradients, updates = self._run(trained, others)
         buffers = {path: np.asarray(updates.get(path, array)) for path, array in others.items()}
-        summaries = {path: torch_side.summary(np.asarray(g)) for path, g in gradients.items()}
+        summaries = {path: trials.summary(np.asarray(g)) for path, g in gradients.items()}
         return Outcome(np.asarray(output), summaries, buffers)
 
     def _named(self, outcome: Outcome) -> dict[str, np.ndarray]:
@@ -134,7 +134,7 @@ def _run(program: Program, trained: Params, others: Params) -> tuple[jax.Array, 
     output, backward, updates = jax.vjp(forward, trained, has_aux=True)
     if not is_float(output.dtype):
         return output, {}, updates
-    (gradients,) = backward(torch_side.output_weights(output.shape).astype(output.dtype))
+    (gradients,) = backward(trials.output_weights(output.shape).astype(output.dtype))
     return output, gradients, updates
 
 

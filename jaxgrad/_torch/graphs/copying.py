@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxgrad._models.graph import Graph, arrays_of, definition_of, id_limits
+from jaxgrad._models.graph import Graph, arrays_of, definition_of
+from jaxgrad._models.graph_traits import id_limits
 from jaxgrad._models.program import Definition, Input
 from jaxgrad._torch import modules
 from jaxgrad._torch.errors import refusal
@@ -26,8 +27,9 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
     with modules.isolated(), modules.quiet():
         refuse_opaque(source_of(like))
         source = source_of(modules.duplicate(like))
-        for path in source.tensors.keys() - paths:
-            raise refusal(f"this model, which lacks the {path!r} of `like`", _SAME_ARCHITECTURE)
+        if lacking := [path for path in source.tensors if path not in paths]:
+            what = f"this model, which lacks the {lacking[0]!r} of `like`"
+            raise refusal(what, _SAME_ARCHITECTURE)
         weights.write(graph, source, paths)
         batch = _made_up_batch(definition, source)
         # `like` keeps its own dropout and momentum, so training mode is not compared.

@@ -16,13 +16,13 @@ def _empty_like(input: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return torch.full_like(input, 0, dtype=dtype)
 
 
-_OWN: dict[Overload, Function] = {aten.empty_like.default: _empty_like}
+_OVERRIDES: dict[Overload, Function] = {aten.empty_like.default: _empty_like}
 
 
 def decompose(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> External:
     """Calls the operations that make up `op`, or returns NotImplemented."""
-    if op in _OWN:
-        return _OWN[op](**bind(op, args, kwargs))
+    if op in _OVERRIDES:
+        return _OVERRIDES[op](**bind(op, args, kwargs))
     parts = op.decompose(*args, **kwargs)
     if parts is NotImplemented and op in decomposition_table:
         return decomposition_table[op](*args, **kwargs)

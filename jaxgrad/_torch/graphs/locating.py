@@ -11,7 +11,9 @@ from jaxgrad._models.operations.table import Value
 from jaxgrad._models.program import Node, Program
 from jaxgrad._torch.graphs import batches, trials
 from jaxgrad._torch.graphs.source import Source
-from jaxgrad._torch.graphs.torch_side import Trial, Watcher
+from jaxgrad._torch.graphs.torch_side import Watcher
+from jaxgrad._torch.graphs.trials import Trial
+from jaxgrad._torch.jax_settings import full_float64
 
 
 def first_to_differ(
@@ -23,7 +25,7 @@ def first_to_differ(
     def watch(node: Node, value: Value) -> None:
         norms.extend(np.linalg.norm(np.asarray(each, float)) for each in jax.tree.leaves(value))
 
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.debug_nans(False):
+    with full_float64():
         interpreter.run(program, values, dropout=False, watch=watch)
     tensors = trials.leaves(source, trial.values)
     watcher = Watcher(source, tensors, trial.dtype, training=trial.training)

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 _MAY_DO_NOTHING = ("to", "type_as", "contiguous", "dropout", "feature_dropout", "resolve_conj")
 """When these have nothing to do, they return their very input."""
-_OWN = ("aten", NAMESPACE)
+_KNOWN_NAMESPACES = ("aten", NAMESPACE)
 _PURE_NAMES = {"normal_": "normal_functional"}
 
 
@@ -76,7 +76,9 @@ class Lowering(TorchDispatchMode):
         else:
             try:
                 self._keep(
-                    name if op.namespace in _OWN else str(op), bind(op, args, kwargs), result
+                    name if op.namespace in _KNOWN_NAMESPACES else str(op),
+                    bind(op, args, kwargs),
+                    result,
                 )
             except Unsupported:
                 if not self._decompose(op, args, kwargs, result):

@@ -169,7 +169,8 @@ class _Reader:
                     "Scores must be repeatable. Draw only if self.training, and pass "
                     "training=self.training to F.dropout.",
                 )
-        for path, _ in program.updates:
+        if program.updates:
+            path, _ = program.updates[0]
             raise state_refusal(f"{path!r}, which forward changes in evaluation mode")
 
 

@@ -14,7 +14,7 @@ from jaxgrad._torch.graphs.programs import Constants, Request, program_of
 from jaxgrad._torch.graphs.source import Source
 from jaxgrad._torch.graphs.writing import dtype_name, statistics_of
 
-_SIZES = (*range(2, 34), *(2**n + odd for n in range(6, 21) for odd in (0, 1)))
+_BATCH_SIZES = (*range(2, 34), *(2**n + odd for n in range(6, 21) for odd in (0, 1)))
 """The batch sizes that export's conditions are tried on, besides the numbers in them."""
 
 
@@ -30,8 +30,10 @@ def read(source: Source, batch: Batch, reached: Mapping[bool, frozenset[str]]) -
         for name, x in batches.named(batch).items()
     )
     names, constants = [each.name for each in inputs], Constants()
-    for name in source.tensors.keys() & names:
-        raise refusal(f"{name!r}, which names both an input and a tensor", "Rename one of them.")
+    if taken := [name for name in names if name in source.tensors]:
+        raise refusal(
+            f"{taken[0]!r}, which names both an input and a tensor", "Rename one of them."
+        )
     trained = frozenset().union(*reached.values())
     programs = {
         training: _program(Request(source, names, training, trained, paths, constants), batch)
@@ -99,7 +101,9 @@ def _refuse_other_paths(
 
 def _breaking_size(condition: sympy.Basic) -> int | None:
     near = {int(abs(n)) + step for n in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
-    sizes = sorted({*_SIZES, *(size for size in near if _SIZES[0] <= size <= _SIZES[-1])})
+    sizes = sorted(
+        {*_BATCH_SIZES, *(size for size in near if _BATCH_SIZES[0] <= size <= _BATCH_SIZES[-1])}
+    )
     for size in sizes:
         if not condition.xreplace(dict.fromkeys(condition.free_symbols, sympy.Integer(size))):
             return size

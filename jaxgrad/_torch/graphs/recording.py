@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from jaxgrad._torch.errors import Refusal, refusal
+from jaxgrad._torch.example import Example
 from jaxgrad._torch.graphs import batches
-from jaxgrad._torch.graphs.batches import Batch, Example
+from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.sandbox import Function, Sandbox
 from jaxgrad._torch.graphs.source import Source, tensors_of
 from jaxgrad._types import External

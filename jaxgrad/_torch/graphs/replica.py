@@ -64,7 +64,7 @@ class _Replicator:
 
     def _module(self, module: nn.Module) -> nn.Module:
         inner = _wrapped(module)
-        self._copies[id(module)] = replica = object.__new__(_Through if inner else type(module))
+        self._copies[id(module)] = replica = object.__new__(_PassThrough if inner else type(module))
         attributes = vars(nn.Module()) if inner else vars(module)
         vars(replica).update({name: self.copy(value) for name, value in attributes.items()})
         vars(replica).pop("_compiled_call_impl", None)  # What `module.compile()` leaves.
@@ -103,7 +103,7 @@ def _wrapped(module: nn.Module) -> str | None:
     return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
-class _Through(nn.Module):
+class _PassThrough(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> object:
         (inner,) = self.children()
         return inner(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +9,14 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxgrad._torch.graphs import batches, trials
-from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.sandbox import Function, Sandbox, Tensors
 from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.trials import Outcome, Trial, output_weights, summary
 from jaxgrad._types import External
 
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
 _NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
-_RATES: dict[Function, tuple[int, str]] = {
+_DROPOUT_RATES: dict[Function, tuple[int, str]] = {
     **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
     **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
@@ -26,36 +25,6 @@ _RATES: dict[Function, tuple[int, str]] = {
     functional.multi_head_attention_forward: (10, "dropout_p"),
 }
 """The place and name of the probability, in each function with dropout."""
-_WHOLE = 2**16
-"""A larger gradient is kept as its products with two random vectors."""
-
-
-class Trial(NamedTuple):
-    values: Tensors
-    batch: Batch
-    dtype: torch.dtype
-    training: bool
-
-
-class Outcome(NamedTuple):
-    output: np.ndarray
-    gradients: dict[str, np.ndarray]
-    """Of the output's sum, weighted by `output_weights`."""
-    buffers: dict[str, np.ndarray]
-    """After the call."""
-
-
-def output_weights(shape: Sequence[int]) -> np.ndarray:
-    """Irregular, since a plain sum has no gradient through a softmax or a norm."""
-    return np.random.default_rng(1).normal(size=shape)
-
-
-def summary(gradient: np.ndarray) -> np.ndarray:
-    if gradient.size <= _WHOLE or gradient.ndim < 2:
-        return gradient.ravel()
-    matrix = gradient.reshape(len(gradient), -1)
-    left, right = (output_weights([size]) for size in matrix.shape)
-    return np.concatenate([left @ matrix, matrix @ right])
 
 
 class _Repeatable(Sandbox):
@@ -64,8 +33,8 @@ class _Repeatable(Sandbox):
     def run(
         self, func: Function, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
-        if func in _RATES:
-            place, name = _RATES[func]
+        if func in _DROPOUT_RATES:
+            place, name = _DROPOUT_RATES[func]
             if place < len(args):
                 args = [*args[:place], 0.0, *args[place + 1 :]]
             else:

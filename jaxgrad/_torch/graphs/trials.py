@@ -1,6 +1,8 @@
-"""The weights and rows that a module is tried on."""
+"""What both libraries are given in a check, and what they give back."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +11,37 @@ from jaxgrad._torch.graphs import batches
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.sandbox import Sandbox, Tensors
 from jaxgrad._torch.graphs.source import Source, copy_of
+
+_LARGEST_WHOLE_GRADIENT = 2**16
+"""A larger gradient is kept as its products with two random vectors."""
+
+
+class Trial(NamedTuple):
+    values: Tensors
+    batch: Batch
+    dtype: torch.dtype
+    training: bool
+
+
+class Outcome(NamedTuple):
+    output: np.ndarray
+    gradients: dict[str, np.ndarray]
+    """Of the output's sum, weighted by `output_weights`."""
+    buffers: dict[str, np.ndarray]
+    """After the call."""
+
+
+def output_weights(shape: Sequence[int]) -> np.ndarray:
+    """Irregular, since a plain sum has no gradient through a softmax or a norm."""
+    return np.random.default_rng(1).normal(size=shape)
+
+
+def summary(gradient: np.ndarray) -> np.ndarray:
+    if gradient.size <= _LARGEST_WHOLE_GRADIENT or gradient.ndim < 2:
+        return gradient.ravel()
+    matrix = gradient.reshape(len(gradient), -1)
+    left, right = (output_weights([size]) for size in matrix.shape)
+    return np.concatenate([left @ matrix, matrix @ right])
 
 
 def own_values(source: Source, dtype: torch.dtype) -> Tensors:

@@ -13,28 +13,18 @@ from jaxgrad._models.program import Definition
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.graphs.source import Source
 from jaxgrad._torch.graphs.writing import statistics_of, updates_statistics
+from jaxgrad._torch.tensors import overflows
 
 
 def arrays_in(source: Source) -> dict[str, np.ndarray]:
     """They may share the module's memory. A graph makes its own copies."""
     arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
     for path, array in arrays.items():
-        if array.dtype == np.float64 and _overflows(array, narrowed(array, default_float())):
+        if array.dtype == np.float64 and overflows(array, narrowed(array, default_float())):
             raise refusal(
                 f"{path!r}, whose values are too large for float32", "Turn on jax_enable_x64."
             )
     return arrays
-
-
-def sharing_memory(source: Source) -> str | None:
-    """Names two parameters at one address. Each has a gradient of its own, but one value."""
-    owners: dict[tuple[torch.device, int], str] = {}
-    for path, tensor in source.tensors.items():
-        if tensor.requires_grad and tensor.numel():
-            owner = owners.setdefault((tensor.device, tensor.data_ptr()), path)
-            if owner != path:
-                return f"{path!r}, which shares its memory with {owner!r}"
-    return None
 
 
 def changing(definition: Definition) -> list[str]:
@@ -58,7 +48,7 @@ def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
         is_same = narrowed(old, new.dtype) == new
         if not is_same.all():
             values = torch.from_numpy(np.where(is_same, old, new)).to(tensor.dtype)
-            if _overflows(new, to_numpy(path, values)):
+            if overflows(new, to_numpy(path, values)):
                 raise refusal(
                     f"{path!r}, whose values are too large for {tensor.dtype}",
                     "Use the module's float() or double().",
@@ -67,7 +57,3 @@ def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
     for tensor, values in changes:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(values)
-
-
-def _overflows(values: np.ndarray, rounded: np.ndarray) -> bool:
-    return bool((np.isinf(rounded) & np.isfinite(values)).any())
