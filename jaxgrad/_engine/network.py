@@ -143,7 +143,8 @@ class Network:
         for name, leaf in zip(self._names, with_keys(leaves, self.parts.key_kinds), strict=True):
             reading.variables[name].set_raw_value(leaf)
         for layer, flag in reading.modes:
-            setattr(layer, flag, True)
+            if getattr(layer, flag) is not True:
+                setattr(layer, flag, True)
 
     def with_exact_constants(self, leaves: Leaves) -> list[Array]:
         """Puts back each NumPy array of 64 bits that a program has only narrowed."""

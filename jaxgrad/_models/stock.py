@@ -5,6 +5,7 @@ takes a fraction of the time of `nnx.split`. Anything else in a model, such as a
 of the user's, could depend on more than can be seen here.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx
 _VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])
 _FUNCTIONS = (jax.lax.dot_general, dtypes.promote_dtype, *layers.ACTIVATIONS.values())
 """What an `nnx.Linear` holds by default, and the named activations, such as `jnp.tanh`."""
+_FUNCTION_IDS = frozenset(map(id, _FUNCTIONS))  # What a model holds need not be hashable.
 _SCALARS = frozenset([type(None), bool, int, float, str])
 
 
@@ -42,6 +44,8 @@ class _NotStockError(Exception):
 
 def read_stock(model: nnx.Module) -> Reading | None:
     """None if the model has any other part, or holds one part in two places."""
+    if type(model) not in _CLASSES:
+        return None
     reader = _Reader()
     try:
         reader.read_node(model, "")
@@ -58,40 +62,46 @@ class _Reader:
         self._seen: set[int] = set()
 
     def read_node(self, node: object, prefix: str) -> None:
-        kind = type(node)
-        self._enter(node, is_stock=kind in _CLASSES)
-        self.key += prefix, kind, kind.__call__  # Someone may have patched the class.
+        """It runs on every call, and so compares exact types: Flax's `isinstance` is slow."""
+        self._enter(node)
+        self.key += prefix, type(node), type(node).__call__  # Someone may have patched the class.
         for name, value in vars(node).items():
+            kind = type(value)
             if name in EVALUATION_FLAGS:
                 self.modes.append((node, name))
-            elif type(value) in _SCALARS:
-                self.key += name, type(value), value  # 1, 1.0 and True are equal.
-            elif name.startswith("_pytree__"):  # Flax's own bookkeeping.
-                continue
-            elif isinstance(value, nnx.Variable):
+            elif kind in _SCALARS:
+                self.key += name, kind, value  # 1, 1.0 and True are equal.
+            elif kind in _VARIABLES:
                 self._read_variable(value, prefix + name)
-            elif isinstance(value, nnx.Pytree):
+            elif kind in _CLASSES:
                 self.read_node(value, f"{prefix}{name}.")
-            else:
+            elif not name.startswith("_pytree__"):  # That is Flax's own bookkeeping.
                 self.key += name, _constant(value)
 
     def _read_variable(self, variable: nnx.Variable, path: str) -> None:
-        self._enter(variable, is_stock=type(variable) in _VARIABLES)
+        self._enter(variable)
         array, metadata = variable.get_raw_value(), variable.get_metadata()
-        if isinstance(array, jax.Ref) or not isinstance(array, jax.Array | np.ndarray):
-            raise _NotStockError
-        if not _SCALARS.issuperset(map(type, metadata.values())):  # Hooks are functions.
+        has_hooks = not _SCALARS.issuperset(map(type, metadata.values()))
+        if has_hooks or not _is_array_type(type(array)):
             raise _NotStockError
         self.key += path, type(variable), array.shape, array.dtype, *metadata.items()
         self.variables[path] = variable
 
-    def _enter(self, part: object, *, is_stock: bool) -> None:
-        if not is_stock or id(part) in self._seen:
+    def _enter(self, part: object) -> None:
+        if id(part) in self._seen:
             raise _NotStockError
         self._seen.add(id(part))
 
 
+@functools.cache
+def _is_array_type(kind: type) -> bool:
+    """False for a tracer and for a `jax.Ref`, whose instances pass for arrays."""
+    return issubclass(kind, jax.Array | np.ndarray) and not issubclass(kind, jax.core.Tracer)
+
+
 def _constant(value: object) -> Hashable:
+    if id(value) in _FUNCTION_IDS:
+        return value
     if type(value) in _SCALARS or isinstance(value, np.dtype):
         return type(value), value
     if isinstance(value, Definition):
@@ -100,6 +110,4 @@ def _constant(value: object) -> Hashable:
         return tuple(map(_constant, value))
     if isinstance(value, mlp.Shapes):
         return tuple(value.items())
-    if any(value is function for function in _FUNCTIONS):
-        return value
     raise _NotStockError

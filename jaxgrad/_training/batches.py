@@ -55,9 +55,15 @@ class Batches:
         """The bits of the key that dropout's masks come from."""
         return np.random.SeedSequence(self.seed).generate_state(2)
 
-    def orders(self, group: int) -> np.ndarray:
-        """The order of each epoch in a group, followed by its start again for the last top-up."""
-        shape = self.epochs_per_group, self.rows + self.size
+    def orders(self, group: int, steps: int | None = None) -> np.ndarray:
+        """The order of each epoch in a group, followed by its start again for the last top-up.
+
+        Epochs are shuffled in turn, so those past the end of a run of `steps` can be left out.
+        """
+        count = self.epochs_per_group
+        if steps is not None:
+            count = min(count, -(-(steps - group * self.steps_per_group) // self.per_epoch))
+        shape = count, self.rows + self.size
         orders = np.empty(shape, np.min_scalar_type(self.rows))
         epochs, top_up = orders[:, : self.rows], orders[:, self.rows :]
         for start in range(0, self.rows, 2**20):  # In parts, so that no second copy is held.

@@ -12,13 +12,20 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from jaxgrad._data.memory import nbytes
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.programs import signature
+from jaxgrad._engine.placement import Placement
+from jaxgrad._engine.programs import Cache, signature
+from jaxgrad._engine.settings import settings
 from jaxgrad._models.structure import with_keys, without_keys
 from jaxgrad._types import Array, Leaves, Params, PyTree
 
 Objective = Callable[[Params], jax.Array]
 """A batch's loss as a function of the parameters, for optimizers that search along a line."""
+
+_MOST_KEPT_BYTES = 2**20
+_SMALL_ADAMS = Cache(8)
+"""Every run starts from the same zeros. Sending them takes as long as a short run's steps."""
 
 
 class Update(Protocol):
@@ -54,9 +61,19 @@ class Optimizer:
         return without_keys(jax.tree.leaves(self.init(params)))[0]
 
 
-def make_optimizer(given: optax.GradientTransformation | None, params: Params) -> Optimizer:
-    if given is None:
-        return _adam(params)
+def default_optimizer(params: Params, placement: Placement) -> Optimizer:
+    """Adam, with its first state on the devices."""
+
+    def make() -> Optimizer:
+        adam = _adam(params)
+        return dataclasses.replace(adam, start=placement.replicate(adam.start))
+
+    if nbytes(params) > _MOST_KEPT_BYTES:
+        return make()
+    return _SMALL_ADAMS.get((signature(params), placement, settings()), make)
+
+
+def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optimizer:
     if not (hasattr(given, "init") and hasattr(given, "update")):
         raise TypeError(
             f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {given!r}."

@@ -21,7 +21,7 @@ from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.identity import Identity, digest_key
 from jaxgrad._training.metrics import prepare_metric
-from jaxgrad._training.optimizer import Optimizer, make_optimizer
+from jaxgrad._training.optimizer import Optimizer, default_optimizer, make_optimizer
 from jaxgrad._training.optimizer_checks import check_optimizer
 from jaxgrad._training.options import Options
 from jaxgrad._training.rates import Rates
@@ -146,11 +146,9 @@ class Plan:
         params |= masters_of(params)
 
         def make() -> Optimizer:
-            made = make_optimizer(given, params)
-            if given is not None:
-                return made
-            # Every run starts from the same zeros, so they are sent once.
-            return dataclasses.replace(made, start=self.job.placement.replicate(made.start))
+            if given is None:
+                return default_optimizer(params, self.job.placement)
+            return make_optimizer(given, params)
 
         optimizer = shared.once(("optimizer", id(given), signature(params)), make, about=given)
         check = functools.partial(check_optimizer, optimizer, params, self.steps, per_epoch)

@@ -1,18 +1,18 @@
 """Turns a range of steps into a stepper's inputs, on the devices."""
 
-import threading
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data.machine import cores
+from jaxgrad._data.memory import aligned_full
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.threads import Prefetcher
-from jaxgrad._training.batches import Batches, Drawn
+from jaxgrad._training.batches import Batches
 from jaxgrad._training.rates import Rates
+from jaxgrad._training.shuffles import Shuffles
 from jaxgrad._training.stepper import Steps
 from jaxgrad._training.units import Units
 
@@ -51,7 +51,7 @@ class Stager:
 
         self._weights = row_weights(job, batches, weights, units)
         if self._weights.ndim == 0:
-            self._equal_weights = placement.scatter(np.full(shape, self._weights))
+            self._equal_weights = placement.scatter(aligned_full(shape, self._weights))
 
         # At large batches a GPU steps through an epoch faster than one core shuffles it.
         ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)
@@ -76,33 +76,6 @@ class Stager:
 
     def close(self) -> None:
         self._shuffles.close()
-
-
-class Shuffles:
-    """Draws the batches of a run of `steps`. It shuffles `ahead` groups of epochs in advance."""
-
-    def __init__(self, batches: Batches, steps: int, ahead: int) -> None:
-        self._batches, self._ahead = batches, ahead if batches.shuffle else 0
-        self._groups = -(-steps // batches.steps_per_group)
-        self._shuffler = Prefetcher(batches.orders, max(self._ahead, 1))
-        self._latest: dict[int, np.ndarray] = {}
-        self._lock = threading.Lock()
-
-    def draw(self, steps: range) -> Drawn:
-        return self._batches.draw(steps, self._orders)
-
-    def close(self) -> None:
-        self._shuffler.close()
-
-    def _orders(self, group: int) -> np.ndarray:
-        if not self._batches.shuffle:
-            group = 0  # They are all the same.
-        with self._lock:  # Two ranges of steps may be staged at once.
-            if group not in self._latest:
-                self._latest.clear()  # First, so that two long orders are not held together.
-                upcoming = range(group + 1, self._groups)[: self._ahead]
-                self._latest[group] = self._shuffler.get(group, upcoming)
-            return self._latest[group]
 
 
 def real_dtype(job: Job) -> np.dtype:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import inspect
 
 import jax
@@ -42,6 +43,14 @@ def test_batches_are_even_and_cover_each_row_once(seed):
         assert at.shape == (steps, size) and at.min() >= 0 and at.max() < n
         assert sorted(at[np.arange(size) < sizes[:, None]]) == list(range(n))
         assert np.ptp(sizes) <= 1
+
+
+@pytest.mark.parametrize(("n", "size"), [(1, 3), (7, 7), (50, 8), (20_000, 999), (70_000, 4096)])
+def test_a_short_run_draws_the_batches_that_a_long_one_begins_with(n, size):
+    batches = Batches(n, size, True, 5)
+    for total in (batches.per_epoch, batches.steps_per_group + 2 * batches.per_epoch):
+        short = batches.draw(range(total), functools.partial(batches.orders, steps=total))
+        np.testing.assert_array_equal(short.at, batches.draw(range(total), batches.orders).at)
 
 
 @pytest.mark.parametrize(("n", "size"), [(1, 3), (7, 7), (50, 8), (20_000, 999), (70_000, 4096)])

@@ -83,8 +83,8 @@ def test_bad_calls():
 
 
 def test_a_finished_run_keeps_no_shuffle(monkeypatch):
-    def orders(batches, group):
-        made.append(weakref.ref(result := real_orders(batches, group)))
+    def orders(batches, group, steps):
+        made.append(weakref.ref(result := real_orders(batches, group, steps)))
         return result
 
     def count_live(epoch):

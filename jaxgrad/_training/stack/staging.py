@@ -16,8 +16,9 @@ from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._training.batches import Batches, Drawn
 from jaxgrad._training.plan import Plan
+from jaxgrad._training.shuffles import Shuffles
 from jaxgrad._training.stack.layout import Layout
-from jaxgrad._training.staging import Shuffles, covering, real_dtype, row_weights
+from jaxgrad._training.staging import covering, real_dtype, row_weights
 from jaxgrad._training.stepper import Steps
 from jaxgrad._types import Array, PyTree, Shape
 
@@ -98,9 +99,7 @@ class StackStager:
         )
         self._real = real_dtype(plans[0].job)
         # Networks with one seed and as many rows have the same shuffles.
-        self._shuffles = {
-            batches: Shuffles(batches, 0, 0) for batches in {p.batches for p in plans}
-        }
+        self._shuffles = {batches: Shuffles(batches) for batches in {p.batches for p in plans}}
         seeds = np.zeros((layout.slots, 2), np.uint32)
         seeds[: len(plans)] = [plan.batches.key_bits for plan in plans]
         self._seeds = layout.shard(seeds)
