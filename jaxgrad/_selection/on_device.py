@@ -20,7 +20,7 @@ from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import joined
 from jaxgrad._engine.threads import run_ahead
 from jaxgrad._gradients.stored import Embedded, Embedding
-from jaxgrad._selection.rules import GROUP, Clusters, Rule, nearest_in_group, room_for
+from jaxgrad._selection.rules import GROUP, Clusters, Rule, room_for
 
 _PICKS_PER_CALL = 32
 _CALLS_AHEAD = 16
@@ -89,8 +89,13 @@ def _start(squared_norms: jax.Array, count: jax.Array) -> _State:
 
 def _add_group(state: _State, pool: Embedded, group: Embedded, count: jax.Array) -> _State:
     """Makes centres of the first `count` rows of `group`."""
+
+    def nearest(chunk: Embedded) -> tuple[jax.Array, jax.Array]:
+        distances = chunk.squared_distances(group)
+        return distances.min(axis=-1), distances.argmin(axis=-1)
+
     # A chunk at a time, because all the distances at once could be larger than the pool.
-    distance, index = jax.lax.map(lambda chunk: nearest_in_group(chunk, group), pool)
+    distance, index = jax.lax.map(nearest, pool)
     state = _closer(state, distance, state.centres + (index % count).astype(jnp.int32))
     return state._replace(centres=state.centres + count)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.progress import Bar
-from jaxgrad._gradients.stored import Embedded, Embedding
+from jaxgrad._gradients.stored import Embedding
 from jaxgrad._types import Array, Batch
 
 Index = np.integer | jax.Array
@@ -53,8 +53,8 @@ class Rule:
     choose: Choose
     lookahead: int
     """On a CPU, the rows to measure in each pass over the pool."""
-    likely_next: Callable[[Clusters[np.ndarray]], np.ndarray]
-    """A guess at the picks to come, likeliest first."""
+    likely_next: Callable[[Clusters[np.ndarray], int], np.ndarray]
+    """Up to a given number of guesses at the picks to come, likeliest first."""
 
 
 class GreedyLoop(Protocol):
@@ -76,12 +76,6 @@ def room_for(embedding: Embedding, rows: int) -> int:
     return -(-blocks // step) * step
 
 
-def nearest_in_group(block: Embedded, group: Embedded) -> tuple[jax.Array, jax.Array]:
-    """Each row's distance to the nearest row of `group`, and which one that is."""
-    distances = block.squared_distances(group)
-    return distances.min(axis=-1), distances.argmin(axis=-1)
-
-
 def largest(values: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest values, largest first, and ties in their order."""
     if count == 0:
@@ -98,10 +92,20 @@ def _lcmd(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
     return clusters.farthest_in(clusters.sizes().argmax())
 
 
-def _lcmd_next(clusters: Clusters[np.ndarray]) -> np.ndarray:
+def _lcmd_next(clusters: Clusters[np.ndarray], count: int) -> np.ndarray:
+    """A cluster gives up its rows from the farthest on, and loses at least their distances.
+
+    So a row is ranked by the largest size that its cluster can have when its turn comes.
+    """
     sizes = np.asarray(clusters.sizes())
-    likely = [each for each in largest(sizes, _LOOKAHEAD) if sizes[each] > 0]
-    return np.array([clusters.farthest_in(each) for each in likely], np.intp)
+    is_large = np.zeros(len(sizes), bool)
+    is_large[largest(sizes, count)] = True
+    rows = np.flatnonzero(is_large[clusters.nearest] & (clusters.distance > 0))
+    rows = rows[np.lexsort((-clusters.distance[rows], clusters.nearest[rows]))]
+    cluster, distance = clusters.nearest[rows], clusters.distance[rows]
+    before = distance.cumsum(dtype=np.float64) - distance
+    farther = before - before[np.searchsorted(cluster, cluster)]  # Within its own cluster.
+    return rows[largest(sizes[cluster] - farther, count)]
 
 
 def _coreset(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
@@ -116,6 +120,6 @@ def _kmeans_pp(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
 
 RULES = {
     "lcmd": Rule(_lcmd, _LOOKAHEAD, _lcmd_next),
-    "coreset": Rule(_coreset, _LOOKAHEAD, lambda clusters: largest(clusters.distance, _LOOKAHEAD)),
-    "badge": Rule(_kmeans_pp, 1, lambda clusters: np.arange(0)),
+    "coreset": Rule(_coreset, _LOOKAHEAD, lambda clusters, n: largest(clusters.distance, n)),
+    "badge": Rule(_kmeans_pp, 1, lambda clusters, n: np.arange(0)),
 }
