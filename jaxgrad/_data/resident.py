@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxgrad._data.fields import Field, any_in_row
+from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.tables import Table, as_table, library_of
 from jaxgrad._types import ArrayData, External
 
@@ -39,7 +40,7 @@ class ResidentTable(Table):
         if isinstance(positions, slice):
             positions = np.arange(*positions.indices(len(self)))
         # Rounded up to a power of two, so that few programs serve every count.
-        padded = np.resize(positions, 1 << max(len(positions) - 1, 0).bit_length())
+        padded = np.resize(positions, power_of_two_above(len(positions)))
         with self._own_width():
             rows = np.asarray(_take(self.values, padded.astype(np.int32)))[: len(positions)]
         return rows if rows.dtype.kind in "iufb" else rows.astype(np.float32)

@@ -11,6 +11,7 @@ from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.memory import aligned_zeros
+from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.rounding import flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._data.tables import Table
 
@@ -41,7 +42,7 @@ class Layout:
 
 def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Room for `length` rows, rounded up to a power of two so that programs are shared."""
-    capacity = max(_SMALLEST_CAPACITY, 1 << max(length - 1, 0).bit_length())
+    capacity = max(_SMALLEST_CAPACITY, power_of_two_above(length))
     return aligned_zeros((capacity, *row_shape), dtype)
 
 

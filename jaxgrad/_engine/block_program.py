@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.memory import nbytes
+from jaxgrad._data.powers import power_of_two_within
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job, Operands
@@ -27,6 +28,8 @@ class Chunk(NamedTuple):
     y: jax.Array | None
     is_real: jax.Array
     """False for the copies that fill the last chunk. A sum must leave them out."""
+    argument: PyTree
+    """See `Job`."""
 
 
 class Results(NamedTuple):
@@ -69,7 +72,7 @@ def compile_block_program(
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
-        return function(Chunk(leaves, operands.loss, x, y, is_real))
+        return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument))
 
     per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
     while True:
@@ -81,7 +84,7 @@ def compile_block_program(
         moved = max(1, nbytes((results.rows, payload)) // placement.size)
         allowed = max(limits.chunk_moved_bytes, 4 * nbytes(job.leaves))
         if moved > allowed and not is_settled:
-            per_device = _power_of_two_within(per_device * allowed // moved)
+            per_device = power_of_two_within(per_device * allowed // moved)
             continue
 
         chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
@@ -94,20 +97,20 @@ def compile_block_program(
             # A GPU's compiler tries its kernels out at full size, and can itself run out of memory.
             if is_settled or "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            per_device = _power_of_two_within(per_device // 16)
+            per_device = power_of_two_within(per_device // 16)
             continue
         held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
         if is_settled or held <= budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
             return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held)
-        per_device = _power_of_two_within(per_device * budget // held)
+        per_device = power_of_two_within(per_device * budget // held)
 
 
 def _first_chunk(job: Job) -> int:
     """The rows for each device. A good guess saves compiling twice, and keeps a chunk in cache."""
     limits = job.placement.limits
     room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
-    return min(limits.chunk_rows, _power_of_two_within(room // max(activation_bytes(job), 1)))
+    return min(limits.chunk_rows, power_of_two_within(room // max(activation_bytes(job), 1)))
 
 
 def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) -> _TracedChunk:
@@ -138,7 +141,3 @@ def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) ->
         return jax.lax.fori_loop(0, -(-count // size), add, empty)
 
     return program
-
-
-def _power_of_two_within(limit: int) -> int:
-    return 1 << max(0, limit.bit_length() - 1)

@@ -69,10 +69,10 @@ def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: boo
     try:
         with full_precision():
             closed = jax.make_jaxpr(jax.value_and_grad(mean) if gradient else mean)(*shapes)
-    except (TypeError, ValueError, IndexError, AssertionError) as error:
+    except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
         raise ValueError(
             f"loss(prediction, target) failed on one example, with a prediction of shape "
-            f"{output.shape} and a {target.dtype} target of shape {target.shape}: {error}. It "
+            f"{output.shape} and a target of shape {target.shape}, in {target.dtype}: {error}. It "
             "must be written in JAX. Of PyTorch's losses, pass the module or function itself."
         ) from error
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend import core
 
 from jaxgrad._data import checks
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
@@ -118,19 +119,20 @@ def _of_one(network: Network, shapes: list[Shape], is_integer: bool, hint: str) 
 class _Trial(NamedTuple):
     x: InputForm
     output: PyTree
+    trace: core.ClosedJaxpr
     trace_key: Hashable
 
 
 def _trial(network: Network, x: InputForm) -> _Trial:
     trace, output = network.trace_forward(x, TRIAL_ROWS)
-    return _Trial(x, output, None if network.is_stock else of_trace(trace))
+    return _Trial(x, output, trace, None if network.is_stock else of_trace(trace))
 
 
 def _trial_of_one(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
-    trace, output = network.trace_forward(x, TRIAL_ROWS)
-    use = integer_use(trace)
+    trial = _trial(network, x)
+    use = integer_use(trial.trace)
     x = dataclasses.replace(x, holds_ids=bool(use.casts) and x.dtype.kind == "f")
-    return _Trial(x, output, None if network.is_stock else of_trace(trace)), use
+    return trial._replace(x=x), use
 
 
 def _integer_trial(

@@ -35,6 +35,7 @@ class Operands(NamedTuple):
     loss: Sequence[Array]
     """The arrays that the loss closes over."""
     source: Source
+    argument: PyTree = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Job:
     placement: Placement
     trace_key: Hashable
     """See `Forms`."""
+    argument: PyTree = None
+    """Arrays for the function of a pass, such as a seed. New values compile nothing."""
 
     @functools.cached_property
     def leaves(self) -> Leaves:
@@ -55,7 +58,8 @@ class Job:
 
     @functools.cached_property
     def operands(self) -> Operands:
-        return self.placement.replicate(Operands(self.loss.consts, self.rows.source))
+        operands = Operands(self.loss.consts, self.rows.source, self.argument)
+        return self.placement.replicate(operands)
 
     @functools.cached_property
     def key(self) -> Hashable:

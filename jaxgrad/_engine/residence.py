@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxgrad._data.indices import spans
+from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.series import slabs
@@ -136,7 +137,7 @@ def _page_rows(typed: TypedTable) -> int:
 def _room(rows: Rows, typed: TypedTable) -> int:
     """The pages to allocate: a power of two, so that few sizes occur."""
     pages = -(-len(rows) // _page_rows(typed))
-    return max(_FEWEST_PAGES, 1 << (pages - 1).bit_length())
+    return max(_FEWEST_PAGES, power_of_two_above(pages))
 
 
 @jax.jit

@@ -64,6 +64,7 @@ def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Reci
         tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
         return tree if model.columns is None else tree | {"columns": list(model.columns)}
     if type(model) is Ensemble:
+        limits.MEMBERS.check(len(model.members))
         # A file holds a shared array once, so members that share one could not be built apart.
         apart = sum(len(take_apart(member).names) for member in model.members)
         if apart != len(take_apart(model).names):

@@ -10,7 +10,6 @@ from jaxgrad._files import limits, recipes, standardized, wrappers
 from jaxgrad._files.blueprints import blueprint, check_recipe
 from jaxgrad._files.container import Tensors
 from jaxgrad._files.filling import MismatchError, Stored, fill
-from jaxgrad._files.filling import repeated as repeated  # Checkpoints use it from here.
 from jaxgrad._files.schema import Recipe
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.scaling import Standardized

@@ -72,6 +72,11 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
             "of its own to load, such as network-0.safetensors."
         )
     contents = container.read(path)
+    if "call" in contents.header and "model" not in contents.header:
+        raise ValueError(
+            f"{os.fspath(path)!r} only records the call that made its folder. Each network has a "
+            "file of its own beside it, such as network-0.safetensors."
+        )
     tensors = weights.best(contents, path) if best else weights.latest(contents)
     header, placer = contents.header, Placer()
     stored = Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)

@@ -7,7 +7,7 @@ from jaxgrad._types import FilePath
 
 TRAINING = "training/"
 """The prefix of the tensors that only a checkpoint has."""
-_BEST = f"{TRAINING}best."
+BEST = f"{TRAINING}best."
 
 
 def latest(contents: Contents) -> Tensors:
@@ -31,7 +31,7 @@ def best(contents: Contents, path: FilePath) -> Tensors:
         )
     if losses.ndim != 1 or len(losses) == 0 or losses.dtype.kind != "f":
         raise unreadable(path, "its validation losses are damaged.")
-    kept = {n.removeprefix(_BEST): v for n, v in contents.tensors.items() if n.startswith(_BEST)}
+    kept = {n.removeprefix(BEST): v for n, v in contents.tensors.items() if n.startswith(BEST)}
     if kept:
         return kept
     epoch, last = int(np.argmin(losses)), len(losses) - 1

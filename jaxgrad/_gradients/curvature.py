@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._gradients.arguments import argument_of
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors, factorize
 from jaxgrad._gradients.terms import Dense, Outer, OuterSum, ScatteredRows, Term
@@ -114,7 +113,7 @@ def inverse_root(moment: np.ndarray, damping: float, dtype: np.dtype) -> np.ndar
 
 def whitened_gradient(example: Example) -> Factors:
     """For a job whose argument is the `inverse_root` of each of the `moments`."""
-    pairs = zip(layer_terms(example).terms, argument_of(example), strict=True)
+    pairs = zip(layer_terms(example).terms, example.argument, strict=True)
     return Factors.of([_whitened(term, roots) for term, roots in pairs])
 
 

@@ -1,6 +1,6 @@
 """The derivatives of a job's model at one row, and passes that map them over all rows."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,24 +12,17 @@ from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
-from jaxgrad._types import Leaves, ModelInput, Params, PyTree, Wrt
+from jaxgrad._types import ModelInput, Params, PyTree, Wrt
 
 
 class Example:
     """One row, and the parameters to differentiate by. It lives inside a trace."""
 
-    def __init__(
-        self,
-        job: Job,
-        wrt: ParamSet,
-        leaves: Leaves,
-        consts: Sequence[PyTree],
-        x: ModelInput,
-        y: jax.Array,
-    ) -> None:
-        self._job, self._wrt, self._leaves = job, wrt, leaves
-        self.consts, self.loss, self._x, self._y = consts, job.loss.bind(consts), x, y
-        self.params = wrt.get(leaves)
+    def __init__(self, job: Job, wrt: ParamSet, chunk: Chunk, x: ModelInput, y: jax.Array) -> None:
+        """`x` and `y` are one row of `chunk`."""
+        self._job, self._wrt, self._leaves, self._x, self._y = job, wrt, chunk.leaves, x, y
+        self.loss, self.argument = job.loss.bind(chunk.loss_consts), chunk.argument
+        self.params = wrt.get(chunk.leaves)
 
     def forward(self, params: Params) -> jax.Array:
         return self._job.forward(self._wrt.set(self._leaves, params), self._x)
@@ -79,7 +72,7 @@ def example_pass(
 
     def each_row(chunk: Chunk) -> Results:
         def one(x: ModelInput, y: Any) -> PyTree:
-            return function(Example(job, params, chunk.leaves, chunk.loss_consts, x, y))
+            return function(Example(job, params, chunk, x, y))
 
         rows = jax.vmap(one)(chunk.x, chunk.y)
         return Results(rows) if fold is None else Results(total=fold(rows, chunk.is_real))

@@ -1,5 +1,6 @@
 """How much each training row helps or hurts the loss of other rows."""
 
+import dataclasses
 import math
 
 import jax
@@ -21,7 +22,6 @@ from jaxgrad._engine.passes import rows_of
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import run_ahead
-from jaxgrad._gradients.arguments import with_argument
 from jaxgrad._gradients.curvature import loss_gradient, whitened_gradient
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.sketched import Gradient
@@ -107,7 +107,8 @@ def influence(
     with job.bar(progress, "influence", passes * shape[0] + sum(shape[1:])) as bar:
         if method == "kfac":
             roots = job.placement.replicate(whitening(job, wrt, damping, chunk_size, bar))
-            jobs, gradient = [with_argument(each, roots) for each in jobs], whitened_gradient
+            jobs = [dataclasses.replace(each, argument=roots) for each in jobs]
+            gradient = whitened_gradient
         scores = np.empty(shape, dtype)
         if on is None:
             scores[:] = _squared_norms(jobs[0], gradient, wrt, chunk_size, bar)

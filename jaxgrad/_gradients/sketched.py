@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._engine.job import Job
-from jaxgrad._gradients.arguments import argument_of, with_argument
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._gradients.labels import Labels
@@ -64,7 +63,8 @@ def sketches(
 ) -> Embedding:
     """An embedding whose one term is dense. A row's sketch depends on no other row."""
     words = np.random.SeedSequence(seed).generate_state(2)
-    embedding = Embedding(with_argument(job, words), _Sketch(gradient, d), wrt, chunk_size)
+    job = dataclasses.replace(job, argument=words)
+    embedding = Embedding(job, _Sketch(gradient, d), wrt, chunk_size)
     embedding.way_out = "Take a smaller sketch=, or fewer rows with subset=."
     return embedding
 
@@ -79,5 +79,5 @@ class _Sketch:
 
 
 def _key(example: Example, purpose: int) -> jax.Array:
-    key = jax.random.wrap_key_data(argument_of(example), impl="threefry2x32")
+    key = jax.random.wrap_key_data(example.argument, impl="threefry2x32")
     return jax.random.fold_in(key, purpose)

@@ -1,7 +1,5 @@
 """The folding pass that estimates K-FAC's curvature over the training rows."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,7 @@ from jaxgrad._data import checks
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Payload
+from jaxgrad._engine.block_program import Chunk
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.programs import FACTS
@@ -80,10 +79,11 @@ def _shapes(job: Job, wrt: Wrt) -> PyTree:
     params = job.network.parameters(wrt)
 
     def of_a_row(leaves: Leaves, operands: Operands, payload: Payload) -> list[Sides]:
-        example = functools.partial(Example, job, params, leaves, operands.loss)
         x, y = job.gather(operands.source, payload)
-        terms = jax.vmap(lambda x, y: layer_terms(example(x, y)))(x, y)
-        return moments(terms, jnp.ones(job.placement.size, bool))
+        is_real = jnp.ones(job.placement.size, bool)
+        chunk = Chunk(leaves, operands.loss, x, y, is_real, operands.argument)
+        terms = jax.vmap(lambda x, y: layer_terms(Example(job, params, chunk, x, y)))(x, y)
+        return moments(terms, is_real)
 
     payload = job.payload_shapes((job.placement.size,))
     key = "moments", job.key, params, job.network.gradient_key(job.rows.x_field, params)

@@ -81,8 +81,9 @@ class _Reader:
     def _read_variable(self, variable: nnx.Variable, path: str) -> None:
         self._enter(variable)
         array, metadata = variable.get_raw_value(), variable.get_metadata()
+        kind: type = type(array)
         has_hooks = not _SCALARS.issuperset(map(type, metadata.values()))
-        if has_hooks or not _is_array_type(type(array)):
+        if has_hooks or not _is_array_type(kind):
             raise _NotStockError
         self.key += path, type(variable), array.shape, array.dtype, *metadata.items()
         self.variables[path] = variable

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import call_compiled
@@ -61,7 +62,7 @@ class DeviceLoop:
             count = np.int32(part.stop - part.start)
             state = call_compiled(_add_group, state, self._pool, group, count, out=layout)
 
-        most_clusters = max(_FEWEST_CLUSTERS, 1 << (len(labeled) + len(draws)).bit_length())
+        most_clusters = max(_FEWEST_CLUSTERS, power_of_two_above(len(labeled) + len(draws) + 1))
         picker = _Picker(self._rule, most_clusters, placement)
 
         def calls(state: _State) -> Iterator[jax.Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._data.powers import power_of_two_within
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.stored import Embedding
@@ -72,7 +73,7 @@ def room_for(embedding: Embedding, rows: int) -> int:
     """The blocks to allocate. Some are spare, so that a shrinking pool seldom compiles again."""
     blocks = -(-rows // embedding.block_rows)
     most_spare = _MOST_SPARE_BYTES // (embedding.block_rows * embedding.row_bytes)
-    step = max(1, min(1 << max(0, blocks.bit_length() - 3), most_spare))
+    step = max(1, min(power_of_two_within(blocks // 4), most_spare))
     return -(-blocks // step) * step
 
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._files import container, keys, recipes, restoring
-from jaxgrad._files.weights import TRAINING
+from jaxgrad._files import container, keys, recipes
+from jaxgrad._files.filling import repeated
+from jaxgrad._files.weights import BEST, TRAINING
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import Identity, traced_model
@@ -22,7 +23,6 @@ from jaxgrad._training.shared import Shared
 from jaxgrad._training.stepper import State, StateLike
 from jaxgrad._types import Array, FilePath, Json, Leaves
 
-_BEST = f"{TRAINING}best."
 _METRIC = f"{TRAINING}metric."
 _MASTER = f"{TRAINING}master."
 _OPTIMIZER = f"{TRAINING}optimizer."
@@ -54,7 +54,7 @@ class Checkpoint:
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
         clashes = [
-            *restoring.repeated(self._names),
+            *repeated(self._names),
             *(n for n in self._names if n.startswith(TRAINING)),
         ]
         if clashes:
@@ -117,7 +117,7 @@ class Checkpoint:
         tensors |= {f"{_OPTIMIZER}{i}": array for i, array in enumerate(state.optimizer)}
         tensors |= {_MASTER + path: array for path, array in state.masters.items()}
         if snapshot.history.val_loss is not None:
-            tensors |= named(_BEST, snapshot.best_leaves)
+            tensors |= named(BEST, snapshot.best_leaves)
         contents = container.Contents(self._header, placement.fetch(tensors))
         with placement.processes.agreement():
             if placement.processes.is_leader:
@@ -163,8 +163,8 @@ class Checkpoint:
             path: np.asarray(tensors.get(_MASTER + path, by_path[path]), array.dtype)
             for path, array in like.masters.items()
         }
-        has_best = _BEST + self._names[0] in tensors
-        best = [tensors[_BEST + name] for name in self._names] if has_best else None
+        has_best = BEST + self._names[0] in tensors
+        best = [tensors[BEST + name] for name in self._names] if has_best else None
         history = History(
             train_loss=tensors[f"{TRAINING}train_loss"],
             val_loss=tensors.get(f"{TRAINING}val_loss"),
@@ -188,7 +188,7 @@ class Checkpoint:
         # After Ctrl-C, or a finished run, the same model is passed again with its later weights.
         later = [
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
-            for prefix in ("", _BEST)
+            for prefix in ("", BEST)
         ]
         self._require_same_call(theirs, later)
 

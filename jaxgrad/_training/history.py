@@ -61,4 +61,4 @@ class Epoch:
     """A copy of the model in evaluation mode, safe to keep."""
     history: History
     index: int
-    """Which network this is: 0 in `fit`, and its place in the order of training elsewhere."""
+    """0 in `fit`, the model's place in `fit_many`'s list, or a node's in the order of training."""

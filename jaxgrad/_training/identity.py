@@ -55,7 +55,7 @@ class Identity:
         """How the run of the header `theirs` differs from this one, whose header is `ours`."""
         for name, value in ours["identity"].items():
             other = theirs["identity"].get(name, _UNRECORDED.get(name, value))
-            if other == value or other == self._digest_as_floats(name):
+            if other == value or self._was_read_as_floats(name, other):
                 continue
             is_digest = name in (*self.data, "sample_weight", "validation weights")
             return f"other {name}" + ("" if is_digest else f" ({other!r}, not {value!r})")
@@ -74,16 +74,16 @@ class Identity:
             )
         return None
 
-    def _digest_as_floats(self, name: str) -> str | object:
+    def _was_read_as_floats(self, name: str, recorded: Json) -> bool:
         """The first release read ids as floats, for any model that did not refuse those."""
         rows = self.data.get(name)
         if not isinstance(rows, ArrayRows) or not isinstance(rows.x_field, Field):
-            return object()
+            return False
         if not rows.x_field.is_integer:
-            return object()
+            return False
         (table, field), *others = rows.tables
         floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))
-        return _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
+        return recorded == _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
 
 
 def traced_model(job: Job) -> Hashable:

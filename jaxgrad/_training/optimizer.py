@@ -13,6 +13,7 @@ import optax
 from jax.extend import core
 
 from jaxgrad._data.memory import nbytes
+from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import Cache, signature
@@ -75,8 +76,9 @@ def default_optimizer(params: Params, placement: Placement) -> Optimizer:
 
 def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optimizer:
     if not (hasattr(given, "init") and hasattr(given, "update")):
+        found = f"PyTorch's {type(given).__name__}" if library_of(given) == "torch" else repr(given)
         raise TypeError(
-            f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {given!r}."
+            f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {found}."
         )
     try:
         optimizer = _flattened(None, optax.with_extra_args_support(given), given.init(params))

@@ -4,6 +4,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._files import limits
 from tests.helpers import assert_close, assert_same_model, compiles, flat, mlp, plain_grads, table
 
 X, Y = table(24)
@@ -90,3 +91,10 @@ def test_an_mlps_head_may_have_a_bias():
     model = mlp(depth=0, bias=True)
     assert_close(jg.predict(model, X), X @ model.head.kernel[...] + model.head.bias[...])
     assert mlp().head.bias is None
+
+
+def test_an_ensemble_that_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MEMBERS", limits.MEMBERS._replace(most=1))
+    with pytest.raises(ValueError, match=r"Cannot save.*members of an ensemble"):
+        jg.save(jg.Ensemble(members()), tmp_path / "m")
+    assert not list(tmp_path.iterdir())

@@ -150,6 +150,7 @@ class Focal(nn.CrossEntropyLoss):
         (Focal(), TypeError, "Focal, which has a forward or hooks of its own"),
         (functools.partial(F.cross_entropy, reduce=False), TypeError, "only the keywords"),
         (lambda p, t: F.cross_entropy(p, t), ValueError, "must be written in JAX"),
+        (lambda p, t: p.pow(2).mean(), ValueError, "must be written in JAX"),
         (nn.CrossEntropyLoss(WEIGHT[:3]), ValueError, "but there are 4 classes"),
         (nn.CrossEntropyLoss(ignore_index=-1), ValueError, "-100 at row 1"),
     ],

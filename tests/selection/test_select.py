@@ -5,6 +5,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine import placement
+from jaxgrad._selection import on_host
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 
@@ -43,6 +44,18 @@ def test_distance_methods_equal_their_definition(method, seed, labeled):
         )
         assert picks.tolist() == brute_force(
             method, plain_jacobians(model, x), 70, labeled, offered
+        )
+
+
+@pytest.mark.parametrize("method", ["lcmd", "coreset"])
+@pytest.mark.parametrize("limit", ["_MOST_KEPT_GUESSES", "_MOST_KEPT_POOLS"])
+def test_forgetting_guesses_changes_no_pick(method, limit, monkeypatch):
+    monkeypatch.setattr(on_host, limit, 1)
+    with jax.enable_x64(True):
+        model, x = mlp(3, 2), np.random.default_rng(5).normal(size=(400, 3))
+        picks = jg.select(model, x, 200, labeled=[7], method=method, chunk_size=64)
+        assert picks.tolist() == brute_force(
+            method, plain_jacobians(model, x), 200, [7], np.arange(400)
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._training import folder as folders
-from tests.helpers import assert_same_model, finish, start
+from tests.helpers import assert_same_model, finish, mlp, start, table
 from tests.scripts.killed_networks import X, Y, assert_same_tree, grow, make, sweep
 
 both_ways = pytest.mark.parametrize("stack", [False, True])
@@ -145,3 +145,9 @@ def test_a_second_call_on_the_same_folder_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="Another run is writing"):
         grow(tmp_path, on_epoch=again)
+
+
+def test_loading_the_record_of_a_call_points_to_the_networks(tmp_path):
+    jg.fit_many([mlp()], *table(), epochs=1, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match=r"such as network-0\.safetensors"):
+        jg.load(tmp_path / "call.safetensors")

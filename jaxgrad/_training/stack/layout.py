@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgrad._data.memory import nbytes
+from jaxgrad._data.powers import power_of_two_above, power_of_two_within
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._training.driver import most_steps
@@ -86,7 +87,7 @@ def lay_out(plans: Sequence[Plan], placement: Placement) -> Layout:
     each = FACTS.get(("step bytes", plan.step_key), lambda: _step_bytes(plan))
     fitting = min(max(limits.step_bytes // each, 1), limits.networks)
     wanted = -(-len(plans) // placement.size)
-    per_device = min(1 << (fitting.bit_length() - 1), 1 << (wanted - 1).bit_length())
+    per_device = min(power_of_two_within(fitting), power_of_two_above(wanted))
 
     batch_size = plan.batches.size
     row_bytes = 8 + sum(table.row_bytes for table in plan.job.rows.tables)
