@@ -11,7 +11,7 @@ from benchmarks.pages import machine, publish
 
 PAGE = "benchmarks.md"
 WITH_PEERS = ("norms", "training", "real_models", "selection")
-SUITES = (*WITH_PEERS, "recursion", "limits", "residence")
+SUITES = (*WITH_PEERS, "recursion", "limits", "sharing", "residence")
 
 Result = Comparison | str
 """A suite's `run` gives a list of these. A string is a finished table."""

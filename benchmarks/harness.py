@@ -112,6 +112,12 @@ def compare(
     return comparison
 
 
+def alternating(*calls: Call, rounds: int = 7) -> list[float]:
+    """Median seconds of each, after a first round that is dropped."""
+    times = [[timed(call)[0] for call in calls] for _ in range(rounds + 1)][1:]
+    return [statistics.median(each) for each in zip(*times, strict=True)]
+
+
 def forget_programs() -> None:
     """So that the next call compiles, even if an earlier comparison used the same program."""
     PROGRAMS.clear()

@@ -1,7 +1,6 @@
 """How far jaxgrad is from what the machine can do, and how it grows with the data."""
 
 import functools
-import statistics
 from typing import Any
 
 import jax
@@ -11,18 +10,13 @@ import torch
 from flax import nnx
 
 import jaxgrad as jg
-from benchmarks.harness import Call, peak_memory, timed
+from benchmarks.harness import Call, alternating, peak_memory
 from benchmarks.networks import CORES, points, tensors
 from benchmarks.pages import table
+from benchmarks.training import in_eager_torch
 from jaxgrad._engine.programs import compile_now
 
 _FORWARD_FLOPS = 2 * (2 * 64 + 4 * 64 * 64 + 64)
-
-
-def alternating(*calls: Call, rounds: int = 7) -> list[float]:
-    """Median seconds of each, after a first round that is dropped."""
-    times = [[timed(call)[0] for call in calls] for _ in range(rounds + 1)][1:]
-    return [statistics.median(each) for each in zip(*times, strict=True)]
 
 
 def products_alone(x: np.ndarray, y: np.ndarray, size: int) -> Call:
@@ -63,10 +57,14 @@ def run() -> list[str]:
     for size in (32, 256, 4096):
         part = x[: min(n, 2048 * size)], y[: min(n, 2048 * size)]
         fit = functools.partial(jg.fit, model, *part, epochs=1, batch_size=size)
-        trained, floor = alternating(fit, products_alone(*part, size))
+        steps, peer_steps = len(part[0]) // size, min(len(part[0]) // size, 128)
+        eager = in_eager_torch(part, size, peer_steps).settings.values()
+        trained, floor, *peers = alternating(fit, products_alone(*part, size), *eager)
         name, rate = f"`fit` at batch {size:,}", 3 * _FORWARD_FLOPS * len(part[0]) / trained
         rows.append([f"{name} as a share of XLA's rate", f"{rate / xla:.0%}"])
         rows.append([f"{name} against its products alone", f"{trained / floor:.2f}x"])
+        most = min(peers) / peer_steps / (floor / steps)
+        rows.append([f"eager PyTorch at batch {size:,} against those products", f"{most:.2f}x"])
 
     fit = lambda size: lambda: jg.fit(model, x[:size], y[:size], epochs=1)
     for name, call, base in (("grad_norms", norms, n), ("fit", fit, n // 4)):
