@@ -26,6 +26,20 @@ ADAM = optax.adam(1e-3)
 jax.config.update("jax_default_matmul_precision", "highest")  # PyTorch's default, on a GPU too.
 
 
+AS_MODULE = "jaxgrad, given the PyTorch module"
+AS_OWN_CLASS = "jaxgrad, given a Flax class of your own"
+
+
+class OwnMLP(nnx.Module):
+    """A copy of an `MLP` inside a class that jaxgrad does not know, and so traces on every call."""
+
+    def __init__(self, model: jg.MLP) -> None:
+        self.inner = nnx.clone(model)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.inner(x)
+
+
 def pair(inputs: Any, outputs: int, seed: int = 0, **options: Any) -> tuple[jg.MLP, nn.Sequential]:
     model = jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
     sizes = [math.prod(model.in_features)] + [model.width] * model.depth

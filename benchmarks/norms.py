@@ -15,7 +15,17 @@ from torch import nn
 
 import jaxgrad as jg
 from benchmarks.harness import Call, Comparison, Contender, compare
-from benchmarks.networks import pair, plain_forward, plain_weights, points, tensors, torch_settings
+from benchmarks.networks import (
+    AS_MODULE,
+    AS_OWN_CLASS,
+    OwnMLP,
+    pair,
+    plain_forward,
+    plain_weights,
+    points,
+    tensors,
+    torch_settings,
+)
 
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -127,10 +137,8 @@ def in_jax(model: jg.MLP, data: Any, rows: int, chunks: list[int]) -> list[Conte
     ]
 
 
-def in_jaxgrad(model: jg.MLP, data: Any) -> Contender:
-    return Contender(
-        "jaxgrad", {"defaults": lambda: jg.grad_norms(model, *data).norm}, len(data[0])
-    )
+def in_jaxgrad(model: Any, data: Any, name: str = "jaxgrad") -> Contender:
+    return Contender(name, {"defaults": lambda: jg.grad_norms(model, *data).norm}, len(data[0]))
 
 
 def run() -> list[Comparison]:
@@ -139,6 +147,7 @@ def run() -> list[Comparison]:
     net = jg.to_torch(model, like=net)
     contenders = [
         in_jaxgrad(model, data),
+        in_jaxgrad(net, data, AS_MODULE),
         in_torch("PyTorch, one `backward()` per example", backward_loop(net), data, 512, [1]),
         in_torch("`torch.func`", torch_func(net), data, 8192, [128, 256, 1024]),
         *in_jax(model, data, 32_768, [64, 256, 1024, 4096]),
@@ -153,6 +162,8 @@ def run() -> list[Comparison]:
     few = [part[:256] for part in data]
     contenders = [
         in_jaxgrad(model, few),
+        in_jaxgrad(net, few, AS_MODULE),
+        in_jaxgrad(OwnMLP(model), few, AS_OWN_CLASS),
         in_torch("`torch.func`", torch_func(net), few, 256, [128, 256]),
         in_torch("PyTorch, factored by hand", factored_by_hand(net), few, 256, [256]),
         in_jax(model, few, 256, [64, 256])[0],

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +18,10 @@ import jaxgrad as jg
 from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import (
     ADAM,
+    AS_MODULE,
+    AS_OWN_CLASS,
     DEVICE,
+    OwnMLP,
     pair,
     plain_epoch,
     plain_weights,
@@ -77,6 +81,15 @@ def in_torch(
     return Contender(name, torch_settings(train), steps, check)
 
 
+def sliced(data: Any, size: int) -> Batches:
+    return lambda rows, shuffle: resident(*tensors(*data), rows, size, shuffle)
+
+
+def in_eager_torch(data: Any, size: int, steps: int) -> Contender:
+    name = "PyTorch, resident tensors, fused Adam"
+    return in_torch(name, pair(2, 1)[1], sliced(data, size), size, steps)
+
+
 def in_jaxgrad(model: jg.MLP, data: Callable[[], Any], size: int, steps: int) -> Contender:
     trained = nnx.clone(model)
 
@@ -120,18 +133,20 @@ def same_move(theirs: np.ndarray, ours: np.ndarray) -> bool:
 def on_arrays(size: int, steps: int, peer_steps: int) -> Comparison:
     data, (model, net) = points(size * steps, 2), pair(2, 1)
 
-    def sliced(rows: int, shuffle: bool) -> Any:
-        return resident(*tensors(*data), rows, size, shuffle)
-
     def loader(rows: int, shuffle: bool) -> Any:
         dataset = TensorDataset(*(torch.from_numpy(part[:rows]) for part in data))
         return ((x.to(DEVICE), y.to(DEVICE)) for x, y in DataLoader(dataset, size, shuffle))
 
     contenders = [
         in_jaxgrad(model, lambda: data, size, steps),
-        in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, peer_steps),
+        in_eager_torch(data, size, peer_steps),
         in_torch(
-            "PyTorch, `torch.compile`, fused Adam", net, sliced, size, peer_steps, compiled=True
+            "PyTorch, `torch.compile`, fused Adam",
+            net,
+            sliced(data, size),
+            size,
+            peer_steps,
+            compiled=True,
         ),
         in_torch("PyTorch, `DataLoader`", net, loader, size, peer_steps // 4),
         in_plain_jax(model, data, size, steps),
@@ -183,23 +198,28 @@ def one_short_epoch(rows: int = 951, size: int = 256) -> Comparison:
     """A late network of a recursion. Each call makes an optimizer, as a new network needs."""
     data, (model, net) = points(max(rows, CHECKED_STEPS * size), 2), pair(2, 1)
     x, y = (part[:rows] for part in data)
-    steps, trained, own = -(-rows // size), nnx.clone(model), copy.deepcopy(net).train()
+    steps, own = -(-rows // size), copy.deepcopy(net).train()
 
     def theirs() -> None:
         adam = torch.optim.Adam(own.parameters(), fused=True)
         loss = lambda x, y: nn.functional.mse_loss(own(x), y)
         epoch(loss, adam, resident(*tensors(x, y), rows, size, True))
 
-    def sliced(rows: int, shuffle: bool) -> Any:
-        return resident(*tensors(*data), rows, size, shuffle)
+    def ours(name: str, make: Callable[[], Any], head: Callable[[Any], Any]) -> Contender:
+        def check() -> np.ndarray:
+            options = {"batch_size": size, "shuffle": False, "optimizer": optax.sgd(0.01)}
+            jg.fit(checked := make(), *data, epochs=1, **options)
+            return np.ravel(head(checked)) - np.ravel(model.head.kernel[...])
+
+        train = functools.partial(jg.fit, make(), x, y, epochs=1, batch_size=size)
+        return Contender(name, {"defaults": train}, steps, check)
 
     contenders = [
+        ours("jaxgrad", lambda: nnx.clone(model), lambda each: each.head.kernel[...]),
+        ours(AS_MODULE, lambda: copy.deepcopy(net), lambda each: each[-1].weight.detach().cpu()),
+        ours(AS_OWN_CLASS, lambda: OwnMLP(model), lambda each: each.inner.head.kernel[...]),
         dataclasses.replace(
-            in_jaxgrad(model, lambda: data, size, steps),
-            settings={"defaults": lambda: jg.fit(trained, x, y, epochs=1, batch_size=size)},
-        ),
-        dataclasses.replace(
-            in_torch("PyTorch, resident tensors, fused Adam", net, sliced, size, steps),
+            in_eager_torch(data, size, steps),
             settings=torch_settings(theirs),
         ),
     ]
