@@ -40,15 +40,19 @@ class OwnMLP(nnx.Module):
         return self.inner(x)
 
 
-def pair(inputs: Any, outputs: int, seed: int = 0, **options: Any) -> tuple[jg.MLP, nn.Sequential]:
-    model = jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
+def in_layers(model: jg.MLP) -> nn.Sequential:
+    """The same architecture in PyTorch, with new weights."""
     sizes = [math.prod(model.in_features)] + [model.width] * model.depth
     layers: list[nn.Module] = [nn.Flatten()] if len(model.in_features) > 1 else []
     for before, after in itertools.pairwise(sizes):
         norm = [nn.BatchNorm1d(after)] if model.batch_norm else []
         layers += [nn.Linear(before, after), *norm, nn.LeakyReLU()]
-    like = nn.Sequential(*layers, nn.Linear(sizes[-1], outputs, bias=False))
-    return model, jg.to_torch(model, like=like).to(DEVICE)
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], math.prod(model.out_features), bias=False))
+
+
+def pair(inputs: Any, outputs: int, seed: int = 0, **options: Any) -> tuple[jg.MLP, nn.Sequential]:
+    model = jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
+    return model, jg.to_torch(model, like=in_layers(model)).to(DEVICE)
 
 
 def plain_weights(model: jg.MLP) -> tuple[Any, Any]:

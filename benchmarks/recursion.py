@@ -1,5 +1,6 @@
 """The recursion: each network fits what the last one left, on 60% of its points."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,13 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks.harness import Comparison, Contender, compare
+from benchmarks.harness import Comparison, Contender, alternating, compare
 from benchmarks.networks import (
     ADAM,
     CORES,
     DEVICE,
     THREADS,
+    in_layers,
     pair,
     plain_epoch,
     plain_forward,
@@ -118,6 +120,15 @@ def shown(seconds: dict[str, list[float]]) -> str:
     return table(["network", "rows", *seconds], rows)
 
 
+def building() -> str:
+    make = lambda: jg.MLP(2, 1, rngs=nnx.Rngs(0))
+    ours, theirs = alternating(make, functools.partial(in_layers, make()), rounds=21)
+    return (
+        f"The table leaves out building each network, which takes {duration(ours)} for an `MLP` "
+        f"and {duration(theirs)} in PyTorch."
+    )
+
+
 def run() -> list[Comparison | str]:
     threads = min(THREADS, key=lambda n: sum(recurse(in_torch(False, n), SIZES[3:6])[1:]))
     seconds = {
@@ -126,4 +137,4 @@ def run() -> list[Comparison | str]:
         _ATTACHED: recurse(in_torch(True, CORES), SIZES[:4]),
         "plain JAX, recompiling": recurse(in_plain_jax),
     }
-    return [shown(seconds), many()]
+    return [shown(seconds), building(), many()]
