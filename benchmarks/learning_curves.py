@@ -1,6 +1,6 @@
 """Active learning with every method.
 
-Usage: python -m benchmarks.learning_curves DATA_FOLDER [clean] [hard] [cnn]
+Usage: python -m benchmarks.learning_curves DATA_FOLDER [clean] [half] [hard] [cnn]
 """
 
 import dataclasses
@@ -167,6 +167,19 @@ def clean(folder: str) -> None:
     publish(PAGE, "curves", f"{summary(results)}\n\n{machine()}")
 
 
+def half(folder: str) -> None:
+    """One point of the MNIST curves, on more seeds: five leave it uncertain by several percent."""
+    task, seeds = Task("MNIST", *mnist(folder), 50, further=(12,)), 3 * SEEDS
+    errors = curves(task, ["random", "bait"], seeds)
+
+    def row(method: str) -> list[str]:
+        last = errors[method][:, -1]
+        spread = last.std(ddof=1) / seeds**0.5
+        return [f"`{method}`", f"{task.counts(method)[-1]}", f"{last.mean():.1f} ± {spread:.1f}"]
+
+    publish(PAGE, "half", table(["method", "labels", f"% wrong, {seeds} seeds"], map(row, errors)))
+
+
 def hard(folder: str) -> None:
     noisy = Task("noisy", *mnist(folder), 50, wrong_share=0.2, further=(8, 12, 18))
     tasks = [noisy, dataclasses.replace(noisy, name="unbalanced", wrong_share=0, rare_share=0.1)]
@@ -186,7 +199,7 @@ def cnn(folder: str) -> None:
     publish(PAGE, "cnn", table(header, rows))
 
 
-PARTS = {"clean": clean, "hard": hard, "cnn": cnn}
+PARTS = {"clean": clean, "half": half, "hard": hard, "cnn": cnn}
 
 if __name__ == "__main__":
     for part in sys.argv[2:] or PARTS:
