@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
-from jaxgrad._data.fields import Field, row_count
+from jaxgrad._data.fields import Field, Fields, row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Payload, Rows, Source
@@ -163,7 +163,7 @@ def _untyped(given: Model, rows: Rows, placement: Placement, *, training: bool) 
     model = adopted(given, rows.example, training=training)
     network = Network(model)
     network.warn_if_narrowed()
-    network.traits.check_columns(rows.columns)
+    network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
     warn_if_reordered(given, columns_of(rows))
     rows = rows.at(rows.subset)
     rows.x_field, output, trace_key = find_forms(model, network, rows)

@@ -19,6 +19,8 @@ class Limits:
     """The size of a block's rows and results, unless one chunk alone is larger."""
     training_rows: int
     """The rows of all the steps in one call."""
+    training_bytes: int
+    """Their size, if `block_bytes` has room for only a few steps."""
 
 
 CPU = Limits(
@@ -29,6 +31,7 @@ CPU = Limits(
     block_rows=2**14,
     block_bytes=2**22,
     training_rows=2**20,
+    training_bytes=2**24,
 )
 
 # A block is one chunk unless the caller asks for smaller ones: a GPU reads a loop's traced count
@@ -41,4 +44,5 @@ ACCELERATOR = Limits(
     block_rows=2**17,
     block_bytes=2**26,
     training_rows=2**20,
+    training_bytes=2**26,
 )

@@ -16,7 +16,11 @@ from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree
 
-_SHARING = "an Ensemble whose members share arrays"
+_ALTERED = {
+    "MLP": "an MLP that was edited or has a function as its activation",
+    "Ensemble": "an Ensemble whose members share arrays",
+}
+"""Why a model of one of the library's own classes has no recipe."""
 
 
 def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
@@ -36,10 +40,12 @@ def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Modu
             if "graph" in (kind, own_recipe["kind"]) and own_recipe["kind"] != "custom":
                 raise MismatchError("it holds other operations than `like` does. Omit like=.")
             if own_recipe["kind"] != "custom":
-                raise MismatchError(f"it holds {recipe}, but `like` is {own_recipe}.")
+                raise MismatchError(_difference(recipe, own_recipe))
+        if kind == "custom" and recipe["class"] == "MLP":
+            _warn_if_unedited(like)
         return model
     if kind == "custom":
-        raise _needs_like(f"a {recipe['class']}" if recipe["class"] != "Ensemble" else _SHARING)
+        raise _needs_like(_ALTERED.get(recipe["class"], f"a {recipe['class']}"))
     check_recipe(recipe)
     _check_length(recipe, stored.tensors)
     return fill(blueprint(recipe), stored, "its header")
@@ -101,10 +107,28 @@ def _edited_wrapper(stored: Stored, like: nnx.Module | None) -> nnx.Module:
     return fill(take_apart(like), stored, "`like`")
 
 
+def _difference(recipe: Recipe, own: Recipe) -> str:
+    if recipe["kind"] != "mlp" or own["kind"] != "mlp":
+        return f"it holds {recipe}, but `like` is {own}."
+    held, given = recipe["options"], own["options"]
+    names = [name for name in held | given if held.get(name) != given.get(name)]
+    # An option that a recipe leaves out is off.
+    first, second = (", ".join(f"{n}={o.get(n, False)!r}" for n in names) for o in (held, given))
+    return f"it holds an MLP with {first}, but `like` has {second}."
+
+
+def _warn_if_unedited(like: nnx.Module) -> None:
+    if recipes.for_saving(like)["kind"] == "mlp":
+        checks.warn(
+            f"The file holds {_ALTERED['MLP']}, but `like` is a plain one. Only arrays were saved, "
+            "so the loaded model may compute something else. Make the same changes to `like`."
+        )
+
+
 def _needs_like(what: str) -> MismatchError:
     return MismatchError(
         f"it holds {what}, which the library cannot build. Pass a model of the same architecture "
-        "as like=."
+        "and settings as like=."
     )
 
 

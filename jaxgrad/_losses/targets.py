@@ -46,6 +46,8 @@ def target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool)
         return Field(output.shape, real, _Probabilities() if kind_of(loss) in BINARY else None)
     elif is_integer and math.prod(shape) == 1:
         expected += '. For class labels, pass loss="cross_entropy"'
+    elif checks.squeezed(shape) == checks.squeezed(output.shape[:-1]):
+        expected += ". If the last axis holds quantiles, pass loss=Quantiles([...])"
     raise ValueError(
         f"A target has shape {shape} and a prediction {output.shape}, which loss={loss!r} does "
         f"not broadcast. Apart from axes of size 1, a target's shape must be {expected}."

@@ -63,8 +63,11 @@ class Traits:
     """The attributes that lead to the user's own model. Parameter paths leave them out."""
     sparse: SparseForm | None = None
 
-    def check_columns(self, columns: Sequence[str] | None) -> None:
-        """A standardized model refuses any other columns, and the rest only another order."""
+    def check_columns(self, columns: Sequence[str] | None, *, of_several: bool = False) -> None:
+        """A standardized model refuses any other columns, and the rest only another order.
+
+        The columns of several inputs are named "input.column".
+        """
         if columns is None or self.columns is None or tuple(columns) == self.columns:
             return
         if not self.is_standardized and not are_misplaced(self.columns, columns):
@@ -72,9 +75,12 @@ class Traits:
         found = checks.listing(columns)
         if sorted(columns) == sorted(self.columns):
             found = f"them in another order: {found}"
+        cure = "Pass frame[list(model.columns)]."
+        if of_several:
+            cure = "Give each input those columns, in that order. A Windows takes them as inputs=, "
+            cure += "future= and static=."
         raise ValueError(
-            f"The model takes the columns {checks.listing(self.columns)}, but got {found}. "
-            "Pass frame[list(model.columns)]."
+            f"The model takes the columns {checks.listing(self.columns)}, but got {found}. {cure}"
         )
 
 

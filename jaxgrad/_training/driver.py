@@ -1,5 +1,6 @@
 """Drives a stepper through a run's epochs: compiles it, paces its calls and keeps it fed."""
 
+import collections
 import threading
 import time
 from collections.abc import Hashable, Iterator
@@ -15,7 +16,7 @@ from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.batches import Batches
 from jaxgrad._training.staging import Stager
-from jaxgrad._training.stepper import State, Stepper, Steps
+from jaxgrad._training.stepper import Report, State, Stepper, Steps
 
 _MOST_STEPS = 512
 _HEAVY_ROW_BYTES = 2**17
@@ -23,6 +24,8 @@ _HEAVY_ROW_BYTES = 2**17
 _FIRST_PACE = 32
 _SECONDS_PER_CALL = 0.25
 """Calls are kept about this short, so that Ctrl-C and the bar stay responsive."""
+_SHORT_CALL_SECONDS = 0.1
+"""A shorter call is launched before the last one has ended, so that no gap opens between them."""
 _LARGE_BATCH = 2048
 _LARGE_MODEL_BYTES = 2**20
 """From either size on, a step's activations or updates are worth sharing among threads."""
@@ -34,6 +37,15 @@ class Advance(NamedTuple):
     state: State
     losses: np.ndarray
     """Each epoch's mean loss."""
+
+
+class _Call(NamedTuple):
+    """One that a device may still be working on."""
+
+    steps: range
+    state: State
+    report: Report
+    launched_at: float
 
 
 class DivergedError(Exception):
@@ -56,6 +68,9 @@ class Driver:
         self._staged = Prefetcher(stager.stage)
         self._program: Program | None = None
         self._pace = min(_FIRST_PACE, stager.capacity)
+        self._calls_ahead, self._last_wait = 0, 0.0
+        self._upcoming = range(0)
+        """The steps that are being staged."""
 
     def advance(
         self,
@@ -72,36 +87,52 @@ class Driver:
         Without `stage_next_epoch`, no row of an epoch is read until the one before was yielded.
         """
         per_epoch = self._batches.per_epoch
-        first, last = epochs.start * per_epoch, epochs.stop * per_epoch
-        good_state, good_step = state, first
-        losses: list[np.ndarray] = []
-        steps = self._next_call(first, last, one_by_one)
-        while steps:
-            if cancelled.is_set():
-                raise KeyboardInterrupt
-            ends_epoch = steps.stop % per_epoch == 0
-            following = self._next_call(steps.stop, last, one_by_one)
-            stage_following = following and (stage_next_epoch or not ends_epoch)
-            inputs = self._staged.get(steps, [following] if stage_following else [])
-            state, values = self._call(state, inputs, len(steps))
-
-            if values is None:
-                if steps.stop - good_step <= per_epoch:
-                    raise DivergedError
-                # Go through those epochs again, to find the last good one.
-                state, losses, one_by_one = good_state, [], True
-                steps = self._next_call(good_step, last, one_by_one)
-                continue
-            losses.append(values)
-            bar.advance(len(steps), loss=values.mean())
-            if ends_epoch:
-                yield Advance(state, np.concatenate(losses).reshape(-1, per_epoch).mean(axis=1))
-                good_state, good_step, losses = state, steps.stop, []
-            steps = following
+        done, last = epochs.start * per_epoch, epochs.stop * per_epoch
+        while done < last:
+            # The caller may stop after any epoch that it sees alone, so no call runs past that.
+            stretch = range(done, done + per_epoch if one_by_one else last)
+            horizon = last if stage_next_epoch else stretch.stop
+            losses: list[np.ndarray] = []
+            for call in self._calls(state, stretch, horizon, one_by_one):
+                values = self._wait_for(call)
+                if values is None:
+                    if call.steps.stop - done <= per_epoch:
+                        raise DivergedError
+                    one_by_one = True  # Go through those epochs again, to find the last good one.
+                    break
+                losses.append(values)
+                bar.advance(len(call.steps), loss=values.mean())
+                if call.steps.stop % per_epoch == 0:
+                    means = np.concatenate(losses).reshape(-1, per_epoch).mean(axis=1)
+                    state, done, losses = call.state, call.steps.stop, []
+                    yield Advance(state, means)
+                if cancelled.is_set() and done < last:
+                    raise KeyboardInterrupt
 
     def close(self) -> None:
         self._staged.close()
         self._stager.close()
+
+    def _calls(
+        self, state: State, stretch: range, horizon: int, one_by_one: bool
+    ) -> Iterator[_Call]:
+        """Launches the calls of a stretch. Steps before `horizon` may be staged in advance."""
+        launched: collections.deque[_Call] = collections.deque()
+        first = stretch.start
+        while first < stretch.stop:
+            steps = self._upcoming
+            if not steps or steps.start != first:
+                steps = self._next_call(first, stretch.stop, one_by_one)
+            self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
+            inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
+            program = self._compiled(state, inputs)
+            started = time.perf_counter()
+            state, report = program(state, self._job.operands, inputs)
+            launched.append(_Call(steps, state, report, started))
+            first = steps.stop
+            while len(launched) > self._calls_ahead:
+                yield launched.popleft()
+        yield from launched
 
     def _next_call(self, first: int, last: int, one_by_one: bool) -> range:
         """The steps from `first` on. A call that passes an epoch's end also ends with one."""
@@ -112,18 +143,15 @@ class Driver:
             stop = epoch_end if one_by_one else stop // per_epoch * per_epoch
         return range(first, stop)
 
-    def _call(self, state: State, inputs: Steps, count: int) -> tuple[State, np.ndarray | None]:
-        """The state after the steps, and their losses, or None if something is not finite."""
-        job = self._job
-        program = self._compiled(state, inputs)
-        started = time.perf_counter()
-        state, report = program(state, job.operands, inputs)
-        losses, is_finite = job.placement.fetch(report)  # The one wait of a call.
-        self._keep_pace((time.perf_counter() - started) / count)
+    def _wait_for(self, call: _Call) -> np.ndarray | None:
+        """The losses of its steps, or None if something is not finite."""
+        losses, is_finite = self._job.placement.fetch(call.report)
+        started, self._last_wait = max(call.launched_at, self._last_wait), time.perf_counter()
+        self._keep_pace(len(call.steps), self._last_wait - started)
         if not is_finite:
-            return state, None
+            return None
         units = self._stager.units
-        return state, losses[:count].astype(np.float64) / units.weight * units.to_raw
+        return losses[: len(call.steps)].astype(np.float64) / units.weight * units.to_raw
 
     def _compiled(self, state: State, inputs: Steps) -> Program:
         job = self._job
@@ -141,7 +169,10 @@ class Driver:
             self._program = PROGRAMS.get(self._key, build)
         return self._program
 
-    def _keep_pace(self, seconds_per_step: float) -> None:
-        pace = min(max(int(_SECONDS_PER_CALL / seconds_per_step), 1), self._stager.capacity)
+    def _keep_pace(self, steps: int, seconds: float) -> None:
+        placement = self._job.placement
+        pace = min(max(int(_SECONDS_PER_CALL * steps / seconds), 1), self._stager.capacity)
         # All processes must cut the run into the same calls, so they take the leader's pace.
-        self._pace = int(self._job.placement.processes.share(b"%d" % pace)[0])
+        self._pace = int(placement.processes.share(b"%d" % pace)[0])
+        is_short = seconds / steps * self._pace < _SHORT_CALL_SECONDS
+        self._calls_ahead = int(is_short and placement.workers > 1)

@@ -16,6 +16,8 @@ from jaxgrad._training.shuffles import Shuffles
 from jaxgrad._training.stepper import Steps
 from jaxgrad._training.units import Units
 
+_ENOUGH_STEPS = 48
+"""A call costs about as much as a step or two, which this many steps make up for."""
 _MOST_SHUFFLES_AHEAD = 8
 _MOST_ROWS_AHEAD = 2**26
 
@@ -43,7 +45,8 @@ class Stager:
         self._seed = batches.key_bits
 
         row_bytes = 4 + sum(each.row_bytes for each in rows.tables)
-        block_rows = min(limits.block_bytes // row_bytes, limits.training_rows)
+        enough = min(_ENOUGH_STEPS * batches.size, limits.training_bytes // row_bytes)
+        block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
         self.capacity = min(max(block_rows // batches.size, 1), most_steps)
         """The steps that one call has room for."""
         shape = self.capacity, placement.round_up(batches.size)

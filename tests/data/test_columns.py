@@ -56,3 +56,14 @@ def test_targets_in_another_order_than_the_frame_warn():
     with pytest.warns(UserWarning, match=r"y has the index of x in another order.*y\.loc"):
         by_position = jg.losses(mlp(), frame, y)
     np.testing.assert_array_equal(by_position, jg.losses(mlp(), frame, y.to_numpy()))
+
+
+def test_the_advice_on_reordered_windows_works():
+    frame = pd.DataFrame(np.random.default_rng(0).random((50, 2)), columns=["promo", "sold"])
+    options = {"length": 4, "horizon": 2, "future": ["promo"]}
+    windows, swapped = jg.Windows(frame, "sold", **options), frame[["sold", "promo"]]
+    model = jg.standardized(mlp(windows.input_shape, 2, depth=0), windows)
+    with pytest.raises(ValueError, match="takes them as inputs="):
+        jg.predict(model, jg.Windows(swapped, "sold", **options))
+    mended = jg.Windows(swapped, "sold", inputs=["promo", "sold"], **options)
+    np.testing.assert_array_equal(jg.predict(model, mended), jg.predict(model, windows))

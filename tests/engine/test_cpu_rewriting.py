@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -9,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 import jaxgrad as jg
-from jaxgrad._engine.cpu import convolutions
+from jaxgrad._engine.cpu import convolutions, products
 from jaxgrad._engine.cpu.rewriting import is_slow
 from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
@@ -73,6 +74,23 @@ def test_a_convolution_and_its_gradients_are_unchanged(name, monkeypatch):
     row, kernel, args, options = CONVOLUTIONS[name]
     layer = lambda x, w: lax.conv_general_dilated(x, w, *args, **options)
     assert_same_when_rewritten(with_gradients(layer), normal(6, *row), 0.2 * normal(*kernel))
+
+
+def test_sums_over_rows_are_unchanged(monkeypatch):
+    monkeypatch.setattr(products, "_IS_SLOW_OVER_ROWS", True)
+    cases = {
+        "ni,no->io": [(130, 9), (130, 20)],
+        "no,ni->oi": [(130, 20), (130, 9)],
+        "nti,nto->oi": [(26, 5, 8), (26, 5, 8)],
+        "nit,tno->io": [(12, 9, 12), (12, 12, 10)],
+        "nab,ncd->abcd": [(128, 3, 4), (128, 5, 2)],
+    }
+    for subscripts, shapes in cases.items():
+        left, right = normal(*shapes[0]), jnp.sin(normal(*shapes[1]))
+        product = functools.partial(jnp.einsum, subscripts)
+        assert is_slow(jax.make_jaxpr(product)(left, right))
+        expected = np.einsum(subscripts, *(np.asarray(each, float) for each in (left, right)))
+        assert_close(compile_now(product, left, right)(left, right), expected)
 
 
 def test_pooling_and_its_gradient_are_unchanged_even_with_ties():

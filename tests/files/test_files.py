@@ -136,7 +136,7 @@ def test_the_wrong_like_is_named(tmp_path):
     for name, like, message in (
         ("custom", custom(width=5), r"has shape \(4,\), but `like` asks for \(5,\)"),
         ("custom", mlp(), "which the file lacks"),
-        ("mlp", mlp(activation="tanh"), "leaky_relu.*but `like` is.*tanh"),
+        ("mlp", mlp(activation="tanh"), "leaky_relu.*but `like` has.*tanh"),
     ):
         with pytest.raises(ValueError, match=f"{name}'.*{message}"):
             jg.load(tmp_path / name, like=like)

@@ -183,3 +183,17 @@ def test_an_mlp_is_laid_out_without_counting_keys(monkeypatch):
     recipe = recipes.describe(mlp(dropout=0.1, fourier_features=2))
     monkeypatch.setattr(nnx.RngStream, "__call__", None)
     assert "blocks.1.dropout.rngs.key" in blueprints.blueprint(recipe).names
+
+
+def test_like_must_have_the_edits_and_the_options_of_the_saved_mlp(tmp_path):
+    edited = mlp()
+    edited.blocks[0].norm.eps = 0.5
+    jg.save(edited, tmp_path / "edited")
+    with pytest.raises(ValueError, match="an MLP that was edited"):
+        jg.load(tmp_path / "edited")
+    with pytest.warns(UserWarning, match="Make the same changes to `like`"):
+        jg.load(tmp_path / "edited", like=mlp())
+
+    jg.save(mlp(activation="tanh"), tmp_path / "tanh")
+    with pytest.raises(ValueError, match="with activation='tanh', but `like` has activation='sin'"):
+        jg.load(tmp_path / "tanh", like=mlp(activation="sin"))

@@ -209,6 +209,30 @@ def test_after_divergence_the_model_holds_the_last_good_epoch(loss):
     assert model.w[...].tolist() == [50]
 
 
+@pytest.mark.parametrize("validation", [None, (X[:9], Y[:9])])
+def test_calls_launched_ahead_change_no_result(validation, monkeypatch):
+    options = {"epochs": 5, "batch_size": 32, "validation": validation}
+    expected = jg.fit(whole := mlp(), X, Y, **options)
+    for name, value in {"_FIRST_PACE": 3, "_SECONDS_PER_CALL": 0, "_SHORT_CALL_SECONDS": 9}.items():
+        monkeypatch.setattr(f"jaxgrad._training.driver.{name}", value)
+    history = jg.fit(cut := mlp(), X, Y, **options)
+    assert_same_model(cut, whole)
+    np.testing.assert_array_equal(history.train_loss, expected.train_loss)
+
+    model, loss = Counter(1), lambda p, t: jnp.where(p < 50, -p, jnp.nan)
+    with pytest.raises(FloatingPointError, match=r"in epoch 16\b"):
+        jg.fit(
+            model,
+            [1.0] * 3,
+            [0.0] * 3,
+            epochs=99,
+            loss=loss,
+            optimizer=optax.sgd(1.0),
+            batch_size=1,
+        )
+    assert model.w[...].tolist() == [48]
+
+
 def test_other_state_is_carried_and_arrays_are_not_donated():
     class Counting(nnx.Module):
         def __init__(self):
