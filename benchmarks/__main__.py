@@ -1,24 +1,16 @@
 """Runs the speed comparisons, and writes docs/benchmarks.md. Name suites to run only those."""
 
-import importlib
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import report
-from benchmarks.harness import Comparison
+from benchmarks.harness import run_suite
 from benchmarks.pages import machine, publish
 
 PAGE = "benchmarks.md"
 WITH_PEERS = ("norms", "training", "real_models", "selection")
 SUITES = (*WITH_PEERS, "recursion", "limits", "sharing", "residence")
-
-Result = Comparison | str
-"""A suite's `run` gives a list of these. A string is a finished table."""
-
-
-def run_suite(name: str) -> list[Result]:
-    return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def main(suites: list[str]) -> None:

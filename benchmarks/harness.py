@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import gc
+import importlib
 import re
 import statistics
 import sys
@@ -72,6 +73,11 @@ class Comparison:
         """The units after which our first call has paid for itself. The other's counts as free."""
         saved = self.ours.per_unit * (self.ratio(other) - 1)
         return max(self.ours.first - self.ours.warm, 0) / saved if saved > 0 else None
+
+
+def run_suite(name: str) -> list[Comparison | str]:
+    """A string is a table or a paragraph that is ready to publish."""
+    return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def compare(
