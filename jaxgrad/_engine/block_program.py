@@ -18,6 +18,9 @@ from jaxgrad._engine.programs import Program, compile_now
 from jaxgrad._engine.settings import full_precision
 from jaxgrad._types import Array, Leaves, ModelInput, PyTree
 
+_LIGHT_MODEL_BYTES = 2**17
+_LIGHT_SHARED_ROWS = 4096
+
 
 class Chunk(NamedTuple):
     """What the function of a pass is given, inside the program."""
@@ -58,6 +61,8 @@ class BlockProgram:
     """The size of a block's rows and results, on each device."""
     held_bytes: int
     """That, and what the compiler says that a call needs besides."""
+    fewest_shared_rows: int
+    """On a CPU, fewer rows than this are not worth a thread of their own."""
 
 
 def compile_block_program(
@@ -102,15 +107,24 @@ def compile_block_program(
         held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
         if is_settled or held <= budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
-            return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held)
+            shared = _LIGHT_SHARED_ROWS if is_light(job) else 1
+            return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held, shared)
         per_device = power_of_two_within(per_device * budget // held)
+
+
+def is_light(job: Job) -> bool:
+    """Whether a CPU takes only about a microsecond per row: the model is small and dense."""
+    is_small = nbytes(job.leaves) <= _LIGHT_MODEL_BYTES
+    return job.placement.on_host and is_small and activation_bytes(job) == 0
 
 
 def _first_chunk(job: Job) -> int:
     """The rows for each device. A good guess saves compiling twice, and keeps a chunk in cache."""
     limits = job.placement.limits
     room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
-    return min(limits.chunk_rows, power_of_two_within(room // max(activation_bytes(job), 1)))
+    # A small call is padded to one chunk, and half of one costs a light model's long pass only 2%.
+    most = limits.chunk_rows // 2 if is_light(job) else limits.chunk_rows
+    return min(most, power_of_two_within(room // max(activation_bytes(job), 1)))
 
 
 def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) -> _TracedChunk:

@@ -24,7 +24,7 @@ class Limits:
 
 
 CPU = Limits(
-    chunk_rows=256,  # The activations of a small network then stay in cache.
+    chunk_rows=512,  # The activations of a small network then stay in cache.
     chunk_bytes=2**25,
     chunk_activation_bytes=2**22,
     chunk_moved_bytes=2**25,

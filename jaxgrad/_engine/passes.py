@@ -146,8 +146,9 @@ class Pass:
             return part, Results(jax.block_until_ready(results.rows), fetched.total)
 
         if placement.on_host:
-            # Each core takes a block from start to finish, so even a few rows are shared out.
-            chunks = max(1, -(-len(rows) // (self.chunk_size * self._workers)))
+            # Each core takes a block from start to finish, so a pass of one block is cut up.
+            share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
+            chunks = -(-share // self.chunk_size)
             parts = spans(len(rows), self.chunk_size * min(chunks, program.chunks))
             return ordered_map(lambda part: finish(launch(*stage(part))), parts, self._workers)
 

@@ -67,7 +67,7 @@ class BaitLoop:
 
     def __init__(self, embedding: Embedding, rows: Rows, bar: Bar) -> None:
         self._embedding, self._placement = embedding, embedding.placement
-        # A CPU shares even a few rows among its workers, each of which then makes a block.
+        # A CPU may share even a few rows among its workers, each of which then makes a block.
         room = max(room_for(embedding, len(rows)), self._placement.workers)
         embedding.require_room(len(rows), room * embedding.block_rows)
         self._is_real = np.zeros((room, embedding.block_rows), bool)
