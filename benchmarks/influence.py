@@ -114,7 +114,7 @@ def speed(folder: str) -> None:
     )
     agree = lambda a, b: np.allclose(a, b, rtol=1e-3, atol=1e-4 * np.abs(b).max())
     title = f"`influence` of {ROWS:,} rows on {QUERIES}"
-    comparison = compare(title, "call", [ours, theirs], rounds=3, agree=agree)
+    comparison = compare(title, "run", [ours, theirs], rounds=3, agree=agree)
     publish(PAGE, "speed", f"{section(comparison)}\n\n{machine('torch', 'kronfluence')}")
 
 
