@@ -1,7 +1,6 @@
 """Refusals for want of memory, and arrays that cost only what is written to them."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -15,19 +14,8 @@ _ALIGNMENT = 64
 
 def aligned_zeros(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """Zeros that JAX adopts on the CPU without a copy. Pages never written take no memory."""
-    return _aligned(np.zeros, shape, dtype)
-
-
-def aligned_full(shape: Shape, values: np.ndarray) -> np.ndarray:
-    """A copy of `values`, broadcast to `shape`, that JAX adopts on the CPU as it is."""
-    array = _aligned(np.empty, shape, values.dtype)
-    array[...] = values
-    return array
-
-
-def _aligned(make: Callable[..., np.ndarray], shape: Shape, dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = make(size + _ALIGNMENT, np.uint8)
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 

@@ -107,12 +107,12 @@ def compile_block_program(
         held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
         if is_settled or held <= budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
-            shared = _LIGHT_SHARED_ROWS if is_light(job) else 1
+            shared = _LIGHT_SHARED_ROWS if _is_light(job) else 1
             return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held, shared)
         per_device = power_of_two_within(per_device * budget // held)
 
 
-def is_light(job: Job) -> bool:
+def _is_light(job: Job) -> bool:
     """Whether a CPU takes only about a microsecond per row: the model is small and dense."""
     is_small = nbytes(job.leaves) <= _LIGHT_MODEL_BYTES
     return job.placement.on_host and is_small and activation_bytes(job) == 0
@@ -123,7 +123,7 @@ def _first_chunk(job: Job) -> int:
     limits = job.placement.limits
     room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
     # A small call is padded to one chunk, and half of one costs a light model's long pass only 2%.
-    most = limits.chunk_rows // 2 if is_light(job) else limits.chunk_rows
+    most = limits.chunk_rows // 2 if _is_light(job) else limits.chunk_rows
     return min(most, power_of_two_within(room // max(activation_bytes(job), 1)))
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._data.machine import cores
-from jaxgrad._data.memory import aligned_full
+from jaxgrad._data.memory import aligned_zeros
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
@@ -54,7 +54,9 @@ class Stager:
 
         self._weights = row_weights(job, batches, weights, units)
         if self._weights.ndim == 0:
-            self._equal_weights = placement.scatter(aligned_full(shape, self._weights))
+            equal = aligned_zeros(shape, self._weights.dtype)
+            equal[...] = self._weights
+            self._equal_weights = placement.scatter(equal)
 
         # At large batches a GPU steps through an epoch faster than one core shuffles it.
         ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)
