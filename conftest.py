@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import importlib.util
 import os
+import tempfile
 
 import jax
 import numpy as np
@@ -48,14 +49,12 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join([*flags, "--xla_cpu_parallel_codegen_split_count=1"])
     if config.getoption("as_accelerator"):
         resident.HOST_PLATFORMS = set()
-    for name, value in {
-        "jax_compilation_cache_dir": str(config.rootpath / ".jax_cache"),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-        "jax_persistent_cache_min_entry_size_bytes": -1,
-        "jax_traceback_in_locations_limit": 0,  # They slow every lowering down.
-    }.items():
-        jax.config.update(name, value)
-        os.environ[name.upper()] = str(value)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # They slow every lowering down.
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+    if not hasattr(config, "workerinput"):  # The workers share one cache, which is not the user's.
+        folder = tempfile.TemporaryDirectory(prefix="jaxgrad-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAXGRAD_CACHE_DIR"] = folder.name
     jax.config.update("jax_num_cpu_devices", 4)
     programs.PROGRAMS.capacity = 512  # Tests far apart use the same small models.
     # The oracles are plain JAX, which on a GPU would multiply in TF32. The library asks for full
@@ -73,12 +72,14 @@ def pytest_collection_finish():
 def own_programs(monkeypatch):
     """The test starts with no compiled program, and leaves none behind."""
     monkeypatch.setattr(programs.PROGRAMS, "_slots", collections.OrderedDict())
+    monkeypatch.setenv("JAXGRAD_CACHE_DIR", "")
 
 
 @pytest.fixture
 def optimized(monkeypatch):
     """The library's programs are compiled as they are for users, even in a quick run."""
     monkeypatch.setattr(programs.PROGRAMS, "_slots", OPTIMIZED_PROGRAMS)
+    monkeypatch.setenv("JAXGRAD_CACHE_DIR", os.environ["JAXGRAD_CACHE_DIR"] + "/optimized")
     defaults = {name: default for name, (_, default) in QUICK_COMPILE.items()}
     monkeypatch.setattr(programs, "_CPU_OPTIONS", programs._CPU_OPTIONS | defaults)
 

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import gc
 import importlib
+import os
 import re
 import statistics
 import sys
@@ -15,9 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad._engine.programs import FACTS, PROGRAMS
+import jaxgrad as jg
 
 Call = Callable[[], Any]
+
+os.environ["JAXGRAD_CACHE_DIR"] = ""  # A first call here compiles. `scripts.py` measures the cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,8 +129,7 @@ def alternating(*calls: Call, rounds: int = 7) -> list[float]:
 
 def forget_programs() -> None:
     """So that the next call compiles, even if an earlier comparison used the same program."""
-    PROGRAMS.clear()
-    FACTS.clear()
+    jg.clear_cache()
     jax.clear_caches()
 
 

@@ -11,7 +11,7 @@ import jaxgrad as jg
 
 PAGE = Path(__file__).with_name("api.md")
 TOPICS = {
-    "Models": "MLP Ensemble standardized from_torch to_torch save load load_metadata",
+    "Models": "MLP Ensemble standardized from_torch to_torch save load load_metadata clear_cache",
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
     "Active learning": "expected_grad_norms grad_kernel select influence",
     "Windows": "Windows Quantiles",

@@ -1,5 +1,6 @@
 """Fast, exact per-example gradients, sliding windows and many small networks, on JAX."""
 
+from jaxgrad._base.cache import clear_cache
 from jaxgrad._data.windows import Windows
 from jaxgrad._files.saving import load, load_metadata, save
 from jaxgrad._gradients.examples import GradNorms, grad_norms, grads, iter_grads
@@ -31,6 +32,7 @@ __all__ = [
     "Quantiles",
     "ResidualTree",
     "Windows",
+    "clear_cache",
     "expected_grad_norms",
     "fit",
     "fit_many",

@@ -3,7 +3,8 @@
 import jax
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._engine.scaling_checks import has_extra_axis, warn_of_misread_integers
 from jaxgrad._models.channels import Skip
@@ -11,7 +12,6 @@ from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.scaling_planner import Planner
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.traits import traits_of
-from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.adoption import adopted, require_model
 from jaxgrad._types import ArrayData, Model, Subset
 

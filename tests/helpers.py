@@ -98,7 +98,8 @@ def compiles():
 
 
 def last_program():
-    return next(reversed(PROGRAMS._slots.values())).value
+    """Of the work itself. A probe may be compiled beside it."""
+    return next(slot.value for key, slot in reversed(PROGRAMS._slots.items()) if key[0] != "probe")
 
 
 def start(script, *args):

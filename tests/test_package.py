@@ -15,8 +15,8 @@ from docs import make_api
 from tests.helpers import ROOT, mlp, table
 
 FLOORS = {
-    "_types": -1,
-    "_surroundings": -1,
+    "_types": -2,
+    "_base": -1,
     "_data": 0,
     "_extras": 0,
     "_losses": 1,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 
 Columns = tuple[str, ...] | None
 """A DataFrame's column names, or None for data that has none."""

@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, library_of, to_numpy
 from jaxgrad._types import External, Shape

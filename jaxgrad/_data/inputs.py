@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.indices import as_positions

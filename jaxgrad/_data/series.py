@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans, spread_over

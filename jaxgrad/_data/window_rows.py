@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.columns import joined_columns
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.geometry import WindowSource, rows_read

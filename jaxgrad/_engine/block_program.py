@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._base.settings import full_precision
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.memory import nbytes
 from jaxgrad._data.powers import power_of_two_within
 from jaxgrad._data.rows import Payload
-from jaxgrad._engine.activations import activation_bytes
+from jaxgrad._engine.activations import activation_bytes, working_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import Program, compile_now
-from jaxgrad._engine.settings import full_precision
 from jaxgrad._types import Array, Leaves, ModelInput, PyTree
 
+_WORST_MISS = 4
+"""A program that holds this many times its budget, against the estimate, is compiled again."""
 _LIGHT_MODEL_BYTES = 2**17
 _LIGHT_SHARED_ROWS = 4096
 
@@ -68,12 +70,12 @@ class BlockProgram:
 def compile_block_program(
     job: Job, function: ChunkFunction, chunk_size: int | None
 ) -> BlockProgram:
-    """Compiles, and if that holds too much for an automatic chunk size, compiles a smaller one."""
+    """An automatic chunk size shrinks until its trace fits. Tracing is quicker than compiling."""
     placement, limits = job.placement, job.placement.limits
     budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))  # Weights may be copied once a call.
     count = np.int32(0)
 
-    @jax.jit  # So that `eval_shape` and the program share one trace.
+    @jax.jit  # So that the measuring and the program share one trace.
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
@@ -85,7 +87,8 @@ def compile_block_program(
         is_settled = chunk_size is not None or per_device == 1
         payload = job.payload_shapes((size,))
         with full_precision():
-            results = chunk.eval_shape(job.leaves, job.operands, payload, count)
+            traced = chunk.trace(job.leaves, job.operands, payload, count)
+        results = traced.out_info
         moved = max(1, nbytes((results.rows, payload)) // placement.size)
         allowed = max(limits.chunk_moved_bytes, 4 * nbytes(job.leaves))
         if moved > allowed and not is_settled:
@@ -93,6 +96,11 @@ def compile_block_program(
             continue
 
         chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
+        expected = chunks * moved + working_bytes(traced.jaxpr) // placement.size
+        if expected > budget and not is_settled:
+            per_device = power_of_two_within(per_device * budget // expected)
+            continue
+
         block = job.payload_shapes((chunks, size), placement.by_rows)
         program = _over_block(chunk, results, chunks, size)
         out = Results(placement.by_rows, placement.whole)
@@ -104,8 +112,8 @@ def compile_block_program(
                 raise
             per_device = power_of_two_within(per_device // 16)
             continue
-        held = chunks * moved + getattr(run.memory_analysis(), "temp_size_in_bytes", 0)
-        if is_settled or held <= budget:
+        held = chunks * moved + run.working_bytes()
+        if is_settled or held <= _WORST_MISS * budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
             shared = _LIGHT_SHARED_ROWS if _is_light(job) else 1
             return BlockProgram(run, size, chunks, row, results.total, chunks * moved, held, shared)
@@ -119,7 +127,7 @@ def _is_light(job: Job) -> bool:
 
 
 def _first_chunk(job: Job) -> int:
-    """The rows for each device. A good guess saves compiling twice, and keeps a chunk in cache."""
+    """The rows for each device. A good guess saves tracing twice, and keeps a chunk in cache."""
     limits = job.placement.limits
     room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
     # A small call is padded to one chunk, and half of one costs a light model's long pass only 2%.

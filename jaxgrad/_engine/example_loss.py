@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxgrad._base.settings import full_precision
 from jaxgrad._data.fields import Field
 from jaxgrad._engine import fingerprint
-from jaxgrad._engine.settings import full_precision
 from jaxgrad._losses.criteria import Criterion, Sum, Weights
 from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, LossFunction, class_count
 from jaxgrad._losses.named import NAMED

@@ -6,7 +6,11 @@ Checkpoints hold digests of these keys' text, so a change to it costs users a wa
 
 import dataclasses
 import enum
+import functools
 import hashlib
+import os
+import re
+import sys
 import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -15,6 +19,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxgrad._base.naming import Private
 from jaxgrad._models.structure import is_key
 from jaxgrad._types import Array
 
@@ -22,6 +27,10 @@ _PLAIN = frozenset({type(None), str, int, bytes, type})
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 _BESIDE_THE_POINT = ("policy", "computation")
 """Functions that are made anew for each trace, by `jax.checkpoint` and `lax.reduce`."""
+_MAY_HAVE_A_RULE = re.compile("custom|_hi_|linear_call")
+_OF_A_LIBRARY = re.compile(r"/(jax/_src|jaxgrad/_models)/[\w/]+\.py:")
+_RELU = re.compile(r"relu6? at .*/jax/_src/nn/")
+_FEW_NUMBERS = 16
 _DIGESTS: dict[int, str] = {}
 """Of live JAX arrays, by their id. They cannot change, and hashing a large one is slow."""
 
@@ -34,6 +43,15 @@ def digest(*arrays: Array | float) -> str:
         hasher.update(f"{values.shape}{values.dtype}".encode())
         hasher.update(raw_bytes(values))
     return hasher.hexdigest()
+
+
+def of_constants(*arrays: Array | float) -> str:
+    """The digest of arrays that will be compiled into a program.
+
+    They may be rows, or another model's weights, and then the program must not go to disk.
+    """
+    is_small = all(np.size(a) <= _FEW_NUMBERS or getattr(a, "dtype", 0) == np.bool_ for a in arrays)
+    return digest(*arrays) if is_small else Private(digest(*arrays))
 
 
 def raw_bytes(array: np.ndarray) -> memoryview:
@@ -56,14 +74,14 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
     def atom(var: core.Var | core.Literal) -> Hashable:
         """A variable is numbered, and given its type, where it first appears."""
         if isinstance(var, core.Literal):
-            return str(var.aval), digest(var.val)
+            return str(var.aval), of_constants(var.val)
         if var in numbers:
             return numbers[var]
         numbers[var] = len(numbers)
         return numbers[var], var.aval
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = _name_of(eqn.primitive), eqn.params
         if name in _WITH_RULES:
             # Callers trace the derivatives that they need, so the rule itself is not used again.
             params = {"call_jaxpr": params["call_jaxpr"]}
@@ -79,14 +97,49 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
     return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))
 
 
+def library_rules(closed: core.ClosedJaxpr | core.Jaxpr) -> tuple[str, ...] | None:
+    """Where the custom derivatives in a trace are defined, or None if one may be the user's.
+
+    JAX's rules and jaxgrad's read nothing but their arguments. With those alone, the trace of a
+    function settles its gradient too.
+    """
+    rules: list[str] = []
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        inner = [library_rules(each) for each in core.jaxprs_in_params(eqn.params)]
+        name = _name_of(eqn.primitive)
+        if None in inner or isinstance(name, Private):
+            return None
+        if name == "custom_jvp_call":
+            primal = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"])
+            rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info.replace(os.sep, "/")
+            # `defjvps` hides whose rules it was given, but only ReLU's own wrap no other rule.
+            is_relu = _RELU.match(primal.debug_info.func_src_info.replace(os.sep, "/"))
+            is_hidden = "/jax/_src/custom_derivatives" in rule
+            if not (is_relu and not any(inner) if is_hidden else _OF_A_LIBRARY.search(rule)):
+                return None
+            rules.append(rule)
+        elif _MAY_HAVE_A_RULE.search(name):
+            return None
+        rules += [rule for each in inner for rule in each or ()]
+    return tuple(rules)
+
+
+@functools.cache
+def _name_of(primitive: core.Primitive) -> str:
+    """No version says what a user's own primitive compiles to, so it is kept off the disk."""
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("jax.")]
+    is_jaxs = any(each is primitive for module in modules for each in vars(module).copy().values())
+    return primitive.name if is_jaxs else Private(primitive.name)
+
+
 def _constant(array: Array) -> Hashable:
     if isinstance(array, jax.core.Tracer | jax.Ref):
         return object()  # Its value is not known, or can change.
     if not isinstance(array, jax.Array):
-        return digest(array)
+        return of_constants(array)
     if id(array) not in _DIGESTS:
         weakref.finalize(array, _DIGESTS.pop, id(array), None)
-        _DIGESTS[id(array)] = digest(array)
+        _DIGESTS[id(array)] = of_constants(array)
     return _DIGESTS[id(array)]
 
 
@@ -94,7 +147,7 @@ def _parameter(value: object, calls_back: bool) -> Hashable:
     if isinstance(value, _JaxFunction):
         return value
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        return of_jaxpr(value), digest(*getattr(value, "consts", ()))  # type: ignore[arg-type]
+        return of_jaxpr(value), of_constants(*getattr(value, "consts", ()))  # type: ignore[arg-type]
     if isinstance(value, tuple | list):
         return tuple(_parameter(item, calls_back) for item in value)
     if callable(value) and not isinstance(value, type | jax.sharding.Mesh):
@@ -121,7 +174,7 @@ def _value(value: object) -> Hashable:
     if isinstance(value, Mapping):
         return kind, *[(_value(name), _value(item)) for name, item in value.items()]
     if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
-        return digest(value)
+        return of_constants(value)
     if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):
         return kind, value
     return _Identity(value)
@@ -132,6 +185,11 @@ class _Identity:
 
     def __init__(self, value: object) -> None:
         self.value = value
+
+    @property
+    def __wrapped__(self) -> object:
+        """What names it on disk."""
+        return self.value
 
     def __hash__(self) -> int:
         return id(self.value)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.block_program import Chunk, ChunkFunction, Results
 from jaxgrad._engine.job import Job
@@ -45,7 +44,7 @@ def _forward_pass(job: Job, name: str, function: ChunkFunction, chunk_size: int 
     placement = job.placement
     rows = placement.limits.chunk_rows * placement.size
     if chunk_size is not None:
-        rows = placement.round_up(checks.integer("chunk_size", chunk_size))
+        rows = placement.round_up(int(chunk_size))
     return Pass(job, (name, job.network.forward_key(job.rows.x_field, rows)), function, chunk_size)
 
 

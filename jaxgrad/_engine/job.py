@@ -9,6 +9,9 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
+from jaxgrad._base import waiting
+from jaxgrad._base.progress import Bar
+from jaxgrad._base.settings import settings, signature
 from jaxgrad._data.fields import Field, Fields, row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.inputs import Inputs, as_rows
@@ -18,15 +21,17 @@ from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
-from jaxgrad._engine.programs import signature
-from jaxgrad._engine.progress import Bar
-from jaxgrad._engine.settings import settings
-from jaxgrad._engine.targets import fit_targets, warn_if_loss_overflows, warn_if_loss_underflows
+from jaxgrad._engine.targets import (
+    fit_targets,
+    require_targets,
+    warn_if_loss_overflows,
+    warn_if_loss_underflows,
+)
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
-from jaxgrad._torch.adoption import adopted, require_model
+from jaxgrad._torch.adoption import adopted, require_model, require_parts
 from jaxgrad._torch.losses import known_loss
-from jaxgrad._types import Array, ArrayData, Leaves, Model, ModelInput, PyTree, Subset
+from jaxgrad._types import Array, ArrayData, Leaves, Model, ModelInput, PyTree, Subset, Wrt
 
 
 class Operands(NamedTuple):
@@ -121,11 +126,13 @@ def prepare(
     subset: Subset | None = None,
     mesh: Mesh | None = None,
     name: str = "x",
+    wrt: Wrt = None,
 ) -> Job:
-    """A job that reads no targets. `name` is what errors call `x`."""
+    """A job that reads no targets. `name` is what errors call `x`. `wrt` is only checked."""
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         require_model(model)
+        require_parts(model, "wrt", wrt)
         job = _untyped(model, as_rows(x, None, subset, name=name), placement, training=False)
         job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         agreement.view = _describe(job)
@@ -141,6 +148,7 @@ def prepare_with_loss(
     subset: Subset | None = None,
     mesh: Mesh | None = None,
     name: str = "x",
+    wrt: Wrt = None,
     gradient: bool = True,
     training: bool = False,
 ) -> Job:
@@ -148,8 +156,11 @@ def prepare_with_loss(
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         require_model(model)
+        require_parts(model, "wrt", wrt)
         known = known_loss(loss)
-        job = _untyped(model, as_rows(x, y, subset, name=name), placement, training=training)
+        rows = as_rows(x, y, subset, name=name)
+        require_targets(rows)
+        job = _untyped(model, rows, placement, training=training)
         y_field = fit_targets(job.network.traits, known, job.output, job.rows)
         traced = example_loss(known, job.output, y_field, gradient=gradient)
         warn_if_loss_overflows(traced, job.rows)
@@ -160,7 +171,8 @@ def prepare_with_loss(
 
 def _untyped(given: Model, rows: Rows, placement: Placement, *, training: bool) -> Job:
     """The model fitted to its inputs. The rows have an `x_field`, but cannot be read yet."""
-    model = adopted(given, rows.example, training=training)
+    with waiting.deferring():
+        model = adopted(given, rows.example, training=training)
     network = Network(model)
     network.warn_if_narrowed()
     network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))

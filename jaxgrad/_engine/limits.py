@@ -9,7 +9,7 @@ class Limits:
 
     chunk_rows: int
     chunk_bytes: int
-    """The memory that a call may hold, by the compiler's own account."""
+    """The memory that a call is meant to hold."""
     chunk_activation_bytes: int
     """The size of a chunk's layers along sequences and over images, or that of the weights."""
     chunk_moved_bytes: int

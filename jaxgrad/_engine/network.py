@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -10,12 +11,12 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.cache import Cache
+from jaxgrad._base.settings import full_precision, signature
 from jaxgrad._data.fields import InputForm
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.paths import Finder, items_of, shown
-from jaxgrad._engine.programs import FACTS, signature
-from jaxgrad._engine.settings import full_precision
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.modes import set_mode
@@ -52,6 +53,11 @@ class Architecture:
 
     paths: tuple[str, ...]
     kinds: tuple[type, ...]
+    outline: Hashable = dataclasses.field(repr=False)
+    """All else that they share. With the other fields, it names their programs on disk."""
+
+
+_ARCHITECTURES = Cache(512)
 
 
 class Network:
@@ -71,16 +77,13 @@ class Network:
         self.is_stock = reading is not None
         if reading is None:
             self.parts = take_apart(model)
-            described = self._describe(self.parts)
-            key = (
-                described.paths,
-                described.kinds,
-                self.parts.key_kinds,
-                signature(self.parts.leaves),
-            )
-            self.architecture = FACTS.get(key, lambda: described)
+            outline = self.parts.key_kinds, signature(self.parts.leaves)
+            described = self._describe(self.parts, outline)
+            key = described.paths, described.kinds, outline
+            self.architecture = _ARCHITECTURES.get(key, lambda: described)
         else:
-            self.architecture, blank = FACTS.get(reading.key, lambda: self._blank(model))
+            describe = functools.partial(self._blank, model, reading.key)
+            self.architecture, blank = _ARCHITECTURES.get(reading.key, describe)
             self._names = blank.names
             leaves = [reading.variables[name].get_raw_value() for name in blank.names]
             self.parts = blank.holding(without_keys(leaves)[0] if any(blank.key_kinds) else leaves)
@@ -101,8 +104,7 @@ class Network:
             seeded[i] = jax.random.bits(jax.random.fold_in(key, i), leaves[i].shape, jnp.uint32)
         for i in self.indices(nnx.RngCount):
             seeded[i] = jnp.zeros_like(leaves[i])
-        model = self.parts.assemble(seeded)
-        set_mode(model, training=True)
+        model = self.parts.in_mode(seeded, training=True)
         layers = {self.parts.owners[i][0][:-1] for i in self.held}
         for path, layer in nnx.iter_modules(model) if layers else ():
             if path in layers:
@@ -177,7 +179,7 @@ class Network:
 
     def gradient_key(self, x: InputForm, wrt: ParamSet) -> Hashable:
         """What `apply` and its gradient compute now on one row, by custom rules too."""
-        return self._key(_with_gradient(lambda leaves, x: (self.apply(leaves, x), None), wrt), x, 1)
+        return self._gradient_key(lambda leaves, x: (self.apply(leaves, x), None), wrt, x, 1)
 
     def training_key(self, x: InputForm, rows: int, wrt: ParamSet) -> Hashable:
         """What `train` and its gradient compute now, on a batch of this size."""
@@ -185,7 +187,18 @@ class Network:
         def train(leaves: Leaves, x: ModelInput) -> tuple[jax.Array, PyTree]:
             return self.train(leaves, x, jax.random.key(0, impl="threefry2x32"))
 
-        return self._key(_with_gradient(train, wrt), x, rows)
+        return self._gradient_key(train, wrt, x, rows)
+
+    def _gradient_key(
+        self, function: _BatchFunction, wrt: ParamSet, x: InputForm, rows: int
+    ) -> Hashable:
+        """Tracing a gradient takes several times as long, and most functions do not need it."""
+        if self.is_stock:
+            return None
+        trace, _ = self._trace(function, x, rows)
+        if (rules := fingerprint.library_rules(trace)) is not None:
+            return fingerprint.of_trace(trace), rules
+        return self._key(_with_gradient(function, wrt), x, rows)
 
     def _key(self, function: _BatchFunction, x: InputForm, rows: int) -> Hashable:
         return None if self.is_stock else fingerprint.of_trace(self._trace(function, x, rows)[0])
@@ -245,18 +258,19 @@ class Network:
         paths, wrappers = self.architecture.paths, len(self.traits.wrapper_path)
         return Finder(option, self.indices(kind), paths, self.parts, wrappers, self._stand_ins)
 
-    def _describe(self, parts: Parts) -> Architecture:
+    def _describe(self, parts: Parts, outline: Hashable) -> Architecture:
         prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
         return Architecture(
             paths=tuple(name.removeprefix(prefix) for name in parts.names),
             kinds=tuple(type(owner) for _, owner in parts.owners),
+            outline=outline,
         )
 
-    def _blank(self, model: nnx.Module) -> tuple[Architecture, Parts]:
+    def _blank(self, model: nnx.Module, outline: Hashable) -> tuple[Architecture, Parts]:
         """What all stock models like this one share, with shapes in place of its arrays."""
         parts = take_apart(model)
         shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in parts.leaves]
-        return self._describe(parts), parts.holding(shapes)
+        return self._describe(parts, outline), parts.holding(shapes)
 
 
 def _with_gradient(function: _BatchFunction, wrt: ParamSet) -> _BatchFunction:

@@ -4,13 +4,15 @@ A pass maps rows to results, and may also fold them into a sum. Blocks have one 
 program takes the count of rows in use, so a new number of rows compiles nothing.
 """
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import waiting
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
@@ -19,7 +21,6 @@ from jaxgrad._engine.block_program import ChunkFunction, Results, compile_block_
 from jaxgrad._engine.feed import Block, Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import ordered_map, run_ahead
 from jaxgrad._types import Leaves, PyTree
 
@@ -46,11 +47,11 @@ class Pass:
         self, job: Job, name: Hashable, function: ChunkFunction, chunk_size: int | None = None
     ) -> None:
         if chunk_size is not None:
-            chunk_size = job.placement.round_up(checks.integer("chunk_size", chunk_size))
-        self.job = job
-        self._program = program = PROGRAMS.get(
-            (name, job.key, chunk_size), lambda: compile_block_program(job, function, chunk_size)
-        )
+            chunk_size = job.placement.round_up(int(chunk_size))
+        key = name, job.key, chunk_size
+        build = functools.partial(compile_block_program, job, function, chunk_size)
+        program = waiting.alongside(lambda: PROGRAMS.get(key, build))
+        self.job, self._program = job, program
         self.chunk_size = program.chunk_size
         self.block_rows = program.chunks * program.chunk_size
         self.row = program.row

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.tables import library_of
 from jaxgrad._models.origins import StandIn
 from jaxgrad._models.structure import Parts

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks, waiting
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Payload, Source
@@ -33,36 +33,45 @@ _PLACE = (
 
 
 class _Findings(NamedTuple):
-    rows_mix: bool | jax.Array = False
-    place_matters: bool | jax.Array = False
+    rows_mix: jax.Array
+    place_matters: jax.Array
 
 
 def require_independent_rows(job: Job) -> None:
     """For gradients, where each row is taken alone."""
-    found = _probe(job, _made_up)
-    if found.rows_mix:
-        raise ValueError(f"{_MIXING}, so one row has no gradient of its own. {_CAUSES}")
-    if found.place_matters:
-        checks.warn(f"{_PLACE} Each row is taken as a batch of one.")
+
+    def judge(found: _Findings) -> None:
+        if found.rows_mix:
+            raise ValueError(f"{_MIXING}, so one row has no gradient of its own. {_CAUSES}")
+        if found.place_matters:
+            checks.warn(f"{_PLACE} Each row is taken as a batch of one.")
+
+    _probe(job, _made_up, judge)
 
 
 def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None = None) -> None:
     """For predictions and losses, which are right for any model if all rows are one chunk."""
-    if chunk_size == len(job.rows):
-        return
-    found = _probe(job, _neighbours)
     way_out = way_out or f"For model(x) on all the rows at once, pass chunk_size={len(job.rows)}."
-    if found.rows_mix:
-        checks.warn(f"{_MIXING}, so results depend on how they are chunked. {_CAUSES} {way_out}")
-    elif found.place_matters:
-        checks.warn(f"{_PLACE} {way_out}")
+
+    def judge(found: _Findings) -> None:
+        if found.rows_mix:
+            checks.warn(
+                f"{_MIXING}, so results depend on how they are chunked. {_CAUSES} {way_out}"
+            )
+        elif found.place_matters:
+            checks.warn(f"{_PLACE} {way_out}")
+
+    if chunk_size != len(job.rows):
+        _probe(job, _neighbours, judge)
 
 
-def _probe(job: Job, other_rows: Callable[[jax.Array], jax.Array]) -> _Findings:
+def _probe(
+    job: Job, other_rows: Callable[[jax.Array], jax.Array], judge: Callable[[_Findings], None]
+) -> None:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
     rows, network, placement = job.rows, job.network, job.placement
     if (network.is_stock and not network.traits.may_mix_rows) or len(rows) == 0:
-        return _Findings()
+        return
 
     def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
         def outputs(x: ModelInput) -> jax.Array:
@@ -92,8 +101,17 @@ def _probe(job: Job, other_rows: Callable[[jax.Array], jax.Array]) -> _Findings:
     block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
     arguments = job.leaves, job.operands.source, block
     key = "probe", other_rows, job.key, job.trace_key
-    program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
-    return placement.fetch(program(*arguments))
+
+    def compute() -> _Findings:
+        program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
+        return placement.fetch(program(*arguments))
+
+    # On a mesh, two programs that run at once could start their collectives in different orders.
+    if placement.size > 1 or PROGRAMS.holds(key):
+        judge(compute())
+    else:
+        with waiting.deferring():
+            waiting.require(lambda: waiting.Verdict(compute, judge))
 
 
 def _neighbours(x: jax.Array) -> jax.Array:

@@ -1,16 +1,16 @@
-"""The compile cache: bounded, shared by threads, and holding none of the caller's data."""
+"""Compiling a program, and the caches of programs and of what tracing has shown."""
 
-import collections
 import dataclasses
-import threading
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._base.cache import LastingCache
+from jaxgrad._base.executables import Executable, compiled, jitted
+from jaxgrad._base.settings import full_precision, is_jit_disabled, settings, signature
 from jaxgrad._engine.cpu.rewriting import is_slow, run_rewritten
-from jaxgrad._engine.settings import full_precision, is_jit_disabled, settings
 from jaxgrad._types import PyTree
 
 T = TypeVar("T")
@@ -22,55 +22,16 @@ _CPU_OPTIONS: dict[str, Any] = {
 _UNSPLIT_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
-class _Slot:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.value: Any = None
-
-
-class Cache:
-    """Keeps the values used last. Threads that want the same one wait for a single build."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._slots: collections.OrderedDict[Hashable, _Slot] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._slots)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._slots.clear()
-
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        with self._lock:
-            slot = self._slots.setdefault(key, _Slot())
-            self._slots.move_to_end(key)
-            while len(self._slots) > self.capacity:
-                self._slots.popitem(last=False)
-        with slot.lock:
-            if slot.value is None:
-                slot.value = build()
-            return slot.value
-
-
-class _Programs(Cache):
+class _Programs(LastingCache):
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         # Without jit a program is a closure, which holds its caller's data and must not be kept.
         return build() if is_jit_disabled() else super().get(key, build)
 
 
-PROGRAMS = _Programs(64)
+PROGRAMS = _Programs(64, doing="compiling")
 """Compiled programs."""
-FACTS = Cache(512)
+FACTS = LastingCache(512, doing="tracing the model")
 """What tracing has shown about a model, such as the shape of its output."""
-
-
-class Program(Protocol):
-    def __call__(self, *args: PyTree) -> PyTree: ...
-
-    def memory_analysis(self) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +44,11 @@ class _Uncompiled:
         with full_precision():
             return self.function(*jax.tree.map(jnp.asarray, args))
 
-    def memory_analysis(self) -> None:
-        return None
+    def working_bytes(self) -> int:
+        return 0
 
 
-def signature(tree: PyTree) -> Hashable:
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+Program: TypeAlias = Executable | _Uncompiled
 
 
 def call_compiled(function: Callable[..., PyTree], *args: PyTree, out: PyTree = None) -> PyTree:
@@ -104,7 +63,7 @@ def compile_now(
     out: PyTree = None,
     split_loops: bool = False,
 ) -> Program:
-    """An executable that is never traced again, so it cannot see what `function` closes over.
+    """`function`, compiled for arguments of these shapes, on their devices.
 
     `out` gives the shardings of the results. `split_loops` lets a CPU share each elementwise
     loop among threads. For small arrays, handing over a part costs more than it saves.
@@ -112,16 +71,11 @@ def compile_now(
     if is_jit_disabled():
         return _Uncompiled(function)
     with full_precision():
-        traced = jax.jit(function, out_shardings=out).trace(*args)
+        traced = jitted(function, out).trace(*args)
         if _is_for_cpu(args) and is_slow(traced.jaxpr):
-            traced = jax.jit(_rewritten(traced), out_shardings=out).trace(*args)
+            traced = jitted(_rewritten(traced), out).trace(*args)
         lowered = traced.lower()
-    try:
-        return lowered.compile(_CPU_OPTIONS if split_loops else _CPU_OPTIONS | _UNSPLIT_LOOPS)
-    except jax.errors.JaxRuntimeError as error:
-        if "compile option" not in str(error):
-            raise
-        return lowered.compile()  # They are only tuning, and XLA may retire any of them.
+    return compiled(lowered, _CPU_OPTIONS if split_loops else _CPU_OPTIONS | _UNSPLIT_LOOPS)
 
 
 def _is_for_cpu(args: PyTree) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxgrad._base.cache import Cache
 from jaxgrad._data.indices import spans
 from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.resident import ResidentTable
@@ -19,7 +20,6 @@ from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.fingerprint import raw_bytes
 from jaxgrad._engine.placement import Placement
-from jaxgrad._engine.programs import Cache
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._types import Array, PyTree
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import InputForm
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.dataflow import IntegerUse, integer_use

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxgrad._data import checks
-from jaxgrad._data.fields import Field
+from jaxgrad._base import checks
+from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Rows
@@ -61,14 +61,20 @@ def warn_if_loss_underflows(loss: KnownLoss, traits: Traits, output: Field, rows
         )
 
 
+def require_targets(rows: Rows) -> None:
+    if rows.y_shape is not None:
+        return
+    more = "The windows of ahead() have none."
+    if isinstance(rows.x_given, Fields):
+        more += ' Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+    raise TypeError(
+        f"A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. {more}"
+    )
+
+
 def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> Field:
     check_logits(traits, loss)
-    if rows.y_shape is None:
-        raise TypeError(
-            "A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. "
-            "The windows of ahead() have none."
-        )
-    shape = rows.y_shape
+    shape = rows.y_shape or ()
     if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
         shape = output.shape
     # Targets in other units than their own are no longer whole numbers.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, S
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from jaxgrad._engine.settings import with_settings
+from jaxgrad._base.settings import with_settings
 
 T = TypeVar("T")
 R = TypeVar("R")

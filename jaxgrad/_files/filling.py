@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._files import keys, limits
 from jaxgrad._files.container import Tensors
 from jaxgrad._files.widths import Placer

@@ -5,7 +5,10 @@ work without end, and the bounds here keep the work of loading in proportion to 
 """
 
 import functools
+import hashlib
+import json
 import math
+import re
 import reprlib
 import typing
 from collections.abc import Callable, Mapping
@@ -113,6 +116,30 @@ def _written(value: Argument) -> Json:
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}  # With a NaN in it, a recipe would not equal itself.
     return [_written(item) for item in value] if isinstance(value, tuple) else value
+
+
+def condensed(recipe: Json, *, with_programs: bool) -> Json:
+    """Any model's recipe, with each program of its graphs as a digest of what it computes, or None.
+
+    The digest does not depend on the names of the nodes, their layers or their order.
+    """
+    if isinstance(recipe, list):
+        return [condensed(each, with_programs=with_programs) for each in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if recipe.keys() != _PROGRAM.keys():
+        return {name: condensed(part, with_programs=with_programs) for name, part in recipe.items()}
+    if not with_programs:
+        return None
+    digests: dict[str, str] = {}
+
+    def digest(part: Json) -> str:
+        text = re.sub(r'"(%\d+)"', lambda name: digests[name[1]], json.dumps(part, sort_keys=True))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    for node in recipe["nodes"]:
+        digests[node["name"]] = digest([node["op"], node["arguments"]])
+    return digest([recipe["output"], recipe["updates"]])
 
 
 def definition_in(recipe: Recipe) -> Definition:

@@ -5,7 +5,7 @@ import reprlib
 
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._files import limits, recipes, standardized, wrappers
 from jaxgrad._files.blueprints import blueprint, check_recipe
 from jaxgrad._files.container import Tensors

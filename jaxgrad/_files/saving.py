@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._files import container, keys, limits, recipes, restoring, weights, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS
 from jaxgrad._files.filling import MismatchError, Stored, repeated
@@ -17,7 +18,6 @@ from jaxgrad._models.ensemble import require_converted
 from jaxgrad._models.modes import set_mode
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, take_apart
-from jaxgrad._surroundings import entry_point
 from jaxgrad._types import FilePath, Json
 
 

@@ -5,7 +5,7 @@ import os
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._files.container import Tensors
 from jaxgrad._types import Array, FilePath
 

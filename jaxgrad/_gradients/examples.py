@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import Pass, require_finite
@@ -13,7 +14,6 @@ from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._gradients.scores import Scores, score_rows
 from jaxgrad._losses.kinds import Loss
-from jaxgrad._surroundings import entry_point
 from jaxgrad._types import ArrayData, Model, Subset, Wrt
 
 
@@ -77,7 +77,7 @@ def grad_norms(
         by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
         return Scores(norm, (value, by_path if by_param else None))
 
-    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
+    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     job.warn_if_loss_underflows(loss)
     with job.bar(progress, "grad_norms", len(job.rows)) as bar:
         scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
@@ -108,7 +108,7 @@ def grads(
         >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
         (512, 64, 1)
     """
-    job = prepare_with_loss(model, x, y, loss, subset=subset)
+    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
     job.warn_if_loss_underflows(loss)
     way_out = (
         "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
@@ -140,7 +140,7 @@ def iter_grads(
         0 (300, 64, 1)
         300 (212, 64, 1)
     """
-    job = prepare_with_loss(model, x, y, loss, subset=subset)
+    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
     job.warn_if_loss_underflows(loss)
     gradients = _gradient_pass(job, wrt, chunk_size)
 

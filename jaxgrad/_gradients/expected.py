@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.passes import require_finite
@@ -16,7 +17,6 @@ from jaxgrad._gradients.labels import Labels, with_labels
 from jaxgrad._gradients.scores import Scores, score_rows
 from jaxgrad._losses.criteria import Criterion
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
-from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._types import Model, Subset, Wrt
 
@@ -49,7 +49,7 @@ def expected_grad_norms(
     """
     known = known_loss(loss)
     require_kind("loss", known, (*REGRESSION, *CLASSIFICATION))
-    job = prepare(model, x, subset=subset, mesh=mesh)
+    job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
     check_logits(job.network.traits, known)
     return expected_norms(job, known, wrt, chunk_size, progress)
 

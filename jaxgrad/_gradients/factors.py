@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxgrad._gradients.jaxpr import Value, evaluate
 from jaxgrad._gradients.norms import root, scaled_norm
-from jaxgrad._gradients.terms import Dense, Outer, OuterSum, ScatteredRows, Term
+from jaxgrad._gradients.terms import Dense, OrthogonalSum, Outer, OuterSum, ScatteredRows, Term
 from jaxgrad._types import PyTree
 
 _WORTH_ORTHOGONALIZING = 16
@@ -72,6 +72,12 @@ class Factors:
     def compact(self) -> "Factors":
         """The same gradients, with each term in the form that is best to keep."""
         return Factors.of([term.compact() for term in self.terms])
+
+    def expanded(self) -> "Factors":
+        """With the sums formed that are quicker so in `inner`, at a cost in memory."""
+        sums = OuterSum, OrthogonalSum
+        terms = [t.dense() if isinstance(t, sums) and t.has_many_steps else t for t in self.terms]
+        return Factors.of(terms)
 
 
 def factorize(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, Factors]:

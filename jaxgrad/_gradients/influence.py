@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.entry import entry_point
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.columns import require_same_order
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.indices import spans
@@ -20,7 +22,6 @@ from jaxgrad._data.windows import Windows
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import rows_of
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import run_ahead
 from jaxgrad._gradients.curvature import loss_gradient, whitened_gradient
 from jaxgrad._gradients.derivatives import Example, example_pass
@@ -28,7 +29,6 @@ from jaxgrad._gradients.sketched import Gradient
 from jaxgrad._gradients.stored import Embedded, Embedding
 from jaxgrad._gradients.whitening import has_vanished, warn_if_out_of_range, whitening
 from jaxgrad._losses.kinds import Loss
-from jaxgrad._surroundings import entry_point
 from jaxgrad._types import ArrayData, Model, Subset, Wrt
 
 Queries = tuple[Inputs, ArrayData] | Windows | Dataset
@@ -79,10 +79,10 @@ def influence(
     checks.choice("method", method, ["kfac", "dot"])
     if (damping := checks.number("damping", damping)) == 0 and method == "kfac":
         raise ValueError("damping must be above 0, or a dead unit would leave H with no inverse.")
-    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh)
+    pair = None if on is None else _as_pair(on)
+    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     jobs = [job]
-    if on is not None:
-        pair = _as_pair(on)
+    if pair is not None:
         try:
             jobs.append(prepare_with_loss(model, *pair, loss, mesh=mesh, name="on's x"))
         except (TypeError, ValueError) as error:
@@ -164,7 +164,7 @@ def _fill(
         scores, longer, shorter = scores.T, shorter, longer
     streamed, kept = (Embedding(job, gradient, wrt, chunk_size) for job in (longer, shorter))
     placement, width = longer.placement, kept.group_size(_GROUP)
-    turns = spans(len(shorter.rows), width * max(1, _KEPT_BYTES // (width * kept.row_bytes)))
+    turns = spans(len(shorter.rows), width * max(1, _KEPT_BYTES // (width * kept.group_row_bytes)))
     for turn in turns:
         groups = list(kept.groups(shorter.rows.at(shorter.rows.positions(turn)), width))
         bar.advance(turn.stop - turn.start)

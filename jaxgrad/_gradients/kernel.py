@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.columns import require_same_order
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._data.memory import require_room
 from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
-from jaxgrad._surroundings import entry_point
 from jaxgrad._types import Model, Subset, Wrt
 
 _COLUMNS = 256
@@ -40,7 +40,7 @@ def grad_kernel(
         >>> jg.grad_kernel(model, x[:5], x[:3]).shape
         (5, 3)
     """
-    job = prepare(model, x1, subset=subset, name="x1")
+    job = prepare(model, x1, subset=subset, name="x1", wrt=wrt)
     other = job if x2 is None else prepare(model, x2, name="x2")
     if other.rows.x_field.shape != job.rows.x_field.shape and len(other.rows) and len(job.rows):
         raise ValueError(
@@ -48,7 +48,7 @@ def grad_kernel(
             f"{other.rows.x_given.shape}."
         )
     require_same_order("x1", job.rows.columns, "x2", other.rows.columns)
-    rows = Embedding(job, Example.jacobian, wrt, chunk_size)
+    rows = Embedding(job, Example.jacobian, wrt, chunk_size, is_pool=True)
     columns = rows if x2 is None else Embedding(other, Example.jacobian, wrt, chunk_size)
     shape, dtype = (len(job.rows), len(other.rows)), rows.dtype
     way_out = "Take fewer rows with subset=, or pass x2 in parts."

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._types import PyTree, Wrt
 

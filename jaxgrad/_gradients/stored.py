@@ -1,25 +1,30 @@
 """The factors of a whole pool, kept on the devices, and their products with a group of rows."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
+from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import require_finite, rows_of
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import ordered_map
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._types import PyTree, Wrt
 
-_GROUP_BYTES = 2**25
+_FEWEST_ROWS = 64
+_GROUP_BYTES = 2**26
+_MOST_EXPANDED_BYTES = 2**32
 
 
 class Embedded(NamedTuple):
@@ -38,6 +43,11 @@ class Embedded(NamedTuple):
         chunk, row = jax.numpy.divmod(numbers, self.squared_norms.shape[1])
         return jax.tree.map(lambda array: array[chunk, row], self)
 
+    def group(self, numbers: jax.Array) -> "Embedded":
+        """`take`, for rows that many others will be measured against."""
+        factors, squared_norms = self.take(numbers)
+        return Embedded(factors.expanded(), squared_norms)
+
 
 class Embedding:
     """A gradient of each row, as factors."""
@@ -45,22 +55,37 @@ class Embedding:
     way_out = "Take fewer parameters with wrt=, such as the last layer, or fewer rows with subset=."
 
     def __init__(
-        self, job: Job, gradient: Callable[[Example], Factors], wrt: Wrt, chunk_size: int | None
+        self,
+        job: Job,
+        gradient: Callable[[Example], Factors],
+        wrt: Wrt,
+        chunk_size: int | None,
+        *,
+        is_pool: bool = False,
     ) -> None:
+        """`is_pool` says that the job's rows will be kept, and passed over many times."""
+        is_expanded = is_pool and _has_room_to_expand(job, wrt)
+
         def embed(example: Example) -> Embedded:
-            factors = gradient(example).compact()
+            factors = gradient(example)
+            factors = (factors.expanded() if is_expanded else factors).compact()
             return Embedded(factors, factors.squared_norm())
 
         self.placement = job.placement
-        self._pass = example_pass(job, gradient, embed, wrt, chunk_size)
-        self.block_rows = self._pass.block_rows
-        self.row_bytes = nbytes(self._pass.row)
+        self._pass = example_pass(job, (gradient, is_expanded), embed, wrt, chunk_size)
+        self.row_bytes, rows = nbytes(self._pass.row), self._pass.block_rows
+        # Large gradients come a few rows at a time, and a product of so few is bound by memory.
+        wanted = min(_FEWEST_ROWS, _GROUP_BYTES // self.row_bytes)
+        is_one_chunk = rows == self._pass.chunk_size and self.placement.size == 1
+        self._joined = max(wanted // rows, 1) if is_one_chunk else 1
+        self.block_rows = self._joined * rows
+        self.group_row_bytes = nbytes(jax.eval_shape(Factors.expanded, self._pass.row.factors))
         self.dtype = self._pass.row.squared_norms.dtype
         self._largest: float | None = None
 
     def group_size(self, most: int) -> int:
         """The rows to put in a group: fewer than `most` where each holds a large dense gradient."""
-        return max(1, min(most, _GROUP_BYTES // self.row_bytes))
+        return max(1, min(most, self.block_rows, _GROUP_BYTES // self.group_row_bytes))
 
     def warn_if_vanished(self, what: str) -> None:
         """Warns if the squares of all the gradients so far were too small for their dtype."""
@@ -82,7 +107,12 @@ class Embedding:
 
     def blocks(self, rows: Rows) -> Iterator[tuple[slice, Embedded, np.ndarray]]:
         """Yields a slice of `rows`, its block on the devices, and its squared norms in NumPy."""
-        for part, block in self._pass.device_blocks(rows):
+        blocks = self._pass.device_blocks(rows)
+        while some := list(itertools.islice(blocks, self._joined)):
+            part, block = slice(some[0][0].start, some[-1][0].stop), some[0][1]
+            if self._joined > 1:
+                filled = [each for _, each in some] + [block] * (self._joined - len(some))
+                block = call_compiled(_side_by_side, filled)
             squared_norms = rows_of(self.placement.fetch(block.squared_norms), part)
             require_finite("The gradient", squared_norms, rows, part)
             self._largest = max(self._largest or 0.0, float(squared_norms.max()))
@@ -96,8 +126,21 @@ class Embedding:
         for part, block, _ in self.blocks(rows):
             for span in spans(part.stop - part.start, width):
                 numbers = np.resize(np.arange(span.start, span.stop, dtype=np.int32), width)
-                group = call_compiled(Embedded.take, block, numbers, out=self.placement.whole)
+                group = call_compiled(Embedded.group, block, numbers, out=self.placement.whole)
                 yield slice(part.start + span.start, part.start + span.stop), group
+
+
+def _side_by_side(blocks: list[Embedded]) -> Embedded:
+    return jax.tree.map(lambda *arrays: jax.numpy.concatenate(arrays, axis=1), *blocks)
+
+
+def _has_room_to_expand(job: Job, wrt: Wrt) -> bool:
+    """Whether even the rows' whole Jacobians would be small, for a model with sums over steps."""
+    if activation_bytes(job) == 0:  # There is nothing to expand, so one program serves any pool.
+        return False
+    params = job.network.parameters(wrt).get(job.network.leaves)
+    whole = len(job.rows) * math.prod(job.output.shape) * nbytes(params)
+    return whole <= min(_MOST_EXPANDED_BYTES, job.placement.free_bytes() / 2)
 
 
 class Pool:

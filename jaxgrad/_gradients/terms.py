@@ -130,6 +130,11 @@ class OuterSum:
         _, steps, m, n = self.sizes
         return m * n / (steps * (m + n))
 
+    @property
+    def has_many_steps(self) -> bool:
+        """Whether forming a row's product is less work than pairing its steps with another's."""
+        return self.saving < self.sizes[1]
+
     def dense(self) -> Dense:
         return Dense(_product(self.inputs, self.errors))
 
@@ -165,7 +170,10 @@ class OrthogonalSum:
     def careful_norm(self) -> jax.Array:
         return scaled_norm(_flat(self.weights, 3))
 
-    def inner(self, other: Self) -> jax.Array:
+    def inner(self, other: "OrthogonalSum | Dense") -> jax.Array:
+        if isinstance(other, Dense):
+            return self.dense().inner(other)
+
         def with_step(basis: jax.Array, weights: jax.Array) -> jax.Array:
             pairs = [(self.basis, basis), (self.weights, weights)]
             first, second = (jnp.einsum("...gtf,ngf->...gtn", *pair) for pair in pairs)
@@ -175,6 +183,13 @@ class OrthogonalSum:
 
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
         return OuterSum(self.basis, self.weights).sketch(key, d)
+
+    def dense(self) -> Dense:
+        return Dense(_product(self.basis, self.weights))
+
+    @property
+    def has_many_steps(self) -> bool:
+        return OuterSum(self.basis, self.weights).has_many_steps
 
     def compact(self) -> Term:
         return self

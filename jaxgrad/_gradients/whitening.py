@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Payload
@@ -12,7 +13,6 @@ from jaxgrad._engine.block_program import Chunk
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import Pass
 from jaxgrad._engine.programs import FACTS
-from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.curvature import Sides, inverse_root, layer_terms, loss_gradient, moments
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._types import Leaves, PyTree, Wrt

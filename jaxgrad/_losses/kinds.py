@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import jax
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._losses.criteria import Criterion
 from jaxgrad._losses.named import NAMED

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._losses.criteria import Criterion
 from jaxgrad._losses.kinds import BINARY, MULTICLASS, KnownLoss, class_axis, class_count, kind_of

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.window_rows import WindowRows

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._models.seen_columns import remember_columns, seen_columns

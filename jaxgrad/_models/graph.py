@@ -1,13 +1,14 @@
 """A PyTorch model as a graph of operations, with its tensors under PyTorch's own names."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._models import interpreter, layers, origins
 from jaxgrad._models.chain import Group, at_path
 from jaxgrad._models.direct_call import as_batch, by_name
@@ -16,7 +17,7 @@ from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._models.program import Definition, Input, Tensor
 from jaxgrad._models.traits import Traits
-from jaxgrad._types import Array, ArrayData
+from jaxgrad._types import Array, ArrayData, External
 
 _KINDS: dict[str, type[nnx.Variable]] = {"parameter": nnx.Param, "statistic": nnx.BatchStat}
 _RESERVED = (*EVALUATION_FLAGS, "_definition", "_stream", "set_view")
@@ -125,13 +126,50 @@ def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: st
 def _as_dtype(array: Array, dtype: np.dtype) -> jax.Array:
     if isinstance(array, jax.Array):
         return array.astype(dtype)
-    return jnp.asarray(narrowed(np.asarray(array), dtype))  # A copy, which torch cannot change.
+    # A copy, which torch cannot change. `jnp.asarray` would compile a program for each shape.
+    return jax.device_put(narrowed(np.asarray(array), dtype))
 
 
 def _conformed(tensor: Tensor, array: Array) -> jax.Array:
     if array.shape != tensor.shape:
         raise ValueError(f"{tensor.path!r} must have shape {tensor.shape}, not {array.shape}.")
     return _as_dtype(array, dtype_named(tensor.dtype))
+
+
+def graph_with(definition: Definition, arrays: Mapping[str, np.ndarray]) -> Graph:
+    """`Graph(definition, arrays)` in a fraction of the time: a module needs one for each call.
+
+    Flax inspects every attribute as it is set. Here they are copied from a graph that has passed.
+    """
+    tensors = {t.path: narrowed(arrays[t.path], dtype_named(t.dtype)) for t in definition.tensors}
+    values = jax.device_put(tensors)
+
+    def filled(blank: External, prefix: str) -> External:
+        node = object.__new__(type(blank))
+        vars(node).update(vars(blank))
+        vars(node)["_pytree__state"] = vars(Group())["_pytree__state"]  # It knows its own trace.
+        for name, child in vars(blank).items():
+            if type(child) is Group:
+                vars(node)[name] = filled(child, f"{prefix}{name}.")
+            elif prefix + name in values:
+                vars(node)[name] = type(child)(values[prefix + name])
+            elif name == "_stream":
+                vars(node)[name] = nnx.clone(child)
+        return node
+
+    return filled(_blank(definition), "")
+
+
+@functools.lru_cache(64)
+def _blank(definition: Definition) -> Graph:
+    """Its tensors hold nothing."""
+    empty = tuple(dataclasses.replace(each, shape=(0,)) for each in definition.tensors)
+    with jax.ensure_compile_time_eval():
+        blank = Graph(
+            dataclasses.replace(definition, tensors=empty), {t.path: np.empty(0) for t in empty}
+        )
+    blank._definition = definition
+    return blank
 
 
 def definition_of(graph: Graph) -> Definition:

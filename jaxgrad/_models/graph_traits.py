@@ -10,6 +10,7 @@ import numpy as np
 from jaxgrad._data.fields import Constraint, Field, Fields, Ids
 from jaxgrad._models.operations.dtypes import dtype_named, is_float
 from jaxgrad._models.program import Definition, Input, Node, Program, Ref
+from jaxgrad._models.row_flow import keeps_rows_apart
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Batch
 
@@ -76,7 +77,7 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
         fields[each.name] = Field(each.shape, dtype, constraint, holds_ids)
     return Traits(
         inputs=Fields.of(fields) if definition.takes_keywords else next(iter(fields.values())),
-        may_mix_rows=True,
+        may_mix_rows=not keeps_rows_apart(definition),
         path_order=tuple(tensor.path for tensor in definition.tensors),
         last_op=_last_op(definition.evaluation),
     )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch, by_name

@@ -1,11 +1,15 @@
 """Training mode and evaluation mode, in each of the ways that Flax has to switch them."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from typing import TypeVar
 
 from flax import nnx
+
+T = TypeVar("T")
 
 EVALUATION_FLAGS = ("deterministic", "use_running_average")
 """Flax's own names, which are true in evaluation mode."""
@@ -25,6 +29,38 @@ def set_mode(model: nnx.Module, *, training: bool) -> None:
         model.train()
     else:
         model.eval()
+
+
+def in_mode(graphdef: nnx.GraphDef[T], *, training: bool) -> nnx.GraphDef[T] | None:
+    """`set_mode` on a model's structure, which saves two slow walks over the model itself.
+
+    None unless the mode lies in Flax's plain flags alone, and no class switches it in its own way.
+    """
+    kinds = {
+        getattr(node, "type", object)
+        for node in graphdef.nodes
+        if getattr(node, "num_attributes", 0)
+    }
+    if not all(map(_switches_plainly, kinds)):
+        return None
+    attributes = []
+    for name, attribute in graphdef.attributes:
+        if name in EVALUATION_FLAGS:
+            if not isinstance(attribute, nnx.graphlib.Static):
+                return None
+            attribute = nnx.graphlib.Static(not training)
+        attributes.append((name, attribute))
+    return dataclasses.replace(graphdef, attributes=attributes)
+
+
+def _switches_plainly(kind: type) -> bool:
+    if not issubclass(kind, nnx.Module):  # A dict may have a key that is named like a flag.
+        return kind in (nnx.Rngs, nnx.RngStream)
+    methods = [
+        getattr(kind, name, None) for name in ("train", "eval", "set_attributes", "set_view")
+    ]
+    is_flaxs = all(each is None or each.__module__.startswith("flax.") for each in methods)
+    return is_flaxs and not any(hasattr(kind, name) for name in (*EVALUATION_FLAGS, "__getattr__"))
 
 
 def _set_view(module: nnx.Module, set_view: Callable[..., object], training: bool) -> None:

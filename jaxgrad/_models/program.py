@@ -37,6 +37,10 @@ class Program:
     updates: tuple[tuple[str, Ref], ...] = ()
     """The path of each tensor that a call changes, and its new value."""
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:

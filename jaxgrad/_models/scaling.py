@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._data.tables import as_table
 from jaxgrad._data.typed_table import TypedTable

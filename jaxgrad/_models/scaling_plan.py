@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field, Fields, InputForm
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.window_units import PAST, WindowUnits, compressed

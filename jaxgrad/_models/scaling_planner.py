@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows

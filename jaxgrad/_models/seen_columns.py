@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.columns import Columns, are_misplaced
 from jaxgrad._data.rows import Rows
 

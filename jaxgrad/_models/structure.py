@@ -12,7 +12,7 @@ from flax import nnx
 from flax.typing import Key
 
 from jaxgrad._data.tables import library_of
-from jaxgrad._models.modes import set_mode
+from jaxgrad._models.modes import in_mode, set_mode
 from jaxgrad._types import Array, Leaves
 
 AttributePath = tuple[Key, ...]
@@ -61,11 +61,16 @@ class Parts:
         """A new module of this structure. It shares no variable with the old one."""
         return nnx.merge(self.graphdef, self.state_of(leaves))
 
-    def evaluating(self, leaves: Leaves) -> Any:
-        """`assemble`, in evaluation mode."""
+    def in_mode(self, leaves: Leaves, *, training: bool) -> Any:
+        """`assemble`, in training mode or in evaluation mode."""
+        if graphdef := in_mode(self.graphdef, training=training):
+            return nnx.merge(graphdef, self.state_of(leaves))
         model = self.assemble(leaves)
-        set_mode(model, training=False)
+        set_mode(model, training=training)
         return model
+
+    def evaluating(self, leaves: Leaves) -> Any:
+        return self.in_mode(leaves, training=False)
 
 
 def take_apart(model: nnx.Module) -> Parts:

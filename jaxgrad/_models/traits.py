@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.columns import are_misplaced
 from jaxgrad._data.fields import InputForm
 from jaxgrad._types import ModelInput
@@ -47,7 +47,7 @@ class Traits:
     inputs: InputForm | None = None
     """The form in which it takes a row, where it says. Otherwise that is found by tracing."""
     may_mix_rows: bool = False
-    """Whether it runs operations of the user's choosing, though it is a model of jaxgrad's own."""
+    """Whether it runs operations that could mix rows, though it is a model of jaxgrad's own."""
     path_order: tuple[str, ...] = ()
     """The order in which results list its parameters, if that is not Flax's."""
     is_standardized: bool = False

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._extras import axes_or_new
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant

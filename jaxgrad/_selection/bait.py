@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.memory import require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import joined
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._selection.rules import room_for

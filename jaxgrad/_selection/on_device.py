@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.powers import power_of_two_above
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import joined
 from jaxgrad._engine.threads import run_ahead
 from jaxgrad._gradients.stored import Embedded, Embedding

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
 from jaxgrad._selection.rules import GROUP, Clusters, Rule
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.powers import power_of_two_within
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._types import Array, Batch
 

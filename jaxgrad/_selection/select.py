@@ -6,13 +6,15 @@ import math
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.entry import entry_point
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.indices import as_positions
-from jaxgrad._data.inputs import Inputs
+from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, prepare
-from jaxgrad._engine.progress import Bar
+from jaxgrad._engine.placement import place
 from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.expected import expected_norms
@@ -27,7 +29,6 @@ from jaxgrad._selection.on_device import DeviceLoop
 from jaxgrad._selection.on_host import HostLoop
 from jaxgrad._selection.rules import RULES, GreedyLoop, largest
 from jaxgrad._selection.uncertainty import UNCERTAINTIES, uncertainties
-from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._types import Model, Subset, Wrt
 
@@ -36,6 +37,8 @@ _LOSSES = {
     **dict.fromkeys(("badge", *UNCERTAINTIES), CLASSIFICATION),
 }
 """The kinds of loss that each method takes, if it needs one."""
+_CORE_FLOPS, _ACCELERATOR_FLOPS = 3e10, 1e13
+"""Rough speeds of matrix products, only to tell seconds from minutes."""
 
 
 @entry_point
@@ -97,14 +100,15 @@ def select(
         sketch = sketch or DEFAULT_SKETCH
         require_room_for_posterior(sketch)
 
-    job = prepare(model, x, subset=subset, mesh=mesh)
+    with place(mesh).processes.agreement() as agreement:
+        rows = as_rows(x, None, subset)
+        labeled = [] if labeled is None else labeled
+        known = np.unique(as_positions("labeled", labeled, rows.total))
+        agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
+    pool = _candidates(rows, known, k)
+    job = prepare(model, rows, mesh=mesh, wrt=wrt)
     if loss is not None:
         check_logits(job.network.traits, loss)
-    with job.placement.processes.agreement() as agreement:
-        labeled = [] if labeled is None else labeled
-        known = np.unique(as_positions("labeled", labeled, job.rows.total))
-        agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
-    pool = _candidates(job, known, k)
     job = dataclasses.replace(job, rows=job.rows.at(pool))
     if k == 0:
         return pool[:0]
@@ -128,14 +132,29 @@ def select(
     if sketch:
         embedding = sketches(job, gradient, sketch, seed, wrt, chunk_size)
     else:
-        embedding = Embedding(job, gradient, wrt, chunk_size)
+        embedding = Embedding(job, gradient, wrt, chunk_size, is_pool=True)
         embedding.way_out = f"Pass sketch=512 to keep 512 numbers per row. {embedding.way_out}"
+        _warn_if_slow(embedding, len(pool), len(known), k)
     with job.bar(progress, "gradients", len(pool)) as bar:
         loop = _loop(method, embedding, job.rows, bar)
     embedding.warn_if_vanished("The picks are")
     draws = np.append(1.0, 1 - rng.random(k - 1))  # The first pick is never random.
     with job.bar(progress, "select", k, "picks") as bar:
         return pool[loop.pick(job.rows.at(known), draws, bar)]
+
+
+def _warn_if_slow(embedding: Embedding, pool: int, labeled: int, k: int) -> None:
+    """Exact picks measure the pool against each labelled row, and about four rows for each pick."""
+    numbers = embedding.group_row_bytes // embedding.dtype.itemsize
+    placement = embedding.placement
+    speed = _CORE_FLOPS * placement.workers if placement.on_host else _ACCELERATOR_FLOPS
+    minutes = 2 * numbers * pool * (labeled + 4 * k) / speed / 60
+    if minutes >= 1.5:
+        checks.warn(
+            f"Exact selection will take about {minutes:,.0f} minutes: it compares "
+            f"{pool:,} rows with {labeled + k:,} centres, by {numbers:,} numbers each. Pass "
+            "sketch=512 to compare by 512 numbers, or take fewer parameters with wrt=."
+        )
 
 
 def _loop(method: str, embedding: Embedding, rows: Rows, bar: Bar) -> GreedyLoop:
@@ -162,9 +181,9 @@ def _gain(job: Job) -> float:
     return 2.0 ** (-40 * round(math.log2(scale) / 40))
 
 
-def _candidates(job: Job, labeled: np.ndarray, k: int) -> np.ndarray:
-    is_candidate = np.zeros(job.rows.total, bool)
-    is_candidate[job.rows.positions()] = True
+def _candidates(rows: Rows, labeled: np.ndarray, k: int) -> np.ndarray:
+    is_candidate = np.zeros(rows.total, bool)
+    is_candidate[rows.positions()] = True
     offered = np.count_nonzero(is_candidate)
     is_candidate[labeled] = False
     pool = np.flatnonzero(is_candidate)

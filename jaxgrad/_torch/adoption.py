@@ -5,18 +5,36 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._data.tables import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._torch.example import EXAMPLE_ROWS, Example
 from jaxgrad._torch.versions import require_graphs
-from jaxgrad._types import External, Model
+from jaxgrad._types import External, Model, Wrt
 
 
 def require_model(model: object) -> None:
     if not is_torch_module(model):
         require_module(model)
+
+
+def require_parts(model: External, option: str, request: Wrt) -> None:
+    """Refuses a name, layer or tensor that a PyTorch module lacks, without reading the module."""
+    if not is_torch_module(model):
+        return
+    for part in request if isinstance(request, list | tuple) else [request]:
+        is_torch = library_of(part) == "torch"
+        if (is_torch or isinstance(part, str)) and not _paths(model, part):
+            shown = f"<{type(part).__name__}>" if is_torch else repr(part)
+            if option == "wrt":
+                what, paths = "parameter", [path for path, _ in model.named_parameters()]
+            else:
+                what, paths = "running statistics", [path for path, _ in model.named_buffers()]
+            raise ValueError(
+                f"{option}={shown} matches no {what}. The paths are {checks.listing(paths)}."
+            )
 
 
 def parameters_of(model: External) -> list[object]:
@@ -78,7 +96,6 @@ class _Module:
 
         graph = live.graph_of(self.module, self.example, training=training or self.is_trained)
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
-        graph.eval()
         return graph
 
     def write_back(self, model: External) -> None:
@@ -88,14 +105,18 @@ class _Module:
         self.module.eval()
 
     def paths(self, part: External) -> set[str]:
-        """A tied tensor has several paths. They are all given, so the graph's own is among them."""
-        named = _tensors(self.module)
-        if isinstance(part, str):
-            chosen = [tensor for path, tensor in named if f"{path}.".startswith(f"{part}.")]
-        else:
-            chosen = [tensor for _, tensor in _tensors(part)] if is_torch_module(part) else [part]
-        identities = set(map(id, chosen))
-        return {path for path, tensor in named if id(tensor) in identities}
+        return _paths(self.module, part)
+
+
+def _paths(module: External, part: External) -> set[str]:
+    """A tied tensor has several paths. They are all given, so the graph's own is among them."""
+    named = _tensors(module)
+    if isinstance(part, str):
+        chosen = [tensor for path, tensor in named if f"{path}.".startswith(f"{part}.")]
+    else:
+        chosen = [tensor for _, tensor in _tensors(part)] if is_torch_module(part) else [part]
+    identities = set(map(id, chosen))
+    return {path for path, tensor in named if id(tensor) in identities}
 
 
 def _tensors(module: External) -> list[tuple[str, External]]:

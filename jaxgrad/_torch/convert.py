@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from flax import nnx
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._extras import optional_import
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
 from jaxgrad._models.graph import Graph
 from jaxgrad._models.scaling import Standardized
-from jaxgrad._surroundings import entry_point
 from jaxgrad._torch.chains import matching
 from jaxgrad._torch.errors import Refusal
 from jaxgrad._torch.example import first_rows
@@ -29,7 +29,7 @@ def from_torch(
 
     A chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations becomes a
     model of Flax's layers, where a kernel is the transpose of PyTorch's weight. Any other module
-    is read by `torch.export`, and keeps PyTorch's layouts. Parameters that get no gradient stay
+    is recorded as it runs, and keeps PyTorch's layouts. Parameters that get no gradient stay
     frozen. The result's outputs and gradients are checked against the module's, and what cannot be
     converted is refused by name.
 

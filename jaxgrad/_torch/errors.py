@@ -11,3 +11,11 @@ class Refusal(ValueError):
 
 def refusal(what: str, cure: str = _ONLY_CHAINS) -> Refusal:
     return Refusal(f"Cannot convert {what}. {cure}")
+
+
+def state_refusal(what: str) -> Refusal:
+    return refusal(
+        what,
+        "A graph keeps no state between calls, other than buffers that change in training mode. "
+        "Start it anew in each forward, or pass it as an input.",
+    )

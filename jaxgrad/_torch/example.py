@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.tables import as_table
 from jaxgrad._types import External
 

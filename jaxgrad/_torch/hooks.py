@@ -1,25 +1,24 @@
-"""Finds the hooks that tracing passes over. torch has no public list of them.
+"""Finds the hooks that tracing passes over.
 
 Most only log, so they are not refused out of hand. They run in the check, which shows whether
 they change anything.
 """
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+from jaxgrad._torch import compat
 
 
 def find(module: nn.Module) -> str | None:
     """Names the first hooks that a call of `module` or its backward pass would run."""
-    for kind in _KINDS:
-        if getattr(torch_module, f"_global_{kind}"):
+    for kind in compat.HOOK_KINDS:
+        if compat.has_global_hooks(kind):
             return f"torch's global {kind.replace('_', ' ')}"
     for name, child in module.named_modules():
-        if child._backward_hooks or child._backward_pre_hooks:
+        if compat.hooks_on(child, "backward_hooks") or compat.hooks_on(child, "backward_pre_hooks"):
             return f"the backward hooks on {name or type(child).__name__!r}"
     for name, tensor in module.named_parameters():
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        if compat.gradient_hooks(tensor) or compat.has_accumulation_hooks(tensor):
             return f"the gradient hooks on {name!r}"
     return None
 
@@ -27,5 +26,5 @@ def find(module: nn.Module) -> str | None:
 def copy_parameter_hooks(module: nn.Module, duplicate: nn.Module) -> None:
     """A deep copy keeps a module's hooks, but not a tensor's."""
     for tensor, copied in zip(module.parameters(), duplicate.parameters(), strict=True):
-        for hook in (tensor._backward_hooks or {}).values() if copied.requires_grad else ():
+        for hook in compat.gradient_hooks(tensor) if copied.requires_grad else ():
             copied.register_hook(hook)

@@ -1,35 +1,51 @@
-"""A module as it is now: its graph, which is read again only when it computes something else."""
+"""A module as it is now: its graph, read and checked only when it computes something new."""
 
-import collections
-import warnings
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+import dataclasses
+import functools
+import re
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
-from jaxgrad._models.graph import Graph, definition_of
+from jaxgrad._base import waiting
+from jaxgrad._base.cache import Cache, LastingCache
+from jaxgrad._models.graph import Graph, definition_of, graph_with
 from jaxgrad._models.program import Definition
 from jaxgrad._torch import modules
+from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.example import Example
-from jaxgrad._torch.graphs import checking, reading, recording, weights
+from jaxgrad._torch.graphs import batches, behaviour, reading, weights
 from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.checking import Check, Run
+from jaxgrad._torch.graphs.reading import Evidence, Premises
+from jaxgrad._torch.graphs.recording import Recording, digest, record
+from jaxgrad._torch.graphs.rehearsal import Precedent, repeated
 from jaxgrad._torch.graphs.source import Source, refuse_opaque, source_of
 from jaxgrad._torch.tensors import warn_of_shared_memory
 
-_CAPACITY = 64
+_Recordings = dict[bool, Recording]
+"""Of the example, by `training`."""
 
 
-class _Entry(NamedTuple):
+class _Conversion(NamedTuple):
     definition: Definition
     digests: dict[str, str]
     """Of the constants that each recording brings along, by path."""
     literals: dict[str, np.ndarray]
-    """The other constants, which are written out in the forward."""
+    """The other constants, such as the 1 in `h[:, 0] = 1`."""
+    premises: dict[bool, Premises]
+    evidence: dict[bool, Hashable]
+    """How they stood."""
 
 
-_ENTRIES: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+_CONVERSIONS = LastingCache(64, doing="reading the module")
+_LATEST = Cache(64)
+"""For modules of one outline, the recordings that the next call is likely to repeat."""
+_PASSED = LastingCache(128, doing="checking the module")
 
 
 def graph_of(module: nn.Module, example: Example, *, training: bool) -> Graph:
@@ -40,58 +56,191 @@ def graph_of(module: nn.Module, example: Example, *, training: bool) -> Graph:
         example: Any number of rows, as an array or as a dict of forward's keywords.
         training: Whether to read training mode too.
     """
-    with modules.isolated(), warnings.catch_warnings(action="ignore"):
-        source = source_of(module)
-        refuse_opaque(source)
-        batch, evaluation = recording.record_example(source, example)
-        recordings = {False: evaluation}
-        if training:
-            recordings[True] = _record_training(source, batch)
-        constants = {k: a for each in recordings.values() for k, a in each.constants.items()}
-        key = recording.outline(source), *(each.key for each in recordings.values())
-        entry = _ENTRIES.pop(key, None) or _read(source, batch, recordings, constants)
-        _ENTRIES[key] = entry
-        if len(_ENTRIES) > _CAPACITY:
-            _ENTRIES.popitem(last=False)
-        arrays = entry.literals | {path: constants[each] for path, each in entry.digests.items()}
-        graph = Graph(entry.definition, arrays | weights.arrays_in(source))
+    source = source_of(module)
+    refuse_opaque(source)
+    with modules.isolated(), waiting.stage("reading the module"):
+        outline, likeliest = _outline(source), next(batches.forms(example, source.dtype))
+        latest = _LATEST.get((outline, _form_of(likeliest)), dict[bool, Precedent])
+        for _ in range(2):  # The first call may fill a cache of the forward's own.
+            recordings = _repeat(source, likeliest, latest, training=training)
+            recordings = recordings or _record(source, example, training=training)
+            if found := _conversion_of(source, outline, recordings):
+                break
+        else:
+            raise refusal(
+                f"a {type(module).__name__} that does something else each time it is called",
+                "A graph would keep one call for good. Draw with torch, and only in training mode.",
+            )
+        conversion, recorded = found
+        for mode, each in recordings.items():
+            is_plain = not (
+                each.reads_values or each.second_call or conversion.premises[mode].settled
+            )
+            if is_plain and _form_of(each.batch) == _form_of(likeliest):
+                latest[mode] = Precedent(each.script, each.reached, each.key)
+        constants = conversion.literals | {p: recorded[d] for p, d in conversion.digests.items()}
+        arrays = constants | weights.arrays_in(source)
+    for mode, premises in conversion.premises.items():
+        decided = dataclasses.replace(source, answers=premises.answers)
+        check = Check(decided, recordings[mode].batch, conversion.definition, constants, mode)
+        _require_passed(check, (outline, mode, conversion.evidence[mode], check.key))
     trained = [(p, t) for p, t in source.tensors.items() if t.requires_grad and t.numel()]
     warn_of_shared_memory(trained, "To tie them, assign one Parameter to both.")
-    return graph
+    return graph_with(conversion.definition, arrays)
 
 
 def write_back(graph: Graph, module: nn.Module) -> None:
     """Copies what training changed into the module's own tensors, so that its optimizer works."""
+    source = source_of(module)
     with modules.isolated():
-        weights.write(graph, source_of(module), weights.changing(definition_of(graph)))
+        weights.write(graph, source, weights.changing(definition_of(graph)))
 
 
-def _record_training(source: Source, batch: Batch) -> recording.Recording:
+def _conversion_of(
+    source: Source, outline: Hashable, recordings: _Recordings
+) -> tuple[_Conversion, dict[str, np.ndarray]] | None:
+    """With the recorded constants. None if the forward would not do the same again."""
+
+    @functools.cache
+    def evidence_for(premises: Premises, training: bool) -> Evidence:
+        return reading.evidence_for(premises, source, recordings[training], training=training)
+
+    def arrays_for(premises: dict[bool, Premises]) -> dict[str, np.ndarray]:
+        return {
+            k: a for mode, p in premises.items() for k, a in evidence_for(p, mode).arrays.items()
+        }
+
+    def keys_for(premises: dict[bool, Premises]) -> dict[bool, Hashable]:
+        return {mode: evidence_for(each, mode).key for mode, each in premises.items()}
+
+    def read() -> _Conversion | Literal[False]:
+        if any(
+            record(source, r.batch, training=mode).key != r.key for mode, r in recordings.items()
+        ):
+            return False
+        definition, constants, premises = reading.read(source, recordings)
+        digests = {path: digest(array) for path, array in constants.items()}
+        digests = {path: each for path, each in digests.items() if each in arrays_for(premises)}
+        literals = {path: array for path, array in constants.items() if path not in digests}
+        return _Conversion(definition, digests, literals, premises, keys_for(premises))
+
+    key: Hashable = outline, *(each.key for each in recordings.values())
+    while conversion := _CONVERSIONS.get(key, read):
+        evidence = keys_for(conversion.premises)
+        if evidence == conversion.evidence:
+            return conversion, arrays_for(conversion.premises)
+        key = key, *evidence.values()  # It was read from a sibling, which the example cannot tell.
+    return None
+
+
+def _outline(source: Source) -> Hashable:
+    """What a recording leaves out."""
+    tensors = [
+        (path, tuple(t.shape), t.dtype, t.requires_grad, path in source.parameters)
+        for path, t in source.tensors.items()
+    ]
+    layers = list(source.layers), source.aliases, behaviour.encoders_with_fast_paths(source)
+    return repr((tensors, layers, torch.__version__, torch.get_default_dtype()))
+
+
+def _form_of(batch: Batch) -> Hashable:
+    return type(batch), *((name, x.shape, x.dtype) for name, x in batches.named(batch).items())
+
+
+def _require_passed(check: Check, key: Hashable) -> None:
+    source, batch, training = check.source, check.batch, check.training
+
+    def start() -> waiting.Verdict:
+        with modules.isolated():
+            with reading.naming_mode(training=training):
+                behaviour.refuse_state(source, batch, training=training)
+            if not training:
+                behaviour.refuse_mixing_rows(source, batch)
+                behaviour.refuse_fast_path(source, batch)
+            runs = check.in_torch()
+        return waiting.Verdict(lambda: check.in_jax(runs), functools.partial(judge, runs))
+
+    def judge(runs: list[Run], outcomes: list[Outcome | str]) -> None:
+        with modules.isolated():
+            found = check.difference(runs, outcomes)
+        if found:
+            raise refusal(
+                f"this {type(source.module).__name__}: its graph differs from it in {found}",
+                "A graph misses what is done behind torch's back, as through `.data`. Take that "
+                "out of forward, or write the model as an nnx.Module.",
+            )
+        _PASSED.get(key, lambda: True)
+
+    if not _PASSED.holds(key):
+        waiting.require(start, key)
+
+
+def _repeat(
+    source: Source, batch: Batch, latest: dict[bool, Precedent], *, training: bool
+) -> _Recordings | None:
+    """`_record` the quick way, which works if the module does what the latest one did."""
+    recordings = {}
+    for mode in (False, True) if training else (False,):
+        recording = repeated(source, batch, latest[mode], training=mode) if mode in latest else None
+        if recording is None:
+            return None
+        recordings[mode] = recording
+    return recordings
+
+
+def _record(source: Source, example: Example, *, training: bool) -> _Recordings:
+    recordings = {False: _record_first_form(source, example)}
+    if training:
+        with reading.naming_mode(training=True):
+            recordings[True] = _record_training(source, recordings[False].batch)
+    return recordings
+
+
+def _record_training(source: Source, batch: Batch) -> Recording:
     try:
-        return recording.record(source, batch, training=True)
-    except Refusal as error:
-        raise reading.in_training(error) from error.__cause__
+        return record(source, batch, training=True)
+    except Refusal:
+        raise
     except Exception as error:  # The user's forward may raise anything.
         what = f"this {type(source.module).__name__}, which fails on the example ({error})"
-        raise reading.in_training(refusal(what, "Its forward must run on x alone.")) from error
+        raise refusal(what, "Its forward must run on x alone.") from error
 
 
-def _read(
-    source: Source,
-    batch: Batch,
-    recordings: Mapping[bool, recording.Recording],
-    recorded: Mapping[str, np.ndarray],
-) -> _Entry:
-    reached = {training: each.reached for training, each in recordings.items()}
-    with modules.quiet():
-        definition, constants = reading.read(source, batch, reached)
-        found = checking.difference(source, batch, definition, constants)
-    if found:
-        raise refusal(
-            f"this {type(source.module).__name__}: torch.export's graph differs from it in {found}",
-            "Export misses code that runs only on real tensors or only for some batch sizes. "
-            "Take that out of forward, or write the model as an nnx.Module.",
+def _record_first_form(source: Source, example: Example) -> Recording:
+    """The first form of `example` that the module runs on, in evaluation mode."""
+    failures: list[tuple[Batch, Exception]] = []
+    for batch in batches.forms(example, source.dtype):
+        try:
+            return record(source, batch, training=False)
+        except Refusal:
+            raise
+        except Exception as error:  # The user's forward may raise anything.
+            failures.append((batch, error))
+    # Integers that were meant as floats fail on their dtype first, which hides the real cause.
+    batch, cause = next((f for f in failures if not _is_about_dtype(f[1])), failures[0])
+    given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
+    raise refusal(
+        f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",
+        _cure_for(cause),
+    ) from cause
+
+
+def _cure_for(error: Exception) -> str:
+    if isinstance(error, IndexError) and "index out of range in self" in str(error):
+        return (
+            "An id in the first rows is negative, or not below the size of its embedding. With "
+            "ids up to n, an embedding needs n + 1 rows."
         )
-    digests = {path: digest for digest, path in constants.paths.items() if digest in recorded}
-    literals = {path: array for path, array in constants.items() if path not in digests}
-    return _Entry(definition, digests, literals)
+    if "unexpected keyword" in str(error) or re.search(r"\bdict\b", str(error)):
+        return (
+            "A dict's entries are passed to forward by name, or as one dict if it names none. "
+            'Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+        )
+    return (
+        "Pass rows as its forward takes them, with the batch axis first and ids as integers. "
+        "Several inputs are a dict, by the names of forward's arguments."
+    )
+
+
+def _is_about_dtype(error: Exception) -> bool:
+    return any(word in str(error) for word in ("dtype", "type (", "scalar type", "not implemented"))

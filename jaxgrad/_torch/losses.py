@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._losses.criteria import Criterion, Rule
 from jaxgrad._losses.kinds import POINT_REGRESSION, KnownLoss, Loss
@@ -64,12 +64,13 @@ def _read(loss: External, function: External) -> KnownLoss:
 
 
 def _require_unchanged(loss: External, cls: type) -> None:
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    from jaxgrad._torch import compat
+
     has_own_code = "forward" in vars(loss) or any(
         getattr(type(loss), method) is not getattr(cls, method)
         for method in ("forward", "__call__")
     )
-    if has_own_code or any(getattr(loss, kind) for kind in hooks):
+    if has_own_code or any(compat.hooks_on(loss, kind) for kind in compat.HOOK_KINDS):
         raise TypeError(
             f"Cannot convert the loss {type(loss).__name__}, which has a forward or hooks of its "
             "own. Write it as a JAX function f(prediction, target) of one example."

@@ -3,27 +3,27 @@
 import contextlib
 import copy
 import inspect
-import logging
-import threading
-import warnings
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
-from torch import fx, nn
+from torch import nn
 
+from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
-
-_LOCK = threading.RLock()
-"""Tracing and exporting change torch's global state."""
 
 
 def with_names(module: object) -> nn.Module:
     """A lone layer has no name of its own, so it is called "0"."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
-    return nn.Sequential(module) if fx.Tracer().is_leaf_module(module, "") else module
+    return nn.Sequential(module) if is_layer(module) else module
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's own, and more than a container."""
+    is_torchs = type(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
+    return is_torchs and not isinstance(module, nn.Sequential)
 
 
 def duplicate(module: nn.Module) -> nn.Module:
@@ -51,42 +51,9 @@ def set_mode(module: nn.Module, *, training: bool) -> None:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Sets aside the caller's gradient mode and autocast, and restores the random state."""
-    with (
-        _LOCK,
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        _one_thread(),
-        # Otherwise each distribution branches on its arguments, only to raise.
-        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
-    ):
+    """Sets aside the caller's gradient mode, autocast and default device, in this thread alone."""
+    with compat.without_modes(), torch.inference_mode(False), torch.enable_grad():
         yield
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hides torch's warnings and logs, which are about tracing and not about the user's code."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """On a busy machine, torch's threads wait for each other far longer than a few rows take."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class _MissingArgument:

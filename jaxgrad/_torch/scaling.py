@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._models import scaling
 from jaxgrad._models.scaling_plan import Input
 from jaxgrad._models.window_units import RESOLUTION

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 
 
 def warn_of_shared_memory(named: Iterable[tuple[str, torch.Tensor]], cure: str) -> None:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._engine.fingerprint import digest
-from jaxgrad._files import container, keys, recipes
+from jaxgrad._files import container, graphs, keys, recipes
 from jaxgrad._files.filling import repeated
 from jaxgrad._files.weights import BEST, TRAINING
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
-from jaxgrad._training.identity import Identity, traced_model
+from jaxgrad._training.identity import Identity, traced_model, warn_of_upgrade
 from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.optimizer import rescaled_adam
 from jaxgrad._training.plan import Plan
@@ -184,13 +184,29 @@ class Checkpoint:
                 "checkpoint. To train that model further, load it first."
             )
         if contents.header["model"] != self._header["model"]:
-            raise self._refusal("a run of another model")
+            self._require_same_graphs(contents.header["model"], theirs)
         # After Ctrl-C, or a finished run, the same model is passed again with its later weights.
         later = [
             digest(*(contents.tensors.get(prefix + name, 0) for name in self._names))
             for prefix in ("", BEST)
         ]
         self._require_same_call(theirs, later)
+
+    def _require_same_graphs(self, recipe: Json, theirs: dict[str, Json]) -> None:
+        """For a recipe that is not this run's. Another release may read a module as other nodes."""
+
+        def differ(*, with_programs: bool) -> bool:
+            own, other = (
+                graphs.condensed(each, with_programs=with_programs)
+                for each in (self._header["model"], recipe)
+            )
+            return own != other
+
+        is_upgraded = theirs["versions"] != self._header["training"]["versions"]
+        if not is_upgraded or differ(with_programs=False):
+            raise self._refusal("a run of another model")
+        if differ(with_programs=True):
+            warn_of_upgrade(self._path, ["model"])
 
     def _require_same_call(self, theirs: dict[str, Json], later: list[str]) -> None:
         """`later` has the digests of weights that the run is known to have reached."""

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgrad._base import waiting
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.memory import nbytes
 from jaxgrad._engine.activations import activation_bytes
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.batches import Batches
 from jaxgrad._training.staging import Stager
@@ -166,7 +167,7 @@ class Driver:
             )
 
         if self._program is None:
-            self._program = PROGRAMS.get(self._key, build)
+            self._program = waiting.alongside(lambda: PROGRAMS.get(self._key, build))
         return self._program
 
     def _keep_pace(self, steps: int, seconds: float) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import optax
 from jax.sharding import Mesh
 
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.inputs import Inputs
 from jaxgrad._engine.residence import Residence
 from jaxgrad._losses.kinds import Loss
-from jaxgrad._surroundings import entry_point
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import train

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._files import container
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.identity import Identity
@@ -59,7 +59,10 @@ class NetworkFile(Checkpoint):
             if self._path.exists():
                 self._require_same_run(container.read(self._path))
             elif summary is not None:
-                if summary["model"] != self.summary()["model"]:
+                # A digest cannot show that two releases read a module alike. The network has not
+                # begun, so nothing is lost, and its starting weights are still compared.
+                is_upgraded = summary["versions"] != self.summary()["versions"]
+                if summary["model"] != self.summary()["model"] and not is_upgraded:
                     raise self._refusal("a run of another model")
                 self._require_same_call(summary, later=[])
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.naming import source_digest
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
@@ -48,7 +49,7 @@ class Identity:
         return {
             "identity": self.options | data,
             "traced": {name: digest_key(key) for name, key in self.functions.items()},
-            "versions": [*map(_version, _TRACING_LIBRARIES), _source_digest()],
+            "versions": [*map(_version, _TRACING_LIBRARIES), source_digest()],
         }
 
     def difference(self, ours: dict[str, Json], theirs: dict[str, Json], path: Path) -> str | None:
@@ -66,12 +67,7 @@ class Identity:
         if changed and ours["versions"] == theirs["versions"]:
             return f"another {changed[0]}"
         if changed:
-            # Traces differ between releases, and an upgrade must not strand a run.
-            checks.warn(
-                f"The checkpoint {str(path)!r} was written with other versions of jaxgrad, JAX, "
-                f"Flax, optax or NumPy, so the {' and '.join(changed)} of this call cannot be "
-                "shown to be the same. The run resumes. If you changed it, pass another checkpoint."
-            )
+            warn_of_upgrade(path, changed)
         return None
 
     def _was_read_as_floats(self, name: str, recorded: Json) -> bool:
@@ -84,6 +80,15 @@ class Identity:
         (table, field), *others = rows.tables
         floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))
         return recorded == _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
+
+
+def warn_of_upgrade(path: Path, changed: list[str]) -> None:
+    """Traces and graphs differ between releases, and an upgrade must not strand a run."""
+    checks.warn(
+        f"The checkpoint {str(path)!r} was written with other versions of jaxgrad, JAX, Flax, "
+        f"optax or NumPy, so the {' and '.join(changed)} of this call cannot be shown to be the "
+        "same. The run resumes. If you changed it, pass another checkpoint."
+    )
 
 
 def traced_model(job: Job) -> Hashable:
@@ -115,12 +120,3 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Commits between two releases have one version number, and may still trace differently."""
-    hasher = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        hasher.update(path.read_bytes())
-    return hasher.hexdigest()[:16]

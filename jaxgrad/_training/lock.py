@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 
 _HELD: set[int] = set()
 """The descriptors of this process's locks."""

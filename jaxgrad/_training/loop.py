@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Iterable
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import EditWatch, Residence
 from jaxgrad._training.driver import DivergedError, Driver, most_steps
 from jaxgrad._training.plan import Plan

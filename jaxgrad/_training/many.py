@@ -7,10 +7,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._models.structure import is_one_model
-from jaxgrad._surroundings import entry_point
 from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.history import History
 from jaxgrad._training.options import Options, require_known

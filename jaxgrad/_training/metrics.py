@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._engine.example_loss import ExampleLoss, example_loss
 from jaxgrad._engine.job import Job

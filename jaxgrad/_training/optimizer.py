@@ -12,12 +12,12 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from jaxgrad._base.cache import Cache
+from jaxgrad._base.settings import settings, signature
 from jaxgrad._data.memory import nbytes
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import fingerprint
 from jaxgrad._engine.placement import Placement
-from jaxgrad._engine.programs import Cache, signature
-from jaxgrad._engine.settings import settings
 from jaxgrad._models.structure import with_keys, without_keys
 from jaxgrad._types import Array, Leaves, Params, PyTree
 
@@ -74,12 +74,15 @@ def default_optimizer(params: Params, placement: Placement) -> Optimizer:
     return _SMALL_ADAMS.get((signature(params), placement, settings()), make)
 
 
-def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optimizer:
+def require_optax(given: object) -> None:
     if not (hasattr(given, "init") and hasattr(given, "update")):
         found = f"PyTorch's {type(given).__name__}" if library_of(given) == "torch" else repr(given)
         raise TypeError(
             f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {found}."
         )
+
+
+def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optimizer:
     try:
         optimizer = _flattened(None, optax.with_extra_args_support(given), given.init(params))
         # Each `optax.adam(...)` is a new object, so only a trace shows that two are the same.
@@ -91,7 +94,7 @@ def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optim
             "update(grads, state, params, value=, grad=, value_fn=), where params is a dict of "
             "arrays by path."
         ) from error
-    consts = fingerprint.digest(*trace.consts)
+    consts = fingerprint.of_constants(*trace.consts)
     key = fingerprint.of_jaxpr(trace), consts, signature(optimizer.start)
     return dataclasses.replace(optimizer, key=key, trace=trace, init=given.init)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._engine.dataflow import may_overflow
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._training.optimizer import Optimizer, trial_update

@@ -8,11 +8,12 @@ from typing import Any
 import optax
 from jax.sharding import Mesh
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._losses.kinds import KnownLoss, Loss
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._training.metrics import Metrics, known_metrics
+from jaxgrad._training.optimizer import require_optax
 from jaxgrad._training.validation import Validation, own_data
 from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
 
@@ -52,6 +53,8 @@ class Options:
         self._set("seed", checks.integer("seed", self.seed, minimum=0))
         self._set("loss", known_loss(self.loss))
 
+        if self.optimizer is not None:
+            require_optax(self.optimizer)
         if self.optimizer is not None and (self.learning_rate, self.decay) != (None, None):
             raise ValueError(
                 "learning_rate and decay set up the default Adam, so they cannot be given with an "

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.settings import signature
 from jaxgrad._data.indices import spans
 from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Rows
@@ -16,7 +17,8 @@ from jaxgrad._engine.example_loss import example_loss
 from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.placement import place
-from jaxgrad._engine.programs import signature
+from jaxgrad._engine.targets import require_targets
+from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.identity import Identity, digest_key
@@ -46,7 +48,15 @@ class Plan:
     ) -> None:
         self.model, self.options, self.index = model, options, index
         rows, given = _divided(x, y, options, shared)
-        job = prepare_with_loss(model, rows, None, options.loss, mesh=options.mesh, training=True)
+        # What can be checked without the model comes first, since reading a module takes a while.
+        if len(rows):
+            read_weights(options.sample_weight, rows)
+        if given:
+            require_targets(rows_of(given))
+        require_parts(model, "frozen_stats", options.frozen_stats)
+        job = prepare_with_loss(
+            model, rows, None, options.loss, mesh=options.mesh, wrt=options.wrt, training=True
+        )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
         validation = given and prepare_with_loss(
             job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh

@@ -3,7 +3,7 @@
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.columns import require_same_order
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.probe import warn_if_chunks_matter

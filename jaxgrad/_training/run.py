@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgrad._base import waiting
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.history import Epoch, History
@@ -113,6 +114,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
     )
     with contextlib.ExitStack() as stack:
         if checkpoint:
+            waiting.settle()  # No file is made for a model that is refused.
             start = stack.enter_context(checkpoint.opened(start))
         run = Run(plan, start, checkpoint)
         del start  # The optimizer's first state is as large as the model.
@@ -125,6 +127,8 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
 
 
 def _hand_back(run: Run) -> None:
+    if waiting.has_failed():  # No step was taken, and a model that is refused is left as it was.
+        return
     job = run.plan.job
     job.network.write_to(job.model, job.placement.release(run.kept))
     columns = columns_of(job.rows)

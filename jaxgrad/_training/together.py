@@ -10,12 +10,13 @@ from typing import TypeVar
 import numpy as np
 from flax import nnx
 
+from jaxgrad._base import waiting
+from jaxgrad._base.progress import Bar
+from jaxgrad._base.settings import with_settings
 from jaxgrad._data.indices import spans
 from jaxgrad._data.machine import cores
 from jaxgrad._engine.placement import Placement
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
-from jaxgrad._engine.settings import with_settings
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.stock import read_stock
 from jaxgrad._torch.adoption import parameters_of
@@ -43,6 +44,7 @@ def train_together(
     identity: Callable[[Plan], Identity] = Plan.identity,
 ) -> list[Outcome]:
     """With a `layout`, in stacks. No network's failure stops another. `name` is the bar's."""
+    waiting.settle()  # Before any thread starts, or any file is made.
     slots, files = layout.slots if layout else 1, {}
     if folder is not None:
         shared = Shared()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._engine.example_loss import ExampleLoss
 from jaxgrad._engine.job import Job
 from jaxgrad._losses.kinds import LossFunction, kind_of

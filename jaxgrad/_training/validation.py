@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._base.settings import signature
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.indices import as_positions
@@ -22,7 +23,6 @@ from jaxgrad._engine.block_program import Chunk, Results
 from jaxgrad._engine.forward import loss_pass, mean_loss
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass
-from jaxgrad._engine.programs import signature
 from jaxgrad._losses.criteria import Sum
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.metrics import Metric

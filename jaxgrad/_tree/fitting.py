@@ -12,7 +12,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
+from jaxgrad._base.entry import entry_point
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.columns import Columns
 from jaxgrad._data.fields import Field
@@ -24,7 +25,6 @@ from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.tree import COLUMNS, ResidualTree
-from jaxgrad._surroundings import entry_point
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.options import Options, passed_on

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine.programs import Cache
+from jaxgrad._base.cache import Cache
 from tests.helpers import assert_close, compiles, finish, mlp, start, table
 
 X, Y = table()

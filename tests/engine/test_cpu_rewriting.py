@@ -31,7 +31,7 @@ def assert_same_when_rewritten(function, *args):
     for actual, expected in zip(program(*args), jax.jit(function)(*args), strict=True):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected)
-    return program.as_text()
+    return program.compiled.as_text()
 
 
 def with_gradients(layer):

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._base.progress import Bar
 from jaxgrad._engine.job import prepare
-from jaxgrad._engine.progress import Bar
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.stored import Embedding, Pool
 from tests.helpers import (
@@ -76,9 +76,9 @@ def test_each_device_holds_only_its_share(mesh, on_cpu):
     held = []
     for on in (None, mesh):
         jg.grad_norms(model, X, Y, chunk_size=4096, mesh=on)
-        held.append(last_program().run.memory_analysis().temp_size_in_bytes)
+        held.append(last_program().run.compiled.memory_analysis().temp_size_in_bytes)
     assert held[1] < 0.3 * held[0]
-    assert "all-gather" not in last_program().run.as_text()
+    assert "all-gather" not in last_program().run.compiled.as_text()
 
     job = prepare(model, X, mesh=mesh)
     pool = Pool(Embedding(job, Example.jacobian, None, 64), job.rows, Bar(False))
@@ -91,7 +91,7 @@ def test_a_training_batch_is_shared_out(mesh, batch_size, on_cpu):
     held = []
     for on in (None, mesh):
         jg.fit(mlp(width=64), X, Y, epochs=1, batch_size=batch_size, mesh=on)
-        held.append(last_program().memory_analysis().temp_size_in_bytes)
+        held.append(last_program().compiled.memory_analysis().temp_size_in_bytes)
     assert held[1] < 0.4 * held[0]
 
 

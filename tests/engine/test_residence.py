@@ -300,5 +300,5 @@ def test_what_reads_device_data_on_the_host_still_works(tmp_path):
 def test_programs_multiply_in_full_float32_by_default(own_programs):
     with jax.default_matmul_precision(None):
         jg.grad_norms(wide(), X, Y)
-    products = re.findall(r" (?:dot|custom-call)\(.*", last_program().run.as_text())
+    products = re.findall(r" (?:dot|custom-call)\(.*", last_program().run.compiled.as_text())
     assert any("highest" in product.lower() for product in products)

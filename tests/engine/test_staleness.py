@@ -146,3 +146,17 @@ def test_a_tree_refuses_nodes_that_compute_other_things():
     make = lambda rngs: Scaled(lambda m, x, gain=next(gains): gain)  # noqa: B008
     with pytest.raises(ValueError, match="same architecture"):
         jg.fit_tree(make, X, Y, max_depth=1, min_points=2, epochs=1)
+
+
+@pytest.mark.parametrize("primal", [jnp.floor, jax.nn.relu, lambda h: h])
+@pytest.mark.parametrize("is_by_argument", [False, True])
+def test_a_rule_of_the_users_for_a_function_of_jaxs(primal, is_by_argument):
+    function = jax.custom_jvp(primal)
+    if is_by_argument:
+        function.defjvps(lambda tangent, result, h: config.w * tangent)
+    else:
+        function.defjvp(lambda h, tangent: (primal(h[0]), config.w * tangent[0]))
+    model, norms = nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), function), []
+    for config.w in (1.0, 3.0):
+        norms.append(jg.grad_norms(model, X, Y).norm)
+    assert_close(norms[1], 3 * norms[0])

@@ -167,7 +167,7 @@ def test_the_chunk_follows_from_what_the_program_holds():
     program = last_program()
     budget = Placement().limits.chunk_bytes
     assert program.chunk_size <= budget // 2**20
-    assert program.run.memory_analysis().temp_size_in_bytes < 2 * budget
+    assert program.run.working_bytes() < 2 * budget
     assert_close(norms, np.linalg.norm(flat(plain_grads(model, x, x)[1]), axis=1))
     with pytest.raises(ValueError, match=r"chunk of 4,000,000 rows would take .* GiB.*chunk_size"):
         jg.grad_norms(model, x, x, chunk_size=4_000_000)

@@ -103,13 +103,13 @@ def test_wrt_takes_the_modules_own_objects_and_any_name_of_a_tied_weight():
         jg.grad_norms(net, POOL, loss=LOSS, wrt=net.head.weight)
 
 
-def test_the_next_round_sees_new_weights_and_neither_exports_nor_compiles(monkeypatch):
+def test_the_next_round_sees_new_weights_and_neither_reads_nor_compiles(monkeypatch):
     net = Net()
     jg.grad_norms(net, POOL, loss=LOSS)
     jg.select(net, POOL, 2, method="badge", loss=LOSS)
     train(net)
     with monkeypatch.context() as patch, compiles() as seen:
-        patch.delattr(torch.export, "export")
+        patch.delattr("jaxgrad._torch.graphs.reading.read")
         scores = jg.grad_norms(net, POOL, loss=LOSS, subset=np.arange(15, 2, -1))
         jg.select(net, POOL, 2, method="badge", loss=LOSS, labeled=[0, 1, 2])
     assert not seen
@@ -207,7 +207,7 @@ def test_a_forward_may_take_the_whole_dict():
 
 def test_an_item_with_its_target_in_the_dict_is_told_where_that_goes():
     for name in ("x", "image"):
-        with pytest.raises(ValueError, match=r"a Dataset's item is \(x, y\)"):
+        with pytest.raises(TypeError, match=r"a Dataset's item is \(x, y\)"):
             jg.losses(Net(), {name: X, "label": Y}, loss=LOSS)
 
 
@@ -241,7 +241,7 @@ def test_an_id_out_of_range_is_named():
     with pytest.raises(ValueError, match=r"x has 5 at row 17, column 1.*from 0 to 4"):
         jg.predict(net, ids)
     with pytest.raises(ValueError, match="not below the size of its embedding"):
-        jg.predict(net, ids[17:])
+        jg.predict(nn.Embedding(5, 3), ids[17:])  # The module itself meets it, as it is read.
 
 
 def test_rows_that_mix_are_refused():

@@ -17,6 +17,7 @@ nn = torch.nn
 
 from jaxgrad._models.graph import definition_of  # noqa: E402
 from jaxgrad._torch import live  # noqa: E402
+from jaxgrad._torch.graphs import reading  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 
@@ -24,9 +25,9 @@ X, Y = floats(3).numpy(), floats(2).numpy()
 
 
 @pytest.fixture
-def exports(monkeypatch):
-    seen, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *a, **k: seen.append(1) or export(*a, **k))
+def readings(monkeypatch):
+    seen, read = [], reading.read
+    monkeypatch.setattr(reading, "read", lambda *args: seen.append(1) or read(*args))
     return seen
 
 
@@ -34,18 +35,18 @@ def assert_is_current(net):
     assert_close(live.graph_of(net, X, training=False)(X), net.eval()(floats(3)).detach())
 
 
-def test_a_second_round_neither_exports_nor_compiles(exports):
+def test_a_second_round_neither_reads_nor_compiles(readings):
     net = Net(skip)
     first = live.graph_of(net, X, training=False)
     before = jg.predict(first, X)
     with torch.no_grad():
         net.b.bias += 1
-    exports.clear()
+    readings.clear()
     with compiles() as seen:
         assert_close(jg.predict(live.graph_of(net, 2 * X[:1], training=False), X), before + 1)
         other = live.graph_of(Net(skip), X[:0], training=False)
     assert not seen
-    assert not exports
+    assert not readings
     assert definition_of(other) == definition_of(first)
     np.testing.assert_array_equal(jg.predict(first, X), before)
 
@@ -113,11 +114,11 @@ def test_a_conversion_leaves_no_mark_and_keeps_nothing_alive():
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_several_threads_at_once(exports):
+def test_several_threads_at_once(readings):
     nets = [Net(lambda m, x: skip(m, x) * 0.123) for _ in range(2)] * 2
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         graphs = list(pool.map(lambda net: live.graph_of(net, X, training=False), nets))
-    assert len(exports) == 1
+    assert len(readings) == 1
     for graph, net in zip(graphs, nets, strict=True):
         assert_close(graph(X), net(floats(3)).detach())
 

@@ -65,8 +65,10 @@ def casting(m, x):
         return skip(m, x)
 
 
-def unless_exporting(change):
-    return inner(lambda m, x: m.b(m.a(x) if torch.compiler.is_exporting() else change(m, m.a(x))))
+def only_in_the_check(change):
+    """It stands for any fault in a graph: a module is read in float32, and checked in float64."""
+    gain = change.__code__.co_firstlineno  # So that no other module's check can count for it.
+    return inner(lambda m, x: gain * m.b(m.a(x) if x.dtype == torch.float32 else change(m, m.a(x))))
 
 
 def zeroed(net):
@@ -87,7 +89,9 @@ CASES = {
     ),
     rf"'item', .*depends on the data, {IN_INNER}": lambda: inner(lambda m, x: x * x.max().item()),
     rf"'index', .*depends on the data, {IN_INNER}": lambda: inner(lambda m, x: x * x[x > 0].sum()),
-    rf"cannot read.*numpy.*{IN_INNER}": lambda: inner(lambda m, x: torch.tensor(x.numpy())),
+    rf"'numpy', .*depends on the data, {IN_INNER}": lambda: inner(
+        lambda m, x: torch.tensor(x.numpy())
+    ),
     rf"the operation 'special_airy_ai', {IN_INNER}": lambda: inner(
         lambda m, x: torch.special.airy_ai(x)
     ),
@@ -122,7 +126,7 @@ CASES = {
     r"something else for 101 rows.*test_refusals": lambda: inner(
         lambda m, x: -x if len(x) > 100 else x
     ),
-    "something else for 2 rows": lambda: inner(lambda m, x: torch.stack([m.a(row) for row in x])),
+    "something else for 4 rows": lambda: inner(lambda m, x: torch.stack([m.a(row) for row in x])),
     r"torch\.autocast, in '1\.a'": lambda: inner(casting),
     "a tuple with 2 tensors": lambda: inner(lambda m, x: (x, m.a(x))),
     "not one for each row": lambda: inner(lambda m, x: x.sum()),
@@ -136,12 +140,12 @@ CASES = {
         lambda m, x: x * m.stale, stale=2 * torch.ones(3, requires_grad=True)
     ),
     r"differs from it in the output.*from '1' \(Net\) on": lambda: zeroed(
-        unless_exporting(lambda m, h: h.relu())
+        only_in_the_check(lambda m, h: h.relu())
     ),
-    r"differs from it in the gradient of '1\.a\.bias'": lambda: unless_exporting(
+    r"differs from it in the gradient of '1\.a\.bias'": lambda: only_in_the_check(
         lambda m, h: 2 * h - h.detach()
     ),
-    "differs from it in the output.*in training mode": lambda: unless_exporting(
+    "differs from it in the output.*in training mode": lambda: only_in_the_check(
         lambda m, h: 2 * h if m.training else h
     ),
     "differs from it in the gradient of": lambda: inner(behind_autograds_back),

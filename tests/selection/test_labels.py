@@ -121,4 +121,4 @@ def test_no_program_holds_a_matrix_of_classes_by_classes(method):
     options = {"method": method, "loss": "cross_entropy", "chunk_size": 8}
     jg.select(mlp(3, 1000), X, 2, sketch=16 if method == "bait" else None, **options)
     programs = [getattr(slot.value, "run", slot.value) for slot in PROGRAMS._slots.values()]
-    assert programs and not any("1000,1000" in each.as_text() for each in programs)
+    assert programs and not any("1000,1000" in each.compiled.as_text() for each in programs)

@@ -180,6 +180,6 @@ def test_the_work_of_a_sketch_is_linear_in_the_outputs():
     def flops(outputs):
         job = prepare(mlp(3, outputs, batch_norm=False), table()[0])
         sketches(job, ProbedJacobian(32), 32, 0, None, 64)
-        return last_program().run.cost_analysis()["flops"]
+        return last_program().run.compiled.cost_analysis()["flops"]
 
     assert flops(1000) < 11 * flops(100)

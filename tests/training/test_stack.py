@@ -244,7 +244,7 @@ def test_a_mesh_shares_out_the_networks():
     each = [{"seed": seed, "subset": range(300 - 40 * seed)} for seed in range(5)]
     assert_as_fit(Net, (X, Y), each, mesh=mesh, epochs=2, batch_size=16, validation=range(30))
     programs = [
-        slot.value
+        slot.value.compiled
         for key, slot in PROGRAMS._slots.items()
         if isinstance(key[0], layout.Layout) and key[0].placement.size == 4
     ]

@@ -39,7 +39,7 @@ def test_a_released_checkpoint_resumes(file, tmp_path):
 def test_after_an_upgrade_other_functions_are_warned_of(tmp_path, monkeypatch):
     options = {"epochs": 3, "checkpoint": tmp_path / "run", "on_epoch": lambda epoch: True}
     jg.fit(flax_layers(), X, Y, optimizer=optax.sgd(0.1), **options)
-    monkeypatch.setattr(identity, "_source_digest", lambda: "a later commit")
+    monkeypatch.setattr(identity, "source_digest", lambda: "a later commit")
     assert len(jg.fit(flax_layers(), X, Y, optimizer=optax.sgd(0.1), **options).seconds) == 2
     monkeypatch.setattr(identity, "_version", lambda package: "a later version")
     with pytest.warns(UserWarning, match="the optimizer of this call cannot be shown"):

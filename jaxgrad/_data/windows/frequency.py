@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.windows.calendar import Calendar
 from jaxgrad._data.windows.moments import TimeType
 from jaxgrad._types import External

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.geometry import Geometry, WindowSource
 from jaxgrad._data.indices import in_range
 from jaxgrad._data.series import padded

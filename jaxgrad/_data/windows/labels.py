@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.windows.frames import Column
 from jaxgrad._data.windows.timeline import Timeline
 

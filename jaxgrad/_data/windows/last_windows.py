@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.storing import StoredWindows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table
 

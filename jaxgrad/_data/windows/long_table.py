@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.moments import TimeType

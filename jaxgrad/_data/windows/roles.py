@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, require_loaded, warn_if_misaligned
 from jaxgrad._data.windows.frames import Column, Frame, as_column

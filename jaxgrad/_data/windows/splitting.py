@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.indices import in_ranges
 from jaxgrad._data.windows.labels import Labels
 from jaxgrad._data.windows.storing import StoredWindows

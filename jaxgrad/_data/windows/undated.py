@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._data.series import Layout
 from jaxgrad._data.windows.frames import Column, Frame
 from jaxgrad._data.windows.frequency import Frequency, find_calendar

@@ -64,6 +64,8 @@ def cast(x: Operand, dtype: np.dtype) -> jax.Array:
 
 def narrowed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The extremes of 64 bits, which masks are filled with, become those of `dtype`."""
+    if x.dtype == dtype:
+        return x.copy()
     if x.dtype == np.float64 and is_float(dtype):
         is_extreme = np.abs(x) == np.finfo(x.dtype).max
         x = np.where(is_extreme, np.copysign(float(jnp.finfo(dtype).max), x), x)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flax import nnx
 from torch import nn
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._models.chain import Step
 from jaxgrad._torch import hooks, modules
 from jaxgrad._torch.chains import shapes, weights

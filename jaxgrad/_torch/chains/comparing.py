@@ -1,27 +1,23 @@
 """Compares the outputs, gradients and statistics of a model with those of a torch module.
 
-Both run in float64, so that rounding does not move a unit across a ReLU's kink. Gradients are
-compared on random weights, since the real ones may be zero, dead or saturated.
+Gradients are compared on random weights, since the real ones may be zero, dead or saturated.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from flax import nnx
 from torch import nn
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._models.chain import Step
 from jaxgrad._torch.chains import trials, weights
 from jaxgrad._torch.chains.jax_side import JaxSide
 from jaxgrad._torch.chains.torch_side import TorchSide
-from jaxgrad._torch.chains.trials import ROWS, Outcome, Trial, Values
+from jaxgrad._torch.chains.trials import ROWS, Trial
+from jaxgrad._torch.comparison import IN_FLOAT64, Outcome, first_difference
 from jaxgrad._types import Shape
-
-_TOLERANCE = 1e-5
-"""Relative to the largest entry of a row of outputs, or of one array."""
-_NEGLIGIBLE = 1e-12
-"""Relative to the largest gradient of all, and absolute for other values."""
 
 
 class Pair:
@@ -74,52 +70,24 @@ class Pair:
         except (TypeError, ValueError) as error:
             return f"the rows that they take, as only PyTorch runs ({error})"
         theirs = self._theirs.run(trial)
-        our_shape, their_shape = ours.outputs.shape, theirs.outputs.shape
-        same_size = our_shape[:1] == their_shape[:1] and ours.outputs.size == theirs.outputs.size
+        our_shape, their_shape = ours.output.shape, theirs.output.shape
+        same_size = our_shape[:1] == their_shape[:1] and ours.output.size == theirs.output.size
         if not same_size or (self._is_exact and our_shape != their_shape):
             return f"the shape of the outputs, {our_shape} here and {their_shape} in PyTorch"
 
-        expected = self._named(theirs, trial, with_gradients)
-        actual = self._named(ours, trial, with_gradients)
+        ours = self._counted(ours, trial, with_gradients)
         if self._is_exact and trial.training:  # A frozen parameter has no gradient.
-            for path in ours.gradients.keys() - self._ours.trainable:
-                actual[_gradient(path)] = np.zeros((1, 1))
-        suspects = [name for name in expected if _differ(actual[name], expected[name], 0.0)]
-        if not suspects:
-            return None
-        # A badly conditioned network magnifies rounding, and a true zero is all rounding. What a
-        # nudge does to PyTorch's own results shows by how much.
-        nudged = self._named(self._theirs.run(trials.nudged(trial)), trial, with_gradients)
-        largest = max((np.abs(g).max() for g in theirs.gradients.values()), default=0.0)
-        for name in suspects:
-            with np.errstate(invalid="ignore"):
-                noise = 100 * np.abs(nudged[name] - expected[name]).max(axis=1, keepdims=True)
-            floor = _NEGLIGIBLE * (largest if name in map(_gradient, trial.values) else 1.0)
-            if _differ(actual[name], expected[name], noise + floor):
-                return name
-        return None
+            frozen = ours.gradients.keys() - self._ours.trainable
+            zeros = {path: np.zeros_like(ours.gradients[path]) for path in frozen}
+            ours = ours._replace(gradients={**ours.gradients, **zeros})
+        nudged = functools.partial(self._theirs.run, trials.nudged(trial))
+        found = first_difference(ours, theirs, nudged, IN_FLOAT64)
+        return found.what if found else None
 
-    def _named(self, outcome: Outcome, trial: Trial, with_gradients: bool) -> Values:
-        """Matrices whose rows are each compared on their own scale, by what to call them."""
-        named = {"the outputs": outcome.outputs.reshape(ROWS, -1)}
+    def _counted(self, ours: Outcome, trial: Trial, with_gradients: bool) -> Outcome:
+        """The model's arrays that are to be compared."""
         if not with_gradients:
-            return named
-        # From the last layer back, so that the first to differ is next to the cause.
-        for path in reversed(trial.values):
-            counts = path in self._ours.trainable or (self._is_exact and trial.training)
-            if counts and path in outcome.gradients:
-                named[_gradient(path)] = outcome.gradients[path].reshape(1, -1)
-        for path in trial.values:
-            named[f"the new value of {path!r}"] = outcome.state[path].reshape(1, -1)
-        return named
-
-
-def _gradient(path: str) -> str:
-    return f"the gradient of {path!r}"
-
-
-def _differ(actual: np.ndarray, expected: np.ndarray, slack: np.ndarray | float) -> bool:
-    """A row in which PyTorch's result is not finite shows nothing."""
-    with np.errstate(invalid="ignore"):
-        allowed = _TOLERANCE * np.abs(expected).max(axis=1, keepdims=True) + slack
-        return bool((np.isfinite(allowed) & ~(np.abs(actual - expected) <= allowed)).any())
+            return Outcome(ours.output, {}, {})
+        counts_frozen = self._is_exact and trial.training
+        paths = [path for path in ours.gradients if counts_frozen or path in self._ours.trainable]
+        return ours._replace(gradients={path: ours.gradients[path] for path in paths})

@@ -1,14 +1,15 @@
 """Reads a torch module's `forward` as a chain of steps."""
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import fx, nn
 
 from jaxgrad._models.chain import Step
-from jaxgrad._torch import modules
+from jaxgrad._torch import compat, modules
 from jaxgrad._torch.chains import operations, weights
+from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._torch.errors import refusal
 from jaxgrad._types import External
 
@@ -61,50 +62,73 @@ def _depends_on_mode(step: Step) -> bool:
 def _refuse_interceptions(module: nn.Module) -> None:
     for name, child in module.named_modules():
         label = name or type(child).__name__
-        if child._forward_hooks or child._forward_pre_hooks:
+        if compat.hooks_on(child, "forward_hooks") or compat.hooks_on(child, "forward_pre_hooks"):
             raise refusal(f"the hooks on {label!r}", "Remove them, with their handle's remove().")
         if "forward" in vars(child) or type(child).__call__ is not nn.Module.__call__:
             raise refusal(f"{label!r}, whose forward or call is replaced")
 
 
-class _Caller(nn.Module):
-    """Gives fx a `forward` of one argument. It would make a proxy of every optional one."""
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    """Passes an fx proxy through a copy of a module, and notes what an fx graph leaves out.
+
+    `fx.Tracer` would patch `nn.Module` for all threads. Here only the copy's calls are diverted.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, x: External) -> External:
-        return modules.call(self.module, x)
-
-
-class _Tracer(fx.Tracer):
-    """Also notes what an fx graph leaves out."""
-
-    def __init__(self, devices: set[str]) -> None:
-        super().__init__()
-        self.devices = devices
+        super().__init__(fx.Graph())
+        self._module = module
+        self._devices = {each.device.type for each in module.parameters()} - {"meta"} or {"cpu"}
+        self._outer_calls = len(list(compat.running_layers()))
         self.without_gradient: set[fx.Node] = set()
         self.under_autocast: set[fx.Node] = set()
 
-    def path_of_module(self, mod: nn.Module) -> str:
-        return super().path_of_module(mod).partition(".")[2]  # Without the `_Caller`'s segment.
+    def trace(self) -> fx.Graph:
+        layers = dict(self._module.named_modules())
+        parameters = {path: dict(compat.own_parameters(each)) for path, each in layers.items()}
+        for path, layer in layers.items():
+            # Its hooks, which would run on proxies, are left to the check.
+            call = functools.partial(self.create_proxy_of_call, path)
+            compat.divert_calls(layer, call if modules.is_layer(layer) else layer.forward)
+            compat.hold_parameters_in(layer, _Watched(self, path, parameters[path]))
+        output = modules.call(self._module, self.create_proxy("placeholder", "x", (), {}))
+        self.create_node("output", "output", (self.create_arg(output),), {})
+        for path, layer in layers.items():
+            compat.hold_parameters_in(layer, parameters[path])
+        return self.graph
 
-    def call_module(
-        self, m: nn.Module, forward: Callable[..., External], args: External, kwargs: External
-    ) -> External:
-        # `forward` would run the hooks, on proxies. They are left to the check.
-        return super().call_module(m, m.forward, args, kwargs)
+    def create_proxy_of_call(self, path: str, *args: External, **kwargs: External) -> fx.Proxy:
+        return self.create_proxy("call_module", path, args, kwargs)
+
+    def create_arg(self, value: External) -> External:
+        if isinstance(value, torch.Tensor):
+            paths = {id(tensor): path for path, tensor in self._module.named_buffers()}
+            return self.create_node("get_attr", paths.get(id(value), "a tensor"), (), {})
+        return super().create_arg(value)
 
     def create_node(self, *args: External, **kwargs: External) -> fx.Node:
+        if len(list(compat.running_layers())) > self._outer_calls:
+            raise NameError("it calls a layer that is not one of its own")
         node = super().create_node(*args, **kwargs)
-        # An `autograd.Function` turns off both kinds of gradient, but brings its own backward.
-        in_function = not torch._C._is_fwd_grad_enabled()
-        if torch.is_inference_mode_enabled() or not (torch.is_grad_enabled() or in_function):
+        # An `autograd.Function` turns off gradients, but brings its own backward.
+        is_tracked = torch.is_grad_enabled() or compat.is_in_autograd_function()
+        if torch.is_inference_mode_enabled() or not is_tracked:
             self.without_gradient.add(node)
-        if any(torch.is_autocast_enabled(device) for device in self.devices):
+        if any(torch.is_autocast_enabled(device) for device in self._devices):
             self.under_autocast.add(node)
         return node
+
+
+class _Watched(dict[str, External]):
+    """A layer's parameters. One that the forward takes by name becomes a node."""
+
+    def __init__(self, tracer: _Tracer, layer: str, parameters: dict[str, External]) -> None:
+        super().__init__(parameters)
+        self._tracer, self._layer = tracer, layer
+
+    def __getitem__(self, name: str) -> External:
+        if super().__getitem__(name) is None:
+            return None
+        return self._tracer.create_proxy("get_attr", f"{self._layer}.{name}".lstrip("."), (), {})
 
 
 class _Trace:
@@ -118,8 +142,7 @@ class _Trace:
         self._layers = dict(self.module.named_modules())
         # Whether a gradient of the latest result would reach any parameter.
         self.is_attached = False
-        devices = {parameter.device.type for parameter in module.parameters()} - {"meta"}
-        self._tracer = _Tracer(devices or {"cpu"})
+        self._tracer = _Tracer(self.module)
 
         first, *nodes = self._graph().nodes
         latest = {first}
@@ -128,7 +151,7 @@ class _Trace:
                 continue
             name = operations.name_of(node)
             if node.op == "get_attr":
-                raise refusal(f"the use of {name.removeprefix('module.')!r} in forward")
+                raise refusal(f"the use of {name!r} in forward")
             if not node.args or not any(node.args[0] is each for each in latest):
                 raise refusal(f"{name!r}, which does not take just the result of the step before")
             if node.op != "output":
@@ -142,13 +165,13 @@ class _Trace:
         return self._training if layer is None else layer.training
 
     def _graph(self) -> fx.Graph:
-        random_state = torch.get_rng_state()
         try:
-            with torch.enable_grad():  # The forward may switch gradients off for good.
-                graph = self._tracer.trace(_Caller(self.module))
+            # The forward may switch gradients off for good.
+            with torch.enable_grad(), PrivateDraws() as draws:
+                graph = self._tracer.trace()
         except Exception as error:
             raise refusal(f"a forward that torch.fx cannot trace ({error})") from error
-        if not torch.equal(random_state, torch.get_rng_state()):
+        if draws.drawn:
             raise refusal("a forward that draws random numbers, other than for dropout")
         return graph
 

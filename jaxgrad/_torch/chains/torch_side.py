@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 from jaxgrad._models.chain import Step
 from jaxgrad._torch import hooks, modules
 from jaxgrad._torch.chains import weights
-from jaxgrad._torch.chains.trials import Outcome, Trial, Values, output_weights
+from jaxgrad._torch.chains.trials import Trial, Values, output_weights
+from jaxgrad._torch.comparison import Outcome
+from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._types import External
 
 _DROPOUTS = (nn.functional.dropout, torch.dropout, torch.dropout_)
@@ -49,10 +51,10 @@ class TorchSide:
 
     def __init__(self, module: nn.Module, steps: Sequence[Step], paths: Mapping[str, str]) -> None:
         """`paths` gives the model's path for the path of each of the module's tensors."""
-        self._module = modules.duplicate(module).to("cpu", torch.float64)
+        self._module = modules.duplicate(module).cpu().double()  # Apple's GPUs have no float64.
         self._steps, self._paths = steps, paths
         for slot in weights.tensors(self._module, steps):  # `to` misses plain attributes.
-            slot.tensor.data = slot.tensor.data.to("cpu", torch.float64, copy=True)
+            slot.tensor.data = slot.tensor.data.cpu().to(torch.float64, copy=True)
         hooks.copy_parameter_hooks(module, self._module)
 
     def run(self, trial: Trial) -> Outcome:
@@ -78,7 +80,7 @@ class TorchSide:
 
     def _forward(self, trial: Trial, *, with_gradients: bool) -> torch.Tensor:
         rows = torch.tensor(trial.x, device="cpu")
-        with torch.set_grad_enabled(with_gradients), _Repeatable(trial.nudge):
+        with torch.set_grad_enabled(with_gradients), PrivateDraws(), _Repeatable(trial.nudge):
             return modules.call(self._module, rows)
 
     def _gradients(self, outputs: torch.Tensor, slots: list[weights.Slot]) -> Values:
@@ -86,9 +88,8 @@ class TorchSide:
         if slots and outputs.requires_grad:
             weighting = output_weights(len(outputs), outputs[0].numel()).reshape(outputs.shape)
             inputs = [slot.tensor for slot in slots]
-            found = torch.autograd.grad(
-                outputs, inputs, torch.from_numpy(weighting), allow_unused=True
-            )
+            total = (outputs * torch.from_numpy(weighting)).sum()
+            found = torch.autograd.grad(total, inputs, allow_unused=True)
             for slot, gradient in zip(slots, found, strict=True):
                 if gradient is not None:  # Added, since one variable may fill two layers.
                     gradients[self._paths[slot.path]] += slot.oriented(gradient.numpy(force=True))

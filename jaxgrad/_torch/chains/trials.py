@@ -1,4 +1,4 @@
-"""What both libraries are given in a check, and what they give back."""
+"""What both libraries are given in a check."""
 
 import math
 from collections.abc import Iterator
@@ -22,14 +22,6 @@ class Trial(NamedTuple):
     training: bool
     nudge: float = 0.0
     """The relative size of noise on each layer's input, which stands in for other rounding."""
-
-
-class Outcome(NamedTuple):
-    outputs: np.ndarray
-    gradients: Values
-    """Of the outputs' sum, weighted by `output_weights`."""
-    state: Values
-    """The trial's values after the call, which holds the new running statistics."""
 
 
 def output_weights(rows: int, size: int) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Any other module, read by torch.export into a graph of operations."""
+"""Any other module, as a graph of operations. `reading.py` leads through the steps."""

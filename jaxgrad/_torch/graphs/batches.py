@@ -30,6 +30,15 @@ def named(batch: Batch) -> dict[str, torch.Tensor]:
     return batch if isinstance(batch, dict) else {"input": batch}
 
 
+def row_count(batch: Batch) -> int:
+    return len(next(iter(named(batch).values())))
+
+
+def resized(batch: Batch, rows: int) -> Batch:
+    """Its first rows, over and over."""
+    return each(lambda x: x[torch.arange(rows) % len(x)], batch)
+
+
 def forward(module: torch.nn.Module, batch: Batch) -> object:
     if not isinstance(batch, dict):
         return module(batch)

@@ -1,23 +1,19 @@
 """Runs a module to find what no trace of one call shows: state, and rows that affect each other."""
 
-import math
-from collections.abc import Hashable
-
 import numpy as np
 import torch
-from torch import nn
 
 from jaxgrad._torch import modules
-from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.comparison import differ
+from jaxgrad._torch.draws import PrivateDraws
+from jaxgrad._torch.errors import refusal, state_refusal
 from jaxgrad._torch.graphs import batches, replica, trials
 from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.programs import state_refusal
+from jaxgrad._torch.graphs.recording import attributes_of
 from jaxgrad._torch.graphs.sandbox import Sandbox
 from jaxgrad._torch.graphs.source import Source, copy_of
 from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._types import External
-
-_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
@@ -29,19 +25,19 @@ def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
         for path, tensor in sandbox.state().items():
             if path not in source.parameters:
                 tensor.detach().copy_(values[path])
-        torch.default_generator.manual_seed(0)
+        sandbox.draws = PrivateDraws()  # Each call draws the same.
         return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True).copy()
 
     used, fresh = (
         Sandbox(source, trials.leaves(source, values), source.dtype, training=training)
         for _ in range(2)
     )
-    start = _attributes(used)
+    start = attributes_of(used)
     call(used, batch)
-    first = _attributes(used)
+    first = attributes_of(used)
     expected = call(fresh, other)
     is_same = np.allclose(call(used, other), expected, rtol=1e-6, atol=0, equal_nan=True)
-    second = _attributes(used)
+    second = attributes_of(used)
     # A count changes no result yet, but a warm-up schedule would.
     kept = [p for p, v in second.items() if type(v) in (int, float) and v != first.get(p)]
     if not is_same:
@@ -51,24 +47,9 @@ def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
         raise state_refusal(f"{name}, which forward keeps from one call to the next")
 
 
-def _attributes(sandbox: Sandbox) -> dict[str, Hashable]:
-    return {
-        f"{path}.{name}".lstrip("."): _summary(value)
-        for path, layer in sandbox.layers.items()
-        for name, value in vars(layer).items()
-        if name not in _ATTRIBUTES_OF_EVERY_MODULE
-    }
-
-
-def _summary(value: object) -> Hashable:
-    if isinstance(value, int | float):
-        return None if math.isnan(value) else value
-    return id(value), len(value) if isinstance(value, list | dict) else None
-
-
 def refuse_mixing_rows(source: Source, batch: Batch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
-    batch, dtype = trials.widest(source, batch)
+    batch, dtype = trials.widest(source, batch, training=False)
     values = trials.random_values(source, dtype)
     last = batches.each(lambda x: x[-1:], batch)
 
@@ -101,7 +82,7 @@ def refuse_mixing_rows(source: Source, batch: Batch) -> None:
 
 def refuse_fast_path(source: Source, batch: Batch) -> None:
     """Where it needs no gradient, an encoder skips the padding and returns zeros there."""
-    encoders = [p for p, layer in source.layers.items() if getattr(layer, "use_nested_tensor", 0)]
+    encoders = encoders_with_fast_paths(source)
     if not encoders:
         return
     values = trials.leaves(source, trials.own_values(source, source.dtype))
@@ -114,12 +95,16 @@ def refuse_fast_path(source: Source, batch: Batch) -> None:
     modules.set_mode(module, training=False)
     output = batches.sole_output(batches.forward(module, rows))
     tolerance = torch.finfo(weight.dtype).eps ** (1 / 3)
-    if trials.differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
+    if differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
         raise refusal(
             f"{source.describe(encoders[0])}, whose outputs at the padding are read, and are zeros "
             "only on torch's fast path",
             "Mask them out, or build it with enable_nested_tensor=False.",
         )
+
+
+def encoders_with_fast_paths(source: Source) -> list[str]:
+    return [path for path, layer in source.layers.items() if vars(layer).get("use_nested_tensor")]
 
 
 def _has_rows(many: torch.Tensor, few: torch.Tensor) -> bool:
@@ -131,4 +116,4 @@ def _differ(alone: External, together: External) -> bool:
     if alone.size != together.size:
         return True
     tolerance = 1e-7 if alone.dtype == np.float64 else 1e-3
-    return trials.differ(alone, together, tolerance, slack=tolerance**2)
+    return differ(alone, together, tolerance, slack=tolerance**2)

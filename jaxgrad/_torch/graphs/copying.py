@@ -1,7 +1,5 @@
 """Gives a graph's weights to a copy of a module, and checks that the two then agree."""
 
-import dataclasses
-
 import numpy as np
 import torch
 from torch import nn
@@ -24,18 +22,19 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
         t.path: np.asarray(arrays[t.path]) for t in definition.tensors if t.kind == "constant"
     }
     paths = [path for path in arrays if path not in constants]
-    with modules.isolated(), modules.quiet():
-        refuse_opaque(source_of(like))
-        source = source_of(modules.duplicate(like))
+    refuse_opaque(source_of(like))
+    source = source_of(modules.duplicate(like))
+    with modules.isolated():
         if lacking := [path for path in source.tensors if path not in paths]:
             what = f"this model, which lacks the {lacking[0]!r} of `like`"
             raise refusal(what, _SAME_ARCHITECTURE)
         weights.write(graph, source, paths)
         batch = _made_up_batch(definition, source)
         # `like` keeps its own dropout and momentum, so training mode is not compared.
-        scoring = dataclasses.replace(definition, training=None)
+        check = checking.Check(source, batch, definition, constants, training=False)
         try:
-            found = checking.difference(source, batch, scoring, constants)
+            runs = check.in_torch()
+            found = check.difference(runs, check.in_jax(runs))
         except (RuntimeError, TypeError, IndexError) as error:
             found = f"the rows that they take ({error})"
     if found:

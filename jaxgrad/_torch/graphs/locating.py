@@ -9,11 +9,11 @@ import torch
 from jaxgrad._models import interpreter
 from jaxgrad._models.operations.table import Value
 from jaxgrad._models.program import Node, Program
+from jaxgrad._torch.comparison import full_float64
 from jaxgrad._torch.graphs import batches, trials
 from jaxgrad._torch.graphs.source import Source
 from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._torch.graphs.trials import Trial
-from jaxgrad._torch.jax_settings import full_float64
 
 
 def first_to_differ(
@@ -29,7 +29,6 @@ def first_to_differ(
         interpreter.run(program, values, dropout=False, watch=watch)
     tensors = trials.leaves(source, trial.values)
     watcher = Watcher(source, tensors, trial.dtype, training=trial.training)
-    torch.default_generator.manual_seed(0)
     watcher.call(batches.each(torch.clone, trial.batch))
     for layer, results in itertools.groupby(watcher.results, lambda result: result[0]):
         *_, (_, _, last) = results

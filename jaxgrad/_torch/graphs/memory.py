@@ -12,7 +12,7 @@ import torch
 from jaxgrad._models.program import Ref
 from jaxgrad._torch.graphs.writing import Arguments, Writer
 
-_KEEP_ORDER = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
+_KEEP_ORDER = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "dropout")
 _SCATTERED = ("select", "slice", "diagonal")
 
 

@@ -1,113 +1,172 @@
-"""Reads a module as the definition of a graph."""
+"""Reads a module as the definition of a graph.
 
-from collections.abc import Mapping
+For each mode, `branches` finds the path that suits all data. `batch_sizes` records that path at
+several sizes, has `replay` turn each recording into nodes, and joins them into one program.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import sympy
 
-from jaxgrad._models.program import Definition, Input, Program, Tensor
-from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.graphs import batches, behaviour, exporting
-from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.programs import Constants, Request, program_of
-from jaxgrad._torch.graphs.source import Source
-from jaxgrad._torch.graphs.writing import dtype_name, statistics_of
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._models import interpreter
+from jaxgrad._models.program import Definition, Input, Program, Ref, Tensor
+from jaxgrad._torch.errors import Refusal, refusal, state_refusal
+from jaxgrad._torch.graphs import batch_sizes, batches, weights
+from jaxgrad._torch.graphs.branches import Decider, EvenMasks
+from jaxgrad._torch.graphs.recording import Recording, digest, record
+from jaxgrad._torch.graphs.replay import WITHOUT_VALUES, Request
+from jaxgrad._torch.graphs.source import Answers, Source
+from jaxgrad._torch.graphs.writing import (
+    dtype_name,
+    finished,
+    refs_of,
+    statistics_of,
+    updates_statistics,
+)
 
-_BATCH_SIZES = (*range(2, 34), *(2**n + odd for n in range(6, 21) for odd in (0, 1)))
-"""The batch sizes that export's conditions are tried on, besides the numbers in them."""
+
+class Premises(NamedTuple):
+    """What the program of one mode rests on, besides a recording of the example."""
+
+    answers: Answers
+    """To the forward's branches on data."""
+    other_paths: tuple[Answers, ...]
+    short_cuts: tuple[EvenMasks, ...]
+    settled: tuple[str, ...]
+    """The buffers whose values were read."""
+
+
+class Evidence(NamedTuple):
+    """How some `Premises` stand now."""
+
+    key: Hashable
+    arrays: dict[str, np.ndarray]
+    """The constants that the forward brought along, by their digests."""
 
 
 class Reading(NamedTuple):
     definition: Definition
-    constants: Constants
+    constants: dict[str, np.ndarray]
+    """The tensors that the module uses and has not registered, by the paths that they are given."""
+    premises: dict[bool, Premises]
+    """By `training`."""
 
 
-def read(source: Source, batch: Batch, reached: Mapping[bool, frozenset[str]]) -> Reading:
-    """`reached` has the parameters that get a gradient in each mode to read, by `training`."""
+def read(source: Source, recordings: Mapping[bool, Recording]) -> Reading:
+    """`recordings` has one of the example in each mode to read, by `training`."""
+    batch = recordings[False].batch
     inputs = tuple(
         Input(name, tuple(x.shape[1:]), dtype_name(x.dtype))
         for name, x in batches.named(batch).items()
     )
-    names, constants = [each.name for each in inputs], Constants()
-    if taken := [name for name in names if name in source.tensors]:
+    if taken := [each.name for each in inputs if each.name in source.tensors]:
         raise refusal(
             f"{taken[0]!r}, which names both an input and a tensor", "Rename one of them."
         )
-    trained = frozenset().union(*reached.values())
-    programs = {
-        training: _program(Request(source, names, training, trained, paths, constants), batch)
-        for training, paths in reached.items()
-    }
+    trained = frozenset().union(*(each.reached for each in recordings.values()))
+    programs, premises, paths, constants = {}, {}, dict[str, str](), {}
+    for training, natural in recordings.items():
+        with naming_mode(training=training):
+            decider = Decider(Request(source, training, trained), natural)
+            answers, recording = decider.decide()
+            request = Request(dataclasses.replace(source, answers=answers), training, trained)
+            replayed = batch_sizes.for_any_size(request, recording)
+            for key, array in replayed.arrays.items():
+                constants[paths.setdefault(key, f"_constant{len(paths)}")] = array
+            programs[training] = program = finished(replayed.draft, Ref(inputs[0].name), paths)
+            for ref in refs_of(program) & replayed.failures.keys():
+                raise replayed.failures[ref]
+            _refuse_changes(request, program)
+        premises[training] = Premises(
+            answers,
+            tuple(decider.tried),
+            tuple(dict.fromkeys(decider.short_cuts)),
+            tuple(sorted(replayed.settled)),
+        )
+
     nodes = [node for program in programs.values() for node in program.nodes]
     statistics = {ref.name for node in nodes for ref in statistics_of(node)}
     tensors = (
         *(_tensor(source, path, trained, statistics) for path in source.tensors),
-        *(_constant(path, array) for path, array in constants.items()),
+        *(Tensor(path, a.shape, a.dtype.name, "constant") for path, a in constants.items()),
     )
     takes_keywords = isinstance(batch, dict)
     definition = Definition(inputs, takes_keywords, tensors, programs[False], programs.get(True))
-    return Reading(definition, constants)
+    settled = {path for each in premises.values() for path in each.settled}
+    for path in sorted(settled.intersection(weights.changing(definition))):
+        with naming_mode(training=True):
+            what = f"a branch on data, or a number, from {path!r}, which training changes"
+            raise refusal(what, WITHOUT_VALUES)
+    return Reading(definition, constants, premises)
 
 
-def _program(request: Request, batch: Batch) -> Program:
-    source, training = request.source, request.training
+def evidence_for(
+    premises: Premises, source: Source, natural: Recording, *, training: bool
+) -> Evidence:
+    """If its key is as it was when a program was read, so is the program."""
+    keys: list[Hashable] = [digest(to_numpy(p, source.tensors[p])) for p in premises.settled]
+    recordings: dict[Answers, Recording] = {(): natural}
+    for answers in dict.fromkeys([*premises.other_paths, premises.answers]):
+        if answers:
+            try:
+                forced = dataclasses.replace(source, answers=answers)
+                recordings[answers] = record(forced, natural.batch, training=training)
+                keys.append(recordings[answers].key)
+            except Exception as error:  # The user's forward may raise anything.
+                keys.append(type(error).__name__)
+    for masks in premises.short_cuts:
+        with contextlib.suppress(Exception):  # Then its absence is what the key says.
+            keys.append(record(source, masks.put_in(natural.batch), training=training).key)
+    taken = recordings.get(premises.answers, natural)
+    if taken.suspects is not None:
+        forced = dataclasses.replace(source, answers=premises.answers)
+        keys.append(batch_sizes.key_for_sizes(forced, taken, training=training))
+    return Evidence((natural.key, *keys), taken.arrays)
+
+
+@contextlib.contextmanager
+def naming_mode(*, training: bool) -> Iterator[None]:
+    """Evaluation mode is always read first, so a refusal in training mode has a way out."""
     try:
-        exported = exporting.export(source, batch, training=training)
-        program = program_of(exported, request)
-        behaviour.refuse_state(source, batch, training=training)
-        if not training:
-            behaviour.refuse_mixing_rows(source, batch)
-            behaviour.refuse_fast_path(source, batch)
-        _refuse_other_paths(exported, program, request, batch)
+        yield
     except Refusal as error:
-        if training:
-            raise in_training(error) from error.__cause__
-        raise
-    return program
+        if not training:
+            raise
+        raise Refusal(
+            f"{error} This is only so in training mode: to predict or score, pass the module "
+            "itself to those functions."
+        ) from error.__cause__
 
 
-def in_training(error: Refusal) -> Refusal:
-    return Refusal(
-        f"{error} This is only so in training mode: to predict or score, pass the module itself "
-        "to those functions."
-    )
-
-
-def _refuse_other_paths(
-    exported: exporting.Export, program: Program, request: Request, batch: Batch
-) -> None:
-    """Export notes each condition on the batch size. Most are torch's own, and change nothing."""
-    *_, last = exported.program.graph.find_nodes(op="placeholder")
-    tried = set()
-    for guard in last.meta["val"].fake_mode.shape_env.guards:
-        rows = _breaking_size(guard.expr)
-        if rows is None or rows in tried:
-            continue
-        tried.add(rows)
-        try:
-            other = exporting.export(request.source, batch, training=request.training, rows=rows)
-            is_same = program_of(other, request) == program
-        except (Refusal, RuntimeError):  # It may insist on its size, or be too large to allocate.
-            is_same = False
-        if not is_same:
+def _refuse_changes(request: Request, program: Program) -> None:
+    for path, _ in program.updates:
+        if path in request.source.parameters:
             raise refusal(
-                f"a forward that does something else for {rows} rows than for {exporting.ROWS} "
-                f"{guard.sloc}",
-                "jaxgrad chooses the size of a batch. Use x.shape[0] only as a size: do not loop "
-                "over it, branch on it or pass it to int().",
+                f"a forward that changes the parameter {path!r}",
+                "Only the optimizer may. Use a parametrization for a constraint like max_norm.",
             )
-
-
-def _breaking_size(condition: sympy.Basic) -> int | None:
-    near = {int(abs(n)) + step for n in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
-    sizes = sorted(
-        {*_BATCH_SIZES, *(size for size in near if _BATCH_SIZES[0] <= size <= _BATCH_SIZES[-1])}
-    )
-    for size in sizes:
-        if not condition.xreplace(dict.fromkeys(condition.free_symbols, sympy.Integer(size))):
-            return size
-    return None
+    if request.training:
+        return
+    for node in program.nodes:
+        where = request.source.describe(node.layer)
+        if updates_statistics(node):
+            raise refusal(
+                f"{where}, which stays in training mode after eval()",
+                "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
+            )
+        if interpreter.is_random(Program((node,), program.output)):
+            raise refusal(
+                f"the random operation {node.op!r}, in {where}, in evaluation mode",
+                "Scores must be repeatable. Draw only if self.training, and pass "
+                "training=self.training to F.dropout.",
+            )
+    if program.updates:
+        path, _ = program.updates[0]
+        raise state_refusal(f"{path!r}, which forward changes in evaluation mode")
 
 
 def _tensor(source: Source, path: str, trained: frozenset[str], statistics: set[str]) -> Tensor:
@@ -117,7 +176,3 @@ def _tensor(source: Source, path: str, trained: frozenset[str], statistics: set[
     if path in source.parameters:
         return Tensor(path, shape, dtype, "parameter" if path in trained else "frozen", aliases)
     return Tensor(path, shape, dtype, "statistic" if path in statistics else "buffer", aliases)
-
-
-def _constant(path: str, array: np.ndarray) -> Tensor:
-    return Tensor(path, array.shape, array.dtype.name, "constant")

@@ -1,70 +1,325 @@
-"""Records what a forward does, as the key under which its graph is kept.
+"""Records what a forward does: each of its calls into torch, with no weight and no row.
 
-Python can read any global or attribute, so only running a module shows that it still computes
-the same. A recording has every call into torch with its arguments, and no weight or input.
+Python can read any global or attribute, so only running a module shows what it computes now. A
+graph is made from recordings alone. So it can be kept under their keys, and never goes stale.
 """
 
+import contextlib
+import dataclasses
+import functools
 import hashlib
+import math
 import random
-import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.example import Example
-from jaxgrad._torch.graphs import batches
+from jaxgrad._torch import compat
+from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.graphs import batches, callers
 from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.sandbox import Function, Sandbox
+from jaxgrad._torch.graphs.callers import Caller
+from jaxgrad._torch.graphs.sandbox import QUESTIONS, Function, Sandbox, Tensors, tensors_in
 from jaxgrad._torch.graphs.source import Source, tensors_of
-from jaxgrad._types import External
+from jaxgrad._types import External, Shape
+
+CUTS = ("__getitem__", "__setitem__", "split")
+"""What torch makes of these depends on the length of the axis that they cut."""
+LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+"""These make a tensor of Python's numbers."""
+VALUE_READS = frozenset(
+    "item tolist numpy __array__ __dlpack__ __int__ __float__ __index__ is_nonzero".split()
+)
+_NUMBERS = (int, float, tuple, list, np.ndarray)
+_NOT_SIZES = ("dim", "ndim", "ndimension", "element_size", "get_device")
+_PLAIN = (type(None), bool, int, float, complex, torch.dtype, torch.device, type(...))
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
-class Recording(NamedTuple):
-    key: Hashable
-    constants: dict[str, np.ndarray]
-    """The unregistered tensors that the call used, by their digests."""
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor. They are numbered as they first appear."""
+
+    number: int
+    axes_taken: int = dataclasses.field(default=1, compare=False, repr=False)
+    """As an index. A mask takes as many as it has."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """Any other object, which is known by its text."""
+
+    text: str
+    value: object = dataclasses.field(compare=False, repr=False)
+
+
+class Nest(NamedTuple):
+    """A list, tuple, size or slice."""
+
+    kind: type
+    items: tuple[External, ...]
+
+
+class Call(NamedTuple):
+    function: Opaque
+    args: tuple[External, ...]
+    kwargs: tuple[tuple[str, External], ...]
+    result: External
+    shape: Shape
+    """For one of the `CUTS`, that of its tensor."""
+    is_tracked: bool
+    """False under `no_grad`."""
+    layer: str
+
+    @property
+    def name(self) -> str:
+        return self.function.text.rpartition(".")[2]
+
+
+class Script(NamedTuple):
+    """All that a forward did."""
+
+    calls: tuple[Call, ...]
+    constants: tuple[tuple[Slot, str], ...]
+    """The tensors that it used and has not registered, with their digests."""
+    output: Slot | None
+    state: tuple[Slot, ...]
+    """The module's tensors after the call. They start in the first slots, and the inputs follow."""
+    cumulative: tuple[str, ...]
+    """The BatchNorms with momentum=None, which ran with a momentum of 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    batch: Batch
+    script: Script
+    arrays: dict[str, np.ndarray]
+    """The constants, by their digests."""
     reached: frozenset[str]
     """The parameters that get a gradient."""
+    callers: dict[int, Caller]
+    """Of the calls that handed Python a number, by their places."""
+    suspects: frozenset[int] | None
+    """If the user's own code read a size, the integers that it could compare that with."""
+    second_call: Hashable
+    """If the forward set an attribute, and so may keep a state, the key of what it does next."""
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether Python was handed more than tensors, their shapes and their dtypes."""
+        return any(
+            call.name in VALUE_READS
+            or call.function.value in QUESTIONS
+            or type(call.result) is Opaque
+            for call in self.script.calls
+        )
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        inputs = [(name, x.shape, x.dtype) for name, x in batches.named(self.batch).items()]
+        form = isinstance(self.batch, dict), inputs
+        reading = self.suspects is None or sorted(self.suspects), self.second_call
+        skipped = [place for place, caller in self.callers.items() if caller.may_be_skipped]
+        return key_of(self.script, form, sorted(self.reached), reading, skipped)
 
 
-class _Recorder(Sandbox):
-    def __init__(self, source: Source, *, training: bool) -> None:
-        self.calls: list[Hashable] = []
-        self.arrays: dict[str, np.ndarray] = {}
-        self.tensors = tensors_of(source, source.dtype)
-        self._numbers = {id(tensor): index for index, tensor in enumerate(self.tensors.values())}
-        super().__init__(source, self.tensors, source.dtype, training=training)
+def key_of(script: Script, *more: object) -> Hashable:
+    """A function that is not torch's own stands in it as itself, and keeps it off the disk."""
+    functions = [call.function for call in script.calls]
+    foreign = tuple(each.value for each in functions if not each.text.startswith("torch."))
+    return hashlib.sha256(repr((script, more)).encode()).hexdigest(), foreign
+
+
+class Recorder(Sandbox):
+    def __init__(self, source: Source, tensors: Tensors, batch: Batch, *, training: bool) -> None:
+        self._own, self._batch = tensors, batch
+        self.inputs = batches.each(torch.clone, batch)
+        self.tensors = dict(enumerate([*tensors.values(), *batches.named(self.inputs).values()]))
+        """By the numbers of their slots."""
+        self._slots: dict[int, Slot] = {}
+        self.encode(list(self.tensors.values()))
+        self.calls: list[Call] = []
+        self._constants: list[tuple[Slot, str]] = []
+        self._arrays: dict[str, np.ndarray] = {}
+        self._callers: dict[int, Caller] = {}
+        self._suspects: dict[object, list[int]] = {}
+        super().__init__(source, tensors, source.dtype, training=training)
+        norms = {p: m for p, m in self.layers.items() if isinstance(m, compat.BatchNorm)}
+        self._cumulative = tuple(path for path, norm in norms.items() if norm.momentum is None)
+        for path in self._cumulative:
+            norms[path].momentum = 0.0  # Its forward would read its count into Python.
+
+    def record(self) -> Recording:
+        before = attributes_of(self)
+        output = self.call(self.inputs)
+        script, leaves = self.script(output), _leaves(output)
+        reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
+        suspects = frozenset().union(*self._suspects.values()) if self._suspects else None
+        after = attributes_of(self)
+        again = None if after == before else self._second_call(after)
+        return Recording(self._batch, script, self._arrays, reached, self._callers, suspects, again)
+
+    def _second_call(self, before: dict[str, Hashable]) -> Hashable:
+        output = None
+        with contextlib.suppress(Exception):  # `refuse_state` judges it.
+            output = self.call(batches.each(torch.clone, self._batch))
+        changed = [path for path, now in attributes_of(self).items() if now != before.get(path)]
+        return key_of(self.script(output), changed)
+
+    def script(self, output: torch.Tensor | None) -> Script:
+        """Of the calls so far."""
+        state = list(self.state().values())
+        self._note_constants()
+        results = self.encode(output), tuple(map(self.encode, state))
+        return Script(tuple(self.calls), tuple(self._constants), *results, self._cumulative)
+
+    def perform(
+        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+    ) -> tuple[External, Shape]:
+        """The result, and the `shape` of the call."""
+        shape = tuple(args[0].shape) if _named(func).text.endswith(CUTS) and args else ()
+        return super().run(func, args, kwargs), shape
 
     def run(
         self, func: Function, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
-        self.note_constants()
-        arguments = self.encode(args), self.encode(list(kwargs.items()))
-        result = super().run(func, args, kwargs)
-        made = self.encode(result) if isinstance(result, torch.Tensor | tuple | list) else None
-        self.calls.append((func, arguments, made, torch.is_grad_enabled(), self.layer()))
+        self._note_constants()
+        function = _named(func)
+        given = tuple(map(self.encode, args))
+        keywords = tuple((name, self.encode(value)) for name, value in kwargs.items())
+        result, shape = self.perform(func, args, kwargs)
+        made = self.encode(result, is_result=True)
+        call = Call(function, given, keywords, made, shape, torch.is_grad_enabled(), self.layer())
+        if func in LITERALS:  # A kept graph then finds their values here, and need not hold them.
+            self._keep_array(result)
+        elif isinstance(result, _NUMBERS) and not tensors_in([result]):
+            self._note_caller(call, result)
+        self.calls.append(call)
         return result
 
-    def note_constants(self) -> None:
-        while self.constants:
-            tensor = self.constants.pop()
-            array = tensor.numpy().copy()  # The call may go on to write into the tensor.
-            self.arrays[key := digest(array)] = array
-            self.calls.append((self.encode(tensor), key))
-
-    def encode(self, value: object) -> Hashable:
+    def encode(self, value: object, *, is_result: bool = False) -> External:
         if isinstance(value, torch.Tensor):
-            return self._numbers.setdefault(id(value), len(self._numbers))
+            axes = value.ndim if value.dtype == torch.bool else 1
+            slot = self._slots.setdefault(id(value), Slot(len(self._slots), axes))
+            self.tensors[slot.number] = value
+            return slot
+        if type(value) in _PLAIN:
+            return value
         if isinstance(value, list | tuple):
-            return type(value) is list, *map(self.encode, value)
+            return Nest(type(value), tuple(self.encode(each) for each in value))
         if isinstance(value, slice):
-            return "slice", self.encode((value.start, value.stop, value.step))
+            return Nest(slice, tuple(map(self.encode, (value.start, value.stop, value.step))))
         if isinstance(value, np.ndarray):
-            return digest(value)
-        return repr(value)  # It tells 1 from 1.0 and True, and makes NaN equal itself.
+            return Opaque(digest(value), value.copy())
+        if isinstance(value, np.integer | np.floating):
+            return value.item()
+        # The text of a result, such as a `grad_fn` or what `print` shows, changes with each run.
+        return Opaque(type(value).__name__ if is_result else repr(value), value)
+
+    def tensor_in(self, slot: Slot) -> torch.Tensor:
+        return self.tensors[slot.number]
+
+    def _note_constants(self) -> None:
+        while self.constants:
+            tensor = self.constants.pop(0)
+            self._constants.append((self.encode(tensor), self._keep_array(tensor)))
+
+    def _keep_array(self, tensor: torch.Tensor) -> str:
+        array = tensor.numpy(force=True).copy()  # The forward may go on to write into the tensor.
+        self._arrays[key := digest(array)] = array
+        return key
+
+    def _note_caller(self, call: Call, result: object) -> None:
+        if call.name in _NOT_SIZES:
+            return
+        frame = callers.calling_frame()
+        self._callers[len(self.calls)] = caller = callers.caller_in(frame)
+        is_size = type(result) is int or isinstance(result, tuple)
+        if is_size and not caller.is_torch and frame.f_code not in self._suspects:
+            self._suspects[frame.f_code] = list(callers.integers_in(frame))
+
+
+def decode(value: External, tensor_in: Callable[[Slot], torch.Tensor]) -> External:
+    if isinstance(value, Slot):
+        return tensor_in(value)
+    if isinstance(value, Nest):
+        items = [decode(each, tensor_in) for each in value.items]
+        return slice(*items) if value.kind is slice else value.kind(items)
+    return value.value if isinstance(value, Opaque) else value
+
+
+def record(source: Source, batch: Batch, *, training: bool) -> Recording:
+    before = random_states()
+    recorder = Recorder(source, tensors_of(source), batch, training=training)
+    recording = recorder.record()
+    shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
+    if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
+        raise ValueError(f"it gives an output of shape {shape}, not one for each row")
+    if random_states() != before and _draws_in_python(source, batch, training=training):
+        raise refusal(
+            f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
+            "A graph would keep one draw for good. Draw with torch, and only in training mode.",
+        )
+    return recording
+
+
+class _Listener(Sandbox):
+    """Notes the stretches between two calls into torch in which a random state has moved."""
+
+    _moved: tuple[bool, ...] = ()
+    _states: Hashable = None
+
+    def moves_in(self, batch: Batch) -> set[int]:
+        batch = batches.each(torch.clone, batch)  # Other threads run during a call into torch.
+        self._moved, self._states = (), random_states()
+        self.call(batch)
+        moved = *self._moved, random_states() != self._states
+        return {stretch for stretch, has_moved in enumerate(moved) if has_moved}
+
+    def __torch_function__(self, *call: External, **keywords: External) -> External:
+        self._moved += (random_states() != self._states,)
+        try:
+            return super().__torch_function__(*call, **keywords)
+        finally:
+            self._states = random_states()
+
+
+def _draws_in_python(source: Source, batch: Batch, *, training: bool) -> bool:
+    """Another thread may be the one that draws. Only the forward does so at one place each time."""
+    always: set[int] | None = None
+    quiet_runs = 0
+    for _ in range(500):
+        listener = _Listener(source, tensors_of(source), source.dtype, training=training)
+        moved = listener.moves_in(batch)
+        always = moved if always is None else always & moved
+        quiet_runs += random_states() == random_states()  # A busy thread draws in every stretch.
+        if not always or quiet_runs == 20:
+            return bool(always)
+    return False
+
+
+def random_states() -> Hashable:
+    _, keys, *position = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), np.asarray(keys).tobytes(), tuple(position)
+
+
+def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:
+    """By path, each as much as shows that a call has changed it."""
+    return {
+        f"{path}.{name}".lstrip("."): _summary(value)
+        for path, layer in sandbox.layers.items()
+        for name, value in vars(layer).items()
+        if name not in _ATTRIBUTES_OF_EVERY_MODULE
+    }
+
+
+def _summary(value: object) -> Hashable:
+    if isinstance(value, int | float):
+        return None if math.isnan(value) else value
+    return id(value), len(value) if isinstance(value, list | dict) else None
 
 
 def digest(array: np.ndarray) -> str:
@@ -72,85 +327,18 @@ def digest(array: np.ndarray) -> str:
     return f"{array.dtype}{array.shape}{contents}"
 
 
-def record(source: Source, batch: Batch, *, training: bool) -> Recording:
-    for _ in range(3):  # Another thread may be the one that draws.
-        before = _random_states()
-        recorder = _Recorder(source, training=training)
-        inputs = batches.each(torch.clone, batch)
-        taken = [
-            (n, recorder.encode(x), x.shape, x.dtype) for n, x in batches.named(inputs).items()
-        ]
-        output = recorder.call(inputs)
-        if _random_states() == before:
-            break
-    else:
-        raise refusal(
-            f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
-            "A graph would keep one draw for good. Draw with torch, and only in training mode.",
-        )
-    if output.shape[:1] != (batches.ROWS,):
-        raise ValueError(f"it gives an output of shape {tuple(output.shape)}, not one for each row")
-    results = recorder.encode([output, *recorder.state().values()])
-    recorder.note_constants()
-    leaves = _leaves(output)
-    reached = frozenset(path for path in source.parameters if id(recorder.tensors[path]) in leaves)
-    key = isinstance(batch, dict), tuple(taken), tuple(recorder.calls), results, reached
-    return Recording(key, recorder.arrays, reached)
-
-
-def record_example(source: Source, example: Example) -> tuple[Batch, Recording]:
-    """The first form of `example` that the module runs on, in evaluation mode."""
-    failures: list[tuple[Batch, Exception]] = []
-    for batch in batches.forms(example, source.dtype):
-        try:
-            return batch, record(source, batch, training=False)
-        except Refusal:
-            raise
-        except Exception as error:  # The user's forward may raise anything.
-            failures.append((batch, error))
-    # Integers that were meant as floats fail on their dtype first, which hides the real cause.
-    batch, cause = next((f for f in failures if not _is_about_dtype(f[1])), failures[0])
-    given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
-    raise refusal(
-        f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",
-        _cure_for(cause),
-    ) from cause
-
-
-def _cure_for(error: Exception) -> str:
-    if isinstance(error, IndexError) and "index out of range in self" in str(error):
-        return (
-            "An id in the first rows is negative, or not below the size of its embedding. With "
-            "ids up to n, an embedding needs n + 1 rows."
-        )
-    if "unexpected keyword" in str(error) or re.search(r"\bdict\b", str(error)):
-        return (
-            "A dict's entries are passed to forward by name, or as one dict if it names none. "
-            'Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
-        )
-    return (
-        "Pass rows as its forward takes them, with the batch axis first and ids as integers. "
-        "Several inputs are a dict, by the names of forward's arguments."
-    )
-
-
-def outline(source: Source) -> Hashable:
-    """What a recording leaves out: the tensors, and code that other rows might reach."""
-    tensors = tuple(
-        (path, tensor.shape, tensor.dtype, path in source.parameters, source.aliases[path])
-        for path, tensor in source.tensors.items()
-    )
-    code = tuple(getattr(layer.forward, "__code__", None) for layer in source.layers.values())
-    return tensors, tuple(source.layers), code
-
-
-def _is_about_dtype(error: Exception) -> bool:
-    return any(word in str(error) for word in ("dtype", "type (", "scalar type", "not implemented"))
-
-
-def _random_states() -> Hashable:
-    _, keys, *position = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), np.asarray(keys).tobytes(), tuple(position)
+@functools.lru_cache(1024)
+def _named(func: External) -> Opaque:
+    """By a name that is the same in every process, and that starts with "torch." for its own."""
+    if isinstance(func, compat.Overload | compat.Packet):
+        return Opaque(f"torch.ops.{func}" if str(func).startswith("aten.") else str(func), func)
+    if func.__name__ in ("__get__", "__set__"):  # Of a property, such as `shape`.
+        owner = func.__self__
+        name = getattr(owner, "__name__", None) or owner.fget.__name__
+        return Opaque(f"torch.Tensor.{'set_' if func.__name__ == '__set__' else ''}{name}", func)
+    module = getattr(func, "__objclass__", func).__module__
+    # Several functions that torch makes from one template differ only in their own names.
+    return Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
 
 
 def _leaves(output: torch.Tensor) -> set[int]:

@@ -6,16 +6,17 @@ at the original. A replica shares the tensors, which its sandbox swaps as they a
 
 import collections
 import functools
-import sys
 import types
-from collections.abc import Iterator
 from typing import TypeVar
 
 from torch import nn
 
+from jaxgrad._torch import compat
+
 T = TypeVar("T")
 
 _PLAIN = (bool, int, float, str, type(None))
+_CONTAINERS = (collections.OrderedDict, set)
 _LONGEST = 10_000
 """A longer list or dict is data, such as a vocabulary, and is shared."""
 
@@ -31,6 +32,8 @@ class _Replicator:
     def copy(self, value: T) -> T:
         if type(value) in _PLAIN:
             return value
+        if type(value) in _CONTAINERS and not value:  # Each layer has a dozen, for its hooks.
+            return type(value)()
         if id(value) not in self._copies:
             self._copies[id(value)] = self._make(value)
         return self._copies[id(value)]  # type: ignore[return-value]
@@ -63,13 +66,13 @@ class _Replicator:
         return value
 
     def _module(self, module: nn.Module) -> nn.Module:
-        inner = _wrapped(module)
+        inner = compat.wrapped_child(module)
         self._copies[id(module)] = replica = object.__new__(_PassThrough if inner else type(module))
         attributes = vars(nn.Module()) if inner else vars(module)
         vars(replica).update({name: self.copy(value) for name, value in attributes.items()})
-        vars(replica).pop("_compiled_call_impl", None)  # What `module.compile()` leaves.
+        compat.divert_calls(replica, None)
         if inner:
-            replica.add_module(inner, self.copy(module._modules[inner]))
+            replica.add_module(inner, self.copy(module.get_submodule(inner)))
         return replica
 
     def _closure(self, function: types.FunctionType) -> types.FunctionType:
@@ -96,23 +99,7 @@ def _holds_module(cell: types.CellType) -> bool:
     return isinstance(getattr(value, "__self__", value), nn.Module)
 
 
-def _wrapped(module: nn.Module) -> str | None:
-    """The name of the child, in a wrapper that only changes how fast it runs."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
-
-
 class _PassThrough(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> object:
         (inner,) = self.children()
         return inner(*args, **kwargs)
-
-
-def running_layers(frame: types.FrameType | None = None) -> Iterator[nn.Module]:
-    """The modules whose calls led to `frame`, or to here, from the innermost outwards."""
-    frame = frame or sys._getframe()
-    while frame is not None:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            yield frame.f_locals["self"]
-        frame = frame.f_back

@@ -1,16 +1,18 @@
 """Runs a module on other tensors than its own, on the CPU and in one precision.
 
-The module is left as it was. Recording, exporting and checking each extend `Sandbox.run`.
+The module is left as it was. Recording and checking each extend `Sandbox.run`.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxgrad._torch import modules
+from jaxgrad._torch import compat, modules
+from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.graphs import batches, replica
 from jaxgrad._torch.graphs.batches import Batch
@@ -20,12 +22,18 @@ from jaxgrad._types import External
 Function: TypeAlias = Callable[..., External]
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
+QUESTIONS = frozenset(
+    [torch.Tensor.__bool__, torch.Tensor.__contains__, torch.Tensor.item]
+    + [getattr(owner, n) for owner in (torch, torch.Tensor) for n in ("equal", "allclose")]
+)
+"""Where one of these gives True or False, the forward is about to branch on a tensor's values."""
 _CASTS = {
     torch.Tensor.half: torch.float16,
     torch.Tensor.bfloat16: torch.bfloat16,
     torch.Tensor.float: torch.float32,
     torch.Tensor.double: torch.float64,
 }
+_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _OWN_BACKWARD = (
     "Its backward cannot be read. Write it with torch's operations; a straight-through "
     "estimator is x + (f(x) - x).detach()."
@@ -44,16 +52,25 @@ class Sandbox(TorchFunctionMode):
         self.layers = dict(self.module.named_modules())
         self.constants: list[torch.Tensor] = []
         """Copies of the tensors that a call used, and that the module has not registered."""
+        self.asked: list[bool] = []
+        """The true answer to each of the `QUESTIONS`, whatever `source.answers` made of it."""
+        self.draws = PrivateDraws()
         self._paths = {id(layer): path for path, layer in self.layers.items()}
         # Each entry holds on to the tensor that it is keyed by, so that no id is used twice.
         self._known = {id(tensor): (tensor, tensor) for tensor in tensors.values()}
         self._known |= {id(own): (own, tensors[path]) for path, own in source.tensors.items()}
-        with self:  # An overridden `train` may freeze parameters.
+        self._varying = {id(tensors[path]) for path in source.parameters}
+        """The sandbox's tensors that come from the rows or the weights."""
+        self._was_recast = False
+        with self.draws, self:  # An overridden `train` may freeze parameters.
             modules.set_mode(self.module, training=training)
+        self._asked_by_train = len(self.asked)
 
     def call(self, batch: Batch) -> torch.Tensor:
-        self._admit(list(batches.named(batch).values()))
-        with torch.enable_grad(), self:
+        inputs = self._admit(list(batches.named(batch).values()))
+        self._varying.update(map(id, inputs))
+        del self.asked[self._asked_by_train :]
+        with torch.enable_grad(), self.draws, self:
             output = batches.forward(self.module, batch)
         return self._swap(batches.sole_output(output))
 
@@ -71,26 +88,37 @@ class Sandbox(TorchFunctionMode):
     def run(
         self, func: Function, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-            return self._admit(func(*args, **kwargs))
-        # A checkpoint would run again in the backward pass, outside the sandbox.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
-            return self._admit(func(*args, **kwargs))
+        """One call into torch, on the sandbox's own tensors."""
+        with _without_checkpoints():
+            result = func(*args, **kwargs)
+        if type(result) is bool and func in QUESTIONS:
+            self.asked.append(result)
+            return dict(self.source.answers).get(len(self.asked) - 1, result)
+        return self._admit(result)
 
     def recast(self, tensor: torch.Tensor) -> torch.Tensor:
         """For a result in the default dtype, as of `torch.zeros` or of integers divided."""
         return tensor.to(self.dtype)
 
-    def layer(self, error: BaseException | None = None) -> str:
-        """The path of the layer that is running, or that raised `error`."""
-        trace = error.__traceback__ if error else None
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        layers = replica.running_layers(trace.tb_frame if trace else None)
+    def as_asked(
+        self, func: Function, args: Sequence[External], kwargs: Mapping[str, External]
+    ) -> External:
+        """A call on constants, in the dtype and on the device that the forward named."""
+        if not tensors_in([*args, *kwargs.values()]) and kwargs.get("device") is None:
+            kwargs = {**kwargs, "device": self.source.default_device}
+        try:
+            with PrivateDraws(), torch.no_grad():  # On copies, since it may write into them.
+                return func(*map(_cloned, args), **{k: _cloned(v) for k, v in kwargs.items()})
+        except Exception:  # It names a device that is not there, say.
+            return None
+
+    def layer(self) -> str:
+        """The path of the layer that is running."""
+        layers = compat.running_layers()
         return next((self._paths[id(each)] for each in layers if id(each) in self._paths), "")
 
-    def refusal(self, what: str, cure: str, error: BaseException | None = None) -> Refusal:
-        return refusal(f"{what}, in {self.source.describe(self.layer(error))}", cure)
+    def refusal(self, what: str, cure: str) -> Refusal:
+        return refusal(f"{what}, in {self.source.describe(self.layer())}", cure)
 
     def __torch_function__(
         self,
@@ -100,32 +128,66 @@ class Sandbox(TorchFunctionMode):
         kwargs: Mapping[str, External] | None = None,
     ) -> External:
         self._refuse_unreadable(func)
+        if func is compat.ASSERT and not tensors_in(args):  # Its message may spell out a shape.
+            return func(*args, **kwargs or {})
+        if func is compat.VALIDATE:
+            return self.run(torch.ones, [()], {"dtype": torch.bool})
+        if func is torch.Tensor.__bool__ and sys._getframe(1).f_code is compat.IS_MASK_CAUSAL:
+            return False
+        kwargs, self._was_recast = kwargs or {}, False
+        own_func, own_args, own_kwargs = self._translate(func, args, kwargs)
+        result = (
+            own_args[0] if func is torch.Tensor.cuda else self.run(own_func, own_args, own_kwargs)
+        )
+
+        given, own = [*args, *kwargs.values()], [*own_args, *own_kwargs.values()]
+        if any(id(tensor) in self._varying for tensor in tensors_in(own)):
+            # A call without a result, such as `out[:, 0] = h`, has written to its first argument.
+            self._varying.update(map(id, tensors_in(own[:1] if result is None else [result])))
+            return result
+        is_moved = func is torch.Tensor.cuda or self.source.default_device.type != "cpu"
+        is_altered = is_moved or self._was_recast or own_func is not func or _differ(given, own)
+        if not (is_altered and tensors_in([result])):
+            return result
+        # The forward may keep a constant for good, as `functools.cache` does. So it is handed the
+        # tensor that it asked for, and the sandbox swaps that for its own wherever it is used.
+        return self._standing_for(result, self.as_asked(func, args, kwargs))
+
+    def _translate(
+        self, func: Function, args: Sequence[External], kwargs: Mapping[str, External]
+    ) -> tuple[Function, list[External], dict[str, External]]:
         args = [self._swap(value) for value in args]
-        kwargs = {name: self._swap(value) for name, value in (kwargs or {}).items()}
+        kwargs = {name: self._swap(value) for name, value in kwargs.items()}
         if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu"
-        if func is torch.Tensor.cuda:
-            return args[0]
+            kwargs["device"] = torch.device("cpu")
         if func is torch.Tensor.to:
             args = ["cpu" if type(value) in (str, int) else value for value in args]
         elif _CASTS.get(func) in self.source.floats:
             func, args = torch.Tensor.to, [args[0], self.dtype]
         elif func is torch.nn.functional.rms_norm and kwargs.get("eps") is None:
             kwargs["eps"] = torch.finfo(self.source.dtype).eps  # Whatever it now runs in.
-        return self.run(func, args, kwargs)
+        return func, args, kwargs
+
+    def _standing_for(self, result: External, asked: External) -> External:
+        if asked is None:
+            return result
+        for own, given in zip(tensors_in([result]), tensors_in([asked]), strict=True):
+            self._known[id(given)] = given, own
+        return asked
 
     def _refuse_unreadable(self, func: Function) -> None:
         if func is torch.Tensor.register_hook:
             raise self.refusal("a hook on a tensor", "Take register_hook out of forward.")
-        if func is torch._pack_padded_sequence:
+        if func is compat.PACK_SEQUENCE:
             raise self.refusal(
                 "pack_padded_sequence, whose shapes depend on the data",
                 "Run the layer on the padded batch, and read each row's output at its length.",
             )
+        if func in _GRADIENTS:
+            raise self.refusal("a backward pass", "Write the derivative out, or use an nnx.Module.")
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")
-        # Besides inference mode, only an `autograd.Function` turns this off.
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        if compat.is_in_autograd_function():
             raise self.refusal(f"the autograd function {_running_function()}", _OWN_BACKWARD)
 
     def _swap(self, value: External) -> External:
@@ -135,6 +197,8 @@ class Sandbox(TorchFunctionMode):
             return self._known[id(value)][1]
         if type(value) in (list, tuple):
             return type(value)(map(self._swap, value))
+        if type(value) is slice:
+            return slice(*map(self._swap, (value.start, value.stop, value.step)))
         if isinstance(value, torch.dtype):
             return self.dtype if value in self.source.floats else value
         if isinstance(value, torch.device):
@@ -163,13 +227,49 @@ class Sandbox(TorchFunctionMode):
     def _admit(self, result: External) -> External:
         if isinstance(result, torch.Tensor):
             if result.dtype != self.dtype and result.dtype in self.source.floats:
-                result = self.recast(result)
+                result, self._was_recast = self.recast(result), True
             self._known[id(result)] = result, result
         elif type(result) in (list, tuple):
             return type(result)(map(self._admit, result))
         elif isinstance(result, tuple):  # The named results of `max` and the like.
             self._admit(tuple(result))
         return result
+
+
+def tensors_in(values: Sequence[object]) -> list[torch.Tensor]:
+    """Among arguments or results, which may be in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def _cloned(value: External) -> External:
+    if type(value) in (list, tuple):
+        return type(value)(map(_cloned, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _differ(given: External, own: External) -> bool:
+    """Whether the sandbox has changed a dtype or a device."""
+    if isinstance(given, torch.Tensor):
+        return (given.dtype, given.device) != (own.dtype, own.device)
+    if type(given) in (list, tuple):
+        return any(map(_differ, given, own))
+    return given is not own and str(given) != str(own)
+
+
+@contextlib.contextmanager
+def _without_checkpoints() -> Iterator[None]:
+    """A checkpoint would run again in the backward pass, outside the sandbox."""
+    if not compat.is_checkpointing():
+        yield
+        return
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+        yield
 
 
 def _running_function() -> str:

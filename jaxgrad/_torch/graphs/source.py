@@ -8,12 +8,15 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from jaxgrad._torch import hooks
+from jaxgrad._torch import compat, hooks
 from jaxgrad._torch.errors import refusal
 
 # These hooks of torch's own only compute a weight from other tensors.
 _REPARAMETRISATIONS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+Answers = tuple[tuple[int, bool], ...]
+"""What a forward is told when it asks of a tensor's values, by the question's place in the call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Source:
     """The dtypes that stand for a real number. A cast to any other is meant to round."""
     dtype: torch.dtype
     """What it is read in."""
+    default_device: torch.device
+    """Where the user's own call would make new tensors."""
+    answers: Answers = ()
 
     def describe(self, layer: str) -> str:
         kind = type(self.layers[layer]).__name__
@@ -35,17 +41,19 @@ class Source:
 
 
 def source_of(module: nn.Module) -> Source:
+    """Call it outside `modules.isolated()`, which hides the default device."""
     layers = dict(module.named_modules())
     tensors: dict[str, torch.Tensor] = {}
     paths: dict[int, list[str]] = {}
     parameters = set()
     for prefix, layer in module.named_modules(remove_duplicate=False):
-        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+        own = compat.own_parameters(layer)
+        for name, tensor in (*own.items(), *compat.own_buffers(layer).items()):
             if tensor is not None:
                 known = paths.setdefault(id(tensor), [])
                 known.append(f"{prefix}.{name}" if prefix else name)
                 tensors[known[0]] = tensor
-                if name in layer._parameters:
+                if name in own:
                     parameters.add(known[0])
     for path, tensor in tensors.items():
         refuse_unusable(repr(path), tensor)
@@ -59,6 +67,7 @@ def source_of(module: nn.Module) -> Source:
         parameters=frozenset(parameters),
         floats=frozenset({torch.float32, torch.float64, *dtypes}),
         dtype=torch.float64 if torch.float64 in weights else torch.float32,
+        default_device=torch.get_default_device(),
     )
 
 
@@ -84,8 +93,8 @@ def refuse_opaque(source: Source) -> None:
                 f"{source.describe(path)}, which is TorchScript",
                 "Use the module as it was before torch.jit.script or torch.jit.trace.",
             )
-        before = layer._forward_pre_hooks.values()
-        if layer._forward_hooks or not all(isinstance(h, _REPARAMETRISATIONS) for h in before):
+        before, after = (compat.hooks_on(layer, f"forward{each}_hooks") for each in ("_pre", ""))
+        if after or not all(isinstance(h, _REPARAMETRISATIONS) for h in before):
             hooked = hooked or f"the forward hooks on {path or type(layer).__name__!r}"
     if hooked:
         raise refusal(hooked, "Remove them first, with their handle's remove().")
@@ -94,12 +103,12 @@ def refuse_opaque(source: Source) -> None:
 def copy_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """On the CPU, with floats in `dtype`."""
     dtype = dtype if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True)
+    return tensor.detach().cpu().to(dtype, copy=True)  # In two steps: Apple's GPUs have no float64.
 
 
-def tensors_of(source: Source, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def tensors_of(source: Source) -> dict[str, torch.Tensor]:
     """Copies to run the module on."""
     return {
-        path: copy_of(tensor, dtype).requires_grad_(tensor.requires_grad)
+        path: copy_of(tensor, source.dtype).requires_grad_(tensor.requires_grad)
         for path, tensor in source.tensors.items()
     }

@@ -1,17 +1,16 @@
 """Runs a module for the check, without dropout and with its other random draws noted."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.graphs import batches, trials
 from jaxgrad._torch.graphs.sandbox import Function, Sandbox, Tensors
 from jaxgrad._torch.graphs.source import Source
-from jaxgrad._torch.graphs.trials import Outcome, Trial, output_weights, summary
+from jaxgrad._torch.graphs.trials import Trial, output_weights, summary
 from jaxgrad._types import External
 
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
@@ -68,24 +67,6 @@ class Watcher(_Repeatable):
         return result
 
 
-class _Draws(TorchDispatchMode):
-    def __init__(self, draws: list[np.ndarray]) -> None:
-        super().__init__()
-        self._draws = draws
-
-    def __torch_dispatch__(
-        self,
-        func: External,
-        types: External,
-        args: Sequence[External] = (),
-        kwargs: Mapping[str, External] | None = None,
-    ) -> External:
-        result = func(*args, **(kwargs or {}))
-        if torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, torch.Tensor):
-            self._draws.append(result.detach().clone().numpy())
-        return result
-
-
 def run(
     source: Source, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
 ) -> Outcome:
@@ -96,15 +77,17 @@ def run(
         tensors = trials.leaves(source, {p: _nudged(t, size) for p, t in trial.values.items()})
     sandbox = _Repeatable(source, tensors, trial.dtype, training=trial.training)
     sandbox.is_nudged = nudge
-    torch.default_generator.manual_seed(0)
-    with contextlib.nullcontext() if draws is None else _Draws(draws):
-        output = sandbox.call(batch)
+    output = sandbox.call(batch)
+    if draws is not None:
+        draws += [each.numpy() for each in sandbox.draws.drawn]
     buffers = {
         path: tensor.numpy(force=True)
         for path, tensor in sandbox.state().items()
         if path not in source.parameters
     }
-    trained = {path: tensors[path] for path in source.parameters if tensors[path].requires_grad}
+    trained = {
+        path: t for path, t in tensors.items() if path in source.parameters and t.requires_grad
+    }
     return Outcome(output.numpy(force=True), _gradients(output, trained), buffers)
 
 
@@ -112,8 +95,9 @@ def _gradients(output: torch.Tensor, trained: Tensors) -> dict[str, np.ndarray]:
     if not (trained and output.requires_grad):
         return {}
     weights = torch.from_numpy(output_weights(output.shape)).to(output.dtype)
+    total = (output * weights).sum().real  # Given the weights, `grad` would import sympy.
     try:
-        found = torch.autograd.grad(output, list(trained.values()), weights, materialize_grads=True)
+        found = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
     except RuntimeError as error:
         # torch runs some modules that it cannot differentiate. They have outputs to compare.
         if "inplace" in str(error).lower() or "is not implemented" in str(error):

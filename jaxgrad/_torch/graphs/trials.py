@@ -1,4 +1,4 @@
-"""What both libraries are given in a check, and what they give back."""
+"""What both libraries are given in a check."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from jaxgrad._torch.comparison import IN_FLOAT32, IN_FLOAT64, Tolerance
 from jaxgrad._torch.graphs import batches
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.sandbox import Sandbox, Tensors
@@ -22,13 +23,9 @@ class Trial(NamedTuple):
     dtype: torch.dtype
     training: bool
 
-
-class Outcome(NamedTuple):
-    output: np.ndarray
-    gradients: dict[str, np.ndarray]
-    """Of the output's sum, weighted by `output_weights`."""
-    buffers: dict[str, np.ndarray]
-    """After the call."""
+    @property
+    def tolerance(self) -> Tolerance:
+        return IN_FLOAT64 if self.dtype == torch.float64 else IN_FLOAT32
 
 
 def output_weights(shape: Sequence[int]) -> np.ndarray:
@@ -78,20 +75,12 @@ def leaves(source: Source, values: Tensors) -> Tensors:
     }
 
 
-def widest(source: Source, batch: Batch) -> tuple[Batch, torch.dtype]:
+def widest(source: Source, batch: Batch, *, training: bool) -> tuple[Batch, torch.dtype]:
     """The batch in float64, unless the module insists on its own dtype."""
     wide = batches.each(lambda x: copy_of(x, torch.float64), batch)
-    sandbox = Sandbox(source, own_values(source, torch.float64), torch.float64, training=False)
+    sandbox = Sandbox(source, own_values(source, torch.float64), torch.float64, training=training)
     try:
         sandbox.call(batches.each(torch.clone, wide))
     except Exception:  # The user's forward may raise anything.
         return batch, source.dtype
     return wide, torch.float64
-
-
-def differ(actual: np.ndarray, expected: np.ndarray, tolerance: float, slack: float) -> bool:
-    """Relative to the largest entry. Where PyTorch's result is not finite, it shows nothing."""
-    is_finite = np.isfinite(expected)
-    actual, expected = (np.asarray(each, np.float64)[is_finite] for each in (actual, expected))
-    allowed = tolerance * np.abs(expected).max(initial=0) + slack
-    return not (np.abs(actual - expected) <= allowed).all()

@@ -46,14 +46,17 @@ def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
             raise ValueError(f"The module has no tensor {path!r} of shape {new.shape}.")
         old = to_numpy(path, tensor)
         is_same = narrowed(old, new.dtype) == new
-        if not is_same.all():
+        if is_same.all():
+            continue
+        values = torch.from_numpy(new)
+        if values.dtype != tensor.dtype:
             values = torch.from_numpy(np.where(is_same, old, new)).to(tensor.dtype)
             if overflows(new, to_numpy(path, values)):
                 raise refusal(
                     f"{path!r}, whose values are too large for {tensor.dtype}",
                     "Use the module's float() or double().",
                 )
-            changes.append((tensor, values))
-    for tensor, values in changes:
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        changes.append((tensor, values))
+    with torch.inference_mode():  # It may write to a parameter, and to a tensor made in that mode.
+        for tensor, values in changes:
             tensor.copy_(values)

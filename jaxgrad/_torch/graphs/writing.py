@@ -1,39 +1,24 @@
 """Writes a program's nodes, from ATen's operations and their arguments."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import sympy
 import torch
 
-from jaxgrad._models.interpreter import refs_in
+from jaxgrad._models.interpreter import is_random, refs_in
 from jaxgrad._models.operations import OPERATIONS, check_node
 from jaxgrad._models.program import Argument, Node, Program, Ref
+from jaxgrad._torch import compat
+from jaxgrad._torch.compat import Overload
+from jaxgrad._torch.graphs.formulas import ROWS, Formula
 from jaxgrad._types import External
 
-Overload: TypeAlias = torch._ops.OpOverload
 Arguments: TypeAlias = dict[str, External]
 
 _IRRELEVANT = frozenset(
     "device layout pin_memory memory_format non_blocking implicit requires_grad cudnn_enabled "
     "cudnn_enable".split()
 )
-_SIZE_OPERATIONS = {
-    "Add": "size_add",
-    "Mul": "size_mul",
-    "Max": "size_max",
-    "Min": "size_min",
-    "ToFloat": "size_float",
-    "FloorToInt": "size_floor",
-    "CeilToInt": "size_ceil",
-    "TruncToInt": "size_trunc",
-    "OpaqueUnaryFn_sqrt": "size_sqrt",
-    **dict.fromkeys(["FloorDiv", "CleanDiv"], "size_floordiv"),
-    **dict.fromkeys(["Mod", "PythonMod"], "size_mod"),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], "size_truediv"),
-    **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], "size_pow"),
-}
 
 
 class Unsupported(Exception):
@@ -47,7 +32,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def bind(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> Arguments:
     """Every argument that affects values, by the name that a node gives it."""
     bound = {}
-    for index, parameter in enumerate(op._schema.arguments):
+    for index, parameter in enumerate(compat.parameters_of(op)):
         default = kwargs.get(parameter.name, parameter.default_value)
         value = args[index] if index < len(args) else default
         if "ScalarType" in str(parameter.real_type) and isinstance(value, int):
@@ -57,68 +42,113 @@ def bind(op: Overload, args: Sequence[External], kwargs: Mapping[str, External])
     return bound
 
 
+class Draft(NamedTuple):
+    """A program as plain tuples, with every node that was written. Its sizes may be formulas."""
+
+    nodes: tuple[tuple[str, str, tuple[tuple[str, External], ...], str], ...]
+    output: Ref
+    updates: tuple[tuple[str, Ref], ...]
+
+
 class Writer:
-    def __init__(self, batch: Ref) -> None:
-        """`batch` is an input, whose first axis is the only size that varies."""
+    """Writes the nodes for one size of batch."""
+
+    def __init__(self, varying: set[str]) -> None:
         self.layer = ""
         self.attached: set[Ref] = set()
         """The values that a gradient may flow through."""
-        self._batch = batch
-        self._nodes: list[Node] = []
-        self._sizes: dict[sympy.Expr, Argument] = {}
+        self.varying = varying
+        """The inputs, parameters and random nodes, whose values change from call to call."""
+        self._nodes: dict[str, Node] = {}
 
     def add(self, op: str, **arguments: External) -> Ref:
-        encoded = tuple((name, self._encode(value)) for name, value in arguments.items())
+        encoded = tuple((name, _encode(value)) for name, value in arguments.items())
         node = Node(f"%{len(self._nodes)}", op, encoded, self.layer)
         try:
             check_node(node)
         except ValueError as error:
             raise Unsupported(str(error)) from error
-        self._nodes.append(node)
-        if op not in ("detach", "sym_size") and not self.attached.isdisjoint(_refs(node)):
-            self.attached.add(Ref(node.name))
-        return Ref(node.name)
+        self._nodes[node.name], ref = node, Ref(node.name)
+        if op != "detach" and not self.attached.isdisjoint(_refs(node)):
+            self.attached.add(ref)
+        if is_random(Program((node,), ref)):
+            self.varying.add(node.name)
+        return ref
 
     def detach(self, ref: Ref) -> Ref:
         return self.add("detach", input=ref) if ref in self.attached else ref
 
-    def program(self, output: Ref, updates: Mapping[str, Ref]) -> Program:
-        """Without the nodes that nothing needs."""
-        needed, kept = {output, *updates.values()}, []
-        for node in reversed(self._nodes):
-            if Ref(node.name) in needed or is_draw(node) or updates_statistics(node):
-                kept.append(node)
-                needed.update(_refs(node))
-        return Program(tuple(reversed(kept)), output, tuple(updates.items()))
+    def unknown(self) -> Ref:
+        """Stands for the result of an operation that could not be written."""
+        self.varying.add(name := f"?{len(self.varying)}")
+        return Ref(name)
 
-    def _encode(self, value: External) -> Argument:
-        if isinstance(value, list | tuple):
-            return tuple(map(self._encode, value))
-        if isinstance(value, torch.SymInt | torch.SymFloat):
-            return self._size(value.node.expr)
-        if isinstance(value, torch.dtype):
-            return dtype_name(value)
-        if value is None or isinstance(value, Ref | bool | int | float | str):
-            return value
-        raise Unsupported(f"No operation takes a {type(value).__name__}.")
+    def origins(self, refs: Iterable[Ref]) -> frozenset[str]:
+        """The names of all that these values are computed from."""
+        found, pending = set(), [ref.name for ref in refs]
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += (
+                    [ref.name for ref in _refs(self._nodes[name])] if name in self._nodes else []
+                )
+        return frozenset(found)
 
-    def _size(self, size: sympy.Expr) -> Argument:
-        if size.is_Number:
-            return int(size) if size.is_Integer else float(size)
-        if size not in self._sizes:
-            self._sizes[size] = self._compute_size(size)
-        return self._sizes[size]
+    def draft(self, output: Ref, updates: Mapping[str, Ref]) -> Draft:
+        nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in self._nodes.values())
+        return Draft(nodes, output, tuple(updates.items()))
 
-    def _compute_size(self, size: sympy.Expr) -> Argument:
-        if size.is_Symbol:
-            return self.add("sym_size", input=self._batch, dim=0)
-        op = _SIZE_OPERATIONS.get(type(size).__name__)
-        if op is None:
-            raise Unsupported(f"No operation computes {type(size).__name__} of the batch size.")
-        first, *others = map(self._size, size.args)
-        if not others:
-            return self.add(op, input=first)
-        return functools.reduce(lambda a, b: self.add(op, input=a, other=b), others, first)
+
+def _encode(value: External) -> Argument:
+    if isinstance(value, list | tuple):
+        return tuple(map(_encode, value))
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if value is None or isinstance(value, Ref | bool | int | float | str):
+        return value
+    raise Unsupported(f"No operation takes a {type(value).__name__}.")
+
+
+def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Program:
+    """The program, with nodes that compute its formulas, and without those that nothing needs.
+
+    `batch` is an input, whose first axis is the size. `names` has the paths of the constants.
+    """
+    nodes: list[Node] = []
+    known: dict[Ref | Formula, Ref] = {Ref(old): Ref(new) for old, new in names.items()}
+
+    def add(op: str, arguments: Iterable[tuple[str, External]], layer: str) -> Ref:
+        written = tuple((name, write(value, layer)) for name, value in arguments)
+        nodes.append(Node(f"%{len(nodes)}", op, written, layer))
+        return Ref(nodes[-1].name)
+
+    def write(value: External, layer: str) -> External:
+        if isinstance(value, tuple):
+            return tuple(write(each, layer) for each in value)
+        if isinstance(value, Formula) and value not in known:
+            if value == ROWS:
+                known[value] = add("sym_size", [("input", batch), ("dim", 0)], layer)
+            else:
+                operands = zip(("input", "other"), value.operands, strict=False)
+                known[value] = add(f"size_{value.op}", operands, layer)
+        return known.get(value, value) if isinstance(value, Ref | Formula) else value
+
+    for name, op, arguments, layer in draft.nodes:
+        known[Ref(name)] = add(op, arguments, layer)
+    output, updates = write((draft.output, draft.updates), "")
+
+    needed, kept = {output, *(ref for _, ref in updates)}, []
+    for node in reversed(nodes):
+        if Ref(node.name) in needed or is_draw(node) or updates_statistics(node):
+            kept.append(node)
+            needed.update(_refs(node))
+    return Program(tuple(reversed(kept)), output, updates)
+
+
+def refs_of(program: Program) -> set[Ref]:
+    """All that it reads."""
+    ends = program.output, *(ref for _, ref in program.updates)
+    return {*ends, *(ref for node in program.nodes for ref in _refs(node))}
 
 
 def _refs(node: Node) -> Iterable[Ref]:

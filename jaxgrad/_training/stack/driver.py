@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgrad._base.progress import Bar
 from jaxgrad._engine.job import Operands
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
-from jaxgrad._engine.progress import Bar
 from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.plan import Plan

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flax import nnx
 
-from jaxgrad._data import checks
+from jaxgrad._base import checks
 from jaxgrad._engine.network import Network
 from jaxgrad._models.scaling import Standardized, plan_of
 from jaxgrad._models.traits import label, wrapped_by

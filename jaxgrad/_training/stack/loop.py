@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgrad._engine.progress import Bar
+from jaxgrad._base.progress import Bar
 from jaxgrad._engine.residence import Residence
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.loop import edit_watch

@@ -57,6 +57,7 @@ def squeezed(shape: Iterable[int]) -> tuple[int, ...]:
 def warn(message: str) -> None:
     """Warns at the line that called into the library."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals["__name__"].startswith("jaxgrad."):
+    # Some of its work is done at the end of a `with` block, and so inside contextlib.
+    while frame is not None and frame.f_globals["__name__"].startswith(("jaxgrad.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,4 +1,4 @@
-"""Progress bars: by default only for long work, and only where a person is watching."""
+"""Progress bars and notices: by default only for long work, and only where a person is watching."""
 
 import importlib.util
 import sys
@@ -12,11 +12,9 @@ class Bar:
     def __init__(
         self, progress: bool | None, name: str = "", total: int = 0, unit: str = ""
     ) -> None:
-        if progress not in (None, True, False):
-            raise TypeError(f"progress must be True, False or None, but got {progress!r}.")
         self._lock = threading.Lock()
         self._bar: Any = None
-        if progress or (progress is None and (_in_notebook() or _in_terminal())):
+        if progress or (progress is None and _is_watched()):
             delay = 0 if progress else _QUIET_SECONDS
             self._bar = _tqdm()(total=total, desc=name, unit=f" {unit}", delay=delay)
 
@@ -35,8 +33,28 @@ class Bar:
             self._bar.close()
 
 
-def _in_terminal() -> bool:
-    return getattr(sys.stderr, "isatty", bool)()
+class Notice:
+    """A line that appears after `delay` seconds, and is wiped when it is closed."""
+
+    def __init__(self, progress: bool | None, text: str, delay: float) -> None:
+        self._text, self._line = text, None
+        self._timer = threading.Timer(delay, self._show)
+        if progress is not False and _is_watched():
+            self._timer.start()
+
+    def _show(self) -> None:
+        self._line = _tqdm()(desc=self._text, bar_format="{desc}...", leave=False)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()  # It may be drawing the line just now.
+        if self._line is not None:
+            self._line.close()
+
+
+def _is_watched() -> bool:
+    return _in_notebook() or getattr(sys.stderr, "isatty", bool)()
 
 
 def _in_notebook() -> bool:

@@ -1,0 +1,132 @@
+"""The slow stages of a first call: running them side by side, and saying which one is on.
+
+Checking a conversion and probing a model each compile a program of their own. Within `deferring`
+they are put off until the work itself is compiled, so that XLA takes all three at once, and so that
+a mistake which is found on the way costs none of them.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from jaxgrad._base.progress import Notice
+from jaxgrad._base.settings import with_settings
+
+T = TypeVar("T")
+
+_QUIET_SECONDS = 1.0
+
+
+class Verdict(NamedTuple):
+    """The rest of a check, after what it must do in the caller's own thread."""
+
+    compute: Callable[[], Any]
+    """It compiles and runs a program, on any thread."""
+    judge: Callable[[Any], object]
+    """Takes the result, in the caller's thread, and raises if the model fails."""
+
+
+Check = Callable[[], Verdict]
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call of a public function."""
+
+    progress: bool | None
+    started_at: float = dataclasses.field(default_factory=time.monotonic)
+    checks: dict[Hashable, Check] = dataclasses.field(default_factory=dict)
+    is_deferring: bool = False
+    has_failed: bool = False
+    has_notice: bool = False
+
+
+_CALL: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("jaxgrad's call", default=None)
+
+
+@contextlib.contextmanager
+def public_call(progress: bool | None) -> Iterator[None]:
+    """No result leaves this block before every check has passed."""
+    token = _CALL.set(_Call(progress))
+    try:
+        yield
+        settle()
+    finally:
+        _CALL.reset(token)
+
+
+@contextlib.contextmanager
+def deferring() -> Iterator[None]:
+    call = _CALL.get() or _Call(False)
+    before, call.is_deferring = call.is_deferring, True
+    try:
+        yield
+    finally:
+        call.is_deferring = before
+
+
+def require(check: Check, key: Hashable = None) -> None:
+    """Makes the check now, or within `deferring` puts it off. Those of one `key` are made once."""
+    call = _CALL.get()
+    if call is not None and call.is_deferring:
+        call.checks.setdefault(key or check, check)
+        return
+    with stage("checking the model"):
+        compute, judge = check()
+        judge(compute())
+
+
+def alongside(build: Callable[[], T]) -> T:
+    """`build()`, while the deferred checks compile and run on threads. Raises if one fails."""
+    call = _CALL.get()
+    if call is None or not call.checks:
+        return build()
+    checks, call.checks = call.checks, {}
+    call.has_failed = True  # Until they have all passed.
+    pool = ThreadPoolExecutor(thread_name_prefix="jaxgrad")
+    try:
+        with stage("checking the model"):
+            # No thread has started yet, since on busy cores torch's own wait long for each other.
+            verdicts = [check() for check in checks.values()]
+        with stage("compiling"):
+            on_thread: Callable[[Verdict], Any] = with_settings(lambda each: each.compute())
+            futures = [pool.submit(on_thread, each) for each in verdicts]
+            built = build()
+        with stage("checking the model"):
+            for each, future in zip(verdicts, futures, strict=True):
+                each.judge(future.result())
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    call.has_failed = False
+    return built
+
+
+def settle() -> None:
+    """Makes the deferred checks."""
+    alongside(lambda: None)
+
+
+def has_failed() -> bool:
+    """Whether this call is ending before its model has passed its checks."""
+    call = _CALL.get()
+    return call is not None and (call.has_failed or bool(call.checks))
+
+
+@contextlib.contextmanager
+def stage(doing: str) -> Iterator[None]:
+    """Once a call has lasted a second, a terminal or notebook shows what it is `doing`."""
+    call = _CALL.get()
+    if call is None or call.has_notice:
+        yield
+        return
+    call.has_notice = True
+    delay = call.started_at + _QUIET_SECONDS - time.monotonic()
+    try:
+        with contextlib.closing(Notice(call.progress, f"jaxgrad is {doing}", delay)):
+            yield
+    finally:
+        call.has_notice = False

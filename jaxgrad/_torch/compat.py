@@ -1,0 +1,169 @@
+"""Every private name of torch that jaxgrad uses. A new release of torch can break only this file.
+
+Importing it must work on the oldest torch that converts chains, so what came later is looked up
+inside a function.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self, TypeAlias
+
+import torch
+from torch import nn
+from torch._decomp import decomposition_table
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jaxgrad._types import External
+
+Overload: TypeAlias = torch._ops.OpOverload
+Packet: TypeAlias = torch._ops.OpOverloadPacket
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+PACK_SEQUENCE = torch._pack_padded_sequence
+ASSERT = torch._assert
+VALIDATE = torch._is_all_true
+"""What a distribution calls on the test of its arguments, only to raise."""
+IS_MASK_CAUSAL = nn.modules.transformer._detect_is_causal_mask.__code__
+"""It looks into a mask only to choose a faster kernel."""
+VALUE_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
+"""ATen's operations that hand a tensor's values to Python."""
+HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+# Modes. Each thread has stacks of its own, so no other thread sees them.
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees the ATen operations of this thread, within a `with` block."""
+
+    def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: External, types: External, args: External = (), kwargs: External = None
+    ) -> External:
+        return self.dispatch(op, args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operation imports torch's compiler, which takes over a second.
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)  # torch's own also sets flags for all threads.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Sets aside autocast and the caller's modes, among which is a default device."""
+    of_functions, of_operations = _pop_modes()
+    try:
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        _pop_modes()  # Ctrl-C can fall between the push of one of ours and its `with` block.
+        for mode in reversed(of_functions):
+            torch._C._push_on_torch_function_stack(mode)
+        for mode in reversed(of_operations):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def _pop_modes() -> tuple[list[External], list[External]]:
+    c = torch._C
+    return (
+        [c._pop_torch_function_stack() for _ in range(c._len_torch_function_stack())],
+        [c._pop_torch_dispatch_stack(None) for _ in range(c._len_torch_dispatch_stack())],
+    )
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    """There a `DispatchMode` sees composite operations, such as `linear` and `lstm`, whole."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+# Operations.
+
+
+def parameters_of(op: Overload) -> list[torch.Argument]:
+    return op._schema.arguments
+
+
+def in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> External:
+    """Calls the operations that make up `op` by torch's own rule, or returns NotImplemented."""
+    parts = op.decompose(*args, **kwargs)
+    if parts is NotImplemented and op in decomposition_table:
+        return decomposition_table[op](*args, **kwargs)
+    return parts
+
+
+# Autograd.
+
+
+def is_in_autograd_function() -> bool:
+    """Besides inference mode, only the forward of one turns off gradients of the forward kind."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_checkpointing() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., External]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+# Modules.
+
+
+def hooks_on(layer: nn.Module, kind: str) -> list[Callable[..., External]]:
+    return list(getattr(layer, f"_{kind}").values())
+
+
+def has_global_hooks(kind: str) -> bool:
+    return bool(getattr(torch_module, f"_global_{kind}"))
+
+
+def own_parameters(layer: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return layer._parameters
+
+
+def own_buffers(layer: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return layer._buffers
+
+
+def hold_parameters_in(layer: nn.Module, parameters: dict[str, External]) -> None:
+    vars(layer)["_parameters"] = parameters
+
+
+def divert_calls(layer: nn.Module, function: Callable[..., External] | None) -> None:
+    """`layer(...)` then calls this, and no hook. None undoes that, and `layer.compile()` too."""
+    vars(layer)["_compiled_call_impl"] = function
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The name of the child, in a wrapper that only changes how fast it runs."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def running_layers(frame: types.FrameType | None = None) -> Iterator[nn.Module]:
+    """The modules whose calls led to `frame`, or to here, from the innermost outwards."""
+    frame = frame or sys._getframe()
+    while frame is not None:
+        if frame.f_code is _CALL_OF_A_MODULE:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+_CALL_OF_A_MODULE = nn.Module._call_impl.__code__

@@ -1,0 +1,53 @@
+"""What the Python code that made a call into torch can tell about it."""
+
+import linecache
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PASS_ON = re.compile(r"jaxgrad\.|torch\.(overrides|_tensor)$")
+"""The modules that lie between a call and the mode that sees it."""
+_ASKS_IF_TRACED = re.compile("is_.*(compiling|tracing|exporting)")
+
+
+class Caller(NamedTuple):
+    file: str
+    line: int
+    is_torch: bool
+    """Whether it is one of torch's own layers."""
+    may_be_skipped: bool
+    """Whether its author lets a tracer pass over it, as with a warning or an assertion."""
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+def calling_frame() -> types.FrameType:
+    frame = sys._getframe()
+    while frame.f_back and _PASS_ON.match(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return frame
+
+
+def caller_in(frame: types.FrameType) -> Caller:
+    module = frame.f_globals.get("__name__", "")
+    codes = [each.f_code for each in (frame, frame.f_back) if each]  # It may be in a helper.
+    asks = any(_ASKS_IF_TRACED.match(name) for code in codes for name in code.co_names)
+    may_be_skipped = asks or module == "torch.distributions.constraints"
+    is_torch = module.startswith("torch.")
+    return Caller(frame.f_code.co_filename, frame.f_lineno, is_torch, may_be_skipped)
+
+
+def integers_in(frame: types.FrameType) -> Iterator[int]:
+    """Those that its code can compare a size with: `100`, `BATCH`, or `self.config.batch_size`."""
+    code = frame.f_code
+    names = [*code.co_names, *(each for each in code.co_consts if type(each) is str)]
+    values = [*code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for _ in range(3):
+        yield from (value for value in values if type(value) is int)
+        owners = [each for value in values for each in (value, type(value))]
+        spaces = [each if type(each) is dict else getattr(each, "__dict__", {}) for each in owners]
+        values = [space[name] for space in spaces for name in names if name in space]
