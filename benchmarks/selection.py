@@ -1,4 +1,4 @@
-"""LCMD, beside the implementation of the paper's authors."""
+"""LCMD, beside the implementation of the paper's authors, and beside whole Jacobians."""
 
 import contextlib
 import functools
@@ -13,13 +13,13 @@ from torch import nn
 
 import jaxgrad as jg
 from benchmarks.harness import Comparison, Contender, compare
-from benchmarks.networks import CORES, pair, points, tensors
+from benchmarks.networks import CORES, pair, points, tensors, torch_settings
 
 LABELED = 1024
 
 
 def run() -> list[Comparison]:
-    return [lcmd(40_000, 256)]
+    return [lcmd(40_000, 256), lcmd_on_a_cnn()]
 
 
 def lcmd(rows: int, picks: int, *, place: Callable[[np.ndarray], Any] = np.asarray) -> Comparison:
@@ -63,3 +63,44 @@ def lcmd(rows: int, picks: int, *, place: Callable[[np.ndarray], Any] = np.asarr
     ]
     title = f"`select`, LCMD, {picks} of {rows:,} rows with 1,024 labelled, 9-128-128-1"
     return compare(title, "pick", contenders, rounds=3, agree=lambda a, b: all(a[:32] == b[:32]))
+
+
+def small_cnn() -> nn.Module:
+    torch.manual_seed(0)
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((1, 16), (16, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(576, 40), nn.ReLU(), nn.Linear(40, 10))
+
+
+def lcmd_on_a_cnn(rows: int = 300, labeled: int = 100, picks: int = 50) -> Comparison:
+    """The peer forms each row's whole Jacobian, and picks from their kernel."""
+    net, x = small_cnn(), torch.randn(rows, 1, 28, 28)
+    params = {name: each.detach() for name, each in net.named_parameters()}
+    jacobian = torch.func.jacrev(lambda p, row: torch.func.functional_call(net, p, row[None])[0])
+
+    def theirs(chunk: int) -> np.ndarray:
+        jacobians = torch.func.vmap(jacobian, (None, 0), chunk_size=chunk)(params, x)
+        flat = [each.flatten(1) for each in jacobians.values()]
+        kernel = sum(each @ each.T for each in flat).double().numpy()
+        distances = np.diag(kernel)[:, None] + np.diag(kernel) - 2 * kernel
+        centres = list(range(labeled))
+        for _ in range(picks):
+            nearest, least = distances[:, centres].argmin(1), distances[:, centres].min(1)
+            centres.append((least * (nearest == np.bincount(nearest, least).argmax())).argmax())
+        return np.array(centres[labeled:])
+
+    ours = functools.partial(jg.select, net, x, picks, labeled=range(labeled))
+    contenders = [
+        Contender("jaxgrad, exact", {"defaults": ours}, picks),
+        Contender("`torch.func`, whole Jacobians", torch_settings(theirs, [4, 16, 64]), picks),
+    ]
+    count = sum(each.numel() for each in params.values())
+    title = f"`select`, LCMD, {picks} of {rows} rows with {labeled} labelled, a CNN of {count:,}"
+    return compare(
+        f"{title} parameters",
+        "pick",
+        contenders,
+        rounds=3,
+        agree=lambda a, b: all(a[:16] == b[:16]),
+    )
