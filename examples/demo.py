@@ -23,7 +23,7 @@ def fit_image(figure: SubFigure) -> None:
         model, started = jg.MLP(2, 1, rngs=nnx.Rngs(seed)), time.perf_counter()
         jg.fit(model, x, y, epochs=8, learning_rate=0.005, decay="cosine", subset=subset)
         seconds = time.perf_counter() - started
-        note = "with its compile" if seed == 0 else "with nothing to compile"
+        note = "as the first call" if seed == 0 else "with the same program"
         print(f"Trained on {subset.sum():,} points in {seconds:.1f} s, {note}")
         shown = np.where(subset, jg.predict(model, x)[:, 0], np.nan)
         show(figure, 2 + seed, shown, f"{subset.sum():,} points, {seconds:.1f} s")
@@ -70,9 +70,11 @@ def show(figure: SubFigure, place: int, values: np.ndarray, title: str, cmap: st
 
 
 if __name__ == "__main__":
+    started = time.perf_counter()
     picture = Figure((12, 6.8), layout="constrained")
     top, bottom = picture.subfigures(2)
     fit_image(top)
     forecast(bottom)
     picture.savefig("demo.png")
-    print("Saved demo.png")
+    print(f"Saved demo.png. The three jobs took {time.perf_counter() - started:.1f} s in all.")
+    print("Compiled programs are kept on disk, so only the first run waits for them.")
