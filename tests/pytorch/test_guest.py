@@ -96,9 +96,9 @@ def test_another_threads_python_draws_are_not_blamed_on_the_module():
     with beside(lambda: (random.random(), np.random.rand())):  # noqa: NPY002
         for _ in range(10):
             assert_close(jg.predict(plain, X), plain(X).detach())
-        for draw in (random.random, np.random.rand):
+        for draw in (random.random, np.random.rand, np.random.randn):
             with pytest.raises(ValueError, match="Python's or NumPy's random"):
-                jg.predict(Net(lambda m, x, draw=draw: skip(m, x) * (draw() < 2)), X)
+                jg.predict(Net(lambda m, x, draw=draw: skip(m, x) * (draw() < 20)), X)
 
 
 def test_another_threads_forward_runs_while_a_chain_is_read():

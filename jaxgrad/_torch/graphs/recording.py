@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import hashlib
 import math
-import random
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from torch import nn
 
 from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.graphs import batches, callers
+from jaxgrad._torch.graphs import batches, callers, python_draws
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.callers import Caller
 from jaxgrad._torch.graphs.sandbox import QUESTIONS, Function, Sandbox, Tensors, tensors_in
@@ -252,58 +251,18 @@ def decode(value: External, tensor_in: Callable[[Slot], torch.Tensor]) -> Extern
 
 
 def record(source: Source, batch: Batch, *, training: bool) -> Recording:
-    before = random_states()
+    before = python_draws.states()
     recorder = Recorder(source, tensors_of(source), batch, training=training)
     recording = recorder.record()
     shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
     if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
         raise ValueError(f"it gives an output of shape {shape}, not one for each row")
-    if random_states() != before and _draws_in_python(source, batch, training=training):
+    if python_draws.states() != before and python_draws.are_made(source, batch, training=training):
         raise refusal(
             f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
             "A graph would keep one draw for good. Draw with torch, and only in training mode.",
         )
     return recording
-
-
-class _Listener(Sandbox):
-    """Notes the stretches between two calls into torch in which a random state has moved."""
-
-    _moved: tuple[bool, ...] = ()
-    _states: Hashable = None
-
-    def moves_in(self, batch: Batch) -> set[int]:
-        batch = batches.each(torch.clone, batch)  # Other threads run during a call into torch.
-        self._moved, self._states = (), random_states()
-        self.call(batch)
-        moved = *self._moved, random_states() != self._states
-        return {stretch for stretch, has_moved in enumerate(moved) if has_moved}
-
-    def __torch_function__(self, *call: External, **keywords: External) -> External:
-        self._moved += (random_states() != self._states,)
-        try:
-            return super().__torch_function__(*call, **keywords)
-        finally:
-            self._states = random_states()
-
-
-def _draws_in_python(source: Source, batch: Batch, *, training: bool) -> bool:
-    """Another thread may be the one that draws. Only the forward does so at one place each time."""
-    always: set[int] | None = None
-    quiet_runs = 0
-    for _ in range(500):
-        listener = _Listener(source, tensors_of(source), source.dtype, training=training)
-        moved = listener.moves_in(batch)
-        always = moved if always is None else always & moved
-        quiet_runs += random_states() == random_states()  # A busy thread draws in every stretch.
-        if not always or quiet_runs == 20:
-            return bool(always)
-    return False
-
-
-def random_states() -> Hashable:
-    _, keys, *position = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), np.asarray(keys).tobytes(), tuple(position)
 
 
 def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:

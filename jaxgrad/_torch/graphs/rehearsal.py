@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from jaxgrad._torch.graphs import python_draws
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.recording import (
     LITERALS,
@@ -19,7 +20,6 @@ from jaxgrad._torch.graphs.recording import (
     Script,
     Slot,
     decode,
-    random_states,
 )
 from jaxgrad._torch.graphs.sandbox import Function
 from jaxgrad._torch.graphs.source import Source
@@ -76,13 +76,13 @@ def rehearsed(source: Source, batch: Batch, script: Script, *, training: bool) -
 
 def repeated(source: Source, batch: Batch, last: Precedent, *, training: bool) -> Recording | None:
     """What `record` would give, if that is `last` again."""
-    before = random_states()
+    before = python_draws.states()
     try:
         found = _Rehearsal(source, batch, last.script, training=training).record()
     except Exception:  # It has departed, and a real recording will say how.
         return None
     found = dataclasses.replace(found, reached=last.reached)
-    return found if found.key == last.key and random_states() == before else None
+    return found if found.key == last.key and python_draws.states() == before else None
 
 
 def _blanks() -> Iterator[torch.Tensor]:
