@@ -5,7 +5,8 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine import placement
-from jaxgrad._selection import on_host
+from jaxgrad._gradients import stored
+from jaxgrad._selection import on_host, select
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 
@@ -57,6 +58,41 @@ def test_forgetting_guesses_changes_no_pick(method, limit, monkeypatch):
         assert picks.tolist() == brute_force(
             method, plain_jacobians(model, x), 200, [7], np.arange(400)
         )
+
+
+class Cnn(nnx.Module):
+    """Its first layer has many more positions than weights, and its second has few."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Conv(1, 4, (3, 3), rngs=rngs)
+        self.second = nnx.Conv(4, 24, (3, 3), strides=4, rngs=rngs)
+        self.head = nnx.Linear(96, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.tanh(self.second(nnx.tanh(self.first(x)))).reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("room", [0, 2**32])
+@pytest.mark.usefixtures("host_or_accelerator")
+def test_a_cnn_is_exact_whether_or_not_its_sums_are_formed(room, monkeypatch):
+    monkeypatch.setattr(stored, "_MOST_EXPANDED_BYTES", room)
+    with jax.enable_x64(True):
+        model, x = Cnn(), np.random.default_rng(0).normal(size=(90, 8, 8, 1))
+        jacobians = plain_jacobians(model, x)
+        picks = jg.select(model, x, 20, labeled=range(7), chunk_size=4)
+        assert picks.tolist() == brute_force("lcmd", jacobians, 20, range(7), np.arange(90))
+        kernel = jg.grad_kernel(model, x, x[:9], chunk_size=4)
+        np.testing.assert_allclose(kernel, jacobians @ jacobians[:9].T, rtol=1e-5, atol=1e-4)
+
+
+def test_a_selection_of_minutes_says_so_at_the_start(monkeypatch):
+    monkeypatch.setattr(select, "_CORE_FLOPS", 1)
+    monkeypatch.setattr(select, "_ACCELERATOR_FLOPS", 1)
+    model, x = mlp(), table()[0]
+    with pytest.warns(UserWarning, match=r"will take about [\d,]+ minutes.*sketch=512"):
+        jg.select(model, x, 5)
+    assert len(jg.select(model, x, 5, sketch=16)) == 5  # Any warning would be an error.
 
 
 @pytest.mark.parametrize("seed", range(3))
