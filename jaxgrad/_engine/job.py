@@ -133,7 +133,7 @@ def prepare(
     with placement.processes.agreement() as agreement:
         require_model(model)
         require_parts(model, "wrt", wrt)
-        job = _untyped(model, as_rows(x, None, subset, name=name), placement, training=False)
+        job = _untyped(model, as_rows(x, None, subset, name=name), placement)
         job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         agreement.view = _describe(job)
     return job
@@ -150,9 +150,12 @@ def prepare_with_loss(
     name: str = "x",
     wrt: Wrt = None,
     gradient: bool = True,
-    training: bool = False,
+    batch_size: int | None = None,
 ) -> Job:
-    """A job with targets. `gradient` says if the loss will be differentiated."""
+    """A job with targets. `gradient` says if the loss will be differentiated.
+
+    A job that will train is given its `batch_size`.
+    """
     placement = place(mesh)
     with placement.processes.agreement() as agreement:
         require_model(model)
@@ -160,7 +163,7 @@ def prepare_with_loss(
         known = known_loss(loss)
         rows = as_rows(x, y, subset, name=name)
         require_targets(rows)
-        job = _untyped(model, rows, placement, training=training)
+        job = _untyped(model, rows, placement, batch_size)
         y_field = fit_targets(job.network.traits, known, job.output, job.rows)
         traced = example_loss(known, job.output, y_field, gradient=gradient)
         warn_if_loss_overflows(traced, job.rows)
@@ -169,10 +172,10 @@ def prepare_with_loss(
     return job
 
 
-def _untyped(given: Model, rows: Rows, placement: Placement, *, training: bool) -> Job:
+def _untyped(given: Model, rows: Rows, placement: Placement, batch_size: int | None = None) -> Job:
     """The model fitted to its inputs. The rows have an `x_field`, but cannot be read yet."""
     with waiting.deferring():
-        model = adopted(given, rows.example, training=training)
+        model = adopted(given, rows.example, training=bool(batch_size), batch_size=batch_size)
     network = Network(model)
     network.warn_if_narrowed()
     network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))

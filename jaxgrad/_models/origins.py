@@ -14,8 +14,11 @@ from jaxgrad._models.traits import Described, wrapped_by
 
 
 class Origin(Protocol):
-    def current(self, *, training: bool) -> nnx.Module:
-        """A model of what it computes now. Without `training`, in evaluation mode alone."""
+    def current(self, *, training: bool, batch_size: int | None) -> nnx.Module:
+        """A model of what it computes now. Without `training`, in evaluation mode alone.
+
+        `batch_size` is that of the run that it is meant for, if there is one.
+        """
 
     def write_back(self, model: nnx.Module) -> None: ...
 
@@ -42,8 +45,8 @@ class MayStandIn(Described):
 _ORIGINS: dict[int, Origin] = {}
 
 
-def stand_in_for(origin: Origin, *, training: bool) -> nnx.Module:
-    model = origin.current(training=training)
+def stand_in_for(origin: Origin, *, training: bool, batch_size: int | None) -> nnx.Module:
+    model = origin.current(training=training, batch_size=batch_size)
     weakref.finalize(model, _ORIGINS.pop, id(model), None)
     _ORIGINS[id(model)] = origin
     return model
@@ -58,10 +61,10 @@ def stand_ins(model: nnx.Module, prefix: str = "") -> Iterator[StandIn]:
             yield from stand_ins(inner, prefix + inner_prefix)
 
 
-def refresh(model: nnx.Module, *, training: bool) -> None:
+def refresh(model: nnx.Module, *, training: bool, batch_size: int | None = None) -> None:
     for _, stand_in, origin in stand_ins(model):
         # In place, since wrappers hold it. The origin may have gained or lost layers.
-        current = origin.current(training=training)
+        current = origin.current(training=training, batch_size=batch_size)
         vars(stand_in).clear()
         vars(stand_in).update(vars(current))
 

@@ -49,14 +49,23 @@ def parameters_of(model: External) -> list[object]:
     return [*own, *(tensor for module in modules for tensor in parameters_of(module))]
 
 
-def adopted(model: Model, example: Callable[[int], Example], *, training: bool) -> nnx.Module:
+def adopted(
+    model: Model,
+    example: Callable[[int], Example],
+    *,
+    training: bool,
+    batch_size: int | None = None,
+) -> nnx.Module:
     """`model` as a Flax module that is up to date. `example` gives some of the rows it takes."""
     if is_torch_module(model):
-        return origins.stand_in_for(_Module(model, example(EXAMPLE_ROWS)), training=training)
+        origin = _Module(model, example(EXAMPLE_ROWS))
+        return origins.stand_in_for(origin, training=training, batch_size=batch_size)
     require_module(model)
-    origins.refresh(model, training=training)
+    origins.refresh(model, training=training, batch_size=batch_size)
     for ensemble, index, member in list(unconverted(model)):
-        ensemble.members[index] = adopted(member.module, example, training=training)
+        ensemble.members[index] = adopted(
+            member.module, example, training=training, batch_size=batch_size
+        )
     _check_sharing(model, training=training)
     return model
 
@@ -90,11 +99,13 @@ class _Module:
     is_trained: bool = False
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
 
-    def current(self, *, training: bool) -> nnx.Module:
+    def current(self, *, training: bool, batch_size: int | None) -> nnx.Module:
         require_graphs()
         from jaxgrad._torch import live
 
-        graph = live.graph_of(self.module, self.example, training=training or self.is_trained)
+        graph = live.graph_of(
+            self.module, self.example, training=training or self.is_trained, batch_size=batch_size
+        )
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         return graph
 

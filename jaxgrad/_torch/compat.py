@@ -20,6 +20,8 @@ from jaxgrad._types import External
 
 Overload: TypeAlias = torch._ops.OpOverload
 Packet: TypeAlias = torch._ops.OpOverloadPacket
+ControlFlow = torch._ops.HigherOrderOperator
+"""Such as `torch.cond`, which takes functions."""
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 PACK_SEQUENCE = torch._pack_padded_sequence
@@ -92,6 +94,11 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
 
 def parameters_of(op: Overload) -> list[torch.Argument]:
     return op._schema.arguments
+
+
+def is_of_the_profiler(func: object) -> bool:
+    """`record_function` calls these, which compute nothing."""
+    return isinstance(func, Overload | Packet) and str(func).startswith("profiler.")
 
 
 def in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> External:

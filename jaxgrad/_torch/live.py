@@ -48,15 +48,18 @@ _LATEST = Cache(64)
 _PASSED = LastingCache(128, doing="checking the module")
 
 
-def graph_of(module: nn.Module, example: Example, *, training: bool) -> Graph:
+def graph_of(
+    module: nn.Module, example: Example, *, training: bool, batch_size: int | None = None
+) -> Graph:
     """The module with a copy of its present weights, in evaluation mode.
 
     Args:
         module: Is left as it was.
         example: Any number of rows, as an array or as a dict of forward's keywords.
         training: Whether to read training mode too.
+        batch_size: What it will be trained at, if that is known.
     """
-    source = source_of(module)
+    source = dataclasses.replace(source_of(module), batch_size=batch_size)
     refuse_opaque(source)
     with modules.isolated(), waiting.stage("reading the module"):
         outline, likeliest = _outline(source), next(batches.forms(example, source.dtype))

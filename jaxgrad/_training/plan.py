@@ -55,7 +55,13 @@ class Plan:
             require_targets(rows_of(given))
         require_parts(model, "frozen_stats", options.frozen_stats)
         job = prepare_with_loss(
-            model, rows, None, options.loss, mesh=options.mesh, wrt=options.wrt, training=True
+            model,
+            rows,
+            None,
+            options.loss,
+            mesh=options.mesh,
+            wrt=options.wrt,
+            batch_size=options.batch_size,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
         validation = given and prepare_with_loss(

@@ -32,6 +32,7 @@ OVER_THE_BATCH = {
     "at most": lambda h: h - h.sum(0) / min(len(h), 100),
     "first rows": lambda h: h - h[:64, :].sum(0) / len(h[:64, :]),
     "every eighth": lambda h: h - h[::8].mean(),
+    "padded": lambda h: nn.functional.pad(h, (0, 0, 0, -len(h) % 8)).mean(0) + h,
     "diagonal": lambda h: (1 - torch.eye(len(h))) @ h / torch.tensor(len(h)),
 }
 
@@ -52,13 +53,20 @@ def test_lines_are_found_from_three_sizes_and_floats_stay_floats():
             assert formulas.agree(formulas.at(found, 4099), (line(4099),))
 
 
-CONFIG = types.SimpleNamespace(batch=37)
+CONFIG, TABLE = types.SimpleNamespace(batch=37), torch.ones(50, 4)
+
+
+def is_middling(rows):
+    return 40 < rows < 60
 
 
 @pytest.mark.parametrize(
     ("change", "rows"),
     [
         (lambda h: -h if len(h) == CONFIG.batch else h, 37),
+        (lambda h: -h if h.shape == TABLE.shape else h, 50),
+        (lambda h: -h if is_middling(len(h)) else h, 41),
+        (lambda h: -h if h.numel() == 200 else h, 50),
         (lambda h: -h if h.shape[0] % 8 == 0 else h, 8),
         (lambda h: -h if h.numel() > 3e5 else h, 131072),
         (lambda h: torch.cat([part - part.mean(0) for part in h.split(64)]), 65),
@@ -67,6 +75,48 @@ CONFIG = types.SimpleNamespace(batch=37)
 def test_another_path_for_some_size_is_refused(change, rows):
     with pytest.raises(ValueError, match=f"something else for {rows} rows"):
         jg.from_torch(Net(lambda m, x: m.b(change(m.a(x)) if m.training else m.a(x))), X)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: jg.standardized(net, X, Y)])
+@pytest.mark.parametrize("rows", [1, 169])
+def test_another_path_for_the_runs_own_batch_size_is_refused(rows, wrap):
+    root = rows**0.5  # So the forward names no integer near that size.
+    model = wrap(Net(lambda m, x: skip(m, -x if m.training and len(x) ** 0.5 == root else x)))
+    jg.fit(model, X, Y, epochs=1, batch_size=4)
+    with pytest.raises(ValueError, match=f"something else for {rows} row"):
+        jg.fit(model, X, Y, epochs=1, batch_size=rows)
+
+
+def profiled(h):
+    with torch.profiler.record_function("block"):
+        return h.tanh()
+
+
+def asserted(h):
+    if not torch.compiler.is_compiling():
+        assert h.abs().max().item() < 1e6
+    return h
+
+
+IDIOMS = {
+    "profiled": profiled,
+    "asserted": asserted,
+    "variable": lambda h: h + torch.autograd.Variable(torch.ones(len(h), 4), requires_grad=True),
+    "new layer": lambda h: nn.PReLU()(nn.LayerNorm(4)(h)),
+    "new parameter": lambda h: h * nn.Parameter(2 * h) + nn.Parameter(torch.ones(len(h), 4)),
+    "bfloat16 literal": lambda h: h + torch.tensor(0.3, dtype=torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_idioms_that_go_round_torchs_usual_calls(name):
+    net = Net(lambda m, x: m.b(IDIOMS[name](m.a(x))))
+    expected = []
+    for x, y in zip(X.split(1), Y.split(1), strict=True):
+        gradients = torch.autograd.grad((net(x) - y).square().mean(), [*net.parameters()])
+        expected.append(nn.utils.get_total_norm(gradients))
+    for _ in range(2):
+        assert_close(jg.grad_norms(net, X, Y).norm, torch.stack(expected))
 
 
 def holds_a_number(m, x):
@@ -92,9 +142,11 @@ def test_a_sibling_that_was_accepted_hides_no_refusal(forward, accepted, refused
         jg.predict(net, X)
 
 
-def test_a_branch_behind_is_compiling_is_seen():
+@pytest.mark.parametrize("reads_a_number", [False, True])
+def test_a_branch_behind_is_compiling_is_seen(reads_a_number):
     def forward(m, x):
-        if not torch.compiler.is_compiling() and x.abs().max() > 100:
+        most = x.abs().max()
+        if not torch.compiler.is_compiling() and (most.item() if reads_a_number else most) > 100:
             x = x / 5
         return skip(m, x)
 

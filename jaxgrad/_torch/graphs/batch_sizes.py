@@ -82,6 +82,8 @@ class _Reader:
         except Exception as error:  # The user's forward may raise anything.
             return self._differs(rows, error)
         if outline(recording.script) != outline(first.script):
+            if request.training and rows == request.source.batch_size:
+                raise self._refusal(rows)
             return self._differs(rows)
         self.recordings[rows] = recording
 
@@ -107,7 +109,10 @@ class _Reader:
         request, first = self._request, self._first
         if first.suspects is None:
             return []
-        near = {abs(suspect) + step for suspect in first.suspects for step in (-1, 0, 1)}
+        counts = (call.result for call in first.script.calls if call.name == "numel")
+        per_row = {1, *(max(count // batches.ROWS, 1) for count in counts)}
+        sizes = {abs(suspect) // count for suspect in first.suspects for count in per_row}
+        near = {size + step for size in sizes for step in (-1, 0, 1)}
         for rows in self.unrecorded([1, *_REHEARSED, *(n for n in near if 1 < n < _LARGEST)]):
             with contextlib.suppress(ZeroDivisionError):  # As n / (n - 1) does for one row.
                 script = at(general, rows)
@@ -128,8 +133,9 @@ class _Reader:
         own = (each for each in self._first.callers.values() if not each.is_torch)
         lines = list(dict.fromkeys(f"{each.file}:{each.line}" for each in own))
         where = f" (it reads a size at {', '.join(lines[:3])})" if lines else ""
+        size = "1 row" if rows == 1 else f"{rows} rows"
         return refusal(
-            f"a forward that does something else for {rows} rows than for {batches.ROWS}{where}",
+            f"a forward that does something else for {size} than for {batches.ROWS}{where}",
             "jaxgrad chooses the size of a batch. Use x.shape[0] only as a size: do not loop over "
             "it, branch on it or split the batch.",
         )

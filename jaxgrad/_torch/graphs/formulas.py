@@ -122,6 +122,8 @@ def _inner_forms(most_rows: int) -> Iterator[Formula]:
     for divisor in range(2, _LARGEST_DIVISOR + 1):
         yield Formula("floordiv", (ROWS, divisor))
         yield Formula("floordiv", (Formula("add", (divisor - 1, ROWS)), divisor))
+        yield Formula("mod", (ROWS, divisor))
+        yield Formula("mod", (Formula("mul", (-1, ROWS)), divisor))  # Padding to a multiple.
     for bound in range(2, most_rows):
         yield Formula("min", (bound, ROWS))
         yield Formula("max", (bound, ROWS))

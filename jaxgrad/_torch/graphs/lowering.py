@@ -13,7 +13,7 @@ from jaxgrad._models.program import Ref
 from jaxgrad._torch import compat
 from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.graphs.memory import Memory, Value, View
-from jaxgrad._torch.graphs.recording import digest
+from jaxgrad._torch.graphs.recording import array_of, digest
 from jaxgrad._torch.graphs.sandbox import tensors_in
 from jaxgrad._torch.graphs.writing import Arguments, Unsupported, Writer, bind
 from jaxgrad._types import External
@@ -63,7 +63,7 @@ class Lowering(compat.DispatchMode):
         self._values[id(tensor)] = tensor, value  # Held, so that no id is used twice.
 
     def add_constant(self, tensor: torch.Tensor) -> None:
-        array = tensor.numpy().copy()
+        array = array_of(tensor)
         self.arrays[key := digest(array)] = array
         self[tensor] = Value(Ref(key), tensor.shape)
 

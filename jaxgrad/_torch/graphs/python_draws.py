@@ -23,7 +23,7 @@ _MT19937_BYTES = 4 * (624 + 1)
 
 
 def states() -> Hashable:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return random.getstate(), repr(generator.state)
     # Its `state` would allocate an array, for which NumPy lets go of the GIL.

@@ -135,6 +135,7 @@ def key_of(script: Script, *more: object) -> Hashable:
 class Recorder(Sandbox):
     def __init__(self, source: Source, tensors: Tensors, batch: Batch, *, training: bool) -> None:
         self._own, self._batch = tensors, batch
+        self._batch_sizes = [source.batch_size] if training and source.batch_size else []
         self.inputs = batches.each(torch.clone, batch)
         self.tensors = dict(enumerate([*tensors.values(), *batches.named(self.inputs).values()]))
         """By the numbers of their slots."""
@@ -156,7 +157,9 @@ class Recorder(Sandbox):
         output = self.call(self.inputs)
         script, leaves = self.script(output), _leaves(output)
         reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
-        suspects = frozenset().union(*self._suspects.values()) if self._suspects else None
+        suspects = None
+        if self._suspects:
+            suspects = frozenset(self._batch_sizes).union(*self._suspects.values())
         after = attributes_of(self)
         again = None if after == before else self._second_call(after)
         return Recording(self._batch, script, self._arrays, reached, self._callers, suspects, again)
@@ -227,18 +230,20 @@ class Recorder(Sandbox):
             self._constants.append((self.encode(tensor), self._keep_array(tensor)))
 
     def _keep_array(self, tensor: torch.Tensor) -> str:
-        array = tensor.numpy(force=True).copy()  # The forward may go on to write into the tensor.
+        array = array_of(tensor)
         self._arrays[key := digest(array)] = array
         return key
 
-    def _note_caller(self, call: Call, result: object) -> None:
+    def _note_caller(self, call: Call, result: External) -> None:
         if call.name in _NOT_SIZES:
             return
         frame = callers.calling_frame()
         self._callers[len(self.calls)] = caller = callers.caller_in(frame)
         is_size = type(result) is int or isinstance(result, tuple)
-        if is_size and not caller.is_torch and frame.f_code not in self._suspects:
-            self._suspects[frame.f_code] = list(callers.integers_in(frame))
+        if is_size and not caller.is_torch:
+            if frame.f_code not in self._suspects:
+                self._suspects[frame.f_code] = list(callers.integers_in(frame))
+            self._suspects[frame.f_code] += result if isinstance(result, tuple) else [result]
 
 
 def decode(value: External, tensor_in: Callable[[Slot], torch.Tensor]) -> External:
@@ -279,6 +284,11 @@ def _summary(value: object) -> Hashable:
     if isinstance(value, int | float):
         return None if math.isnan(value) else value
     return id(value), len(value) if isinstance(value, list | dict) else None
+
+
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    """A copy, since the forward may go on to write into the tensor. NumPy has no bfloat16."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).copy()
 
 
 def digest(array: np.ndarray) -> str:

@@ -86,6 +86,9 @@ def repeated(source: Source, batch: Batch, last: Precedent, *, training: bool) -
 
 
 def _blanks() -> Iterator[torch.Tensor]:
-    """Nothing reads these. They only need identities of their own, and come quickest by the lot."""
+    """Nothing reads these. They only need identities of their own, and come quickest by the lot.
+
+    They are complex, so that they may require a gradient and are still never recast.
+    """
     while True:
-        yield from torch.empty(64, 0, dtype=torch.int8).unbind()
+        yield from torch.empty(64, 0, dtype=torch.complex64).unbind()

@@ -126,7 +126,7 @@ class _Player:
         kwargs = {name: decode(each, tensor_in) for name, each in call.kwargs}
         if type(call.result) is bool and func in QUESTIONS:
             self._ask(place, tensors_in(args))
-        elif call.name in VALUE_READS:
+        elif call.name in VALUE_READS and not isinstance(call.result, Slot):
             self._lowering.settle(call.name, tensors_in(args))
         elif any(_slots_in(call.result)) or _writes_in_place(call):
             self._lowering.settle(call.name, _read_as_numbers(call, args))
@@ -156,6 +156,8 @@ class _Player:
         """The call in a form in which torch shows all of it, whatever the size of the batch."""
         if general.name == "data":  # The check runs the real thing, and sees where it differs.
             return torch.Tensor.detach, args, kwargs
+        if general.name == "item":  # `Sandbox.run` has left it a tensor.
+            return lambda tensor: tensor.detach().reshape(()), args, kwargs
         if general.name == "set_data":
             self._lowering.is_tracked = False
             return torch.Tensor.copy_, args, kwargs

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from jaxgrad._torch import compat, modules
 from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.graphs import batches, replica
+from jaxgrad._torch.graphs import batches, callers, replica
 from jaxgrad._torch.graphs.batches import Batch
 from jaxgrad._torch.graphs.source import Source, copy_of, refuse_unusable
 from jaxgrad._types import External
@@ -94,6 +94,8 @@ class Sandbox(TorchFunctionMode):
         if type(result) is bool and func in QUESTIONS:
             self.asked.append(result)
             return dict(self.source.answers).get(len(self.asked) - 1, result)
+        if func is torch.Tensor.item and id(args[0]) in self._varying and _may_be_skipped():
+            result = args[0].detach().reshape(())  # A branch on it is then one of the `QUESTIONS`.
         return self._admit(result)
 
     def recast(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -129,6 +131,8 @@ class Sandbox(TorchFunctionMode):
     ) -> External:
         self._refuse_unreadable(func)
         if func is compat.ASSERT and not tensors_in(args):  # Its message may spell out a shape.
+            return func(*args, **kwargs or {})
+        if compat.is_of_the_profiler(func):
             return func(*args, **kwargs or {})
         if func is compat.VALIDATE:
             return self.run(torch.ones, [()], {"dtype": torch.bool})
@@ -183,6 +187,10 @@ class Sandbox(TorchFunctionMode):
                 "pack_padded_sequence, whose shapes depend on the data",
                 "Run the layer on the padded batch, and read each row's output at its length.",
             )
+        if isinstance(func, compat.ControlFlow):
+            raise self.refusal(
+                f"the operation {func.name()!r}", "Use torch.where, or a plain loop."
+            )
         if func in _GRADIENTS:
             raise self.refusal("a backward pass", "Write the derivative out, or use an nnx.Module.")
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
@@ -192,6 +200,8 @@ class Sandbox(TorchFunctionMode):
 
     def _swap(self, value: External) -> External:
         if isinstance(value, torch.Tensor):
+            if id(value) not in self._known and isinstance(value, torch.nn.Parameter):
+                self._find_made_parameter(value)
             if id(value) not in self._known:
                 self._adopt(value)
             return self._known[id(value)][1]
@@ -208,6 +218,16 @@ class Sandbox(TorchFunctionMode):
         if isinstance(value, torch.Generator):
             raise self.refusal("a torch.Generator", "Draw without generator=.")
         return value
+
+    def _find_made_parameter(self, parameter: torch.Tensor) -> None:
+        """No mode sees `nn.Parameter(h)`, which is `h.detach()` by another name."""
+        place = _place(parameter)
+        own = next((own for given, own in self._known.values() if _place(given) == place), None)
+        if own is not None:
+            detached = self.run(torch.Tensor.detach, [own], {})
+            self._known[id(parameter)] = parameter, detached
+            if id(own) in self._varying:
+                self._varying.add(id(detached))
 
     def _adopt(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
@@ -270,6 +290,16 @@ def _without_checkpoints() -> Iterator[None]:
         return
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
         yield
+
+
+def _may_be_skipped() -> bool:
+    return callers.caller_in(callers.calling_frame()).may_be_skipped
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    """What two tensors share if they are the same numbers in memory."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), *layout
 
 
 def _running_function() -> str:

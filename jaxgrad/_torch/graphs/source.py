@@ -34,6 +34,8 @@ class Source:
     default_device: torch.device
     """Where the user's own call would make new tensors."""
     answers: Answers = ()
+    batch_size: int | None = None
+    """Of the run that it is read for. Training mode must be right at this size above all."""
 
     def describe(self, layer: str) -> str:
         kind = type(self.layers[layer]).__name__
