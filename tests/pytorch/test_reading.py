@@ -66,6 +66,7 @@ def is_middling(rows):
         (lambda h: -h if len(h) == CONFIG.batch else h, 37),
         (lambda h: -h if h.shape == TABLE.shape else h, 50),
         (lambda h: -h if is_middling(len(h)) else h, 41),
+        (lambda h: -h if len(h) == 2 * CONFIG.batch else h, 74),
         (lambda h: -h if h.numel() == 200 else h, 50),
         (lambda h: -h if h.shape[0] % 8 == 0 else h, 8),
         (lambda h: -h if h.numel() > 3e5 else h, 131072),
@@ -78,7 +79,7 @@ def test_another_path_for_some_size_is_refused(change, rows):
 
 
 @pytest.mark.parametrize("wrap", [lambda net: net, lambda net: jg.standardized(net, X, Y)])
-@pytest.mark.parametrize("rows", [1, 169])
+@pytest.mark.parametrize("rows", [1, 361])
 def test_another_path_for_the_runs_own_batch_size_is_refused(rows, wrap):
     root = rows**0.5  # So the forward names no integer near that size.
     model = wrap(Net(lambda m, x: skip(m, -x if m.training and len(x) ** 0.5 == root else x)))

@@ -1,5 +1,6 @@
 """What the Python code that made a call into torch can tell about it."""
 
+import dis
 import linecache
 import re
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 _PASS_ON = re.compile(r"jaxgrad\.|torch\.(overrides|_tensor)$")
 """The modules that lie between a call and the mode that sees it."""
 _ASKS_IF_TRACED = re.compile("is_.*(compiling|tracing|exporting)")
+_SMALL_BATCH = 128
 
 
 class Caller(NamedTuple):
@@ -48,12 +50,15 @@ def _is_torch(globals_: dict[str, Any]) -> bool:
 def integers_in(frame: types.FrameType) -> Iterator[int]:
     """Those that its code can compare a size with: `100`, `BATCH`, or `self.config.batch_size`.
 
-    The functions that it names may do the comparing, so theirs count too.
+    The functions that it names may do the comparing, so theirs count too. Code that compares
+    may also compute its bound, so for that every small batch is a suspect.
     """
     values = _named_by(frame.f_code, frame.f_globals, frame.f_locals.values())
     helpers = [each for each in values if isinstance(each, types.FunctionType)]
     for each in dict.fromkeys(h for h in helpers if not _is_torch(h.__globals__)):
         values += _named_by(each.__code__, each.__globals__, each.__defaults__ or ())
+    if dis.opmap["COMPARE_OP"] in frame.f_code.co_code[::2]:
+        values += range(_SMALL_BATCH)
     return (value for value in values if type(value) is int)
 
 
