@@ -59,7 +59,8 @@ def key_for_sizes(source: Source, first: Recording, *, training: bool) -> Hashab
     if len(two) == 2 and outline(first.script) == outline(two[_FIRST_SIZES[0]]):
         general = formulas.generalised(two)
         scripts[_LARGEST] = rehearsed(source, first.batch, at(general, _LARGEST), training=training)
-    return tuple((rows, key_of(script)) for rows, script in scripts.items())
+    is_on_one_row = training and source.batch_size == 1  # Only then is that size binding.
+    return is_on_one_row, *((rows, key_of(script)) for rows, script in scripts.items())
 
 
 class _Reader:
