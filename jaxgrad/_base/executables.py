@@ -1,5 +1,6 @@
 """A compiled program that can be pickled, and so kept on disk."""
 
+import copyreg
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +8,15 @@ from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 
 from jaxgrad._base import disk
 from jaxgrad._types import PyTree
 
 _X86_FEATURES = re.compile(rb"\+64bit(,\+[\w.-]+){8,}")
+
+# JAX 0.12 compares this by identity. With a copy, a loaded program's results have other types.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 class Executable:

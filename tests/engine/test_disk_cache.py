@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import jaxgrad as jg
-from jaxgrad._base import cache, disk, naming
+from jaxgrad._base import cache, disk, executables, naming
 from tests.helpers import assert_close, compiles, finish, mlp, start, table
 from tests.scripts import cached_calls
 
@@ -220,3 +220,9 @@ def test_a_primitive_of_the_users_own_is_not_kept(folder):
         mlir.register_lowering(primitive, mlir.lower_fun(lambda x, g=gain: g * x, False))
         forget()
         assert_close(jg.predict(nnx.Sequential(lambda x, p=primitive: p.bind(x)), X), gain * X)
+
+
+def test_a_loaded_programs_results_have_the_same_types():
+    x = np.ones((1, 4), np.float32)
+    made = executables.compiled(executables.jitted(lambda x: x + 1).trace(x).lower(), {})
+    assert jax.typeof(pickle.loads(pickle.dumps(made))(x)) == jax.typeof(made(x))
