@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxgrad._data.tables import to_numpy
 from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.graphs import batches, callers, python_draws
@@ -287,8 +288,8 @@ def _summary(value: object) -> Hashable:
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """A copy, since the forward may go on to write into the tensor. NumPy has no bfloat16."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).copy()
+    """A copy, since the forward may go on to write into the tensor."""
+    return to_numpy("a constant", tensor).copy()
 
 
 def digest(array: np.ndarray) -> str:
