@@ -197,6 +197,10 @@ class _Identity:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other.value is self.value
 
+    def __repr__(self) -> str:
+        # Checkpoints hold digests of this text, so it stays as released wherever the class lives.
+        return "<jaxgrad._engine.fingerprint._Identity object at >"
+
 
 class _JaxFunction(_Identity):
     """One of JAX's own functions, such as those that make up a random generator."""

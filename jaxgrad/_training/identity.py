@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._base.naming import source_digest
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
@@ -23,6 +22,12 @@ from jaxgrad._engine.job import Job
 from jaxgrad._training.shared import Shared, data_key
 from jaxgrad._types import Json
 
+TRACE_VERSION = 1
+"""Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.
+
+Under one version, another trace means that the user changed something, and the run is refused.
+Across versions it may be jaxgrad's doing, so the run resumes with a warning.
+"""
 _UNRECORDED: dict[str, Json] = {"frozen_stats": [], "metrics": {}, "validation weights": None}
 """What a run had, if its file is older than the option. Other such entries are not compared."""
 _TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
@@ -49,7 +54,7 @@ class Identity:
         return {
             "identity": self.options | data,
             "traced": {name: digest_key(key) for name, key in self.functions.items()},
-            "versions": [*map(_version, _TRACING_LIBRARIES), source_digest()],
+            "versions": [*map(_version, _TRACING_LIBRARIES), TRACE_VERSION],
         }
 
     def difference(self, ours: dict[str, Json], theirs: dict[str, Json], path: Path) -> str | None:

@@ -10,11 +10,14 @@ import optax
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._base import naming
 from jaxgrad._training import identity
 from tests.helpers import ROOT, assert_same_model, mlp, table
+from tests.scripts.released_folders import CALLS, predictions
 from tests.scripts.released_runs import RUNS, flax_layers, train
 
 FOLDER = ROOT / "tests" / "fixtures" / "format1" / "runs"
+FOLDERS = ROOT / "tests" / "fixtures" / "format2" / "folders"
 X, Y = table()
 
 
@@ -36,10 +39,31 @@ def test_a_released_checkpoint_resumes(file, tmp_path):
         np.testing.assert_allclose(history.train_loss, expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_a_released_folder_resumes(name, tmp_path):
+    """A warning here means that jaxgrad now traces differently: raise `TRACE_VERSION`."""
+    if name == "modules":
+        pytest.importorskip("torch")
+    path, epochs = shutil.copytree(FOLDERS / name, tmp_path / name), []
+    with warnings.catch_warnings():
+        if identity.TRACE_VERSION > 1 or jax.__version__ != "0.10.1" or name == "modules":
+            warnings.filterwarnings("ignore", ".*written with other versions")
+        models = CALLS[name](checkpoint=path, on_epoch=lambda e: epochs.append((e.index, e.epoch)))
+    assert epochs and (0, 0) not in epochs
+    expected = json.loads((FOLDERS / "predictions.json").read_text())[name]
+    np.testing.assert_allclose(predictions(models), expected, rtol=2e-3, atol=1e-5)
+
+
+def test_a_runs_identity_holds_nothing_of_the_source(tmp_path):
+    path = tmp_path / "run"
+    jg.fit(flax_layers(), X, Y, epochs=1, optimizer=optax.sgd(0.1), checkpoint=path)
+    assert naming.source_digest().encode() not in path.read_bytes()
+
+
 def test_after_an_upgrade_other_functions_are_warned_of(tmp_path, monkeypatch):
     options = {"epochs": 3, "checkpoint": tmp_path / "run", "on_epoch": lambda epoch: True}
     jg.fit(flax_layers(), X, Y, optimizer=optax.sgd(0.1), **options)
-    monkeypatch.setattr(identity, "source_digest", lambda: "a later commit")
+    monkeypatch.setattr(identity, "TRACE_VERSION", "a later one")
     assert len(jg.fit(flax_layers(), X, Y, optimizer=optax.sgd(0.1), **options).seconds) == 2
     monkeypatch.setattr(identity, "_version", lambda package: "a later version")
     with pytest.warns(UserWarning, match="the optimizer of this call cannot be shown"):
