@@ -15,7 +15,7 @@ from jaxgrad._base.naming import name_of
 T = TypeVar("T")
 
 
-class _Slot:
+class _Entry:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.value: Any = None
@@ -26,7 +26,7 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slots: collections.OrderedDict[Hashable, _Slot] = collections.OrderedDict()
+        self._slots: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -43,9 +43,9 @@ class Cache:
                 slot.value = self._make(key, build)
             return slot.value
 
-    def _slot(self, key: Hashable) -> _Slot:
+    def _slot(self, key: Hashable) -> _Entry:
         with self._lock:
-            slot = self._slots.setdefault(key, _Slot())
+            slot = self._slots.setdefault(key, _Entry())
             self._slots.move_to_end(key)
             while len(self._slots) > self.capacity:
                 self._slots.popitem(last=False)

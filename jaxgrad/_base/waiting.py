@@ -34,7 +34,7 @@ Check = Callable[[], Verdict]
 
 
 @dataclasses.dataclass
-class _Call:
+class _PublicCall:
     """One call of a public function."""
 
     progress: bool | None
@@ -45,13 +45,15 @@ class _Call:
     has_notice: bool = False
 
 
-_CALL: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("jaxgrad's call", default=None)
+_CALL: contextvars.ContextVar[_PublicCall | None] = contextvars.ContextVar(
+    "jaxgrad's call", default=None
+)
 
 
 @contextlib.contextmanager
 def public_call(progress: bool | None) -> Iterator[None]:
     """No result leaves this block before every check has passed."""
-    token = _CALL.set(_Call(progress))
+    token = _CALL.set(_PublicCall(progress))
     try:
         yield
         settle()
@@ -61,7 +63,7 @@ def public_call(progress: bool | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
-    call = _CALL.get() or _Call(False)
+    call = _CALL.get() or _PublicCall(False)
     before, call.is_deferring = call.is_deferring, True
     try:
         yield

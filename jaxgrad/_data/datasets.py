@@ -24,7 +24,7 @@ class Dataset(Protocol):
 
 _Key: TypeAlias = tuple[str, str | None]
 """A part of an item: "x" or "y", and the name of the input if there are several."""
-_Parts: TypeAlias = dict[_Key, External]
+_Entries: TypeAlias = dict[_Key, External]
 
 _X, _Y = ("x", None), ("y", None)
 
@@ -54,7 +54,7 @@ def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Tabl
         )
     if len(dataset) == 0:
         raise ValueError(f"{name} is an empty Dataset, so the shape of its rows is not known.")
-    reader = _Reader(name, dataset)
+    reader = _ItemReader(name, dataset)
     tables = {key: reader.table(key) for key in reader.first}
     targets = tables.pop(_Y, None)
     return tables[_X] if _X in tables else {str(k): v for (_, k), v in tables.items()}, targets
@@ -74,7 +74,7 @@ def is_random(table: Table) -> bool:
 class _DatasetTable(Table):
     """One part of every item. `values` has only the shape and dtype of the whole."""
 
-    reader: "_Reader"
+    reader: "_ItemReader"
     key: _Key
 
     @property
@@ -93,7 +93,7 @@ class _DatasetTable(Table):
         return self.reader.read(self.key, positions, self.values.shape[1:])
 
 
-class _Reader:
+class _ItemReader:
     """Reads each item once for all its parts, so that a random transform keeps x and y together."""
 
     def __init__(self, name: str, dataset: External) -> None:
@@ -150,9 +150,9 @@ class _Reader:
     def _array(self, key: _Key, part: External, index: int = 0) -> np.ndarray:
         return to_numpy(f"{self._label(key)} in item {index}", part)
 
-    def _parts(self, index: int) -> _Parts:
+    def _parts(self, index: int) -> _Entries:
         x = _item(self._name, self._dataset, index)
-        parts: _Parts = {}
+        parts: _Entries = {}
         if isinstance(x, tuple) or (isinstance(x, list) and (_holds_arrays(x) or _is_pair(x))):
             if len(x) not in (1, 2):
                 raise ValueError(

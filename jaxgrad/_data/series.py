@@ -21,7 +21,7 @@ _SLAB_VALUES = 2**18
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Provenance:
     """Where the stored rows came from."""
 
     edges: np.ndarray
@@ -75,7 +75,7 @@ def _lost_in(table: Table, dtype: np.dtype) -> str | None:
     return lost
 
 
-def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def store(table: Table, layout: Provenance) -> tuple[np.ndarray, np.ndarray]:
     """The rows in stored order and JAX's dtype, and a mask of those that are absent or hold NaN."""
     dtype = stored_dtype(table)
     total = int(layout.edges[-1])
@@ -96,7 +96,7 @@ def store(table: Table, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     return stored, missing
 
 
-def fill_forward(stored: np.ndarray, missing: np.ndarray, layout: Layout) -> None:
+def fill_forward(stored: np.ndarray, missing: np.ndarray, layout: Provenance) -> None:
     """Fills each NaN from the last value in its column and series, and updates `missing`.
 
     Absent rows of integers hold that value already. Rows past a series' known end are not filled.

@@ -6,7 +6,7 @@ from jax.extend import core
 
 from jaxgrad._engine.dataflow import dtype_of, shape_of
 from jaxgrad._engine.forms import TRIAL_ROWS
-from jaxgrad._engine.interpreter import Function, jaxpr_of
+from jaxgrad._engine.interpreter import AnyJaxpr, jaxpr_of
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import FACTS
 
@@ -40,7 +40,7 @@ def _layer_bytes(jaxpr: core.Jaxpr, steps: int) -> int:
     return total
 
 
-def working_bytes(function: Function) -> int:
+def working_bytes(function: AnyJaxpr) -> int:
     """The most that a traced function holds at a time. XLA's own figure is mostly within 2x."""
     jaxpr = jaxpr_of(function)
     return _peak(jaxpr, [var for var in jaxpr.outvars if isinstance(var, core.Var)])

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jaxgrad._types import Array
 
-Fact = TypeVar("Fact", bool, "_Size")
+Fact = TypeVar("Fact", bool, "_Footprint")
 """Something known of an array. None stands for nothing, and of two facts the larger holds."""
 
 _CALLS = ("jit", "remat2", "checkpoint", "closed_call")
@@ -92,7 +92,7 @@ def integer_use(function: core.ClosedJaxpr) -> IntegerUse:
     return IntegerUse(casts, any(propagate(function, [*others, True], rule)))
 
 
-class _Size(NamedTuple):
+class _Footprint(NamedTuple):
     largest: float
     is_from_input: bool
 
@@ -101,14 +101,14 @@ def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> 
     """Whether a product, power or long sum of integers can wrap, for inputs up to these sizes."""
     overflows = []
 
-    def of_literal(literal: core.Literal) -> _Size | None:
+    def of_literal(literal: core.Literal) -> _Footprint | None:
         return (
-            _Size(float(np.abs(literal.val).max(initial=0)), False)
+            _Footprint(float(np.abs(literal.val).max(initial=0)), False)
             if _is_integer(literal)
             else None
         )
 
-    def rule(eqn: core.JaxprEqn, operands: list[_Size | None]) -> _Size | None:
+    def rule(eqn: core.JaxprEqn, operands: list[_Footprint | None]) -> _Footprint | None:
         if not eqn.outvars or not _is_integer(eqn.outvars[0]):
             return None
         name, known = eqn.primitive.name, [each for each in operands if each]
@@ -126,9 +126,9 @@ def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> 
             largest = max(sizes)
         else:
             return None
-        return _Size(largest, is_from_input)
+        return _Footprint(largest, is_from_input)
 
-    inputs = [None if bound is None else _Size(float(bound), True) for bound in bounds]
+    inputs = [None if bound is None else _Footprint(float(bound), True) for bound in bounds]
     propagate(function, inputs, rule, of_literal)
     return any(overflows)
 

@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxgrad._base.settings import full_precision
 from jaxgrad._data.fields import Field
 from jaxgrad._engine import fingerprint
-from jaxgrad._losses.criteria import Criterion, Sum, Weights
+from jaxgrad._losses.criteria import Criterion, LossWeights, Sum
 from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, LossFunction, class_count
 from jaxgrad._losses.named import NAMED
 from jaxgrad._types import Array
@@ -106,7 +106,7 @@ def criterion_loss(criterion: Criterion, output: Field) -> ExampleLoss:
             ) from None
 
     def bind_sum(consts: Sequence[Array]) -> Callable[[jax.Array, jax.Array], Sum]:
-        return functools.partial(rule, Weights(*consts))
+        return functools.partial(rule, LossWeights(*consts))
 
     def bind(consts: Sequence[Array]) -> LossFunction:
         return lambda prediction, y: bind_sum(consts)(prediction, y).mean

@@ -17,7 +17,7 @@ from jaxgrad._engine.placement import Placement
 from jaxgrad._types import Array
 
 
-class Block(NamedTuple):
+class FedBlock(NamedTuple):
     payload: Payload
     first_bad: tuple[jax.Array | None, ...]
     """For each table that a device has checked, the number of its first bad row here, or -1."""
@@ -40,7 +40,7 @@ class Feed:
         """Whether the host has any reading to do."""
         return not all(isinstance(each.table, ResidentTable) for each in self.rows.tables)
 
-    def span(self, part: slice, *, check: bool = True) -> Block:
+    def span(self, part: slice, *, check: bool = True) -> FedBlock:
         """The rows numbered `part`, with copies of the last one to fill its chunk.
 
         The host raises at once for a bad row. What a device finds is for `require_good`.
@@ -49,7 +49,7 @@ class Feed:
         arrays, first_bad = zip(
             *(self._read(typed, positions, check) for typed in self.rows.tables), strict=True
         )
-        return Block(self.placement.scatter(arrays), first_bad)
+        return FedBlock(self.placement.scatter(arrays), first_bad)
 
     def require_good(self, part: slice, first_bad: tuple[Array | None, ...]) -> None:
         """Raises for the row that a device found bad in `span(part)`, as the host would have."""

@@ -166,7 +166,7 @@ def _value(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return kind, *map(_value, value)
     if isinstance(value, type | enum.Enum):
-        return _Identity(value)
+        return _SameObject(value)
     if dataclasses.is_dataclass(value):
         return kind, *[
             _value(getattr(value, each.name, None)) for each in dataclasses.fields(value)
@@ -177,10 +177,10 @@ def _value(value: object) -> Hashable:
         return of_constants(value)
     if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):
         return kind, value
-    return _Identity(value)
+    return _SameObject(value)
 
 
-class _Identity:
+class _SameObject:
     """Equal only for the same object, which it keeps alive so that its id is not reused."""
 
     def __init__(self, value: object) -> None:
@@ -195,14 +195,14 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _SameObject) and other.value is self.value
 
     def __repr__(self) -> str:
         # Checkpoints hold digests of this text, so it stays as released wherever the class lives.
         return "<jaxgrad._engine.fingerprint._Identity object at >"
 
 
-class _JaxFunction(_Identity):
+class _JaxFunction(_SameObject):
     """One of JAX's own functions, such as those that make up a random generator."""
 
     def __repr__(self) -> str:

@@ -116,19 +116,19 @@ def _of_one(network: Network, shapes: list[Shape], is_integer: bool, hint: str) 
     ) from failures[0]
 
 
-class _Trial(NamedTuple):
+class _FormTrace(NamedTuple):
     x: InputForm
     output: PyTree
     trace: core.ClosedJaxpr
     trace_key: Hashable
 
 
-def _trial(network: Network, x: InputForm) -> _Trial:
+def _trial(network: Network, x: InputForm) -> _FormTrace:
     trace, output = network.trace_forward(x, TRIAL_ROWS)
-    return _Trial(x, output, trace, None if network.is_stock else of_trace(trace))
+    return _FormTrace(x, output, trace, None if network.is_stock else of_trace(trace))
 
 
-def _trial_of_one(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
+def _trial_of_one(network: Network, x: Field) -> tuple[_FormTrace, IntegerUse]:
     trial = _trial(network, x)
     use = integer_use(trial.trace)
     x = dataclasses.replace(x, holds_ids=bool(use.casts) and x.dtype.kind == "f")
@@ -137,7 +137,7 @@ def _trial_of_one(network: Network, x: Field) -> tuple[_Trial, IntegerUse]:
 
 def _integer_trial(
     network: Network, shape: Shape, casts: set[np.dtype]
-) -> tuple[_Trial, IntegerUse] | None:
+) -> tuple[_FormTrace, IntegerUse] | None:
     """`casts` are the types that the model makes of floats. Hashes need all of uint32."""
     dtype = jax.dtypes.canonicalize_dtype(np.uint64 if casts == {np.dtype(np.uint32)} else int)
     try:
@@ -146,7 +146,7 @@ def _integer_trial(
         return None
 
 
-def _checked(trial: _Trial) -> Forms:
+def _checked(trial: _FormTrace) -> Forms:
     return Forms(trial.x, _output_field(trial.output), trial.trace_key)
 
 

@@ -11,7 +11,7 @@ from jaxgrad._types import PyTree
 
 T = TypeVar("T")
 Atom = core.Var | core.Literal
-Function = core.ClosedJaxpr | core.Jaxpr
+AnyJaxpr = core.ClosedJaxpr | core.Jaxpr
 
 
 def trace(function: Callable[[], PyTree]) -> tuple[core.ClosedJaxpr, jax.tree_util.PyTreeDef]:
@@ -20,12 +20,12 @@ def trace(function: Callable[[], PyTree]) -> tuple[core.ClosedJaxpr, jax.tree_ut
     return closed, jax.tree.structure(shapes)
 
 
-def jaxpr_of(function: Function) -> core.Jaxpr:
+def jaxpr_of(function: AnyJaxpr) -> core.Jaxpr:
     return function.jaxpr if isinstance(function, core.ClosedJaxpr) else function
 
 
 def interpret(
-    function: Function,
+    function: AnyJaxpr,
     arguments: Sequence[T],
     apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
     constant: Callable[[jax.Array], T],
@@ -55,7 +55,7 @@ class Scan(NamedTuple):
     """A `scan` equation. Its operands are constants, the carry, and what it scans over."""
 
     eqn: core.JaxprEqn
-    body: Function
+    body: AnyJaxpr
     constants: int
     carried: int
 

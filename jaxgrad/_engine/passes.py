@@ -18,7 +18,7 @@ from jaxgrad._data.indices import spans
 from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.block_program import ChunkFunction, Results, compile_block_program
-from jaxgrad._engine.feed import Block, Feed
+from jaxgrad._engine.feed import FedBlock, Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS
 from jaxgrad._engine.threads import ordered_map, run_ahead
@@ -128,10 +128,10 @@ class Pass:
         leaves = job.leaves if leaves is None else leaves
         feed = Feed(rows, (program.chunks, program.chunk_size), placement)
 
-        def stage(part: slice) -> tuple[slice, Block]:
+        def stage(part: slice) -> tuple[slice, FedBlock]:
             return part, feed.span(part)
 
-        def launch(part: slice, block: Block) -> _Launched:
+        def launch(part: slice, block: FedBlock) -> _Launched:
             count = np.int32(part.stop - part.start)
             results = program.run(leaves, job.operands, block.payload, count)
             placement.start_fetch((results if fetch_rows else results.total, block.first_bad))

@@ -11,7 +11,7 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._engine.dataflow import IntegerUse, integer_use
 from jaxgrad._engine.forms import Forms, find_forms
 from jaxgrad._engine.network import Network
-from jaxgrad._models.channels import Given
+from jaxgrad._models.channels import ScaledInput
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.scaling import Standardized, plan_of
 from jaxgrad._models.scaling_plan import InputName
@@ -29,7 +29,9 @@ def has_extra_axis(model: Standardized, rows: Rows) -> bool:
     return checks.squeezed(forms.output.shape)[:-1] == checks.squeezed(rows.y_shape)
 
 
-def warn_of_misread_integers(model: Standardized, rows: Rows, inputs: Sequence[Given]) -> None:
+def warn_of_misread_integers(
+    model: Standardized, rows: Rows, inputs: Sequence[ScaledInput]
+) -> None:
     """Finds ids that are scaled, and quantities that are left alone, among `inputs`."""
     if type(model.model) is MLP:
         return

@@ -27,13 +27,13 @@ _NUMERIC_DTYPE = re.compile(r"(u?int|b?float|complex)\d\w*")
 _MALFORMED = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError
 """What Python raises on JSON of another form than the code expects."""
 
-Tensors: TypeAlias = dict[str, np.ndarray]
+NamedArrays: TypeAlias = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
     header: dict[str, Json]
-    tensors: Tensors
+    tensors: NamedArrays
     has_checked_dtypes: bool = True
     """False for a file with no `layout`, whose checksum covers neither dtypes nor shapes."""
 
@@ -184,11 +184,11 @@ def _header_size(data: bytes) -> int:
     return int.from_bytes(data[:8], "little")
 
 
-def _layout(tensors: Tensors) -> dict[str, Json]:
+def _layout(tensors: NamedArrays) -> dict[str, Json]:
     return {name: [array.dtype.name, list(array.shape)] for name, array in tensors.items()}
 
 
-def _checksum(text: str, tensors: Tensors) -> str:
+def _checksum(text: str, tensors: NamedArrays) -> str:
     hasher = hashlib.sha256(text.encode())
     for name in sorted(tensors):
         hasher.update(name.encode() + tensors[name].tobytes())

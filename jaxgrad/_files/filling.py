@@ -12,9 +12,9 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._files import keys, limits
-from jaxgrad._files.container import Tensors
+from jaxgrad._files.container import NamedArrays
 from jaxgrad._files.widths import Placer
-from jaxgrad._files.wrappers import Stack
+from jaxgrad._files.wrappers import StackShape
 from jaxgrad._models.structure import KeyKind, Parts
 
 
@@ -26,15 +26,15 @@ class MismatchError(ValueError):
 class Stored:
     """What a file holds of a model, or of the model inside a wrapper."""
 
-    tensors: Tensors
+    tensors: NamedArrays
     generators: dict[str, str]
     has_checked_dtypes: bool
     placer: Placer
-    stack: Stack = ()
+    stack: StackShape = ()
     """The leading axes of every array, one for each tree around this model."""
     depth: int = 0
 
-    def divide(self, prefix: str) -> tuple["Stored", Tensors]:
+    def divide(self, prefix: str) -> tuple["Stored", NamedArrays]:
         """What is under `prefix`, without it, and the other tensors."""
         limits.WRAPPERS.check(self.depth + 1)
         inner = dataclasses.replace(
@@ -91,7 +91,7 @@ def _generator(name: str, stored: Stored, expected: KeyKind, whose: str) -> KeyK
     )
 
 
-def _check_names(names: list[str], tensors: Tensors, whose: str) -> None:
+def _check_names(names: list[str], tensors: NamedArrays, whose: str) -> None:
     if twice := repeated(names):
         raise MismatchError(f"{whose} has two arrays at {twice[0]!r}, and a file holds only one.")
     if missing := [name for name in names if name not in tensors]:

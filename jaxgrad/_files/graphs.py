@@ -34,7 +34,7 @@ from jaxgrad._models.layers import default_float
 from jaxgrad._models.operations import check_node
 from jaxgrad._models.operations.dtypes import DType, dtype_named
 from jaxgrad._models.operations.table import Value
-from jaxgrad._models.program import Argument, Definition, Input, Node, Program, Ref, Tensor
+from jaxgrad._models.program import Argument, Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
 from jaxgrad._types import Json
 
 _TRIAL_ROWS = 2
@@ -91,11 +91,11 @@ def recipe_of(definition: Definition) -> Recipe:
     }
 
 
-def _written_record(record: Input | Tensor, fields: _Tests) -> Json:
+def _written_record(record: GraphInput | Tensor, fields: _Tests) -> Json:
     return {name: _written(getattr(record, name)) for name in fields}
 
 
-def _written_program(program: Program) -> Json:
+def _written_program(program: Subgraph) -> Json:
     limits.NODES.check(len(program.nodes))
     nodes = [
         {
@@ -146,7 +146,7 @@ def definition_in(recipe: Recipe) -> Definition:
     """Raises unless each part has its form, and each name is defined once and before its use."""
     check_options("the graph", recipe, _GRAPH)
     limits.TENSORS.check(len(recipe["inputs"]) + len(recipe["tensors"]))
-    inputs = tuple(Input(**_record("an input", each, _INPUT)) for each in recipe["inputs"])
+    inputs = tuple(GraphInput(**_record("an input", each, _INPUT)) for each in recipe["inputs"])
     tensors = tuple(Tensor(**_record("a tensor", each, _TENSOR)) for each in recipe["tensors"])
     if not inputs or (len(inputs) > 1 and not recipe["takes_keywords"]):
         raise RecipeError(f"the graph cannot take {len(inputs)} inputs")
@@ -163,14 +163,14 @@ def _record(what: str, written: Json, tests: _Tests) -> dict[str, Json]:
     return {name: tuple(value) if is_list(value) else value for name, value in written.items()}
 
 
-def _program(written: Json, names: list[str]) -> Program:
+def _program(written: Json, names: list[str]) -> Subgraph:
     check_options("a program", written, _PROGRAM)
     limits.NODES.check(len(written["nodes"]))
     nodes, defined = [], set(names)
     for each in written["nodes"]:
         check_options("a node", each, _NODE)
         arguments = tuple((name, _argument(name, v)) for name, v in each["arguments"].items())
-        check_node(node := Node(**each | {"arguments": arguments}))
+        check_node(node := OpNode(**each | {"arguments": arguments}))
         _require_defined(tuple(value for _, value in arguments), defined)
         if node.name in defined:
             raise RecipeError(f"two values are called {reprlib.repr(node.name)}")
@@ -178,7 +178,7 @@ def _program(written: Json, names: list[str]) -> Program:
         nodes.append(node)
     output, updates = Ref(written["output"]), {k: Ref(v) for k, v in written["updates"].items()}
     _require_defined((output, *updates.values()), defined)
-    return Program(tuple(nodes), output, tuple(updates.items()))
+    return Subgraph(tuple(nodes), output, tuple(updates.items()))
 
 
 def _argument(name: str, written: Json) -> Argument:
@@ -216,7 +216,7 @@ def check_runs(definition: Definition) -> None:
 def _check_runs(definition: Definition, default_float: np.dtype) -> None:
     """The outcome depends on `default_float`, which is an argument for the sake of the cache."""
 
-    def trial(program: Program) -> None:
+    def trial(program: Subgraph) -> None:
         tensors = zeros_of(definition)
         inputs = {
             each.name: jnp.zeros((_TRIAL_ROWS, *each.shape), dtype_named(each.dtype))
@@ -232,7 +232,7 @@ def _check_runs(definition: Definition, default_float: np.dtype) -> None:
             jax.eval_shape(functools.partial(trial, program))
 
 
-def _check_result(node: Node, result: Value) -> None:
+def _check_result(node: OpNode, result: Value) -> None:
     for array in jax.tree.leaves(result):
         shape = jnp.shape(array)
         if len(shape) > MOST_AXES or math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxgrad._files import graphs, limits, schema, standardized, wrappers
 from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint, check_recipe
 from jaxgrad._files.schema import Recipe
-from jaxgrad._files.wrappers import Stack
+from jaxgrad._files.wrappers import StackShape
 from jaxgrad._models.chain import Chain, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.graph import Graph, definition_of
@@ -41,7 +41,7 @@ def for_saving(model: nnx.Module) -> Recipe:
     return _describe(model, 0, stack=())
 
 
-def _describe(model: nnx.Module, depth: int, stack: Stack | None = None) -> Recipe:
+def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) -> Recipe:
     """With a `stack`, the leading axes of the model's arrays, the arrays are looked at too."""
     limits.WRAPPERS.check(depth)
     custom = {"kind": "custom", "class": type(model).__name__}
@@ -93,7 +93,7 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
     return None
 
 
-def _is_made_by(recipe: Recipe, parts: Parts, stack: Stack | None) -> bool:
+def _is_made_by(recipe: Recipe, parts: Parts, stack: StackShape | None) -> bool:
     """A model that was edited after it was made is no longer what its options say."""
     try:
         if stack is not None:

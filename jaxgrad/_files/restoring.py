@@ -8,7 +8,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._files import limits, recipes, standardized, wrappers
 from jaxgrad._files.blueprints import blueprint, check_recipe
-from jaxgrad._files.container import Tensors
+from jaxgrad._files.container import NamedArrays
 from jaxgrad._files.filling import MismatchError, Stored, fill
 from jaxgrad._files.schema import Recipe
 from jaxgrad._models.ensemble import Ensemble
@@ -132,7 +132,7 @@ def _needs_like(what: str) -> MismatchError:
     )
 
 
-def _check_length(recipe: Recipe, tensors: Tensors) -> None:
+def _check_length(recipe: Recipe, tensors: NamedArrays) -> None:
     """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
     if recipe["kind"] == "mlp":
         layers = recipe["options"]["depth"]

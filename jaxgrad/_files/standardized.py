@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from jaxgrad._files.schema import Recipe, RecipeError
-from jaxgrad._files.wrappers import Stack, as_columns, is_float
+from jaxgrad._files.wrappers import StackShape, as_columns, is_float
 from jaxgrad._models.scaling import Standardized, plan_of
-from jaxgrad._models.scaling_plan import Input, Plan
+from jaxgrad._models.scaling_plan import InputScaling, ScalingPlan
 from jaxgrad._models.window_units import WindowUnits
 from jaxgrad._types import Array, Json
 
@@ -31,12 +31,12 @@ def recipe_of(model: Standardized) -> Recipe:
     return recipe
 
 
-def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: Stack) -> Plan:
+def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape) -> ScalingPlan:
     """Raises unless the recipe and the wrapper's own arrays make a model that could run."""
-    if unknown := recipe.keys() - {"kind", "columns", "model", *Plan._fields}:
+    if unknown := recipe.keys() - {"kind", "columns", "model", *ScalingPlan._fields}:
         raise RecipeError(f"a standardized model has no {reprlib.repr(sorted(unknown))}")
     as_columns(recipe["columns"])
-    plan = Plan(
+    plan = ScalingPlan(
         _inputs(recipe["inputs"]) if "inputs" in recipe else (),
         _window(recipe["window"]) if "window" in recipe else None,
         _list("target_shape", recipe["target_shape"], _is_count)
@@ -46,10 +46,10 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: Stack) -> P
     if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
         raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
     planned = sum(each.channels for each in plan.inputs) if plan.inputs else None
-    _check_statistics("x", arrays, stack, planned, is_strict=plan != Plan())
+    _check_statistics("x", arrays, stack, planned, is_strict=plan != ScalingPlan())
     outputs = 0
     if "y_mean" in arrays:
-        _check_statistics("y", arrays, stack, None, is_strict=plan != Plan())
+        _check_statistics("y", arrays, stack, None, is_strict=plan != ScalingPlan())
         outputs = arrays["y_mean"].shape[-1]
     if plan.window is not None:
         _check_window(plan, plan.window, has_statistics=outputs > 0)
@@ -61,7 +61,12 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: Stack) -> P
 
 
 def _check_statistics(
-    side: str, arrays: Mapping[str, Array], stack: Stack, channels: int | None, *, is_strict: bool
+    side: str,
+    arrays: Mapping[str, Array],
+    stack: StackShape,
+    channels: int | None,
+    *,
+    is_strict: bool,
 ) -> None:
     """Format 1 allows one scale for all channels, and any values."""
     mean, scale = arrays[f"{side}_mean"], arrays[f"{side}_scale"]
@@ -76,14 +81,14 @@ def _check_statistics(
         raise RecipeError(f"the statistics of {side} are not finite, or have a scale of 0")
 
 
-def _inputs(entries: Json) -> tuple[Input, ...]:
+def _inputs(entries: Json) -> tuple[InputScaling, ...]:
     inputs = []
-    for entry in _list("inputs", entries, lambda each: _has_fields(each, Input._fields)):
+    for entry in _list("inputs", entries, lambda each: _has_fields(each, InputScaling._fields)):
         name, channels = entry["name"], entry["channels"]
         skipped = _list("skipped", entry["skipped"], _is_count)
         if not _is_count(channels) or max(skipped, default=-1) >= channels:
             raise RecipeError(f"an input is {reprlib.repr(entry)}")
-        inputs.append(Input(name, channels, skipped))
+        inputs.append(InputScaling(name, channels, skipped))
     names = [each.name for each in inputs]
     are_named = names and all(isinstance(name, str) for name in names)
     if names != [None] and not (are_named and names == sorted(set(map(str, names)))):
@@ -98,7 +103,7 @@ def _window(entry: Json) -> WindowUnits:
     return WindowUnits(floors, _list("targets", entry["targets"], _is_count))
 
 
-def _check_window(plan: Plan, window: WindowUnits, *, has_statistics: bool) -> None:
+def _check_window(plan: ScalingPlan, window: WindowUnits, *, has_statistics: bool) -> None:
     channels = [each.channels for each in plan.inputs if plan.is_window(each)]
     if channels != [len(window.floors)] or max(window.targets, default=0) >= channels[0]:
         raise RecipeError("the window's floors and targets are not those of its past")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgrad._files.container import Contents, Tensors, unreadable
+from jaxgrad._files.container import Contents, NamedArrays, unreadable
 from jaxgrad._types import FilePath
 
 TRAINING = "training/"
@@ -10,13 +10,13 @@ TRAINING = "training/"
 BEST = f"{TRAINING}best."
 
 
-def latest(contents: Contents) -> Tensors:
+def latest(contents: Contents) -> NamedArrays:
     if "training" not in contents.header:  # Then the prefix is part of a layer's name.
         return contents.tensors
     return {name: v for name, v in contents.tensors.items() if not name.startswith(TRAINING)}
 
 
-def best(contents: Contents, path: FilePath) -> Tensors:
+def best(contents: Contents, path: FilePath) -> NamedArrays:
     """The weights after the epoch with the least validation loss."""
     if "training" not in contents.header:
         raise unreadable(

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._files.container import Tensors
+from jaxgrad._files.container import NamedArrays
 from jaxgrad._types import Array, FilePath
 
 _NEAREST: dict[type, type] = {np.longdouble: float, np.clongdouble: complex}
@@ -35,7 +35,7 @@ class Placer:
             return values.copy()
         return jax.device_put(values)
 
-    def place_all(self, tensors: Tensors) -> dict[str, jax.Array]:
+    def place_all(self, tensors: NamedArrays) -> dict[str, jax.Array]:
         return {name: jax.device_put(self.place(name, values)) for name, values in tensors.items()}
 
     def warn(self, path: FilePath) -> None:

@@ -15,7 +15,7 @@ from jaxgrad._files.schema import RecipeError
 from jaxgrad._models import tree
 from jaxgrad._types import Array, Json
 
-Stack = tuple[int, ...]
+StackShape = tuple[int, ...]
 
 TABLE = tuple(f"table.{name}" for name in tree.COLUMNS)
 
@@ -28,7 +28,7 @@ def as_columns(names: Json) -> Columns:
     return tuple(names)
 
 
-def check_table(arrays: Mapping[str, Array], stack: Stack) -> None:
+def check_table(arrays: Mapping[str, Array], stack: StackShape) -> None:
     if set(arrays) != set(TABLE):
         raise RecipeError(f"the tree's table has the columns {sorted(arrays)}")
     table = {name: np.asarray(arrays[f"table.{name}"]) for name in tree.COLUMNS}

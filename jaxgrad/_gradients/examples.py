@@ -12,7 +12,7 @@ from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
-from jaxgrad._gradients.scores import Scores, score_rows
+from jaxgrad._gradients.scores import NormScores, score_rows
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._types import ArrayData, Model, Subset, Wrt
 
@@ -71,11 +71,11 @@ def grad_norms(
         ((512,), (512,))
     """
 
-    def norms(example: Example, careful: bool) -> Scores:
+    def norms(example: Example, careful: bool) -> NormScores:
         value, factors = factorize(example.value_and_grad)
         each, norm = factors.norms(careful=careful)
         by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
-        return Scores(norm, (value, by_path if by_param else None))
+        return NormScores(norm, (value, by_path if by_param else None))
 
     job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     job.warn_if_loss_underflows(loss)

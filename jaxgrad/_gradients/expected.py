@@ -13,8 +13,8 @@ from jaxgrad._engine.job import Job, prepare
 from jaxgrad._engine.passes import require_finite
 from jaxgrad._engine.targets import check_logits
 from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.labels import Labels, with_labels
-from jaxgrad._gradients.scores import Scores, score_rows
+from jaxgrad._gradients.labels import LabelSpace, with_labels
+from jaxgrad._gradients.scores import NormScores, score_rows
 from jaxgrad._losses.criteria import Criterion
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
 from jaxgrad._torch.losses import known_loss
@@ -62,15 +62,15 @@ def expected_norms(
         job, labels = with_labels(job, loss, chunk_size)
         _require_separate_labels(loss, labels)
 
-    def score(example: Example, careful: bool) -> Scores:
+    def score(example: Example, careful: bool) -> NormScores:
         if labels is None:
-            return Scores(example.jacobian().norms(careful=careful)[1])
+            return NormScores(example.jacobian().norms(careful=careful)[1])
         if labels.count > 1:
             spread = functools.partial(_mean_and_deviations, labels, example)
-            return Scores(example.pulled_back(spread).norms(careful=careful)[1])
+            return NormScores(example.pulled_back(spread).norms(careful=careful)[1])
         output, gradient = example.linearized()
         norms = jax.vmap(gradient)(labels.slopes(example, output)).norms(careful=careful)[1]
-        return Scores(labels.probabilities(output)[0] @ norms)
+        return NormScores(labels.probabilities(output)[0] @ norms)
 
     with job.bar(progress, "expected_grad_norms", len(job.rows)) as bar:
         norms = score_rows(job, ("expected", labels), score, wrt, chunk_size, bar).norm
@@ -78,7 +78,7 @@ def expected_norms(
     return norms
 
 
-def _mean_and_deviations(labels: Labels, example: Example, output: jax.Array) -> jax.Array:
+def _mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array) -> jax.Array:
     """Cotangents whose gradients' squared norms add up to the expected squared norm.
 
     The labels are independent, so E |g|^2 = |E g|^2 + the variance that each label adds.
@@ -93,7 +93,7 @@ def _mean_and_deviations(labels: Labels, example: Example, output: jax.Array) ->
     return jax.vmap(labels.flat)(jnp.concatenate([mean[None], each_alone.reshape(-1, *mean.shape)]))
 
 
-def _require_separate_labels(loss: KnownLoss, labels: Labels) -> None:
+def _require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
     if labels.count == 1 or labels.class_axis is None or not isinstance(loss, Criterion):
         return
     ignores_a_class = 0 <= loss.rule.ignore_index < labels.output_shape[labels.class_axis]

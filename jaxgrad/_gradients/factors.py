@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._gradients.jaxpr import Value, evaluate
+from jaxgrad._gradients.jaxpr import Traced, evaluate
 from jaxgrad._gradients.norms import root, scaled_norm
 from jaxgrad._gradients.terms import Dense, OrthogonalSum, Outer, OuterSum, ScatteredRows, Term
 from jaxgrad._types import PyTree
@@ -88,7 +88,7 @@ def factorize(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, Fa
     return jax.tree.map(lambda each: each.array, value), Factors.of(terms)
 
 
-def _term(leaf: Value, held: dict[Hashable, jax.Array]) -> Term:
+def _term(leaf: Traced, held: dict[Hashable, jax.Array]) -> Term:
     """`held` has the arrays of the terms so far, by what they were made from."""
 
     def hold(key: Hashable, array: jax.Array) -> jax.Array:

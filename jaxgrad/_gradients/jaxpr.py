@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxgrad._engine.dataflow import callee
-from jaxgrad._engine.interpreter import Function, Scan, bind, interpret, jaxpr_of, trace
+from jaxgrad._engine.interpreter import AnyJaxpr, Scan, bind, interpret, jaxpr_of, trace
 from jaxgrad._gradients.products import Factor, Product, total
 from jaxgrad._gradients.rules import MAKERS, move_of, only_rearranges
 from jaxgrad._types import PyTree
@@ -26,7 +26,7 @@ _LONGEST_CHAIN = 64
 """Of moves that are followed back from a leaf. Python's stack is not deep."""
 
 
-class Value:
+class Traced:
     """An array of the traced program, and how it was made.
 
     Products are worked out backwards from the leaves, so activations cost nothing to read.
@@ -36,7 +36,7 @@ class Value:
         self,
         array: jax.Array,
         *,
-        addends: Sequence["Value"] = (),
+        addends: Sequence["Traced"] = (),
         make: Callable[[], Product | None] = lambda: None,
         is_zero: bool = False,
         depth: int = 0,
@@ -54,7 +54,7 @@ class Value:
             return None
         return _sum_of(self.parts()) if self.addends else self._make()
 
-    def parts(self) -> list["Value"]:
+    def parts(self) -> list["Traced"]:
         """The values that add up to this one. A loop that was unrolled makes a long chain."""
         parts, pending = [], list(self.addends)
         while pending:
@@ -67,21 +67,21 @@ class Value:
 
 
 def evaluate(function: Callable[[], PyTree]) -> PyTree:
-    """`function()`, with a `Value` for each array. Under `jit`, XLA drops the unused arrays."""
+    """`function()`, with a `Traced` for each array. Under `jit`, XLA drops the unused arrays."""
     closed, structure = trace(function)
     return jax.tree.unflatten(structure, _run(closed, []))
 
 
-def _run(function: Function, arguments: Sequence[Value]) -> list[Value]:
+def _run(function: AnyJaxpr, arguments: Sequence[Traced]) -> list[Traced]:
     return interpret(function, arguments, _apply, _constant)
 
 
-def _constant(array: jax.Array) -> Value:
+def _constant(array: jax.Array) -> Traced:
     is_number = not isinstance(array, jax.Array) and np.ndim(array) == 0
-    return Value(array, is_zero=is_number and bool(np.asarray(array) == 0))
+    return Traced(array, is_zero=is_number and bool(np.asarray(array) == 0))
 
 
-def _apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+def _apply(eqn: core.JaxprEqn, operands: list[Traced]) -> list[Traced]:
     if (inner := callee(eqn)) is not None:
         return _run(inner, operands)
     if (scan := Scan.read(eqn)) and _accumulates(scan):
@@ -90,12 +90,12 @@ def _apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
     name, arrays = eqn.primitive.name, bind(eqn, [each.array for each in operands])
     depth = max((each.depth for each in operands), default=0)
     if name in ("broadcast_in_dim", "convert_element_type") and operands[0].is_zero:
-        return [Value(arrays[0], is_zero=True)]
+        return [Traced(arrays[0], is_zero=True)]
     if name in _SUMS and all(jnp.shape(each.array) == arrays[0].shape for each in operands):
-        return [Value(arrays[0], addends=operands, depth=depth)]
+        return [Traced(arrays[0], addends=operands, depth=depth)]
     if move_of(eqn):
         values = [
-            Value(array, make=functools.partial(_moved, eqn, operands, i), depth=depth + 1)
+            Traced(array, make=functools.partial(_moved, eqn, operands, i), depth=depth + 1)
             for i, array in enumerate(arrays)
         ]
         if only_rearranges(eqn):
@@ -106,12 +106,12 @@ def _apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
     for each in operands[1:] if is_scatter else operands:
         each.origin.is_needed = True
     if name not in MAKERS or not jnp.issubdtype(arrays[0].dtype, jnp.inexact):
-        return [Value(array) for array in arrays]
-    made = Value(arrays[0], make=lambda: _made(eqn, operands))
-    return [Value(arrays[0], addends=[operands[0], made], depth=depth) if is_scatter else made]
+        return [Traced(array) for array in arrays]
+    made = Traced(arrays[0], make=lambda: _made(eqn, operands))
+    return [Traced(arrays[0], addends=[operands[0], made], depth=depth) if is_scatter else made]
 
 
-def _made(eqn: core.JaxprEqn, operands: Sequence[Value]) -> Product | None:
+def _made(eqn: core.JaxprEqn, operands: Sequence[Traced]) -> Product | None:
     if any(jnp.size(each.array) == 0 for each in operands):
         return None
     # A bias is a rearrangement of its layer's errors, and the two leaves then share them.
@@ -119,7 +119,7 @@ def _made(eqn: core.JaxprEqn, operands: Sequence[Value]) -> Product | None:
     return MAKERS[eqn.primitive.name](eqn, factors)
 
 
-def _moved(eqn: core.JaxprEqn, operands: Sequence[Value], result: int) -> Product | None:
+def _moved(eqn: core.JaxprEqn, operands: Sequence[Traced], result: int) -> Product | None:
     move, name = move_of(eqn), eqn.primitive.name
     if move is None or (name == "pad" and not operands[1].is_zero):
         return None
@@ -132,7 +132,7 @@ def _moved(eqn: core.JaxprEqn, operands: Sequence[Value], result: int) -> Produc
     )
 
 
-def _sum_of(values: Sequence[Value]) -> Product | None:
+def _sum_of(values: Sequence[Traced]) -> Product | None:
     return _total(each.product for each in values)
 
 
@@ -152,16 +152,16 @@ def _accumulates(scan: Scan) -> bool:
     return any(isinstance(var, core.Var) and var in sums for var in body.outvars[: scan.carried])
 
 
-def _scan(scan: Scan, operands: list[Value]) -> list[Value]:
+def _scan(scan: Scan, operands: list[Traced]) -> list[Traced]:
     """Where each turn adds a product to the carry, the scan also stacks the factors."""
     constants, starts, xs = scan.split(operands)
     added: dict[int, Product] = {}
     stacked: list[jax.Array] = []  # Arrays of the body: those that go in, then those that come out.
 
     def turn(carry: list[jax.Array], x: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        before = [Value(array) for array in carry]
-        fixed = [Value(each.array) for each in constants]
-        after = _run(scan.body, [*fixed, *before, *map(Value, x)])
+        before = [Traced(array) for array in carry]
+        fixed = [Traced(each.array) for each in constants]
+        after = _run(scan.body, [*fixed, *before, *map(Traced, x)])
         added.clear()  # JAX may trace the body twice.
         for i, (old, new) in enumerate(zip(before, after, strict=False)):
             if product := _increase(old, new):
@@ -183,16 +183,16 @@ def _scan(scan: Scan, operands: list[Value]) -> list[Value]:
     def over_turns(product: Product) -> Product:
         return Product(product.errors.over_turns(stack_of), product.inputs.over_turns(stack_of))
 
-    results = [Value(array) for array in (*carry, *ys)][: len(scan.eqn.outvars)]
+    results = [Traced(array) for array in (*carry, *ys)][: len(scan.eqn.outvars)]
     for i, each in added.items():
-        increase = Value(carry[i], make=functools.partial(over_turns, each))
-        results[i] = Value(carry[i], addends=[starts[i], increase], depth=starts[i].depth + 1)
+        increase = Traced(carry[i], make=functools.partial(over_turns, each))
+        results[i] = Traced(carry[i], addends=[starts[i], increase], depth=starts[i].depth + 1)
     for value in (*constants, *xs, *(v for i, v in enumerate(starts) if i not in added)):
         value.origin.is_needed = True
     return results
 
 
-def _increase(old: Value, new: Value) -> Product | None:
+def _increase(old: Traced, new: Traced) -> Product | None:
     """What one turn of a scan adds to a part of the carry, if that is all that it does with it."""
     parts = new.parts()
     if parts.count(old) != 1 or old.is_needed:

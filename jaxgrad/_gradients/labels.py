@@ -20,7 +20,7 @@ from jaxgrad._types import Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Labels:
+class LabelSpace:
     """How a model's flat output stands for labels. Equal ones share their programs."""
 
     kind: str
@@ -114,7 +114,7 @@ def top_two(probabilities: jax.Array) -> tuple[jax.Array, jax.Array]:
 class PredictedClassGradient:
     """The gradient of the loss if the model's own best guesses were the labels."""
 
-    labels: Labels
+    labels: LabelSpace
 
     def __call__(self, example: Example) -> Factors:
         output, gradient = example.linearized()
@@ -122,8 +122,8 @@ class PredictedClassGradient:
         return gradient(self.labels.slope(example, output, guesses))
 
 
-def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, Labels]:
-    """For a classification loss. The job gains it, if `Labels` will ask for it."""
+def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, LabelSpace]:
+    """For a classification loss. The job gains it, if `LabelSpace` will ask for it."""
     kind, axis = str(kind_of(loss)), None
     if kind in MULTICLASS:
         class_count(loss, job.output)  # It refuses an output that has no classes.
@@ -131,9 +131,9 @@ def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job,
     if kind == "binary_probabilities" and job.network.traits.last_op != "sigmoid":
         _require_probabilities(job, loss, chunk_size)
     if not isinstance(loss, Criterion) or _is_plain(loss):
-        return job, Labels(kind, job.output.shape, axis, is_plain=True)
+        return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
     job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
-    return job, Labels(kind, job.output.shape, axis, is_plain=False)
+    return job, LabelSpace(kind, job.output.shape, axis, is_plain=False)
 
 
 def _require_probabilities(job: Job, loss: KnownLoss, chunk_size: int | None) -> None:

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jaxgrad._types import Shape
 
 
-class _Move(NamedTuple):
+class _Rearrangement(NamedTuple):
     function: Callable[[jax.Array, Shape], jax.Array]
     argument: Shape
 
@@ -34,7 +34,7 @@ class Factor:
     source: jax.Array
     origin: jax.Array
     """An earlier array with the same entries, in any order."""
-    moves: tuple[_Move, ...] = ()
+    moves: tuple[_Rearrangement, ...] = ()
     ids: jax.Array | None = None
     """Where each step has its 1, if `array` is one-hot. It then need never be computed."""
     ranks: Shape | None = None
@@ -55,12 +55,12 @@ class Factor:
     def transpose(self, axes: Sequence[int]) -> "Factor":
         if list(axes) == sorted(axes):
             return self
-        return self._moved(_Move(jnp.transpose, tuple(axes)), tuple(map(self.rank, axes)))
+        return self._moved(_Rearrangement(jnp.transpose, tuple(axes)), tuple(map(self.rank, axes)))
 
     def reshape(self, shape: Sequence[int]) -> "Factor":
         if tuple(shape) == self.array.shape:
             return self
-        return self._moved(_Move(jnp.reshape, tuple(shape)), None)
+        return self._moved(_Rearrangement(jnp.reshape, tuple(shape)), None)
 
     def over_turns(self, stack_of: Callable[[jax.Array], jax.Array]) -> "Factor":
         """From one turn of a scan to all of them, given the stack of any array of its body."""
@@ -74,7 +74,7 @@ class Factor:
                 whole = whole.reshape((turns, *argument))
         return whole.reshape((-1, *self.array.shape[1:]))
 
-    def _moved(self, move: _Move, ranks: Shape | None) -> "Factor":
+    def _moved(self, move: _Rearrangement, ranks: Shape | None) -> "Factor":
         array = move.function(self.array, move.argument)
         return dataclasses.replace(self, array=array, moves=(*self.moves, move), ranks=ranks)
 

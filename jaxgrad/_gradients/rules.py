@@ -19,7 +19,7 @@ from jaxgrad._gradients.products import Factor, Product
 
 Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
 """It is given the equation's operands."""
-Move = Callable[[core.JaxprEqn, Product, int], Product | None]
+ProductRule = Callable[[core.JaxprEqn, Product, int], Product | None]
 """It is given one operand's product, and which operand or result of several that is."""
 
 _MOST_PADDING = 4
@@ -180,7 +180,7 @@ MAKERS: dict[str, Maker] = {
     "scatter-add": _scatter,
 }
 
-_REARRANGEMENTS: dict[str, Move] = {
+_REARRANGEMENTS: dict[str, ProductRule] = {
     "transpose": _transpose,
     "rev": _reverse,
     "reshape": _reshape,
@@ -192,7 +192,7 @@ _REARRANGEMENTS: dict[str, Move] = {
 }
 """These are rules only where `only_rearranges` holds."""
 
-_PARTS: dict[str, Move] = {
+_PARTS: dict[str, ProductRule] = {
     "slice": _slice,
     "split": _split,
     "pad": _pad,
@@ -200,6 +200,6 @@ _PARTS: dict[str, Move] = {
 }
 
 
-def move_of(eqn: core.JaxprEqn) -> Move | None:
+def move_of(eqn: core.JaxprEqn) -> ProductRule | None:
     name = eqn.primitive.name
     return _REARRANGEMENTS[name] if only_rearranges(eqn) else _PARTS.get(name)

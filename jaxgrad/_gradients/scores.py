@@ -14,7 +14,7 @@ from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._types import PyTree, Wrt
 
 
-class Scores(NamedTuple):
+class NormScores(NamedTuple):
     norm: PyTree
     others: PyTree = None
 
@@ -22,15 +22,15 @@ class Scores(NamedTuple):
 class ScoreFunction(Protocol):
     """One row's scores. `careful` is passed on to `Factors.norms`."""
 
-    def __call__(self, example: Example, careful: bool) -> Scores: ...
+    def __call__(self, example: Example, careful: bool) -> NormScores: ...
 
 
 def score_rows(
     job: Job, name: Hashable, score: ScoreFunction, wrt: Wrt, chunk_size: int | None, bar: Bar
-) -> Scores:
+) -> NormScores:
     """The quick way sums squares. The rare rows whose squares leave the range are done again."""
 
-    def scores_of(rows: Rows, careful: bool, bar: Bar | None) -> Scores:
+    def scores_of(rows: Rows, careful: bool, bar: Bar | None) -> NormScores:
         function = functools.partial(score, careful=careful)
         return example_pass(job, (name, careful), function, wrt, chunk_size).collect(rows, bar=bar)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgrad._engine.job import Job
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.factors import Factors
-from jaxgrad._gradients.labels import Labels
+from jaxgrad._gradients.labels import LabelSpace
 from jaxgrad._gradients.stored import Embedding
 from jaxgrad._gradients.terms import Dense
 from jaxgrad._types import Wrt
@@ -36,7 +36,7 @@ class ProbedJacobian:
 
     d: int
     gain: float = 1.0
-    labels: Labels | None = None
+    labels: LabelSpace | None = None
 
     def __call__(self, example: Example) -> Factors:
         def cotangents(output: jax.Array) -> jax.Array:

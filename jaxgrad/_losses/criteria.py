@@ -13,7 +13,7 @@ LEAST_VARIANCE = 1e-12
 """PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
 
 
-class Weights(NamedTuple):
+class LossWeights(NamedTuple):
     """Programs take these as arguments, so that new class weights compile nothing."""
 
     weight: Array
@@ -44,7 +44,7 @@ class Rule:
     label_smoothing: float = 0.0
     ignore_index: int = -100
 
-    def __call__(self, weights: Weights, output: jax.Array, target: jax.Array) -> Sum:
+    def __call__(self, weights: LossWeights, output: jax.Array, target: jax.Array) -> Sum:
         output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
         losses, counts = _ELEMENTS[self.kind](self, weights, output, target)
         if self.reduction == "sum":
@@ -70,30 +70,32 @@ _Elements = tuple[Array, jax.Array | int]
 """The loss of each element of a row, and what each counts for in a mean."""
 
 
-def _squared(rule: Rule, weights: Weights, output: jax.Array, target: jax.Array) -> _Elements:
+def _squared(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
     return jnp.square(output - target), 1
 
 
-def _absolute(rule: Rule, weights: Weights, output: jax.Array, target: jax.Array) -> _Elements:
+def _absolute(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
     return (output - target) * jnp.sign(output - target), 1  # The slope at 0 is 0.
 
 
-def _huber(rule: Rule, weights: Weights, output: jax.Array, target: jax.Array) -> _Elements:
+def _huber(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
     size, delta = jnp.abs(output - target), rule.delta
     return jnp.where(size < delta, 0.5 * jnp.square(size), delta * (size - 0.5 * delta)), 1
 
 
-def _smooth_l1(rule: Rule, weights: Weights, output: jax.Array, target: jax.Array) -> _Elements:
+def _smooth_l1(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
     if rule.delta == 0:
         return _absolute(rule, weights, output, target)
     return _huber(rule, weights, output, target)[0] / rule.delta, 1
 
 
-def _cross_entropy(rule: Rule, weights: Weights, logits: jax.Array, target: jax.Array) -> _Elements:
+def _cross_entropy(
+    rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array
+) -> _Elements:
     return _nll(rule, weights, jax.nn.log_softmax(logits, axis=0), target)
 
 
-def _nll(rule: Rule, weights: Weights, logs: jax.Array, target: jax.Array) -> _Elements:
+def _nll(rule: Rule, weights: LossWeights, logs: jax.Array, target: jax.Array) -> _Elements:
     classes, smoothing = len(logs), rule.label_smoothing
     by_class = jnp.reshape(weights.weight, (-1,) + (1,) * (logs.ndim - 1))
     is_kept: jax.Array | int = 1
@@ -106,12 +108,14 @@ def _nll(rule: Rule, weights: Weights, logs: jax.Array, target: jax.Array) -> _E
     return -jnp.sum(shares * jnp.where(shares != 0, logs, 0), axis=0), counts  # A log may be -inf.
 
 
-def _of_logits(rule: Rule, weights: Weights, logits: jax.Array, target: jax.Array) -> _Elements:
+def _of_logits(rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array) -> _Elements:
     positive = weights.pos_weight * target * jax.nn.softplus(-logits)
     return weights.weight * (positive + (1 - target) * jax.nn.softplus(logits)), 1
 
 
-def _of_probabilities(rule: Rule, weights: Weights, p: jax.Array, target: jax.Array) -> _Elements:
+def _of_probabilities(
+    rule: Rule, weights: LossWeights, p: jax.Array, target: jax.Array
+) -> _Elements:
     return weights.weight * _clamped_binary(p, target), 1
 
 
@@ -131,7 +135,7 @@ def _clamped_binary_jvp(
     return _clamped_binary(p, target), tangents[0] * slope
 
 
-_ELEMENTS: dict[str, Callable[[Rule, Weights, jax.Array, jax.Array], _Elements]] = {
+_ELEMENTS: dict[str, Callable[[Rule, LossWeights, jax.Array, jax.Array], _Elements]] = {
     "mse": _squared,
     "mae": _absolute,
     "huber": _huber,

@@ -36,7 +36,7 @@ def target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool)
         labels = output.shape[1:] if axis == 0 else output.shape[:-1]
         if checks.squeezed(shape) == checks.squeezed(labels):
             ignored = loss.rule.ignore_index if isinstance(loss, Criterion) else None
-            return Field(labels, whole, _Labels(classes, ignored))
+            return Field(labels, whole, _ClassRange(classes, ignored))
         expected = f"{labels} for labels"
         if kind_of(loss) == "cross_entropy":
             if same_shape:
@@ -65,7 +65,7 @@ def _without_levels(loss: Quantiles, output: Field, shape: Shape) -> Shape:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Labels:
+class _ClassRange:
     classes: int
     ignored: int | None
 

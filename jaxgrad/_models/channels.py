@@ -14,7 +14,7 @@ from jaxgrad._models.window_units import PAST
 Skip: TypeAlias = str | int | Iterable[str | int]
 
 
-class Given(NamedTuple):
+class ScaledInput(NamedTuple):
     name: InputName
     label: str
     """What `skip` and errors call it."""
@@ -23,10 +23,10 @@ class Given(NamedTuple):
     """A name for each channel: its column's, or else its position."""
 
 
-def given_inputs(rows: Rows) -> list[Given]:
+def given_inputs(rows: Rows) -> list[ScaledInput]:
     is_windows = isinstance(rows, WindowRows)
 
-    def describe(name: InputName, field: Field) -> Given:
+    def describe(name: InputName, field: Field) -> ScaledInput:
         label = name if name is not None else PAST if is_windows else "x"
         prefix = "" if name is None else f"{name}."
         columns = [
@@ -35,12 +35,12 @@ def given_inputs(rows: Rows) -> list[Given]:
         is_series = is_windows and label == PAST and len(field.shape) == 1
         count = 1 if is_series or not field.shape else field.shape[-1]
         names = columns if len(columns) == count else map(str, range(count))
-        return Given(name, label, field, tuple(names))
+        return ScaledInput(name, label, field, tuple(names))
 
     return [describe(name, field) for name, field in by_input(rows.x_given).items()]
 
 
-def skipped_channels(skip: Skip | None, inputs: Sequence[Given]) -> dict[InputName, set[int]]:
+def skipped_channels(skip: Skip | None, inputs: Sequence[ScaledInput]) -> dict[InputName, set[int]]:
     """A name may be an input's, a column's in whichever inputs have it, or "input.column"."""
     skipped: dict[InputName, set[int]] = {each.name: set() for each in inputs}
     for item in _items(skip):
@@ -72,7 +72,7 @@ def _items(skip: Skip | None) -> list[str | int]:
     return items
 
 
-def _matches(item: str | int, given: Given) -> set[int]:
+def _matches(item: str | int, given: ScaledInput) -> set[int]:
     by_name = {
         channel
         for channel, column in enumerate(given.columns)

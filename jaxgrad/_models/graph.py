@@ -15,7 +15,7 @@ from jaxgrad._models.direct_call import as_batch, by_name
 from jaxgrad._models.graph_traits import traits_of_graph
 from jaxgrad._models.modes import EVALUATION_FLAGS
 from jaxgrad._models.operations.dtypes import dtype_named, is_float, narrowed
-from jaxgrad._models.program import Definition, Input, Tensor
+from jaxgrad._models.program import Definition, GraphInput, Tensor
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Array, ArrayData, External
 
@@ -73,7 +73,7 @@ class Graph(origins.MayStandIn):
             raise TypeError(f"The model takes {wanted}, but got {checks.listing(given)}.")
         return {each.name: self._batch(each, given[each.name]) for each in inputs}
 
-    def _batch(self, input: Input, x: ArrayData) -> jax.Array:
+    def _batch(self, input: GraphInput, x: ArrayData) -> jax.Array:
         dtype = dtype_named(input.dtype)
         what = f"The input {input.name!r}" if self._definition.takes_keywords else "The model"
         if is_float(dtype):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad._data.fields import Constraint, Field, Fields, Ids
 from jaxgrad._models.operations.dtypes import dtype_named, is_float
-from jaxgrad._models.program import Definition, Input, Node, Program, Ref
+from jaxgrad._models.program import Definition, GraphInput, OpNode, Ref, Subgraph
 from jaxgrad._models.row_flow import keeps_rows_apart
 from jaxgrad._models.traits import Traits
 from jaxgrad._types import Batch
@@ -83,7 +83,7 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
     )
 
 
-def _source(ref: object, nodes: dict[str, Node], through: frozenset[str]) -> str | None:
+def _source(ref: object, nodes: dict[str, OpNode], through: frozenset[str]) -> str | None:
     """The name that `ref` leads back to, past the operations `through`."""
     while isinstance(ref, Ref) and ref.name in nodes and nodes[ref.name].op in through:
         given = dict(nodes[ref.name].arguments)
@@ -93,7 +93,7 @@ def _source(ref: object, nodes: dict[str, Node], through: frozenset[str]) -> str
     return ref.name if isinstance(ref, Ref) else None
 
 
-def _makes_integers(program: Program, name: str) -> bool:
+def _makes_integers(program: Subgraph, name: str) -> bool:
     """Whether some elements of an input are cast to integers as they are."""
     nodes = {node.name: node for node in program.nodes}
     casts = [dict(node.arguments) for node in program.nodes if node.op == "_to_copy"]
@@ -104,7 +104,7 @@ def _makes_integers(program: Program, name: str) -> bool:
     )
 
 
-def _last_op(program: Program) -> str | None:
+def _last_op(program: Subgraph) -> str | None:
     """The last operation that changes values."""
     nodes = {node.name: node for node in program.nodes}
     name = _source(program.output, nodes, _KEEPS_VALUES)
@@ -121,7 +121,7 @@ def id_limits(definition: Definition) -> dict[str, int]:
     return limits
 
 
-def _column_ids(definition: Definition, input: Input) -> _ColumnIds | None:
+def _column_ids(definition: Definition, input: GraphInput) -> _ColumnIds | None:
     """For lookups such as `embedding(x[:, 2].long())`."""
     nodes = {node.name: node for node in definition.evaluation.nodes}
     counts = np.full(input.shape[-1:] or 1, math.inf)
@@ -131,7 +131,7 @@ def _column_ids(definition: Definition, input: Input) -> _ColumnIds | None:
     return _ColumnIds(tuple(counts.tolist())) if np.isfinite(counts).any() else None
 
 
-def _columns(name: str | None, nodes: dict[str, Node], input: Input) -> list[int]:
+def _columns(name: str | None, nodes: dict[str, OpNode], input: GraphInput) -> list[int]:
     """The places on the input's last axis that `name` holds, if it is cut along that alone."""
     cuts = []
     while name in nodes and nodes[name].op in ("select", "slice"):

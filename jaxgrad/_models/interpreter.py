@@ -10,7 +10,7 @@ from jaxgrad._models.faults import fault_in, marked
 from jaxgrad._models.operations import OPERATIONS
 from jaxgrad._models.operations.norms import TRACKING
 from jaxgrad._models.operations.table import Value
-from jaxgrad._models.program import Argument, Node, Program, Ref
+from jaxgrad._models.program import Argument, OpNode, Ref, Subgraph
 from jaxgrad._types import Array
 
 _RATES = ("p", "dropout", "dropout_p")
@@ -19,13 +19,13 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 def run(
-    program: Program,
+    program: Subgraph,
     values: Mapping[str, Array],
     key: jax.Array | None = None,
     *,
     dropout: bool = True,
     held: Container[str] = (),
-    watch: Callable[[Node, Value], None] | None = None,
+    watch: Callable[[OpNode, Value], None] | None = None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The output, and the new value of each tensor that changed.
 
@@ -69,7 +69,7 @@ def owner(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def is_random(program: Program) -> bool:
+def is_random(program: Subgraph) -> bool:
     return any(map(_is_random, program.nodes))
 
 
@@ -81,7 +81,7 @@ def refs_in(argument: Argument) -> Iterator[Ref]:
             yield from refs_in(item)
 
 
-def _is_random(node: Node) -> bool:
+def _is_random(node: OpNode) -> bool:
     key_name = OPERATIONS[node.op].key_name
     if key_name != "dropout_rng":
         return key_name is not None
@@ -95,7 +95,7 @@ def _key_for(place: int, key: jax.Array | None) -> jax.Array:
     return jax.random.fold_in(key, np.uint32(place))
 
 
-def _arguments(node: Node, known: Mapping[str, Value]) -> dict:
+def _arguments(node: OpNode, known: Mapping[str, Value]) -> dict:
     if node.op == "getitem":
         return {name: known[v.name] if isinstance(v, Ref) else v for name, v in node.arguments}
     return {name: _resolved(value, known) for name, value in node.arguments}
@@ -113,7 +113,7 @@ def _single(ref: Ref, known: Mapping[str, Value]) -> Value:
     return known[ref.name]
 
 
-def _track(node: Node, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:
+def _track(node: OpNode, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:
     """A norm's new running statistics. If they are held, it is switched to using them."""
     flag, measure = TRACKING[node.op]
     refs = [ref for name in _STATISTICS for ref in refs_in(dict(node.arguments)[name])]

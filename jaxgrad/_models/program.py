@@ -18,7 +18,7 @@ Argument: TypeAlias = Ref | bool | int | float | str | tuple["Argument", ...] | 
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class OpNode:
     name: str
     op: str
     """A key of the table of operations: ATen's name without its overload, such as "addmm"."""
@@ -29,10 +29,10 @@ class Node:
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class Subgraph:
     """One mode of a model. No node changes a value in place."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[OpNode, ...]
     output: Ref
     updates: tuple[tuple[str, Ref], ...] = ()
     """The path of each tensor that a call changes, and its new value."""
@@ -43,7 +43,7 @@ class Program:
 
 
 @dataclasses.dataclass(frozen=True)
-class Input:
+class GraphInput:
     name: str
     """What nodes call it. For a model of several inputs, it is also the keyword."""
     shape: tuple[int, ...]
@@ -67,13 +67,13 @@ class Tensor:
 class Definition:
     """Two are compared by their text, because Python holds 1, 1.0 and True to be equal."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[GraphInput, ...]
     takes_keywords: bool
     """Whether inputs are passed by name. If not, there is one."""
     tensors: tuple[Tensor, ...]
     """In the module's own order."""
-    evaluation: Program
-    training: Program | None
+    evaluation: Subgraph
+    training: Subgraph | None
     """None if the model was read for scoring alone."""
 
     @functools.cached_property

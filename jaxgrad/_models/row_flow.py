@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxgrad._models.interpreter import refs_in
 from jaxgrad._models.operations import OPERATIONS, activations, pointwise
-from jaxgrad._models.program import Definition, Node, Ref
+from jaxgrad._models.program import Definition, OpNode, Ref
 
 _SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}
 _ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropout"} | {
@@ -40,7 +40,9 @@ def keeps_rows_apart(definition: Definition) -> bool:
     return definition.evaluation.output in with_rows
 
 
-def _rank_of(node: Node, with_rows: dict[Ref, int], fixed: dict[Ref, int], sizes: set[Ref]) -> int:
+def _rank_of(
+    node: OpNode, with_rows: dict[Ref, int], fixed: dict[Ref, int], sizes: set[Ref]
+) -> int:
     """That of the node's result if it holds rows, and otherwise 0."""
     given: dict[str, Any] = dict(node.arguments)
     refs = [ref for value in given.values() for ref in refs_in(value)]

@@ -16,7 +16,7 @@ from jaxgrad._data.typed_table import TypedTable
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import as_batch, by_name, call
 from jaxgrad._models.layers import Constant
-from jaxgrad._models.scaling_plan import Input, InputName, Plan
+from jaxgrad._models.scaling_plan import InputName, InputScaling, ScalingPlan
 from jaxgrad._models.traits import SparseForm, Traits, label, traits_of
 from jaxgrad._types import ArrayData, Batch, External
 
@@ -40,11 +40,11 @@ class Standardized(origins.MayStandIn):
         y_scale: jax.Array | None = None,
         *,
         outputs_were_chosen: bool = False,
-        plan: Plan | None = None,
+        plan: ScalingPlan | None = None,
     ) -> None:
         self.model = model
         self._outputs_were_chosen = outputs_were_chosen
-        self._plan = plan or Plan()
+        self._plan = plan or ScalingPlan()
         self.columns = None if columns is None else tuple(columns)
         self.x_mean, self.x_scale = Constant(x_mean), Constant(x_scale)
         self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
@@ -76,7 +76,7 @@ class Standardized(origins.MayStandIn):
             )
         return {input.name: self._batch(input, given[str(input.name)]) for input in inputs}
 
-    def _batch(self, input: Input, x: ArrayData) -> jax.Array:
+    def _batch(self, input: InputScaling, x: ArrayData) -> jax.Array:
         if input.channels or isinstance(x, jax.Array):
             return as_batch(self, x, input.name)
         table = as_table(input.name or "x", x)
@@ -130,7 +130,7 @@ class Standardized(origins.MayStandIn):
         return f"{label(self.model)}, {scaled}{' per window' if self._plan.window else ''}"
 
 
-def plan_of(model: Standardized) -> Plan:
+def plan_of(model: Standardized) -> ScalingPlan:
     """A function, because every public name of a model is promised to users."""
     return model._plan
 

@@ -18,7 +18,7 @@ InputName: TypeAlias = str | None
 """None stands for the only input, where `x` is not a dict."""
 
 
-class Input(NamedTuple):
+class InputScaling(NamedTuple):
     name: InputName
     channels: int
     """Its share of `x_mean` and `x_scale`. With 0 it reaches the model as it is, in its dtype."""
@@ -26,10 +26,10 @@ class Input(NamedTuple):
     """The channels that keep their values."""
 
 
-class Plan(NamedTuple):
+class ScalingPlan(NamedTuple):
     """The default is one input, and outputs whose last axis is the targets' channels."""
 
-    inputs: tuple[Input, ...] = ()
+    inputs: tuple[InputScaling, ...] = ()
     """In the order of their names, as their channels lie in the statistics."""
     window: WindowUnits | None = None
     target_shape: Shape | None = None
@@ -43,13 +43,13 @@ class Plan(NamedTuple):
     def scales_outputs_by_window(self) -> bool:
         return self.window is not None and bool(self.window.targets)
 
-    def is_window(self, input: Input) -> bool:
+    def is_window(self, input: InputScaling) -> bool:
         return self.window is not None and input.name in (None, PAST)
 
-    def spans(self, channels: int) -> list[tuple[Input, slice]]:
+    def spans(self, channels: int) -> list[tuple[InputScaling, slice]]:
         """Each input, and its part of statistics with this many channels."""
         spans, start = [], 0
-        for input in self.inputs or [Input(None, channels)]:
+        for input in self.inputs or [InputScaling(None, channels)]:
             spans.append((input, slice(start, start + input.channels)))
             start += input.channels
         return spans
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
             for input, span in self.spans(len(mean))
         }
 
-    def _scaled(self, input: Input, batch: Batch, mean: Batch, scale: Batch) -> Batch:
+    def _scaled(self, input: InputScaling, batch: Batch, mean: Batch, scale: Batch) -> Batch:
         if input.channels == 0:
             return batch
         values = _by_channel(input, batch)
@@ -136,7 +136,7 @@ def _part(scale: Batch, span: slice, mean: Batch) -> Batch:
     return scale[span] if scale.shape == mean.shape else scale
 
 
-def _by_channel(input: Input, batch: Batch) -> Batch:
+def _by_channel(input: InputScaling, batch: Batch) -> Batch:
     """As floats, with the axes (rows, steps, channels)."""
     what = "input" if input.name is None else f"{input.name!r}"
     values = _last_axis(what, batch, input.channels)

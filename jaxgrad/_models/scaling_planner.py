@@ -9,10 +9,10 @@ from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.window_rows import WindowRows
-from jaxgrad._models.channels import Given, Skip, given_inputs, skipped_channels
+from jaxgrad._models.channels import ScaledInput, Skip, given_inputs, skipped_channels
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.scaling import as_given
-from jaxgrad._models.scaling_plan import Input, InputName, Plan, by_input
+from jaxgrad._models.scaling_plan import InputName, InputScaling, ScalingPlan, by_input
 from jaxgrad._models.statistics import deviation_floors, least_deviations, moments
 from jaxgrad._models.window_units import PAST, WindowUnits
 
@@ -31,15 +31,15 @@ class Planner:
         self._measured: dict[InputName, tuple[np.ndarray, np.ndarray]] = {}
         self._window = self._window_units() if per_window else None
 
-    def plan(self, declared: InputForm | None) -> Plan:
+    def plan(self, declared: InputForm | None) -> ScalingPlan:
         """`declared` is the form in which the model says that it takes its inputs."""
         fields = {} if declared is None else by_input(declared)
         inputs = tuple(self._input(each, fields.get(each.name)) for each in self.given)
-        if self._window is None and inputs == (Input(None, len(self.given[0].columns)),):
-            return Plan()
-        return Plan(inputs, self._window)
+        if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
+            return ScalingPlan()
+        return ScalingPlan(inputs, self._window)
 
-    def input_statistics(self, plan: Plan) -> list[np.ndarray]:
+    def input_statistics(self, plan: ScalingPlan) -> list[np.ndarray]:
         """`x_mean` and `x_scale`."""
         spans = plan.spans(len(self.given[0].columns))
         mean, scale = np.zeros(spans[-1][1].stop), np.ones(spans[-1][1].stop)
@@ -62,18 +62,18 @@ class Planner:
         batches = {each.name: _select(first, each.name) for each in self.given}
         return as_given(plan.scale(batches, *self.input_statistics(plan)))
 
-    def _input(self, given: Given, declared: Field | None) -> Input:
+    def _input(self, given: ScaledInput, declared: Field | None) -> InputScaling:
         skipped, channels = self.skipped[given.name], len(given.columns)
         if len(skipped) == channels or (not skipped and self._is_code(given, declared)):
-            return Input(given.name, 0)
+            return InputScaling(given.name, 0)
         if declared is not None and declared.is_integer:
             raise ValueError(
                 f"The model takes {given.label!r} as {declared.dtype}, so it cannot be scaled. "
                 f"Pass skip={given.label!r}."
             )
-        return Input(given.name, channels, tuple(sorted(skipped)))
+        return InputScaling(given.name, channels, tuple(sorted(skipped)))
 
-    def _is_code(self, given: Given, declared: Field | None) -> bool:
+    def _is_code(self, given: ScaledInput, declared: Field | None) -> bool:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
         if given.name is None or not given.field.is_integer or isinstance(self._rows, WindowRows):
             return False
@@ -110,7 +110,7 @@ class Planner:
         least = least_deviations(rows.past_by_series(), (rows.series_count, len(past.columns)))
         return WindowUnits(deviation_floors(windows, self._moments(past.name)[1], least), targets)
 
-    def _target_channels(self, rows: WindowRows, past: Given) -> tuple[int, ...]:
+    def _target_channels(self, rows: WindowRows, past: ScaledInput) -> tuple[int, ...]:
         if rows.target_channels is None:
             raise ValueError(
                 "per_window=True scales the outputs by the target's own past, but the target is "

@@ -29,7 +29,7 @@ _FUNCTION_IDS = frozenset(map(id, _FUNCTIONS))  # What a model holds need not be
 _SCALARS = frozenset([type(None), bool, int, float, str])
 
 
-class Reading(NamedTuple):
+class StockModel(NamedTuple):
     key: Hashable
     """Equal for two models only if they differ in no more than their arrays' values and mode."""
     variables: dict[str, nnx.Variable]
@@ -42,19 +42,19 @@ class _NotStockError(Exception):
     pass
 
 
-def read_stock(model: nnx.Module) -> Reading | None:
+def read_stock(model: nnx.Module) -> StockModel | None:
     """None if the model has any other part, or holds one part in two places."""
     if type(model) not in _CLASSES:
         return None
-    reader = _Reader()
+    reader = _StockReader()
     try:
         reader.read_node(model, "")
     except _NotStockError:
         return None
-    return Reading(tuple(reader.key), reader.variables, reader.modes)
+    return StockModel(tuple(reader.key), reader.variables, reader.modes)
 
 
-class _Reader:
+class _StockReader:
     def __init__(self) -> None:
         self.key: list[object] = []
         self.variables: dict[str, nnx.Variable] = {}

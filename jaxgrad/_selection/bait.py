@@ -39,7 +39,7 @@ _MOST_EVIDENCE = 1e10
 _HOST_MATRICES = 8
 
 
-class _Scores(NamedTuple):
+class _Gains(NamedTuple):
     """The arrays have the shape of the pool: (chunks, rows of a chunk)."""
 
     variance: jax.Array
@@ -133,7 +133,7 @@ class BaitLoop:
 
     def _measure(
         self, covariance: np.ndarray, moment: np.ndarray, is_free: jax.Array
-    ) -> tuple[_Scores, _Best]:
+    ) -> tuple[_Gains, _Best]:
         """With S = W W^T and W^T M W diagonal, both of a row's numbers are sums of squares."""
         variances, axes = np.linalg.eigh(covariance)  # Rounding can leave some just below 0.
         root = axes * np.sqrt(np.maximum(variances, 0))
@@ -147,11 +147,11 @@ class BaitLoop:
 
     def _call(
         self,
-        function: Callable[..., tuple[_Scores, _Best]],
-        by_rows: _Scores | jax.Array,
+        function: Callable[..., tuple[_Gains, _Best]],
+        by_rows: _Gains | jax.Array,
         matrix: np.ndarray,
         other: Array,
-    ) -> tuple[_Scores, _Best]:
+    ) -> tuple[_Gains, _Best]:
         placement = self._placement
         out = placement.by_rows, placement.whole
         arguments = self._pool, by_rows, matrix.astype(self._dtype), other
@@ -170,18 +170,18 @@ def _second_moment(sketches: jax.Array, is_real: jax.Array, scale: jax.Array) ->
 
 def _measured(
     pool: jax.Array, is_free: jax.Array, basis: jax.Array, weights: jax.Array
-) -> tuple[_Scores, _Best]:
+) -> tuple[_Gains, _Best]:
     def measure(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
         squares = jnp.square(chunk @ basis)
         return squares.sum(axis=1), squares @ weights
 
     variance, reach = jax.lax.map(measure, pool)  # All at once would be a second pool.
-    return _with_best(pool, _Scores(variance, reach, reach, is_free))
+    return _with_best(pool, _Gains(variance, reach, reach, is_free))
 
 
 def _updated(
-    pool: jax.Array, scores: _Scores, vectors: jax.Array, picked: jax.Array
-) -> tuple[_Scores, _Best]:
+    pool: jax.Array, scores: _Gains, vectors: jax.Array, picked: jax.Array
+) -> tuple[_Gains, _Best]:
     with_u, with_v = jnp.unstack(jnp.inner(pool, vectors), axis=-1)
     scores = scores._replace(
         variance=jnp.maximum(scores.variance - with_u * with_u, 0),
@@ -191,7 +191,7 @@ def _updated(
     return _with_best(pool, scores)
 
 
-def _with_best(pool: jax.Array, scores: _Scores) -> tuple[_Scores, _Best]:
+def _with_best(pool: jax.Array, scores: _Gains) -> tuple[_Gains, _Best]:
     def per_variance(reach: jax.Array) -> jax.Array:
         return jnp.where(scores.is_free, reach / (scores.variance + _NOISE), -jnp.inf)
 

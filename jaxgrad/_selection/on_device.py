@@ -21,14 +21,14 @@ from jaxgrad._engine.programs import call_compiled
 from jaxgrad._engine.residence import joined
 from jaxgrad._engine.threads import run_ahead
 from jaxgrad._gradients.stored import Embedded, Embedding
-from jaxgrad._selection.rules import GROUP, Clusters, Rule, room_for
+from jaxgrad._selection.rules import GROUP, Clusters, GreedyRule, room_for
 
 _PICKS_PER_CALL = 32
 _CALLS_AHEAD = 16
 _FEWEST_CLUSTERS = 4096
 
 
-class _State(NamedTuple):
+class _Distances(NamedTuple):
     """The arrays have the shape of the pool: (chunks, rows of a chunk)."""
 
     distance: jax.Array
@@ -42,7 +42,7 @@ class _State(NamedTuple):
 class DeviceLoop:
     """A `GreedyLoop` that keeps the whole pool in one set of arrays."""
 
-    def __init__(self, embedding: Embedding, rows: Rows, rule: Rule, bar: Bar) -> None:
+    def __init__(self, embedding: Embedding, rows: Rows, rule: GreedyRule, bar: Bar) -> None:
         self._embedding, self._rule, self._count = embedding, rule, len(rows)
         room = room_for(embedding, len(rows))
         embedding.require_room(len(rows), room * embedding.block_rows)
@@ -56,7 +56,8 @@ class DeviceLoop:
 
     def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
         placement = self._embedding.placement
-        layout = _State(placement.by_rows, placement.by_rows, placement.by_rows, placement.whole)  # type: ignore[arg-type]
+        by_rows = placement.by_rows
+        layout = _Distances(by_rows, by_rows, by_rows, placement.whole)  # type: ignore[arg-type]
         state = call_compiled(_start, self._pool.squared_norms, np.int32(self._count), out=layout)
         for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP)):
             count = np.int32(part.stop - part.start)
@@ -65,7 +66,7 @@ class DeviceLoop:
         most_clusters = max(_FEWEST_CLUSTERS, power_of_two_above(len(labeled) + len(draws) + 1))
         picker = _Picker(self._rule, most_clusters, placement)
 
-        def calls(state: _State) -> Iterator[jax.Array]:
+        def calls(state: _Distances) -> Iterator[jax.Array]:
             for start in range(0, len(draws), _PICKS_PER_CALL):
                 some = np.resize(draws[start:], _PICKS_PER_CALL)
                 with jax.enable_x64(True):  # The rules add distances up in float64.
@@ -81,14 +82,14 @@ class DeviceLoop:
         return np.array(picks, np.intp)
 
 
-def _start(squared_norms: jax.Array, count: jax.Array) -> _State:
+def _start(squared_norms: jax.Array, count: jax.Array) -> _Distances:
     is_real = jnp.arange(squared_norms.size).reshape(squared_norms.shape) < count
     distance = jnp.where(is_real, jnp.finfo(squared_norms.dtype).max, 0).astype(squared_norms.dtype)
     # The padding is in no cluster, so a GPU's threads do not queue up to add its zeros to one.
-    return _State(distance, jnp.where(is_real, 0, -1).astype(jnp.int32), is_real, jnp.int32(0))
+    return _Distances(distance, jnp.where(is_real, 0, -1).astype(jnp.int32), is_real, jnp.int32(0))
 
 
-def _add_group(state: _State, pool: Embedded, group: Embedded, count: jax.Array) -> _State:
+def _add_group(state: _Distances, pool: Embedded, group: Embedded, count: jax.Array) -> _Distances:
     """Makes centres of the first `count` rows of `group`."""
 
     def nearest(chunk: Embedded) -> tuple[jax.Array, jax.Array]:
@@ -105,14 +106,18 @@ def _add_group(state: _State, pool: Embedded, group: Embedded, count: jax.Array)
 class _Picker:
     """Makes one pick for each draw. Equal pickers share a program."""
 
-    rule: Rule
+    rule: GreedyRule
     most_clusters: int
     placement: Placement
 
-    def __call__(self, state: _State, pool: Embedded, draws: jax.Array) -> tuple[_State, jax.Array]:
+    def __call__(
+        self, state: _Distances, pool: Embedded, draws: jax.Array
+    ) -> tuple[_Distances, jax.Array]:
         return jax.lax.scan(functools.partial(self._pick, pool), state, draws)
 
-    def _pick(self, pool: Embedded, state: _State, draw: jax.Array) -> tuple[_State, jax.Array]:
+    def _pick(
+        self, pool: Embedded, state: _Distances, draw: jax.Array
+    ) -> tuple[_Distances, jax.Array]:
         # Every device takes all the distances, since a running sum across devices is very slow.
         distance, nearest = self.placement.unsplit((state.distance, state.nearest))
         clusters = Clusters(distance.ravel(), nearest.ravel(), self.most_clusters)
@@ -127,7 +132,7 @@ class _Picker:
         return state._replace(is_free=state.is_free & ~is_row, centres=state.centres + 1), row
 
 
-def _closer(state: _State, distance: jax.Array, centre: jax.Array) -> _State:
+def _closer(state: _Distances, distance: jax.Array, centre: jax.Array) -> _Distances:
     is_closer = distance < state.distance
     return state._replace(
         distance=jnp.where(is_closer, distance, state.distance),

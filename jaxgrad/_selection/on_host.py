@@ -14,7 +14,7 @@ import numpy as np
 from jaxgrad._base.progress import Bar
 from jaxgrad._data.rows import Rows
 from jaxgrad._gradients.stored import Embedded, Embedding, Pool
-from jaxgrad._selection.rules import GROUP, Clusters, Rule
+from jaxgrad._selection.rules import GROUP, Clusters, GreedyRule
 
 _MOST_KEPT_GUESSES = 256
 _MOST_KEPT_POOLS = 4
@@ -34,7 +34,7 @@ class _Captured(NamedTuple):
 class HostLoop:
     """A `GreedyLoop` whose distances are NumPy arrays."""
 
-    def __init__(self, embedding: Embedding, rows: Rows, rule: Rule, bar: Bar) -> None:
+    def __init__(self, embedding: Embedding, rows: Rows, rule: GreedyRule, bar: Bar) -> None:
         self._embedding, self._rows, self._rule = embedding, rows, rule
         self._pool = Pool(embedding, rows, bar)
         self._distance = np.full(len(rows), np.inf, embedding.dtype)

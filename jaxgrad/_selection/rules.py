@@ -50,7 +50,7 @@ class Choose(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class GreedyRule:
     choose: Choose
     lookahead: int
     """On a CPU, the rows to measure in each pass over the pool."""
@@ -120,7 +120,7 @@ def _kmeans_pp(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
 
 
 RULES = {
-    "lcmd": Rule(_lcmd, _LOOKAHEAD, _lcmd_next),
-    "coreset": Rule(_coreset, _LOOKAHEAD, lambda clusters, n: largest(clusters.distance, n)),
-    "badge": Rule(_kmeans_pp, 1, lambda clusters, n: np.arange(0)),
+    "lcmd": GreedyRule(_lcmd, _LOOKAHEAD, _lcmd_next),
+    "coreset": GreedyRule(_coreset, _LOOKAHEAD, lambda clusters, n: largest(clusters.distance, n)),
+    "badge": GreedyRule(_kmeans_pp, 1, lambda clusters, n: np.arange(0)),
 }

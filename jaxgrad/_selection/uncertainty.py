@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgrad._engine.job import Job
 from jaxgrad._gradients.derivatives import Example, example_pass
-from jaxgrad._gradients.labels import Labels, top_two
+from jaxgrad._gradients.labels import LabelSpace, top_two
 from jaxgrad._types import Wrt
 
 _LOG_OF_ZERO = -1e30
@@ -37,7 +37,12 @@ UNCERTAINTIES = {"margin": _margin, "entropy": _entropy}
 
 
 def uncertainties(
-    job: Job, method: str, labels: Labels, wrt: Wrt, chunk_size: int | None, progress: bool | None
+    job: Job,
+    method: str,
+    labels: LabelSpace,
+    wrt: Wrt,
+    chunk_size: int | None,
+    progress: bool | None,
 ) -> np.ndarray:
     def score(example: Example) -> jax.Array:
         output = example.forward(example.params).ravel()

@@ -10,7 +10,7 @@ from jaxgrad._data.tables import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.structure import is_torch_module, require_module
-from jaxgrad._torch.example import EXAMPLE_ROWS, Example
+from jaxgrad._torch.example import EXAMPLE_ROWS, ExampleInput
 from jaxgrad._torch.versions import require_graphs
 from jaxgrad._types import External, Model, Wrt
 
@@ -51,7 +51,7 @@ def parameters_of(model: External) -> list[object]:
 
 def adopted(
     model: Model,
-    example: Callable[[int], Example],
+    example: Callable[[int], ExampleInput],
     *,
     training: bool,
     batch_size: int | None = None,
@@ -95,7 +95,7 @@ class _Module:
     """An `Origin`. The modules that import torch are imported only when it is used."""
 
     module: External
-    example: Example
+    example: ExampleInput
     is_trained: bool = False
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
 

@@ -22,7 +22,7 @@ Overload: TypeAlias = torch._ops.OpOverload
 Packet: TypeAlias = torch._ops.OpOverloadPacket
 ControlFlow = torch._ops.HigherOrderOperator
 """Such as `torch.cond`, which takes functions."""
-BatchNorm = nn.modules.batchnorm._BatchNorm
+BatchNormBase = nn.modules.batchnorm._BatchNorm
 
 PACK_SEQUENCE = torch._pack_padded_sequence
 ASSERT = torch._assert

@@ -9,13 +9,13 @@ from jaxgrad._base import checks
 from jaxgrad._data.tables import as_table
 from jaxgrad._types import External
 
-Example: TypeAlias = np.ndarray | dict[str, np.ndarray]
+ExampleInput: TypeAlias = np.ndarray | dict[str, np.ndarray]
 """A dict has the keywords of `forward`."""
 
 EXAMPLE_ROWS = 8
 
 
-def first_rows(example: External) -> Example:
+def first_rows(example: External) -> ExampleInput:
     """Of what a user passes to `from_torch`."""
     if not isinstance(example, Mapping):
         return np.asarray(as_table("example", example).values[:EXAMPLE_ROWS])

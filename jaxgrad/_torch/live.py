@@ -17,14 +17,14 @@ from jaxgrad._models.program import Definition
 from jaxgrad._torch import modules
 from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.example import Example
+from jaxgrad._torch.example import ExampleInput
 from jaxgrad._torch.graphs import batches, behaviour, reading, weights
-from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.checking import Check, Run
+from jaxgrad._torch.graphs.batches import TorchBatch
+from jaxgrad._torch.graphs.checking import ModeCheck, TorchResult
 from jaxgrad._torch.graphs.reading import Evidence, Premises
 from jaxgrad._torch.graphs.recording import Recording, digest, record
 from jaxgrad._torch.graphs.rehearsal import Precedent, repeated
-from jaxgrad._torch.graphs.source import Source, refuse_opaque, source_of
+from jaxgrad._torch.graphs.source import UserModule, refuse_opaque, source_of
 from jaxgrad._torch.tensors import warn_of_shared_memory
 
 _Recordings = dict[bool, Recording]
@@ -49,7 +49,7 @@ _PASSED = LastingCache(128, doing="checking the module")
 
 
 def graph_of(
-    module: nn.Module, example: Example, *, training: bool, batch_size: int | None = None
+    module: nn.Module, example: ExampleInput, *, training: bool, batch_size: int | None = None
 ) -> Graph:
     """The module with a copy of its present weights, in evaluation mode.
 
@@ -85,7 +85,7 @@ def graph_of(
         arrays = constants | weights.arrays_in(source)
     for mode, premises in conversion.premises.items():
         decided = dataclasses.replace(source, answers=premises.answers)
-        check = Check(decided, recordings[mode].batch, conversion.definition, constants, mode)
+        check = ModeCheck(decided, recordings[mode].batch, conversion.definition, constants, mode)
         _require_passed(check, (outline, mode, conversion.evidence[mode], check.key))
     trained = [(p, t) for p, t in source.tensors.items() if t.requires_grad and t.numel()]
     warn_of_shared_memory(trained, "To tie them, assign one Parameter to both.")
@@ -100,7 +100,7 @@ def write_back(graph: Graph, module: nn.Module) -> None:
 
 
 def _conversion_of(
-    source: Source, outline: Hashable, recordings: _Recordings
+    source: UserModule, outline: Hashable, recordings: _Recordings
 ) -> tuple[_Conversion, dict[str, np.ndarray]] | None:
     """With the recorded constants. None if the forward would not do the same again."""
 
@@ -136,7 +136,7 @@ def _conversion_of(
     return None
 
 
-def _outline(source: Source) -> Hashable:
+def _outline(source: UserModule) -> Hashable:
     """What a recording leaves out."""
     tensors = [
         (path, tuple(t.shape), t.dtype, t.requires_grad, path in source.parameters)
@@ -146,11 +146,11 @@ def _outline(source: Source) -> Hashable:
     return repr((tensors, layers, torch.__version__, torch.get_default_dtype()))
 
 
-def _form_of(batch: Batch) -> Hashable:
+def _form_of(batch: TorchBatch) -> Hashable:
     return type(batch), *((name, x.shape, x.dtype) for name, x in batches.named(batch).items())
 
 
-def _require_passed(check: Check, key: Hashable) -> None:
+def _require_passed(check: ModeCheck, key: Hashable) -> None:
     source, batch, training = check.source, check.batch, check.training
 
     def start() -> waiting.Verdict:
@@ -163,7 +163,7 @@ def _require_passed(check: Check, key: Hashable) -> None:
             runs = check.in_torch()
         return waiting.Verdict(lambda: check.in_jax(runs), functools.partial(judge, runs))
 
-    def judge(runs: list[Run], outcomes: list[Outcome | str]) -> None:
+    def judge(runs: list[TorchResult], outcomes: list[Outcome | str]) -> None:
         with modules.isolated():
             found = check.difference(runs, outcomes)
         if found:
@@ -179,7 +179,7 @@ def _require_passed(check: Check, key: Hashable) -> None:
 
 
 def _repeat(
-    source: Source, batch: Batch, latest: dict[bool, Precedent], *, training: bool
+    source: UserModule, batch: TorchBatch, latest: dict[bool, Precedent], *, training: bool
 ) -> _Recordings | None:
     """`_record` the quick way, which works if the module does what the latest one did."""
     recordings = {}
@@ -191,7 +191,7 @@ def _repeat(
     return recordings
 
 
-def _record(source: Source, example: Example, *, training: bool) -> _Recordings:
+def _record(source: UserModule, example: ExampleInput, *, training: bool) -> _Recordings:
     recordings = {False: _record_first_form(source, example)}
     if training:
         with reading.naming_mode(training=True):
@@ -199,7 +199,7 @@ def _record(source: Source, example: Example, *, training: bool) -> _Recordings:
     return recordings
 
 
-def _record_training(source: Source, batch: Batch) -> Recording:
+def _record_training(source: UserModule, batch: TorchBatch) -> Recording:
     try:
         return record(source, batch, training=True)
     except Refusal:
@@ -209,9 +209,9 @@ def _record_training(source: Source, batch: Batch) -> Recording:
         raise refusal(what, "Its forward must run on x alone.") from error
 
 
-def _record_first_form(source: Source, example: Example) -> Recording:
+def _record_first_form(source: UserModule, example: ExampleInput) -> Recording:
     """The first form of `example` that the module runs on, in evaluation mode."""
-    failures: list[tuple[Batch, Exception]] = []
+    failures: list[tuple[TorchBatch, Exception]] = []
     for batch in batches.forms(example, source.dtype):
         try:
             return record(source, batch, training=False)

@@ -8,13 +8,13 @@ from torch import nn
 
 from jaxgrad._base import checks
 from jaxgrad._models import scaling
-from jaxgrad._models.scaling_plan import Input
+from jaxgrad._models.scaling_plan import InputScaling
 from jaxgrad._models.window_units import RESOLUTION
 from jaxgrad._torch.graphs.batches import sole_output
 from jaxgrad._types import Shape
 
 
-class Standardized(nn.Module):
+class StandardizedModule(nn.Module):
     """`model` on raw inputs, with outputs in raw units. The statistics are buffers.
 
     Args:
@@ -93,7 +93,7 @@ class Standardized(nn.Module):
             raise TypeError(f"The model takes {wanted}.")
         return given
 
-    def _by_channel(self, input: Input, batch: torch.Tensor) -> torch.Tensor:
+    def _by_channel(self, input: InputScaling, batch: torch.Tensor) -> torch.Tensor:
         if input.channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (input.channels,):
             raise ValueError(
                 f"The model was standardized on {input.channels} channels, but rows have shape "

@@ -22,7 +22,7 @@ from jaxgrad._torch.chains import matching
 from jaxgrad._torch.errors import refusal
 
 _ROWS = 5
-_Rows = dict[InputName, np.ndarray]
+_NamedInputs = dict[InputName, np.ndarray]
 
 
 def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
@@ -35,7 +35,7 @@ def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
     cause = "its outputs differ from the model's"
     with modules.isolated(), torch.no_grad():
         for row_shape in (None, (math.prod(next(iter(rows.values())).shape[1:]),)):
-            module = scaling.Standardized(inner, model, row_shape, output_shape)
+            module = scaling.StandardizedModule(inner, model, row_shape, output_shape)
             module.to(parameter.device).eval()
             try:
                 found = module(as_given(batch)).cpu().numpy()
@@ -50,7 +50,7 @@ def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
     )
 
 
-def _trial(model: Standardized) -> tuple[_Rows, np.ndarray]:
+def _trial(model: Standardized) -> tuple[_NamedInputs, np.ndarray]:
     """Some rows in raw units, and the model's outputs for them."""
     parts = take_apart(model)
     run = jax.jit(lambda leaves, x: call(parts.evaluating(leaves), x))
@@ -76,7 +76,7 @@ def _forms(model: Standardized) -> Iterator[dict[InputName, Field]]:
                 yield {None: Field(each, default_float())}
 
 
-def _made_up(model: Standardized, fields: dict[InputName, Field]) -> _Rows:
+def _made_up(model: Standardized, fields: dict[InputName, Field]) -> _NamedInputs:
     plan, generator = plan_of(model), np.random.default_rng(0)
     means, scales = np.broadcast_arrays(model.x_mean[...], model.x_scale[...])
     rows = {}

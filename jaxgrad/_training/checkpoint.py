@@ -15,7 +15,7 @@ from jaxgrad._files.filling import repeated
 from jaxgrad._files.weights import BEST, TRAINING
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
-from jaxgrad._training.identity import Identity, traced_model, warn_of_upgrade
+from jaxgrad._training.identity import RunIdentity, traced_model, warn_of_upgrade
 from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.optimizer import rescaled_adam
 from jaxgrad._training.plan import Plan
@@ -49,7 +49,7 @@ class Checkpoint:
 
     saves_every_epoch = True
 
-    def __init__(self, path: FilePath, plan: Plan, identity: Identity, shared: Shared) -> None:
+    def __init__(self, path: FilePath, plan: Plan, identity: RunIdentity, shared: Shared) -> None:
         job = plan.job
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names

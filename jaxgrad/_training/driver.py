@@ -40,7 +40,7 @@ class Advance(NamedTuple):
     """Each epoch's mean loss."""
 
 
-class _Call(NamedTuple):
+class _Launch(NamedTuple):
     """One that a device may still be working on."""
 
     steps: range
@@ -116,9 +116,9 @@ class Driver:
 
     def _calls(
         self, state: State, stretch: range, horizon: int, one_by_one: bool
-    ) -> Iterator[_Call]:
+    ) -> Iterator[_Launch]:
         """Launches the calls of a stretch. Steps before `horizon` may be staged in advance."""
-        launched: collections.deque[_Call] = collections.deque()
+        launched: collections.deque[_Launch] = collections.deque()
         first = stretch.start
         while first < stretch.stop:
             steps = self._upcoming
@@ -129,7 +129,7 @@ class Driver:
             program = self._compiled(state, inputs)
             started = time.perf_counter()
             state, report = program(state, self._job.operands, inputs)
-            launched.append(_Call(steps, state, report, started))
+            launched.append(_Launch(steps, state, report, started))
             first = steps.stop
             while len(launched) > self._calls_ahead:
                 yield launched.popleft()
@@ -144,7 +144,7 @@ class Driver:
             stop = epoch_end if one_by_one else stop // per_epoch * per_epoch
         return range(first, stop)
 
-    def _wait_for(self, call: _Call) -> np.ndarray | None:
+    def _wait_for(self, call: _Launch) -> np.ndarray | None:
         """The losses of its steps, or None if something is not finite."""
         losses, is_finite = self._job.placement.fetch(call.report)
         started, self._last_wait = max(call.launched_at, self._last_wait), time.perf_counter()

@@ -18,7 +18,7 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._files import container
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
-from jaxgrad._training.identity import Identity
+from jaxgrad._training.identity import RunIdentity
 from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared
@@ -40,7 +40,7 @@ class NetworkFile(Checkpoint):
     saves_every_epoch = False
 
     def __init__(
-        self, folder: Path, plan: Plan, identity: Identity, shared: Shared, slots: int
+        self, folder: Path, plan: Plan, identity: RunIdentity, shared: Shared, slots: int
     ) -> None:
         """`slots` is the size of its stack, or 1."""
         super().__init__(folder / f"network-{plan.index}.safetensors", plan, identity, shared)

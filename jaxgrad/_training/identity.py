@@ -34,7 +34,7 @@ _TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
 
 
 @dataclasses.dataclass(frozen=True)
-class Identity:
+class RunIdentity:
     options: dict[str, Json]
     """Plain values. They mean the same in every release, so they must always be equal."""
     data: dict[str, Rows | None]

@@ -15,7 +15,7 @@ from jaxgrad._training.folder import locked_folder
 from jaxgrad._training.history import History
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Outcome
+from jaxgrad._training.run import Ending
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import lay_out, stack_placement
 from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
@@ -85,7 +85,7 @@ def fit_many(
     return _histories(outcomes)
 
 
-def _histories(outcomes: Sequence[Outcome]) -> list[History]:
+def _histories(outcomes: Sequence[Ending]) -> list[History]:
     """If a model has failed, its error says which are trained, and holds their histories."""
     if (error := first_failure(outcomes)) is None:
         return [outcome.history for outcome in outcomes]

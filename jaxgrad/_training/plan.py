@@ -21,7 +21,7 @@ from jaxgrad._engine.targets import require_targets
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training import preflight
 from jaxgrad._training.batches import Batches, read_weights
-from jaxgrad._training.identity import Identity, digest_key
+from jaxgrad._training.identity import RunIdentity, digest_key
 from jaxgrad._training.metrics import prepare_metric
 from jaxgrad._training.optimizer import Optimizer, default_optimizer, make_optimizer
 from jaxgrad._training.optimizer_checks import check_optimizer
@@ -30,7 +30,7 @@ from jaxgrad._training.rates import Rates
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stepper import State, masters_of
 from jaxgrad._training.units import choose_units
-from jaxgrad._training.validation import Given, Validator, hold_out, own_data, rows_of
+from jaxgrad._training.validation import ValidationData, Validator, hold_out, own_data, rows_of
 from jaxgrad._types import ArrayData, Json, Model
 
 
@@ -114,7 +114,7 @@ class Plan:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
         return read_weights(self.options.sample_weight, self.job.rows)
 
-    def identity(self) -> Identity:
+    def identity(self) -> RunIdentity:
         options, optimizer = self.options, self.optimizer
         functions: dict[str, Hashable] = {}
         if not isinstance(options.loss, str):
@@ -132,7 +132,7 @@ class Plan:
                 functions[f"metric {name!r}"] = score.key, digest(*score.consts)
         validation = self.validator.rows if self.validator else None
         data = {"data": self.job.rows, "validation": validation}
-        return Identity(self._plain_options, data, functions)
+        return RunIdentity(self._plain_options, data, functions)
 
     def warn_if_redefined(self) -> None:
         """A run keeps the program that it began with, so `on_epoch` cannot anneal a global."""
@@ -148,7 +148,7 @@ class Plan:
                 "with what they computed at its start. Call fit once for each setting."
             )
 
-    def _validator(self, job: Job, given: Given, shared: Shared) -> Validator:
+    def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
         loss, metrics = self.options.loss, {}
         for name, each in self.options.known_metrics.items():
             metrics[name] = metric = prepare_metric(name, each, loss, job)
@@ -206,7 +206,7 @@ class Plan:
 
 def _divided(
     x: Inputs | Rows, y: ArrayData | None, options: Options, shared: Shared
-) -> tuple[Rows, Given | None]:
+) -> tuple[Rows, ValidationData | None]:
     """The rows to train on, and those to validate on."""
     validation = options.validation
     with place(options.mesh).processes.agreement():
@@ -218,4 +218,4 @@ def _divided(
             return hold_out(rows, validation, options.sample_weight)
         key = "validation", id(given.x), id(given.y)
         own = shared.once(key, lambda: rows_of(given), about=given)
-        return rows, Given(own, None, given.weights)
+        return rows, ValidationData(own, None, given.weights)

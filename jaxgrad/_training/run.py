@@ -16,11 +16,11 @@ from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.stepper import StateLike
-from jaxgrad._training.validation import Scores
+from jaxgrad._training.validation import ValidationScores
 from jaxgrad._types import Leaves
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     """How a run among many has ended."""
 
     history: History
@@ -60,7 +60,7 @@ class Run:
         return self.now.best_leaves if self.plan.options.patience else self.now.state.leaves
 
     def record(
-        self, state: StateLike, losses: np.ndarray, scores: Scores | None, seconds: float
+        self, state: StateLike, losses: np.ndarray, scores: ValidationScores | None, seconds: float
     ) -> None:
         """Takes in some whole epochs, each with its mean loss. With `scores` there is one."""
         if scores is not None and not np.isfinite(scores.loss):
@@ -136,7 +136,9 @@ def _hand_back(run: Run) -> None:
         remember_columns(run.plan.model, columns)
 
 
-def _extended(past: History, losses: np.ndarray, scores: Scores | None, seconds: float) -> History:
+def _extended(
+    past: History, losses: np.ndarray, scores: ValidationScores | None, seconds: float
+) -> History:
     val_loss, metrics = past.val_loss, past.metrics
     if scores is not None and val_loss is not None:
         val_loss = np.append(val_loss, scores.loss)

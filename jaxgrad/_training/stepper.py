@@ -81,11 +81,11 @@ class Stepper(Protocol):
     def __call__(self, state: State, operands: Operands, steps: Steps) -> tuple[State, Report]: ...
 
 
-Step = Callable[[State, Operands, Steps, jax.Array], tuple[State, Array]]
+StepFunction = Callable[[State, Operands, Steps, jax.Array], tuple[State, Array]]
 """Takes the step that has a given place in `Steps`. Gives the next state, and the loss."""
 
 
-def network_step(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Step:
+def network_step(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> StepFunction:
     network = job.network
 
     def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:

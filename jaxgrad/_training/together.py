@@ -23,13 +23,13 @@ from jaxgrad._torch.adoption import parameters_of
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.folder import Folder, NetworkFile
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.identity import Identity
+from jaxgrad._training.identity import RunIdentity
 from jaxgrad._training.loop import train
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Outcome, running
+from jaxgrad._training.run import Ending, running
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.stack.loop import train_stack
 from jaxgrad._types import Model
 
@@ -38,11 +38,11 @@ T = TypeVar("T")
 
 def train_together(
     plans: Sequence[Plan],
-    layout: Layout | None,
+    layout: StackLayout | None,
     folder: Folder | None,
     name: str,
-    identity: Callable[[Plan], Identity] = Plan.identity,
-) -> list[Outcome]:
+    identity: Callable[[Plan], RunIdentity] = Plan.identity,
+) -> list[Ending]:
     """With a `layout`, in stacks. No network's failure stops another. `name` is the bar's."""
     waiting.settle()  # Before any thread starts, or any file is made.
     slots, files = layout.slots if layout else 1, {}
@@ -55,7 +55,7 @@ def train_together(
     groups = [ordered[part] for part in spans(len(plans), slots)]
     residence = Residence()
 
-    def task(group: list[Plan], bar: Bar, cancelled: threading.Event) -> list[Outcome]:
+    def task(group: list[Plan], bar: Bar, cancelled: threading.Event) -> list[Ending]:
         own = [files.get(plan) for plan in group]
         if layout is None:
             return [_train_alone(group[0], own[0], residence, bar, cancelled)]
@@ -64,13 +64,13 @@ def train_together(
     with Bar(plans[0].options.progress, name, sum(p.steps for p in plans), "steps") as bar:
         tasks = [functools.partial(task, group, bar) for group in groups]
         futures = _side_by_side(tasks, layout.placement if layout else Placement())
-    outcomes: dict[Plan, Outcome] = {}
+    outcomes: dict[Plan, Ending] = {}
     for group, future in zip(groups, futures, strict=True):
         outcomes.update(zip(group, future.result(), strict=True))
     return [outcomes[plan] for plan in plans]
 
 
-def first_failure(outcomes: Sequence[Outcome], *, may_diverge: bool = False) -> Exception | None:
+def first_failure(outcomes: Sequence[Ending], *, may_diverge: bool = False) -> Exception | None:
     """The error to raise, with a note of all the networks that failed."""
     errors = {
         i: error
@@ -86,7 +86,7 @@ def first_failure(outcomes: Sequence[Outcome], *, may_diverge: bool = False) -> 
 
 def _train_alone(
     plan: Plan, file: Checkpoint | None, residence: Residence, bar: Bar, cancelled: threading.Event
-) -> Outcome:
+) -> Ending:
     history, error = History(np.empty(0), None, np.empty(0)), None
     try:
         with running(plan, file) as run:
@@ -96,7 +96,7 @@ def _train_alone(
                 history = run.now.history
     except Exception as failure:
         error = failure
-    return Outcome(history, error)
+    return Ending(history, error)
 
 
 def _side_by_side(

@@ -32,7 +32,7 @@ Validation: TypeAlias = Windows | Dataset | Sequence[Inputs] | Subset
 """What users pass: a `Windows`, a `Dataset`, (x, y), (x, y, weights), or some rows of `x`."""
 
 
-class Given(NamedTuple):
+class ValidationData(NamedTuple):
     """Validation data, as yet unread."""
 
     x: Inputs | Rows
@@ -41,20 +41,20 @@ class Given(NamedTuple):
     weights_name: str = "validation weights"
 
 
-class Scores(NamedTuple):
+class ValidationScores(NamedTuple):
     loss: float
     metrics: dict[str, float]
 
 
-def own_data(validation: External) -> Given | None:
+def own_data(validation: External) -> ValidationData | None:
     """The data that `validation` holds, or None if it names rows of `x`."""
     if isinstance(validation, Windows) or is_dataset(validation):
-        return Given(validation)
+        return ValidationData(validation)
     if isinstance(validation, tuple | list):
         if all(map(_is_scalar, validation)):
             return None
         if len(validation) in (2, 3):
-            return Given(*validation)
+            return ValidationData(*validation)
     elif isinstance(validation, slice | range | set | frozenset) or np.ndim(validation) == 1:
         return None
     require_no_loader("validation", validation)
@@ -68,21 +68,25 @@ def _is_scalar(item: object) -> bool:
     return isinstance(item, numbers.Number) or getattr(item, "shape", None) == ()
 
 
-def hold_out(rows: Rows, held: External, sample_weight: ArrayData | None) -> tuple[Rows, Given]:
+def hold_out(
+    rows: Rows, held: External, sample_weight: ArrayData | None
+) -> tuple[Rows, ValidationData]:
     """The rows that are left to train on, in their order, and those of `held`."""
     positions, own = as_positions("validation", held, rows.total), rows.positions()
     left = rows.at(own[~np.isin(own, positions)])
-    return left, Given(rows.at(positions), None, sample_weight, "sample_weight")
+    return left, ValidationData(rows.at(positions), None, sample_weight, "sample_weight")
 
 
-def rows_of(given: Given) -> Rows:
+def rows_of(given: ValidationData) -> Rows:
     return as_rows(given.x, given.y, name="validation x")
 
 
 class Validator:
     """`job` has the loss that training computes, and `to_raw` takes it to the reported units."""
 
-    def __init__(self, job: Job, given: Given, metrics: dict[str, Metric], to_raw: float) -> None:
+    def __init__(
+        self, job: Job, given: ValidationData, metrics: dict[str, Metric], to_raw: float
+    ) -> None:
         self._plain, self._given, self._to_raw = job, given, to_raw
         self.rows, self.metrics = job.rows, metrics
         self.job = _for_scores(job, list(metrics.values()))
@@ -111,19 +115,21 @@ class Validator:
         wide = jnp.promote_types(job.output.dtype, jnp.float32)
         return Sum(*(jnp.stack(parts, axis=1, dtype=wide) for parts in zip(*columns, strict=True)))
 
-    def scores(self, totals: np.ndarray, counts: np.ndarray) -> Scores:
+    def scores(self, totals: np.ndarray, counts: np.ndarray) -> ValidationScores:
         """From the weighted sums of the columns of `sums`."""
         loss = float(totals[0]) / (float(counts[0]) or 1.0)
         # A metric of nothing but ignored labels has no value.
         means = (totals / np.where(counts == 0, np.nan, counts))[1:].tolist()
-        return Scores(loss * self._to_raw, dict(zip(self.metrics, means, strict=True)))
+        return ValidationScores(loss * self._to_raw, dict(zip(self.metrics, means, strict=True)))
 
-    def scorer(self, rows: Rows) -> Callable[[Leaves], Scores]:
+    def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         """Scores one network at a time. `rows` are the validator's own, wherever they now are."""
         weights = self.weights()
         if weights is None and not self.metrics:
             losses = loss_pass(self._plain)
-            return lambda leaves: Scores(mean_loss(losses, rows, leaves) * self._to_raw, {})
+            return lambda leaves: ValidationScores(
+                mean_loss(losses, rows, leaves) * self._to_raw, {}
+            )
 
         def of_chunk(chunk: Chunk) -> Results:
             return Results(
@@ -133,7 +139,7 @@ class Validator:
         placement = self.job.placement
         sums = Pass(self.job, self.key(placement.limits.chunk_rows * placement.size), of_chunk)
 
-        def score(leaves: Leaves) -> Scores:
+        def score(leaves: Leaves) -> ValidationScores:
             added = np.zeros((2, 1 + len(self.metrics)))
             for part, block in sums.blocks(rows, leaves):
                 weight = np.ones((1, 1)) if weights is None else weights[part, None]

@@ -31,7 +31,7 @@ from jaxgrad._training.options import Options, passed_on
 from jaxgrad._training.stack.layout import stack_placement
 from jaxgrad._training.together import for_threads
 from jaxgrad._tree import regions
-from jaxgrad._tree.levels import Box, LevelFitter, Node, Points
+from jaxgrad._tree.levels import Box, FittedNode, LevelFitter, Points
 from jaxgrad._types import ArrayData, FilePath, Model
 
 
@@ -119,17 +119,17 @@ def fit_tree(
     return tree
 
 
-def _grow(fitter: LevelFitter, points: Points, growth: _Growth) -> list[Node]:
+def _grow(fitter: LevelFitter, points: Points, growth: _Growth) -> list[FittedNode]:
     divided = functools.partial(
         regions.children, divide=growth.divide, overlap=growth.overlap, min_points=growth.min_points
     )
-    nodes: list[Node] = []
+    nodes: list[FittedNode] = []
     level = [Box(regions.bounding(points.x), [], points)]
     while level:
         next_level = []
         for box, node, left in fitter.fit(level):
             lineage = [len(nodes), *box.ancestors]
-            nodes.append(Node(node.network, node.columns | {"lineage": lineage}))
+            nodes.append(FittedNode(node.network, node.columns | {"lineage": lineage}))
             if len(box.ancestors) < growth.max_depth and node.columns["rmse"] > growth.tolerance:
                 for region, inside in divided(box.region, left.x):
                     next_level.append(Box(region, lineage, left.within(region, inside)))
@@ -153,7 +153,7 @@ def _read(rows: Rows, options: Options) -> tuple[Points, tuple[int, ...]]:
     return Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
 
 
-def _assemble(nodes: list[Node], x_columns: Columns) -> ResidualTree:
+def _assemble(nodes: list[FittedNode], x_columns: Columns) -> ResidualTree:
     networks, rows = zip(*nodes, strict=True)
     longest = len(rows[-1]["lineage"])
     for row in rows:

@@ -20,10 +20,10 @@ from jaxgrad._models.tree import Region
 from jaxgrad._torch.adoption import adopted
 from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.folder import Folder
-from jaxgrad._training.identity import Identity, digest_key
+from jaxgrad._training.identity import RunIdentity, digest_key
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Outcome
+from jaxgrad._training.run import Ending
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import lay_out
 from jaxgrad._training.together import first_failure, require_separate, train_together
@@ -54,7 +54,7 @@ class Box(NamedTuple):
     points: Points
 
 
-class Node(NamedTuple):
+class FittedNode(NamedTuple):
     network: Network
     columns: dict[str, Any]
     """Its row of the tree's table."""
@@ -62,7 +62,7 @@ class Node(NamedTuple):
 
 class Fitted(NamedTuple):
     box: Box
-    node: Node
+    node: FittedNode
     left: Points
     """The node's points, with what it leaves for its children."""
 
@@ -175,12 +175,12 @@ def _outline_of(model: nnx.Module, x: np.ndarray) -> Hashable:
     )
 
 
-def _without_data(plan: Plan) -> Identity:
+def _without_data(plan: Plan) -> RunIdentity:
     """The folder knows the tree's data. A node's residuals round differently on another machine."""
     return dataclasses.replace(plan.identity(), data={})
 
 
-def _judged(candidate: _Candidate, outcome: Outcome) -> Fitted | None:
+def _judged(candidate: _Candidate, outcome: Ending) -> Fitted | None:
     """None for a child that makes things worse."""
     box, points = candidate.box, candidate.box.points
     job = prepare(candidate.model, candidate.inputs())
@@ -196,4 +196,4 @@ def _judged(candidate: _Candidate, outcome: Outcome) -> Fitted | None:
         "rmse": np.sqrt(np.mean(left.residual**2)),
         "seconds": outcome.history.seconds.sum(),
     }
-    return Fitted(box, Node(job.network, box.region._asdict() | figures), left)
+    return Fitted(box, FittedNode(job.network, box.region._asdict() | figures), left)

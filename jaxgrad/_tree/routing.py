@@ -40,13 +40,13 @@ def losses(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarra
         require_finite("The loss", predictions, job.rows, part)
         # The predictions stand as the inputs of a model that does nothing.
         rows = _rows(predictions, y, job.rows.y_field)
-        compare = dataclasses.replace(job, network=Network(_Identity()), rows=rows)
+        compare = dataclasses.replace(job, network=Network(_Passthrough()), rows=rows)
         results[part] = loss_pass(compare, chunk_size).collect(rows)
         require_finite("The loss", results[part], job.rows, part)
     return results
 
 
-class _Identity(nnx.Module):
+class _Passthrough(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxgrad._models.graph import Graph
-from jaxgrad._models.program import Definition, Input, Node, Program, Ref, Tensor
+from jaxgrad._models.program import Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
 
 
 def node(name, op, layer="", /, **arguments):
@@ -16,7 +16,7 @@ def node(name, op, layer="", /, **arguments):
             return tuple(map(read, value))
         return Ref(value[1:]) if isinstance(value, str) and value.startswith("@") else value
 
-    return Node(name, op, tuple((key, read(value)) for key, value in arguments.items()), layer)
+    return OpNode(name, op, tuple((key, read(value)) for key, value in arguments.items()), layer)
 
 
 def graph_of(definition, seed=0):
@@ -27,8 +27,8 @@ def graph_of(definition, seed=0):
 
 def definition_with(*nodes, shape=(3,), dtype="float32", tensors=()):
     """Of one input, `x`, and with two modes that are alike."""
-    program = Program(nodes, Ref(nodes[-1].name))
-    return Definition((Input("x", shape, dtype),), False, tensors, program, program)
+    program = Subgraph(nodes, Ref(nodes[-1].name))
+    return Definition((GraphInput("x", shape, dtype),), False, tensors, program, program)
 
 
 def single(*nodes, **options):
@@ -52,12 +52,12 @@ def _convolutional(training):
         node("count", "add", input="@norm.num_batches_tracked", other=1),
     )
     if training:
-        return Program(nodes, Ref("y"), (("norm.num_batches_tracked", Ref("count")),))
-    return Program(nodes[:-1], Ref("y"))
+        return Subgraph(nodes, Ref("y"), (("norm.num_batches_tracked", Ref("count")),))
+    return Subgraph(nodes[:-1], Ref("y"))
 
 
 CONVOLUTIONAL = Definition(
-    inputs=(Input("x", (3,), "float32"),),
+    inputs=(GraphInput("x", (3,), "float32"),),
     takes_keywords=False,
     tensors=(
         Tensor("body.0.weight", (2, 1, 2), "float32", "parameter", ("tied.weight",)),
@@ -75,14 +75,14 @@ CONVOLUTIONAL = Definition(
 _LAYER = {"has_biases": False, "num_layers": 1, "dropout": 0.0, "train": False}
 _LAYER |= {"params": ("@rnn.input", "@rnn.hidden"), "bidirectional": False, "batch_first": True}
 TEXT = Definition(
-    inputs=(Input("ids", (4,), "int64"), Input("mask", (4,), "bool")),
+    inputs=(GraphInput("ids", (4,), "int64"), GraphInput("mask", (4,), "bool")),
     takes_keywords=True,
     tensors=(
         Tensor("words.weight", (5, 2), "float32", "parameter"),
         Tensor("rnn.input", (6, 2), "float32", "parameter"),
         Tensor("rnn.hidden", (6, 2), "float32", "parameter"),
     ),
-    evaluation=Program(
+    evaluation=Subgraph(
         (
             node("rows", "sym_size", input="@ids", dim=0),
             node("codes", "_to_copy", input="@ids", dtype="int32"),

@@ -11,7 +11,7 @@ import pytest
 from jaxgrad._models.interpreter import run
 from jaxgrad._models.operations import OPERATIONS, check_node
 from jaxgrad._models.operations.dtypes import DType
-from jaxgrad._models.program import Node, Program, Ref
+from jaxgrad._models.program import OpNode, Ref, Subgraph
 from tests.pytorch.operation_cases import FAMILIES, RANDOM
 
 torch = pytest.importorskip("torch")
@@ -88,7 +88,7 @@ class Trial:
                     tensor.requires_grad_(tensor.dtype in (torch.float64, torch.complex128))
             if each.name not in UNUSED:
                 arguments["input" if each.name == "self" else each.name] = self._argument(value)
-        return Node("y", op, tuple(arguments.items()), "")
+        return OpNode("y", op, tuple(arguments.items()), "")
 
     def _argument(self, value):
         if isinstance(value, list):
@@ -103,7 +103,7 @@ class Trial:
         name = next(iter(arrays), "none")
         values = {"none": 0} | arrays
         watch = lambda node, value: seen.extend(jax.tree.leaves(value))
-        _, updates = run(Program((self.node,), Ref(name)), values, key, watch=watch)
+        _, updates = run(Subgraph((self.node,), Ref(name)), values, key, watch=watch)
         return seen[: len(self.results)], updates
 
     def cotangents(self):

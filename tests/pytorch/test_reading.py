@@ -231,9 +231,9 @@ def test_a_forward_with_a_generator_of_its_own_is_refused():
 
 
 def test_fit_does_not_check_evaluation_mode_again(monkeypatch):
-    net, modes, in_torch = Net(lambda m, x: 0.731 * skip(m, x)), [], checking.Check.in_torch
+    net, modes, in_torch = Net(lambda m, x: 0.731 * skip(m, x)), [], checking.ModeCheck.in_torch
     monkeypatch.setattr(
-        checking.Check, "in_torch", lambda c: modes.append(c.training) or in_torch(c)
+        checking.ModeCheck, "in_torch", lambda c: modes.append(c.training) or in_torch(c)
     )
     jg.predict(net, X)
     jg.fit_many([net, copy.deepcopy(net)], X, Y, epochs=1, validation=[0])
@@ -273,7 +273,7 @@ def test_a_wrong_argument_is_reported_before_the_module_runs(call, message):
 
 
 def test_targets_that_do_not_fit_the_output_are_reported_before_any_check(monkeypatch):
-    monkeypatch.delattr(checking.Check, "in_torch")
+    monkeypatch.delattr(checking.ModeCheck, "in_torch")
     with compiles() as seen, pytest.raises(ValueError, match="shape"):
         jg.grad_norms(Net(lambda m, x: 0.377 * skip(m, x)), X, X)
     assert not seen

@@ -91,7 +91,7 @@ def main(work, *edits):
     if work == "module":
         from jaxgrad._torch.graphs import checking, reading
 
-        for owner, name in ((reading, "read"), (checking.Check, "in_torch")):
+        for owner, name in ((reading, "read"), (checking.ModeCheck, "in_torch")):
             plain = getattr(owner, name)
             setattr(owner, name, lambda *args, f=plain: torch_runs.append(1) or f(*args))
     if work == "everything":

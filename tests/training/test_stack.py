@@ -246,7 +246,7 @@ def test_a_mesh_shares_out_the_networks():
     programs = [
         slot.value.compiled
         for key, slot in PROGRAMS._slots.items()
-        if isinstance(key[0], layout.Layout) and key[0].placement.size == 4
+        if isinstance(key[0], layout.StackLayout) and key[0].placement.size == 4
     ]
     assert len(programs) >= 2
     for program in programs:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxgrad._data.fields import any_in_row
-from jaxgrad._data.series import Layout
+from jaxgrad._data.series import Provenance
 from jaxgrad._data.tables import library_of
 from jaxgrad._data.windows.frequency import Frequency, find_calendar
 from jaxgrad._data.windows.groups import number_series
@@ -17,7 +17,7 @@ from jaxgrad._data.windows.times import Times, read_times
 from jaxgrad._data.windows.undated import inspect_undated
 
 
-def arrange(roles: Roles, freq: Frequency) -> tuple[Layout, Labels]:
+def arrange(roles: Roles, freq: Frequency) -> tuple[Provenance, Labels]:
     columns = [*roles.groups, *([roles.time] if roles.time else [])]
     libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
     library = next((each for each in libraries if each in ("pandas", "polars")), None)
@@ -31,17 +31,17 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[Layout, Labels]:
         raise ValueError("freq is the step between times, so it needs time= to name them.")
 
     total = len(roles.targets)
-    layout = Layout(np.array([0, total]), np.array([total]))
+    layout = Provenance(np.array([0, total]), np.array([total]))
     if roles.groups and total:
         series, ids = number_series(roles.groups, slice(None), total, is_strict=False)
         edges = _edges(np.bincount(series))
         is_together = np.all(series[1:] >= series[:-1])
-        layout = Layout(edges, edges[1:], None if is_together else _by_series(series))
+        layout = Provenance(edges, edges[1:], None if is_together else _by_series(series))
         labels = dataclasses.replace(labels, ids=ids)
     return layout, inspect_undated(roles, layout, labels)
 
 
-def describe_hole(row: int, layout: Layout, labels: Labels) -> str:
+def describe_hole(row: int, layout: Provenance, labels: Labels) -> str:
     """The error for a window that reads an absent step, given its stored row."""
     timeline, series = labels.timeline, layout.series_of(np.array([row]))
     assert isinstance(timeline, EvenTimeline)
@@ -57,7 +57,9 @@ def describe_hole(row: int, layout: Layout, labels: Labels) -> str:
     )
 
 
-def _by_time(roles: Roles, times: Times, freq: Frequency, labels: Labels) -> tuple[Layout, Labels]:
+def _by_time(
+    roles: Roles, times: Times, freq: Frequency, labels: Labels
+) -> tuple[Provenance, Labels]:
     total = len(roles.targets)
     kept = _dated_rows(roles, times.is_missing)
     series, ids = number_series(roles.groups, kept, total, is_strict=True)
@@ -77,7 +79,7 @@ def _by_time(roles: Roles, times: Times, freq: Frequency, labels: Labels) -> tup
     labels = dataclasses.replace(labels, timeline=timeline)
     if steps.max() == 1:
         is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
-        return Layout(rows.edges, rows.edges[1:], None if is_as_given else given), labels
+        return Provenance(rows.edges, rows.edges[1:], None if is_as_given else given), labels
 
     row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
     rows.refuse_vast_holes(steps, calendar, row_bytes)
@@ -85,7 +87,7 @@ def _by_time(roles: Roles, times: Times, freq: Frequency, labels: Labels) -> tup
     absent = np.ones(places[-1], bool)
     absent[places[:-1]] = False
     edges = places[rows.edges]
-    return Layout(edges, edges[1:], np.repeat(given, steps), absent), labels
+    return Provenance(edges, edges[1:], np.repeat(given, steps), absent), labels
 
 
 def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-Reading = list[datetime.datetime | None]
+ParsedDates = list[datetime.datetime | None]
 """What one spelling makes of some texts. None stands for a text that does not fit it."""
 
 _DATES = (
@@ -26,7 +26,7 @@ _DATE_AND_CLOCK = re.compile(r"(.*?)(?:,?[ T]+(\d{1,2}:\d\d.*))?", re.DOTALL)
 _BEYOND_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
 
 
-def best_readings(texts: Sequence[str]) -> list[Reading]:
+def best_readings(texts: Sequence[str]) -> list[ParsedDates]:
     """The distinct readings that fit the most texts. There are several if a date is ambiguous."""
     iso = [_from_iso(text) for text in texts]
     if None not in iso:

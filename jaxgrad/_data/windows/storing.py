@@ -10,7 +10,7 @@ from jaxgrad._data import series as storage
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.geometry import Geometry, WindowSource, touches
 from jaxgrad._data.indices import stepping_through
-from jaxgrad._data.series import Layout, Notes
+from jaxgrad._data.series import Notes, Provenance
 from jaxgrad._data.tables import Table
 from jaxgrad._data.windows.arranging import describe_hole
 from jaxgrad._data.windows.labels import Labels
@@ -38,7 +38,7 @@ class StoredWindows(NamedTuple):
     source: WindowSource
     starts: np.ndarray
     """Each window's first row in the stored series."""
-    layout: Layout
+    layout: Provenance
     own_rows: np.ndarray
     """Of series i, rows own_rows[0, i] to own_rows[1, i] belong to this part of a split."""
     facts: Facts
@@ -60,7 +60,7 @@ class StoredWindows(NamedTuple):
 
 def store_windows(
     roles: Roles,
-    layout: Layout,
+    layout: Provenance,
     labels: Labels,
     geometry: Geometry,
     *,
@@ -119,7 +119,7 @@ def store_windows(
     return StoredWindows(source, starts, layout, np.stack([firsts, layout.ends]), facts)
 
 
-def _known_ends(targets: np.ndarray, missing: np.ndarray, layout: Layout) -> np.ndarray:
+def _known_ends(targets: np.ndarray, missing: np.ndarray, layout: Provenance) -> np.ndarray:
     """Where each series ends if the trailing rows that have no target at all are left off."""
     is_known = ~missing
     if targets.dtype.kind == "f":
@@ -134,7 +134,7 @@ def _known_ends(targets: np.ndarray, missing: np.ndarray, layout: Layout) -> np.
     return np.maximum(ends, layout.edges[:-1])
 
 
-def _store_static(table: Table, layout: Layout, on_nan: str) -> tuple[np.ndarray, np.ndarray]:
+def _store_static(table: Table, layout: Provenance, on_nan: str) -> tuple[np.ndarray, np.ndarray]:
     """One row for each series, and a mask of the series that have no value in some column."""
     firsts, total = layout.edges[:-1], layout.edges[-1]
     stored = storage.padded(len(firsts), table.values.shape[1:], storage.stored_dtype(table))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._data.series import Layout
+from jaxgrad._data.series import Provenance
 from jaxgrad._data.windows.frames import Column, Frame
 from jaxgrad._data.windows.frequency import Frequency, find_calendar
 from jaxgrad._data.windows.labels import Labels
@@ -21,7 +21,7 @@ from jaxgrad._types import External
 _AS_THEY_ARE = "To take the rows as they are, pass frame.reset_index(drop=True)."
 
 
-class _Candidate(NamedTuple):
+class _TimeColumn(NamedTuple):
     """A column that may be the series' time."""
 
     column: Column
@@ -32,7 +32,7 @@ class _Candidate(NamedTuple):
         return self.readings[0].type.kind == "number"
 
 
-def inspect_undated(roles: Roles, layout: Layout, labels: Labels) -> Labels:
+def inspect_undated(roles: Roles, layout: Provenance, labels: Labels) -> Labels:
     """Warns of what the index or an unused column shows, and adds its times to the labels."""
     frame = roles.frame
     if len(roles.targets) < 2:
@@ -61,7 +61,7 @@ def inspect_undated(roles: Roles, layout: Layout, labels: Labels) -> Labels:
     return labels
 
 
-def _require_rising_dates(frame: Frame, layout: Layout) -> None:
+def _require_rising_dates(frame: Frame, layout: Provenance) -> None:
     for level, name in enumerate(frame.levels):
         index = frame.data.index.get_level_values(level)
         if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
@@ -76,7 +76,7 @@ def _require_rising_dates(frame: Frame, layout: Layout) -> None:
             )
 
 
-def _varying_levels(index: External, layout: Layout) -> list[int]:
+def _varying_levels(index: External, layout: Provenance) -> list[int]:
     """The levels of the index that change within a series."""
     if type(index).__name__ == "RangeIndex":
         return [] if index.name is None else [0]
@@ -88,7 +88,7 @@ def _varying_levels(index: External, layout: Layout) -> list[int]:
     return [i for i, codes in enumerate(stored) if np.any((codes[1:] != codes[:-1]) & follows)]
 
 
-def _candidates(roles: Roles, levels: list[int]) -> Iterator[_Candidate]:
+def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
     """The index levels and the unused columns that hold times, with their readings."""
     frame = roles.frame
     columns = []
@@ -105,11 +105,11 @@ def _candidates(roles: Roles, levels: list[int]) -> Iterator[_Candidate]:
             readings = readings_of(column)
             is_time = may_be_numbers or readings[0].type.kind != "number"
             if is_time and not readings[0].is_missing.any():
-                yield _Candidate(column, readings)
+                yield _TimeColumn(column, readings)
 
 
 def _inspect(
-    times: Times, layout: Layout, labels: Labels, freq: Frequency
+    times: Times, layout: Provenance, labels: Labels, freq: Frequency
 ) -> tuple[Timeline | None, str | None]:
     """The timeline if the times rise, and a warning unless they are evenly spaced too."""
     moments, name = _in_stored_order(times.moments, layout), labels.time_name
@@ -150,7 +150,7 @@ def _warn_of_several_levels(frame: Frame, levels: list[int]) -> None:
         )
 
 
-def _warn_of_repeats(frame: Frame, level: int, layout: Layout) -> None:
+def _warn_of_repeats(frame: Frame, level: int, layout: Provenance) -> None:
     """An index that starts again, or that holds ids, is a sign of several series."""
     if frame.data.index.is_unique:
         return
@@ -168,5 +168,5 @@ def _warn_of_repeats(frame: Frame, level: int, layout: Layout) -> None:
         )
 
 
-def _in_stored_order(values: np.ndarray, layout: Layout) -> np.ndarray:
+def _in_stored_order(values: np.ndarray, layout: Provenance) -> np.ndarray:
     return values if layout.order is None else values[layout.order]

@@ -21,7 +21,7 @@ _LARGEST_DEPTHWISE = 49
 """Each entry of such a kernel takes a slice."""
 
 
-def rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array]:
+def convolution_rule(eqn: core.JaxprEqn) -> Callable[..., jax.Array]:
     entries, places = map(math.prod, sides_of(eqn))
     if entries > places or eqn.params["batch_group_count"] > 1:
         return _by_patches if patches_fit(eqn) else _plain

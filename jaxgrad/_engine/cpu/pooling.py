@@ -14,11 +14,11 @@ _LARGEST_WINDOW = 27
 """Each entry of the window takes a slice."""
 
 
-def rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
+def pooling_rule(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
     gaps = (*eqn.params.get("base_dilation", ()), *eqn.params.get("window_dilation", ()))
     if set(gaps) - {1} or math.prod(eqn.params["window_dimensions"]) > _LARGEST_WINDOW:
         return None
-    return RULES[eqn.primitive.name]
+    return POOLINGS[eqn.primitive.name]
 
 
 def _entries(eqn: core.JaxprEqn, x: jax.Array, fill: float) -> list[jax.Array]:
@@ -78,7 +78,7 @@ def _in_tiles(errors: jax.Array, choice: jax.Array, window: Sequence[int]) -> ja
     return tiles.reshape([count * width for count, width in sizes])
 
 
-RULES: dict[str, Callable[..., jax.Array]] = {
+POOLINGS: dict[str, Callable[..., jax.Array]] = {
     "reduce_window_sum": _window_sum,
     "reduce_window_max": _window_max,
     "select_and_scatter_add": _to_the_chosen,

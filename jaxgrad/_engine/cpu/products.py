@@ -21,7 +21,7 @@ _IS_SLOW_OVER_ROWS = jax.__version_info__ < (0, 11)
 """JAX 0.12 has quick code of its own for such a sum."""
 
 
-def rule_for(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
+def product_rule(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
     if dtype_of(eqn.invars[0]) != np.float32 or eqn.params.get("out_sharding") is not None:
         return None
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]

@@ -13,23 +13,23 @@ from jax.extend import core
 from jaxgrad._engine.cpu import convolutions, pooling, products
 from jaxgrad._engine.cpu.layouts import Held, follow
 from jaxgrad._engine.dataflow import dtype_of, shape_of
-from jaxgrad._engine.interpreter import Function, bind, interpret, jaxpr_of
+from jaxgrad._engine.interpreter import AnyJaxpr, bind, interpret, jaxpr_of
 
 _CHOOSERS: dict[str, Callable[[core.JaxprEqn], Callable[..., jax.Array] | None]] = {
-    "conv_general_dilated": convolutions.rule_for,
-    "dot_general": products.rule_for,
-    **dict.fromkeys(pooling.RULES, pooling.rule_for),
+    "conv_general_dilated": convolutions.convolution_rule,
+    "dot_general": products.product_rule,
+    **dict.fromkeys(pooling.POOLINGS, pooling.pooling_rule),
 }
 _ENTERED = ("scan", "while", "cond")
 _INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
-def is_slow(function: Function) -> bool:
+def is_slow(function: AnyJaxpr) -> bool:
     """Whether a rule applies anywhere in it."""
     return any(_rule_for(eqn) or _holds_slow(eqn) for eqn in jaxpr_of(function).eqns)
 
 
-def run_rewritten(function: Function, *operands: jax.Array) -> list[jax.Array]:
+def run_rewritten(function: AnyJaxpr, *operands: jax.Array) -> list[jax.Array]:
     return [each.plain() for each in interpret(function, list(map(Held, operands)), _apply, Held)]
 
 
@@ -54,7 +54,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Held]) -> list[Held]:
     if name in _INLINED and (_holds_slow(eqn) or any(each.axis != -1 for each in operands)):
         if name == "remat2":  # Or XLA would keep what is meant to be computed again.
             operands = [Held(jax.lax.optimization_barrier(a), axis) for a, axis in operands]
-        (inner,) = (value for value in eqn.params.values() if isinstance(value, Function))
+        (inner,) = (value for value in eqn.params.values() if isinstance(value, AnyJaxpr))
         return interpret(inner, operands, _apply, Held)
     if held := follow(eqn, operands, _run):
         return [held]

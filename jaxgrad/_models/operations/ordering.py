@@ -11,7 +11,7 @@ from jaxgrad._models.operations.dtypes import Operand, default_int, promoted
 from jaxgrad._models.operations.table import Value, operation
 from jaxgrad._models.operations.views import axis_of, slice_
 
-_Reduce = Callable[..., jax.Array]
+_Pick = Callable[..., jax.Array]
 _Chosen = tuple[jax.Array, jax.Array]
 """Values, and their indices along the axis."""
 
@@ -22,7 +22,7 @@ def _taken(x: jax.Array, indices: jax.Array, dim: int, keepdim: bool = True) -> 
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-def _extreme(reduce: _Reduce, find: _Reduce, of_two: _Reduce) -> Callable[..., Value]:
+def _extreme(reduce: _Pick, find: _Pick, of_two: _Pick) -> Callable[..., Value]:
     def apply(
         input: jax.Array,
         dim: int | None = None,
@@ -38,7 +38,7 @@ def _extreme(reduce: _Reduce, find: _Reduce, of_two: _Reduce) -> Callable[..., V
     return apply
 
 
-def _running(scan: _Reduce) -> Callable[..., _Chosen]:
+def _running(scan: _Pick) -> Callable[..., _Chosen]:
     def apply(input: jax.Array, dim: int) -> _Chosen:
         axis = axis_of(dim, input.ndim)
         is_record = (input == scan(lax.stop_gradient(input), axis)) | jnp.isnan(input)

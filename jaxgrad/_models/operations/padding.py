@@ -10,7 +10,7 @@ from jaxgrad._models.operations.dtypes import Ints, Scalar, cast
 from jaxgrad._models.operations.table import operation
 from jaxgrad._models.operations.views import slice_
 
-_Function = Callable[..., jax.Array]
+_Padder = Callable[..., jax.Array]
 
 
 def _pairs_by_axis(padding: Ints, ndim: int) -> list[tuple[int, int]]:
@@ -35,7 +35,7 @@ def _repeated(x: jax.Array, axis: int, amount: int) -> jax.Array:
     return jnp.repeat(slice_(x, axis, 0, 1), amount, axis)
 
 
-def _padding(margin_before: _Function) -> _Function:
+def _padding(margin_before: _Padder) -> _Padder:
     def apply(input: jax.Array, padding: Ints) -> jax.Array:
         for axis, (before, after) in enumerate(_pairs_by_axis(padding, input.ndim)):
             if before or after:

@@ -26,7 +26,7 @@ _Maxima = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Windows:
+class _PoolAxis:
     """Along one axis."""
 
     axis: int
@@ -70,7 +70,7 @@ class _UnevenWindows:
         return [_gathered(x, self.axis, jnp.where(is_inside, places, length), fill)]
 
 
-_AnyWindows = _Windows | _UnevenWindows
+_AnyWindows = _PoolAxis | _UnevenWindows
 
 
 def _gathered(x: jax.Array, axis: int, places: jax.Array, fill: Scalar = 0) -> jax.Array:
@@ -85,7 +85,7 @@ def _sliding(
     padding: int | Ints,
     dilation: int | Ints,
     ceil: bool,
-) -> list[_Windows]:
+) -> list[_PoolAxis]:
     options = [per_axis(each, ndim) for each in (size, stride or size, padding, dilation)]
     windows = []
     for dim, (width, step, pad, gap) in enumerate(zip(*options, strict=True), start=-ndim):
@@ -95,7 +95,7 @@ def _sliding(
             count -= 1  # No window starts in the padding at the end.
         if min(count, width, step, gap) < 1 or pad < 0:
             raise ValueError(f"No window of size {size} fits in an array of shape {x.shape}.")
-        windows.append(_Windows(axis_of(dim, x.ndim), count, width, step, pad, gap))
+        windows.append(_PoolAxis(axis_of(dim, x.ndim), count, width, step, pad, gap))
     return windows
 
 
@@ -105,14 +105,14 @@ def _adaptive(x: jax.Array, counts: Ints) -> list[_AnyWindows]:
         if count < 1:
             raise ValueError(f"{counts} is no size of an output.")
         axis, (size, rest) = axis_of(dim, x.ndim), divmod(x.shape[dim], count)
-        windows.append(_UnevenWindows(axis, count) if rest else _Windows(axis, count, size, size))
+        windows.append(_UnevenWindows(axis, count) if rest else _PoolAxis(axis, count, size, size))
     return windows
 
 
 def _sums(x: jax.Array, windows: Sequence[_AnyWindows]) -> jax.Array:
     for each in windows:
         length = x.shape[each.axis]
-        if each == _Windows(each.axis, count=1, size=length, stride=length):
+        if each == _PoolAxis(each.axis, count=1, size=length, stride=length):
             x = x.sum(each.axis, keepdims=True)
         else:
             first, *rest = (part.sum(0) for part in each.elements(x, 0))
@@ -134,8 +134,8 @@ def _maxima(x: jax.Array, windows: Sequence[_AnyWindows]) -> _Maxima:
     return x, places
 
 
-def _plain_maxima(x: jax.Array, windows: list[_Windows]) -> jax.Array:
-    every = [*(_Windows(axis, x.shape[axis], 1, 1) for axis in range(windows[0].axis)), *windows]
+def _plain_maxima(x: jax.Array, windows: list[_PoolAxis]) -> jax.Array:
+    every = [*(_PoolAxis(axis, x.shape[axis], 1, 1) for axis in range(windows[0].axis)), *windows]
     sizes, strides = [each.size for each in every], [each.stride for each in every]
     padding = [each.margins(x) for each in every]
     return lax.reduce_window(x, -math.inf, lax.max, sizes, strides, padding)

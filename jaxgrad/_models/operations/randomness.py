@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxgrad._models.operations.dtypes import DType, Ints, Operand, as_floats, as_named, dtype_named
 from jaxgrad._models.operations.table import operation
 
-_Function = Callable[..., jax.Array]
+_Sampler = Callable[..., jax.Array]
 _SELU_FLOOR = -1.7580993408473766
 """SELU's limit far below 0, which alpha dropout puts in place of what it drops."""
 
@@ -22,7 +22,7 @@ def _moments_kept(x: jax.Array, is_kept: jax.Array, p: float) -> jax.Array:
     return gain * (jnp.where(is_kept, x, _SELU_FLOOR) - p * _SELU_FLOOR)
 
 
-def _dropout(finish: _Function, *, by_channel: bool) -> _Function:
+def _dropout(finish: _Sampler, *, by_channel: bool) -> _Sampler:
     def apply(
         input: jax.Array, p: float, train: bool = True, *, dropout_rng: jax.Array | None
     ) -> jax.Array:
@@ -52,7 +52,7 @@ def native_dropout(
     return input * gains, gains != 0
 
 
-def _enter_sampler(name: str, sample: _Function) -> None:
+def _enter_sampler(name: str, sample: _Sampler) -> None:
     @operation(name)
     def of_size(
         size: Ints, dtype: DType | None = None, generator: None = None, *, rng: jax.Array

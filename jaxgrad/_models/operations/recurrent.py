@@ -14,7 +14,7 @@ from jaxgrad._models.operations.table import operation
 _Arrays = tuple[jax.Array, ...]
 
 
-class _Weights(NamedTuple):
+class _CellWeights(NamedTuple):
     input: jax.Array
     hidden: jax.Array
     input_bias: jax.Array | None = None
@@ -22,11 +22,11 @@ class _Weights(NamedTuple):
     projection: jax.Array | None = None
 
 
-_Cell = Callable[[_Weights, jax.Array, _Arrays], _Arrays]
+_Cell = Callable[[_CellWeights, jax.Array, _Arrays], _Arrays]
 """From the projected input and the state to the next state, whose first array is the output."""
 
 
-def _lstm(weights: _Weights, x: jax.Array, state: _Arrays) -> _Arrays:
+def _lstm(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
     h, c = state
     i, f, g, o = jnp.split(x + linear(h, weights.hidden), 4, axis=-1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
@@ -34,7 +34,7 @@ def _lstm(weights: _Weights, x: jax.Array, state: _Arrays) -> _Arrays:
     return h if weights.projection is None else linear(h, weights.projection), c
 
 
-def _gru(weights: _Weights, x: jax.Array, state: _Arrays) -> _Arrays:
+def _gru(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
     (h,) = state
     x_r, x_z, x_n = jnp.split(x, 3, axis=-1)
     h_r, h_z, h_n = jnp.split(linear(h, weights.hidden, weights.hidden_bias), 3, axis=-1)
@@ -47,7 +47,7 @@ def _simple(activation: Callable[[jax.Array], jax.Array]) -> _Cell:
 
 
 def _scan(
-    cell: _Cell, weights: _Weights, xs: jax.Array, start: _Arrays, reverse: bool
+    cell: _Cell, weights: _CellWeights, xs: jax.Array, start: _Arrays, reverse: bool
 ) -> tuple[_Arrays, jax.Array]:
     # All that does not need the state is done for every step at once.
     xs = linear(xs, weights.input, weights.input_bias)
@@ -61,14 +61,14 @@ def _scan(
     return jax.lax.scan(step, start, xs, reverse=reverse)
 
 
-def _grouped(params: _Arrays, count: int, has_biases: bool) -> list[_Weights]:
+def _grouped(params: _Arrays, count: int, has_biases: bool) -> list[_CellWeights]:
     """The weights of each layer and direction, from PyTorch's flat list."""
-    names = _Weights._fields if has_biases else ("input", "hidden", "projection")
+    names = _CellWeights._fields if has_biases else ("input", "hidden", "projection")
     size, rest = divmod(len(params), count)
     if rest or size not in (len(names) - 1, len(names)):
         raise ValueError(f"{len(params)} weights are not those of {count} layers and directions.")
     groups = [params[start : start + size] for start in range(0, len(params), size)]
-    return [_Weights(**dict(zip(names, group, strict=False))) for group in groups]
+    return [_CellWeights(**dict(zip(names, group, strict=False))) for group in groups]
 
 
 def _stack_of(cell: _Cell) -> Callable[..., _Arrays]:

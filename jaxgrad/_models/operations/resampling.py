@@ -13,7 +13,7 @@ from jaxgrad._models.operations.activations import hardtanh
 from jaxgrad._models.operations.dtypes import Ints, is_float
 from jaxgrad._models.operations.table import operation
 
-_Function = Callable[..., jax.Array]
+_Resizer = Callable[..., jax.Array]
 _Taps = list[tuple[jax.Array, jax.Array]]
 """An interpolated value is the sum of the elements at these indices, times these weights."""
 
@@ -43,7 +43,7 @@ def _disagreement(length: int, size: int, step: float) -> ValueError:
     )
 
 
-def _nearest(offset: float) -> _Function:
+def _nearest(offset: float) -> _Resizer:
     def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
         if size % x.shape[axis] == 0 and step == x.shape[axis] / size:
             return jnp.repeat(x, size // x.shape[axis], axis)
@@ -56,7 +56,7 @@ def _nearest(offset: float) -> _Function:
     return resize
 
 
-def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Function:
+def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Resizer:
     def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
         if not is_float(x.dtype):
             raise TypeError(f"It interpolates floats, not {x.dtype}.")
@@ -74,7 +74,7 @@ def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Function:
     return resize
 
 
-def _antialiased(kernel: _Function) -> _Function:
+def _antialiased(kernel: _Resizer) -> _Resizer:
     """When it shrinks an axis, it widens the kernel to match."""
 
     def resize(x: jax.Array, axis: int, size: int, step: float, align_corners: bool) -> jax.Array:
@@ -90,7 +90,7 @@ def _antialiased(kernel: _Function) -> _Function:
     return resize
 
 
-def _upsampling(resize: _Function) -> _Function:
+def _upsampling(resize: _Resizer) -> _Resizer:
     def apply(
         input: jax.Array,
         output_size: Ints | None,

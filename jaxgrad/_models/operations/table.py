@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias, TypeVar
 
 import jax
 
-from jaxgrad._models.program import Argument, Node, Ref
+from jaxgrad._models.program import Argument, OpNode, Ref
 
 Value: TypeAlias = jax.Array | bool | int | float | tuple["Value", ...]
 """What a node gives: an array, a size, or several results."""
 
-Function = TypeVar("Function", bound=Callable[..., Value])
+Implementation = TypeVar("Implementation", bound=Callable[..., Value])
 
 _SUPPLIED = ("rng", "dropout_rng")
 """Random keys, which come from the interpreter. The second is None when dropout is off."""
@@ -47,17 +47,17 @@ OPERATIONS: dict[str, Operation] = {}
 """By ATen's name, without the overload."""
 
 
-def operation(*names: str) -> Callable[[Function], Function]:
+def operation(*names: str) -> Callable[[Implementation], Implementation]:
     """Enters a function in the table under each of `names`."""
 
-    def enter(function: Function) -> Function:
+    def enter(function: Implementation) -> Implementation:
         OPERATIONS.update(dict.fromkeys(names, Operation(function)))
         return function
 
     return enter
 
 
-def check_node(node: Node) -> None:
+def check_node(node: OpNode) -> None:
     """Raises ValueError unless the table has the node's operation, with such arguments."""
     if node.op not in OPERATIONS:
         raise ValueError(f"There is no operation called {node.op!r}.")

@@ -15,7 +15,7 @@ from jaxgrad._models.chain import Step
 from jaxgrad._torch.chains import trials, weights
 from jaxgrad._torch.chains.jax_side import JaxSide
 from jaxgrad._torch.chains.torch_side import TorchSide
-from jaxgrad._torch.chains.trials import ROWS, Trial
+from jaxgrad._torch.chains.trials import ROWS, ChainTrial
 from jaxgrad._torch.comparison import IN_FLOAT64, Outcome, first_difference
 from jaxgrad._types import Shape
 
@@ -45,7 +45,7 @@ class Pair:
         for our_row, their_row in rows:
             try:
                 self._theirs.run(
-                    Trial(self._values, trials.random_rows(their_row, 1, 1), training=False)
+                    ChainTrial(self._values, trials.random_rows(their_row, 1, 1), training=False)
                 )
             except Exception as error:  # The user's forward may insist on another shape.
                 reason = f"the module fails on rows of shape {their_row} ({error})"
@@ -62,11 +62,13 @@ class Pair:
             )
         return None
 
-    def _compare(self, trial: Trial, our_row: Shape, *, with_gradients: bool) -> str | None:
+    def _compare(self, trial: ChainTrial, our_row: Shape, *, with_gradients: bool) -> str | None:
         # Without BatchNorm or dropout a chain has one mode, which saves compiling the other.
         training = trial.training and (self._has_statistics or not self._is_exact)
         try:
-            ours = self._ours.run(Trial(trial.values, trial.x.reshape(ROWS, *our_row), training))
+            ours = self._ours.run(
+                ChainTrial(trial.values, trial.x.reshape(ROWS, *our_row), training)
+            )
         except (TypeError, ValueError) as error:
             return f"the rows that they take, as only PyTorch runs ({error})"
         theirs = self._theirs.run(trial)
@@ -84,7 +86,7 @@ class Pair:
         found = first_difference(ours, theirs, nudged, IN_FLOAT64)
         return found.what if found else None
 
-    def _counted(self, ours: Outcome, trial: Trial, with_gradients: bool) -> Outcome:
+    def _counted(self, ours: Outcome, trial: ChainTrial, with_gradients: bool) -> Outcome:
         """The model's arrays that are to be compared."""
         if not with_gradients:
             return Outcome(ours.output, {}, {})

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxgrad._models.stock import read_stock
 from jaxgrad._models.structure import Parts, take_apart
-from jaxgrad._torch.chains.trials import Trial, Values, output_weights
+from jaxgrad._torch.chains.trials import ChainTrial, Values, output_weights
 from jaxgrad._torch.comparison import Outcome, check_program, full_float64
 from jaxgrad._types import Array, Leaves, Params, PyTree
 
@@ -25,7 +25,7 @@ class JaxSide:
     def path_of(self, variable: nnx.Variable) -> str:
         return self._paths[id(variable)]
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: ChainTrial) -> Outcome:
         leaves = zip(self._parts.names, self._parts.leaves, strict=True)
         others = [None if name in trial.values else np.asarray(leaf) for name, leaf in leaves]
         run: Callable[..., tuple[Array, Params, Params]]

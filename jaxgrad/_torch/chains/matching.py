@@ -22,18 +22,18 @@ class Placed(NamedTuple):
     layer: nnx.Module | None = None
 
 
-class Layout(NamedTuple):
+class Alignment(NamedTuple):
     placed: list[Placed]
     rows: tuple[Shape, ...]
     """Shapes of rows that the model takes."""
 
 
-def layout_of(model: nnx.Module) -> Layout:
+def layout_of(model: nnx.Module) -> Alignment:
     """What a model's layers suggest that it computes. Only a check can show that it does."""
     if isinstance(model, Chain):
         steps = steps_of(model)
         placed = [Placed(s, at_path(model, s.name) if s.name else None) for s in steps]
-        return Layout(placed, shapes.row_shapes(steps))
+        return Alignment(placed, shapes.row_shapes(steps))
     if not isinstance(model, MLP) or model.fourier_features or callable(model.activation):
         raise TypeError(
             "to_torch takes a model from from_torch, or an MLP with a named activation and no "
@@ -47,10 +47,10 @@ def layout_of(model: nnx.Module) -> Layout:
         if block.norm is not None:
             placed.append(_batch_norm(f"blocks.{index}.norm", block.norm))
         placed.append(Placed(Step(model.activation)))
-    return Layout([*placed, _linear("head", model.head)], (model.in_features,))
+    return Alignment([*placed, _linear("head", model.head)], (model.in_features,))
 
 
-def matched_layers(layout: Layout, steps: Sequence[Step]) -> dict[str, nnx.Module]:
+def matched_layers(layout: Alignment, steps: Sequence[Step]) -> dict[str, nnx.Module]:
     """The model's layer for each layer of `steps`, by name."""
     ours = [each for each in layout.placed if each.step.changes_values]
     theirs = [step for step in steps if step.changes_values]
@@ -67,7 +67,7 @@ def matched_layers(layout: Layout, steps: Sequence[Step]) -> dict[str, nnx.Modul
     return layers
 
 
-def share_statistics(layout: Layout, steps: Sequence[Step]) -> bool:
+def share_statistics(layout: Alignment, steps: Sequence[Step]) -> bool:
     """Whether both keep running statistics, in the same way. `like` is free to train otherwise."""
 
     def updates(steps: Sequence[Step]) -> list[tuple[str, float]]:

@@ -16,13 +16,13 @@ from jaxgrad._types import External
 _DETACH = Step("detach")
 
 
-class Reading(NamedTuple):
+class TracedChain(NamedTuple):
     steps: list[Step]
     frozen: list[str]
     """The paths of the parameters that get no gradient in training."""
 
 
-def read(module: nn.Module) -> Reading:
+def read(module: nn.Module) -> TracedChain:
     """The steps of `module`, or an error that names what cannot be converted."""
     _refuse_interceptions(module)
     with modules.isolated():
@@ -48,7 +48,7 @@ def read(module: nn.Module) -> Reading:
             steps.append(step)
         elif step.op == "batch_norm":
             steps.append(step._replace(op="held_batch_norm"))
-    return Reading(steps, weights.frozen_paths(training.module, steps))
+    return TracedChain(steps, weights.frozen_paths(training.module, steps))
 
 
 def _without_detach(trace: "_Trace") -> list[Step]:

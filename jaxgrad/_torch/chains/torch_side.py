@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from jaxgrad._models.chain import Step
 from jaxgrad._torch import hooks, modules
 from jaxgrad._torch.chains import weights
-from jaxgrad._torch.chains.trials import Trial, Values, output_weights
+from jaxgrad._torch.chains.trials import ChainTrial, Values, output_weights
 from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._types import External
@@ -19,7 +19,7 @@ _DROPOUTS = (nn.functional.dropout, torch.dropout, torch.dropout_)
 _LAYERS = (nn.functional.linear, nn.functional.batch_norm, nn.functional.layer_norm)
 
 
-class _Repeatable(TorchFunctionMode):
+class _WithoutDropout(TorchFunctionMode):
     """Leaves out dropout, and keeps float64 where the forward asks for float32."""
 
     def __init__(self, nudge: float) -> None:
@@ -57,7 +57,7 @@ class TorchSide:
             slot.tensor.data = slot.tensor.data.cpu().to(torch.float64, copy=True)
         hooks.copy_parameter_hooks(module, self._module)
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: ChainTrial) -> Outcome:
         slots = list(weights.tensors(self._module, self._steps))
         for slot in slots:
             slot.write(trial.values[self._paths[slot.path]])
@@ -78,12 +78,12 @@ class TorchSide:
         state = {self._paths[slot.path]: slot.read().copy() for slot in slots}
         return Outcome(outputs.numpy(force=True), gradients, state)
 
-    def _forward(self, trial: Trial, *, with_gradients: bool) -> torch.Tensor:
+    def _forward(self, trial: ChainTrial, *, with_gradients: bool) -> torch.Tensor:
         rows = torch.tensor(trial.x, device="cpu")
-        with torch.set_grad_enabled(with_gradients), PrivateDraws(), _Repeatable(trial.nudge):
+        with torch.set_grad_enabled(with_gradients), PrivateDraws(), _WithoutDropout(trial.nudge):
             return modules.call(self._module, rows)
 
-    def _gradients(self, outputs: torch.Tensor, slots: list[weights.Slot]) -> Values:
+    def _gradients(self, outputs: torch.Tensor, slots: list[weights.LayerTensor]) -> Values:
         gradients = {self._paths[s.path]: s.oriented(np.zeros(s.tensor.shape)) for s in slots}
         if slots and outputs.requires_grad:
             weighting = output_weights(len(outputs), outputs[0].numel()).reshape(outputs.shape)

@@ -16,7 +16,7 @@ Values: TypeAlias = dict[str, np.ndarray]
 """Float64 arrays in jaxgrad's layout, by their paths in the jaxgrad model."""
 
 
-class Trial(NamedTuple):
+class ChainTrial(NamedTuple):
     values: Values
     x: np.ndarray
     training: bool
@@ -33,17 +33,17 @@ def output_weights(rows: int, size: int) -> np.ndarray:
     return normal * np.geomspace(1e2, 1e-3, rows)[:, None]
 
 
-def of_model(own: Values, row: Shape, *, training: bool) -> Iterator[tuple[Trial, bool]]:
+def of_model(own: Values, row: Shape, *, training: bool) -> Iterator[tuple[ChainTrial, bool]]:
     """Each trial of a model with the weights `own`, and whether the trial's weights are random."""
     x = random_rows(row, 1e-2, 1e4)  # Wide, to reach any clipping.
-    yield Trial(own, x, training=False), False
+    yield ChainTrial(own, x, training=False), False
     signed = _random_like(own)
-    yield Trial(signed, x, training=False), True
+    yield ChainTrial(signed, x, training=False), True
     # Signed weights can still kill every unit of a narrow layer, and positive ones cannot.
     positive = {path: np.abs(array) / _growth(path, array) for path, array in signed.items()}
-    yield Trial(positive, x, training=False), True
+    yield ChainTrial(positive, x, training=False), True
     if training:
-        yield Trial(signed, random_rows(row, 0.5, 5), training=True), True
+        yield ChainTrial(signed, random_rows(row, 0.5, 5), training=True), True
 
 
 def random_rows(shape: Shape, smallest: float, largest: float) -> np.ndarray:
@@ -71,11 +71,11 @@ def _growth(path: str, array: np.ndarray) -> float:
     return math.sqrt(len(array)) if path.endswith(".kernel") else 1.0
 
 
-def nudged(trial: Trial) -> Trial:
+def nudged(trial: ChainTrial) -> ChainTrial:
     generator = np.random.default_rng(3)
 
     def nudge(array: np.ndarray) -> np.ndarray:
         return array * generator.normal(1, _NUDGE, array.shape)
 
     values = {path: nudge(array) for path, array in trial.values.items()}
-    return Trial(values, nudge(trial.x), trial.training, _NUDGE)
+    return ChainTrial(values, nudge(trial.x), trial.training, _NUDGE)

@@ -27,7 +27,7 @@ Layers: TypeAlias = Mapping[str, nnx.Module]
 """A model's layers, by the names of the torch layers that they stand for."""
 
 
-class Slot(NamedTuple):
+class LayerTensor(NamedTuple):
     """One tensor of a torch layer."""
 
     layer: str
@@ -54,13 +54,13 @@ class Slot(NamedTuple):
         return getattr(layers[self.layer], self.key)
 
 
-def tensors(module: nn.Module, steps: Sequence[Step]) -> Iterator[Slot]:
+def tensors(module: nn.Module, steps: Sequence[Step]) -> Iterator[LayerTensor]:
     """Each tensor of the steps' layers, once."""
     for name, op in {step.name: step.op for step in steps if step.name}.items():
         for key, torch_name in _TORCH_NAMES.get(op, {}).items():
             tensor = getattr(module.get_submodule(name), torch_name, None)
             if tensor is not None:
-                yield Slot(name, key, tensor)
+                yield LayerTensor(name, key, tensor)
 
 
 def frozen_paths(module: nn.Module, steps: Sequence[Step]) -> list[str]:

@@ -19,7 +19,7 @@ from jaxgrad._torch.graphs.recording import (
 )
 from jaxgrad._torch.graphs.rehearsal import rehearsed
 from jaxgrad._torch.graphs.replay import Replayed, Request, replay, varying_slices
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.source import UserModule
 from jaxgrad._types import External
 
 _FIRST_SIZES = (4, 7)
@@ -33,7 +33,7 @@ _MOST_RECORDINGS = 24
 
 def for_any_size(request: Request, first: Recording) -> Replayed:
     """The replay of `first`, with formulas in its draft."""
-    reader = _Reader(request, first)
+    reader = _SizeReader(request, first)
     wanted = list(_FIRST_SIZES)
     while wanted:
         for rows in wanted:
@@ -47,7 +47,7 @@ def for_any_size(request: Request, first: Recording) -> Replayed:
     return replayed
 
 
-def key_for_sizes(source: Source, first: Recording, *, training: bool) -> Hashable:
+def key_for_sizes(source: UserModule, first: Recording, *, training: bool) -> Hashable:
     """What one recording cannot show of a forward that reads sizes: if 3 was `len(x)`, say."""
     scripts = {batches.ROWS: first.script}
     for rows in (1, _FIRST_SIZES[0]):
@@ -63,7 +63,7 @@ def key_for_sizes(source: Source, first: Recording, *, training: bool) -> Hashab
     return is_on_one_row, *((rows, key_of(script)) for rows, script in scripts.items())
 
 
-class _Reader:
+class _SizeReader:
     def __init__(self, request: Request, first: Recording) -> None:
         self._request, self._first = request, first
         self.recordings = {batches.ROWS: first}

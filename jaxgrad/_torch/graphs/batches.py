@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.example import Example
+from jaxgrad._torch.example import ExampleInput
 
-Batch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
+TorchBatch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
 """A dict is passed by keyword."""
 
 ROWS = 3
@@ -20,26 +20,26 @@ ROWS = 3
 _MOST_FORMS = 64
 
 
-def each(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+def each(function: Callable[[torch.Tensor], torch.Tensor], batch: TorchBatch) -> TorchBatch:
     if isinstance(batch, dict):
         return {name: function(tensor) for name, tensor in batch.items()}
     return function(batch)
 
 
-def named(batch: Batch) -> dict[str, torch.Tensor]:
+def named(batch: TorchBatch) -> dict[str, torch.Tensor]:
     return batch if isinstance(batch, dict) else {"input": batch}
 
 
-def row_count(batch: Batch) -> int:
+def row_count(batch: TorchBatch) -> int:
     return len(next(iter(named(batch).values())))
 
 
-def resized(batch: Batch, rows: int) -> Batch:
+def resized(batch: TorchBatch, rows: int) -> TorchBatch:
     """Its first rows, over and over."""
     return each(lambda x: x[torch.arange(rows) % len(x)], batch)
 
 
-def forward(module: torch.nn.Module, batch: Batch) -> object:
+def forward(module: torch.nn.Module, batch: TorchBatch) -> object:
     if not isinstance(batch, dict):
         return module(batch)
     return module(dict(batch)) if _takes_whole_dict(module, batch) else module(**batch)
@@ -53,7 +53,7 @@ def _takes_whole_dict(module: torch.nn.Module, batch: Mapping[str, torch.Tensor]
     return sum(each.default is each.empty for each in parameters) == 1
 
 
-def forms(example: Example, dtype: torch.dtype) -> Iterator[Batch]:
+def forms(example: ExampleInput, dtype: torch.dtype) -> Iterator[TorchBatch]:
     """Batches of `ROWS` rows that a module might take for `example`, the likeliest first."""
     if not isinstance(example, Mapping):
         yield from _forms(example, dtype)

@@ -8,20 +8,20 @@ from jaxgrad._torch.comparison import differ
 from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._torch.errors import refusal, state_refusal
 from jaxgrad._torch.graphs import batches, replica, trials
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.recording import attributes_of
 from jaxgrad._torch.graphs.sandbox import Sandbox
-from jaxgrad._torch.graphs.source import Source, copy_of
+from jaxgrad._torch.graphs.source import UserModule, copy_of
 from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._types import External
 
 
-def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
+def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> None:
     """A module may cache or log in its attributes, as long as no later result depends on it."""
     values = trials.random_values(source, source.dtype)
     other = batches.each(lambda x: x[[1, 1, 0]], batch)
 
-    def call(sandbox: Sandbox, rows: Batch) -> np.ndarray:
+    def call(sandbox: Sandbox, rows: TorchBatch) -> np.ndarray:
         for path, tensor in sandbox.state().items():
             if path not in source.parameters:
                 tensor.detach().copy_(values[path])
@@ -47,13 +47,13 @@ def refuse_state(source: Source, batch: Batch, *, training: bool) -> None:
         raise state_refusal(f"{name}, which forward keeps from one call to the next")
 
 
-def refuse_mixing_rows(source: Source, batch: Batch) -> None:
+def refuse_mixing_rows(source: UserModule, batch: TorchBatch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
     batch, dtype = trials.widest(source, batch, training=False)
     values = trials.random_values(source, dtype)
     last = batches.each(lambda x: x[-1:], batch)
 
-    def run(rows: Batch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
+    def run(rows: TorchBatch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
         sandbox = kind(source, trials.leaves(source, values), dtype, training=False)
         return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True), sandbox
 
@@ -80,7 +80,7 @@ def refuse_mixing_rows(source: Source, batch: Batch) -> None:
     )
 
 
-def refuse_fast_path(source: Source, batch: Batch) -> None:
+def refuse_fast_path(source: UserModule, batch: TorchBatch) -> None:
     """Where it needs no gradient, an encoder skips the padding and returns zeros there."""
     encoders = encoders_with_fast_paths(source)
     if not encoders:
@@ -103,7 +103,7 @@ def refuse_fast_path(source: Source, batch: Batch) -> None:
         )
 
 
-def encoders_with_fast_paths(source: Source) -> list[str]:
+def encoders_with_fast_paths(source: UserModule) -> list[str]:
     return [path for path, layer in source.layers.items() if vars(layer).get("use_nested_tensor")]
 
 

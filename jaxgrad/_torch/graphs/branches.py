@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import torch
 
-from jaxgrad._models.program import Program, Ref
+from jaxgrad._models.program import Ref, Subgraph
 from jaxgrad._torch import comparison
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.graphs import batches, torch_side, trials
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.recording import Recording, record
 from jaxgrad._torch.graphs.replay import WITHOUT_VALUES, Branch, Replayed, Request, replay
 from jaxgrad._torch.graphs.sandbox import QUESTIONS, Sandbox
-from jaxgrad._torch.graphs.source import Answers, Source, tensors_of
+from jaxgrad._torch.graphs.source import Answers, UserModule, tensors_of
 from jaxgrad._torch.graphs.trials import Trial
 from jaxgrad._torch.graphs.writing import finished
 
@@ -36,7 +36,7 @@ class Path:
     recording: Recording
     replayed: Replayed
 
-    def program(self) -> Program:
+    def program(self) -> Subgraph:
         """Without the numbers of its nodes, which count those that were dropped."""
         program = finished(self.replayed.draft, Ref(""), {})
         nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in program.nodes)
@@ -52,7 +52,7 @@ class EvenMasks(NamedTuple):
     names: tuple[str, ...]
     value: bool
 
-    def put_in(self, batch: Batch) -> Batch:
+    def put_in(self, batch: TorchBatch) -> TorchBatch:
         return _masked(batch, self.names, lambda places: torch.full_like(places, self.value))
 
 
@@ -128,7 +128,7 @@ class Decider:
         self.short_cuts += others
         return bool(others) and all(self._is_same(path, each.put_in(batch)) for each in others)
 
-    def _is_same(self, path: Path, batch: Batch) -> bool:
+    def _is_same(self, path: Path, batch: TorchBatch) -> bool:
         forced, training = self._with(path.answers), self._request.training
         batch, dtype = trials.widest(forced, batch, training=training)
         trial = Trial(trials.random_values(forced, dtype), batch, dtype, training)
@@ -142,7 +142,7 @@ class Decider:
             ours, theirs, nudged, trial.tolerance
         )
 
-    def _answer(self, path: Path, branch: Branch, batch: Batch) -> bool | None:
+    def _answer(self, path: Path, branch: Branch, batch: TorchBatch) -> bool | None:
         source = self._with(path.answers)
         sandbox = Sandbox(source, tensors_of(source), source.dtype, training=self._request.training)
         try:
@@ -151,7 +151,7 @@ class Decider:
             pass
         return dict(enumerate(sandbox.asked)).get(branch.number)
 
-    def _with(self, answers: Answers) -> Source:
+    def _with(self, answers: Answers) -> UserModule:
         return dataclasses.replace(self._request.source, answers=answers)
 
     def _refusal(self, recording: Recording, branch: Branch) -> Refusal:
@@ -164,8 +164,8 @@ class Decider:
 
 
 def _masked(
-    batch: Batch, names: Collection[str], pattern: Callable[[torch.Tensor], torch.Tensor]
-) -> Batch:
+    batch: TorchBatch, names: Collection[str], pattern: Callable[[torch.Tensor], torch.Tensor]
+) -> TorchBatch:
     """`batch`, with each named mask true where `pattern` says of its places."""
     inputs = {
         name: pattern(torch.arange(x.numel())).view(x.shape).to(x.dtype) if name in names else x

@@ -6,12 +6,12 @@ from torch import nn
 
 from jaxgrad._models.graph import Graph, arrays_of, definition_of
 from jaxgrad._models.graph_traits import id_limits
-from jaxgrad._models.program import Definition, Input
+from jaxgrad._models.program import Definition, GraphInput
 from jaxgrad._torch import modules
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.graphs import batches, checking, weights
-from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.source import Source, refuse_opaque, source_of
+from jaxgrad._torch.graphs.batches import TorchBatch
+from jaxgrad._torch.graphs.source import UserModule, refuse_opaque, source_of
 
 _SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
 
@@ -31,7 +31,7 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
         weights.write(graph, source, paths)
         batch = _made_up_batch(definition, source)
         # `like` keeps its own dropout and momentum, so training mode is not compared.
-        check = checking.Check(source, batch, definition, constants, training=False)
+        check = checking.ModeCheck(source, batch, definition, constants, training=False)
         try:
             runs = check.in_torch()
             found = check.difference(runs, check.in_jax(runs))
@@ -44,10 +44,10 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
     return source.module
 
 
-def _made_up_batch(definition: Definition, source: Source) -> Batch:
+def _made_up_batch(definition: Definition, source: UserModule) -> TorchBatch:
     limits, generator = id_limits(definition), np.random.default_rng(0)
 
-    def rows(input: Input) -> torch.Tensor:
+    def rows(input: GraphInput) -> torch.Tensor:
         shape, dtype = (batches.ROWS, *input.shape), getattr(torch, input.dtype)
         if dtype.is_floating_point:
             return torch.from_numpy(generator.random(shape)).to(source.dtype)

@@ -8,21 +8,21 @@ import torch
 
 from jaxgrad._models import interpreter
 from jaxgrad._models.operations.table import Value
-from jaxgrad._models.program import Node, Program
+from jaxgrad._models.program import OpNode, Subgraph
 from jaxgrad._torch.comparison import full_float64
 from jaxgrad._torch.graphs import batches, trials
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.source import UserModule
 from jaxgrad._torch.graphs.torch_side import Watcher
 from jaxgrad._torch.graphs.trials import Trial
 
 
 def first_to_differ(
-    source: Source, trial: Trial, program: Program, values: dict[str, np.ndarray]
+    source: UserModule, trial: Trial, program: Subgraph, values: dict[str, np.ndarray]
 ) -> str:
     """The first layer whose result is nowhere in the graph. Results are matched by their norms."""
     norms = [np.linalg.norm(array.astype(float)) for array in values.values()]
 
-    def watch(node: Node, value: Value) -> None:
+    def watch(node: OpNode, value: Value) -> None:
         norms.extend(np.linalg.norm(np.asarray(each, float)) for each in jax.tree.leaves(value))
 
     with full_float64():

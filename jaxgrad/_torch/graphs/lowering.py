@@ -12,7 +12,7 @@ import torch
 from jaxgrad._models.program import Ref
 from jaxgrad._torch import compat
 from jaxgrad._torch.compat import Overload
-from jaxgrad._torch.graphs.memory import Memory, Value, View
+from jaxgrad._torch.graphs.memory import LiveTensor, Memory, View
 from jaxgrad._torch.graphs.recording import array_of, digest
 from jaxgrad._torch.graphs.sandbox import tensors_in
 from jaxgrad._torch.graphs.writing import Arguments, Unsupported, Writer, bind
@@ -51,21 +51,21 @@ class Lowering(compat.DispatchMode):
         """The constants, by their digests, which is what nodes call them."""
         self.settled: set[str] = set()
         """The buffers and constants whose values were read."""
-        self._values: dict[int, tuple[torch.Tensor, Value]] = {}
+        self._values: dict[int, tuple[torch.Tensor, LiveTensor]] = {}
         self._decomposing: list[Overload] = []
 
-    def __getitem__(self, tensor: torch.Tensor) -> Value:
+    def __getitem__(self, tensor: torch.Tensor) -> LiveTensor:
         if id(tensor) not in self._values:
             raise Unsupported("Its decomposition makes a tensor from Python's numbers.")
         return self._values[id(tensor)][1]
 
-    def __setitem__(self, tensor: torch.Tensor, value: Value) -> None:
+    def __setitem__(self, tensor: torch.Tensor, value: LiveTensor) -> None:
         self._values[id(tensor)] = tensor, value  # Held, so that no id is used twice.
 
     def add_constant(self, tensor: torch.Tensor) -> None:
         array = array_of(tensor)
         self.arrays[key := digest(array)] = array
-        self[tensor] = Value(Ref(key), tensor.shape)
+        self[tensor] = LiveTensor(Ref(key), tensor.shape)
 
     def settle(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
         """Lets the operation `name` read these tensors, unless their values vary."""
@@ -148,7 +148,7 @@ class Lowering(compat.DispatchMode):
             ref = whole = whole or self.writer.add(name, **refs)
             if index is not None:
                 ref = self.writer.add("getitem", input=whole, index=index)
-            self[tensor] = Value(ref, tensor.shape)
+            self[tensor] = LiveTensor(ref, tensor.shape)
 
     def _read(self, value: External) -> External:
         if isinstance(value, list | tuple):
@@ -186,7 +186,7 @@ class Lowering(compat.DispatchMode):
         pure: compat.Packet,
         args: Sequence[External],
         kwargs: Mapping[str, External],
-        target: Value,
+        target: LiveTensor,
         result: torch.Tensor,
     ) -> None:
         with self:
@@ -215,7 +215,7 @@ class Lowering(compat.DispatchMode):
         for (_, tensor), (_, part) in zip(_tensors(result), _tensors(parts), strict=True):
             value = self[part]
             is_view = any(_share_memory(tensor, each) for each in inputs)
-            self[tensor] = value if is_view else Value(self.memory.read(value), tensor.shape)
+            self[tensor] = value if is_view else LiveTensor(self.memory.read(value), tensor.shape)
         return True
 
 

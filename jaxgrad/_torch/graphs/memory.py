@@ -17,7 +17,7 @@ _SCATTERED = ("select", "slice", "diagonal")
 
 
 class View(NamedTuple):
-    parent: "Value"
+    parent: "LiveTensor"
     op: str
     arguments: Arguments
     """All but the parent."""
@@ -27,12 +27,12 @@ class View(NamedTuple):
     """Whether a gradient goes on to the parent."""
 
 
-class Value:
+class LiveTensor:
     """A tensor of the forward, and the node that holds its contents at present."""
 
     def __init__(self, ref: Ref, shape: torch.Size, view: View | None = None) -> None:
         self.ref, self.shape, self.view = ref, shape, view
-        self.owner: Value = view.parent.owner if view else self
+        self.owner: LiveTensor = view.parent.owner if view else self
         self.writes: int = self.owner.writes if view else 0
         """How many writes to the owner `ref` reflects."""
 
@@ -41,16 +41,16 @@ class Memory:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
 
-    def view(self, view: View, shape: torch.Size) -> Value:
-        return Value(self._take(view, self.read(view.parent)), shape, view)
+    def view(self, view: View, shape: torch.Size) -> LiveTensor:
+        return LiveTensor(self._take(view, self.read(view.parent)), shape, view)
 
-    def read(self, value: Value) -> Ref:
+    def read(self, value: LiveTensor) -> Ref:
         if value.view and value.writes != value.owner.writes:
             value.ref = self._take(value.view, self.read(value.view.parent))
             value.writes = value.owner.writes
         return value.ref
 
-    def write(self, value: Value, new: Ref, *, is_tracked: bool) -> None:
+    def write(self, value: LiveTensor, new: Ref, *, is_tracked: bool) -> None:
         if not is_tracked:
             new = self._with_history(new, self.read(value))
         if value.view is None:

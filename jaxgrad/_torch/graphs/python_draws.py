@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from jaxgrad._torch.graphs import batches
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.sandbox import Sandbox
-from jaxgrad._torch.graphs.source import Source, tensors_of
+from jaxgrad._torch.graphs.source import UserModule, tensors_of
 from jaxgrad._types import External
 
 _MT19937_BYTES = 4 * (624 + 1)
@@ -30,7 +30,7 @@ def states() -> Hashable:
     return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
 
 
-def are_made(source: Source, batch: Batch, *, training: bool) -> bool:
+def are_made(source: UserModule, batch: TorchBatch, *, training: bool) -> bool:
     def moves() -> set[int]:
         # Of two calls, since NumPy draws normal numbers in pairs.
         listeners = (
@@ -50,7 +50,7 @@ class _Listener(Sandbox):
     _moved: tuple[bool, ...] = ()
     _states: Hashable = None
 
-    def moves_in(self, batch: Batch) -> set[int]:
+    def moves_in(self, batch: TorchBatch) -> set[int]:
         batch = batches.each(torch.clone, batch)
         self._moved, self._states = (), states()
         self.call(batch)

@@ -13,13 +13,13 @@ import numpy as np
 
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._models import interpreter
-from jaxgrad._models.program import Definition, Input, Program, Ref, Tensor
+from jaxgrad._models.program import Definition, GraphInput, Ref, Subgraph, Tensor
 from jaxgrad._torch.errors import Refusal, refusal, state_refusal
 from jaxgrad._torch.graphs import batch_sizes, batches, weights
 from jaxgrad._torch.graphs.branches import Decider, EvenMasks
 from jaxgrad._torch.graphs.recording import Recording, digest, record
 from jaxgrad._torch.graphs.replay import WITHOUT_VALUES, Request
-from jaxgrad._torch.graphs.source import Answers, Source
+from jaxgrad._torch.graphs.source import Answers, UserModule
 from jaxgrad._torch.graphs.writing import (
     dtype_name,
     finished,
@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
     """The constants that the forward brought along, by their digests."""
 
 
-class Reading(NamedTuple):
+class TracedGraph(NamedTuple):
     definition: Definition
     constants: dict[str, np.ndarray]
     """The tensors that the module uses and has not registered, by the paths that they are given."""
@@ -56,11 +56,11 @@ class Reading(NamedTuple):
     """By `training`."""
 
 
-def read(source: Source, recordings: Mapping[bool, Recording]) -> Reading:
+def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGraph:
     """`recordings` has one of the example in each mode to read, by `training`."""
     batch = recordings[False].batch
     inputs = tuple(
-        Input(name, tuple(x.shape[1:]), dtype_name(x.dtype))
+        GraphInput(name, tuple(x.shape[1:]), dtype_name(x.dtype))
         for name, x in batches.named(batch).items()
     )
     if taken := [each.name for each in inputs if each.name in source.tensors]:
@@ -101,11 +101,11 @@ def read(source: Source, recordings: Mapping[bool, Recording]) -> Reading:
         with naming_mode(training=True):
             what = f"a branch on data, or a number, from {path!r}, which training changes"
             raise refusal(what, WITHOUT_VALUES)
-    return Reading(definition, constants, premises)
+    return TracedGraph(definition, constants, premises)
 
 
 def evidence_for(
-    premises: Premises, source: Source, natural: Recording, *, training: bool
+    premises: Premises, source: UserModule, natural: Recording, *, training: bool
 ) -> Evidence:
     """If its key is as it was when a program was read, so is the program."""
     keys: list[Hashable] = [digest(to_numpy(p, source.tensors[p])) for p in premises.settled]
@@ -142,7 +142,7 @@ def naming_mode(*, training: bool) -> Iterator[None]:
         ) from error.__cause__
 
 
-def _refuse_changes(request: Request, program: Program) -> None:
+def _refuse_changes(request: Request, program: Subgraph) -> None:
     for path, _ in program.updates:
         if path in request.source.parameters:
             raise refusal(
@@ -158,7 +158,7 @@ def _refuse_changes(request: Request, program: Program) -> None:
                 f"{where}, which stays in training mode after eval()",
                 "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
             )
-        if interpreter.is_random(Program((node,), program.output)):
+        if interpreter.is_random(Subgraph((node,), program.output)):
             raise refusal(
                 f"the random operation {node.op!r}, in {where}, in evaluation mode",
                 "Scores must be repeatable. Draw only if self.training, and pass "
@@ -169,7 +169,7 @@ def _refuse_changes(request: Request, program: Program) -> None:
         raise state_refusal(f"{path!r}, which forward changes in evaluation mode")
 
 
-def _tensor(source: Source, path: str, trained: frozenset[str], statistics: set[str]) -> Tensor:
+def _tensor(source: UserModule, path: str, trained: frozenset[str], statistics: set[str]) -> Tensor:
     tensor = source.tensors[path]
     dtype = dtype_name(source.dtype if tensor.is_floating_point() else tensor.dtype)
     shape, aliases = tuple(tensor.shape), source.aliases[path]

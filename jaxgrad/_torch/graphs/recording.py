@@ -20,10 +20,10 @@ from jaxgrad._data.tables import to_numpy
 from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.graphs import batches, callers, python_draws
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.callers import Caller
-from jaxgrad._torch.graphs.sandbox import QUESTIONS, Function, Sandbox, Tensors, tensors_in
-from jaxgrad._torch.graphs.source import Source, tensors_of
+from jaxgrad._torch.graphs.sandbox import QUESTIONS, Sandbox, Tensors, TorchFunction, tensors_in
+from jaxgrad._torch.graphs.source import UserModule, tensors_of
 from jaxgrad._types import External, Shape
 
 CUTS = ("__getitem__", "__setitem__", "split")
@@ -40,7 +40,7 @@ _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """Stands for a tensor. They are numbered as they first appear."""
 
     number: int
@@ -83,10 +83,10 @@ class Script(NamedTuple):
     """All that a forward did."""
 
     calls: tuple[Call, ...]
-    constants: tuple[tuple[Slot, str], ...]
+    constants: tuple[tuple[Placeholder, str], ...]
     """The tensors that it used and has not registered, with their digests."""
-    output: Slot | None
-    state: tuple[Slot, ...]
+    output: Placeholder | None
+    state: tuple[Placeholder, ...]
     """The module's tensors after the call. They start in the first slots, and the inputs follow."""
     cumulative: tuple[str, ...]
     """The BatchNorms with momentum=None, which ran with a momentum of 0."""
@@ -94,7 +94,7 @@ class Script(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    batch: Batch
+    batch: TorchBatch
     script: Script
     arrays: dict[str, np.ndarray]
     """The constants, by their digests."""
@@ -134,21 +134,23 @@ def key_of(script: Script, *more: object) -> Hashable:
 
 
 class Recorder(Sandbox):
-    def __init__(self, source: Source, tensors: Tensors, batch: Batch, *, training: bool) -> None:
+    def __init__(
+        self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
+    ) -> None:
         self._own, self._batch = tensors, batch
         self._batch_sizes = [source.batch_size] if training and source.batch_size else []
         self.inputs = batches.each(torch.clone, batch)
         self.tensors = dict(enumerate([*tensors.values(), *batches.named(self.inputs).values()]))
         """By the numbers of their slots."""
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, Placeholder] = {}
         self.encode(list(self.tensors.values()))
         self.calls: list[Call] = []
-        self._constants: list[tuple[Slot, str]] = []
+        self._constants: list[tuple[Placeholder, str]] = []
         self._arrays: dict[str, np.ndarray] = {}
         self._callers: dict[int, Caller] = {}
         self._suspects: dict[object, list[int]] = {}
         super().__init__(source, tensors, source.dtype, training=training)
-        norms = {p: m for p, m in self.layers.items() if isinstance(m, compat.BatchNorm)}
+        norms = {p: m for p, m in self.layers.items() if isinstance(m, compat.BatchNormBase)}
         self._cumulative = tuple(path for path, norm in norms.items() if norm.momentum is None)
         for path in self._cumulative:
             norms[path].momentum = 0.0  # Its forward would read its count into Python.
@@ -180,14 +182,14 @@ class Recorder(Sandbox):
         return Script(tuple(self.calls), tuple(self._constants), *results, self._cumulative)
 
     def perform(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> tuple[External, Shape]:
         """The result, and the `shape` of the call."""
         shape = tuple(args[0].shape) if _named(func).text.endswith(CUTS) and args else ()
         return super().run(func, args, kwargs), shape
 
     def run(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
         self._note_constants()
         function = _named(func)
@@ -206,7 +208,7 @@ class Recorder(Sandbox):
     def encode(self, value: object, *, is_result: bool = False) -> External:
         if isinstance(value, torch.Tensor):
             axes = value.ndim if value.dtype == torch.bool else 1
-            slot = self._slots.setdefault(id(value), Slot(len(self._slots), axes))
+            slot = self._slots.setdefault(id(value), Placeholder(len(self._slots), axes))
             self.tensors[slot.number] = value
             return slot
         if type(value) in _PLAIN:
@@ -222,7 +224,7 @@ class Recorder(Sandbox):
         # The text of a result, such as a `grad_fn` or what `print` shows, changes with each run.
         return Opaque(type(value).__name__ if is_result else repr(value), value)
 
-    def tensor_in(self, slot: Slot) -> torch.Tensor:
+    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
         return self.tensors[slot.number]
 
     def _note_constants(self) -> None:
@@ -247,8 +249,8 @@ class Recorder(Sandbox):
             self._suspects[frame.f_code] += result if isinstance(result, tuple) else [result]
 
 
-def decode(value: External, tensor_in: Callable[[Slot], torch.Tensor]) -> External:
-    if isinstance(value, Slot):
+def decode(value: External, tensor_in: Callable[[Placeholder], torch.Tensor]) -> External:
+    if isinstance(value, Placeholder):
         return tensor_in(value)
     if isinstance(value, Nest):
         items = [decode(each, tensor_in) for each in value.items]
@@ -256,7 +258,7 @@ def decode(value: External, tensor_in: Callable[[Slot], torch.Tensor]) -> Extern
     return value.value if isinstance(value, Opaque) else value
 
 
-def record(source: Source, batch: Batch, *, training: bool) -> Recording:
+def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recording:
     before = python_draws.states()
     recorder = Recorder(source, tensors_of(source), batch, training=training)
     recording = recorder.record()

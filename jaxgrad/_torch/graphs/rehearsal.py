@@ -12,17 +12,17 @@ from typing import NamedTuple
 import torch
 
 from jaxgrad._torch.graphs import python_draws
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.recording import (
     LITERALS,
+    Placeholder,
     Recorder,
     Recording,
     Script,
-    Slot,
     decode,
 )
-from jaxgrad._torch.graphs.sandbox import Function
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.sandbox import TorchFunction
+from jaxgrad._torch.graphs.source import UserModule
 from jaxgrad._types import External, Shape
 
 
@@ -39,14 +39,16 @@ class _Departed(Exception):
 
 
 class _Rehearsal(Recorder):
-    def __init__(self, source: Source, batch: Batch, script: Script, *, training: bool) -> None:
+    def __init__(
+        self, source: UserModule, batch: TorchBatch, script: Script, *, training: bool
+    ) -> None:
         self._script = script
         self._blanks = _blanks()
         tensors = {path: next(self._blanks) for path in source.tensors}
         super().__init__(source, tensors, batch, training=training)
 
     def perform(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> tuple[External, Shape]:
         call = (
             self._script.calls[len(self.calls)]
@@ -62,11 +64,11 @@ class _Rehearsal(Recorder):
     def as_asked(self, *call: External) -> None:
         return None
 
-    def tensor_in(self, slot: Slot) -> torch.Tensor:
+    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
         return self.tensors[slot.number] if slot.number in self.tensors else next(self._blanks)
 
 
-def rehearsed(source: Source, batch: Batch, script: Script, *, training: bool) -> Script:
+def rehearsed(source: UserModule, batch: TorchBatch, script: Script, *, training: bool) -> Script:
     """What the forward does if torch answers as in `script`, up to where it departs from that."""
     rehearsal, output = _Rehearsal(source, batch, script, training=training), None
     with contextlib.suppress(Exception):  # The user's forward may raise anything.
@@ -74,7 +76,9 @@ def rehearsed(source: Source, batch: Batch, script: Script, *, training: bool) -
     return rehearsal.script(output)
 
 
-def repeated(source: Source, batch: Batch, last: Precedent, *, training: bool) -> Recording | None:
+def repeated(
+    source: UserModule, batch: TorchBatch, last: Precedent, *, training: bool
+) -> Recording | None:
     """What `record` would give, if that is `last` again."""
     before = python_draws.states()
     try:

@@ -14,19 +14,19 @@ from jaxgrad._torch.errors import Refusal, refusal, state_refusal
 from jaxgrad._torch.graphs import batches
 from jaxgrad._torch.graphs.formulas import Formula, formulas_in
 from jaxgrad._torch.graphs.lowering import FROM_THE_START, DependsOnData, Lowering
-from jaxgrad._torch.graphs.memory import Value
+from jaxgrad._torch.graphs.memory import LiveTensor
 from jaxgrad._torch.graphs.recording import (
     LITERALS,
     VALUE_READS,
     Call,
     Nest,
+    Placeholder,
     Recording,
     Script,
-    Slot,
     decode,
 )
-from jaxgrad._torch.graphs.sandbox import QUESTIONS, Function, tensors_in
-from jaxgrad._torch.graphs.source import Source, copy_of
+from jaxgrad._torch.graphs.sandbox import QUESTIONS, TorchFunction, tensors_in
+from jaxgrad._torch.graphs.source import UserModule, copy_of
 from jaxgrad._torch.graphs.writing import Draft, Unsupported, Writer
 from jaxgrad._types import External
 
@@ -40,7 +40,7 @@ _OTHER_OPERATIONS = "Write it with other operations, or write the model as an nn
 class Request(NamedTuple):
     """One mode of a module, to be read."""
 
-    source: Source
+    source: UserModule
     training: bool
     trained: Collection[str]
     """The parameters that get a gradient in some mode."""
@@ -84,14 +84,14 @@ class _Player:
         self._failures: dict[Ref, Refusal] = {}
         self._questions = 0
 
-        self._tensors: dict[Slot, torch.Tensor] = {}
-        self._own: dict[str, Value] = {}
+        self._tensors: dict[Placeholder, torch.Tensor] = {}
+        self._own: dict[str, LiveTensor] = {}
         for number, (name, given) in enumerate((source.tensors | inputs).items()):
-            self._tensors[Slot(number)] = tensor = copy_of(given, source.dtype)
+            self._tensors[Placeholder(number)] = tensor = copy_of(given, source.dtype)
             ref = Ref(name)
             if name in request.trained and name not in recording.reached:
                 ref = self._writer.detach(ref)
-            self._lowering[tensor] = self._own[name] = Value(ref, tensor.shape)
+            self._lowering[tensor] = self._own[name] = LiveTensor(ref, tensor.shape)
 
     def play(self, general: Script) -> Replayed:
         script, lowering = self._recording.script, self._lowering
@@ -110,7 +110,7 @@ class _Player:
         own = {path: self._own[path] for path in self._source.tensors}
         updates = {path: lowering.memory.read(value) for path, value in own.items() if value.writes}
         for number, (path, slot) in enumerate(zip(own, script.state, strict=True)):
-            if slot != Slot(number):  # The forward has assigned another tensor.
+            if slot != Placeholder(number):  # The forward has assigned another tensor.
                 if self._tensor_in(slot).shape != own[path].shape:
                     raise state_refusal(f"{path!r}, to which forward gives another shape")
                 updates[path] = self._ref_of(self._tensors[slot])
@@ -126,13 +126,13 @@ class _Player:
         kwargs = {name: decode(each, tensor_in) for name, each in call.kwargs}
         if type(call.result) is bool and func in QUESTIONS:
             self._ask(place, tensors_in(args))
-        elif call.name in VALUE_READS and not isinstance(call.result, Slot):
+        elif call.name in VALUE_READS and not isinstance(call.result, Placeholder):
             self._lowering.settle(call.name, tensors_in(args))
         elif any(_slots_in(call.result)) or _writes_in_place(call):
             self._lowering.settle(call.name, _read_as_numbers(call, args))
             self._lower(call, *self._as_lowered(func, args, kwargs, in_general))
 
-    def _tensor_in(self, slot: Slot, *, is_fresh: bool = False) -> torch.Tensor:
+    def _tensor_in(self, slot: Placeholder, *, is_fresh: bool = False) -> torch.Tensor:
         """One that no call has made is a constant. `Lowering` copies a fresh one by itself."""
         if slot not in self._tensors:
             key = dict(self._recording.script.constants)[slot]
@@ -151,8 +151,8 @@ class _Player:
         self._questions += 1
 
     def _as_lowered(
-        self, func: Function, args: list[External], kwargs: dict[str, External], general: Call
-    ) -> tuple[Function, list[External], dict[str, External]]:
+        self, func: TorchFunction, args: list[External], kwargs: dict[str, External], general: Call
+    ) -> tuple[TorchFunction, list[External], dict[str, External]]:
         """The call in a form in which torch shows all of it, whatever the size of the batch."""
         if general.name == "data":  # The check runs the real thing, and sees where it differs.
             return torch.Tensor.detach, args, kwargs
@@ -176,7 +176,7 @@ class _Player:
         return func, args, kwargs
 
     def _lower(
-        self, call: Call, func: Function, args: list[External], kwargs: dict[str, External]
+        self, call: Call, func: TorchFunction, args: list[External], kwargs: dict[str, External]
     ) -> None:
         try:
             with self._lowering:
@@ -194,10 +194,10 @@ class _Player:
             self._failures[ref] = failure
             self._fill(call.result, func(*args, **kwargs))
             for slot in _slots_in(call.result):
-                self._lowering[self._tensors[slot]] = Value(ref, self._tensors[slot].shape)
+                self._lowering[self._tensors[slot]] = LiveTensor(ref, self._tensors[slot].shape)
 
     def _fill(self, slots: External, result: External) -> None:
-        if isinstance(slots, Slot):
+        if isinstance(slots, Placeholder):
             is_real = result.dtype in self._source.floats and result.dtype != self._source.dtype
             self._tensors[slots] = result.to(self._source.dtype) if is_real else result
         elif isinstance(slots, Nest):
@@ -222,7 +222,7 @@ def varying_slices(general: Call) -> Iterator[tuple[int, Formula | int, Sequence
 
 
 def _axes_taken(item: External) -> int:
-    if isinstance(item, Slot):
+    if isinstance(item, Placeholder):
         return item.axes_taken
     return 0 if item is None or item is ... or type(item) is bool else 1
 
@@ -241,8 +241,8 @@ def _writes_in_place(call: Call) -> bool:
     return is_marked or call.name in ("__setitem__", "set_data")
 
 
-def _slots_in(value: External) -> Iterator[Slot]:
-    if isinstance(value, Slot):
+def _slots_in(value: External) -> Iterator[Placeholder]:
+    if isinstance(value, Placeholder):
         yield value
     elif isinstance(value, Nest):
         for item in value.items:

@@ -15,11 +15,11 @@ from jaxgrad._torch import compat, modules
 from jaxgrad._torch.draws import PrivateDraws
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.graphs import batches, callers, replica
-from jaxgrad._torch.graphs.batches import Batch
-from jaxgrad._torch.graphs.source import Source, copy_of, refuse_unusable
+from jaxgrad._torch.graphs.batches import TorchBatch
+from jaxgrad._torch.graphs.source import UserModule, copy_of, refuse_unusable
 from jaxgrad._types import External
 
-Function: TypeAlias = Callable[..., External]
+TorchFunction: TypeAlias = Callable[..., External]
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
 QUESTIONS = frozenset(
@@ -44,7 +44,7 @@ class Sandbox(TorchFunctionMode):
     """Use it within `modules.isolated()`. Being a mode, it turns off attention's fast path."""
 
     def __init__(
-        self, source: Source, tensors: Tensors, dtype: torch.dtype, *, training: bool
+        self, source: UserModule, tensors: Tensors, dtype: torch.dtype, *, training: bool
     ) -> None:
         super().__init__()
         self.source, self.dtype = source, dtype
@@ -66,7 +66,7 @@ class Sandbox(TorchFunctionMode):
             modules.set_mode(self.module, training=training)
         self._asked_by_train = len(self.asked)
 
-    def call(self, batch: Batch) -> torch.Tensor:
+    def call(self, batch: TorchBatch) -> torch.Tensor:
         inputs = self._admit(list(batches.named(batch).values()))
         self._varying.update(map(id, inputs))
         del self.asked[self._asked_by_train :]
@@ -86,7 +86,7 @@ class Sandbox(TorchFunctionMode):
         return state
 
     def run(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
         """One call into torch, on the sandbox's own tensors."""
         with _without_checkpoints():
@@ -103,7 +103,7 @@ class Sandbox(TorchFunctionMode):
         return tensor.to(self.dtype)
 
     def as_asked(
-        self, func: Function, args: Sequence[External], kwargs: Mapping[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: Mapping[str, External]
     ) -> External:
         """A call on constants, in the dtype and on the device that the forward named."""
         if not tensors_in([*args, *kwargs.values()]) and kwargs.get("device") is None:
@@ -124,7 +124,7 @@ class Sandbox(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Function,
+        func: TorchFunction,
         types: External,
         args: Sequence[External] = (),
         kwargs: Mapping[str, External] | None = None,
@@ -158,8 +158,8 @@ class Sandbox(TorchFunctionMode):
         return self._standing_for(result, self.as_asked(func, args, kwargs))
 
     def _translate(
-        self, func: Function, args: Sequence[External], kwargs: Mapping[str, External]
-    ) -> tuple[Function, list[External], dict[str, External]]:
+        self, func: TorchFunction, args: Sequence[External], kwargs: Mapping[str, External]
+    ) -> tuple[TorchFunction, list[External], dict[str, External]]:
         args = [self._swap(value) for value in args]
         kwargs = {name: self._swap(value) for name, value in kwargs.items()}
         if kwargs.get("device") is not None:
@@ -179,7 +179,7 @@ class Sandbox(TorchFunctionMode):
             self._known[id(given)] = given, own
         return asked
 
-    def _refuse_unreadable(self, func: Function) -> None:
+    def _refuse_unreadable(self, func: TorchFunction) -> None:
         if func is torch.Tensor.register_hook:
             raise self.refusal("a hook on a tensor", "Take register_hook out of forward.")
         if func is compat.PACK_SEQUENCE:

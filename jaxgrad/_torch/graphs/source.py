@@ -20,7 +20,7 @@ Answers = tuple[tuple[int, bool], ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class UserModule:
     module: nn.Module
     layers: dict[str, nn.Module]
     tensors: dict[str, torch.Tensor]
@@ -42,7 +42,7 @@ class Source:
         return f"{layer!r} ({kind})" if layer else f"the forward of {kind}"
 
 
-def source_of(module: nn.Module) -> Source:
+def source_of(module: nn.Module) -> UserModule:
     """Call it outside `modules.isolated()`, which hides the default device."""
     layers = dict(module.named_modules())
     tensors: dict[str, torch.Tensor] = {}
@@ -61,7 +61,7 @@ def source_of(module: nn.Module) -> Source:
         refuse_unusable(repr(path), tensor)
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     weights = {tensors[path].dtype for path in parameters} or dtypes
-    return Source(
+    return UserModule(
         module,
         layers,
         tensors,
@@ -86,7 +86,7 @@ def refuse_unusable(label: str, tensor: torch.Tensor) -> None:
         )
 
 
-def refuse_opaque(source: Source) -> None:
+def refuse_opaque(source: UserModule) -> None:
     """Refuses hooks, which a graph cannot run, and layers that cannot be looked into."""
     hooked = hooks.find(source.module)
     for path, layer in source.layers.items():
@@ -108,7 +108,7 @@ def copy_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.detach().cpu().to(dtype, copy=True)  # In two steps: Apple's GPUs have no float64.
 
 
-def tensors_of(source: Source) -> dict[str, torch.Tensor]:
+def tensors_of(source: UserModule) -> dict[str, torch.Tensor]:
     """Copies to run the module on."""
     return {
         path: copy_of(tensor, source.dtype).requires_grad_(tensor.requires_grad)

@@ -8,14 +8,14 @@ from torch.nn import functional
 
 from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.graphs import batches, trials
-from jaxgrad._torch.graphs.sandbox import Function, Sandbox, Tensors
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.sandbox import Sandbox, Tensors, TorchFunction
+from jaxgrad._torch.graphs.source import UserModule
 from jaxgrad._torch.graphs.trials import Trial, output_weights, summary
 from jaxgrad._types import External
 
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
 _NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
-_DROPOUT_RATES: dict[Function, tuple[int, str]] = {
+_DROPOUT_RATES: dict[TorchFunction, tuple[int, str]] = {
     **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
     **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
@@ -30,7 +30,7 @@ class _Repeatable(Sandbox):
     is_nudged = False
 
     def run(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
         if func in _DROPOUT_RATES:
             place, name = _DROPOUT_RATES[func]
@@ -52,13 +52,13 @@ class Watcher(_Repeatable):
     """Keeps each result with its layer, to name the first in which two runs part."""
 
     def __init__(
-        self, source: Source, tensors: Tensors, dtype: torch.dtype, *, training: bool
+        self, source: UserModule, tensors: Tensors, dtype: torch.dtype, *, training: bool
     ) -> None:
-        self.results: list[tuple[str, Function, torch.Tensor]] = []
+        self.results: list[tuple[str, TorchFunction, torch.Tensor]] = []
         super().__init__(source, tensors, dtype, training=training)
 
     def run(
-        self, func: Function, args: Sequence[External], kwargs: dict[str, External]
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
         result = super().run(func, args, kwargs)
         first = result[0] if isinstance(result, tuple) and result else result
@@ -68,7 +68,7 @@ class Watcher(_Repeatable):
 
 
 def run(
-    source: Source, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
+    source: UserModule, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
 ) -> Outcome:
     """Adds each random array to `draws`. A nudge moves every number by about its rounding."""
     tensors, batch = trials.leaves(source, trial.values), batches.each(torch.clone, trial.batch)

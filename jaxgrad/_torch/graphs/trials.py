@@ -9,9 +9,9 @@ import torch
 
 from jaxgrad._torch.comparison import IN_FLOAT32, IN_FLOAT64, Tolerance
 from jaxgrad._torch.graphs import batches
-from jaxgrad._torch.graphs.batches import Batch
+from jaxgrad._torch.graphs.batches import TorchBatch
 from jaxgrad._torch.graphs.sandbox import Sandbox, Tensors
-from jaxgrad._torch.graphs.source import Source, copy_of
+from jaxgrad._torch.graphs.source import UserModule, copy_of
 
 _LARGEST_WHOLE_GRADIENT = 2**16
 """A larger gradient is kept as its products with two random vectors."""
@@ -19,7 +19,7 @@ _LARGEST_WHOLE_GRADIENT = 2**16
 
 class Trial(NamedTuple):
     values: Tensors
-    batch: Batch
+    batch: TorchBatch
     dtype: torch.dtype
     training: bool
 
@@ -41,11 +41,11 @@ def summary(gradient: np.ndarray) -> np.ndarray:
     return np.concatenate([left @ matrix, matrix @ right])
 
 
-def own_values(source: Source, dtype: torch.dtype) -> Tensors:
+def own_values(source: UserModule, dtype: torch.dtype) -> Tensors:
     return {path: copy_of(tensor, dtype) for path, tensor in source.tensors.items()}
 
 
-def random_values(source: Source, dtype: torch.dtype) -> Tensors:
+def random_values(source: UserModule, dtype: torch.dtype) -> Tensors:
     """Real weights may be zero, dead or saturated. These keep a signal at about its size.
 
     Buffers and frozen parameters stay, since they may be masks or tables.
@@ -65,7 +65,7 @@ def random_values(source: Source, dtype: torch.dtype) -> Tensors:
     return values
 
 
-def leaves(source: Source, values: Tensors) -> Tensors:
+def leaves(source: UserModule, values: Tensors) -> Tensors:
     """Tensors for one call. Parameters are shared, as a forward that changes them is refused."""
     return {
         path: values[path].detach().requires_grad_(own.requires_grad)
@@ -75,7 +75,9 @@ def leaves(source: Source, values: Tensors) -> Tensors:
     }
 
 
-def widest(source: Source, batch: Batch, *, training: bool) -> tuple[Batch, torch.dtype]:
+def widest(
+    source: UserModule, batch: TorchBatch, *, training: bool
+) -> tuple[TorchBatch, torch.dtype]:
     """The batch in float64, unless the module insists on its own dtype."""
     wide = batches.each(lambda x: copy_of(x, torch.float64), batch)
     sandbox = Sandbox(source, own_values(source, torch.float64), torch.float64, training=training)

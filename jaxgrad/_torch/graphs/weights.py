@@ -11,12 +11,12 @@ from jaxgrad._models.layers import default_float
 from jaxgrad._models.operations.dtypes import narrowed
 from jaxgrad._models.program import Definition
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.graphs.source import Source
+from jaxgrad._torch.graphs.source import UserModule
 from jaxgrad._torch.graphs.writing import statistics_of, updates_statistics
 from jaxgrad._torch.tensors import overflows
 
 
-def arrays_in(source: Source) -> dict[str, np.ndarray]:
+def arrays_in(source: UserModule) -> dict[str, np.ndarray]:
     """They may share the module's memory. A graph makes its own copies."""
     arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
     for path, array in arrays.items():
@@ -37,7 +37,7 @@ def changing(definition: Definition) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def write(graph: Graph, source: Source, paths: Iterable[str]) -> None:
+def write(graph: Graph, source: UserModule, paths: Iterable[str]) -> None:
     """All or nothing. An element that still equals the module's own keeps its full precision."""
     arrays, changes = arrays_of(graph), []
     for path in paths:

@@ -7,7 +7,7 @@ import torch
 
 from jaxgrad._models.interpreter import is_random, refs_in
 from jaxgrad._models.operations import OPERATIONS, check_node
-from jaxgrad._models.program import Argument, Node, Program, Ref
+from jaxgrad._models.program import Argument, OpNode, Ref, Subgraph
 from jaxgrad._torch import compat
 from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.graphs.formulas import ROWS, Formula
@@ -59,11 +59,11 @@ class Writer:
         """The values that a gradient may flow through."""
         self.varying = varying
         """The inputs, parameters and random nodes, whose values change from call to call."""
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, OpNode] = {}
 
     def add(self, op: str, **arguments: External) -> Ref:
         encoded = tuple((name, _encode(value)) for name, value in arguments.items())
-        node = Node(f"%{len(self._nodes)}", op, encoded, self.layer)
+        node = OpNode(f"%{len(self._nodes)}", op, encoded, self.layer)
         try:
             check_node(node)
         except ValueError as error:
@@ -71,7 +71,7 @@ class Writer:
         self._nodes[node.name], ref = node, Ref(node.name)
         if op != "detach" and not self.attached.isdisjoint(_refs(node)):
             self.attached.add(ref)
-        if is_random(Program((node,), ref)):
+        if is_random(Subgraph((node,), ref)):
             self.varying.add(node.name)
         return ref
 
@@ -109,17 +109,17 @@ def _encode(value: External) -> Argument:
     raise Unsupported(f"No operation takes a {type(value).__name__}.")
 
 
-def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Program:
+def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
     """The program, with nodes that compute its formulas, and without those that nothing needs.
 
     `batch` is an input, whose first axis is the size. `names` has the paths of the constants.
     """
-    nodes: list[Node] = []
+    nodes: list[OpNode] = []
     known: dict[Ref | Formula, Ref] = {Ref(old): Ref(new) for old, new in names.items()}
 
     def add(op: str, arguments: Iterable[tuple[str, External]], layer: str) -> Ref:
         written = tuple((name, write(value, layer)) for name, value in arguments)
-        nodes.append(Node(f"%{len(nodes)}", op, written, layer))
+        nodes.append(OpNode(f"%{len(nodes)}", op, written, layer))
         return Ref(nodes[-1].name)
 
     def write(value: External, layer: str) -> External:
@@ -142,29 +142,29 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Program:
         if Ref(node.name) in needed or is_draw(node) or updates_statistics(node):
             kept.append(node)
             needed.update(_refs(node))
-    return Program(tuple(reversed(kept)), output, updates)
+    return Subgraph(tuple(reversed(kept)), output, updates)
 
 
-def refs_of(program: Program) -> set[Ref]:
+def refs_of(program: Subgraph) -> set[Ref]:
     """All that it reads."""
     ends = program.output, *(ref for _, ref in program.updates)
     return {*ends, *(ref for node in program.nodes for ref in _refs(node))}
 
 
-def _refs(node: Node) -> Iterable[Ref]:
+def _refs(node: OpNode) -> Iterable[Ref]:
     return (ref for _, value in node.arguments for ref in refs_in(value))
 
 
-def is_draw(node: Node) -> bool:
+def is_draw(node: OpNode) -> bool:
     """Whether it is a random array, rather than dropout."""
     return OPERATIONS[node.op].key_name == "rng"
 
 
-def statistics_of(node: Node) -> list[Ref]:
+def statistics_of(node: OpNode) -> list[Ref]:
     given = dict(node.arguments)
     return list(refs_in((given.get("running_mean"), given.get("running_var"))))
 
 
-def updates_statistics(node: Node) -> bool:
+def updates_statistics(node: OpNode) -> bool:
     given = dict(node.arguments)
     return bool(statistics_of(node) and (given.get("training") or given.get("use_input_stats")))

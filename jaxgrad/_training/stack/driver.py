@@ -13,9 +13,9 @@ from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._engine.residence import Residence
 from jaxgrad._engine.threads import Prefetcher
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.stack.slots import stacked
-from jaxgrad._training.stack.staging import Block, StackStager
+from jaxgrad._training.stack.staging import StackStager, StepRanges
 from jaxgrad._training.stack.stepper import Turn, stack_stepper
 from jaxgrad._training.stepper import Report, State, Steps
 
@@ -35,7 +35,7 @@ class Round(NamedTuple):
 class StackDriver:
     """Close a driver to end its threads."""
 
-    def __init__(self, plans: Sequence[Plan], layout: Layout, residence: Residence) -> None:
+    def __init__(self, plans: Sequence[Plan], layout: StackLayout, residence: Residence) -> None:
         self._plan, self._layout = plans[0], layout
         padding = 0, layout.slots - len(plans)
         self._last = np.pad([plan.steps for plan in plans], padding)
@@ -122,7 +122,7 @@ class StackDriver:
                     yield _joined(state, at, calls)
                     calls = []
 
-    def _blocks(self, at: np.ndarray, one_by_one: bool) -> Iterator[Block]:
+    def _blocks(self, at: np.ndarray, one_by_one: bool) -> Iterator[StepRanges]:
         """Short epochs share a block, so that staging costs the same for a step of any epoch."""
         capacity, per_epoch = self._layout.capacity, self._per_epoch
         while (is_active := at < self._last).any():
@@ -134,7 +134,7 @@ class StackDriver:
             end = at + epochs * per_epoch
             while (left := np.maximum(np.minimum(end, self._last) - at, 0)).any():
                 stop = at + np.minimum(left, capacity)
-                yield Block(at, stop, ends_epochs=left.max() <= capacity)
+                yield StepRanges(at, stop, ends_epochs=left.max() <= capacity)
                 at = stop
 
     def _call(

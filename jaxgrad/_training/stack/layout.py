@@ -22,7 +22,7 @@ from jaxgrad._training.stack.likeness import require_alike
 from jaxgrad._types import Leaves, ModelInput, Params, PyTree
 
 
-class _Limits(NamedTuple):
+class _StackLimits(NamedTuple):
     """Each is for one device."""
 
     networks: int
@@ -35,12 +35,12 @@ class _Limits(NamedTuple):
 
 
 # A CPU is quickest while a step stays in cache, and it runs several stacks side by side.
-_CPU = _Limits(networks=64, step_bytes=2**23, call_bytes=2**30, block_bytes=2**22)
-_ACCELERATOR = _Limits(networks=512, step_bytes=2**31, call_bytes=2**37, block_bytes=2**28)
+_CPU = _StackLimits(networks=64, step_bytes=2**23, call_bytes=2**30, block_bytes=2**22)
+_ACCELERATOR = _StackLimits(networks=512, step_bytes=2**31, call_bytes=2**37, block_bytes=2**28)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class StackLayout:
     placement: Placement
     slots: int
     """The networks in a stack, with padding. Each device has a power of two of them."""
@@ -80,7 +80,7 @@ def stack_placement(stack: bool, mesh: Mesh | None) -> Placement | None:
     return placement if stack else None
 
 
-def lay_out(plans: Sequence[Plan], placement: Placement) -> Layout:
+def lay_out(plans: Sequence[Plan], placement: Placement) -> StackLayout:
     """Refuses networks that cannot share a program."""
     require_alike(plans)
     plan, limits = plans[0], _CPU if placement.on_host else _ACCELERATOR
@@ -97,7 +97,7 @@ def lay_out(plans: Sequence[Plan], placement: Placement) -> Layout:
         limits.call_bytes // (per_device * each),
         limits.block_bytes // (per_device * batch_size * row_bytes),
     )
-    return Layout(placement, per_device * placement.size, max(capacity, 1), batch_size)
+    return StackLayout(placement, per_device * placement.size, max(capacity, 1), batch_size)
 
 
 def _step_bytes(plan: Plan) -> int:

@@ -13,22 +13,22 @@ from jaxgrad._engine.residence import Residence
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.loop import edit_watch
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Outcome, Run, running
+from jaxgrad._training.run import Ending, Run, running
 from jaxgrad._training.stack.driver import StackDriver
-from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.stack.scoring import stack_scorer
-from jaxgrad._training.stack.slots import Slot, Stack, stacked
+from jaxgrad._training.stack.slots import SlotState, Stack, stacked
 from jaxgrad._training.stepper import state_of
 
 
 def train_stack(
     plans: Sequence[Plan],
     checkpoints: Sequence[Checkpoint | None],
-    layout: Layout,
+    layout: StackLayout,
     residence: Residence,
     bar: Bar,
     cancelled: threading.Event,
-) -> list[Outcome]:
+) -> list[Ending]:
     with contextlib.closing(_Runs()) as runs:
         for plan, checkpoint in zip(plans, checkpoints, strict=True):
             bar.advance(runs.start(plan, checkpoint))
@@ -44,7 +44,7 @@ class _Runs:
 
     def __init__(self) -> None:
         self.active: dict[int, Run] = {}
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, Ending] = {}
         self._contexts: list[contextlib.ExitStack] = []
 
     def start(self, plan: Plan, checkpoint: Checkpoint | None) -> int:
@@ -64,7 +64,7 @@ class _Runs:
             self._contexts[slot].close()
         except Exception as failure:
             error = error or failure
-        self.outcomes[slot] = Outcome(history, error)
+        self.outcomes[slot] = Ending(history, error)
 
     def close(self) -> None:
         for slot in list(self.active):
@@ -75,7 +75,7 @@ def _train_until_edited(
     plans: Sequence[Plan],
     runs: _Runs,
     driver: StackDriver,
-    layout: Layout,
+    layout: StackLayout,
     residence: Residence,
     bar: Bar,
     cancelled: threading.Event,
@@ -96,7 +96,7 @@ def _train_until_edited(
     started = time.perf_counter()
     for state, _, losses, is_finite in rounds:
         stack = Stack(state, layout)
-        due = {slot: Slot(stack, slot) for slot in runs.active if len(losses[slot])}
+        due = {slot: SlotState(stack, slot) for slot in runs.active if len(losses[slot])}
         scores = score(state.leaves, {slot: due[slot] for slot in due if is_finite[slot]})
         seconds = time.perf_counter() - started
         for slot, own in due.items():

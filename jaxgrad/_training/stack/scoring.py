@@ -14,22 +14,22 @@ from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._engine.residence import Residence
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import data_key
-from jaxgrad._training.stack.layout import Layout
-from jaxgrad._training.stack.slots import Slot, stacked
+from jaxgrad._training.stack.layout import StackLayout
+from jaxgrad._training.stack.slots import SlotState, stacked
 from jaxgrad._training.stack.staging import StackFeed
 from jaxgrad._training.stack.stepper import OWN_LOSS
 from jaxgrad._training.staging import real_dtype
 from jaxgrad._training.stepper import looped
-from jaxgrad._training.validation import Scores, Validator
+from jaxgrad._training.validation import ValidationScores, Validator
 from jaxgrad._types import Array, Leaves
 
-Scorer = Callable[[Leaves, dict[int, Slot]], dict[int, Scores]]
+Scorer = Callable[[Leaves, dict[int, SlotState]], dict[int, ValidationScores]]
 """From a stack's leaves, and the slots that are due, to the scores of those with validation."""
 
 _MOST_KEPT_BLOCKS = 2
 
 
-def stack_scorer(plans: Sequence[Plan], layout: Layout, residence: Residence) -> Scorer:
+def stack_scorer(plans: Sequence[Plan], layout: StackLayout, residence: Residence) -> Scorer:
     """One program serves all, if they are scored alike on the same data or on parts of it."""
     validators = {slot: plan.validator for slot, plan in enumerate(plans) if plan.validator}
     kinds = {(data_key(v.rows), v.job.key, v.job.trace_key) for v in validators.values()}
@@ -42,7 +42,7 @@ def stack_scorer(plans: Sequence[Plan], layout: Layout, residence: Residence) ->
     return lambda _, due: {slot: scorers[slot](due[slot].leaves) for slot in due if slot in scorers}
 
 
-class _Block(NamedTuple):
+class _ValidationBlock(NamedTuple):
     payload: Payload
     weights: Array
     used: np.uint32
@@ -55,7 +55,7 @@ class _Together:
     def __init__(
         self,
         validators: dict[int, Validator],
-        layout: Layout,
+        layout: StackLayout,
         residence: Residence,
         may_change: bool,
     ) -> None:
@@ -76,7 +76,7 @@ class _Together:
         )
         self._program: Program | None = None
 
-    def __call__(self, leaves: Leaves, due: dict[int, Slot]) -> dict[int, Scores]:
+    def __call__(self, leaves: Leaves, due: dict[int, SlotState]) -> dict[int, ValidationScores]:
         layout, added = self._layout, np.zeros(())
         for block in self._kept or self._blocks():
             arguments = leaves, self._operands, block
@@ -89,7 +89,7 @@ class _Together:
                 added = added + sums[:, : block.used].sum(axis=1, dtype=np.float64)
         return {slot: v.scores(*added[slot]) for slot, v in self._validators.items() if slot in due}
 
-    def _blocks(self) -> Iterator[_Block]:
+    def _blocks(self) -> Iterator[_ValidationBlock]:
         layout, size = self._layout, self._layout.batch_size
         for start in self._starts:
             positions, counts = self._feed.blank(), np.zeros(layout.slots, int)
@@ -105,11 +105,11 @@ class _Together:
                 share = (1 if own is None else own[at]) / 2 ** size.bit_length()
                 weights[slot].reshape(-1)[: len(at)] = share
             payload = self._feed.payload(positions, counts)
-            yield _Block(payload, layout.shard(weights), np.uint32(counts.max()))
+            yield _ValidationBlock(payload, layout.shard(weights), np.uint32(counts.max()))
 
 
 def _sums_by_batch(
-    validator: Validator, leaves: Leaves, operands: Operands, block: _Block
+    validator: Validator, leaves: Leaves, operands: Operands, block: _ValidationBlock
 ) -> Array:
     """With shape (slots, batches, 2, scores): the weighted totals, and the weighted counts."""
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.stepper import State
 from jaxgrad._types import Array, Params, PyTree
 
 
-def stacked(trees: Sequence[PyTree | None], layout: Layout) -> PyTree:
+def stacked(trees: Sequence[PyTree | None], layout: StackLayout) -> PyTree:
     """A slot with no tree gets a copy of another, so that it computes nothing unusual."""
     given = {slot: tree for slot, tree in enumerate(trees) if tree is not None}
     first = next(iter(given.values()))
@@ -31,7 +31,7 @@ def stacked(trees: Sequence[PyTree | None], layout: Layout) -> PyTree:
 class Stack:
     """A stack's state after a call. A part leaves a mesh at most once, and only if it is read."""
 
-    def __init__(self, state: State, layout: Layout) -> None:
+    def __init__(self, state: State, layout: StackLayout) -> None:
         self._state, self._placement = state, layout.placement
         self._released: dict[str, PyTree] = {}
 
@@ -42,7 +42,7 @@ class Stack:
         return _take(whole, np.int32(slot)) if whole else whole
 
 
-class Slot:
+class SlotState:
     """One network's `StateLike`. It keeps its stack alive, but what is read from it does not."""
 
     def __init__(self, stack: Stack, slot: int) -> None:

@@ -17,7 +17,7 @@ from jaxgrad._engine.threads import ordered_map
 from jaxgrad._training.batches import Batches, Drawn
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shuffles import Shuffles
-from jaxgrad._training.stack.layout import Layout
+from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.staging import covering, real_dtype, row_weights
 from jaxgrad._training.stepper import Steps
 from jaxgrad._types import Array, PyTree, Shape
@@ -26,7 +26,7 @@ _MOST_THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Block:
+class StepRanges:
     """For each slot, the numbers in its run of the steps that are staged together."""
 
     first: np.ndarray
@@ -38,7 +38,7 @@ class Block:
 class StackFeed:
     """Blocks of rows for networks that each read a part of the same data, which is placed once."""
 
-    def __init__(self, parts: dict[int, Rows], layout: Layout, residence: Residence) -> None:
+    def __init__(self, parts: dict[int, Rows], layout: StackLayout, residence: Residence) -> None:
         self._layout = layout
         whole = covering(list(parts.values()))
         self._rows = residence.place(whole, layout.placement)
@@ -92,7 +92,7 @@ def _mapped_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
 class StackStager:
     """Gives each network the batches, weights, rates and keys that `Stager` would."""
 
-    def __init__(self, plans: Sequence[Plan], layout: Layout, residence: Residence) -> None:
+    def __init__(self, plans: Sequence[Plan], layout: StackLayout, residence: Residence) -> None:
         self._plans, self._layout = plans, layout
         self._feed = StackFeed(
             {i: plan.job.rows for i, plan in enumerate(plans)}, layout, residence
@@ -111,7 +111,7 @@ class StackStager:
             equal[: len(plans)] = np.reshape(self._weights, (-1, 1, 1))
             self._equal_weights = layout.shard(equal)
 
-    def stage(self, block: Block) -> Steps:
+    def stage(self, block: StepRanges) -> Steps:
         layout, counts = self._layout, block.stop - block.first
         positions = self._feed.blank()
         sizes, rates = (np.zeros(layout.shape[:2], dtype) for dtype in (np.int32, self._real))
