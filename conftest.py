@@ -14,7 +14,8 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._data import resident
-from jaxgrad._engine import limits, programs
+from jaxgrad._engine import placement as limits
+from jaxgrad._engine import programs
 
 # Most of the suite's time is compiling, and most of that is LLVM optimising code that then runs
 # once. Each option has its quick value and XLA's default.
@@ -25,7 +26,7 @@ if jax.__version__.startswith("0.10."):  # Later versions abort on a flag that t
 OPTIMIZED_PROGRAMS = collections.OrderedDict()
 
 # The tests also run without torch, and looking for examples in these modules would import it.
-NEED_TORCH = ["jaxgrad/_torch/*", "tests/pytorch/zoo.py"]
+NEED_TORCH = ["jaxgrad/_torch/*", "jaxgrad/_scaling/in_torch.py", "tests/pytorch/zoo.py"]
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else NEED_TORCH
 
 

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 import jaxgrad as jg
 from benchmarks.labelled_data import CLASSES, TRAINING, flipped, mnist, network
 from benchmarks.pages import data_file, machine, publish, save_figure, table
-from jaxgrad._types import Model
+from jaxgrad._base.types import Model
 
 PAGE, SEEDS, ROUNDS = "active-learning.md", 5, 5
 METHODS = ["random", "bait", "lcmd", "coreset", "badge", "margin", "entropy", "egl"]

@@ -12,7 +12,7 @@ import jaxgrad as jg
 from benchmarks.harness import Call, Comparison, Contender, compare
 from benchmarks.networks import points
 from jaxgrad._data import resident
-from jaxgrad._engine import limits
+from jaxgrad._engine import placement as limits
 
 
 def as_accelerator(call: Call, sizes: limits.Limits) -> Call:

@@ -1,25 +1,24 @@
 """Fast, exact per-example gradients, sliding windows and many small networks, on JAX."""
 
 from jaxgrad._base.cache import clear_cache
-from jaxgrad._data.windows import Windows
 from jaxgrad._files.saving import load, load_metadata, save
-from jaxgrad._gradients.examples import GradNorms, grad_norms, grads, iter_grads
-from jaxgrad._gradients.expected import expected_grad_norms
 from jaxgrad._gradients.factors import value_and_grad_norm
 from jaxgrad._gradients.influence import influence
 from jaxgrad._gradients.kernel import grad_kernel
-from jaxgrad._losses.quantiles import Quantiles
+from jaxgrad._gradients.norms import GradNorms, expected_grad_norms, grad_norms, grads, iter_grads
+from jaxgrad._losses.kinds import Quantiles
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._predict import losses, predict
+from jaxgrad._scaling.standardize import standardized
 from jaxgrad._selection.select import select
-from jaxgrad._standardize import standardized
 from jaxgrad._torch.convert import from_torch, to_torch
 from jaxgrad._training.fit import fit
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.many import fit_many
 from jaxgrad._tree.fitting import fit_tree
+from jaxgrad._windows.windows import Windows
 
 __version__ = "0.1.0"
 

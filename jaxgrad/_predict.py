@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgrad._base.entry import entry_point
+from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._data.inputs import Inputs, as_rows
-from jaxgrad._data.memory import require_room
-from jaxgrad._engine.forward import loss_pass, prediction_pass
+from jaxgrad._base.types import ArrayData, Model, Subset
+from jaxgrad._base.waiting import entry_point
+from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job, prepare, prepare_with_loss
-from jaxgrad._engine.passes import IN_PARTS
+from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._losses.kinds import Loss
@@ -19,7 +19,6 @@ from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._torch.adoption import adopted
 from jaxgrad._tree import routing
-from jaxgrad._types import ArrayData, Model, Subset
 
 _MOST_MEMBERS_IN_A_PROGRAM = 16
 """Compiling takes longer with each member. More take turns in the program of one."""

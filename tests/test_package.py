@@ -14,38 +14,48 @@ import jaxgrad as jg
 from docs import make_api
 from tests.helpers import ROOT, mlp, table
 
-FLOORS = {
-    "_types": -2,
-    "_base": -1,
-    "_data": 0,
-    "_extras": 0,
-    "_losses": 1,
-    "_models": 1,
-    "_files": 2,
-    "_torch": 2,
-    "_engine": 3,
-    "_gradients": 4,
-    "_training": 4,
-    "_selection": 5,
-    "_tree": 5,
-    "_predict": 6,
-    "_standardize": 6,
-    "__init__": 7,
-}
+# A part imports only from itself and from the floors below it. A file may stand above its folder.
+FLOORS = [
+    "_base",
+    "_data",
+    "_windows _losses _models",
+    "_aten _scaling",
+    "_engine",
+    "_torch _scaling.recipe",
+    "_files _scaling.in_torch",
+    "_door _torch.convert",
+    "_gradients _scaling.standardize",
+    "_training _selection",
+    "_tree",
+    "_predict",
+    "__init__",
+]
+FLOOR_OF = {part: height for height, floor in enumerate(FLOORS) for part in floor.split()}
+
+
+def part_of(name):
+    """The longest name in `FLOORS` that a dotted name begins with."""
+    return max((part for part in FLOOR_OF if f"{name}.".startswith(f"{part}.")), key=len)
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), path
+            yield from (f"{getattr(node, 'module', '')}.{a.name}".strip(".") for a in node.names)
 
 
 def test_a_part_imports_only_from_the_floors_below_it():
+    upwards = []
     for path in (ROOT / "jaxgrad").rglob("*.py"):
-        part = path.relative_to(ROOT / "jaxgrad").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), path
-                for alias in node.names:
-                    name = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
-                    assert not name.startswith("jax._src"), path
-                    if name.startswith("jaxgrad"):
-                        other = name.split(".")[1]
-                        assert other == part or FLOORS[other] < FLOORS[part], (path, name)
+        part = part_of(".".join(path.relative_to(ROOT / "jaxgrad").with_suffix("").parts))
+        for name in imports_of(path):
+            assert not name.startswith("jax._src"), path
+            if name.startswith("jaxgrad"):
+                other = part_of(name.removeprefix("jaxgrad."))
+                if other != part and FLOOR_OF[other] >= FLOOR_OF[part]:
+                    upwards.append((path.name, name))
+    assert not upwards
 
 
 def test_released_names_and_arguments_remain():

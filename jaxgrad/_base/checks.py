@@ -1,11 +1,17 @@
 """Small validators for options. Each returns the value in its plain Python type."""
 
+import importlib
 import inspect
 import math
 import numbers
 import warnings
 from collections.abc import Collection, Iterable
+from types import ModuleType
 from typing import Any
+
+from jaxgrad._base.types import External
+
+# Small validators for options. Each returns the value in its plain Python type.
 
 
 def integer(name: str, value: object, *, minimum: int = 1) -> int:
@@ -61,3 +67,24 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals["__name__"].startswith(("jaxgrad.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+# Optional dependencies, imported only when they are used.
+
+
+def optional_import(module: str, *, needed_by: str) -> ModuleType:
+    """Imports an extra, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f"{needed_by} needs {package}. Install it with `pip install {package}`."
+        ) from error
+
+
+def axes_or_new(ax: External) -> External:
+    """The matplotlib axes to draw on."""
+    if ax is not None:
+        return ax
+    return optional_import("matplotlib.pyplot", needed_by="plot()").subplots()[1]

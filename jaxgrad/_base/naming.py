@@ -23,7 +23,7 @@ import jaxlib
 import numpy as np
 import optax
 
-from jaxgrad._types import Json
+from jaxgrad._base.types import Json
 
 _LIBRARIES = ("builtins", "jaxgrad", "jax", "jaxlib", "flax", "optax", "numpy", "ml_dtypes")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

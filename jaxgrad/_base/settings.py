@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 from flax import nnx
 
-from jaxgrad._types import PyTree
+from jaxgrad._base.types import PyTree
 
 T = TypeVar("T")
 R = TypeVar("R")

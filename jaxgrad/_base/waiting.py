@@ -8,13 +8,17 @@ a mistake which is found on the way costs none of them.
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from jaxgrad._base import checks
 from jaxgrad._base.progress import Notice
-from jaxgrad._base.settings import with_settings
+from jaxgrad._base.settings import plain_surroundings, with_settings
+
+# The slow stages of a first call: running them side by side, and saying which one is on.
 
 T = TypeVar("T")
 
@@ -132,3 +136,28 @@ def stage(doing: str) -> Iterator[None]:
             yield
     finally:
         call.has_notice = False
+
+
+# What every public function does first and last.
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Checks the options that many functions share, and runs one in `plain_surroundings`."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in ("wrt", "frozen_stats"):  # `layer.parameters()` can be read only once.
+            if isinstance(value := kwargs.get(name), Iterator):
+                kwargs[name] = list(value)
+        if kwargs.get("chunk_size") is not None:
+            checks.integer("chunk_size", kwargs["chunk_size"])
+        progress: Any = kwargs.get("progress")
+        if progress not in (None, True, False):
+            raise TypeError(f"progress must be True, False or None, but got {progress!r}.")
+        with plain_surroundings(), public_call(progress):
+            return function(*args, **kwargs)
+
+    return call

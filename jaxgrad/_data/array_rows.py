@@ -6,16 +6,14 @@ from collections.abc import Iterator, Mapping
 import jax
 import numpy as np
 
-from jaxgrad._data.columns import joined_columns
+from jaxgrad._base.types import ModelInput
 from jaxgrad._data.datasets import is_random
 from jaxgrad._data.fields import Field, Fields, fields_of
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.rounding import flattened_column
-from jaxgrad._data.rows import Rows, by_channel
+from jaxgrad._data.rows import Rows, by_channel, joined_columns
 from jaxgrad._data.series import slabs
 from jaxgrad._data.tables import Table
-from jaxgrad._data.typed_table import TypedTable
-from jaxgrad._types import ModelInput
+from jaxgrad._data.typed_table import TypedTable, flattened_column
 
 
 @jax.tree_util.register_static

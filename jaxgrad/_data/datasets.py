@@ -9,9 +9,9 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import External, Shape
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, library_of, to_numpy
-from jaxgrad._types import External, Shape
 
 
 class Dataset(Protocol):

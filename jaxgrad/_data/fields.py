@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 import jax
 import numpy as np
 
-from jaxgrad._types import Batch, PyTree, Shape
+from jaxgrad._base.types import Batch, PyTree, Shape
 
 
 class Constraint(Protocol):

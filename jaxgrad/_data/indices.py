@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from jaxgrad._base.types import Subset
 from jaxgrad._data.tables import to_numpy
-from jaxgrad._types import Subset
+
+# Row positions, given as indices or as a mask.
 
 
 def as_positions(name: str, picked: Subset, total: int) -> np.ndarray:
@@ -70,3 +72,16 @@ def stepping_through(starts: np.ndarray, stops: np.ndarray, step: int) -> np.nda
     moves = np.full(counts.sum(), step, np.int32)
     moves[np.cumsum(counts) - counts] = starts - np.concatenate([[0], lasts])[:-1]
     return np.cumsum(moves, out=moves)
+
+
+# Sizes rounded to powers of two, so that few shapes occur and programs are shared.
+
+
+def power_of_two_above(count: int) -> int:
+    """The least that is `count` or more."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def power_of_two_within(limit: int) -> int:
+    """The greatest that is `limit` or less, but at least 1."""
+    return 1 << max(limit.bit_length() - 1, 0)

@@ -7,16 +7,51 @@ the payload is the rows themselves. For windows it is their starts in the reside
 
 import abc
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
 
-from jaxgrad._data.columns import Columns
+from jaxgrad._base import checks
+from jaxgrad._base.types import Array, ModelInput, Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.typed_table import TypedTable
-from jaxgrad._types import Array, ModelInput, Shape
+
+# Checks that two tables whose columns have names hold them in the same order.
+
+Columns = tuple[str, ...] | None
+"""A DataFrame's column names, or None for data that has none."""
+
+
+def joined_columns(by_input: Mapping[str, Columns]) -> Columns:
+    """The columns of several inputs as one list, each as "input.column"."""
+    names = (f"{name}.{column}" for name in sorted(by_input) for column in by_input[name] or ())
+    return tuple(names) or None
+
+
+def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -> bool:
+    """Whether the names that both have come in another order. New names prove nothing."""
+    if expected is None or found is None or expected == found:
+        return False
+    shared = set(expected) & set(found)
+    first, second = (
+        list(dict.fromkeys(n for n in each if n in shared)) for each in (expected, found)
+    )
+    return first != second
+
+
+def require_same_order(first: str, expected: Columns, second: str, found: Columns) -> None:
+    """`first` and `second` are what the error calls the two tables."""
+    if expected and found and are_misplaced(expected, found):
+        raise ValueError(
+            f"The columns of {first} are {checks.listing(expected)}, but {second} has them in "
+            f"another order: {checks.listing(found)}. Columns are matched by position, so "
+            f"select them in the same order, as in frame[[{checks.listing(expected, 3)}]]."
+        )
+
+
+# Rows: a length and a gather, whether the data are arrays or windows.
 
 Payload = tuple[Array, ...]
 """An array from each of the rows' tables, with the same leading axes."""

@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxgrad._base import checks
-from jaxgrad._data.columns import Columns
+from jaxgrad._base.machine import aligned_zeros
 from jaxgrad._data.fields import Field
-from jaxgrad._data.indices import spans, spread_over
-from jaxgrad._data.memory import aligned_zeros
-from jaxgrad._data.powers import power_of_two_above
-from jaxgrad._data.rounding import flattened_column, merged_neighbours, rounded_integer
+from jaxgrad._data.indices import power_of_two_above, spans, spread_over
+from jaxgrad._data.rows import Columns
 from jaxgrad._data.tables import Table
+from jaxgrad._data.typed_table import flattened_column, merged_neighbours, rounded_integer
 
 _SMALLEST_CAPACITY = 4096
 _SLAB_VALUES = 2**18

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Field
-from jaxgrad._types import Array, External
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,13 @@ from jax.extend import core
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import settings
+from jaxgrad._base.types import PyTree, Shape
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.dataflow import IntegerUse, integer_use
-from jaxgrad._engine.fingerprint import of_trace
+from jaxgrad._engine.jaxprs import IntegerUse, integer_use
+from jaxgrad._engine.keys import of_trace
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.programs import FACTS
-from jaxgrad._types import PyTree, Shape
 
 TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
 _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)

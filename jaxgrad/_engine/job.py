@@ -12,26 +12,28 @@ from jax.sharding import Mesh, Sharding
 from jaxgrad._base import waiting
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.settings import settings, signature
+from jaxgrad._base.types import Array, ArrayData, Leaves, Model, ModelInput, PyTree, Subset, Wrt
 from jaxgrad._data.fields import Field, Fields, row_count
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Payload, Rows, Source
-from jaxgrad._engine.example_loss import ExampleLoss, example_loss, named_loss
-from jaxgrad._engine.fingerprint import digest
 from jaxgrad._engine.forms import find_forms
-from jaxgrad._engine.network import Network
-from jaxgrad._engine.placement import Placement, place
-from jaxgrad._engine.targets import (
+from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.keys import digest
+from jaxgrad._engine.losses import (
+    ExampleLoss,
+    example_loss,
     fit_targets,
+    named_loss,
     require_targets,
     warn_if_loss_overflows,
     warn_if_loss_underflows,
 )
+from jaxgrad._engine.network import Network
+from jaxgrad._engine.placement import Placement, place
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._torch.adoption import adopted, require_model, require_parts
 from jaxgrad._torch.losses import known_loss
-from jaxgrad._types import Array, ArrayData, Leaves, Model, ModelInput, PyTree, Subset, Wrt
 
 
 class Operands(NamedTuple):

@@ -9,20 +9,24 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import waiting
+from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.progress import Bar
+from jaxgrad._base.threads import ordered_map, run_ahead
+from jaxgrad._base.types import Leaves, PyTree
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import spans
-from jaxgrad._data.memory import nbytes, require_room
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.block_program import ChunkFunction, Results, compile_block_program
+from jaxgrad._engine.blocks import Chunk, ChunkFunction, Results, compile_block_program
 from jaxgrad._engine.feed import FedBlock, Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS
-from jaxgrad._engine.threads import ordered_map, run_ahead
-from jaxgrad._types import Leaves, PyTree
+from jaxgrad._losses.criteria import Sum
+
+# One pass over rows, which every score and prediction goes through.
 
 _MOST_QUEUED_BLOCKS = 64
 _MOST_QUEUED_BYTES = 2**30
@@ -184,3 +188,51 @@ def not_finite(what: str, position: int) -> FloatingPointError:
         "weights, an overflow, an index out of range, or a log, root or division at 0 in the model "
         "or loss. To go on without the row, leave it out with subset=."
     )
+
+
+# The passes that need no gradient.
+
+
+def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
+    return _forward_pass(
+        job, "predict", lambda chunk: Results(_predictions(job, chunk)), chunk_size
+    )
+
+
+def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
+    """Each row's loss, and their sum. One program serves both `losses` and validation."""
+
+    def losses(chunk: Chunk) -> Results:
+        each = _sums(job, chunk)
+        wide = jnp.promote_types(each.total.dtype, jnp.float32)  # A model may give bfloat16.
+        whole = Sum(*(jnp.sum(part.astype(wide), where=chunk.is_real) for part in each))
+        return Results(each.mean, whole)
+
+    return _forward_pass(job, "losses", losses, chunk_size)
+
+
+def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
+    """The mean of a `loss_pass`, for which only two numbers per block leave the device."""
+    total, count = losses.fold(rows, leaves)
+    if np.isinf(total):  # Finite losses can still overflow a sum in float32.
+        job = losses.job
+        by_row = _forward_pass(job, "loss sums", lambda chunk: Results(_sums(job, chunk)), None)
+        total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
+    return float(total) / (float(count) or 1.0)
+
+
+def _forward_pass(job: Job, name: str, function: ChunkFunction, chunk_size: int | None) -> Pass:
+    placement = job.placement
+    rows = placement.limits.chunk_rows * placement.size
+    if chunk_size is not None:
+        rows = placement.round_up(int(chunk_size))
+    return Pass(job, (name, job.network.forward_key(job.rows.x_field, rows)), function, chunk_size)
+
+
+def _sums(job: Job, chunk: Chunk) -> Sum:
+    predictions = job.for_loss(chunk.x, _predictions(job, chunk))
+    return job.loss.sums(chunk.loss_consts, predictions, jnp.asarray(chunk.y))
+
+
+def _predictions(job: Job, chunk: Chunk) -> jax.Array:
+    return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.is_real), *job.output.shape)

@@ -1,18 +1,120 @@
 """Where arrays go: JAX's default device, a mesh, or a mesh over several processes."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxgrad._data import machine, resident
-from jaxgrad._engine import limits
-from jaxgrad._engine.processes import Processes
+from jaxgrad._base import machine
+from jaxgrad._base.types import Array, PyTree
+from jaxgrad._data import resident
 from jaxgrad._models.structure import is_key
-from jaxgrad._types import Array, PyTree
+
+# How much work a program takes at a time, on a CPU and on an accelerator.
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """A chunk is the rows that a model sees at once. A block is what one call is given."""
+
+    chunk_rows: int
+    chunk_bytes: int
+    """The memory that a call is meant to hold."""
+    chunk_activation_bytes: int
+    """The size of a chunk's layers along sequences and over images, or that of the weights."""
+    chunk_moved_bytes: int
+    """The size of a chunk's rows and results."""
+    block_rows: int
+    block_bytes: int
+    """The size of a block's rows and results, unless one chunk alone is larger."""
+    training_rows: int
+    """The rows of all the steps in one call."""
+    training_bytes: int
+    """Their size, if `block_bytes` has room for only a few steps."""
+
+
+CPU = Limits(
+    chunk_rows=512,  # The activations of a small network then stay in cache.
+    chunk_bytes=2**25,
+    chunk_activation_bytes=2**22,
+    chunk_moved_bytes=2**25,
+    block_rows=2**14,
+    block_bytes=2**22,
+    training_rows=2**20,
+    training_bytes=2**24,
+)
+
+# A block is one chunk unless the caller asks for smaller ones: a GPU reads a loop's traced count
+# back to the host at every turn, where separate calls queue up.
+ACCELERATOR = Limits(
+    chunk_rows=2**17,
+    chunk_bytes=2**30,
+    chunk_activation_bytes=2**27,
+    chunk_moved_bytes=2**26,
+    block_rows=2**17,
+    block_bytes=2**26,
+    training_rows=2**20,
+    training_bytes=2**26,
+)
+
+
+# What several processes say to each other, so that they keep in step and fail together.
+
+
+@dataclasses.dataclass
+class Agreement:
+    """What a process says of its work at the end of `Processes.agreement`."""
+
+    view: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Processes:
+    """The processes that share a piece of work. Alone, a process says nothing to anyone."""
+
+    are_several: bool = False
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the process that writes files and draws bars."""
+        return not self.are_several or jax.process_index() == 0
+
+    def share(self, message: bytes) -> list[bytes]:
+        """Every process's message, in order of rank. All must call this at the same point."""
+        if not self.are_several:
+            return [message]
+        own = np.frombuffer(message, np.uint8)
+        lengths = multihost_utils.process_allgather(np.int32(len(own)))
+        room = 2 ** math.ceil(math.log2(max(lengths.max(), 1024)))  # Few sizes, few compiles.
+        rows = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    @contextlib.contextmanager
+    def agreement(self) -> Iterator[Agreement]:
+        """Raises in every process if the block fails in one, or if they give different views.
+
+        Otherwise the rest would wait for ever in their next collective.
+        """
+        agreement = Agreement()
+        try:
+            yield agreement
+        except Exception as error:
+            self.share(f"{type(error).__name__}: {error}".encode())
+            raise
+        views = [view.decode() for view in self.share(agreement.view.encode())]
+        if len(set(views)) > 1:
+            raise ValueError(
+                "Every process must pass the same model, data and options, but they differ."
+                + "".join(f"\n  Process {i}: {view or 'no error'}" for i, view in enumerate(views))
+            )
+
+
+# Where arrays go: JAX's default device, a mesh, or a mesh over several processes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +144,8 @@ class Placement:
         return not self.on_host and not self.processes.are_several
 
     @property
-    def limits(self) -> limits.Limits:
-        return limits.CPU if self.on_host else limits.ACCELERATOR
+    def limits(self) -> Limits:
+        return CPU if self.on_host else ACCELERATOR
 
     @property
     def workers(self) -> int:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks, waiting
+from jaxgrad._base.types import Leaves, ModelInput
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Payload, Source
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS, compile_now
-from jaxgrad._types import Leaves, ModelInput
 
 _ROWS = 8
 _SMALLER_BATCH = 5

@@ -7,11 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._base.cache import LastingCache
-from jaxgrad._base.executables import Executable, compiled, jitted
+from jaxgrad._base.cache import Executable, LastingCache, compiled, jitted
 from jaxgrad._base.settings import full_precision, is_jit_disabled, settings, signature
+from jaxgrad._base.types import PyTree
 from jaxgrad._engine.cpu.rewriting import is_slow, run_rewritten
-from jaxgrad._types import PyTree
 
 T = TypeVar("T")
 

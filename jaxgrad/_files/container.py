@@ -8,16 +8,85 @@ import os
 import re
 import secrets
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxgrad._files import limits
-from jaxgrad._files.versions import FORMAT_VERSION, version_for
-from jaxgrad._types import FilePath, Json
+from jaxgrad._base.types import FilePath, Json
+
+# A file gets the oldest format version that holds its model, so that older releases read it.
+
+FORMAT_VERSION = 2
+"""The newest. Version 2 adds kinds of recipe, so a file of version 1 needs no migration."""
+
+_STEPS_OF_VERSION_2 = ("detach", "held_batch_norm")
+
+
+def version_for(recipe: Json) -> int:
+    return 1 if _fits_version_1(recipe) else 2
+
+
+def _fits_version_1(recipe: Json) -> bool:
+    match recipe:
+        case {"kind": "mlp", "options": options}:
+            return isinstance(options["in_features"], list) and "bias" not in options
+        case {"kind": "chain", "steps": steps}:
+            return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
+        case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
+            has_only_old_keys = recipe.keys() <= {"kind", "columns", "model", "networks"}
+            return has_only_old_keys and _fits_version_1(inner)
+        case {"kind": "custom"}:
+            return True
+    return False
+
+
+# How much a file may ask of its reader. The writer keeps to the same limits.
+
+
+class LimitError(ValueError):
+    """Its message is a clause, to follow "Cannot save" or "Cannot load"."""
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+    cure: str
+
+    def check(self, count: int) -> None:
+        if count > self.most:
+            raise LimitError(f"it has more than the {self.most:,} {self.unit} allowed. {self.cure}")
+
+
+# This one is also the limit of safetensors itself.
+HEADER_BYTES = Limit(100_000_000, "bytes of header", "Keep large metadata in a file of its own.")
+NESTING = Limit(200, "levels of nesting", "Flatten the metadata.")
+TENSORS = Limit(200_000, "arrays", "Stack small arrays into larger ones.")
+WRAPPERS = Limit(16, "nested wrappers and trees", "Save the inner model.")
+MEMBERS = Limit(10_000, "members of an ensemble", "Save them in several files.")
+STEPS = Limit(10_000, "steps in a chain", "Save the model in parts.")
+NODES = Limit(100_000, "operations in a graph", "Save the model in parts.")
+
+
+def check_nesting(value: Json) -> None:
+    """Goes level by level, because recursion is what deep nesting breaks."""
+    level, depth = [value], 0
+    while level:
+        depth += 1
+        NESTING.check(depth)
+        # By identity, so that a list that holds itself twice does not double each level.
+        inner = {
+            id(item): item
+            for outer in level
+            for item in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(item, dict | list | tuple)
+        }
+        level = list(inner.values())
+
+
+# The file on disk: safetensors, with a versioned header, written atomically.
 
 _SAFETENSORS_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
@@ -43,7 +112,7 @@ def write(path: FilePath, contents: Contents) -> None:
     target = Path(os.path.realpath(path))
     try:
         data = _serialize(contents, path)
-    except limits.LimitError as error:
+    except LimitError as error:
         raise unwritable(path, str(error)) from None
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
@@ -67,7 +136,7 @@ def parse(data: bytes, path: FilePath) -> Contents:
     """The contents of a file's bytes. `path` is for errors."""
     try:
         return _parse(data, path)
-    except limits.LimitError as error:
+    except LimitError as error:
         raise unreadable(path, str(error)) from None
 
 
@@ -99,7 +168,7 @@ def _parse(data: bytes, path: FilePath) -> Contents:
         raise unreadable(path, f"its header is damaged ({error!r}).") from error
     if is_altered:
         raise unreadable(path, "it is damaged: its dtypes or shapes do not match its checksum.")
-    limits.check_nesting(header)
+    check_nesting(header)
     if not isinstance(header.get("metadata", {}), dict):
         raise unreadable(path, "its header is damaged (the metadata is not a dict).")
     return Contents(header, tensors, has_checked_dtypes=layout is not None)
@@ -113,7 +182,7 @@ def _read_entries(data: bytes, path: FilePath) -> dict[str, str]:
     size = _header_size(data)
     if len(data) < 8 + max(size, 1):
         raise unreadable(path, f"it is cut short, at {len(data):,} bytes, inside its header.")
-    limits.HEADER_BYTES.check(size)
+    HEADER_BYTES.check(size)
     try:
         index = json.loads(data[8 : 8 + size])
         entries = index.pop("__metadata__", None) or {}
@@ -128,13 +197,13 @@ def _read_entries(data: bytes, path: FilePath) -> dict[str, str]:
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade jaxgrad.",
         )
-    limits.TENSORS.check(len(index))
+    TENSORS.check(len(index))
     return entries
 
 
 def _serialize(contents: Contents, path: FilePath) -> bytes:
-    limits.TENSORS.check(len(contents.tensors))
-    limits.check_nesting(contents.header)
+    TENSORS.check(len(contents.tensors))
+    check_nesting(contents.header)
     tensors, dtypes = {}, {}
     for name, values in contents.tensors.items():
         array = _storable(name, values, path)
@@ -144,7 +213,7 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
     # The checksum skips the index of safetensors, so the header repeats what the index says.
     header = contents.header | {"dtypes": dtypes, "layout": _layout(tensors)}
     text = json.dumps(header, default=_plain_scalar)
-    limits.HEADER_BYTES.check(len(text))
+    HEADER_BYTES.check(len(text))
     entries = {
         "jaxgrad.format": str(version_for(contents.header.get("model"))),
         "jaxgrad.header": text,
@@ -153,8 +222,8 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
     try:
         data = safetensors.numpy.save(tensors, entries)
     except safetensors.SafetensorError as error:  # Escaping can take a header past the limit.
-        raise unwritable(path, f"{error}. {limits.HEADER_BYTES.cure}") from error
-    limits.HEADER_BYTES.check(_header_size(data))
+        raise unwritable(path, f"{error}. {HEADER_BYTES.cure}") from error
+    HEADER_BYTES.check(_header_size(data))
     return data
 
 
@@ -199,3 +268,44 @@ def _numeric_dtype(name: str) -> np.dtype:
     if not _NUMERIC_DTYPE.fullmatch(name):
         raise ValueError(f"{name} is not a type of number")
     return jnp.dtype(name)
+
+
+# Which of a file's tensors are the model's. A checkpoint also has those of its run.
+
+TRAINING = "training/"
+"""The prefix of the tensors that only a checkpoint has."""
+BEST = f"{TRAINING}best."
+
+
+def latest_weights(contents: Contents) -> NamedArrays:
+    if "training" not in contents.header:  # Then the prefix is part of a layer's name.
+        return contents.tensors
+    return {name: v for name, v in contents.tensors.items() if not name.startswith(TRAINING)}
+
+
+def best_weights(contents: Contents, path: FilePath) -> NamedArrays:
+    """The weights after the epoch with the least validation loss."""
+    if "training" not in contents.header:
+        raise unreadable(
+            path, "it was written by save, not by fit, so it has no best epoch. Omit best=True."
+        )
+    losses = contents.tensors.get(f"{TRAINING}val_loss")
+    if losses is None:
+        raise unreadable(
+            path,
+            "its run had no validation, so it has no best epoch. Omit best=True, or pass "
+            "validation= to fit.",
+        )
+    if losses.ndim != 1 or len(losses) == 0 or losses.dtype.kind != "f":
+        raise unreadable(path, "its validation losses are damaged.")
+    kept = {n.removeprefix(BEST): v for n, v in contents.tensors.items() if n.startswith(BEST)}
+    if kept:
+        return kept
+    epoch, last = int(np.argmin(losses)), len(losses) - 1
+    if epoch != last:
+        raise unreadable(
+            path,
+            f"its best epoch was {epoch}, but it has only the weights of epoch {last}, because "
+            "its run had no patience. Omit best=True to load those, or train again.",
+        )
+    return latest_weights(contents)

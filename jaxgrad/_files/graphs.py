@@ -17,7 +17,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._files import limits
+from jaxgrad._aten.ir import Argument, Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
+from jaxgrad._aten.ops import check_node
+from jaxgrad._aten.ops.dtypes import DType, dtype_named
+from jaxgrad._aten.ops.table import Value
+from jaxgrad._aten.run import refs_in, run
+from jaxgrad._base.types import Json
+from jaxgrad._files import container
+from jaxgrad._files.container import TENSORS
 from jaxgrad._files.schema import (
     MOST_AXES,
     Recipe,
@@ -29,13 +36,7 @@ from jaxgrad._files.schema import (
     is_shape,
     is_text,
 )
-from jaxgrad._models.interpreter import refs_in, run
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.operations import check_node
-from jaxgrad._models.operations.dtypes import DType, dtype_named
-from jaxgrad._models.operations.table import Value
-from jaxgrad._models.program import Argument, Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
-from jaxgrad._types import Json
 
 _TRIAL_ROWS = 2
 _MOST_ELEMENTS = 2**32
@@ -96,7 +97,7 @@ def _written_record(record: GraphInput | Tensor, fields: _Tests) -> Json:
 
 
 def _written_program(program: Subgraph) -> Json:
-    limits.NODES.check(len(program.nodes))
+    container.NODES.check(len(program.nodes))
     nodes = [
         {
             "name": node.name,
@@ -145,7 +146,7 @@ def condensed(recipe: Json, *, with_programs: bool) -> Json:
 def definition_in(recipe: Recipe) -> Definition:
     """Raises unless each part has its form, and each name is defined once and before its use."""
     check_options("the graph", recipe, _GRAPH)
-    limits.TENSORS.check(len(recipe["inputs"]) + len(recipe["tensors"]))
+    TENSORS.check(len(recipe["inputs"]) + len(recipe["tensors"]))
     inputs = tuple(GraphInput(**_record("an input", each, _INPUT)) for each in recipe["inputs"])
     tensors = tuple(Tensor(**_record("a tensor", each, _TENSOR)) for each in recipe["tensors"])
     if not inputs or (len(inputs) > 1 and not recipe["takes_keywords"]):
@@ -165,7 +166,7 @@ def _record(what: str, written: Json, tests: _Tests) -> dict[str, Json]:
 
 def _program(written: Json, names: list[str]) -> Subgraph:
     check_options("a program", written, _PROGRAM)
-    limits.NODES.check(len(written["nodes"]))
+    container.NODES.check(len(written["nodes"]))
     nodes, defined = [], set(names)
     for each in written["nodes"]:
         check_options("a node", each, _NODE)

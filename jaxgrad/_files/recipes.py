@@ -3,20 +3,79 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 from flax import nnx
 
-from jaxgrad._files import graphs, limits, schema, standardized, wrappers
-from jaxgrad._files.blueprints import BUILD_ERRORS, blueprint, check_recipe
-from jaxgrad._files.schema import Recipe
-from jaxgrad._files.wrappers import StackShape
-from jaxgrad._models.chain import Chain, frozen_of, steps_of
+from jaxgrad._aten.model import Graph, definition_of
+from jaxgrad._base.types import Array, Json, Leaves
+from jaxgrad._files import container, graphs, schema
+from jaxgrad._files.container import STEPS, WRAPPERS, LimitError
+from jaxgrad._files.schema import Recipe, StackShape, check_table
+from jaxgrad._models.chain import Chain, Step, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
-from jaxgrad._models.graph import Graph, definition_of
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.scaling import Standardized
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
-from jaxgrad._types import Array, Json
+from jaxgrad._scaling.model import Standardized
+from jaxgrad._scaling.recipe import checked_plan, recipe_of
+
+# The structure that a recipe stands for. Only the library's own constructors are ever called.
+
+BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError
+"""What the constructors, and JAX under them, raise on options that they cannot take."""
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
+    if recipe["kind"] == "graph":
+        graphs.check_runs(graphs.definition_in(recipe))
+    else:
+        schema.check_network(recipe)
+
+
+def blueprint(recipe: Recipe) -> Parts:
+    """The parts of an MLP, a chain or a graph, with shapes for leaves. Nothing is allocated."""
+    found = []
+
+    def leaves() -> Leaves:
+        found.append(take_apart(_build(recipe)))
+        return found[0].leaves
+
+    shapes = jax.eval_shape(leaves)
+    return found[0].holding(shapes)
+
+
+def _build(recipe: Recipe) -> nnx.Module:
+    if recipe["kind"] == "graph":
+        definition = graphs.definition_in(recipe)
+        return Graph(definition, graphs.zeros_of(definition))
+    rngs = nnx.Rngs(0)
+    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
+    if recipe["kind"] == "mlp":
+        return MLP(**recipe["options"], rngs=rngs)
+    return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
+
+
+def _step(op: str, name: str | None, options: dict[str, Json]) -> Step:
+    hashable = ((k, tuple(v) if isinstance(v, list) else v) for k, v in options.items())
+    return Step(op, tuple(hashable), name)
+
+
+class _OneKey(nnx.RngStream):
+    """A stream that does not count its keys, which is as good where only shapes matter.
+
+    To count, Flax asks a tracer for its sharding, and JAX walks the whole trace to word its
+    refusal. Done for each layer, that takes time in the square of the depth.
+    """
+
+    def __call__(self) -> jax.Array:
+        return self.key[...]
+
+    def fork(self, *, split: int | tuple[int, ...] | None = None) -> nnx.RngStream:
+        return nnx.RngStream(self(), tag=self.tag)
+
+
+# A model as plain data.
 
 _NO_PART_OF_THE_OUTLINE = ("deterministic", "use_running_average", "param_dtype")
 
@@ -32,7 +91,7 @@ def describe(model: nnx.Module) -> Recipe:
     """The model's recipe. A checkpoint compares this between releases, so it must not change."""
     try:
         return _describe(model, 0)
-    except limits.LimitError as error:
+    except LimitError as error:
         raise ValueError(f"No file can hold this model: {error}") from None
 
 
@@ -43,13 +102,13 @@ def for_saving(model: nnx.Module) -> Recipe:
 
 def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) -> Recipe:
     """With a `stack`, the leading axes of the model's arrays, the arrays are looked at too."""
-    limits.WRAPPERS.check(depth)
+    WRAPPERS.check(depth)
     custom = {"kind": "custom", "class": type(model).__name__}
     if type(model) is Standardized:
-        own = standardized.recipe_of(model)
+        own = recipe_of(model)
         if stack is not None:
             try:
-                standardized.checked_plan(own, _arrays_outside(model, "model."), stack)
+                checked_plan(own, _arrays_outside(model, "model."), stack)
             except ValueError:
                 return custom
         return own | {"model": _describe(model.model, depth + 1, stack)}
@@ -57,14 +116,14 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
         if stack is not None:
             table = _arrays_outside(model, "networks.")
             try:
-                wrappers.check_table(table, stack)
+                check_table(table, stack)
             except ValueError:
                 return custom
             stack = table["table.low"].shape[:-1]
         tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
         return tree if model.columns is None else tree | {"columns": list(model.columns)}
     if type(model) is Ensemble:
-        limits.MEMBERS.check(len(model.members))
+        container.MEMBERS.check(len(model.members))
         # A file holds a shared array once, so members that share one could not be built apart.
         apart = sum(len(take_apart(member).names) for member in model.members)
         if apart != len(take_apart(model).names):
@@ -86,7 +145,7 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
         steps = [
             {"op": op, "name": name, "options": dict(each)} for op, each, name in steps_of(model)
         ]
-        limits.STEPS.check(len(steps))
+        STEPS.check(len(steps))
         return {"kind": "chain", "steps": _as_json(steps), "frozen": list(frozen_of(model))}
     if type(model) is Graph:
         return graphs.recipe_of(definition_of(model))

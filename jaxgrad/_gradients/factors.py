@@ -8,10 +8,18 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._base.types import PyTree
 from jaxgrad._gradients.jaxpr import Traced, evaluate
-from jaxgrad._gradients.norms import root, scaled_norm
-from jaxgrad._gradients.terms import Dense, OrthogonalSum, Outer, OuterSum, ScatteredRows, Term
-from jaxgrad._types import PyTree
+from jaxgrad._gradients.terms import (
+    Dense,
+    OrthogonalSum,
+    Outer,
+    OuterSum,
+    ScatteredRows,
+    Term,
+    root,
+    scaled_norm,
+)
 
 _WORTH_ORTHOGONALIZING = 16
 """From this saving on, a QR decomposition is quicker than forming a sum of outer products."""

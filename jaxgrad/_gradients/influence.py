@@ -9,27 +9,31 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks
-from jaxgrad._base.entry import entry_point
+from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._data.columns import require_same_order
+from jaxgrad._base.threads import run_ahead
+from jaxgrad._base.types import ArrayData, Model, Subset, Wrt
+from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.indices import spans
-from jaxgrad._data.inputs import Inputs
-from jaxgrad._data.memory import require_room
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._data.tables import require_no_loader
-from jaxgrad._data.windows import Windows
+from jaxgrad._engine.inputs import Inputs
 from jaxgrad._engine.job import Job, prepare_with_loss
 from jaxgrad._engine.passes import rows_of
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.threads import run_ahead
-from jaxgrad._gradients.curvature import loss_gradient, whitened_gradient
+from jaxgrad._gradients.curvature import (
+    has_vanished,
+    loss_gradient,
+    warn_if_out_of_range,
+    whitened_gradient,
+    whitening,
+)
 from jaxgrad._gradients.derivatives import Example, example_pass
-from jaxgrad._gradients.sketched import Gradient
-from jaxgrad._gradients.stored import Embedded, Embedding
-from jaxgrad._gradients.whitening import has_vanished, warn_if_out_of_range, whitening
+from jaxgrad._gradients.kernel import Embedded, Embedding
+from jaxgrad._gradients.sketch import Gradient
 from jaxgrad._losses.kinds import Loss
-from jaxgrad._types import ArrayData, Model, Subset, Wrt
+from jaxgrad._windows.windows import Windows
 
 Queries = tuple[Inputs, ArrayData] | Windows | Dataset
 

@@ -15,11 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxgrad._engine.dataflow import callee
-from jaxgrad._engine.interpreter import AnyJaxpr, Scan, bind, interpret, jaxpr_of, trace
-from jaxgrad._gradients.products import Factor, Product, total
-from jaxgrad._gradients.rules import MAKERS, move_of, only_rearranges
-from jaxgrad._types import PyTree
+from jaxgrad._base.types import PyTree
+from jaxgrad._engine.jaxprs import AnyJaxpr, Scan, bind, callee, interpret, jaxpr_of, trace
+from jaxgrad._gradients.rules import MAKERS, Factor, Product, move_of, only_rearranges, total
 
 _SUMS = ("add_any", "add")
 _LONGEST_CHAIN = 64

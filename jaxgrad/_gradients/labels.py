@@ -10,13 +10,13 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._engine.example_loss import criterion_loss
+from jaxgrad._base.types import Shape
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.losses import criterion_loss
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
 from jaxgrad._losses.criteria import LEAST_VARIANCE, Criterion, Rule
 from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_axis, class_count, kind_of
-from jaxgrad._types import Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,47 +1,301 @@
-"""Norms of the vectors along an array's last axis, and a basis for them."""
+"""Scores that need no labels."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxgrad._base.progress import Bar
+from jaxgrad._base.types import ArrayData, Model, PyTree, Subset, Wrt
+from jaxgrad._base.waiting import entry_point
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.job import Job, prepare, prepare_with_loss
+from jaxgrad._engine.losses import check_logits
+from jaxgrad._engine.passes import Pass, require_finite
+from jaxgrad._gradients.derivatives import Example, example_pass
+from jaxgrad._gradients.factors import factorize
+from jaxgrad._gradients.labels import LabelSpace, with_labels
+from jaxgrad._losses.criteria import Criterion
+from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
+from jaxgrad._torch.losses import known_loss
+
+# Norms for every row, right over the whole range of their dtype.
 
 
-def sum_of_squares(vector: jax.Array) -> jax.Array:
-    return _total((vector * vector.conj()).real)
+class NormScores(NamedTuple):
+    norm: PyTree
+    others: PyTree = None
 
 
-def scaled_norm(vector: jax.Array) -> jax.Array:
-    """The norm as the largest entry times the norm of what is left, which stays in range."""
-    sizes = jnp.abs(vector)
-    largest = sizes.max(axis=-1, initial=0, keepdims=True)
-    return largest[..., 0] * jnp.sqrt(sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
+class ScoreFunction(Protocol):
+    """One row's scores. `careful` is passed on to `Factors.norms`."""
+
+    def __call__(self, example: Example, careful: bool) -> NormScores: ...
 
 
-def orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Q and R such that `vectors` is R^T Q, by modified Gram-Schmidt.
+def score_rows(
+    job: Job, name: Hashable, score: ScoreFunction, wrt: Wrt, chunk_size: int | None, bar: Bar
+) -> NormScores:
+    """The quick way sums squares. The rare rows whose squares leave the range are done again."""
 
-    Its R is as exact as that of any QR decomposition, even for vectors that are nearly parallel.
-    `jnp.linalg.qr` will not do: on a CPU, batches of it that run side by side can deadlock.
+    def scores_of(rows: Rows, careful: bool, bar: Bar | None) -> NormScores:
+        function = functools.partial(score, careful=careful)
+        return example_pass(job, (name, careful), function, wrt, chunk_size).collect(rows, bar=bar)
+
+    scores = scores_of(job.rows, False, bar)
+    norms = scores.norm
+    smallest = 1e4 * np.sqrt(np.finfo(norms.dtype).tiny)  # What is lost below it would not show.
+    if smallest <= norms.min(initial=np.inf) and np.isfinite(norms.max(initial=0)):
+        return scores
+    again = np.flatnonzero(~(norms >= smallest) | np.isinf(norms))
+    better = scores_of(job.rows.at(job.rows.positions(again)), True, None)
+    for whole, part in zip(jax.tree.leaves(scores), jax.tree.leaves(better), strict=True):
+        whole[again] = part
+    return scores
+
+
+# Each row's gradient, or only its norm.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GradNorms:
+    """The result of `grad_norms`. Each array has an entry for each row."""
+
+    loss: np.ndarray
+    norm: np.ndarray
+    by_param: dict[str, np.ndarray] | None = None
+    """The norm by each parameter alone, if it was asked for."""
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self.norm):,} rows"]
+        if len(self.norm):
+            parts.append(f"mean loss {self.loss.mean():.4g}")
+            parts.append(f"norms from {self.norm.min():.4g} to {self.norm.max():.4g}")
+        if self.by_param is not None:
+            parts.append(f"by {len(self.by_param)} parameters")
+        return f"GradNorms({', '.join(parts)})"
+
+
+@entry_point
+def grad_norms(
+    model: Model,
+    x: Inputs,
+    y: ArrayData | None = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Wrt = None,
+    by_param: bool = False,
+    subset: Subset | None = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> GradNorms:
+    """Each row's loss, and the Euclidean norm of its gradient, in evaluation mode.
+
+    The result is the norm of `jax.vmap(jax.grad(...))`, or of one `backward()` an example in
+    PyTorch, for every model. Dense layers' gradients are never formed. The other options are
+    those of `losses`.
+
+    Args:
+        wrt: The parameters, by default all: a dotted path, a prefix of whole segments, a list of
+            those, or an NNX filter. PyTorch's `weight` also names a `kernel` or `scale`. For a
+            PyTorch module, also its own layers and parameters.
+        by_param: Whether to give each parameter's own norm too.
+
+    Raises:
+        FloatingPointError: If a row's loss or norm is not finite.
+
+    Example:
+        >>> scores = jg.grad_norms(model, x, y, wrt="head.kernel")
+        >>> scores.loss.shape, scores.norm.shape
+        ((512,), (512,))
     """
 
-    def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
-        length = scaled_norm(vector)[..., None]
-        unit = vector / jnp.where(length > 0, length, 1)
-        shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
-        return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
+    def norms(example: Example, careful: bool) -> NormScores:
+        value, factors = factorize(example.value_and_grad)
+        each, norm = factors.norms(careful=careful)
+        by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
+        return NormScores(norm, (value, by_path if by_param else None))
 
-    steps = jnp.arange(vectors.shape[-2])
-    units, shares = jax.lax.scan(take_out, vectors, steps)[1]
-    return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
-
-
-def root(square: jax.Array) -> jax.Array:
-    """A square root whose own derivative at 0 is 0, not NaN."""
-    is_zero = square == 0
-    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
+    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
+    job.warn_if_loss_underflows(loss)
+    with job.bar(progress, "grad_norms", len(job.rows)) as bar:
+        scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
+    require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
+    norm, (value, each) = scores
+    return GradNorms(value, norm, _in_model_order(job, each) if by_param else None)
 
 
-def _total(values: jax.Array) -> jax.Array:
-    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
-    if values.shape[-1] > 1024:
-        return values.sum(axis=-1)
-    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
+@entry_point
+def grads(
+    model: Model,
+    x: Inputs,
+    y: ArrayData | None = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Wrt = None,
+    subset: Subset | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> dict[str, np.ndarray]:
+    """Each row's gradient, as `{path: (n, *shape)}`: `jax.vmap(jax.grad(...))` in chunks.
+
+    The options are those of `grad_norms`. Paths and shapes are the model's own: a Flax kernel is
+    (in, out), and the weight of a PyTorch module (out, in). For more rows than fit in memory, use
+    `iter_grads`.
+
+    Example:
+        >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
+        (512, 64, 1)
+    """
+    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
+    job.warn_if_loss_underflows(loss)
+    way_out = (
+        "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
+    )
+    gradients = _gradient_pass(job, wrt, chunk_size)
+    result = gradients.run("grads", progress, finite="The gradient", way_out=way_out)
+    return _in_model_order(job, result)
+
+
+@entry_point
+def iter_grads(
+    model: Model,
+    x: Inputs,
+    y: ArrayData | None = None,
+    *,
+    loss: Loss = "mse",
+    wrt: Wrt = None,
+    subset: Subset | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """`grads` a chunk at a time. Yields the rows' positions in `x`, and their gradients.
+
+    All chunks use the weights that the model has at the time of this call.
+
+    Example:
+        >>> for rows, gradient in jg.iter_grads(model, x, y, wrt="head", chunk_size=300):
+        ...     print(rows[0], gradient["head.kernel"].shape)
+        0 (300, 64, 1)
+        300 (212, 64, 1)
+    """
+    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
+    job.warn_if_loss_underflows(loss)
+    gradients = _gradient_pass(job, wrt, chunk_size)
+
+    def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        with job.bar(progress, "iter_grads", len(job.rows)) as bar:
+            for part, block in gradients.blocks(job.rows):
+                positions, block = job.rows.positions(part), _in_model_order(job, block)
+                for start in range(0, len(positions), gradients.chunk_size):
+                    chunk = slice(start, start + gradients.chunk_size)
+                    values = {path: array[chunk].copy() for path, array in block.items()}
+                    require_finite("The gradient", values, job.rows.at(positions), chunk)
+                    yield positions[chunk].copy(), values
+                bar.advance(len(positions))
+
+    return chunks()
+
+
+def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
+    return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
+
+
+def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
+    order = *job.network.traits.path_order, *job.network.architecture.paths
+    return {path: by_path[path] for path in order if path in by_path}
+
+
+# Scores that need no labels.
+
+
+@entry_point
+def expected_grad_norms(
+    model: Model,
+    x: Inputs,
+    *,
+    loss: Loss,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """How large each row's gradient is expected to be, before its label is known.
+
+    For a classification loss it is the sum over classes c of `p_c * norm(grad loss(x, c))`. For
+    a row with several labels it is the root of the expected squared norm, with each label drawn
+    independently. For a regression loss it is the Frobenius norm of the outputs' Jacobian by the
+    parameters. The other options are those of `grad_norms`.
+
+    Args:
+        loss: The loss that the model is trained with, by name or as PyTorch's.
+
+    Example:
+        >>> jg.expected_grad_norms(model, x, loss="mse").shape
+        (512,)
+    """
+    known = known_loss(loss)
+    require_kind("loss", known, (*REGRESSION, *CLASSIFICATION))
+    job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
+    check_logits(job.network.traits, known)
+    return expected_norms(job, known, wrt, chunk_size, progress)
+
+
+def expected_norms(
+    job: Job, loss: KnownLoss, wrt: Wrt, chunk_size: int | None, progress: bool | None
+) -> np.ndarray:
+    labels = None
+    if kind_of(loss) in CLASSIFICATION:
+        job, labels = with_labels(job, loss, chunk_size)
+        _require_separate_labels(loss, labels)
+
+    def score(example: Example, careful: bool) -> NormScores:
+        if labels is None:
+            return NormScores(example.jacobian().norms(careful=careful)[1])
+        if labels.count > 1:
+            spread = functools.partial(_mean_and_deviations, labels, example)
+            return NormScores(example.pulled_back(spread).norms(careful=careful)[1])
+        output, gradient = example.linearized()
+        norms = jax.vmap(gradient)(labels.slopes(example, output)).norms(careful=careful)[1]
+        return NormScores(labels.probabilities(output)[0] @ norms)
+
+    with job.bar(progress, "expected_grad_norms", len(job.rows)) as bar:
+        norms = score_rows(job, ("expected", labels), score, wrt, chunk_size, bar).norm
+    require_finite("The expected gradient norm", norms, job.rows, slice(0, len(job.rows)))
+    return norms
+
+
+def _mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array) -> jax.Array:
+    """Cotangents whose gradients' squared norms add up to the expected squared norm.
+
+    The labels are independent, so E |g|^2 = |E g|^2 + the variance that each label adds.
+    """
+    shares = labels.probabilities(output).T[:, :, None]
+    slopes = jax.vmap(labels.by_label)(labels.slopes(example, output))
+    mean = jnp.sum(shares * slopes, axis=0)
+    deviations = jnp.sqrt(shares) * (slopes - mean)
+    if len(shares) == 2:  # The two deviations are parallel, so one backward pass serves both.
+        deviations = jnp.sqrt(shares[:1] * shares[1:]) * (slopes[1:] - slopes[:1])
+    each_alone = jnp.eye(labels.count)[:, None, :, None] * deviations
+    return jax.vmap(labels.flat)(jnp.concatenate([mean[None], each_alone.reshape(-1, *mean.shape)]))
+
+
+def _require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
+    if labels.count == 1 or labels.class_axis is None or not isinstance(loss, Criterion):
+        return
+    ignores_a_class = 0 <= loss.rule.ignore_index < labels.output_shape[labels.class_axis]
+    if loss.rule.reduction == "mean" and (loss.weight is not None or ignores_a_class):
+        raise ValueError(
+            f"A prediction of shape {labels.output_shape} stands for several labels, and "
+            f"{loss!r} divides by the sum of their classes' weights, so the expectation would "
+            'take all their combinations. Give the loss reduction="sum".'
+        )

@@ -12,8 +12,83 @@ from typing import Protocol, Self
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._gradients import sketching
-from jaxgrad._gradients.norms import orthonormalized, scaled_norm, sum_of_squares
+# Norms of the vectors along an array's last axis, and a basis for them.
+
+
+def sum_of_squares(vector: jax.Array) -> jax.Array:
+    return _total((vector * vector.conj()).real)
+
+
+def scaled_norm(vector: jax.Array) -> jax.Array:
+    """The norm as the largest entry times the norm of what is left, which stays in range."""
+    sizes = jnp.abs(vector)
+    largest = sizes.max(axis=-1, initial=0, keepdims=True)
+    return largest[..., 0] * jnp.sqrt(sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
+
+
+def orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Q and R such that `vectors` is R^T Q, by modified Gram-Schmidt.
+
+    Its R is as exact as that of any QR decomposition, even for vectors that are nearly parallel.
+    `jnp.linalg.qr` will not do: on a CPU, batches of it that run side by side can deadlock.
+    """
+
+    def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
+        length = scaled_norm(vector)[..., None]
+        unit = vector / jnp.where(length > 0, length, 1)
+        shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
+        return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
+
+    steps = jnp.arange(vectors.shape[-2])
+    units, shares = jax.lax.scan(take_out, vectors, steps)[1]
+    return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
+
+
+def root(square: jax.Array) -> jax.Array:
+    """A square root whose own derivative at 0 is 0, not NaN."""
+    is_zero = square == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
+
+
+def _total(values: jax.Array) -> jax.Array:
+    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
+    if values.shape[-1] > 1024:
+        return values.sum(axis=-1)
+    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
+
+
+# Random linear maps that keep inner products on average. Each acts on the last axis.
+
+_MOST_SIGNS = 2**22
+
+
+def signs(key: jax.Array, rows: int, d: int, dtype: jnp.dtype) -> jax.Array:
+    """A matrix of independent signs. One random word gives 32 of them."""
+    words = jax.random.bits(key, (rows, -(-d // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32).reshape(1, 1, 32)) & 1
+    return 1 - 2 * bits.reshape(rows, -1)[:, :d].astype(dtype)
+
+
+def hashed(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
+    """A count sketch: each entry is added to one of `d` sums, with a random sign."""
+    words = jax.random.bits(key, values.shape[-1:], jnp.uint32)
+    buckets = ((words >> 1) % d).astype(jnp.int32)
+    flips = jnp.broadcast_to((words & 1) == 1, values.shape)
+    sums = jnp.zeros((*values.shape[:-1], d), values.dtype)
+    return sums.at[..., buckets].add(jnp.where(flips, -values, values))
+
+
+def projected(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
+    """`d` signed sums of all the entries. The product of two rows' sums estimates theirs."""
+    width = values.shape[-1]
+    if width > d and width * d > _MOST_SIGNS:
+        key, other = jax.random.split(key)
+        values, width = hashed(other, values, d), d
+    return values @ signs(key, width, d, values.dtype)
+
+
+# The forms in which one leaf of a gradient is held.
 
 _SLAB = 2**18
 """The most entries of one row's product that are formed at a time."""
@@ -52,7 +127,7 @@ class Dense:
         return jnp.inner(self.vector, other.vector)
 
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
-        return sketching.hashed(key, self.vector, d)
+        return hashed(key, self.vector, d)
 
     def compact(self) -> Term:
         return self
@@ -78,8 +153,8 @@ class Outer:
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
         """(a R) * (e S) / sqrt(d), for independent matrices of signs."""
         first, second = jax.random.split(key)
-        inputs = sketching.projected(first, self.inputs, d)
-        return inputs * sketching.projected(second, self.errors, d) / math.sqrt(d)
+        inputs = projected(first, self.inputs, d)
+        return inputs * projected(second, self.errors, d) / math.sqrt(d)
 
     def compact(self) -> Term:
         return self
@@ -235,10 +310,10 @@ class ScatteredRows:
         first, second = jax.random.split(key)
 
         def signs_of(word: jax.Array) -> jax.Array:
-            return sketching.signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
+            return signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
 
-        signs = jax.vmap(signs_of)(self.ids.ravel()).reshape(*self.ids.shape, d)
-        return jnp.sum(signs * sketching.projected(second, self.values, d), axis=-2) / math.sqrt(d)
+        by_row = jax.vmap(signs_of)(self.ids.ravel()).reshape(*self.ids.shape, d)
+        return jnp.sum(by_row * projected(second, self.values, d), axis=-2) / math.sqrt(d)
 
     def compact(self) -> Term:
         steps = self.ids.shape[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._types import Array
+from jaxgrad._base.types import Array
 
 LEAST_VARIANCE = 1e-12
 """PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""

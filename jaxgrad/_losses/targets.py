@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import Batch, Shape
 from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._losses.criteria import Criterion
-from jaxgrad._losses.kinds import BINARY, MULTICLASS, KnownLoss, class_axis, class_count, kind_of
-from jaxgrad._losses.quantiles import Quantiles
-from jaxgrad._types import Batch, Shape
+from jaxgrad._losses.kinds import (
+    BINARY,
+    MULTICLASS,
+    KnownLoss,
+    Quantiles,
+    class_axis,
+    class_count,
+    kind_of,
+)
 
 
 def target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool) -> Field:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from jaxgrad._base.types import ArrayData
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.traits import Described, Traits
-from jaxgrad._types import ArrayData
 
 
 class Step(NamedTuple):

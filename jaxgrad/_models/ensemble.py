@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._models.seen_columns import remember_columns, seen_columns
 from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
-from jaxgrad._types import ArrayData, External, Model
 
 T = TypeVar("T", bound=Hashable)
 

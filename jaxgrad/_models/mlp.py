@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import ArrayData, Shape
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch, by_name
 from jaxgrad._models.traits import Described, Traits
-from jaxgrad._types import ArrayData, Shape
 
 Size = int | Sequence[int]
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._data.columns import Columns, are_misplaced
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Columns, Rows, are_misplaced
 
 
 class SeenColumns(NamedTuple):

@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._data.columns import are_misplaced
+from jaxgrad._base.types import ModelInput
 from jaxgrad._data.fields import InputForm
-from jaxgrad._types import ModelInput
+from jaxgrad._data.rows import are_misplaced
 
 if TYPE_CHECKING:
     from jaxgrad._models.tree import ResidualTree

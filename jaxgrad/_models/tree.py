@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._extras import axes_or_new
+from jaxgrad._base.checks import axes_or_new
+from jaxgrad._base.types import Array, ArrayData, Batch, External
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.traits import Described, SparseForm, Traits, label
-from jaxgrad._types import Array, ArrayData, Batch, External
 
 
 class Region(NamedTuple):

@@ -18,14 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._data.memory import require_room
+from jaxgrad._base.types import Array
 from jaxgrad._data.rows import Rows
+from jaxgrad._engine.feed import joined
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._engine.residence import joined
-from jaxgrad._gradients.stored import Embedding
+from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._selection.rules import room_for
-from jaxgrad._types import Array
 
 DEFAULT_SKETCH = 512
 

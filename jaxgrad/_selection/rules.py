@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base.progress import Bar
-from jaxgrad._data.powers import power_of_two_within
+from jaxgrad._base.types import Array, Batch
+from jaxgrad._data.indices import power_of_two_within
 from jaxgrad._data.rows import Rows
-from jaxgrad._gradients.stored import Embedding
-from jaxgrad._types import Array, Batch
+from jaxgrad._gradients.kernel import Embedding
 
 Index = np.integer | jax.Array
 """The number of a row or of a cluster."""

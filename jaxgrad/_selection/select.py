@@ -2,35 +2,125 @@
 
 import dataclasses
 import math
+import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks
-from jaxgrad._base.entry import entry_point
 from jaxgrad._base.progress import Bar
+from jaxgrad._base.types import Array, Model, Subset, Wrt
+from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import as_positions
-from jaxgrad._data.inputs import Inputs, as_rows
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.fingerprint import digest
+from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.jaxprs import last_used
 from jaxgrad._engine.job import Job, prepare
+from jaxgrad._engine.keys import digest
+from jaxgrad._engine.losses import check_logits
+from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
-from jaxgrad._engine.targets import check_logits
-from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.expected import expected_norms
+from jaxgrad._engine.programs import FACTS
+from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
-from jaxgrad._gradients.labels import PredictedClassGradient, with_labels
-from jaxgrad._gradients.sketched import Gradient, ProbedJacobian, sketches
-from jaxgrad._gradients.stored import Embedding
+from jaxgrad._gradients.kernel import Embedding
+from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, top_two, with_labels
+from jaxgrad._gradients.norms import expected_norms
+from jaxgrad._gradients.sketch import Gradient, ProbedJacobian, sketches
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, kind_of, require_kind
+from jaxgrad._models.ensemble import members_of
 from jaxgrad._selection.bait import DEFAULT_SKETCH, BaitLoop, require_room_for_posterior
-from jaxgrad._selection.last_layer import last_layer
-from jaxgrad._selection.on_device import DeviceLoop
-from jaxgrad._selection.on_host import HostLoop
+from jaxgrad._selection.loops import DeviceLoop, HostLoop
 from jaxgrad._selection.rules import RULES, GreedyLoop, largest
-from jaxgrad._selection.uncertainty import UNCERTAINTIES, uncertainties
 from jaxgrad._torch.losses import known_loss
-from jaxgrad._types import Model, Subset, Wrt
+
+# The parameters that BADGE takes by default.
+
+
+def last_layer(job: Job) -> list[str]:
+    """The parameters of the layer whose weight matrix is used last, in each member of a model."""
+    network, field = job.network, job.rows.x_field
+
+    def find() -> list[str]:
+        return [path for member in _by_member(job) for path in _last_among(job, member)]
+
+    key = "last layer", network.architecture, field, network.forward_key(field, 1)
+    return FACTS.get(key, find)
+
+
+def _by_member(job: Job) -> list[ParamSet]:
+    every = job.network.parameters(None)
+    if members_of(job.model) is None:
+        return [every]
+    members: dict[tuple[str, ...], list[int]] = {}
+    for path, index in zip(every.paths, every.indices, strict=True):
+        members.setdefault(tuple(re.findall(r"\bmembers\.\d+", path)), []).append(index)
+    return [job.network.param_set(indices) for indices in members.values()]
+
+
+def _last_among(job: Job, params: ParamSet) -> list[str]:
+    network, field = job.network, job.rows.x_field
+    matrices = network.param_set([i for i in params.indices if network.leaves[i].ndim > 1])
+    if not matrices.paths:
+        matrices = params
+
+    def forward(weights: list[Array]) -> jax.Array:
+        leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
+        return network.apply(leaves, jax.tree.map(jax.numpy.zeros_like, field.batch(1)))
+
+    last = last_used(forward, [network.leaves[i] for i in matrices.indices])
+    weight = matrices.paths[-1 if last is None else last]
+    layer = weight.rpartition(".")[0]
+    others = [path for path in params.paths if path not in matrices.paths]
+    return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
+
+
+# The baselines that read only the model's probabilities. The larger a score, the less sure.
+#
+# Probabilities and scores are all logarithms, since float32 holds no probability under 1e-38.
+
+_LOG_OF_ZERO = -1e30
+_LOG_OF_NEGLIGIBLE = -40.0
+
+
+def _margin(logs: jax.Array) -> jax.Array:
+    """Of 1 - (p1 - p2) for the least sure label. As a sum, it still orders rows with p1 near 1."""
+    is_first, is_second = top_two(logs)
+    return jnp.max(jax.nn.logsumexp(logs + is_second * math.log(2), axis=1, where=~is_first))
+
+
+def _entropy(logs: jax.Array) -> jax.Array:
+    """Of the entropy of all the labels together, which is the sum of their own."""
+    is_first, _ = top_two(logs)
+    # log p1 rounds to 0, so -log p1 is found as log(1 + the odds against that class).
+    odds = jax.nn.logsumexp(logs, axis=1, where=~is_first) - logs.max(axis=1)
+    of_first = jnp.where(odds < _LOG_OF_NEGLIGIBLE, odds, jnp.log(jax.nn.softplus(odds)))
+    return jax.nn.logsumexp(logs + jnp.where(is_first, of_first[:, None], jnp.log(-logs)))
+
+
+UNCERTAINTIES = {"margin": _margin, "entropy": _entropy}
+
+
+def uncertainties(
+    job: Job,
+    method: str,
+    labels: LabelSpace,
+    wrt: Wrt,
+    chunk_size: int | None,
+    progress: bool | None,
+) -> np.ndarray:
+    def score(example: Example) -> jax.Array:
+        output = example.forward(example.params).ravel()
+        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
+        return UNCERTAINTIES[method](jnp.maximum(labels.log_probabilities(output), _LOG_OF_ZERO))
+
+    scores = example_pass(job, (method, labels), score, wrt, chunk_size)
+    return scores.run("select", progress, finite=f"The {method}")
+
+
+# Which rows to label next.
 
 _LOSSES = {
     **dict.fromkeys(("bait", "egl"), (*REGRESSION, *CLASSIFICATION)),

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import External, Model, Wrt
 from jaxgrad._data.tables import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.structure import is_torch_module, require_module
+from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.example import EXAMPLE_ROWS, ExampleInput
-from jaxgrad._torch.versions import require_graphs
-from jaxgrad._types import External, Model, Wrt
 
 
 def require_model(model: object) -> None:

@@ -16,7 +16,7 @@ from torch._decomp import decomposition_table
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxgrad._types import External
+from jaxgrad._base.types import External
 
 Overload: TypeAlias = torch._ops.OpOverload
 Packet: TypeAlias = torch._ops.OpOverloadPacket

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 
 from flax import nnx
 
-from jaxgrad._base.entry import entry_point
-from jaxgrad._extras import optional_import
+from jaxgrad._aten.model import Graph
+from jaxgrad._base.checks import optional_import
+from jaxgrad._base.types import ArrayData, External
+from jaxgrad._base.waiting import entry_point
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
-from jaxgrad._models.graph import Graph
-from jaxgrad._models.scaling import Standardized
-from jaxgrad._torch.chains import matching
-from jaxgrad._torch.errors import Refusal
+from jaxgrad._scaling.model import Standardized
+from jaxgrad._torch.chains.match import layout_of, matched_layers, share_statistics
+from jaxgrad._torch.errors import Refusal, require_graphs
 from jaxgrad._torch.example import first_rows
-from jaxgrad._torch.versions import require_graphs
-from jaxgrad._types import ArrayData, External
 
 _PASS_AN_EXAMPLE = (
     "A module that is not a plain chain is read from a batch: call from_torch(module, example)."
@@ -65,14 +64,15 @@ def from_torch(
 
 def _chain_of(module: External) -> Chain:
     from jaxgrad._torch import modules
-    from jaxgrad._torch.chains import checking, reading, weights
+    from jaxgrad._torch.chains.check import check_from_torch
+    from jaxgrad._torch.chains.read import copy_from_torch, read
 
     named = modules.with_names(module)
-    steps, frozen = reading.read(named)
+    steps, frozen = read(named)
     chain = Chain(steps, frozen)
     layers = {step.name: at_path(chain, step.name) for step in steps if step.name}
-    weights.copy_from_torch(named, steps, layers)
-    checking.check_from_torch(named, steps, chain, layers)
+    copy_from_torch(named, steps, layers)
+    check_from_torch(named, steps, chain, layers)
     if not named.training:
         chain.eval()
     return chain
@@ -91,25 +91,27 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
             unless the model was converted with an example and is not a chain.
     """
     optional_import("torch", needed_by="to_torch")
-    from jaxgrad._torch import modules, scaling_check
-    from jaxgrad._torch.chains import checking, reading, weights
+    from jaxgrad._scaling.in_torch import wrap_like
+    from jaxgrad._torch import modules
+    from jaxgrad._torch.chains.check import check_to_torch
+    from jaxgrad._torch.chains.read import copy_to_torch, read
 
     modules.with_names(like)  # Refuses what is not a module.
     origins.refresh(model, training=False)
     if isinstance(model, Standardized):
-        return scaling_check.wrap_like(model, to_torch(model.model, like=like))
+        return wrap_like(model, to_torch(model.model, like=like))
     if isinstance(model, Graph):
         require_graphs()
-        from jaxgrad._torch.graphs import copying
+        from jaxgrad._torch.live import copy_like
 
-        return copying.copy_like(model, like)
-    layout = matching.layout_of(model)
+        return copy_like(model, like)
+    layout = layout_of(model)
     result = modules.duplicate(like)
     named = modules.with_names(result)
-    steps = reading.read(named).steps
-    layers = matching.matched_layers(layout, steps)
-    weights.copy_to_torch(named, steps, layers)
-    training = matching.share_statistics(layout, steps)
-    checking.check_to_torch(named, steps, model, layers, rows=layout.rows, training=training)
+    steps = read(named).steps
+    layers = matched_layers(layout, steps)
+    copy_to_torch(named, steps, layers)
+    training = share_statistics(layout, steps)
+    check_to_torch(named, steps, model, layers, rows=layout.rows, training=training)
     result.eval()
     return result

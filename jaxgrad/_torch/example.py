@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import External
 from jaxgrad._data.tables import as_table
-from jaxgrad._types import External
 
 ExampleInput: TypeAlias = np.ndarray | dict[str, np.ndarray]
 """A dict has the keywords of `forward`."""

@@ -10,22 +10,36 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxgrad._aten.ir import Definition, GraphInput
+from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with
+from jaxgrad._aten.traits import id_limits
 from jaxgrad._base import waiting
 from jaxgrad._base.cache import Cache, LastingCache
-from jaxgrad._models.graph import Graph, definition_of, graph_with
-from jaxgrad._models.program import Definition
-from jaxgrad._torch import modules
+from jaxgrad._torch import batches, modules, read
+from jaxgrad._torch.batches import TorchBatch
+from jaxgrad._torch.check import (
+    ModeCheck,
+    TorchResult,
+    encoders_with_fast_paths,
+    refuse_fast_path,
+    refuse_mixing_rows,
+    refuse_state,
+)
 from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.example import ExampleInput
-from jaxgrad._torch.graphs import batches, behaviour, reading, weights
-from jaxgrad._torch.graphs.batches import TorchBatch
-from jaxgrad._torch.graphs.checking import ModeCheck, TorchResult
-from jaxgrad._torch.graphs.reading import Evidence, Premises
-from jaxgrad._torch.graphs.recording import Recording, digest, record
-from jaxgrad._torch.graphs.rehearsal import Precedent, repeated
-from jaxgrad._torch.graphs.source import UserModule, refuse_opaque, source_of
-from jaxgrad._torch.tensors import warn_of_shared_memory
+from jaxgrad._torch.modules import UserModule, refuse_opaque, source_of, warn_of_shared_memory
+from jaxgrad._torch.read import (
+    Evidence,
+    Premises,
+    arrays_in,
+    changing,
+    naming_mode,
+    write,
+)
+from jaxgrad._torch.record import Precedent, Recording, digest, record, repeated
+
+# A module as it is now: its graph, read and checked only when it computes something new.
 
 _Recordings = dict[bool, Recording]
 """Of the example, by `training`."""
@@ -82,7 +96,7 @@ def graph_of(
             if is_plain and _form_of(each.batch) == _form_of(likeliest):
                 latest[mode] = Precedent(each.script, each.reached, each.key)
         constants = conversion.literals | {p: recorded[d] for p, d in conversion.digests.items()}
-        arrays = constants | weights.arrays_in(source)
+        arrays = constants | arrays_in(source)
     for mode, premises in conversion.premises.items():
         decided = dataclasses.replace(source, answers=premises.answers)
         check = ModeCheck(decided, recordings[mode].batch, conversion.definition, constants, mode)
@@ -96,7 +110,7 @@ def write_back(graph: Graph, module: nn.Module) -> None:
     """Copies what training changed into the module's own tensors, so that its optimizer works."""
     source = source_of(module)
     with modules.isolated():
-        weights.write(graph, source, weights.changing(definition_of(graph)))
+        write(graph, source, changing(definition_of(graph)))
 
 
 def _conversion_of(
@@ -106,7 +120,7 @@ def _conversion_of(
 
     @functools.cache
     def evidence_for(premises: Premises, training: bool) -> Evidence:
-        return reading.evidence_for(premises, source, recordings[training], training=training)
+        return read.evidence_for(premises, source, recordings[training], training=training)
 
     def arrays_for(premises: dict[bool, Premises]) -> dict[str, np.ndarray]:
         return {
@@ -116,19 +130,19 @@ def _conversion_of(
     def keys_for(premises: dict[bool, Premises]) -> dict[bool, Hashable]:
         return {mode: evidence_for(each, mode).key for mode, each in premises.items()}
 
-    def read() -> _Conversion | Literal[False]:
+    def convert() -> _Conversion | Literal[False]:
         if any(
             record(source, r.batch, training=mode).key != r.key for mode, r in recordings.items()
         ):
             return False
-        definition, constants, premises = reading.read(source, recordings)
+        definition, constants, premises = read.read(source, recordings)
         digests = {path: digest(array) for path, array in constants.items()}
         digests = {path: each for path, each in digests.items() if each in arrays_for(premises)}
         literals = {path: array for path, array in constants.items() if path not in digests}
         return _Conversion(definition, digests, literals, premises, keys_for(premises))
 
     key: Hashable = outline, *(each.key for each in recordings.values())
-    while conversion := _CONVERSIONS.get(key, read):
+    while conversion := _CONVERSIONS.get(key, convert):
         evidence = keys_for(conversion.premises)
         if evidence == conversion.evidence:
             return conversion, arrays_for(conversion.premises)
@@ -142,7 +156,7 @@ def _outline(source: UserModule) -> Hashable:
         (path, tuple(t.shape), t.dtype, t.requires_grad, path in source.parameters)
         for path, t in source.tensors.items()
     ]
-    layers = list(source.layers), source.aliases, behaviour.encoders_with_fast_paths(source)
+    layers = list(source.layers), source.aliases, encoders_with_fast_paths(source)
     return repr((tensors, layers, torch.__version__, torch.get_default_dtype()))
 
 
@@ -155,11 +169,11 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
 
     def start() -> waiting.Verdict:
         with modules.isolated():
-            with reading.naming_mode(training=training):
-                behaviour.refuse_state(source, batch, training=training)
+            with naming_mode(training=training):
+                refuse_state(source, batch, training=training)
             if not training:
-                behaviour.refuse_mixing_rows(source, batch)
-                behaviour.refuse_fast_path(source, batch)
+                refuse_mixing_rows(source, batch)
+                refuse_fast_path(source, batch)
             runs = check.in_torch()
         return waiting.Verdict(lambda: check.in_jax(runs), functools.partial(judge, runs))
 
@@ -194,7 +208,7 @@ def _repeat(
 def _record(source: UserModule, example: ExampleInput, *, training: bool) -> _Recordings:
     recordings = {False: _record_first_form(source, example)}
     if training:
-        with reading.naming_mode(training=True):
+        with naming_mode(training=True):
             recordings[True] = _record_training(source, recordings[False].batch)
     return recordings
 
@@ -247,3 +261,53 @@ def _cure_for(error: Exception) -> str:
 
 def _is_about_dtype(error: Exception) -> bool:
     return any(word in str(error) for word in ("dtype", "type (", "scalar type", "not implemented"))
+
+
+# Gives a graph's weights to a copy of a module, and checks that the two then agree.
+
+_SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
+
+
+def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
+    definition, arrays = definition_of(graph), arrays_of(graph)
+    constants = {
+        t.path: np.asarray(arrays[t.path]) for t in definition.tensors if t.kind == "constant"
+    }
+    paths = [path for path in arrays if path not in constants]
+    refuse_opaque(source_of(like))
+    source = source_of(modules.duplicate(like))
+    with modules.isolated():
+        if lacking := [path for path in source.tensors if path not in paths]:
+            what = f"this model, which lacks the {lacking[0]!r} of `like`"
+            raise refusal(what, _SAME_ARCHITECTURE)
+        write(graph, source, paths)
+        batch = _made_up_batch(definition, source)
+        # `like` keeps its own dropout and momentum, so training mode is not compared.
+        check = ModeCheck(source, batch, definition, constants, training=False)
+        try:
+            runs = check.in_torch()
+            found = check.difference(runs, check.in_jax(runs))
+        except (RuntimeError, TypeError, IndexError) as error:
+            found = f"the rows that they take ({error})"
+    if found:
+        what = f"this model: with the same weights, it and `like` differ in {found}"
+        raise refusal(what, _SAME_ARCHITECTURE)
+    source.module.eval()
+    return source.module
+
+
+def _made_up_batch(definition: Definition, source: UserModule) -> TorchBatch:
+    limits, generator = id_limits(definition), np.random.default_rng(0)
+
+    def rows(input: GraphInput) -> torch.Tensor:
+        shape, dtype = (batches.ROWS, *input.shape), getattr(torch, input.dtype)
+        if dtype.is_floating_point:
+            return torch.from_numpy(generator.random(shape)).to(source.dtype)
+        # Other integers are masks, lengths or codes, and 1 suits most of those.
+        low, high = (0, limits[input.name]) if input.name in limits else (1, 2)
+        if dtype == torch.bool:  # True means padding in some masks and data in others.
+            low = 0
+        return torch.from_numpy(generator.integers(low, high, shape)).to(dtype)
+
+    named = {each.name: rows(each) for each in definition.inputs}
+    return named if definition.takes_keywords else named[definition.inputs[0].name]

@@ -8,11 +8,10 @@ import sys
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import External
 from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._losses.criteria import Criterion, Rule
-from jaxgrad._losses.kinds import POINT_REGRESSION, KnownLoss, Loss
-from jaxgrad._losses.named import NAMED
-from jaxgrad._types import External
+from jaxgrad._losses.kinds import NAMED, POINT_REGRESSION, KnownLoss, Loss
 
 _KINDS = {
     "mse": ("MSELoss", "mse_loss"),

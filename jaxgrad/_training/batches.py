@@ -1,15 +1,20 @@
 """Which rows each step sees, and what each one weighs."""
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxgrad._base.threads import Prefetcher
+from jaxgrad._base.types import ArrayData
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import as_table
-from jaxgrad._types import ArrayData
+
+# Which rows each step sees, and what each one weighs.
 
 
 class Drawn(NamedTuple):
@@ -108,3 +113,35 @@ def read_weights(
     if not weights.any():
         raise ValueError(f"{name} is 0 for every row in use, so there is no mean loss.")
     return weights.reshape(-1) / weights.mean()
+
+
+# The orders of a run's epochs, each made once and, where it pays, before it is needed.
+
+
+class Shuffles:
+    """Draws batches. For a run of known `steps` it can shuffle `ahead` groups of epochs early."""
+
+    def __init__(self, batches: Batches, steps: int | None = None, ahead: int = 0) -> None:
+        self._batches, self._ahead = batches, ahead if batches.shuffle else 0
+        self._groups = -(-(steps or 0) // batches.steps_per_group)
+        self._shuffler = Prefetcher(
+            functools.partial(batches.orders, steps=steps), max(self._ahead, 1)
+        )
+        self._latest: dict[int, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def draw(self, steps: range) -> Drawn:
+        return self._batches.draw(steps, self._orders)
+
+    def close(self) -> None:
+        self._shuffler.close()
+
+    def _orders(self, group: int) -> np.ndarray:
+        if not self._batches.shuffle:
+            group = 0  # They are all the same.
+        with self._lock:  # Two ranges of steps may be staged at once.
+            if group not in self._latest:
+                self._latest.clear()  # First, so that two long orders are not held together.
+                upcoming = range(group + 1, self._groups)[: self._ahead]
+                self._latest[group] = self._shuffler.get(group, upcoming)
+            return self._latest[group]

@@ -2,26 +2,104 @@
 
 import contextlib
 import dataclasses
+import errno
+import hashlib
+import json
 import os
-from collections.abc import Iterator
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._engine.fingerprint import digest
-from jaxgrad._files import container, graphs, keys, recipes
-from jaxgrad._files.filling import repeated
-from jaxgrad._files.weights import BEST, TRAINING
+from jaxgrad._base import checks
+from jaxgrad._base.types import Array, FilePath, Json, Leaves
+from jaxgrad._engine.keys import digest
+from jaxgrad._files import container, graphs, recipes
+from jaxgrad._files.arrays import generators, repeated
+from jaxgrad._files.container import BEST, TRAINING
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import RunIdentity, traced_model, warn_of_upgrade
-from jaxgrad._training.lock import sole_writer
 from jaxgrad._training.optimizer import rescaled_adam
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.stepper import State, StateLike
-from jaxgrad._types import Array, FilePath, Json, Leaves
+from jaxgrad._training.step import State, StateLike
+
+# Keeps two runs from writing one checkpoint.
+#
+# The lock is the operating system's, on a hidden file beside the checkpoint. It ends with the
+# process that holds it, so a killed run leaves nothing in the way.
+
+_HELD: set[int] = set()
+"""The descriptors of this process's locks."""
+
+
+@contextlib.contextmanager
+def sole_writer(checkpoint: Path) -> Iterator[None]:
+    """Raises if another run, in any thread or process, is inside this block for the same file."""
+    target = Path(os.path.realpath(checkpoint))
+    path = target.with_name(f".{target.name[:200]}.lock")
+    descriptor = _acquire(path, checkpoint)
+    try:
+        yield
+    finally:
+        if descriptor in _HELD:  # In a forked child it is not.
+            _HELD.discard(descriptor)
+            with contextlib.suppress(OSError):  # Windows removes no open file.
+                path.unlink()
+            os.close(descriptor)
+
+
+def _acquire(path: Path, checkpoint: Path) -> int:
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                os.close(descriptor)
+                raise ValueError(
+                    f"Another run is writing the checkpoint {str(checkpoint)!r}. Give each run a "
+                    "path of its own, or wait until that one has ended."
+                ) from None
+            checks.warn(
+                f"The file system cannot lock {str(checkpoint)!r} ({error.strerror}), so nothing "
+                "stops a second run from overwriting it."
+            )
+        # The last holder may have removed the file between our opening and our locking it.
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                _HELD.add(descriptor)
+                return descriptor
+        os.close(descriptor)
+
+
+def _close_in_child() -> None:
+    """A forked worker would otherwise keep the lock after its parent was killed."""
+    while _HELD:
+        os.close(_HELD.pop())
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+# A run's state on disk.
 
 _METRIC = f"{TRAINING}metric."
 _MASTER = f"{TRAINING}master."
@@ -74,7 +152,7 @@ class Checkpoint:
         self._header: dict[str, Json] = {
             "model": recipe,
             "metadata": {},
-            "keys": keys.generators(job.network.parts),
+            "keys": generators(job.network.parts),
             "seen_columns": columns_of(job.rows)._asdict(),
             "training": training,
         }
@@ -236,3 +314,143 @@ def _is_complete(recipe: dict[str, Json]) -> bool:
     """Whether a recipe says all that its model computes, so that no trace need be compared."""
     inner = recipe.get("members") or [recipe[key] for key in ("model", "networks") if key in recipe]
     return recipe["kind"] != "custom" and all(map(_is_complete, inner))
+
+
+# The checkpoint of many networks: a folder with a file for each, and one that names the call.
+#
+# Every file is written atomically, and a network's course depends on no other's. So the files need
+# not be of one moment, and a kill at any point leaves a folder that resumes.
+
+_CALL = "call.safetensors"
+_LOCK = f".{_CALL}.lock"
+_DRAFT = re.compile(r"\.(call|network-\d+)\.safetensors\.[0-9a-f]+\.tmp")
+"""What a kill in the middle of a write leaves."""
+
+_SECONDS_BETWEEN_SAVES = 5.0
+_SECONDS_FOR_EACH_IN_A_STACK = 0.1
+"""A stack waits while each of its networks is saved, so a large one is saved less often."""
+
+
+class NetworkFile(Checkpoint):
+    """One network's file. It is saved at intervals, and however its run ends, short of a kill."""
+
+    saves_every_epoch = False
+
+    def __init__(
+        self, folder: Path, plan: Plan, identity: RunIdentity, shared: Shared, slots: int
+    ) -> None:
+        """`slots` is the size of its stack, or 1."""
+        super().__init__(folder / f"network-{plan.index}.safetensors", plan, identity, shared)
+        self._index = plan.index
+        self._interval = max(_SECONDS_BETWEEN_SAVES, _SECONDS_FOR_EACH_IN_A_STACK * slots)
+        self._saved_at, self._saved_epochs = 0.0, 0
+
+    def summary(self) -> dict[str, Json]:
+        """What tells this run from others while it has no file."""
+        recipe = json.dumps(self._header["model"], sort_keys=True, default=str)
+        return self._header["training"] | {"model": hashlib.sha256(recipe.encode()).hexdigest()}
+
+    def require_same(self, summary: dict[str, Json] | None) -> None:
+        """Compares with the file, or without one with the `summary` of the call that began it."""
+        with self._reading():
+            if self._path.exists():
+                self._require_same_run(container.read(self._path))
+            elif summary is not None:
+                # A digest cannot show that two releases read a module alike. The network has not
+                # begun, so nothing is lost, and its starting weights are still compared.
+                is_upgraded = summary["versions"] != self.summary()["versions"]
+                if summary["model"] != self.summary()["model"] and not is_upgraded:
+                    raise self._refusal("a run of another model")
+                self._require_same_call(summary, later=[])
+
+    @contextlib.contextmanager
+    def opened(self, start: Snapshot) -> Iterator[Snapshot]:
+        """The folder's lock covers this file."""
+        if self._path.exists():
+            start = self._resumed(container.read(self._path), start)
+        self._saved_at, self._saved_epochs = time.monotonic(), len(start.history.seconds)
+        yield start
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._interval
+
+    def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
+        if len(snapshot.history.seconds) > self._saved_epochs:
+            self.save(snapshot, before=before)
+
+    def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
+        super().save(snapshot, before=before)
+        self._saved_at, self._saved_epochs = time.monotonic(), len(snapshot.history.seconds)
+
+    def _refusal(self, source: str, other_way: str = "") -> ValueError:
+        return _of_another_call(self._path.parent, f"whose network {self._index} was {source}")
+
+
+class Folder:
+    """A folder that this call alone may write to. `call` has the options that are no run's own."""
+
+    def __init__(self, path: Path, call: dict[str, Json]) -> None:
+        self.path, self._call, self._is_claimed = path, call, False
+
+    def admit(self, files: Sequence[NetworkFile]) -> None:
+        """Raises before anything is written, unless all these networks go on from what is there.
+
+        The first networks to be admitted stand for the call.
+        """
+        saved = None if self._is_claimed else self._saved_summaries(len(files))
+        for i, file in enumerate(files):
+            file.require_same(saved[i] if saved else None)
+        if self._is_claimed:
+            return
+        if saved is None:
+            header = {"call": self._call, "networks": [file.summary() for file in files]}
+            count = {"count": np.array(len(files))}  # safetensors needs at least one array.
+            container.write(self.path / _CALL, container.Contents(header, count))
+        for name in filter(_DRAFT.fullmatch, os.listdir(self.path)):
+            (self.path / name).unlink()
+        self._is_claimed = True
+
+    def _saved_summaries(self, count: int) -> list[dict[str, Json]] | None:
+        if not (self.path / _CALL).exists():
+            return None
+        header = container.read(self.path / _CALL).header
+        call, summaries = header.get("call"), header.get("networks")
+        if not isinstance(call, dict) or not isinstance(summaries, list):
+            raise _of_other_files(self.path, [_CALL])
+        theirs = call | {"number of networks": len(summaries)}
+        for name, value in (self._call | {"number of networks": count}).items():
+            if theirs.get(name) != value:
+                values = "" if name == "data" else f" ({theirs.get(name)!r}, not {value!r})"
+                raise _of_another_call(self.path, f"which differs in its {name}{values}")
+        return summaries
+
+
+@contextlib.contextmanager
+def locked_folder(given: FilePath | None, call: dict[str, Json]) -> Iterator[Folder | None]:
+    if given is None:
+        yield None
+        return
+    is_path = isinstance(given, str | os.PathLike) and os.fspath(given) != ""
+    if not is_path or (os.path.exists(given) and not os.path.isdir(given)):
+        raise ValueError(f"checkpoint must be a folder's path here, but got {given!r}.")
+    path = Path(given).absolute()  # A callback may change the working folder.
+    path.mkdir(parents=True, exist_ok=True)
+    others = sorted(n for n in os.listdir(path) if n != _LOCK and not _DRAFT.fullmatch(n))
+    if others and _CALL not in others:
+        raise _of_other_files(path, others)
+    with sole_writer(path / _CALL):
+        yield Folder(path, call)
+
+
+def _of_other_files(path: Path, names: list[str]) -> ValueError:
+    return ValueError(
+        f"The folder {str(path)!r} is no checkpoint of fit_many or fit_tree: it holds "
+        f"{checks.listing(names, 3)}. Pass a new or empty folder."
+    )
+
+
+def _of_another_call(path: Path, difference: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint {str(path)!r} was written by another call, {difference}. To resume, "
+        "repeat that call. To start anew, pass another folder."
+    )

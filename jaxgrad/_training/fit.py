@@ -6,20 +6,19 @@ from collections.abc import Callable
 import optax
 from jax.sharding import Mesh
 
-from jaxgrad._base.entry import entry_point
-from jaxgrad._data.inputs import Inputs
-from jaxgrad._engine.residence import Residence
+from jaxgrad._base.types import ArrayData, FilePath, Model, Subset, Wrt
+from jaxgrad._base.waiting import entry_point
+from jaxgrad._engine.feed import Residence
+from jaxgrad._engine.inputs import Inputs
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.loop import train
-from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.run import running
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.validation import Validation
-from jaxgrad._types import ArrayData, FilePath, Model, Subset, Wrt
+from jaxgrad._training.validation import Metrics, Validation
 
 
 @entry_point

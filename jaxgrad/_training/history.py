@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad._extras import axes_or_new
-from jaxgrad._types import External
+from jaxgrad._base.checks import axes_or_new
+from jaxgrad._base.types import External
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import Json
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.typed_table import TypedTable
-from jaxgrad._engine.fingerprint import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
 from jaxgrad._training.shared import Shared, data_key
-from jaxgrad._types import Json
 
 TRACE_VERSION = 1
 """Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.

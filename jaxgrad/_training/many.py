@@ -8,10 +8,11 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks
-from jaxgrad._base.entry import entry_point
-from jaxgrad._data.inputs import Inputs, as_rows
+from jaxgrad._base.types import ArrayData, FilePath, Model, Subset
+from jaxgrad._base.waiting import entry_point
+from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._models.structure import is_one_model
-from jaxgrad._training.folder import locked_folder
+from jaxgrad._training.checkpoint import locked_folder
 from jaxgrad._training.history import History
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
@@ -19,7 +20,6 @@ from jaxgrad._training.run import Ending
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import lay_out, stack_placement
 from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
-from jaxgrad._types import ArrayData, FilePath, Model, Subset
 
 _FitOptions = Mapping[str, Any]
 

@@ -1,10 +1,11 @@
 """The default Adam, or any optax optimizer, with a key for the compile cache."""
 
+import contextlib
 import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,19 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from jaxgrad._base import checks
 from jaxgrad._base.cache import Cache
+from jaxgrad._base.machine import nbytes
 from jaxgrad._base.settings import settings, signature
-from jaxgrad._data.memory import nbytes
+from jaxgrad._base.types import Array, Leaves, Params, PyTree
 from jaxgrad._data.tables import library_of
-from jaxgrad._engine import fingerprint
+from jaxgrad._engine import keys
+from jaxgrad._engine.jaxprs import may_overflow
 from jaxgrad._engine.placement import Placement
+from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.structure import with_keys, without_keys
-from jaxgrad._types import Array, Leaves, Params, PyTree
+
+# The default Adam, or any optax optimizer, with a key for the compile cache.
 
 Objective = Callable[[Params], jax.Array]
 """A batch's loss as a function of the parameters, for optimizers that search along a line."""
@@ -94,8 +100,8 @@ def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optim
             "update(grads, state, params, value=, grad=, value_fn=), where params is a dict of "
             "arrays by path."
         ) from error
-    consts = fingerprint.of_constants(*trace.consts)
-    key = fingerprint.of_jaxpr(trace), consts, signature(optimizer.start)
+    consts = keys.of_constants(*trace.consts)
+    key = keys.of_jaxpr(trace), consts, signature(optimizer.start)
     return dataclasses.replace(optimizer, key=key, trace=trace, init=given.init)
 
 
@@ -157,3 +163,167 @@ def _culprit(given: optax.GradientTransformation, error: Exception) -> str:
     makers = [name.partition(".")[0] for name in names if ".<locals>" in name] or names
     named = [name for name in makers if name not in ("chain", "with_extra_args_support")]
     return repr((named or makers)[-1])
+
+
+# Optimizers that `fit` can call, but that would not do what their name says.
+
+S = TypeVar("S")
+
+
+def check_optimizer(optimizer: Optimizer, params: Params, steps: int, per_epoch: int) -> None:
+    """For an optimizer of the user's, in a run of `steps`."""
+    if optimizer.trace is None:
+        return
+    state = optimizer.nested(optimizer.start)
+    update_shapes = [aval.shape for aval in optimizer.trace.out_avals[: len(params)]]
+    lost_axis = update_shapes == [each.shape[1:] for each in jax.tree.leaves(params)] and any(
+        each.ndim > 1 for each in params.values()
+    )
+    if lost_axis or _states(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "This optimizer takes a gradient for each example, as optax.contrib.dpsgd does, but "
+            "fit gives it the batch's. It would take a weight's first axis for the examples, and "
+            "give no privacy. Write that loop yourself, with jaxgrad.grads for the gradients."
+        )
+    if _states(state, optax.contrib.ScheduleFreeState):
+        checks.warn(
+            "A schedule-free optimizer must be evaluated at schedule_free_eval_params, but fit "
+            "validates and returns the weights that it steps from. Use the default Adam with "
+            'decay="cosine", or an optimizer with a schedule.'
+        )
+    if per_epoch > 1 and _judges_each_batch(optimizer, params):
+        checks.warn(
+            "reduce_on_plateau is given each batch's loss, and will take its noise for a plateau "
+            f"and stop the training. Pass it accumulation_size={per_epoch}, the steps in an epoch, "
+            "so that it judges each epoch's mean and counts its patience in epochs."
+        )
+    if _overflows(optimizer, params, steps):
+        checks.warn(
+            f"The optimizer multiplies or raises its step count, an int32, past 2**31 within this "
+            f"run's {steps:,} steps. In its schedule write step * 1.0 for step, or pass the "
+            "schedule as learning_rate, which is exact."
+        )
+
+
+def _states(state: PyTree, kind: type[S]) -> list[S]:
+    """The parts of an optimizer's state that are of one class."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return [part for part in parts if isinstance(part, kind)]
+
+
+def _judges_each_batch(optimizer: Optimizer, params: Params) -> bool:
+    """`accumulation_size` is hidden in a closure. If it is 1, one update sets a best value."""
+    plateau = optax.contrib.ReduceLROnPlateauState
+    if not _states(optimizer.nested(optimizer.start), plateau):
+        return False
+
+    @jax.jit
+    def has_judged(params: Params, state: PyTree) -> jax.Array:
+        after = optimizer.nested(trial_update(optimizer, params, state, params)[1])
+        return jnp.isfinite(jnp.stack([each.best_value for each in _states(after, plateau)])).any()
+
+    key = "plateau", optimizer.key, tuple(params)
+    return FACTS.get(key, lambda: bool(has_judged(params, optimizer.start)))
+
+
+def _overflows(optimizer: Optimizer, params: Params, steps: int) -> bool:
+    assert optimizer.trace is not None
+    counts = [steps if a.shape == () and a.dtype == jnp.int32 else None for a in optimizer.start]
+    unknown = [None] * len(params)
+    return may_overflow(optimizer.trace, [*unknown, *counts, *unknown])
+
+
+# Each step's learning rate. They are data, so a new rate or schedule compiles nothing.
+
+_BLOCK = 512
+"""A schedule is evaluated in fixed blocks of steps, so that a rate depends on its step alone."""
+
+
+class Rates:
+    def __init__(self, rate: float | optax.Schedule, decay: str | None, total: int) -> None:
+        self._schedule = _Schedule(rate, total) if callable(rate) else None
+        self._rate, self._decay, self.total = rate, decay, total
+        self.take(0, 1)  # A bad schedule fails before any work.
+
+    def take(self, first: int, count: int) -> np.ndarray:
+        if self._schedule is None:
+            rates = np.full(count, self._rate)
+        else:
+            blocks = range(first // _BLOCK, (first + count - 1) // _BLOCK + 1)
+            rates = np.concatenate([self._schedule.block(each) for each in blocks])
+            rates = rates[first % _BLOCK :][:count]
+        if self._decay == "cosine":
+            steps = np.arange(first, first + count)
+            return rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
+        return rates
+
+
+class _Schedule:
+    """A function of the step, with the values that it has in exact arithmetic.
+
+    Calling it for each step can take longer than the step. So it is mapped over a block as an
+    int32 array, and a few calls with Python ints then show whether that has overflowed or lost
+    precision. A schedule may be written for only one of the two kinds of step.
+    """
+
+    def __init__(self, function: optax.Schedule, total: int) -> None:
+        self._function, self._total = function, total
+        self._latest: tuple[int, np.ndarray] = -1, np.empty(0)
+        self._trace: core.ClosedJaxpr | None
+        try:
+            self._trace = jax.make_jaxpr(lambda step: function(step))(np.int32(0))
+        except (TypeError, IndexError, OverflowError):  # It is plain Python, with an `if`, say.
+            self._trace = None
+
+    def block(self, number: int) -> np.ndarray:
+        latest, rates = self._latest
+        if latest == number:
+            return rates
+        steps = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, self._total))
+        if self._trace is None:
+            rates = np.array([self._function(int(step)) for step in steps], np.float64)
+        else:
+            rates = self._mapped(self._trace, steps)
+        if rates.shape != steps.shape or not _is_valid(rates).all():
+            raise ValueError(
+                "The learning_rate schedule must give one finite number, not negative, for each "
+                f"step, but from step {steps[0]} it gives {rates}."
+            )
+        self._latest = number, rates
+        return rates
+
+    def _mapped(self, trace: core.ClosedJaxpr, steps: np.ndarray) -> np.ndarray:
+        padded = jnp.asarray(np.resize(steps, _BLOCK).astype(np.int32))
+        rates = np.asarray(jax.vmap(self._function)(padded), np.float64)[: len(steps)]
+        if rates.shape != steps.shape:
+            return rates
+        if may_overflow(trace, [steps[-1]]):
+            with jax.enable_x64(True):  # For a schedule that passes the step on to `jnp`.
+                exact = self._in_python(steps)
+        elif _is_valid(rates).all() and self._agrees(rates, steps):
+            return rates
+        else:
+            exact = self._in_python(steps)
+        return np.where(np.isnan(exact), rates, exact)
+
+    def _agrees(self, rates: np.ndarray, steps: np.ndarray) -> bool:
+        sample = [0, len(steps) // 3, len(steps) - 1]
+        exact = self._in_python(steps[sample])
+        # Where a schedule cancels to near zero, float32 is only as good as that of its peak.
+        return not np.any(np.abs(rates[sample] - exact) > 1e-5 * exact + 1e-6 * self._peak)
+
+    @functools.cached_property
+    def _peak(self) -> float:
+        return np.fmax.reduce(self._in_python(np.linspace(0, self._total - 1, 5)), initial=0)
+
+    def _in_python(self, steps: np.ndarray) -> np.ndarray:
+        """NaN where the schedule needs an array, or divides by step 0 on a path not taken."""
+        rates = np.full(len(steps), np.nan)
+        for i, step in enumerate(steps):
+            with contextlib.suppress(ArithmeticError, AttributeError, TypeError, ValueError):
+                rates[i] = self._function(int(step))
+        return np.where(_is_valid(rates), rates, np.nan)
+
+
+def _is_valid(rates: np.ndarray) -> np.ndarray:
+    return np.isfinite(rates) & (rates >= 0)

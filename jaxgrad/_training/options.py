@@ -9,13 +9,12 @@ import optax
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import ArrayData, FilePath, Subset, Wrt
 from jaxgrad._losses.kinds import KnownLoss, Loss
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
-from jaxgrad._training.metrics import Metrics, known_metrics
 from jaxgrad._training.optimizer import require_optax
-from jaxgrad._training.validation import Validation, own_data
-from jaxgrad._types import ArrayData, FilePath, Subset, Wrt
+from jaxgrad._training.validation import Metrics, Validation, known_metrics, own_data
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

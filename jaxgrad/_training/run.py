@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad._base import waiting
+from jaxgrad._base.types import Leaves
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.stepper import StateLike
+from jaxgrad._training.step import StateLike
 from jaxgrad._training.validation import ValidationScores
-from jaxgrad._types import Leaves
 
 
 class Ending(NamedTuple):

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.residence import check_every_row
+from jaxgrad._engine.feed import check_every_row
 
 T = TypeVar("T")
 

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data.machine import cores
-from jaxgrad._data.memory import aligned_zeros
+from jaxgrad._base.machine import aligned_zeros, cores
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.job import Job
-from jaxgrad._training.batches import Batches
-from jaxgrad._training.rates import Rates
-from jaxgrad._training.shuffles import Shuffles
-from jaxgrad._training.stepper import Steps
+from jaxgrad._training.batches import Batches, Shuffles
+from jaxgrad._training.optimizer import Rates
+from jaxgrad._training.step import Steps
 from jaxgrad._training.units import Units
 
 _ENOUGH_STEPS = 48

@@ -11,17 +11,17 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import waiting
+from jaxgrad._base.machine import cores
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.settings import with_settings
+from jaxgrad._base.types import Model
 from jaxgrad._data.indices import spans
-from jaxgrad._data.machine import cores
+from jaxgrad._engine.feed import Residence
 from jaxgrad._engine.placement import Placement
-from jaxgrad._engine.residence import Residence
+from jaxgrad._engine.stock import read_stock
 from jaxgrad._models.origins import stand_ins
-from jaxgrad._models.stock import read_stock
 from jaxgrad._torch.adoption import parameters_of
-from jaxgrad._training.checkpoint import Checkpoint
-from jaxgrad._training.folder import Folder, NetworkFile
+from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity
 from jaxgrad._training.loop import train
@@ -31,7 +31,6 @@ from jaxgrad._training.run import Ending, running
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.stack.loop import train_stack
-from jaxgrad._types import Model
 
 T = TypeVar("T")
 

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._engine.example_loss import ExampleLoss
+from jaxgrad._base.types import Leaves
 from jaxgrad._engine.job import Job
-from jaxgrad._losses.kinds import LossFunction, kind_of
-from jaxgrad._losses.named import NAMED
+from jaxgrad._engine.losses import ExampleLoss
+from jaxgrad._losses.kinds import NAMED, LossFunction, kind_of
 from jaxgrad._training.options import Options
-from jaxgrad._types import Leaves
 
 _EXTREME_SCALE = 1e15
 """Beyond this, either way, the square of an error is near the end of float32's range."""

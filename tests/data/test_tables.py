@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine import limits
+from jaxgrad._engine import placement as limits
 from tests.helpers import assert_same_model, finish, mlp, start, table
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3))

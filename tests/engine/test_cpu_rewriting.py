@@ -10,12 +10,13 @@ from flax import nnx
 from jax import lax
 
 import jaxgrad as jg
-from jaxgrad._engine.cpu import convolutions, products
+from jaxgrad._engine.cpu import images as convolutions
+from jaxgrad._engine.cpu import rewriting as products
 from jaxgrad._engine.cpu.rewriting import is_slow
-from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.job import prepare
+from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.programs import compile_now
-from jaxgrad._training.driver import most_steps
+from jaxgrad._training.loop import most_steps
 from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU rewrites.")

@@ -10,7 +10,7 @@ import jaxgrad as jg
 from jaxgrad._base.progress import Bar
 from jaxgrad._engine.job import prepare
 from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.stored import Embedding, Pool
+from jaxgrad._gradients.kernel import Embedding, Pool
 from tests.helpers import (
     assert_close,
     assert_same_model,

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxgrad as jg
 from jaxgrad._data import resident
 from jaxgrad._data.tables import Table
-from jaxgrad._engine import residence
+from jaxgrad._engine import feed as residence
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.placement import Placement
 from tests.helpers import assert_close, assert_same_model, compiles, last_program, mlp, table
@@ -203,7 +203,7 @@ def test_what_is_not_placed_streams_behind_the_work(reason, watch, tmp_path, mon
 
     monkeypatch.setattr(Feed, "batches", staging)
     monkeypatch.setattr(Placement, "fetch", fetching)
-    monkeypatch.setattr("jaxgrad._training.driver._SECONDS_PER_CALL", 1e9)
+    monkeypatch.setattr("jaxgrad._training.loop._SECONDS_PER_CALL", 1e9)
     jg.fit(model, x, Y, **options)
     assert waits == [True] * 4
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from jaxgrad._models.graph import Graph
-from jaxgrad._models.program import Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
+from jaxgrad._aten.ir import Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
+from jaxgrad._aten.model import Graph
 
 
 def node(name, op, layer="", /, **arguments):

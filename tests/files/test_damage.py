@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._files import container, limits
+from jaxgrad._files import container
+from jaxgrad._files import container as limits
 from jaxgrad._models.chain import Chain, Step
-from jaxgrad._models.scaling import Standardized
+from jaxgrad._scaling.model import Standardized
 from tests.files.forging import FORMAT1, forge, mutated, opened, with_index
 from tests.helpers import assert_same_model, mlp
 

@@ -8,12 +8,12 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._aten.ir import Tensor
+from jaxgrad._aten.model import arrays_of
+from jaxgrad._aten.ops import check_node
+from jaxgrad._aten.run import run
+from jaxgrad._aten.traits import id_limits
 from jaxgrad._engine.network import Network
-from jaxgrad._models.graph import arrays_of
-from jaxgrad._models.graph_traits import id_limits
-from jaxgrad._models.interpreter import run
-from jaxgrad._models.operations import check_node
-from jaxgrad._models.program import Tensor
 from jaxgrad._models.traits import traits_of
 from tests.files.graphs import (
     CONVOLUTIONAL,

@@ -10,8 +10,9 @@ import pytest
 import safetensors
 
 import jaxgrad as jg
-from jaxgrad._files import graphs, limits
-from jaxgrad._models.graph import definition_of
+from jaxgrad._aten.model import definition_of
+from jaxgrad._files import container as limits
+from jaxgrad._files import graphs
 from jaxgrad._models.traits import traits_of
 from tests.files.forging import FORMAT1, forge, mutated, opened
 from tests.files.graphs import CONVOLUTIONAL, TEXT, definition_with, graph_of, node, single

@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._files import blueprints, container, recipes
+from jaxgrad._files import container, recipes
+from jaxgrad._files import recipes as blueprints
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree

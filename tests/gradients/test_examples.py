@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._data import memory
+from jaxgrad._base import machine as memory
 from jaxgrad._engine.placement import Placement
 from tests.gradients.zoo import ZOO, Custom, dense
 from tests.helpers import (

@@ -7,7 +7,7 @@ from flax import linen, nnx
 
 import jaxgrad as jg
 from jaxgrad._gradients.factors import factorize
-from jaxgrad._gradients.stored import Embedded
+from jaxgrad._gradients.kernel import Embedded
 from jaxgrad._gradients.terms import Dense, Outer
 from tests.gradients.zoo import ZOO, Custom
 from tests.helpers import assert_close, flat, mlp, plain_grads, plain_jacobians, table

@@ -213,7 +213,7 @@ def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
     with compiles() as seen:
         with pytest.raises(ValueError, match=r"\(1000000, 1000000\) would take 3,725.3 GiB"):
             jg.influence(model, x, y, on=(x, y))
-        monkeypatch.setattr("jaxgrad._data.memory.free_bytes", lambda: 2**27)
+        monkeypatch.setattr("jaxgrad._base.machine.free_bytes", lambda: 2**27)
         with pytest.raises(ValueError, match=r"covariances .* would take 343\.\d MiB.*wrt="):
             jg.influence(wide, *table(4, 3000))
     assert not seen

@@ -6,7 +6,8 @@ from flax import nnx
 from jax import lax
 
 import jaxgrad as jg
-from jaxgrad._gradients import sketching, terms
+from jaxgrad._gradients import terms
+from jaxgrad._gradients import terms as sketching
 from jaxgrad._gradients.factors import Factors, factorize
 from jaxgrad._gradients.terms import Dense, OrthogonalSum, Outer, OuterSum, ScatteredRows
 from tests.helpers import assert_close, flat, plain_grads, plain_jacobians, table

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._files import limits
+from jaxgrad._files import container as limits
 from tests.helpers import assert_close, assert_same_model, compiles, flat, mlp, plain_grads, table
 
 X, Y = table(24)

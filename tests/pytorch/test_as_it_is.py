@@ -109,7 +109,7 @@ def test_the_next_round_sees_new_weights_and_neither_reads_nor_compiles(monkeypa
     jg.select(net, POOL, 2, method="badge", loss=LOSS)
     train(net)
     with monkeypatch.context() as patch, compiles() as seen:
-        patch.delattr("jaxgrad._torch.graphs.reading.read")
+        patch.delattr("jaxgrad._torch.read.read")
         scores = jg.grad_norms(net, POOL, loss=LOSS, subset=np.arange(15, 2, -1))
         jg.select(net, POOL, 2, method="badge", loss=LOSS, labeled=[0, 1, 2])
     assert not seen

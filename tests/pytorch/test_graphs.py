@@ -13,7 +13,7 @@ from tests.helpers import assert_close
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from jaxgrad._models.graph import definition_of  # noqa: E402
+from jaxgrad._aten.model import definition_of  # noqa: E402
 from jaxgrad._torch import live  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, ids, skip  # noqa: E402

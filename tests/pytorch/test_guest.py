@@ -18,7 +18,7 @@ from tests.helpers import ROOT, assert_close
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from jaxgrad._torch.graphs.source import copy_of  # noqa: E402
+from jaxgrad._torch.modules import copy_of  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 
 X, Y = floats(3), floats(2)

@@ -15,9 +15,9 @@ from tests.helpers import assert_close, compiles
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from jaxgrad._models.graph import definition_of  # noqa: E402
+from jaxgrad._aten.model import definition_of  # noqa: E402
 from jaxgrad._torch import live  # noqa: E402
-from jaxgrad._torch.graphs import reading  # noqa: E402
+from jaxgrad._torch import read as reading  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 

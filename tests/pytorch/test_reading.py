@@ -14,8 +14,12 @@ from tests.helpers import assert_close, compiles
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from jaxgrad._torch import live  # noqa: E402
-from jaxgrad._torch.graphs import checking, formulas, reading  # noqa: E402
+from jaxgrad._torch import (  # noqa: E402
+    check,
+    formulas,
+    live,
+)
+from jaxgrad._torch import read as reading  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 
@@ -231,9 +235,9 @@ def test_a_forward_with_a_generator_of_its_own_is_refused():
 
 
 def test_fit_does_not_check_evaluation_mode_again(monkeypatch):
-    net, modes, in_torch = Net(lambda m, x: 0.731 * skip(m, x)), [], checking.ModeCheck.in_torch
+    net, modes, in_torch = Net(lambda m, x: 0.731 * skip(m, x)), [], check.ModeCheck.in_torch
     monkeypatch.setattr(
-        checking.ModeCheck, "in_torch", lambda c: modes.append(c.training) or in_torch(c)
+        check.ModeCheck, "in_torch", lambda c: modes.append(c.training) or in_torch(c)
     )
     jg.predict(net, X)
     jg.fit_many([net, copy.deepcopy(net)], X, Y, epochs=1, validation=[0])
@@ -273,7 +277,7 @@ def test_a_wrong_argument_is_reported_before_the_module_runs(call, message):
 
 
 def test_targets_that_do_not_fit_the_output_are_reported_before_any_check(monkeypatch):
-    monkeypatch.delattr(checking.ModeCheck, "in_torch")
+    monkeypatch.delattr(check.ModeCheck, "in_torch")
     with compiles() as seen, pytest.raises(ValueError, match="shape"):
         jg.grad_norms(Net(lambda m, x: 0.377 * skip(m, x)), X, X)
     assert not seen

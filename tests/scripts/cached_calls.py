@@ -89,9 +89,10 @@ def main(work, *edits):
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(EDITS["room"]),) * 2)
     torch_runs = []
     if work == "module":
-        from jaxgrad._torch.graphs import checking, reading
+        from jaxgrad._torch import check
+        from jaxgrad._torch import read as reading
 
-        for owner, name in ((reading, "read"), (checking.ModeCheck, "in_torch")):
+        for owner, name in ((reading, "read"), (check.ModeCheck, "in_torch")):
             plain = getattr(owner, name)
             setattr(owner, name, lambda *args, f=plain: torch_runs.append(1) or f(*args))
     if work == "everything":

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import jaxgrad as jg
-from jaxgrad._training import folder as folders
+from jaxgrad._training import checkpoint as folders
 from tests.helpers import arrays, assert_same_model, mlp, table
 
 X, Y = table(128)

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from jaxgrad._training.lock import sole_writer
+from jaxgrad._training.checkpoint import sole_writer
 
 with sole_writer(Path(sys.argv[1])):
     if os.fork() == 0:

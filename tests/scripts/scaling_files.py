@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxgrad as jg
 from tests.helpers import mlp
-from tests.models.forecasts import shops, windows_of
+from tests.scaling.forecasts import shops, windows_of
 
 
 def forecaster():

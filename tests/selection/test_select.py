@@ -5,8 +5,9 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine import placement
-from jaxgrad._gradients import stored
-from jaxgrad._selection import on_host, select
+from jaxgrad._gradients import kernel as stored
+from jaxgrad._selection import loops as on_host
+from jaxgrad._selection import select
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 

@@ -9,7 +9,7 @@ import jaxgrad as jg
 from jaxgrad._engine.job import prepare
 from jaxgrad._engine.passes import rows_of
 from jaxgrad._gradients.labels import with_labels
-from jaxgrad._gradients.sketched import ProbedJacobian, sketches
+from jaxgrad._gradients.sketch import ProbedJacobian, sketches
 from jaxgrad._selection import bait
 from tests.helpers import assert_close, compiles, last_program, mlp, plain_jacobians, table
 from tests.selection.test_select import brute_force

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._training import folder as folders
+from jaxgrad._training import checkpoint as folders
 from tests.helpers import assert_same_model, finish, mlp, start, table
 from tests.scripts.killed_networks import X, Y, assert_same_tree, grow, make, sweep
 

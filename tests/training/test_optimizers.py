@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._training.rates import Rates
+from jaxgrad._training.optimizer import Rates
 from tests.helpers import assert_same_model, table
 
 X, Y = table(512)

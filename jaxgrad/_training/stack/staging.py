@@ -9,18 +9,17 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxgrad._data.machine import cores
+from jaxgrad._base.machine import cores
+from jaxgrad._base.threads import ordered_map
+from jaxgrad._base.types import Array, PyTree, Shape
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Payload, Rows
-from jaxgrad._engine.residence import Residence
-from jaxgrad._engine.threads import ordered_map
-from jaxgrad._training.batches import Batches, Drawn
+from jaxgrad._engine.feed import Residence
+from jaxgrad._training.batches import Batches, Drawn, Shuffles
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.shuffles import Shuffles
 from jaxgrad._training.stack.layout import StackLayout
 from jaxgrad._training.staging import covering, real_dtype, row_weights
-from jaxgrad._training.stepper import Steps
-from jaxgrad._types import Array, PyTree, Shape
+from jaxgrad._training.step import Steps
 
 _MOST_THREADS = 8
 

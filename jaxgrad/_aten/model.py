@@ -1,0 +1,183 @@
+"""A PyTorch model as a graph of operations, with its tensors under PyTorch's own names."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._aten.ir import Definition, GraphInput, Tensor
+from jaxgrad._aten.ops.dtypes import dtype_named, is_float, narrowed
+from jaxgrad._aten.run import is_random, owner, run
+from jaxgrad._aten.traits import traits_of_graph
+from jaxgrad._base import checks
+from jaxgrad._base.types import Array, ArrayData, External
+from jaxgrad._models import layers, origins
+from jaxgrad._models.chain import Group, at_path
+from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.structure import EVALUATION_FLAGS
+from jaxgrad._models.traits import Traits
+
+_KINDS: dict[str, type[nnx.Variable]] = {"parameter": nnx.Param, "statistic": nnx.BatchStat}
+_RESERVED = (*EVALUATION_FLAGS, "_definition", "_stream", "set_view")
+
+
+class Graph(origins.MayStandIn):
+    """Runs `definition` over `arrays`, which are by path. It starts in evaluation mode."""
+
+    def __init__(self, definition: Definition, arrays: Mapping[str, Array]) -> None:
+        self._definition = definition
+        self.deterministic = True
+        for tensor in definition.tensors:
+            kind = _KINDS.get(tensor.kind, layers.Constant)
+            self._attach(tensor, kind(_conformed(tensor, arrays[tensor.path])))
+        programs = definition.evaluation, definition.training
+        if any(is_random(program) for program in programs if program is not None):
+            self._stream = nnx.RngStream(0, tag="dropout")
+
+    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        if not any(isinstance(each, jax.core.Tracer) for each in by_name(x, inputs).values()):
+            origins.refresh(self, training=False)  # The module may now compute something else.
+        definition = self._definition
+        program = definition.evaluation if self.deterministic else definition.training
+        if program is None:
+            raise ValueError("The model was converted for evaluation alone. Call model.eval().")
+        # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
+        values = self._inputs(x, inputs) | {
+            each.path: _conformed(each, at_path(self, each.path)[...])
+            for each in definition.tensors
+        }
+        key = self._stream() if is_random(program) else None
+        held = () if self.deterministic else self._held_layers()
+        y, updates = run(program, values, key, held=held)
+        for path, value in updates.items():
+            variable = at_path(self, path)
+            variable.set_value(value.astype(variable.dtype))
+        return y
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the weights that the module has now."""
+        origins.refresh_for_copy(self)
+        return super().__getstate__()
+
+    def _inputs(self, x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, jax.Array]:
+        inputs, given = self._definition.inputs, by_name(x, keywords)
+        names = [each.name for each in inputs]
+        if len(inputs) == 1 and list(given) == ["x"]:
+            given = {names[0]: given["x"]}
+        if given.keys() != set(names):
+            wanted = "one array"
+            if self._definition.takes_keywords:
+                wanted = f"the inputs {checks.listing(names)} by name"
+            raise TypeError(f"The model takes {wanted}, but got {checks.listing(given)}.")
+        return {each.name: self._batch(each, given[each.name]) for each in inputs}
+
+    def _batch(self, input: GraphInput, x: ArrayData) -> jax.Array:
+        dtype = dtype_named(input.dtype)
+        what = f"The input {input.name!r}" if self._definition.takes_keywords else "The model"
+        if is_float(dtype):
+            batch: Array = as_batch(
+                self, x, input.name if self._definition.takes_keywords else None
+            )
+        else:
+            batch = x if isinstance(x, jax.Array) else np.asarray(x)
+        if batch.ndim == 0 or batch.shape[1:] != input.shape:
+            raise ValueError(
+                f"{what} takes rows of shape {input.shape}, as it was converted with, but got "
+                f"rows of shape {batch.shape[1:]}."
+            )
+        if is_float(batch.dtype) and not is_float(dtype):
+            raise TypeError(f"{what} takes {input.dtype}, but got {batch.dtype}.")
+        if isinstance(batch, np.ndarray) and not np.array_equal(batch.astype(dtype), batch):
+            raise ValueError(f"{what} takes {input.dtype}, but some values do not fit in {dtype}.")
+        return _as_dtype(batch, dtype)
+
+    def _held_layers(self) -> set[str]:
+        tensors = self._definition.tensors
+        norms = {owner(each.path) for each in tensors if each.kind == "statistic"}
+        return {path for path in norms if at_path(self, path).use_running_average}
+
+    def _attach(self, tensor: Tensor, variable: nnx.Variable) -> None:
+        owner: nnx.Module = self
+        *groups, last = tensor.path.split(".")
+        for key in groups:
+            if not isinstance(vars(owner).get(key), Group):
+                _add(owner, key, Group(), tensor.path)
+            owner = vars(owner)[key]
+        _add(owner, last, variable, tensor.path)
+        if tensor.kind == "statistic":
+            owner.use_running_average = True  # type: ignore[attr-defined]
+
+    def _traits(self) -> Traits:
+        return traits_of_graph(self._definition, layers.default_float())
+
+    def _summary(self) -> str:
+        inputs = ", ".join(f"{each.name}{list(each.shape)}" for each in self._definition.inputs)
+        return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
+
+
+def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: str) -> None:
+    if not key or key in _RESERVED or key.startswith("_pytree__") or hasattr(owner, key):
+        raise ValueError(f"The name {key!r} in {path!r} is taken by Flax. Rename the layer.")
+    setattr(owner, key, child)
+
+
+def _as_dtype(array: Array, dtype: np.dtype) -> jax.Array:
+    if isinstance(array, jax.Array):
+        return array.astype(dtype)
+    # A copy, which torch cannot change. `jnp.asarray` would compile a program for each shape.
+    return jax.device_put(narrowed(np.asarray(array), dtype))
+
+
+def _conformed(tensor: Tensor, array: Array) -> jax.Array:
+    if array.shape != tensor.shape:
+        raise ValueError(f"{tensor.path!r} must have shape {tensor.shape}, not {array.shape}.")
+    return _as_dtype(array, dtype_named(tensor.dtype))
+
+
+def graph_with(definition: Definition, arrays: Mapping[str, np.ndarray]) -> Graph:
+    """`Graph(definition, arrays)` in a fraction of the time: a module needs one for each call.
+
+    Flax inspects every attribute as it is set. Here they are copied from a graph that has passed.
+    """
+    tensors = {t.path: narrowed(arrays[t.path], dtype_named(t.dtype)) for t in definition.tensors}
+    values = jax.device_put(tensors)
+
+    def filled(blank: External, prefix: str) -> External:
+        node = object.__new__(type(blank))
+        vars(node).update(vars(blank))
+        vars(node)["_pytree__state"] = vars(Group())["_pytree__state"]  # It knows its own trace.
+        for name, child in vars(blank).items():
+            if type(child) is Group:
+                vars(node)[name] = filled(child, f"{prefix}{name}.")
+            elif prefix + name in values:
+                vars(node)[name] = type(child)(values[prefix + name])
+            elif name == "_stream":
+                vars(node)[name] = nnx.clone(child)
+        return node
+
+    return filled(_blank(definition), "")
+
+
+@functools.lru_cache(64)
+def _blank(definition: Definition) -> Graph:
+    """Its tensors hold nothing."""
+    empty = tuple(dataclasses.replace(each, shape=(0,)) for each in definition.tensors)
+    with jax.ensure_compile_time_eval():
+        blank = Graph(
+            dataclasses.replace(definition, tensors=empty), {t.path: np.empty(0) for t in empty}
+        )
+    blank._definition = definition
+    return blank
+
+
+def definition_of(graph: Graph) -> Definition:
+    """A function, because every public name of a model is promised to users."""
+    return graph._definition
+
+
+def arrays_of(graph: Graph) -> dict[str, Array]:
+    """By path, in the module's own order."""
+    return {each.path: at_path(graph, each.path)[...] for each in graph._definition.tensors}

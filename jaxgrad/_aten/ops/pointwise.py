@@ -1,0 +1,188 @@
+"""Arithmetic, comparisons and functions of each element."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+
+from jaxgrad._aten.ops.dtypes import Operand, as_floats, cast, is_float, promoted
+from jaxgrad._aten.ops.table import operation
+
+_Elementwise = Callable[..., jax.Array]
+_Promotion = Callable[..., list[jax.Array]]
+
+
+def _unary(function: _Elementwise, promote: _Promotion) -> _Elementwise:
+    def apply(input: jax.Array) -> jax.Array:
+        return function(*promote(input))
+
+    return apply
+
+
+def _binary(function: _Elementwise, promote: _Promotion) -> _Elementwise:
+    def apply(input: Operand, other: Operand) -> jax.Array:
+        return function(*promote(input, other))
+
+    return apply
+
+
+def absolute(x: jax.Array) -> jax.Array:
+    is_real = jnp.issubdtype(x.dtype, jnp.floating)
+    return x * jnp.sign(x) if is_real else jnp.abs(x)  # At 0, JAX's own has slope 1.
+
+
+def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.stop_gradient(jnp.floor_divide(x, y))
+
+
+def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+    at_origin = (x == 0) & (y == 0)  # Its gradient there is 0, and not 0 / 0.
+    angle = jnp.arctan2(y, jnp.where(at_origin, 1, x))
+    return jnp.where(at_origin, lax.stop_gradient(jnp.arctan2(y, x)), angle)
+
+
+def _copysign(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.where(jnp.signbit(y), -absolute(x), absolute(x))
+
+
+_SAME_NAME = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 expm1 log log2"
+_OF_A_FLOAT: dict[str, _Elementwise] = {
+    **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
+    "log10": jnp.log10,
+    "log1p": jnp.log1p,
+    "sqrt": jnp.sqrt,
+    "rsqrt": lax.rsqrt,
+    "reciprocal": jnp.reciprocal,
+    "sigmoid": jax.nn.sigmoid,
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma,
+    "digamma": lax.digamma,
+    "sinc": jnp.sinc,
+    "i0": lambda x: special.i0e(x) * jnp.exp(absolute(x)),
+    "special_i0e": special.i0e,
+    "special_i1e": special.i1e,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": special.log_ndtr,
+}
+_OF_ONE: dict[str, _Elementwise] = {
+    "abs": absolute,
+    **dict.fromkeys(["neg", "_neg_view"], jnp.negative),
+    "sign": lambda x: x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
+    "ceil": jnp.ceil,
+    "floor": jnp.floor,
+    "trunc": jnp.trunc,
+    "isinf": jnp.isinf,
+    "isnan": jnp.isnan,
+    "signbit": jnp.signbit,
+    "logical_not": jnp.logical_not,
+    "bitwise_not": jnp.bitwise_not,
+}
+_OF_TWO_FLOATS: dict[str, _Elementwise] = {
+    "atan2": atan2,
+    "copysign": _copysign,
+    "hypot": jnp.hypot,
+    "logaddexp": jnp.logaddexp,
+    "xlogy": special.xlogy,
+}
+_OF_TWO: dict[str, _Elementwise] = {
+    "mul": jnp.multiply,
+    "floor_divide": _floor_divide,
+    "fmod": jnp.fmod,
+    "remainder": jnp.remainder,
+    "maximum": jnp.maximum,
+    "minimum": jnp.minimum,
+    "fmax": lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y),
+    "fmin": lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y),
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "logical_and": jnp.logical_and,
+    "logical_or": jnp.logical_or,
+    "logical_xor": jnp.logical_xor,
+    "bitwise_and": jnp.bitwise_and,
+    "bitwise_or": jnp.bitwise_or,
+    "bitwise_xor": jnp.bitwise_xor,
+    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], jnp.left_shift),
+    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], jnp.right_shift),
+}
+for _functions, _wrap, _promote in (
+    (_OF_A_FLOAT, _unary, as_floats),
+    (_OF_ONE, _unary, promoted),
+    (_OF_TWO_FLOATS, _binary, as_floats),
+    (_OF_TWO, _binary, promoted),
+):
+    for _name, _function in _functions.items():
+        operation(_name)(_wrap(_function, _promote))
+
+
+def times(factor: float, x: jax.Array) -> jax.Array:
+    """Most factors are a schema's default of 1, and would only lengthen the program."""
+    return x if factor == 1 else cast(factor, x.dtype) * x
+
+
+@operation("add")
+def add(input: Operand, other: Operand, alpha: float = 1) -> jax.Array:
+    x, y = promoted(input, other)
+    return x + times(alpha, y)
+
+
+@operation("sub")
+def sub(input: Operand, other: Operand, alpha: float = 1) -> jax.Array:
+    x, y = promoted(input, other)
+    return x - times(alpha, y)
+
+
+@operation("div")
+def div(
+    input: Operand, other: Operand, rounding_mode: Literal["floor", "trunc", None] = None
+) -> jax.Array:
+    if rounding_mode is None:
+        return jnp.divide(*as_floats(input, other))
+    x, y = promoted(input, other)
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return jnp.trunc(x / y) if is_float(x.dtype) else lax.div(x, y)
+
+
+@operation("pow")
+def power(input: Operand, exponent: Operand) -> jax.Array:
+    x, y = promoted(input, exponent)
+    if isinstance(exponent, int | float) and 0 <= exponent <= 64 and exponent == int(exponent):
+        return lax.integer_pow(x, int(exponent))
+    return jnp.where((x == 0) & (y == 0), 1, x) ** y  # The gradient of 0 ** 0 is 0.
+
+
+@operation("round")
+def round_(input: jax.Array, decimals: int = 0) -> jax.Array:
+    if abs(decimals) > 300:
+        raise ValueError(f"No float has {decimals} decimals.")
+    return jnp.round(input, decimals)
+
+
+@operation("clamp")
+def clamp(input: jax.Array, min: Operand | None = None, max: Operand | None = None) -> jax.Array:
+    """On a bound the gradient goes to `input`, where `jnp.clip` would halve it."""
+    for bound, is_beyond in ((min, jnp.less), (max, jnp.greater)):
+        if bound is not None:
+            input, bound = promoted(input, bound)
+            input = jnp.where(is_beyond(input, bound) | jnp.isnan(bound), bound, input)
+    return input
+
+
+@operation("where")
+def where(condition: jax.Array, input: Operand, other: Operand) -> jax.Array:
+    x, y = promoted(input, other)
+    return jnp.where(condition, x, y)
+
+
+@operation("masked_fill")
+def masked_fill(input: jax.Array, mask: jax.Array, value: Operand) -> jax.Array:
+    return jnp.where(mask, cast(value, input.dtype), input)

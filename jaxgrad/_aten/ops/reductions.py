@@ -1,0 +1,120 @@
+"""Sums, extremes, moments and norms along axes."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgrad._aten.ops.dtypes import DType, Ints, as_floats, as_named, is_float
+from jaxgrad._aten.ops.pointwise import absolute
+from jaxgrad._aten.ops.table import Value, operation
+from jaxgrad._aten.ops.views import axis_of
+
+_Dims: TypeAlias = int | Ints | None
+_Reduce = Callable[..., jax.Array]
+
+
+def _axes(x: jax.Array, dim: _Dims) -> int | Ints | None:
+    return None if dim == () or x.ndim == 0 else dim
+
+
+def _widened(x: jax.Array, dtype: DType | None) -> jax.Array:
+    return as_named(x, dtype or (None if is_float(x.dtype) else "int64"))
+
+
+def _plain(reduce: _Reduce) -> _Reduce:
+    def apply(input: jax.Array, dim: _Dims = None, keepdim: bool = False) -> jax.Array:
+        return reduce(input, _axes(input, dim), keepdims=keepdim)
+
+    return apply
+
+
+def _accumulating(reduce: _Reduce) -> _Reduce:
+    def apply(
+        input: jax.Array, dim: _Dims = None, keepdim: bool = False, dtype: DType | None = None
+    ) -> jax.Array:
+        x = _widened(input, dtype)
+        return reduce(x, _axes(x, dim), dtype=x.dtype, keepdims=keepdim)
+
+    return apply
+
+
+def _running(scan: _Reduce) -> _Reduce:
+    def apply(input: jax.Array, dim: int, dtype: DType | None = None) -> jax.Array:
+        return scan(_widened(input, dtype), axis_of(dim, input.ndim))
+
+    return apply
+
+
+for _name in ("amax", "amin", "argmax", "argmin", "any", "all"):
+    operation(_name)(_plain(getattr(jnp, _name)))
+for _name in ("sum", "prod", "mean"):
+    operation(_name)(_accumulating(getattr(jnp, _name)))
+operation("logsumexp")(_plain(jax.nn.logsumexp))
+operation("cumsum")(_running(lax.cumsum))
+operation("cumprod")(_running(lax.cumprod))
+operation("logcumsumexp")(_running(lax.cumlogsumexp))
+
+
+def _root(x: jax.Array, degree: float = 2) -> jax.Array:
+    """At 0 its slope is 0, and not infinite."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
+def _spread(finish: _Reduce, *, with_mean: bool) -> Callable[..., Value]:
+    def apply(
+        input: jax.Array,
+        dim: _Dims = None,
+        correction: float | None = None,
+        keepdim: bool = False,
+        unbiased: bool = True,
+    ) -> Value:
+        axes = _axes(input, dim)
+        mean = input.mean(axes, keepdims=True)
+        squares = jnp.square(input - mean).sum(axes, keepdims=keepdim)
+        count = input.size // max(squares.size, 1)
+        spread = finish(squares / max(count - (unbiased if correction is None else correction), 0))
+        return (spread, mean.reshape(spread.shape)) if with_mean else spread
+
+    return apply
+
+
+_FROM_VARIANCE: dict[str, _Reduce] = {"var": jnp.positive, "std": _root}
+for _name, _finish in _FROM_VARIANCE.items():
+    operation(_name)(_spread(_finish, with_mean=False))
+    operation(f"{_name}_mean")(_spread(_finish, with_mean=True))
+
+
+@operation("linalg_vector_norm")
+def vector_norm(
+    input: jax.Array,
+    ord: float = 2,
+    dim: _Dims = None,
+    keepdim: bool = False,
+    dtype: DType | None = None,
+) -> jax.Array:
+    x, axes = as_named(input, dtype), _axes(input, dim)
+    if ord == 0:
+        return (x != 0).sum(axes, x.dtype, keepdims=keepdim)
+    if abs(ord) == jnp.inf:
+        return (jnp.max if ord > 0 else jnp.min)(absolute(x), axes, keepdims=keepdim)
+    if ord == 2:
+        return _root(jnp.square(x).sum(axes, keepdims=keepdim))
+    powers = jnp.where(x == 0, 0 if ord > 0 else jnp.inf, jnp.abs(jnp.where(x == 0, 1, x)) ** ord)
+    return _root(powers.sum(axes, keepdims=keepdim), ord)
+
+
+@operation("cdist", "_cdist_forward")
+def cdist(x1: jax.Array, x2: jax.Array, p: float = 2, compute_mode: int | None = None) -> jax.Array:
+    x1, x2 = as_floats(x1, x2)
+    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
+@operation("_pdist_forward")
+def pdist(input: jax.Array, p: float = 2) -> jax.Array:
+    count = len(input) * (len(input) - 1) // 2
+    first, second = jnp.nonzero(~jnp.tri(len(input), dtype=bool), size=count)
+    return vector_norm(input[first] - input[second], p, -1)

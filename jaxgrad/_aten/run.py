@@ -1,0 +1,182 @@
+"""Runs a program, as a pure function of its inputs and tensors."""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph
+from jaxgrad._aten.ops import OPERATIONS
+from jaxgrad._aten.ops.dtypes import is_float, missing
+from jaxgrad._aten.ops.norms import TRACKING
+from jaxgrad._aten.ops.table import Value
+from jaxgrad._base.types import Array
+from jaxgrad._data.fields import any_in_row
+
+# Finds the rows for which a program's integers or booleans are not PyTorch's.
+#
+# PyTorch raises for an index out of range, and its integers have 64 bits. A float shows such a
+# fault by itself, as NaN, but an integer or a boolean cannot. So the operation is repeated in
+# floats, and the row's output is made NaN.
+
+_READS = frozenset("index _unsafe_index index_select gather take_along_dim".split())
+_GROWING = frozenset("add sub rsub mul pow sum prod cumsum cumprod _to_copy".split())
+_SHIFTS = frozenset(["bitwise_left_shift", "__lshift__"])
+_BEYOND_ROUNDING = 2.0**16
+"""float32 rounds an int32 by at most 64, and an overflow changes it by far more."""
+
+
+def fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
+    """A mask of the wrong elements of `result`, or None if there can be none."""
+    if not isinstance(result, jax.Array) or is_float(result.dtype) or result.ndim == 0:
+        return None
+    if op in _READS:
+        zeros = jnp.zeros(arguments["input"].shape, np.float32)
+        return jnp.isnan(OPERATIONS[op]({**arguments, "input": zeros}))  # type: ignore[arg-type]
+    if op == "one_hot":
+        return result < 0
+    if result.dtype != np.int32 or op not in _GROWING | _SHIFTS:
+        return None
+    wide: dict = {name: _as_float(value) for name, value in arguments.items() if name != "dtype"}
+    if op in _SHIFTS:
+        exact = wide["input"] * 2.0 ** wide["other"]
+    else:
+        exact = jnp.asarray(OPERATIONS[op](wide))
+    # PyTorch's own cast of an infinity is arbitrary, so a model that makes one masks it out.
+    return jnp.isfinite(exact) & (jnp.abs(exact - result.astype(np.float32)) > _BEYOND_ROUNDING)
+
+
+def marked(output: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
+    """`output`, with `missing` in the rows at fault. A fault that has no rows spoils them all."""
+    if not faults or output.ndim == 0:
+        return output
+    rows = jnp.zeros(len(output), bool)
+    for fault in faults:
+        rows |= any_in_row(fault) if len(fault) == len(output) else fault.any()
+    rows = rows.reshape(len(output), *[1] * (output.ndim - 1))
+    if not is_float(output.dtype):
+        return jnp.where(rows, missing(output.dtype), output)
+    return output * jnp.where(rows, np.nan, 1).astype(output.dtype)  # Its gradient is NaN too.
+
+
+def _as_float(value: object) -> object:
+    return value.astype(np.float32) if isinstance(value, jax.Array) else value
+
+
+# Runs a program, as a pure function of its inputs and tensors.
+
+_RATES = ("p", "dropout", "dropout_p")
+"""What the operations with dropout call its probability."""
+_STATISTICS = ("running_mean", "running_var")
+
+
+def run(
+    program: Subgraph,
+    values: Mapping[str, Array],
+    key: jax.Array | None = None,
+    *,
+    dropout: bool = True,
+    held: Container[str] = (),
+    watch: Callable[[OpNode, Value], None] | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The output, and the new value of each tensor that changed.
+
+    Args:
+        program: What to compute.
+        values: The inputs by name and the tensors by path.
+        key: For a random program.
+        dropout: If false, dropout is the identity and needs no key.
+        held: Layers whose norms use their running statistics, and whose tensors do not change.
+        watch: Is given each node and its result.
+    """
+    known: dict[str, Value] = {name: jnp.asarray(array) for name, array in values.items()}
+    changed: dict[str, Value] = {}
+    faults = []
+    for place, node in enumerate(program.nodes):
+        try:
+            arguments = _arguments(node, known)
+            if node.op in TRACKING:
+                statistics = _track(node, arguments, held)
+                known |= statistics
+                changed |= {path: new for path, new in statistics.items() if path in values}
+            operation = OPERATIONS[node.op]
+            is_drawn = _is_random(node) and (dropout or operation.key_name == "rng")
+            known[node.name] = operation(arguments, _key_for(place, key) if is_drawn else None)
+            if (fault := fault_in(node.op, arguments, known[node.name])) is not None:
+                faults.append(fault)
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            layer = f" in layer {node.layer!r}" if node.layer else ""
+            raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
+        if watch is not None:
+            watch(node, known[node.name])
+    changed |= {
+        path: _single(new, known) for path, new in program.updates if owner(path) not in held
+    }
+    updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
+    return marked(jnp.asarray(_single(program.output, known)), faults), updates
+
+
+def owner(path: str) -> str:
+    """The layer that holds a tensor."""
+    return path.rpartition(".")[0]
+
+
+def is_random(program: Subgraph) -> bool:
+    return any(map(_is_random, program.nodes))
+
+
+def refs_in(argument: Argument) -> Iterator[Ref]:
+    if isinstance(argument, Ref):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from refs_in(item)
+
+
+def _is_random(node: OpNode) -> bool:
+    key_name = OPERATIONS[node.op].key_name
+    if key_name != "dropout_rng":
+        return key_name is not None
+    given = dict(node.arguments)
+    return given.get("train") is not False and any(given.get(name) for name in _RATES)
+
+
+def _key_for(place: int, key: jax.Array | None) -> jax.Array:
+    if key is None:
+        raise ValueError("It is random, and there is no key.")
+    return jax.random.fold_in(key, np.uint32(place))
+
+
+def _arguments(node: OpNode, known: Mapping[str, Value]) -> dict:
+    if node.op == "getitem":
+        return {name: known[v.name] if isinstance(v, Ref) else v for name, v in node.arguments}
+    return {name: _resolved(value, known) for name, value in node.arguments}
+
+
+def _resolved(argument: Argument, known: Mapping[str, Value]) -> object:
+    if isinstance(argument, tuple):
+        return tuple(_resolved(item, known) for item in argument)
+    return _single(argument, known) if isinstance(argument, Ref) else argument
+
+
+def _single(ref: Ref, known: Mapping[str, Value]) -> Value:
+    if isinstance(known[ref.name], tuple):
+        raise ValueError(f"{ref.name!r} is several results, where one is needed.")
+    return known[ref.name]
+
+
+def _track(node: OpNode, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:
+    """A norm's new running statistics. If they are held, it is switched to using them."""
+    flag, measure = TRACKING[node.op]
+    refs = [ref for name in _STATISTICS for ref in refs_in(dict(node.arguments)[name])]
+    if not refs or not arguments[flag]:
+        return {}
+    if owner(refs[0].name) in held:
+        arguments[flag] = False
+        return {}
+    statistics, seen = {}, measure(jax.lax.stop_gradient(arguments["input"]))
+    for ref, name, new in zip(refs, _STATISTICS, seen, strict=True):
+        old = arguments[name]
+        statistics[ref.name] = (old + arguments["momentum"] * (new - old)).astype(old.dtype)
+    return statistics

@@ -1,0 +1,237 @@
+"""A loss, checked against the model and the targets that it will be given."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxgrad._base import checks
+from jaxgrad._base.settings import full_precision
+from jaxgrad._base.types import Array
+from jaxgrad._data.fields import Field, Fields
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.resident import ResidentTable
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine import keys
+from jaxgrad._engine.jaxprs import may_overflow
+from jaxgrad._losses.criteria import Criterion, LossWeights, Sum
+from jaxgrad._losses.kinds import (
+    CLASSIFICATION,
+    MULTICLASS,
+    NAMED,
+    KnownLoss,
+    LossFunction,
+    class_count,
+    kind_of,
+)
+from jaxgrad._losses.targets import target_field
+from jaxgrad._models.traits import Traits
+
+# A loss as a key for the compile cache, plus the arrays that it closes over.
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleLoss:
+    key: Hashable
+    consts: Sequence[Array]
+    """Programs take these as arguments, so that new values compile nothing."""
+    bind: Callable[[Sequence[Array]], LossFunction]
+    """From `consts` to a scalar function of one prediction and one target."""
+    trace: core.ClosedJaxpr | None = None
+    """Of a function of the user's."""
+    bind_sum: Callable[[Sequence[Array]], Callable[[jax.Array, jax.Array], Sum]] | None = None
+    """For PyTorch's losses, in whose mean over a batch the rows need not count alike."""
+    is_summed: bool = False
+    """Whether a training step descends the sum over its rows, and not their mean."""
+
+    def sums(self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array) -> Sum:
+        """Each row's part in the loss of a batch."""
+        if self.bind_sum is not None:
+            return jax.vmap(self.bind_sum(consts))(predictions, targets)
+        each = jax.vmap(self.bind(consts))(predictions, targets)
+        return Sum(each, jnp.ones_like(each))
+
+    def weighted(
+        self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array, weights: Array
+    ) -> jax.Array:
+        """The loss of a batch, times the sum of its rows' `weights`."""
+        totals, counts = self.sums(consts, predictions, targets)
+        total = jnp.sum(weights * totals)
+        if self.bind_sum is None:
+            return total
+        return Sum(total, jnp.sum(weights * counts)).mean * jnp.sum(weights)
+
+
+def named_loss(name: str) -> ExampleLoss:
+    return ExampleLoss(name, [], lambda _: NAMED[name])
+
+
+def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: bool) -> ExampleLoss:
+    """Traces a function on every call, since only that shows what it computes now."""
+    if isinstance(loss, str):
+        return named_loss(loss)
+    if isinstance(loss, Criterion):
+        return criterion_loss(loss, output)
+
+    def mean(prediction: jax.Array, y: jax.Array) -> jax.Array:
+        value = loss(prediction, y)
+        return jnp.mean(jnp.asarray(value, jnp.promote_types(output.dtype, jnp.float32)))
+
+    shapes = [jax.ShapeDtypeStruct(field.shape, field.dtype) for field in (output, target)]
+    try:
+        with full_precision():
+            closed = jax.make_jaxpr(jax.value_and_grad(mean) if gradient else mean)(*shapes)
+    except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
+        raise ValueError(
+            f"loss(prediction, target) failed on one example, with a prediction of shape "
+            f"{output.shape} and a target of shape {target.shape}, in {target.dtype}: {error}. It "
+            "must be written in JAX. Of PyTorch's losses, pass the module or function itself."
+        ) from error
+
+    def bind(consts: Sequence[Array]) -> LossFunction:
+        def run(prediction: jax.Array, y: jax.Array) -> list[jax.Array]:
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, prediction.astype(output.dtype), y)
+
+        return _with_traced_gradient(run)
+
+    return ExampleLoss(keys.of_jaxpr(closed), list(closed.consts), bind, closed)
+
+
+def criterion_loss(criterion: Criterion, output: Field) -> ExampleLoss:
+    rule, real = criterion.rule, jnp.promote_types(output.dtype, jnp.float32)
+    shape = (class_count(criterion, output),) if rule.kind in MULTICLASS else output.shape
+
+    def filled(name: str, weights: Array | None) -> np.ndarray:
+        if weights is None:
+            return np.ones(shape, real)
+        if rule.kind in MULTICLASS and weights.shape != shape:
+            raise ValueError(
+                f"{criterion!r} has a weight of shape {weights.shape}, but there are {shape[0]} "
+                "classes."
+            )
+        try:
+            return np.broadcast_to(weights, (1, *shape))[0].astype(real)
+        except ValueError:
+            raise ValueError(
+                f"{criterion!r} has a {name} of shape {weights.shape}, which does not broadcast to "
+                f"one prediction, of shape {shape}. To weigh rows, give fit a sample_weight."
+            ) from None
+
+    def bind_sum(consts: Sequence[Array]) -> Callable[[jax.Array, jax.Array], Sum]:
+        return functools.partial(rule, LossWeights(*consts))
+
+    def bind(consts: Sequence[Array]) -> LossFunction:
+        return lambda prediction, y: bind_sum(consts)(prediction, y).mean
+
+    consts = filled("weight", criterion.weight), filled("pos_weight", criterion.pos_weight)
+    return ExampleLoss(rule, consts, bind, bind_sum=bind_sum, is_summed=rule.reduction == "sum")
+
+
+def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:
+    """Differentiates by the traced gradient, so that the key covers custom rules too."""
+
+    def loss(prediction: jax.Array, y: jax.Array) -> jax.Array:
+        value, *gradient = run(jax.lax.stop_gradient(prediction), y)
+        return _carry(value, gradient[0], prediction) if gradient else value
+
+    return loss
+
+
+@jax.custom_jvp
+def _carry(value: jax.Array, gradient: jax.Array, prediction: jax.Array) -> jax.Array:
+    return value
+
+
+@_carry.defjvp
+def _carry_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    value, gradient, _ = primals
+    return value, jnp.sum(gradient * tangents[2]).astype(value.dtype)
+
+
+# A loss, checked against the model and the targets that it will be given.
+
+_TAKES = {
+    "cross_entropy": ("logits", ("softmax", "sigmoid")),
+    "binary_cross_entropy": ("logits", ("softmax", "sigmoid", "log_softmax")),
+    "nll": ("log-probabilities", ("softmax", "sigmoid")),
+    "binary_probabilities": ("probabilities", ("log_softmax",)),
+}
+"""What each kind of loss takes, and the last operations that show that it gets something else."""
+
+
+def check_logits(traits: Traits, loss: KnownLoss) -> None:
+    """Refuses a classification loss for a model that is known not to give what it takes."""
+    kind, last = kind_of(loss), traits.last_op
+    if kind not in CLASSIFICATION:
+        return
+    takes, wrong_endings = _TAKES[str(kind)]
+    if traits.target_scale is not None or traits.loss_units is not None:
+        raise ValueError(
+            f"loss={loss!r} takes {takes}, but the model's outputs are scaled to its targets. "
+            "Pass outputs=False to standardized."
+        )
+    if last not in wrong_endings:
+        return
+    problem = f"loss={loss!r} takes {takes}, but the model ends in a {last}."
+    if isinstance(loss, str):
+        raise ValueError(
+            f"{problem} Convert it without that layer, or pass a loss function of probabilities."
+        )
+    checks.warn(f"{problem} The results are PyTorch's, but are probably not what you mean.")
+
+
+def warn_if_loss_underflows(loss: KnownLoss, traits: Traits, output: Field, rows: Rows) -> None:
+    """For results in raw units. The square of a number under 1e-19 is 0 in float32."""
+    if kind_of(loss) in ("mae", "quantiles", *CLASSIFICATION) or traits.loss_units is not None:
+        return
+    if output.dtype == np.float64 or len(rows) == 0:
+        return
+    scale = traits.target_scale
+    table, field = rows.tables[-1]
+    if scale is None and field.dtype.kind == "f" and not isinstance(table, ResidentTable):
+        scale = np.abs(table.take(rows.positions(spread_over(len(rows), 16)))).max()
+    if scale and float(scale) < 1e-17:
+        checks.warn(
+            f"The targets are about {scale:.3g} in size, so squared errors and their gradients may "
+            "fall below the range of float32 and count as 0. Rescale the targets, or enable "
+            "float64 in JAX."
+        )
+
+
+def require_targets(rows: Rows) -> None:
+    if rows.y_shape is not None:
+        return
+    more = "The windows of ahead() have none."
+    if isinstance(rows.x_given, Fields):
+        more += ' Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+    raise TypeError(
+        f"A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. {more}"
+    )
+
+
+def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> Field:
+    check_logits(traits, loss)
+    shape = rows.y_shape or ()
+    if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
+        shape = output.shape
+    # Targets in other units than their own are no longer whole numbers.
+    return target_field(loss, output, shape, rows.y_is_integer and traits.loss_units is None)
+
+
+def warn_if_loss_overflows(loss: ExampleLoss, rows: Rows) -> None:
+    """A loss function gets integer targets as int32, since they may be labels."""
+    if loss.trace is None or not rows.y_is_integer or not may_overflow(loss.trace, [None, 2**31]):
+        return
+    slabs = rows.channels(targets=True)
+    largest = max((np.abs(slab.astype(np.float64)).max() for slab in slabs), default=0)
+    if may_overflow(loss.trace, [None, largest]):
+        checks.warn(
+            f"The loss multiplies or sums integer targets of up to {largest:,.0f}, which "
+            "overflows their int32. Pass the targets as floats."
+        )

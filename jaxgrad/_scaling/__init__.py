@@ -1,0 +1,1 @@
+"""`standardized`: a wrapper that lets a model take and give raw units."""

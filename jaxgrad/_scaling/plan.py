@@ -1,0 +1,228 @@
+"""Which values a standardized model scales, and how. It is plain data, apart from the arrays."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import Batch, ModelInput, Shape
+from jaxgrad._data.fields import Field, Fields, InputForm
+from jaxgrad._models.layers import default_float
+
+# Each window's own mean and deviation, and the units that they give a loss.
+
+PAST = "past"
+"""The input that holds the window, where there are several."""
+RESOLUTION = 1e-6
+"""A deviation under this share of the mean is little more than float32's rounding."""
+FAR = 20.0
+"""Past this many deviations from a window's mean, the loss's units grow as a logarithm."""
+
+
+class Measured(NamedTuple, Generic[Batch]):
+    scaled: Batch
+    mean: Batch
+    deviation: Batch
+    """Like the mean, it has one step."""
+
+
+class WindowUnits(NamedTuple):
+    """Plain numbers, since programs apply them to targets, where no array of a model is at hand."""
+
+    floors: tuple[float, ...]
+    """The least deviation of each channel."""
+    targets: tuple[int, ...]
+    """The channel that holds each target column. Without any, the outputs are not scaled."""
+
+    def measure(self, past: Batch) -> Measured[Batch]:
+        """`past` has the axes (windows, steps, channels)."""
+        xp = past.__array_namespace__()
+        floors = np.array(self.floors, past.dtype).reshape(1, 1, -1)
+        # Counted from a typical value, the median of three, squares do not cancel, and a flat
+        # window has no rounding error. Counted in floors, they stay in range whatever the unit.
+        first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
+        typical = xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last))
+        shift, square = _means_of_powers((past - typical) * (1 / floors))
+        mean = typical + floors * shift
+        # The floor comes before the square root, which has no derivative at 0.
+        deviation = xp.sqrt(xp.maximum(square - shift * shift, 1))
+        deviation = xp.maximum(deviation, xp.abs(mean) * (RESOLUTION / floors))
+        centre, gain = mean, (1 / floors) * (1 / deviation)
+        if not isinstance(past, np.ndarray):  # Or XLA works them out again for each step.
+            centre, gain = jax.lax.optimization_barrier((centre, gain))
+        return Measured((past - centre) * gain, mean, floors * deviation)
+
+    def of_targets(self, past: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The mean and deviation of the targets' channels, with shape (windows, 1, targets, 1)."""
+        measured = self.measure(past)
+        mean, deviation = (
+            jnp.stack([moment[:, :, channel, None] for channel in self.targets], axis=2)
+            for moment in (measured.mean, measured.deviation)
+        )
+        return mean, deviation
+
+
+def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
+    """The mean and the mean square along the steps."""
+    if isinstance(values, np.ndarray):
+        sums = values.sum(axis=1), np.square(values).sum(axis=1)
+    else:  # One reduction for both halves the cost on a CPU, where XLA stores each one's operand.
+        zero = np.zeros((), values.dtype)
+        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+        sums = jax.lax.reduce((values, values * values), (zero, zero), add, (1,))
+    return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
+
+
+def compressed(z: jax.Array) -> jax.Array:
+    """`z` up to `FAR`, and beyond it a logarithm that joins smoothly.
+
+    No floor bounds the jump that may follow a flat window, unless it is so high that it hides
+    the small series. This does, and it keeps the order, so medians and quantiles stay in place.
+    """
+    near = jnp.clip(z, -FAR, FAR)
+    return near + jnp.sign(z) * jnp.log1p(jnp.abs(z - near))
+
+
+# Which values a standardized model scales, and how. It is plain data, apart from the arrays.
+
+InputName: TypeAlias = str | None
+"""None stands for the only input, where `x` is not a dict."""
+
+
+class InputScaling(NamedTuple):
+    name: InputName
+    channels: int
+    """Its share of `x_mean` and `x_scale`. With 0 it reaches the model as it is, in its dtype."""
+    skipped: tuple[int, ...] = ()
+    """The channels that keep their values."""
+
+
+class ScalingPlan(NamedTuple):
+    """The default is one input, and outputs whose last axis is the targets' channels."""
+
+    inputs: tuple[InputScaling, ...] = ()
+    """In the order of their names, as their channels lie in the statistics."""
+    window: WindowUnits | None = None
+    target_shape: Shape | None = None
+    """If given, an output has this shape and maybe one more axis, such as of quantiles."""
+
+    @property
+    def takes_keywords(self) -> bool:
+        return bool(self.inputs) and self.inputs[0].name is not None
+
+    @property
+    def scales_outputs_by_window(self) -> bool:
+        return self.window is not None and bool(self.window.targets)
+
+    def is_window(self, input: InputScaling) -> bool:
+        return self.window is not None and input.name in (None, PAST)
+
+    def spans(self, channels: int) -> list[tuple[InputScaling, slice]]:
+        """Each input, and its part of statistics with this many channels."""
+        spans, start = [], 0
+        for input in self.inputs or [InputScaling(None, channels)]:
+            spans.append((input, slice(start, start + input.channels)))
+            start += input.channels
+        return spans
+
+    def scale(
+        self, x: Mapping[InputName, Batch], mean: Batch, scale: Batch
+    ) -> dict[InputName, Batch]:
+        return {
+            input.name: self._scaled(input, x[input.name], mean[span], _part(scale, span, mean))
+            for input, span in self.spans(len(mean))
+        }
+
+    def _scaled(self, input: InputScaling, batch: Batch, mean: Batch, scale: Batch) -> Batch:
+        if input.channels == 0:
+            return batch
+        values = _by_channel(input, batch)
+        if self.window is not None and self.is_window(input):
+            scaled = self.window.measure(values).scaled
+        else:
+            scaled = (values - mean) / scale
+        if input.skipped:
+            is_skipped = np.isin(np.arange(input.channels), input.skipped).reshape(1, 1, -1)
+            scaled = values.__array_namespace__().where(is_skipped, values, scaled)
+        return scaled.reshape(batch.shape)
+
+    def unscale(self, y: Batch, mean: Batch, scale: Batch) -> Batch:
+        """By the targets' overall statistics."""
+        if self.target_shape is None:
+            hint = " For a classifier, pass outputs=False to standardized."
+            return (_last_axis("output", y, len(mean), hint) * scale + mean).reshape(y.shape)
+        by_target = self._by_target(y, len(mean))
+        return (by_target * scale.reshape(1, 1, -1, 1) + mean.reshape(1, 1, -1, 1)).reshape(y.shape)
+
+    def unscale_by_window(self, x: ModelInput, y: jax.Array) -> jax.Array:
+        mean, deviation = self._target_moments(x)
+        return (self._by_target(y, mean.shape[2]) * deviation + mean).reshape(y.shape)
+
+    def loss_units(self, x: ModelInput, y: jax.Array) -> jax.Array:
+        """Outputs or targets, from raw units to those of their windows."""
+        mean, deviation = self._target_moments(x)
+        z = (self._by_target(y, mean.shape[2]) - mean) / deviation
+        return compressed(z).reshape(y.shape)
+
+    def output_axes(self, shape: Shape, channels: int) -> Shape:
+        """One output, or one target, as (steps, channels, quantiles)."""
+        size = math.prod(shape)
+        if channels == 1 or self.target_shape is None:
+            return size // channels, channels, 1
+        found, expected = checks.squeezed(shape), checks.squeezed(self.target_shape)
+        if expected not in (found, found[:-1]):
+            raise ValueError(
+                f"The model was standardized on targets of shape {self.target_shape}, but each "
+                f"output has shape {tuple(shape)}. It must have the targets' shape, and may have "
+                "one more axis at the end."
+            )
+        return math.prod(expected) // channels, channels, size // math.prod(expected)
+
+    def declared(self, inner: InputForm | None) -> InputForm | None:
+        """What the wrapper takes, given what its model does. Raw values obey none of its rules."""
+        scaled = {input.name for input, _ in self.spans(1) if input.channels}
+
+        def raw(name: InputName, field: Field) -> Field:
+            return dataclasses.replace(field, constraint=None) if name in scaled else field
+
+        if isinstance(inner, Fields):
+            return Fields.of({name: raw(name, field) for name, field in inner.items})
+        return None if inner is None else raw(None, inner)
+
+    def _target_moments(self, x: ModelInput) -> tuple[jax.Array, jax.Array]:
+        assert self.window is not None
+        input = next(filter(self.is_window, self.inputs))
+        return self.window.of_targets(_by_channel(input, x[PAST] if isinstance(x, dict) else x))
+
+    def _by_target(self, y: Batch, channels: int) -> Batch:
+        return y.reshape(len(y), *self.output_axes(y.shape[1:], channels))
+
+
+def by_input(form: InputForm) -> dict[InputName, Field]:
+    return dict(form.items if isinstance(form, Fields) else [(None, form)])
+
+
+def _part(scale: Batch, span: slice, mean: Batch) -> Batch:
+    """A file may hold one scale for all channels."""
+    return scale[span] if scale.shape == mean.shape else scale
+
+
+def _by_channel(input: InputScaling, batch: Batch) -> Batch:
+    """As floats, with the axes (rows, steps, channels)."""
+    what = "input" if input.name is None else f"{input.name!r}"
+    values = _last_axis(what, batch, input.channels)
+    return values.astype(default_float()) if values.dtype.kind in "iub" else values
+
+
+def _last_axis(what: str, batch: Batch, channels: int, hint: str = "") -> Batch:
+    if channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (channels,):
+        raise ValueError(
+            f"The model was standardized on {channels} {what} channels, but each {what} has "
+            f"shape {batch.shape[1:]}.{hint}"
+        )
+    return batch.reshape(len(batch), math.prod(batch.shape[1:]) // channels, channels)

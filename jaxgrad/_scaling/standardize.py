@@ -1,0 +1,176 @@
+"""Measures the training rows, and wraps a model so that it takes and gives raw units."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import ArrayData, Model, Subset
+from jaxgrad._base.waiting import entry_point
+from jaxgrad._data.fields import InputForm
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.forms import Forms, find_forms
+from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.jaxprs import IntegerUse, integer_use
+from jaxgrad._engine.network import Network
+from jaxgrad._models.mlp import MLP
+from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._models.traits import traits_of
+from jaxgrad._scaling.measuring import Planner, ScaledInput, Skip
+from jaxgrad._scaling.model import Standardized, plan_of
+from jaxgrad._scaling.plan import InputName
+from jaxgrad._torch.adoption import adopted, require_model
+
+# What `standardized` learns by tracing a model: how it uses integers, and its output's shape.
+
+_SAMPLE_ROWS = 16
+_LARGE = 100
+"""Integers beyond this would slow training down, if they are quantities."""
+
+
+def has_extra_axis(model: Standardized, rows: Rows) -> bool:
+    """Whether an output is a target with one more axis at its end."""
+    forms = _forms(model, rows)
+    if forms is None or rows.y_shape is None:
+        return False
+    return checks.squeezed(forms.output.shape)[:-1] == checks.squeezed(rows.y_shape)
+
+
+def warn_of_misread_integers(
+    model: Standardized, rows: Rows, inputs: Sequence[ScaledInput]
+) -> None:
+    """Finds ids that are scaled, and quantities that are left alone, among `inputs`."""
+    if type(model.model) is MLP:
+        return
+    sample = rows.example(_SAMPLE_ROWS)
+    unchanged = {each.name for each in plan_of(model).inputs if each.channels == 0}
+    for given in inputs:
+        values = sample[str(given.name)] if isinstance(sample, dict) else sample
+        values = values.reshape(-1, len(given.columns)).astype(np.float64)
+        whole = np.flatnonzero((values % 1 == 0).all(axis=0))
+        if given.name in unchanged:
+            largest = np.abs(values).max(initial=0)
+            if largest > _LARGE and _use(model, rows, given.name).reaches_output:
+                checks.warn(
+                    f"The model computes with {given.label!r}, which reaches {largest:,.0f}, "
+                    "but standardized leaves integers in a dict as they are. To scale them, pass "
+                    f"them as floats. Otherwise pass skip={given.label!r}."
+                )
+        elif len(whole) and _use(model, rows, given.name).casts:
+            names = checks.listing((f"{given.label}.{given.columns[i]}" for i in whole), 5)
+            checks.warn(
+                f"The model makes integers of values in {given.label!r}, as an embedding does, but "
+                f"standardized scales its whole numbers in {names}, which merges their codes. Name "
+                "the codes in skip, or pass skip=[] if there are none."
+            )
+
+
+def _forms(model: Standardized, rows: Rows) -> Forms | None:
+    try:
+        return find_forms(model, Network(model), rows)
+    except Exception:  # The first call that runs the model reports it, whatever it is.
+        return None
+
+
+def _use(model: Standardized, rows: Rows, name: InputName) -> IntegerUse:
+    forms = _forms(model, rows)
+    return IntegerUse(set(), False) if forms is None else _use_in(Network(model), forms.x, name)
+
+
+def _use_in(network: Network, form: InputForm, name: InputName) -> IntegerUse:
+    batch = form.batch(2)
+    if not isinstance(batch, dict):
+        return integer_use(network.trace_forward(form, 2)[0])
+    # `integer_use` follows the last argument.
+    trace = jax.make_jaxpr(lambda leaves, x, last: network.apply(leaves, x | {name: last}))
+    return integer_use(trace(network.leaves, batch, batch[str(name)]))
+
+
+# Measures the training rows, and wraps a model so that it takes and gives raw units.
+
+
+@entry_point
+def standardized(
+    model: Model,
+    x: Inputs,
+    y: ArrayData | None = None,
+    *,
+    outputs: bool | None = None,
+    subset: Subset | None = None,
+    per_window: bool = False,
+    skip: Skip | None = None,
+) -> Standardized:
+    """Wraps a model so that it takes raw inputs, and predicts in raw units.
+
+    Each channel (the last axis) is centred and scaled by its mean and standard deviation,
+    computed in float64 on the given rows alone. A constant channel gets scale 1. The statistics
+    are saved with the model and never trained. The wrapper shares the model, as `.model`, and
+    leaves its parameter paths as they were. It keeps a DataFrame's column names, as `.columns`,
+    and refuses other ones or another order.
+
+    Args:
+        model: The model to wrap. The wrapper follows a PyTorch module's weights, and `fit`
+            writes them back.
+        x: The training inputs, a `Dataset` or a `Windows`. A part of a split counts its own rows
+            only. In a dict, booleans and integers pass unchanged, as masks and ids must, except
+            for integers that the model takes only as floats, as an `MLP` does.
+        y: The training targets.
+        outputs: Whether to scale predictions to the targets. By default, where targets are floats,
+            and with `per_window` also where they are among the inputs. A prediction may have one
+            more axis than a target, at the end, as for `Quantiles`.
+        subset: The rows to take statistics from.
+        per_window: For a `Windows`, scale each window's past by its own mean and deviation, and
+            the outputs by those of the target's column. Losses are then in the window's units.
+        skip: What reaches the model unscaled, as an embedding's codes must: names of columns or
+            of inputs, "input.column", or positions along the last axis.
+
+    Example:
+        >>> raw = 1000 * x + 5000
+        >>> model = jg.standardized(jg.MLP(2, 1, rngs=nnx.Rngs(0)), raw, y)
+        >>> jg.predict(model, raw).shape
+        (512, 1)
+    """
+    require_model(model)
+    if isinstance(model, Standardized):
+        raise ValueError("The model is already standardized. For new statistics, pass model.model.")
+    rows = as_rows(x, y, subset)
+    planner = Planner(rows, outputs=outputs, per_window=per_window, skip=skip)
+    inner = _inner(model, planner)
+    traits = traits_of(inner)
+    traits.check_columns(rows.columns)
+    if traits.loss_units is not None:
+        raise ValueError("The model is already scaled for each window, so it needs no wrapper.")
+
+    plan = planner.plan(traits.inputs)
+    of_x, of_y = jax.device_put((planner.input_statistics(plan), planner.output_statistics()))
+    # The model with its outputs as they are, to trace.
+    bare = Standardized(inner, rows.columns, *of_x, plan=plan._replace(window=None))
+    if skip is None or any(planner.skipped.values()):
+        unnamed = [each for each in planner.given if not planner.skipped[each.name]]
+        warn_of_misread_integers(bare, rows, unnamed)
+    has_channels = bool(of_y) and len(of_y[0]) > 1
+    if plan.scales_outputs_by_window or (has_channels and has_extra_axis(bare, rows)):
+        plan = plan._replace(target_shape=rows.y_shape)
+
+    wrapper = Standardized(
+        inner, rows.columns, *of_x, *of_y, outputs_were_chosen=outputs is not None, plan=plan
+    )
+    remember_columns(wrapper, columns_of(rows))
+    return wrapper
+
+
+def _inner(model: Model, planner: Planner) -> nnx.Module:
+    """A PyTorch module is read on rows as it will get them, so it may refuse scaled ids."""
+    plan = planner.plan(None)
+    scaled = {input.name for input, _ in plan.spans(1) if input.channels}
+    whole = [each.label for each in planner.given if each.field.is_integer and each.name in scaled]
+    try:
+        return adopted(model, planner.example, training=False)
+    except ValueError as error:
+        if whole:
+            error.add_note(
+                f"standardized scales {checks.listing(whole)} to floats. Name any ids in skip."
+            )
+        raise

@@ -1,1 +1,0 @@
-"""Any other module, as a graph of operations. `reading.py` leads through the steps."""

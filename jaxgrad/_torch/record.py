@@ -1,0 +1,467 @@
+"""Runs a forward's Python without computing anything: each call into torch is answered by a script.
+
+It shows whether the forward still makes the calls of that script. That costs no arithmetic and no
+copy of the weights, however large the model or the batch that the script tells of.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import math
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxgrad._base.types import External, Shape
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._torch import batches, compat
+from jaxgrad._torch.batches import TorchBatch
+from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.modules import UserModule, tensors_of
+from jaxgrad._torch.sandbox import (
+    QUESTIONS,
+    Caller,
+    Sandbox,
+    Tensors,
+    TorchFunction,
+    caller_in,
+    calling_frame,
+    integers_in,
+    tensors_in,
+)
+
+# Finds a forward that draws from Python's or NumPy's global generator.
+#
+# Any thread may move those generators. But others run only where this one lets go of the GIL, and
+# the forward draws at the same place each time. So the states are read between its calls into
+# torch, in a way that keeps the GIL.
+
+_MT19937_BYTES = 4 * (624 + 1)
+"""Its words, and its position among them."""
+
+
+def states() -> Hashable:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return random.getstate(), repr(generator.state)
+    # Its `state` would allocate an array, for which NumPy lets go of the GIL.
+    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+def are_made(source: UserModule, batch: TorchBatch, *, training: bool) -> bool:
+    def moves() -> set[int]:
+        # Of two calls, since NumPy draws normal numbers in pairs.
+        listeners = (
+            _Listener(source, tensors_of(source), source.dtype, training=training) for _ in range(2)
+        )
+        return {stretch for each in listeners for stretch in each.moves_in(batch)}
+
+    always = moves()
+    for _ in range(8):
+        always = always and always & moves()
+    return bool(always)
+
+
+class _Listener(Sandbox):
+    """Notes the stretches between two calls into torch in which a state has moved."""
+
+    _moved: tuple[bool, ...] = ()
+    _states: Hashable = None
+
+    def moves_in(self, batch: TorchBatch) -> set[int]:
+        batch = batches.each(torch.clone, batch)
+        self._moved, self._states = (), states()
+        self.call(batch)
+        moved = *self._moved, states() != self._states
+        return {stretch for stretch, has_moved in enumerate(moved) if has_moved}
+
+    def __torch_function__(self, *call: External, **keywords: External) -> External:
+        self._moved += (states() != self._states,)
+        try:
+            return super().__torch_function__(*call, **keywords)
+        finally:
+            self._states = states()
+
+
+# Records what a forward does: each of its calls into torch, with no weight and no row.
+#
+# Python can read any global or attribute, so only running a module shows what it computes now. A
+# graph is made from recordings alone. So it can be kept under their keys, and never goes stale.
+
+CUTS = ("__getitem__", "__setitem__", "split")
+"""What torch makes of these depends on the length of the axis that they cut."""
+LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+"""These make a tensor of Python's numbers."""
+VALUE_READS = frozenset(
+    "item tolist numpy __array__ __dlpack__ __int__ __float__ __index__ is_nonzero".split()
+)
+_NUMBERS = (int, float, tuple, list, np.ndarray)
+_NOT_SIZES = ("dim", "ndim", "ndimension", "element_size", "get_device")
+_PLAIN = (type(None), bool, int, float, complex, torch.dtype, torch.device, type(...))
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placeholder:
+    """Stands for a tensor. They are numbered as they first appear."""
+
+    number: int
+    axes_taken: int = dataclasses.field(default=1, compare=False, repr=False)
+    """As an index. A mask takes as many as it has."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """Any other object, which is known by its text."""
+
+    text: str
+    value: object = dataclasses.field(compare=False, repr=False)
+
+
+class Nest(NamedTuple):
+    """A list, tuple, size or slice."""
+
+    kind: type
+    items: tuple[External, ...]
+
+
+class Call(NamedTuple):
+    function: Opaque
+    args: tuple[External, ...]
+    kwargs: tuple[tuple[str, External], ...]
+    result: External
+    shape: Shape
+    """For one of the `CUTS`, that of its tensor."""
+    is_tracked: bool
+    """False under `no_grad`."""
+    layer: str
+
+    @property
+    def name(self) -> str:
+        return self.function.text.rpartition(".")[2]
+
+
+class Script(NamedTuple):
+    """All that a forward did."""
+
+    calls: tuple[Call, ...]
+    constants: tuple[tuple[Placeholder, str], ...]
+    """The tensors that it used and has not registered, with their digests."""
+    output: Placeholder | None
+    state: tuple[Placeholder, ...]
+    """The module's tensors after the call. They start in the first slots, and the inputs follow."""
+    cumulative: tuple[str, ...]
+    """The BatchNorms with momentum=None, which ran with a momentum of 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    batch: TorchBatch
+    script: Script
+    arrays: dict[str, np.ndarray]
+    """The constants, by their digests."""
+    reached: frozenset[str]
+    """The parameters that get a gradient."""
+    callers: dict[int, Caller]
+    """Of the calls that handed Python a number, by their places."""
+    suspects: frozenset[int] | None
+    """If the user's own code read a size, the integers that it could compare that with."""
+    second_call: Hashable
+    """If the forward set an attribute, and so may keep a state, the key of what it does next."""
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether Python was handed more than tensors, their shapes and their dtypes."""
+        return any(
+            call.name in VALUE_READS
+            or call.function.value in QUESTIONS
+            or type(call.result) is Opaque
+            for call in self.script.calls
+        )
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        inputs = [(name, x.shape, x.dtype) for name, x in batches.named(self.batch).items()]
+        form = isinstance(self.batch, dict), inputs
+        reading = self.suspects is None or sorted(self.suspects), self.second_call
+        skipped = [place for place, caller in self.callers.items() if caller.may_be_skipped]
+        return key_of(self.script, form, sorted(self.reached), reading, skipped)
+
+
+def key_of(script: Script, *more: object) -> Hashable:
+    """A function that is not torch's own stands in it as itself, and keeps it off the disk."""
+    functions = [call.function for call in script.calls]
+    foreign = tuple(each.value for each in functions if not each.text.startswith("torch."))
+    return hashlib.sha256(repr((script, more)).encode()).hexdigest(), foreign
+
+
+class Recorder(Sandbox):
+    def __init__(
+        self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
+    ) -> None:
+        self._own, self._batch = tensors, batch
+        self._batch_sizes = [source.batch_size] if training and source.batch_size else []
+        self.inputs = batches.each(torch.clone, batch)
+        self.tensors = dict(enumerate([*tensors.values(), *batches.named(self.inputs).values()]))
+        """By the numbers of their slots."""
+        self._slots: dict[int, Placeholder] = {}
+        self.encode(list(self.tensors.values()))
+        self.calls: list[Call] = []
+        self._constants: list[tuple[Placeholder, str]] = []
+        self._arrays: dict[str, np.ndarray] = {}
+        self._callers: dict[int, Caller] = {}
+        self._suspects: dict[object, list[int]] = {}
+        super().__init__(source, tensors, source.dtype, training=training)
+        norms = {p: m for p, m in self.layers.items() if isinstance(m, compat.BatchNormBase)}
+        self._cumulative = tuple(path for path, norm in norms.items() if norm.momentum is None)
+        for path in self._cumulative:
+            norms[path].momentum = 0.0  # Its forward would read its count into Python.
+
+    def record(self) -> Recording:
+        before = attributes_of(self)
+        output = self.call(self.inputs)
+        script, leaves = self.script(output), _leaves(output)
+        reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
+        suspects = None
+        if self._suspects:
+            suspects = frozenset(self._batch_sizes).union(*self._suspects.values())
+        after = attributes_of(self)
+        again = None if after == before else self._second_call(after)
+        return Recording(self._batch, script, self._arrays, reached, self._callers, suspects, again)
+
+    def _second_call(self, before: dict[str, Hashable]) -> Hashable:
+        output = None
+        with contextlib.suppress(Exception):  # `refuse_state` judges it.
+            output = self.call(batches.each(torch.clone, self._batch))
+        changed = [path for path, now in attributes_of(self).items() if now != before.get(path)]
+        return key_of(self.script(output), changed)
+
+    def script(self, output: torch.Tensor | None) -> Script:
+        """Of the calls so far."""
+        state = list(self.state().values())
+        self._note_constants()
+        results = self.encode(output), tuple(map(self.encode, state))
+        return Script(tuple(self.calls), tuple(self._constants), *results, self._cumulative)
+
+    def perform(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> tuple[External, Shape]:
+        """The result, and the `shape` of the call."""
+        shape = tuple(args[0].shape) if _named(func).text.endswith(CUTS) and args else ()
+        return super().run(func, args, kwargs), shape
+
+    def run(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        self._note_constants()
+        function = _named(func)
+        given = tuple(map(self.encode, args))
+        keywords = tuple((name, self.encode(value)) for name, value in kwargs.items())
+        result, shape = self.perform(func, args, kwargs)
+        made = self.encode(result, is_result=True)
+        call = Call(function, given, keywords, made, shape, torch.is_grad_enabled(), self.layer())
+        if func in LITERALS:  # A kept graph then finds their values here, and need not hold them.
+            self._keep_array(result)
+        elif isinstance(result, _NUMBERS) and not tensors_in([result]):
+            self._note_caller(call, result)
+        self.calls.append(call)
+        return result
+
+    def encode(self, value: object, *, is_result: bool = False) -> External:
+        if isinstance(value, torch.Tensor):
+            axes = value.ndim if value.dtype == torch.bool else 1
+            slot = self._slots.setdefault(id(value), Placeholder(len(self._slots), axes))
+            self.tensors[slot.number] = value
+            return slot
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, list | tuple):
+            return Nest(type(value), tuple(self.encode(each) for each in value))
+        if isinstance(value, slice):
+            return Nest(slice, tuple(map(self.encode, (value.start, value.stop, value.step))))
+        if isinstance(value, np.ndarray):
+            return Opaque(digest(value), value.copy())
+        if isinstance(value, np.integer | np.floating):
+            return value.item()
+        # The text of a result, such as a `grad_fn` or what `print` shows, changes with each run.
+        return Opaque(type(value).__name__ if is_result else repr(value), value)
+
+    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
+        return self.tensors[slot.number]
+
+    def _note_constants(self) -> None:
+        while self.constants:
+            tensor = self.constants.pop(0)
+            self._constants.append((self.encode(tensor), self._keep_array(tensor)))
+
+    def _keep_array(self, tensor: torch.Tensor) -> str:
+        array = array_of(tensor)
+        self._arrays[key := digest(array)] = array
+        return key
+
+    def _note_caller(self, call: Call, result: External) -> None:
+        if call.name in _NOT_SIZES:
+            return
+        frame = calling_frame()
+        self._callers[len(self.calls)] = caller = caller_in(frame)
+        is_size = type(result) is int or isinstance(result, tuple)
+        if is_size and not caller.is_torch:
+            if frame.f_code not in self._suspects:
+                self._suspects[frame.f_code] = list(integers_in(frame))
+            self._suspects[frame.f_code] += result if isinstance(result, tuple) else [result]
+
+
+def decode(value: External, tensor_in: Callable[[Placeholder], torch.Tensor]) -> External:
+    if isinstance(value, Placeholder):
+        return tensor_in(value)
+    if isinstance(value, Nest):
+        items = [decode(each, tensor_in) for each in value.items]
+        return slice(*items) if value.kind is slice else value.kind(items)
+    return value.value if isinstance(value, Opaque) else value
+
+
+def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recording:
+    before = states()
+    recorder = Recorder(source, tensors_of(source), batch, training=training)
+    recording = recorder.record()
+    shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
+    if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
+        raise ValueError(f"it gives an output of shape {shape}, not one for each row")
+    if states() != before and are_made(source, batch, training=training):
+        raise refusal(
+            f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
+            "A graph would keep one draw for good. Draw with torch, and only in training mode.",
+        )
+    return recording
+
+
+def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:
+    """By path, each as much as shows that a call has changed it."""
+    return {
+        f"{path}.{name}".lstrip("."): _summary(value)
+        for path, layer in sandbox.layers.items()
+        for name, value in vars(layer).items()
+        if name not in _ATTRIBUTES_OF_EVERY_MODULE
+    }
+
+
+def _summary(value: object) -> Hashable:
+    if isinstance(value, int | float):
+        return None if math.isnan(value) else value
+    return id(value), len(value) if isinstance(value, list | dict) else None
+
+
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    """A copy, since the forward may go on to write into the tensor."""
+    return to_numpy("a constant", tensor).copy()
+
+
+def digest(array: np.ndarray) -> str:
+    contents = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+    return f"{array.dtype}{array.shape}{contents}"
+
+
+@functools.lru_cache(1024)
+def _named(func: External) -> Opaque:
+    """By a name that is the same in every process, and that starts with "torch." for its own."""
+    if isinstance(func, compat.Overload | compat.Packet):
+        return Opaque(f"torch.ops.{func}" if str(func).startswith("aten.") else str(func), func)
+    if func.__name__ in ("__get__", "__set__"):  # Of a property, such as `shape`.
+        owner = func.__self__
+        name = getattr(owner, "__name__", None) or owner.fget.__name__
+        return Opaque(f"torch.Tensor.{'set_' if func.__name__ == '__set__' else ''}{name}", func)
+    module = getattr(func, "__objclass__", func).__module__
+    # Several functions that torch makes from one template differ only in their own names.
+    return Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
+
+
+def _leaves(output: torch.Tensor) -> set[int]:
+    """The ids of the tensors that a backward pass from `output` would reach."""
+    seen, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+# Runs a forward's Python without computing anything: each call into torch is answered by a script.
+
+
+class Precedent(NamedTuple):
+    """A recording in which the forward read no values, without its rows and constants."""
+
+    script: Script
+    reached: frozenset[str]
+    key: Hashable
+
+
+class _Departed(Exception):
+    pass
+
+
+class _Rehearsal(Recorder):
+    def __init__(
+        self, source: UserModule, batch: TorchBatch, script: Script, *, training: bool
+    ) -> None:
+        self._script = script
+        self._blanks = _blanks()
+        tensors = {path: next(self._blanks) for path in source.tensors}
+        super().__init__(source, tensors, batch, training=training)
+
+    def perform(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> tuple[External, Shape]:
+        call = (
+            self._script.calls[len(self.calls)]
+            if len(self.calls) < len(self._script.calls)
+            else None
+        )
+        if call is None or call.function.value != func:
+            raise _Departed
+        if func in LITERALS and not isinstance(args[-1], torch.Tensor):
+            return super().perform(func, args, kwargs)  # The graph needs their values.
+        return self._admit(decode(call.result, self.tensor_in)), call.shape
+
+    def as_asked(self, *call: External) -> None:
+        return None
+
+    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
+        return self.tensors[slot.number] if slot.number in self.tensors else next(self._blanks)
+
+
+def rehearsed(source: UserModule, batch: TorchBatch, script: Script, *, training: bool) -> Script:
+    """What the forward does if torch answers as in `script`, up to where it departs from that."""
+    rehearsal, output = _Rehearsal(source, batch, script, training=training), None
+    with contextlib.suppress(Exception):  # The user's forward may raise anything.
+        output = rehearsal.call(rehearsal.inputs)
+    return rehearsal.script(output)
+
+
+def repeated(
+    source: UserModule, batch: TorchBatch, last: Precedent, *, training: bool
+) -> Recording | None:
+    """What `record` would give, if that is `last` again."""
+    before = states()
+    try:
+        found = _Rehearsal(source, batch, last.script, training=training).record()
+    except Exception:  # It has departed, and a real recording will say how.
+        return None
+    found = dataclasses.replace(found, reached=last.reached)
+    return found if found.key == last.key and states() == before else None
+
+
+def _blanks() -> Iterator[torch.Tensor]:
+    """Nothing reads these. They only need identities of their own, and come quickest by the lot.
+
+    They are complex, so that they may require a gradient and are still never recast.
+    """
+    while True:
+        yield from torch.empty(64, 0, dtype=torch.complex64).unbind()

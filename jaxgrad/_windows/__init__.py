@@ -1,0 +1,1 @@
+"""Sliding windows over one or many series, from the caller's frame to the device and back."""

@@ -1,0 +1,496 @@
+"""Decides where each row is stored: series after series, in time order, with room for holes."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.machine import require_room
+from jaxgrad._base.types import External
+from jaxgrad._data.fields import any_in_row
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.series import Provenance
+from jaxgrad._data.tables import library_of
+from jaxgrad._windows.calendar import Calendar, Frequency, TimeType, find_calendar
+from jaxgrad._windows.frames import Column, Frame
+from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.timeline import EvenTimeline, Labels, Timeline, UnevenTimeline
+from jaxgrad._windows.times import Times, read_times, readings_of
+
+# Numbers the series, from one or more columns of ids.
+
+
+def number_series(
+    columns: Sequence[Column], rows: np.ndarray | slice, total: int, *, is_strict: bool
+) -> tuple[np.ndarray, list[Column]]:
+    """The series of each of `rows`, in order of first appearance, and the ids of each series.
+
+    Ids that look like a slip in a file are refused if `is_strict`, and otherwise warned of.
+    """
+    positions = np.arange(total, dtype=np.int32)[rows]
+    series, firsts = np.zeros(len(positions), np.int32), np.zeros(1, np.int32)
+    for column in columns:
+        try:
+            codes, distinct = column.factorize()
+            if distinct.dtype == object:
+                np.sort(distinct)  # 1 and "1" would be two series.
+        except TypeError:
+            raise ValueError(
+                f"groups has missing ids, or ids of mixed types, in {column.name!r}. Give every "
+                "row an id, all of one type."
+            ) from None
+        codes = codes[rows]
+        if np.any(codes < 0):
+            raise ValueError(
+                f"groups has missing ids: {column.name!r} has none at row "
+                f"{positions[codes.argmin()]}. Give every row an id."
+            )
+        if len(distinct) and isinstance(distinct[0], str):
+            _check_spelling(column, distinct, codes, positions, is_strict=is_strict)
+        pairs = series * np.int64(len(distinct)) + codes
+        series, firsts = _by_first_appearance(pairs, len(firsts) * len(distinct))
+    return series, [column.take(positions[firsts]) for column in columns]
+
+
+def _by_first_appearance(codes: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    """Codes below `bound`, numbered again from 0, and where each first appears."""
+    if bound > len(codes):
+        distinct, codes = np.unique(codes, return_inverse=True)
+        bound = len(distinct)
+    first = np.full(bound, len(codes), np.int32)
+    np.minimum.at(first, codes, np.arange(len(codes), dtype=np.int32))
+    numbers = np.argsort(np.argsort(first)).astype(np.int32)
+    return numbers[codes], np.sort(first[first < len(codes)])
+
+
+def _check_spelling(
+    column: Column,
+    distinct: np.ndarray,
+    codes: np.ndarray,
+    positions: np.ndarray,
+    *,
+    is_strict: bool,
+) -> None:
+    """Looks for an id that is blank, or that is another one written differently."""
+    used = np.flatnonzero(np.bincount(codes, minlength=len(distinct)))
+
+    def place(i: int) -> str:
+        return f"{str(distinct[used[i]])!r} at row {positions[np.argmax(codes == used[i])]}"
+
+    def about(twins: np.ndarray, how: str) -> str:
+        return (
+            f"The ids in {column.name!r} include {place(twins[0])} and {place(twins[1])}, which "
+            f"differ only by {how} and would be two series. Write them alike, or if they are two, "
+            "rename one."
+        )
+
+    stripped = np.char.strip(distinct[used].astype(str))
+    bare = np.where(np.char.isdigit(stripped), np.char.lstrip(stripped, "0"), stripped)
+    if np.any(stripped == ""):
+        blank = place(int(np.argmax(stripped == "")))
+        slip = f"groups has missing ids: {column.name!r} has {blank}. Give every row an id."
+    elif len(twins := _first_twins(bare)):
+        slip = about(twins, "padding")
+    elif len(twins := _first_twins(np.char.lower(bare))):
+        slip, is_strict = about(twins, "case"), False  # Generated ids can differ only so.
+    else:
+        return
+    if is_strict:
+        raise ValueError(slip)
+    checks.warn(slip)
+
+
+def _first_twins(values: np.ndarray) -> np.ndarray:
+    """The places of two equal values, or none."""
+    order = np.argsort(values, kind="stable")
+    repeats = np.flatnonzero(values[order][1:] == values[order][:-1])
+    return order[repeats[0] :][:2] if len(repeats) else repeats
+
+
+# Checks on the times of rows that are sorted by series and time.
+
+_LONG_HOLE = 100
+"""No hole of fewer steps makes a stray date."""
+_MOST_STEPS_PER_ROW = 20
+_FEW_STEPS = 2**22
+"""So many steps cost little, however few of them have a row."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SortedTimes:
+    moments: np.ndarray
+    times: TimeType
+    edges: np.ndarray
+    given: np.ndarray
+    """Each row's position in the caller's frame."""
+    labels: Labels
+
+    @functools.cached_property
+    def follows(self) -> np.ndarray:
+        """Whether rows i and i + 1 are of one series."""
+        return within_series(self.edges)
+
+    def place(self, i: int) -> str:
+        return f"{self.times.show(self.moments[i])} at row {self.given[i]}"
+
+    def series_at(self, i: int) -> str:
+        return self.labels.listing(np.searchsorted(self.edges, [i], side="right") - 1)
+
+    def refuse_repeats(self) -> None:
+        repeats = self.follows & (self.moments[1:] == self.moments[:-1])
+        if repeats.any():
+            i = int(repeats.argmax())
+            one, other = np.sort(self.given[i : i + 2])
+            is_local = self.times.kind == "date" and self.times.zone is None
+            raise ValueError(
+                f"The time {self.times.show(self.moments[i])} is repeated in {self.series_at(i)}, "
+                f"at rows {one} and {other}. If the rows are of different series, name every "
+                "column that tells them apart in groups=. Otherwise drop or merge the repeats"
+                + (", or if clocks went back, give the times their zone." if is_local else ".")
+            )
+
+    def refuse_dates_as_numbers(self) -> None:
+        """From 20240131 to 20240201 is a day, but as numbers it would be a hole of 69 steps."""
+        if self.times.kind != "number":
+            return
+        low, high = self.moments.min(), self.moments.max()
+        for spelling, scale in (("%Y%m", 1), ("%Y%m%d", 100), ("%Y%m%d%H", 10_000)):
+            if not 190001 * scale <= low <= high < 220000 * scale:
+                continue
+            last_two = self.moments % 100
+            months = self.moments // scale % 100
+            turns_over = low // 100 != high // 100
+            if turns_over and months.min() >= 1 and months.max() <= 12 and last_two.max() <= 31:
+                raise ValueError(
+                    f"The time {self.labels.time_name!r} holds numbers that look like dates, such "
+                    f"as {self.place(0)}. Convert them, as with pandas.to_datetime(..., format="
+                    f'"{spelling}"), or pass freq=1 if they are counts.'
+                )
+
+    def steps_on(self, calendar: Calendar) -> np.ndarray:
+        """The steps from each row to the next of its series, and 1 for the last of a series."""
+        counts = calendar.counts(self.moments)
+        is_off = calendar.moments(counts) != self.moments
+        steps = np.full(len(counts), calendar.step)
+        np.subtract(counts[1:], counts[:-1], out=steps[:-1], where=self.follows)
+        if not is_off.any():
+            is_off[1:] = (steps[:-1] % calendar.step != 0) | (steps[:-1] <= 0)
+        if is_off.any():
+            i = int(is_off.argmax())
+            before = f", after {self.place(i - 1)}" if i and self.follows[i - 1] else ""
+            in_utc = (
+                " These are in UTC, since the column has several offsets and no zone. If its steps "
+                "follow the local clock, convert it to its time zone."
+            )
+            raise ValueError(
+                f"The times of {self.series_at(i)} do not keep to steps of "
+                f"{calendar.describe_step()}: it has {self.place(i)}{before}. Correct or round "
+                "the times, resample the series, or pass freq= if the step is another."
+                + ("" if self.times.is_zone_known else in_utc)
+            )
+        steps //= calendar.step
+        return steps
+
+    def refuse_vast_holes(self, steps: np.ndarray, calendar: Calendar, row_bytes: int) -> None:
+        """Every absent step is stored, so one mistyped year could fill memory."""
+        i = int(steps.argmax())
+        sample = np.sort(self.moments[spread_over(len(steps), 10_000)])
+        ends = max(1, len(sample) // 100) if len(sample) > 3 else 0
+        low, high = int(sample[ends]), int(sample[-1 - ends])
+        before, after = int(self.moments[i]), int(self.moments[i + 1])
+        hole = (
+            f"{self.series_at(i)} has {self.place(i)} and then {self.place(i + 1)}, "
+            f"{steps[i]:,} steps of {calendar.describe_step()} later"
+        )
+        if steps[i] > _LONG_HOLE and after - before > high - low:
+            stray = i + 1 if after - high > low - before else i
+            raise ValueError(
+                f"The time {self.place(stray)} is far from all the rest: {hole}. Correct or drop "
+                "it, or give the rows on each side of the hole their own id in groups=."
+            )
+        total = int(steps.sum(dtype=np.float64))
+        cure = (
+            f"At the longest hole, {hole}. Correct stray times, pass a longer freq=, or give the "
+            "rows on each side of a hole their own id in groups=."
+        )
+        if total > min(max(_FEW_STEPS, _MOST_STEPS_PER_ROW * len(steps)), np.iinfo(np.int32).max):
+            raise ValueError(f"There are {len(steps):,} rows for {total:,} steps. {cure}")
+        require_room(total * (row_bytes + 12), f"The series' {total:,} steps", cure)
+
+
+def within_series(edges: np.ndarray) -> np.ndarray:
+    """For each stored row but the last, whether the next one is of the same series."""
+    follows = np.ones(edges[-1] - 1, bool)
+    follows[edges[1:-1] - 1] = False
+    return follows
+
+
+# Without `time`, windows count rows. The frame may still show that this is a mistake.
+
+_AS_THEY_ARE = "To take the rows as they are, pass frame.reset_index(drop=True)."
+
+
+class _TimeColumn(NamedTuple):
+    """A column that may be the series' time."""
+
+    column: Column
+    readings: list[Times]
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.readings[0].type.kind == "number"
+
+
+def inspect_undated(roles: Roles, layout: Provenance, labels: Labels) -> Labels:
+    """Warns of what the index or an unused column shows, and adds its times to the labels."""
+    frame = roles.frame
+    if len(roles.targets) < 2:
+        return labels
+    levels = []
+    if frame.library == "pandas":
+        _require_rising_dates(frame, layout)
+        levels = _varying_levels(frame.data.index, layout)
+    dates_first = sorted(_candidates(roles, levels), key=lambda each: each.is_numeric)
+    for column, readings in dates_first:
+        labelled = dataclasses.replace(labels, time_name=column.name)
+        freq = None if roles.groups else frame.business_days(column.name)
+        findings = [_inspect(each, layout, labelled, freq) for each in readings]
+        troubles = [trouble for _, trouble in findings]
+        if len(levels) > 1 and all(troubles):
+            continue  # This level may be an id.
+        if all(troubles):
+            is_level = column.name not in frame.columns
+            checks.warn(f"{troubles[0]} {_AS_THEY_ARE if is_level else 'Or drop the column.'}")
+        _warn_of_several_levels(frame, levels)
+        timeline = findings[0][0] if len(findings) == 1 else None
+        return dataclasses.replace(labelled, timeline=timeline) if timeline else labels
+    _warn_of_several_levels(frame, levels)
+    if len(levels) == 1:
+        _warn_of_repeats(frame, levels[0], layout)
+    return labels
+
+
+def _require_rising_dates(frame: Frame, layout: Provenance) -> None:
+    for level, name in enumerate(frame.levels):
+        index = frame.data.index.get_level_values(level)
+        if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
+            continue
+        times = _in_stored_order(index.asi8, layout)
+        stalls = np.flatnonzero((times[1:] <= times[:-1]) & within_series(layout.edges))
+        if len(stalls):
+            before, row = layout.given(stalls[0] + np.arange(2))
+            raise ValueError(
+                f"The time index does not rise at row {row}: {index[row]} follows {index[before]}. "
+                f"Pass time={name!r} to have it sorted, and groups= if there are several series."
+            )
+
+
+def _varying_levels(index: External, layout: Provenance) -> list[int]:
+    """The levels of the index that change within a series."""
+    if type(index).__name__ == "RangeIndex":
+        return [] if index.name is None else [0]
+    if index.nlevels == 1 and index.is_unique:
+        return [0]
+    follows = within_series(layout.edges)
+    by_level = index.codes if type(index).__name__ == "MultiIndex" else [index.factorize()[0]]
+    stored = (_in_stored_order(np.asarray(codes), layout) for codes in by_level)
+    return [i for i, codes in enumerate(stored) if np.any((codes[1:] != codes[:-1]) & follows)]
+
+
+def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
+    """The index levels and the unused columns that hold times, with their readings."""
+    frame = roles.frame
+    columns = []
+    for level in reversed(levels):
+        # Plain row numbers are shuffled by any sort and thinned by any filter.
+        is_named = frame.data.index.names[level] is not None or len(frame.levels) > 1
+        columns.append((frame.level(level), is_named))
+    columns += [
+        (frame.column(name), False) for name in roles.unused if frame.columns.count(name) == 1
+    ]
+    for column, may_be_numbers in columns:
+        with contextlib.suppress(ValueError):
+            readings_of(column.take(np.arange(2)))  # A column of other text fails fast.
+            readings = readings_of(column)
+            is_time = may_be_numbers or readings[0].type.kind != "number"
+            if is_time and not readings[0].is_missing.any():
+                yield _TimeColumn(column, readings)
+
+
+def _inspect(
+    times: Times, layout: Provenance, labels: Labels, freq: Frequency
+) -> tuple[Timeline | None, str | None]:
+    """The timeline if the times rise, and a warning unless they are evenly spaced too."""
+    moments, name = _in_stored_order(times.moments, layout), labels.time_name
+    given = np.arange(len(moments), dtype=np.int32) if layout.order is None else layout.order
+    rows = SortedTimes(moments, times.type, layout.edges, given, labels)
+    stalls = rows.follows & (moments[1:] <= moments[:-1])
+    if stalls.any():
+        i = int(stalls.argmax())
+        return None, (
+            f"Rows are taken to be in time order, but in {name!r}, {rows.place(i + 1)} follows "
+            f"{rows.place(i)}. Pass time={name!r} to have them sorted, and groups= if they hold "
+            "several series."
+        )
+    uneven = UnevenTimeline(times.type, moments, layout.edges)
+    if not rows.follows.any():
+        return uneven, None
+    calendar = find_calendar(moments, rows.follows, times.type, freq)
+    counts = calendar.counts(moments)
+    jumps = rows.follows & (np.diff(counts) != calendar.step)
+    jumps |= rows.follows & (calendar.moments(counts) != moments)[1:]
+    if not jumps.any():
+        return EvenTimeline(calendar, counts[layout.edges[:-1]]), None
+    i = int(jumps.argmax())
+    return uneven, (
+        f"Windows count rows, but {name!r} is not evenly spaced: {rows.place(i + 1)} follows "
+        f"{rows.place(i)}, where the usual step is {calendar.describe_step()}. Pass time={name!r}, "
+        "so that absent steps count as missing rows."
+    )
+
+
+def _warn_of_several_levels(frame: Frame, levels: list[int]) -> None:
+    if len(levels) > 1:
+        *ids, time = (frame.levels[level] for level in levels)
+        checks.warn(
+            f"The index has the levels {checks.listing([*ids, time])}, which all change within "
+            "what is taken as one series, so windows may cross from one series into the next. "
+            f"Name the ids and the time, as in groups={ids!r}, time={time!r}. {_AS_THEY_ARE}"
+        )
+
+
+def _warn_of_repeats(frame: Frame, level: int, layout: Provenance) -> None:
+    """An index that starts again, or that holds ids, is a sign of several series."""
+    if frame.data.index.is_unique:
+        return
+    column = frame.level(level)
+    codes, distinct = column.factorize()
+    series = layout.series_of(np.arange(len(codes)))
+    keys = series * (len(distinct) + 1) + _in_stored_order(codes, layout)
+    order = np.argsort(keys, kind="stable")
+    repeats = order[1:][np.diff(keys[order]) == 0]
+    if len(repeats):
+        row = layout.given(repeats).min()
+        checks.warn(
+            f"The index repeats {column.item(row)!r} at row {row}, so the rows may hold several "
+            f"series, and windows would cross them. Pass groups= to tell them apart. {_AS_THEY_ARE}"
+        )
+
+
+def _in_stored_order(values: np.ndarray, layout: Provenance) -> np.ndarray:
+    return values if layout.order is None else values[layout.order]
+
+
+# Decides where each row is stored: series after series, in time order, with room for holes.
+
+
+def arrange(roles: Roles, freq: Frequency) -> tuple[Provenance, Labels]:
+    columns = [*roles.groups, *([roles.time] if roles.time else [])]
+    libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
+    library = next((each for each in libraries if each in ("pandas", "polars")), None)
+    labels = Labels(library, [], roles.target_names)
+    if roles.time is not None:
+        labels = dataclasses.replace(labels, time_name=roles.time.name)
+        if freq is None and not roles.groups:
+            freq = roles.frame.business_days(roles.time.name)
+        return _by_time(roles, read_times(roles.time), freq, labels)
+    if freq is not None:
+        raise ValueError("freq is the step between times, so it needs time= to name them.")
+
+    total = len(roles.targets)
+    layout = Provenance(np.array([0, total]), np.array([total]))
+    if roles.groups and total:
+        series, ids = number_series(roles.groups, slice(None), total, is_strict=False)
+        edges = _edges(np.bincount(series))
+        is_together = np.all(series[1:] >= series[:-1])
+        layout = Provenance(edges, edges[1:], None if is_together else _by_series(series))
+        labels = dataclasses.replace(labels, ids=ids)
+    return layout, inspect_undated(roles, layout, labels)
+
+
+def describe_hole(row: int, layout: Provenance, labels: Labels) -> str:
+    """The error for a window that reads an absent step, given its stored row."""
+    timeline, series = labels.timeline, layout.series_of(np.array([row]))
+    assert isinstance(timeline, EvenTimeline)
+    moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
+    is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
+    days_off = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
+    return (
+        f"There is no row for {moment} in {labels.listing(series)}, after row "
+        f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
+        'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
+        f"inputs, or freq= if the step is another.{days_off if is_daily else ''} To count only "
+        "the rows that there are, as for trading hours, sort them and leave out time=."
+    )
+
+
+def _by_time(
+    roles: Roles, times: Times, freq: Frequency, labels: Labels
+) -> tuple[Provenance, Labels]:
+    total = len(roles.targets)
+    kept = _dated_rows(roles, times.is_missing)
+    series, ids = number_series(roles.groups, kept, total, is_strict=True)
+    labels = dataclasses.replace(labels, ids=ids)
+    moments = times.moments[kept]
+    order = _by_series_and_time(series, moments)
+    given = np.arange(total, dtype=np.int32)[kept][order]
+    rows = SortedTimes(moments[order], times.type, _edges(np.bincount(series)), given, labels)
+    del series, moments, order
+
+    rows.refuse_repeats()
+    if freq is None:
+        rows.refuse_dates_as_numbers()
+    calendar = find_calendar(rows.moments, rows.follows, times.type, freq)
+    steps = rows.steps_on(calendar)
+    timeline = EvenTimeline(calendar, calendar.counts(rows.moments[rows.edges[:-1]]))
+    labels = dataclasses.replace(labels, timeline=timeline)
+    if steps.max() == 1:
+        is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
+        return Provenance(rows.edges, rows.edges[1:], None if is_as_given else given), labels
+
+    row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
+    rows.refuse_vast_holes(steps, calendar, row_bytes)
+    places = _edges(steps)
+    absent = np.ones(places[-1], bool)
+    absent[places[:-1]] = False
+    edges = places[rows.edges]
+    return Provenance(edges, edges[1:], np.repeat(given, steps), absent), labels
+
+
+def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
+    """All rows but the empty ones, which files often have."""
+    assert roles.time is not None
+    undated = np.flatnonzero(is_undated)
+    for table in (roles.targets, *roles.inputs.values()):
+        has_values = any_in_row(~np.isnan(table.take(undated)))
+        if has_values.any():
+            raise ValueError(
+                f"The time {roles.time.name!r} is missing at row {undated[has_values.argmax()]}, "
+                "which has values. Give the row a time, or drop it."
+            )
+    if is_undated.all():
+        raise ValueError(f"The series has no rows with a time in {roles.time.name!r}.")
+    return np.flatnonzero(~is_undated) if len(undated) else slice(None)
+
+
+def _by_series_and_time(series: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    order = _by_series(series)
+    sorted_series, sorted_moments = series[order], moments[order]
+    is_in_order = sorted_moments[1:] >= sorted_moments[:-1]
+    if np.all(is_in_order | (sorted_series[1:] != sorted_series[:-1])):
+        return order
+    by_time = np.argsort(moments)
+    return by_time[_by_series(series[by_time])]
+
+
+def _by_series(series: np.ndarray) -> np.ndarray:
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    return np.argsort(series.astype(np.min_scalar_type(series.max())), kind="stable")
+
+
+def _edges(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)])

@@ -1,0 +1,235 @@
+"""Forecasts as a long table, beside their ids, their times and the true values."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Hashable, Sequence
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import ArrayData, External, Shape
+from jaxgrad._data.fields import any_in_row
+from jaxgrad._data.tables import library_of, to_numpy
+from jaxgrad._windows.calendar import TimeType
+from jaxgrad._windows.storage import StoredWindows
+from jaxgrad._windows.timeline import Labels
+
+# Each series' last input window, to forecast from.
+
+_USE_AHEAD = "ahead() leaves such series out, and its to_frame says which forecast is whose."
+
+
+class _Lack(NamedTuple):
+    """Some series that have no last window, for one reason."""
+
+    series: np.ndarray
+    reason: str
+    """It follows the series' names."""
+    about_first: str
+    """The same as an error about the first of them."""
+
+
+def latest(whole: StoredWindows, labels: Labels) -> np.ndarray | dict[str, np.ndarray]:
+    if not whole.facts.has_targets:
+        return whole.source.inputs_on_host(whole.starts)
+    starts, lacks = _last_starts(whole, labels)
+    if lacks:
+        raise ValueError(f"{lacks[0].about_first} {_USE_AHEAD if len(starts) else ''}".strip())
+    return whole.source.inputs_on_host(starts)
+
+
+def ahead(whole: StoredWindows, labels: Labels) -> StoredWindows:
+    starts, lacks = _last_starts(whole, labels)
+    reasons = " ".join(f"In {labels.listing(lack.series)}, {lack.reason}" for lack in lacks)
+    if not len(starts):
+        raise ValueError(f"There is no window to forecast from. {reasons}")
+    if lacks:
+        total = len(whole.layout.ends)
+        checks.warn(f"ahead() leaves out {total - len(starts):,} of {total:,} series. {reasons}")
+    return whole._replace(starts=starts, facts=dataclasses.replace(whole.facts, has_targets=False))
+
+
+def _last_starts(whole: StoredWindows, labels: Labels) -> tuple[np.ndarray, list[_Lack]]:
+    """The starts of the series that have a last window, and why the others have none."""
+    source, layout, geometry = whole.source, whole.layout, whole.source.geometry
+    needed = geometry.input_offsets[-1] + 1
+    starts = whole.own_rows[1] - needed
+    series, lacks = np.arange(len(starts)), []
+
+    def name(i: int) -> str:
+        return labels.listing(np.array([i]))
+
+    is_short = starts < layout.edges[:-1]
+    if is_short.any():
+        i = int(is_short.argmax())
+        error = (
+            f"An input window needs {needed} rows, but series {i} has "
+            f"{whole.own_rows[1, i] - layout.edges[i]}"
+            + (f" (its id is {labels.id_of(i)!r})." if labels.ids else ".")
+        )
+        reason = f"there are fewer than the {needed} rows that an input window needs."
+        if np.any(is_short & (layout.ends < layout.edges[1:])):
+            uncounted = " Rows after the last known target do not count."
+            reason, error = reason + uncounted, error + uncounted
+        lacks.append(_Lack(series[is_short], reason, error))
+        series = series[~is_short]
+
+    rows = starts[series, None] + geometry.input_offsets
+    is_missing = whole.is_missing("past", rows)
+    is_spoiled = is_missing.any(axis=1)
+    if is_spoiled.any():
+        row = rows[is_missing][:1]
+        where = "an absent step after" if whole.is_blank("past", row)[0] else "NaN at"
+        cure = 'Fill it in, or pass on_nan="ffill" if it has a past to be filled from.'
+        error = (
+            f"The latest window has {where} row {layout.given(row)[0]}, in "
+            f"{name(series[is_spoiled][0])}. {cure}"
+        )
+        lacks.append(_Lack(series[is_spoiled], f"the last window lacks a value. {cure}", error))
+        series = series[~is_spoiled]
+
+    unknown = {}
+    if source.future is not None:
+        rows = starts[series, None] + geometry.target_offsets
+        is_beyond = rows >= layout.edges[series + 1, None]
+        is_missing = is_beyond | whole.is_missing("future", np.where(is_beyond, 0, rows))
+        reason = (
+            f"the future columns are not known for all {rows.shape[1]} steps to forecast. Add a "
+            "row for each step, with its future values and NaN for the targets."
+        )
+        unknown[reason] = series[is_missing.any(axis=1)]
+    if source.static is not None:
+        is_unknown = any_in_row(np.isnan(np.asarray(source.static)[series]))
+        unknown["a static column has no value. Fill it in."] = series[is_unknown]
+    for reason, lacking in unknown.items():
+        if len(lacking):
+            lacks.append(_Lack(lacking, reason, f"In {name(lacking[0])}, {reason}"))
+            series = np.setdiff1d(series, lacking)
+    return starts[series].astype(np.int32), lacks
+
+
+# Forecasts as a long table, beside their ids, their times and the true values.
+
+
+class HasLevels(Protocol):
+    """The `Quantiles` loss."""
+
+    @property
+    def levels(self) -> Sequence[float]: ...
+
+
+def long_table(
+    windows: StoredWindows,
+    labels: Labels,
+    predictions: ArrayData,
+    quantiles: Sequence[float] | HasLevels | None,
+) -> External:
+    geometry, layout = windows.source.geometry, windows.layout
+    offsets, last_input = np.array(geometry.target_offsets), geometry.input_offsets[-1]
+    levels = None if quantiles is None else _levels(quantiles)
+    shape = (*geometry.target_steps, *windows.source.targets.shape[1:])
+    values = to_numpy("predictions", predictions)
+    _check_shape(values.shape, len(windows.starts), shape, levels)
+    suffixes = ["predicted"] if levels is None else [f"q{level:.10g}" for level in levels]
+    values = values.reshape(-1, len(labels.target_names), len(suffixes))
+
+    library = _library(labels)
+    series = np.repeat(layout.series_of(windows.starts), len(offsets))
+    starts = np.repeat(windows.starts, len(offsets))
+    rows = starts + np.tile(offsets, len(windows.starts))
+
+    def times_at(stored: np.ndarray) -> External:
+        places = stored - layout.edges[series]
+        if labels.timeline is None:
+            return places
+        return _as_times(library, labels.timeline.moments(series, places), labels.timeline.times)
+
+    columns: list[tuple[Hashable, External]] = []
+    for column in labels.ids:
+        ids = column.take(series).values
+        columns.append((column.name, ids if _is_of(library, ids) else to_numpy("groups", ids)))
+    columns += [
+        ("cutoff", times_at(starts + last_input)),
+        (labels.time_name, times_at(rows)),
+        ("step", rows - starts - last_input),
+    ]
+    truth = _true_values(windows, series, rows)
+    for i, target in enumerate(labels.target_names):
+        columns.append((target, truth[:, i]))
+        columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]
+    return _as_frame(library, columns)
+
+
+def _levels(quantiles: External) -> list[float]:
+    levels = np.ravel(quantiles.levels if hasattr(quantiles, "levels") else quantiles)
+    is_numeric = levels.dtype.kind == "f" and len(levels)
+    if not is_numeric or not np.all((levels > 0) & (levels < 1)):
+        raise ValueError(
+            "quantiles must be the Quantiles loss, or its levels between 0 and 1, but got "
+            f"{quantiles!r}."
+        )
+    return [float(str(level)) for level in levels]  # 0.1 in float32 is still called 0.1.
+
+
+def _check_shape(found: Shape, count: int, row: Shape, levels: list[float] | None) -> None:
+    wanted = (count, *row) if levels is None else (count, *row, len(levels))
+    if found[:1] == (count,) and checks.squeezed(found[1:]) == checks.squeezed(wanted[1:]):
+        return
+    if found[:1] != (count,):
+        hint = " Predict on these same windows, without a subset."
+    elif levels is None and checks.squeezed(found[1:-1]) == checks.squeezed(row):
+        hint = " If the last axis holds quantiles, pass their levels as quantiles=."
+    else:
+        hint = "" if levels is None else " The last axis has one value for each quantile."
+    raise ValueError(f"predictions must have shape {wanted}, but has {found}.{hint}")
+
+
+def _true_values(windows: StoredWindows, series: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """With NaN where `ahead` reaches past what is known."""
+    is_beyond = rows >= windows.layout.edges[series + 1]
+    rows = np.where(is_beyond, 0, rows)
+    truth = np.asarray(windows.source.targets)[rows].reshape(len(rows), -1)
+    is_unknown = is_beyond | windows.is_blank("targets", rows)
+    return np.where(is_unknown[:, None], np.nan, truth) if is_unknown.any() else truth
+
+
+def _library(labels: Labels) -> ModuleType:
+    """The caller's, or for plain arrays whichever is installed."""
+    for name in [labels.library] if labels.library else ["pandas", "polars"]:
+        if importlib.util.find_spec(name):
+            return importlib.import_module(name)
+    raise ImportError("to_frame needs pandas or Polars. Install one, as with `pip install pandas`.")
+
+
+def _is_of(library: ModuleType, values: External) -> bool:
+    return library_of(values) == library.__name__
+
+
+def _as_times(library: ModuleType, moments: np.ndarray, times: TimeType) -> External:
+    """In the dtype of the caller's column, if that was one of dates or durations."""
+    values = library.Series(times.as_numpy(moments))
+    if library.__name__ == "polars":
+        if times.zone is not None:
+            zone = getattr(times.zone, "key", "UTC")
+            values = values.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
+        return values.cast(times.dtype) if _is_of(library, times.dtype) else values
+    if times.zone is not None:
+        values = values.dt.tz_localize("UTC").dt.tz_convert(times.zone)
+    if type(times.dtype).__name__ == "PeriodDtype":
+        return values.dt.to_period(times.dtype.freq)
+    is_own = isinstance(times.dtype, np.dtype) or _is_of(library, times.dtype)
+    return values.astype(times.dtype) if is_own else values
+
+
+def _as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> External:
+    names = [name for name, _ in columns]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(
+            f"The table would have two columns named {repeated[0]!r}. Rename that column of the "
+            "series."
+        )
+    if library.__name__ == "polars":
+        return library.DataFrame({str(name): values for name, values in columns}, nan_to_null=True)
+    return library.DataFrame(dict(columns))

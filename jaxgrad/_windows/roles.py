@@ -1,0 +1,244 @@
+"""Which columns are inputs, targets, ids and times."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import External
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.tables import Table, as_table, require_loaded, warn_if_misaligned
+from jaxgrad._windows.frames import Column, Frame, as_column
+from jaxgrad._windows.times import readings_of
+
+# Finds the targets among the inputs, and says so where that gives the answer away.
+
+
+def width(table: Table) -> int:
+    return table.values.shape[-1] if table.values.ndim > 1 else 1
+
+
+def channels_of(y: Table, x: Table) -> dict[int, int]:
+    """For each column of `y` that is also in `x`, value for value, its place there."""
+    if y is x:
+        return {i: i for i in range(width(x))}
+    if x.values.ndim > 2 or y.values.ndim > 2:
+        return {}
+    xs, ys = (np.asarray(each.values).reshape(len(each), width(each)) for each in (x, y))
+    sample = spread_over(len(x), 64)
+    x_sample, y_sample = xs[sample], ys[sample]
+    found = {}
+    for i in range(width(y)):
+        wanted = y_sample[:, i, None]
+        is_alike = (x_sample == wanted) | (np.isnan(x_sample) & np.isnan(wanted))
+        alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
+        alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
+        equal = (j for j in alike if np.array_equal(xs[:, j], ys[:, i], equal_nan=True))
+        if (j := next(equal, None)) is not None:
+            found[i] = j
+    return found
+
+
+def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
+    """The first of these inputs that gives a target away. Equal constants may be chance."""
+    for i, j in channels.items():
+        values = np.asarray(y.values).reshape(len(y), width(y))[:, i]
+        if len(values) and np.fmin.reduce(values) < np.fmax.reduce(values):
+            return j
+    return None
+
+
+def warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
+    channel = next(iter(channels.values()), None) if is_named else _first_giveaway(y, channels)
+    if channel is not None:
+        checks.warn(
+            f"With horizon=0 a window is labelled by its own last row, and column "
+            f"{x.column_name(channel)} of the inputs is that label, so a model can copy it. Name "
+            "the columns that it should see in inputs=."
+        )
+
+
+def refuse_target_in_future(y: Table, future: Table) -> None:
+    channel = _first_giveaway(y, channels_of(y, future))
+    if channel is not None:
+        raise ValueError(
+            f"Column {future.column_name(channel)} of future equals the targets. The model would "
+            "be given its own answer. Take it out of future."
+        )
+
+
+# Which columns are inputs, targets, ids and times.
+
+Names = str | Sequence[Hashable]
+"""The name of a column or of an index level, or a list of them."""
+
+
+_SAVED_INDEX = ("Unnamed: 0", "")
+"""What pandas and Polars call the index that `to_csv` writes by default."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The caller's data, taken apart. Every table has the rows as they were given."""
+
+    frame: Frame
+    inputs: dict[str, Table]
+    """Always "past", and "future" and "static" if there are any."""
+    targets: Table
+    groups: list[Column]
+    time: Column | None
+    unused: list[Hashable]
+    """The columns that have no role."""
+    target_channels: tuple[int, ...] | None
+    """The channel of "past" that holds each target column, if all of them are there."""
+    target_names: tuple[str, ...]
+    """What a table of forecasts calls each value in a row of the targets."""
+
+
+def assign_roles(
+    series: External,
+    targets: External,
+    *,
+    groups: External,
+    time: External,
+    inputs: Names | None,
+    future: Names | None,
+    static: Names | None,
+    is_labelled: bool,
+) -> Roles:
+    """`is_labelled` says that a window's target is its own last row."""
+    require_loaded("series", series)
+    frame = Frame(series)
+    group_names = frame.names("groups", groups) if frame.is_named_by(groups) else []
+    time_names = frame.names("time", time) if frame.is_named_by(time) else []
+    target_names = frame.names("targets", targets) if frame.is_named_by(targets) else []
+    future_names = [] if future is None else frame.names("future", future)
+    static_names = [] if static is None else frame.names("static", static)
+    _require_apart("future", future_names, "targets", target_names)
+    _require_apart("static", static_names, "targets", target_names)
+    _require_apart("time", time_names, "groups", group_names)
+    if len(time_names) > 1:
+        raise ValueError(
+            f"time must name one column, but names {checks.listing(time_names)}. Join them first, "
+            "with pandas.to_datetime or polars.datetime."
+        )
+
+    if inputs is None:
+        set_aside = {*group_names, *time_names, *static_names}
+        input_names = [name for name in frame.columns if name not in set_aside]
+    else:
+        input_names = frame.names("inputs", inputs)
+    if not input_names and (frame.columns or inputs is not None):
+        raise ValueError("No column is left for the windows to hold. Name one or more in inputs=.")
+    past = _table("series", frame, input_names, has_time=time is not None)
+    tables = {"past": past}
+    for option, names in (("future", future_names), ("static", static_names)):
+        if names:
+            tables[option] = _table(option, frame, names, has_time=time is not None)
+
+    if targets is None and set(input_names) & set(future_names):
+        target_names = [name for name in input_names if name not in future_names]
+        if not target_names:
+            raise ValueError("Every input is also in future, so name the column to forecast.")
+    if isinstance(targets, str | int | np.integer):
+        y = as_table("targets", frame.column(targets).values)
+        y = dataclasses.replace(y, columns=(str(targets),))
+    elif target_names:
+        y = as_table("targets", frame.select(target_names))
+    else:
+        y = past if targets is None else as_table("targets", targets)
+    if len(past) != len(y):
+        raise ValueError(f"series has {len(past)} rows, but targets has {len(y)}.")
+
+    for option, values in (("targets", targets), ("groups", groups), ("time", time)):
+        warn_if_misaligned(option, values, "series", series)
+    if inputs is None:
+        _warn_of_saved_index(frame, input_names)
+    channels = channels_of(y, past)
+    if is_labelled and inputs is None:
+        warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
+    if "future" in tables:
+        refuse_target_in_future(y, tables["future"])
+    used = {*input_names, *target_names, *group_names, *future_names, *static_names}
+    times = _columns(frame, "time", time, time_names, len(past))
+    return Roles(
+        frame,
+        tables,
+        y,
+        _columns(frame, "groups", groups, group_names, len(past)),
+        times[0] if times else None,
+        [name for name in frame.columns if name not in used and frame.has_names],
+        tuple(channels.values()) if len(channels) == width(y) else None,
+        _names_of_values(y, getattr(series if targets is None else targets, "name", None)),
+    )
+
+
+def _columns(
+    frame: Frame, option: str, given: External, names: Sequence[Hashable], total: int
+) -> list[Column]:
+    if given is None or names:
+        return [frame.column(name) for name in names]
+    if option == "groups" and hasattr(given, "columns"):
+        return [as_column(option, given[name], total, "series") for name in given.columns]
+    return [as_column(option, given, total, "series" if option == "groups" else "time")]
+
+
+def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bool) -> Table:
+    """A column that is not numbers is refused with the role that it may have been meant for."""
+    try:
+        return as_table(option, frame.select(names))
+    except TypeError as error:
+        refusal = error
+    for name in names if frame.has_names else ():
+        column = frame.column(name)
+        try:
+            as_table(option, column.values)
+        except TypeError:
+            leave_out = "leave it out with inputs=" if option == "series" else "leave it out"
+            if _holds_times(column):
+                cure = "Convert it to a number" if has_time else f"Pass time={name!r}"
+                raise TypeError(
+                    f"Column {name!r} of {option} holds dates or durations, not numbers. {cure}, "
+                    f"or {leave_out}."
+                ) from None
+            if option == "series":
+                cure = f"If it tells series apart, name it in groups=. Or {leave_out}."
+                raise TypeError(f"{refusal} {cure}") from None
+            break
+    raise refusal
+
+
+def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
+    if frame.has_names and input_names[0] in _SAVED_INDEX:
+        checks.warn(
+            f"The column {input_names[0]!r} looks like an index that was saved with the file, and "
+            "the model would take it as an input. Drop it, or name the columns in inputs=."
+        )
+
+
+def _holds_times(column: Column) -> bool:
+    try:
+        sample = column.take(spread_over(len(column.values), 16))
+        return readings_of(sample)[0].type.kind != "number"
+    except ValueError:
+        return False
+
+
+def _require_apart(
+    option: str, names: Sequence[Hashable], other: str, others: Sequence[Hashable]
+) -> None:
+    shared = [name for name in names if name in others]
+    if shared:
+        why = " The model would be given its own answer." if other == "targets" else ""
+        raise ValueError(
+            f"{option} and {other} both name {checks.listing(shared)}.{why} Take it out of one."
+        )
+
+
+def _names_of_values(y: Table, own_name: Hashable) -> tuple[str, ...]:
+    if y.columns is not None:
+        return y.columns
+    if y.values.ndim == 1:
+        return (str(own_name or "target"),)
+    return tuple(f"target_{i}" for i in range(y.row_size))

@@ -1,0 +1,334 @@
+"""Sliding windows over one or many series."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
+from jaxgrad._data.indices import in_range
+from jaxgrad._data.series import padded
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._windows.arranging import arrange
+from jaxgrad._windows.calendar import Frequency
+from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
+from jaxgrad._windows.roles import Names, assign_roles
+from jaxgrad._windows.splits import folds, split
+from jaxgrad._windows.storage import Geometry, StoredWindows, WindowSource, store_windows
+from jaxgrad._windows.timeline import Labels
+
+# Says why there is no window.
+
+
+def why_empty(windows: StoredWindows) -> str:
+    """The rest of a sentence that gives the rows which one window needs."""
+    geometry, layout = windows.source.geometry, windows.layout
+    longest = np.diff(layout.edges).max()
+    message = f", and the longest has {longest}."
+    if longest < geometry.span:
+        return message
+    if column := _empty_column(windows):
+        return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
+    message += (
+        f" Those rows must hold no NaN, and the {len(geometry.target_offsets)} with its targets "
+        f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."
+    )
+    if layout.absent is not None:
+        message += (
+            f" {layout.absent.sum():,} of the {len(layout.absent):,} steps have no row, and count "
+            "as NaN. If no row is due then, as on days off, pass a freq= that says so."
+        )
+    return message
+
+
+def _empty_column(windows: StoredWindows) -> str | None:
+    layout, facts = windows.layout, windows.facts
+    for name, notes in (("targets", facts.target_notes), *facts.input_notes):
+        count = len(layout.ends) if name == "static" else layout.edges[-1]
+        values = np.asarray(windows.source.array(name))[:count].reshape(count, -1)
+        is_empty = np.isnan(np.fmax.reduce(values))
+        if is_empty.any():
+            i = int(is_empty.argmax())
+            table = "series" if name == "past" else name
+            return f"column {notes.columns[i] if notes.columns else i!r} of {table}"
+    return None
+
+
+# Sliding windows over one or many series.
+
+_gather = jax.jit(WindowSource.gather)
+
+
+@jax.tree_util.register_pytree_node_class
+class Windows:
+    """Sliding windows over a series, gathered on the device as they are needed.
+
+    A `Windows` stands for both `x` and `y` in every function. For each start
+    `s = 0, stride, ...` that fits, with `last = s + (length - 1) * dilation`, it holds
+
+        x = series[s : last + 1 : dilation]
+        y = targets[last + 1 + gap :][:horizon]     # targets[last] if horizon is 0
+
+    Args:
+        series: Rows in time order, or with `time` in any order. They are copied once.
+        targets: A row for each row of `series`, or the name or names of its columns. By default
+            the inputs, less those in `future`.
+        length: The rows in an input window.
+        horizon: The rows to forecast. With 0, a window is labelled by its own last row.
+        gap: The rows skipped between a window and its targets.
+        stride: The rows from one start to the next.
+        dilation: The rows from one input row to the next.
+        groups: Each row's series id, or the name or names of the columns or index levels that
+            hold them. No window crosses two series.
+        time: The column or index level that holds each row's time, or the times themselves: dates,
+            their text, durations or whole numbers. A step with no row counts as a missing row.
+        freq: The step between rows, such as `"h"`, `"B"`, `"MS"` or a `timedelta`. By default it
+            is inferred.
+        inputs: The columns of `x`. By default all but those of `time`, `groups` and `static`.
+        future: Columns that are known ahead. `x["future"]` holds them at the target steps.
+        static: Columns that are constant within a series. `x["static"]` holds them once. With
+            `future` or `static`, `x` is a dict, and the window itself is `x["past"]`.
+        on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
+            leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
+            missing targets.
+
+    Example:
+        >>> w = jg.Windows(np.arange(10.0), length=3, horizon=2)
+        >>> len(w)
+        6
+        >>> x, y = w.batch([5])
+        >>> print(x, y)
+        [[5. 6. 7.]] [[8. 9.]]
+    """
+
+    def __init__(
+        self,
+        series: ArrayData,
+        targets: ArrayData | None = None,
+        *,
+        length: int,
+        horizon: int,
+        gap: int = 0,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: ArrayData | None = None,
+        time: str | ArrayData | None = None,
+        freq: Frequency | None = None,
+        inputs: Names | None = None,
+        future: Names | None = None,
+        static: Names | None = None,
+        on_nan: str = "raise",
+    ) -> None:
+        geometry = Geometry(
+            length=checks.integer("length", length),
+            horizon=checks.integer("horizon", horizon, minimum=0),
+            gap=checks.integer("gap", gap, minimum=0),
+            dilation=checks.integer("dilation", dilation),
+        )
+        stride = checks.integer("stride", stride)
+        checks.choice("on_nan", on_nan, ("raise", "skip", "ffill"))
+        if horizon == 0 and (targets is None or gap):
+            raise ValueError(
+                "horizon=0 labels each window by its own last row, so it needs targets and takes "
+                "no gap. To forecast, pass horizon=1 or more."
+            )
+
+        roles = assign_roles(
+            series,
+            targets,
+            groups=groups,
+            time=time,
+            inputs=inputs,
+            future=future,
+            static=static,
+            is_labelled=horizon == 0,
+        )
+        layout, labels = arrange(roles, freq)
+        self._labels, self._token = labels, labels.token
+        self._hold(store_windows(roles, layout, labels, geometry, stride=stride, on_nan=on_nan))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        count = len(self._layout.edges) - 1
+        series = f" in {count:,} series" if count > 1 else ""
+        targets = self.target_shape if self._facts.has_targets else "no targets"
+        return f"Windows({len(self):,} of {self.input_shape} -> {targets}{series})"
+
+    @property
+    def input_shape(self) -> Shape | dict[str, Shape]:
+        """The shape of one window's `x`. With `future` or `static`, a dict of shapes."""
+        shapes = self._source.input_shapes
+        return shapes if len(shapes) > 1 else shapes["past"]
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of one window's `y`."""
+        return (*self._source.geometry.target_steps, *self._source.targets.shape[1:])
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each window's first row, as a position in the series as it was given.
+
+        Where `"ffill"` has filled an absent step, it is the row that the step was filled from.
+        """
+        return self._layout.given(self._stored().starts)
+
+    @property
+    def target_rows(self) -> np.ndarray:
+        """The positions of each window's targets: (n, horizon), or (n,) if the horizon is 0."""
+        self._require_targets("target_rows")
+        geometry = self._source.geometry
+        rows = self._layout.given(self._stored().starts[:, None] + geometry.target_offsets)
+        return rows if geometry.horizon else rows[:, 0]
+
+    def batch(self, indices: ArrayData | int) -> tuple[ModelInput, jax.Array | None]:
+        """The inputs and targets of the windows at `indices`. It also works inside `jax.jit`.
+
+        An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
+        for integer data the dtype's smallest value. The targets of `ahead()` are None.
+        """
+        self._require_some()
+        is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
+        if is_traced:
+            indices = jnp.asarray(indices)
+        else:
+            indices = in_range("indices", to_numpy("indices", indices), len(self))
+        flat = indices.reshape(-1)
+        x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
+        batch = x, y if self._facts.has_targets else None
+        if is_traced:
+            batch = jax.tree.map(lambda a: _blank(a, (flat < 0) | (flat >= len(self))), batch)
+        shape = indices.shape
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), batch)
+
+    def split(self, *cuts: float | str | External) -> tuple[Self, ...]:
+        """Cuts each series in time. n cuts give n + 1 parts, which share this one's storage.
+
+        A window belongs to the part that holds all its target rows, and to none if they straddle
+        a cut. Its inputs may reach back into the part before.
+
+        Args:
+            cuts: Rising times, each the same moment in every series and the first of the later
+                part. Or rising row positions within each series, or fractions of its rows. Where
+                `time` holds whole numbers, a whole number is a time.
+        """
+        self._require_targets("split")
+        parts = split(self._stored(), self._own_labels(may_do_without=True), cuts)
+        return tuple(map(self._with, parts))
+
+    def folds(self, n: int, size: int | None = None) -> list[tuple[Self, Self]]:
+        """n pairs `(train, test)` with rolling origins. The last test ends with the data.
+
+        Each `train` holds all that comes before its test. Without times, steps are counted back
+        from each series' own end.
+
+        Args:
+            n: The number of folds.
+            size: The steps in each test. By default the horizon, which is one window per series.
+        """
+        self._require_targets("folds")
+        pairs = folds(stored_windows(self), self._own_labels(), n, size)
+        return [(self._with(train), self._with(test)) for train, test in pairs]
+
+    def ahead(self) -> Self:
+        """Each series' last input window, with no targets, to forecast from.
+
+        It ends at the last row with a known target, or for a part of a split at the part's final
+        row. The rows after that supply `future`. A series that is too short, or that lacks a value,
+        is left out with a warning.
+        """
+        return self._with(ahead(self._stored(), self._own_labels()))
+
+    def latest(self) -> np.ndarray | dict[str, np.ndarray]:
+        """The inputs of `ahead()` as an array: (number of series, *input_shape), or a dict of them.
+
+        Its rows have no ids, so it refuses to leave a series out.
+        """
+        return latest(self._stored(), self._own_labels(may_do_without=True))
+
+    def to_frame(
+        self, predictions: ArrayData, *, quantiles: Sequence[float] | HasLevels | None = None
+    ) -> External:
+        """A long table in the series' own library, with a row for each window and step.
+
+        Its columns are the groups, `cutoff` (the last input's time), the time, `step` (counted from
+        the cutoff), and for each target its true value and `<target>_predicted`. Without times,
+        `cutoff` and `time` are positions within each series.
+
+        Args:
+            predictions: What `predict` gives for these windows.
+            quantiles: The `Quantiles` loss or its levels, if the last axis of `predictions` holds
+                quantiles. Each then gets a column such as `<target>_q0.9`.
+        """
+        return long_table(stored_windows(self), self._own_labels(), predictions, quantiles)
+
+    def tree_flatten(self) -> tuple[PyTree, PyTree]:
+        children = self._source, self._starts, self._layout, self._own_rows, self._token
+        return children, (self._count, self._facts, self._labels)
+
+    @classmethod
+    def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
+        self = cls.__new__(cls)
+        self._source, self._starts, self._layout, self._own_rows, self._token = children
+        self._count, self._facts, self._labels = static
+        return self
+
+    def _hold(self, stored: StoredWindows) -> None:
+        self._source, starts, self._layout, self._own_rows, self._facts = stored
+        room = padded(len(starts), (), np.int32)
+        room[: len(starts)] = starts
+        self._starts, self._count = jax.device_put(room), len(starts)
+
+    def _with(self, stored: StoredWindows) -> Self:
+        other = copy.copy(self)
+        other._hold(stored)
+        return other
+
+    def _stored(self) -> StoredWindows:
+        # After `jax.device_put` or `jax.jit`, every leaf is on the device.
+        on_host = self._starts, self._layout, self._own_rows
+        starts, layout, own = jax.tree.map(np.asarray, on_host)
+        return StoredWindows(self._source, starts[: self._count], layout, own, self._facts)
+
+    def _own_labels(self, *, may_do_without: bool = False) -> Labels:
+        if np.array_equal(self._token, self._labels.token):
+            return self._labels
+        if may_do_without and not self._facts.has_time:
+            return Labels(None, [], ())
+        raise ValueError(
+            "These windows were returned by a compiled function, which does not carry ids and "
+            "times. Use the Windows that was passed to it."
+        )
+
+    def _require_targets(self, what: str) -> None:
+        if not self._facts.has_targets:
+            raise ValueError(
+                f"{what} needs targets, and the windows of ahead() have none. For the times that "
+                "they forecast, use to_frame."
+            )
+
+    def _require_some(self) -> None:
+        if self._count:
+            return
+        span = self._source.geometry.span
+        is_traced = isinstance(self._own_rows, jax.core.Tracer)
+        why = "." if is_traced else why_empty(self._stored())
+        raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
+
+
+def stored_windows(windows: Windows) -> StoredWindows:
+    """A function, because every public name of a `Windows` is promised to users."""
+    windows._require_some()
+    return windows._stored()
+
+
+def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
+    is_float = jnp.issubdtype(rows.dtype, jnp.floating)
+    filler = jnp.nan if is_float else jnp.iinfo(rows.dtype).min
+    return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
