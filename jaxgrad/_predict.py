@@ -9,8 +9,9 @@ from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import ArrayData, Model, Subset
 from jaxgrad._base.waiting import entry_point
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
-from jaxgrad._engine.job import Job, prepare, prepare_with_loss
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
@@ -127,9 +128,9 @@ def losses(
         >>> jg.losses(model, x, y, loss="mae").shape
         (512,)
     """
-    job = prepare_with_loss(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
+    job = prepare(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
     warn_if_chunks_matter(job, chunk_size)
-    job.warn_if_loss_underflows(loss)
+    job.warn_if_loss_underflows()
     if routing.applies_to(job):
         return routing.losses(job, chunk_size, progress)
     return loss_pass(job, chunk_size).run("losses", progress, finite="The loss")

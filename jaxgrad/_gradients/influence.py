@@ -18,8 +18,9 @@ from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._data.tables import require_no_loader
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs
-from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import rows_of
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.curvature import (
@@ -84,18 +85,18 @@ def influence(
     if (damping := checks.number("damping", damping)) == 0 and method == "kfac":
         raise ValueError("damping must be above 0, or a dead unit would leave H with no inverse.")
     pair = None if on is None else _as_pair(on)
-    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
+    job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     jobs = [job]
     if pair is not None:
         try:
-            jobs.append(prepare_with_loss(model, *pair, loss, mesh=mesh, name="on's x"))
+            jobs.append(prepare(model, *pair, loss, mesh=mesh, name="on's x"))
         except (TypeError, ValueError) as error:
             error.add_note(
                 "This is about on, a batch of rows with their targets. x and y are fine."
             )
             raise
         _require_alike(job.rows, jobs[1].rows)
-    job.warn_if_loss_underflows(loss)
+    job.warn_if_loss_underflows()
     shape = tuple(len(each.rows) for each in jobs)
     params = job.network.parameters(wrt).get(job.leaves)
     dtype = jnp.result_type(np.float32, *params.values())

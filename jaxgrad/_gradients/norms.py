@@ -14,8 +14,9 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import ArrayData, Model, PyTree, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.rows import Rows
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs
-from jaxgrad._engine.job import Job, prepare, prepare_with_loss
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import check_logits
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
@@ -123,8 +124,8 @@ def grad_norms(
         by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
         return NormScores(norm, (value, by_path if by_param else None))
 
-    job = prepare_with_loss(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
-    job.warn_if_loss_underflows(loss)
+    job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
+    job.warn_if_loss_underflows()
     with job.bar(progress, "grad_norms", len(job.rows)) as bar:
         scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
     require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
@@ -154,8 +155,8 @@ def grads(
         >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
         (512, 64, 1)
     """
-    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
-    job.warn_if_loss_underflows(loss)
+    job = prepare(model, x, y, loss, subset=subset, wrt=wrt)
+    job.warn_if_loss_underflows()
     way_out = (
         "Use iter_grads or grad_norms, or take fewer parameters with wrt= or rows with subset=."
     )
@@ -186,8 +187,8 @@ def iter_grads(
         0 (300, 64, 1)
         300 (212, 64, 1)
     """
-    job = prepare_with_loss(model, x, y, loss, subset=subset, wrt=wrt)
-    job.warn_if_loss_underflows(loss)
+    job = prepare(model, x, y, loss, subset=subset, wrt=wrt)
+    job.warn_if_loss_underflows()
     gradients = _gradient_pass(job, wrt, chunk_size)
 
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:

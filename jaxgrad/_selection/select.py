@@ -15,9 +15,10 @@ from jaxgrad._base.types import Array, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import as_positions
 from jaxgrad._data.rows import Rows
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.jaxprs import last_used
-from jaxgrad._engine.job import Job, prepare
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import check_logits
 from jaxgrad._engine.network import ParamSet

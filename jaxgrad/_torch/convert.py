@@ -11,7 +11,6 @@ from jaxgrad._base.waiting import entry_point
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
 from jaxgrad._scaling.model import Standardized
-from jaxgrad._torch.chains.match import layout_of, matched_layers, share_statistics
 from jaxgrad._torch.errors import Refusal, require_graphs
 from jaxgrad._torch.example import first_rows
 
@@ -94,6 +93,7 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     from jaxgrad._scaling.in_torch import wrap_like
     from jaxgrad._torch import modules
     from jaxgrad._torch.chains.check import check_to_torch
+    from jaxgrad._torch.chains.match import layout_of, matched_layers, share_statistics
     from jaxgrad._torch.chains.read import copy_to_torch, read
 
     modules.with_names(like)  # Refuses what is not a module.

@@ -13,8 +13,9 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, Json, Model
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows, require_same_order
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
-from jaxgrad._engine.job import Job, prepare_with_loss
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import example_loss, require_targets
 from jaxgrad._engine.placement import place
@@ -107,7 +108,7 @@ class Plan:
         if given:
             require_targets(rows_of(given))
         require_parts(model, "frozen_stats", options.frozen_stats)
-        job = prepare_with_loss(
+        job = prepare(
             model,
             rows,
             None,
@@ -117,7 +118,7 @@ class Plan:
             batch_size=options.batch_size,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
-        validation = given and prepare_with_loss(
+        validation = given and prepare(
             job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh
         )
         with job.placement.processes.agreement() as agreement:

@@ -22,7 +22,13 @@ from jaxgrad._data.tables import require_no_loader
 from jaxgrad._engine.blocks import Chunk, Results
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import ExampleLoss, example_loss, fit_targets, warn_if_loss_overflows
+from jaxgrad._engine.losses import (
+    ExampleLoss,
+    example_loss,
+    fit_targets,
+    warn_if_loss_overflows,
+    warn_if_loss_underflows,
+)
 from jaxgrad._engine.passes import Pass, loss_pass, mean_loss
 from jaxgrad._losses.criteria import Criterion, Rule, Sum
 from jaxgrad._losses.kinds import BINARY, MULTICLASS, NAMED, KnownLoss, Loss, class_axis, kind_of
@@ -80,7 +86,7 @@ def prepare_metric(name: str, metric: KnownLoss, loss: KnownLoss, job: Job) -> M
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
     warn_if_loss_overflows(score, job.rows)
     if kind_of(metric):
-        job.warn_if_loss_underflows(metric)
+        warn_if_loss_underflows(metric, job.network.traits, job.output, job.rows)
     return Metric(score, target)
 
 

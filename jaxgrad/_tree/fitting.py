@@ -19,8 +19,8 @@ from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Columns, Rows
+from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import as_rows
-from jaxgrad._engine.job import prepare
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.passes import prediction_pass

@@ -10,10 +10,10 @@ from flax import nnx
 from jax import lax
 
 import jaxgrad as jg
+from jaxgrad._door import prepare
 from jaxgrad._engine.cpu import images as convolutions
 from jaxgrad._engine.cpu import rewriting as products
 from jaxgrad._engine.cpu.rewriting import is_slow
-from jaxgrad._engine.job import prepare
 from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.programs import compile_now
 from jaxgrad._training.loop import most_steps

@@ -8,7 +8,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._base.progress import Bar
-from jaxgrad._engine.job import prepare
+from jaxgrad._door import prepare
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.kernel import Embedding, Pool
 from tests.helpers import (

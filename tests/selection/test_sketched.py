@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine.job import prepare
+from jaxgrad._door import prepare
 from jaxgrad._engine.passes import rows_of
 from jaxgrad._gradients.labels import with_labels
 from jaxgrad._gradients.sketch import ProbedJacobian, sketches

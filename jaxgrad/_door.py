@@ -1,0 +1,117 @@
+"""The door: where a user's model, data and loss become a `Job`.
+
+Whatever is PyTorch's is settled here, so that the engine behind it sees only Flax and JAX.
+"""
+
+import dataclasses
+
+import jax
+from jax.sharding import Mesh
+
+from jaxgrad._base import waiting
+from jaxgrad._base.types import ArrayData, Model, Subset, Wrt
+from jaxgrad._data.fields import Fields
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.forms import find_forms
+from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.keys import digest
+from jaxgrad._engine.losses import (
+    example_loss,
+    fit_targets,
+    require_targets,
+    warn_if_loss_overflows,
+)
+from jaxgrad._engine.network import Network
+from jaxgrad._engine.placement import Placement, place
+from jaxgrad._losses.kinds import KnownLoss, Loss
+from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
+from jaxgrad._torch.adoption import adopted, require_model, require_parts
+from jaxgrad._torch.losses import known_loss
+
+_NO_LOSS: Loss = lambda prediction, target: prediction
+"""Stands for a `loss` that was not passed. None would hide a user's `loss=None` from its error."""
+
+
+def prepare(
+    model: Model,
+    x: Inputs | Rows,
+    y: ArrayData | None = None,
+    loss: Loss = _NO_LOSS,
+    *,
+    subset: Subset | None = None,
+    mesh: Mesh | None = None,
+    name: str = "x",
+    wrt: Wrt = None,
+    gradient: bool = True,
+    batch_size: int | None = None,
+) -> Job:
+    """Checks a model, its rows and its loss against each other. The cheap checks come first.
+
+    Args:
+        model: The user's.
+        x: The inputs, or rows that have been read already.
+        y: The targets, unless `x` holds them.
+        loss: Without it, the job reads no targets.
+        subset: The rows to work on.
+        mesh: The devices to work on.
+        name: What errors call `x`.
+        wrt: Is only checked, so that a wrong name is reported before a module is read.
+        gradient: Whether the loss will be differentiated.
+        batch_size: Is given by a job that will train, and by no other.
+    """
+    placement = place(mesh)
+    # With several processes, an error in one is raised in all, or the others would wait for it.
+    with placement.processes.agreement() as agreement:
+        require_model(model)
+        require_parts(model, "wrt", wrt)
+        known = None if loss is _NO_LOSS else known_loss(loss)
+        rows = as_rows(x, y, subset, name=name)
+        if known is not None:
+            require_targets(rows)
+
+        job = _fitted_to_inputs(model, rows, placement, batch_size)
+        if known is None:
+            job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
+        else:
+            job = _with_loss(job, known, gradient=gradient)
+        agreement.view = _describe(job)
+    return job
+
+
+def _fitted_to_inputs(
+    given: Model, rows: Rows, placement: Placement, batch_size: int | None
+) -> Job:
+    """Its rows have an `x_field`, but cannot be read until they are typed."""
+    with waiting.deferring():  # The check of a conversion runs beside the work's own compiling.
+        model = adopted(given, rows.example, training=bool(batch_size), batch_size=batch_size)
+    network = Network(model)
+    network.warn_if_narrowed()
+    network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
+    warn_if_reordered(given, columns_of(rows))
+    rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
+    rows.x_field, output, trace_key = find_forms(model, network, rows)
+    return Job(model, network, rows, output, placement, trace_key)
+
+
+def _with_loss(job: Job, known: KnownLoss, *, gradient: bool) -> Job:
+    y_field = fit_targets(job.network.traits, known, job.output, job.rows)
+    loss = example_loss(known, job.output, y_field, gradient=gradient)
+    warn_if_loss_overflows(loss, job.rows)
+    rows = job.rows.typed(job.rows.x_field, y_field)
+    return dataclasses.replace(job, rows=rows, known_loss=known, loss=loss)
+
+
+def _describe(job: Job) -> str:
+    """What processes compare. It samples the data, because a pool may be too large to hash."""
+    if not job.placement.processes.are_several:
+        return ""
+    rows = job.rows
+    sample = rows.read(rows.positions(spread_over(len(rows), 16)))
+    data = digest(*jax.tree.leaves((sample, rows.subset)))
+    resident = [leaf.shape for leaf in jax.tree.leaves(rows.source)]
+    return (
+        f"{len(rows)} of {rows.total} rows, x {rows.x_given.shape}, y {rows.y_shape}, "
+        f"data {data[:8]}{resident or ''}, weights {digest(*job.network.leaves)[:8]}"
+    )
