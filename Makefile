@@ -6,7 +6,7 @@ DATA ?= data
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu test test-without-torch lint notebooks bench bench-quality
+.PHONY: demo gpu test test-all test-without-torch lint notebooks bench bench-quality
 .SECONDARY:
 
 demo: $(VENV)/.demo
@@ -15,6 +15,9 @@ demo: $(VENV)/.demo
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 12 --dist worksteal
 
 test: $(VENV)/.dev $(VENV)/.vision
+	$(PYTEST) -m "not slow" $(TEST_FLAGS)
+
+test-all: $(VENV)/.dev $(VENV)/.vision
 	$(PYTEST) $(TEST_FLAGS)
 
 test-without-torch: $(VENV)/.test
