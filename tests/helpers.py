@@ -9,12 +9,26 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine.programs import PROGRAMS
 
 ROOT = Path(__file__).parents[1]
+
+
+def slow_except(quick, cases):
+    """A table for `parametrize`, whose long tail only `make test-all` runs."""
+    cases = list(cases)
+    assert all(case in cases for case in quick), "A quick case is not in the table."
+    return [
+        pytest.param(
+            *(case if type(case) is tuple else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
 
 
 def mlp(inputs=3, outputs=1, seed=0, **options):
