@@ -1,11 +1,9 @@
-"""Row positions, given as indices or as a mask."""
+"""Row positions: those that a user picks, and ranges and samples of them."""
 
 import numpy as np
 
 from jaxgrad._base.types import Subset
 from jaxgrad._data.tables import to_numpy
-
-# Row positions, given as indices or as a mask.
 
 
 def as_positions(name: str, picked: Subset, total: int) -> np.ndarray:
@@ -61,20 +59,6 @@ def in_ranges(total: int, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     bounds = np.stack([starts, np.maximum(starts, stops)], axis=1).ravel()
     lengths = np.diff(bounds, prepend=0, append=total)
     return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
-
-
-def stepping_through(starts: np.ndarray, stops: np.ndarray, step: int) -> np.ndarray:
-    """range(start, stop, step) for each start and stop, joined, as int32."""
-    step = min(step, np.iinfo(np.int32).max)
-    starts, stops = starts[starts < stops], stops[starts < stops]
-    counts = (stops - starts + step - 1) // step
-    lasts = starts + (counts - 1) * step
-    moves = np.full(counts.sum(), step, np.int32)
-    moves[np.cumsum(counts) - counts] = starts - np.concatenate([[0], lasts])[:-1]
-    return np.cumsum(moves, out=moves)
-
-
-# Sizes rounded to powers of two, so that few shapes occur and programs are shared.
 
 
 def power_of_two_above(count: int) -> int:

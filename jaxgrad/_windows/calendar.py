@@ -1,21 +1,44 @@
-"""Numbers the moments at which a series can have a row."""
+"""Numbers the moments at which a series can have a row.
+
+A moment is an int64, whose meaning a `TimeType` gives. A `Calendar` counts moments in days, months
+or another unit, and `find_calendar` picks the one that some moments keep to. A `Timeline` then
+tells when each row of each series is.
+"""
 
 import dataclasses
 import datetime
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External
+from jaxgrad._data.indices import in_ranges
 
-# Moments as int64, and what those integers mean.
-
+Frequency = str | int | datetime.timedelta | np.timedelta64 | External
+"""The step between rows. The last kind is an offset of pandas."""
 _EPOCH = datetime.datetime(1970, 1, 1)
 _PYTHONS_RANGE = np.array(["0002", "9999"], "M8[us]")
 _MICROSECOND = datetime.timedelta(microseconds=1)
+_A_MONDAY = np.datetime64("1970-01-05")
+_UNITS = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6, "microsecond": 1.0}
+_SAMPLE = 20_000
+_HOLES_PER_STRAY = 4
+"""A calendar that leaves out a row must close this many holes to be the likelier one."""
+_SECOND = 10**9
+_NANOSECONDS = {
+    "ns N": 1,
+    "us U": 10**3,
+    "ms L": 10**6,
+    "s S": _SECOND,
+    "min T m": 60 * _SECOND,
+    "h H": 3600 * _SECOND,
+    "D d": 86_400 * _SECOND,
+    "W w": 7 * 86_400 * _SECOND,
+}
+_MONTHS = {r"B?M[SE]?|mo": 1, r"B?Q[SE]?|q": 3, r"B?[YA][SE]?|y": 12}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,25 +100,13 @@ class TimeType:
             naive = (distinct // self.microsecond).astype("M8[us]").clip(*_PYTHONS_RANGE).tolist()
             return np.array([offset_at(each) for each in naive], "m8[us]").astype(np.int64)
 
-        return by_distinct(offsets, values) * self.microsecond
-
-
-def by_distinct(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
-    """An elementwise function, computed once for each value. Series share most of their times."""
-    distinct = np.unique(values)
-    return function(distinct)[np.searchsorted(distinct, values)]
+        return _by_distinct(offsets, values) * self.microsecond
 
 
 def microseconds(moment: datetime.datetime) -> int:
     """Since 1970, in UTC if it has a zone."""
     offset = moment.utcoffset() or datetime.timedelta()
     return (moment.replace(tzinfo=None) - _EPOCH - offset) // _MICROSECOND
-
-
-# Numbers the moments at which a series can have a row.
-
-_A_MONDAY = np.datetime64("1970-01-05")
-_UNITS = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6, "microsecond": 1.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,10 +130,10 @@ class Calendar:
 
     def counts(self, moments: np.ndarray) -> np.ndarray:
         """The count of each moment. `moments` of it tells whether it is on the calendar."""
-        return moments if self.unit == "elapsed" else by_distinct(self._counts, moments)
+        return moments if self.unit == "elapsed" else _by_distinct(self._counts, moments)
 
     def moments(self, counts: np.ndarray) -> np.ndarray:
-        return counts if self.unit == "elapsed" else by_distinct(self._moments, counts)
+        return counts if self.unit == "elapsed" else _by_distinct(self._moments, counts)
 
     def first_count_from(self, moment: int) -> int:
         """The first count whose moment is not before this one."""
@@ -173,26 +184,10 @@ class Calendar:
         return np.busday_offset(_A_MONDAY, 0, "forward", busdaycal=self._business_days())
 
 
-# Finds the calendar of some times, from `freq` or from the times themselves.
-
-Frequency = str | int | datetime.timedelta | np.timedelta64 | External
-"""The step between rows. The last kind is an offset of pandas."""
-
-_SAMPLE = 20_000
-_HOLES_PER_STRAY = 4
-"""A calendar that leaves out a row must close this many holes to be the likelier one."""
-_SECOND = 10**9
-_NANOSECONDS = {
-    "ns N": 1,
-    "us U": 10**3,
-    "ms L": 10**6,
-    "s S": _SECOND,
-    "min T m": 60 * _SECOND,
-    "h H": 3600 * _SECOND,
-    "D d": 86_400 * _SECOND,
-    "W w": 7 * 86_400 * _SECOND,
-}
-_MONTHS = {r"B?M[SE]?|mo": 1, r"B?Q[SE]?|q": 3, r"B?[YA][SE]?|y": 12}
+def _by_distinct(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """An elementwise function, computed once for each value. Series share most of their times."""
+    distinct = np.unique(values)
+    return function(distinct)[np.searchsorted(distinct, values)]
 
 
 def find_calendar(
@@ -310,3 +305,69 @@ def _time_of_day(times: TimeType, moments: np.ndarray) -> int:
 def _commonest(values: np.ndarray) -> int:
     distinct, seen = np.unique(values, return_counts=True)
     return int(distinct[seen.argmax()])
+
+
+class Timeline(Protocol):
+    @property
+    def times(self) -> TimeType: ...
+
+    def moments(self, series: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The times of some rows."""
+
+    def rows_before(self, moment: int) -> np.ndarray:
+        """Where a moment falls in each series. It may be before its start or past its end."""
+
+    def rows_before_last(self, steps: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The same for the start of the last `steps` steps that any series has in low:high."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EvenTimeline:
+    """A row at every step of a calendar, which goes on past each series' end."""
+
+    calendar: Calendar
+    firsts: np.ndarray
+    """The calendar's count at each series' first row."""
+
+    @property
+    def times(self) -> TimeType:
+        return self.calendar.times
+
+    def moments(self, series: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return self.calendar.moments(self.firsts[series] + places * self.calendar.step)
+
+    def rows_before(self, moment: int) -> np.ndarray:
+        return self._rows_before(self.calendar.first_count_from(moment))
+
+    def rows_before_last(self, steps: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        last = (self.firsts + (high - 1) * self.calendar.step)[low < high].max()
+        return self._rows_before(last - steps * self.calendar.step + 1)
+
+    def _rows_before(self, count: int) -> np.ndarray:
+        return -((self.firsts - count) // self.calendar.step)
+
+
+@dataclasses.dataclass(frozen=True)
+class UnevenTimeline:
+    """Rising times that follow no calendar, from the index of a call without `time`."""
+
+    times: TimeType
+    stored: np.ndarray
+    """The moment of each stored row."""
+    edges: np.ndarray
+
+    def moments(self, series: np.ndarray, places: np.ndarray) -> np.ndarray:
+        rows = self.edges[series] + places
+        if np.any(rows >= self.edges[series + 1]):
+            raise ValueError(
+                "The series' times are not evenly spaced, so those past its end are not known. "
+                "Pass time= to Windows."
+            )
+        return self.stored[rows]
+
+    def rows_before(self, moment: int) -> np.ndarray:
+        return np.add.reduceat(self.stored < moment, self.edges[:-1], dtype=np.int64)
+
+    def rows_before_last(self, steps: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        is_own = in_ranges(len(self.stored), self.edges[:-1] + low, self.edges[:-1] + high)
+        return self.rows_before(np.unique(self.stored[is_own])[-steps:][0])

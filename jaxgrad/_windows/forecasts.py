@@ -1,4 +1,4 @@
-"""Forecasts as a long table, beside their ids, their times and the true values."""
+"""The last window of each series, to forecast from, and forecasts as a long table."""
 
 import dataclasses
 import importlib.util
@@ -13,31 +13,10 @@ from jaxgrad._base.types import ArrayData, External, Shape
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._windows.calendar import TimeType
+from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.storage import StoredWindows
-from jaxgrad._windows.timeline import Labels
-
-# Each series' last input window, to forecast from.
 
 _USE_AHEAD = "ahead() leaves such series out, and its to_frame says which forecast is whose."
-
-
-class _Lack(NamedTuple):
-    """Some series that have no last window, for one reason."""
-
-    series: np.ndarray
-    reason: str
-    """It follows the series' names."""
-    about_first: str
-    """The same as an error about the first of them."""
-
-
-def latest(whole: StoredWindows, labels: Labels) -> np.ndarray | dict[str, np.ndarray]:
-    if not whole.facts.has_targets:
-        return whole.source.inputs_on_host(whole.starts)
-    starts, lacks = _last_starts(whole, labels)
-    if lacks:
-        raise ValueError(f"{lacks[0].about_first} {_USE_AHEAD if len(starts) else ''}".strip())
-    return whole.source.inputs_on_host(starts)
 
 
 def ahead(whole: StoredWindows, labels: Labels) -> StoredWindows:
@@ -49,6 +28,25 @@ def ahead(whole: StoredWindows, labels: Labels) -> StoredWindows:
         total = len(whole.layout.ends)
         checks.warn(f"ahead() leaves out {total - len(starts):,} of {total:,} series. {reasons}")
     return whole._replace(starts=starts, facts=dataclasses.replace(whole.facts, has_targets=False))
+
+
+def latest(whole: StoredWindows, labels: Labels) -> np.ndarray | dict[str, np.ndarray]:
+    if not whole.facts.has_targets:
+        return whole.source.inputs_on_host(whole.starts)
+    starts, lacks = _last_starts(whole, labels)
+    if lacks:
+        raise ValueError(f"{lacks[0].about_first} {_USE_AHEAD if len(starts) else ''}".strip())
+    return whole.source.inputs_on_host(starts)
+
+
+class _Lack(NamedTuple):
+    """Some series that have no last window, for one reason."""
+
+    series: np.ndarray
+    reason: str
+    """It follows the series' names."""
+    about_first: str
+    """The same as an error about the first of them."""
 
 
 def _last_starts(whole: StoredWindows, labels: Labels) -> tuple[np.ndarray, list[_Lack]]:
@@ -108,9 +106,6 @@ def _last_starts(whole: StoredWindows, labels: Labels) -> tuple[np.ndarray, list
             lacks.append(_Lack(lacking, reason, f"In {name(lacking[0])}, {reason}"))
             series = np.setdiff1d(series, lacking)
     return starts[series].astype(np.int32), lacks
-
-
-# Forecasts as a long table, beside their ids, their times and the true values.
 
 
 class HasLevels(Protocol):

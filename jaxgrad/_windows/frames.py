@@ -1,4 +1,7 @@
-"""Columns by name, in whichever library the caller's frame is from."""
+"""Columns by name, in whichever library the caller's frame is from.
+
+pandas and Polars are never imported here. Whoever holds one of their objects has done that.
+"""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -40,22 +43,6 @@ class Column(NamedTuple):
         if library == "polars" and str(values.dtype) != "Object":
             return _factorize_polars(values)
         return _factorize_array(to_numpy(str(self.name), values))
-
-
-def as_column(option: str, values: External, total: int, default_name: str) -> Column:
-    """Values that were passed beside the series, one for each of its rows."""
-    name = getattr(values, "name", None)
-    if library_of(values) == "pandas" and values.ndim == 1:
-        flat = values.to_flat_index() if hasattr(values, "to_flat_index") else values
-        values = sys.modules["pandas"].Series(flat)  # It may be an Index or a Categorical.
-    elif library_of(values) != "polars":
-        values = to_numpy(option, values)
-    if values.shape != (total,):
-        what = "a series id" if option == "groups" else "a time"
-        raise ValueError(
-            f"{option} must give {what} for each of the {total} rows, but has shape {values.shape}."
-        )
-    return Column(name or default_name, values)
 
 
 class Frame:
@@ -141,6 +128,22 @@ def _level_names(index: External) -> list[Hashable]:
     if index.nlevels == 1:
         return ["index" if index.name is None else index.name]
     return [f"level_{i}" if name is None else name for i, name in enumerate(index.names)]
+
+
+def as_column(option: str, values: External, total: int, default_name: str) -> Column:
+    """Values that were passed beside the series, one for each of its rows."""
+    name = getattr(values, "name", None)
+    if library_of(values) == "pandas" and values.ndim == 1:
+        flat = values.to_flat_index() if hasattr(values, "to_flat_index") else values
+        values = sys.modules["pandas"].Series(flat)  # It may be an Index or a Categorical.
+    elif library_of(values) != "polars":
+        values = to_numpy(option, values)
+    if values.shape != (total,):
+        what = "a series id" if option == "groups" else "a time"
+        raise ValueError(
+            f"{option} must give {what} for each of the {total} rows, but has shape {values.shape}."
+        )
+    return Column(name or default_name, values)
 
 
 def _factorize_polars(values: External) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Which columns are inputs, targets, ids and times."""
+"""Which columns are inputs, targets, ids and times, and whether one gives a target away."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -12,68 +12,8 @@ from jaxgrad._data.tables import Table, as_table, require_loaded, warn_if_misali
 from jaxgrad._windows.frames import Column, Frame, as_column
 from jaxgrad._windows.times import readings_of
 
-# Finds the targets among the inputs, and says so where that gives the answer away.
-
-
-def width(table: Table) -> int:
-    return table.values.shape[-1] if table.values.ndim > 1 else 1
-
-
-def channels_of(y: Table, x: Table) -> dict[int, int]:
-    """For each column of `y` that is also in `x`, value for value, its place there."""
-    if y is x:
-        return {i: i for i in range(width(x))}
-    if x.values.ndim > 2 or y.values.ndim > 2:
-        return {}
-    xs, ys = (np.asarray(each.values).reshape(len(each), width(each)) for each in (x, y))
-    sample = spread_over(len(x), 64)
-    x_sample, y_sample = xs[sample], ys[sample]
-    found = {}
-    for i in range(width(y)):
-        wanted = y_sample[:, i, None]
-        is_alike = (x_sample == wanted) | (np.isnan(x_sample) & np.isnan(wanted))
-        alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
-        alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
-        equal = (j for j in alike if np.array_equal(xs[:, j], ys[:, i], equal_nan=True))
-        if (j := next(equal, None)) is not None:
-            found[i] = j
-    return found
-
-
-def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
-    """The first of these inputs that gives a target away. Equal constants may be chance."""
-    for i, j in channels.items():
-        values = np.asarray(y.values).reshape(len(y), width(y))[:, i]
-        if len(values) and np.fmin.reduce(values) < np.fmax.reduce(values):
-            return j
-    return None
-
-
-def warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
-    channel = next(iter(channels.values()), None) if is_named else _first_giveaway(y, channels)
-    if channel is not None:
-        checks.warn(
-            f"With horizon=0 a window is labelled by its own last row, and column "
-            f"{x.column_name(channel)} of the inputs is that label, so a model can copy it. Name "
-            "the columns that it should see in inputs=."
-        )
-
-
-def refuse_target_in_future(y: Table, future: Table) -> None:
-    channel = _first_giveaway(y, channels_of(y, future))
-    if channel is not None:
-        raise ValueError(
-            f"Column {future.column_name(channel)} of future equals the targets. The model would "
-            "be given its own answer. Take it out of future."
-        )
-
-
-# Which columns are inputs, targets, ids and times.
-
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
-
-
 _SAVED_INDEX = ("Unnamed: 0", "")
 """What pandas and Polars call the index that `to_csv` writes by default."""
 
@@ -155,11 +95,11 @@ def assign_roles(
         warn_if_misaligned(option, values, "series", series)
     if inputs is None:
         _warn_of_saved_index(frame, input_names)
-    channels = channels_of(y, past)
+    channels = _channels_of(y, past)
     if is_labelled and inputs is None:
-        warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
+        _warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
     if "future" in tables:
-        refuse_target_in_future(y, tables["future"])
+        _refuse_target_in_future(y, tables["future"])
     used = {*input_names, *target_names, *group_names, *future_names, *static_names}
     times = _columns(frame, "time", time, time_names, len(past))
     return Roles(
@@ -169,19 +109,20 @@ def assign_roles(
         _columns(frame, "groups", groups, group_names, len(past)),
         times[0] if times else None,
         [name for name in frame.columns if name not in used and frame.has_names],
-        tuple(channels.values()) if len(channels) == width(y) else None,
+        tuple(channels.values()) if len(channels) == _width(y) else None,
         _names_of_values(y, getattr(series if targets is None else targets, "name", None)),
     )
 
 
-def _columns(
-    frame: Frame, option: str, given: External, names: Sequence[Hashable], total: int
-) -> list[Column]:
-    if given is None or names:
-        return [frame.column(name) for name in names]
-    if option == "groups" and hasattr(given, "columns"):
-        return [as_column(option, given[name], total, "series") for name in given.columns]
-    return [as_column(option, given, total, "series" if option == "groups" else "time")]
+def _require_apart(
+    option: str, names: Sequence[Hashable], other: str, others: Sequence[Hashable]
+) -> None:
+    shared = [name for name in names if name in others]
+    if shared:
+        why = " The model would be given its own answer." if other == "targets" else ""
+        raise ValueError(
+            f"{option} and {other} both name {checks.listing(shared)}.{why} Take it out of one."
+        )
 
 
 def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bool) -> Table:
@@ -209,14 +150,6 @@ def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bo
     raise refusal
 
 
-def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
-    if frame.has_names and input_names[0] in _SAVED_INDEX:
-        checks.warn(
-            f"The column {input_names[0]!r} looks like an index that was saved with the file, and "
-            "the model would take it as an input. Drop it, or name the columns in inputs=."
-        )
-
-
 def _holds_times(column: Column) -> bool:
     try:
         sample = column.take(spread_over(len(column.values), 16))
@@ -225,14 +158,21 @@ def _holds_times(column: Column) -> bool:
         return False
 
 
-def _require_apart(
-    option: str, names: Sequence[Hashable], other: str, others: Sequence[Hashable]
-) -> None:
-    shared = [name for name in names if name in others]
-    if shared:
-        why = " The model would be given its own answer." if other == "targets" else ""
-        raise ValueError(
-            f"{option} and {other} both name {checks.listing(shared)}.{why} Take it out of one."
+def _columns(
+    frame: Frame, option: str, given: External, names: Sequence[Hashable], total: int
+) -> list[Column]:
+    if given is None or names:
+        return [frame.column(name) for name in names]
+    if option == "groups" and hasattr(given, "columns"):
+        return [as_column(option, given[name], total, "series") for name in given.columns]
+    return [as_column(option, given, total, "series" if option == "groups" else "time")]
+
+
+def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
+    if frame.has_names and input_names[0] in _SAVED_INDEX:
+        checks.warn(
+            f"The column {input_names[0]!r} looks like an index that was saved with the file, and "
+            "the model would take it as an input. Drop it, or name the columns in inputs=."
         )
 
 
@@ -242,3 +182,56 @@ def _names_of_values(y: Table, own_name: Hashable) -> tuple[str, ...]:
     if y.values.ndim == 1:
         return (str(own_name or "target"),)
     return tuple(f"target_{i}" for i in range(y.row_size))
+
+
+def _channels_of(y: Table, x: Table) -> dict[int, int]:
+    """For each column of `y` that is also in `x`, value for value, its place there."""
+    if y is x:
+        return {i: i for i in range(_width(x))}
+    if x.values.ndim > 2 or y.values.ndim > 2:
+        return {}
+    xs, ys = (np.asarray(each.values).reshape(len(each), _width(each)) for each in (x, y))
+    sample = spread_over(len(x), 64)
+    x_sample, y_sample = xs[sample], ys[sample]
+    found = {}
+    for i in range(_width(y)):
+        wanted = y_sample[:, i, None]
+        is_alike = (x_sample == wanted) | (np.isnan(x_sample) & np.isnan(wanted))
+        alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
+        alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
+        equal = (j for j in alike if np.array_equal(xs[:, j], ys[:, i], equal_nan=True))
+        if (j := next(equal, None)) is not None:
+            found[i] = j
+    return found
+
+
+def _warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
+    channel = next(iter(channels.values()), None) if is_named else _first_giveaway(y, channels)
+    if channel is not None:
+        checks.warn(
+            f"With horizon=0 a window is labelled by its own last row, and column "
+            f"{x.column_name(channel)} of the inputs is that label, so a model can copy it. Name "
+            "the columns that it should see in inputs=."
+        )
+
+
+def _refuse_target_in_future(y: Table, future: Table) -> None:
+    channel = _first_giveaway(y, _channels_of(y, future))
+    if channel is not None:
+        raise ValueError(
+            f"Column {future.column_name(channel)} of future equals the targets. The model would "
+            "be given its own answer. Take it out of future."
+        )
+
+
+def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
+    """The first of these inputs that gives a target away. Equal constants may be chance."""
+    for i, j in channels.items():
+        values = np.asarray(y.values).reshape(len(y), _width(y))[:, i]
+        if len(values) and np.fmin.reduce(values) < np.fmax.reduce(values):
+            return j
+    return None
+
+
+def _width(table: Table) -> int:
+    return table.values.shape[-1] if table.values.ndim > 1 else 1

@@ -8,18 +8,10 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._data.indices import in_ranges
+from jaxgrad._windows.calendar import EvenTimeline, Timeline
+from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.storage import StoredWindows
-from jaxgrad._windows.timeline import EvenTimeline, Labels, Timeline
 from jaxgrad._windows.times import read_moment
-
-
-def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
-    """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
-    starts, offsets = whole.starts, whole.source.geometry.target_offsets
-    first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
-    stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
-    kept = starts[in_ranges(len(starts), first, stop)]
-    return whole._replace(starts=kept, own_rows=np.stack([low, high]))
 
 
 def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[StoredWindows]:
@@ -78,6 +70,15 @@ def folds(
         pairs.append((train, test))
     _warn_if_stride_skips_series([test for _, test in pairs], size)
     return pairs
+
+
+def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
+    """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
+    starts, offsets = whole.starts, whole.source.geometry.target_offsets
+    first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
+    stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
+    kept = starts[in_ranges(len(starts), first, stop)]
+    return whole._replace(starts=kept, own_rows=np.stack([low, high]))
 
 
 def _bounded(whole: StoredWindows, rows: np.ndarray) -> np.ndarray:

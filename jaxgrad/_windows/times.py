@@ -17,11 +17,12 @@ from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._windows.calendar import TimeType, microseconds
 from jaxgrad._windows.frames import Column
 
-# Dates as people write them in files.
-
-ParsedDates = list[datetime.datetime | None]
+_ParsedDates = list[datetime.datetime | None]
 """What one spelling makes of some texts. None stands for a text that does not fit it."""
-
+_CURE = (
+    "Write dates as 2024-03-05, or convert them first with pandas.to_datetime(..., format=) or "
+    "Polars' str.to_datetime."
+)
 _DATES = (
     *(sign.join(["%Y", "%m", "%d"]) for sign in "-/."),
     *(sign.join(["%d", "%m", "%Y"]) for sign in "-/."),
@@ -39,82 +40,10 @@ _DATE_AND_CLOCK = re.compile(r"(.*?)(?:,?[ T]+(\d{1,2}:\d\d.*))?", re.DOTALL)
 _BEYOND_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
 
 
-def best_readings(texts: Sequence[str]) -> list[ParsedDates]:
-    """The distinct readings that fit the most texts. There are several if a date is ambiguous."""
-    iso = [_from_iso(text) for text in texts]
-    if None not in iso:
-        return [iso]
-    # A long column has few distinct days and clock times, and `strptime` is slow.
-    parse = functools.cache(_parse)
-    clock_of = functools.cache(_clock)
-    parts = [_date_and_clock(text) for text in texts]
-    probes = {date for date, _ in (*parts[:5], *parts[-5:])}
-    readings = [iso]
-    for spelling in (*_DATES, *_SHORT_DATES):
-        if any(parse(date, spelling) for date in probes):
-            reading = [_join(parse(date, spelling), clock_of(clock)) for date, clock in parts]
-            if reading not in readings:
-                readings.append(reading)
-                if spelling in _SHORT_DATES:
-                    readings.append([_a_century_before(each) for each in reading])
-    fewest = min(reading.count(None) for reading in readings)
-    return [reading for reading in readings if reading.count(None) == fewest]
-
-
-def _from_iso(text: str) -> datetime.datetime | None:
-    if not _BEYOND_MICROSECONDS.search(text):  # Python would drop those digits.
-        with contextlib.suppress(ValueError):
-            return datetime.datetime.fromisoformat(text.replace(" UTC", "Z"))
-    return None
-
-
-def _a_century_before(moment: datetime.datetime | None) -> datetime.datetime | None:
-    with contextlib.suppress(ValueError):  # 1900 had no 29 February.
-        return moment and moment.replace(year=moment.year - 100)
-    return None
-
-
-def _date_and_clock(text: str) -> tuple[str, str]:
-    match = _DATE_AND_CLOCK.fullmatch(text)
-    assert match is not None
-    return match[1], match[2] or "0:00"
-
-
-def _parse(text: str, spelling: str) -> datetime.datetime | None:
-    with contextlib.suppress(ValueError):
-        return datetime.datetime.strptime(text, spelling)
-    return None
-
-
-def _clock(text: str) -> datetime.datetime | None:
-    return next(filter(None, (_parse(text, spelling) for spelling in _CLOCKS)), None)
-
-
-def _join(
-    date: datetime.datetime | None, clock: datetime.datetime | None
-) -> datetime.datetime | None:
-    return datetime.datetime.combine(date, clock.time()) if date and clock else None
-
-
-# Reads a column of times, or one cut, in whatever form it comes.
-
-_CURE = (
-    "Write dates as 2024-03-05, or convert them first with pandas.to_datetime(..., format=) or "
-    "Polars' str.to_datetime."
-)
-
-
 class Times(NamedTuple):
     moments: np.ndarray
     is_missing: np.ndarray
     type: TimeType
-
-
-class _Unreadable(Exception):
-    """The value at this place is no time."""
-
-    def __init__(self, place: int, why: str) -> None:
-        self.place, self.why = place, why
 
 
 def read_times(column: Column) -> Times:
@@ -173,6 +102,13 @@ def read_moment(cut: object, wanted: TimeType) -> int:
     if wanted.unit == "ns":  # Those of a pandas Timestamp or Timedelta are not read above.
         moments = moments + getattr(cut, "nanosecond", getattr(cut, "nanoseconds", 0))
     return int((wanted.from_wall(moments) if found.zone is None else moments)[0])
+
+
+class _Unreadable(Exception):
+    """The value at this place is no time."""
+
+    def __init__(self, place: int, why: str) -> None:
+        self.place, self.why = place, why
 
 
 def _place(column: Column, row: int) -> str:
@@ -246,9 +182,9 @@ def _from_present(items: list[External]) -> list[Times]:
         return [_from_datetimes([_as_datetime(item) for item in items])]
     # Eight digits may be a date, as in 20240305.
     if all(item.removeprefix("-").isdecimal() and len(item) < 19 for item in items):
-        if any(len(item) != 8 for item in items) or None in best_readings(items)[0]:
+        if any(len(item) != 8 for item in items) or None in _best_readings(items)[0]:
             return [_from_numbers(np.array(items).astype(np.int64))]
-    return [_from_datetimes(reading) for reading in best_readings(items)]
+    return [_from_datetimes(reading) for reading in _best_readings(items)]
 
 
 def _as_datetime(item: External) -> datetime.datetime | None:
@@ -287,3 +223,60 @@ def _from_datetimes(found: Sequence[datetime.datetime | None]) -> Times:
 def _plain_zone(zone: External) -> datetime.tzinfo | None:
     """The zones of pytz, which pandas 2 uses, give wrong offsets through `replace`."""
     return zoneinfo.ZoneInfo(zone.zone) if getattr(zone, "zone", None) else zone
+
+
+def _best_readings(texts: Sequence[str]) -> list[_ParsedDates]:
+    """The distinct readings that fit the most texts. There are several if a date is ambiguous."""
+    iso = [_from_iso(text) for text in texts]
+    if None not in iso:
+        return [iso]
+    # A long column has few distinct days and clock times, and `strptime` is slow.
+    parse = functools.cache(_parse)
+    clock_of = functools.cache(_clock)
+    parts = [_date_and_clock(text) for text in texts]
+    probes = {date for date, _ in (*parts[:5], *parts[-5:])}
+    readings = [iso]
+    for spelling in (*_DATES, *_SHORT_DATES):
+        if any(parse(date, spelling) for date in probes):
+            reading = [_join(parse(date, spelling), clock_of(clock)) for date, clock in parts]
+            if reading not in readings:
+                readings.append(reading)
+                if spelling in _SHORT_DATES:
+                    readings.append([_a_century_before(each) for each in reading])
+    fewest = min(reading.count(None) for reading in readings)
+    return [reading for reading in readings if reading.count(None) == fewest]
+
+
+def _from_iso(text: str) -> datetime.datetime | None:
+    if not _BEYOND_MICROSECONDS.search(text):  # Python would drop those digits.
+        with contextlib.suppress(ValueError):
+            return datetime.datetime.fromisoformat(text.replace(" UTC", "Z"))
+    return None
+
+
+def _a_century_before(moment: datetime.datetime | None) -> datetime.datetime | None:
+    with contextlib.suppress(ValueError):  # 1900 had no 29 February.
+        return moment and moment.replace(year=moment.year - 100)
+    return None
+
+
+def _date_and_clock(text: str) -> tuple[str, str]:
+    match = _DATE_AND_CLOCK.fullmatch(text)
+    assert match is not None
+    return match[1], match[2] or "0:00"
+
+
+def _parse(text: str, spelling: str) -> datetime.datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.strptime(text, spelling)
+    return None
+
+
+def _clock(text: str) -> datetime.datetime | None:
+    return next(filter(None, (_parse(text, spelling) for spelling in _CLOCKS)), None)
+
+
+def _join(
+    date: datetime.datetime | None, clock: datetime.datetime | None
+) -> datetime.datetime | None:
+    return datetime.datetime.combine(date, clock.time()) if date and clock else None

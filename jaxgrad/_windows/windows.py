@@ -1,4 +1,16 @@
-"""Sliding windows over one or many series."""
+"""Sliding windows over one or many series.
+
+`Windows(...)` takes three steps, each in a file of its own:
+
+1. `roles.assign_roles` takes the caller's frame apart, into tables of numbers, ids and times.
+2. `layout.arrange` decides where each row is stored, and keeps the ids and times as `Labels`.
+3. `storage.store_windows` puts the tables on the device, and lists the row at which each window
+   starts.
+
+A batch is then `WindowSource.gather` of some starts. `Windows.batch` calls it for users, and the
+library's programs call it on the starts that `WindowRows` hands them. A split, a fold or `ahead()`
+is other starts in the same storage.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -11,54 +23,13 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
 from jaxgrad._data.indices import in_range
-from jaxgrad._data.series import padded
 from jaxgrad._data.tables import to_numpy
-from jaxgrad._windows.arranging import arrange
 from jaxgrad._windows.calendar import Frequency
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
+from jaxgrad._windows.layout import Labels, arrange
 from jaxgrad._windows.roles import Names, assign_roles
 from jaxgrad._windows.splits import folds, split
-from jaxgrad._windows.storage import Geometry, StoredWindows, WindowSource, store_windows
-from jaxgrad._windows.timeline import Labels
-
-# Says why there is no window.
-
-
-def why_empty(windows: StoredWindows) -> str:
-    """The rest of a sentence that gives the rows which one window needs."""
-    geometry, layout = windows.source.geometry, windows.layout
-    longest = np.diff(layout.edges).max()
-    message = f", and the longest has {longest}."
-    if longest < geometry.span:
-        return message
-    if column := _empty_column(windows):
-        return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
-    message += (
-        f" Those rows must hold no NaN, and the {len(geometry.target_offsets)} with its targets "
-        f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."
-    )
-    if layout.absent is not None:
-        message += (
-            f" {layout.absent.sum():,} of the {len(layout.absent):,} steps have no row, and count "
-            "as NaN. If no row is due then, as on days off, pass a freq= that says so."
-        )
-    return message
-
-
-def _empty_column(windows: StoredWindows) -> str | None:
-    layout, facts = windows.layout, windows.facts
-    for name, notes in (("targets", facts.target_notes), *facts.input_notes):
-        count = len(layout.ends) if name == "static" else layout.edges[-1]
-        values = np.asarray(windows.source.array(name))[:count].reshape(count, -1)
-        is_empty = np.isnan(np.fmax.reduce(values))
-        if is_empty.any():
-            i = int(is_empty.argmax())
-            table = "series" if name == "past" else name
-            return f"column {notes.columns[i] if notes.columns else i!r} of {table}"
-    return None
-
-
-# Sliding windows over one or many series.
+from jaxgrad._windows.storage import Geometry, StoredWindows, WindowSource, padded, store_windows
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -318,7 +289,7 @@ class Windows:
             return
         span = self._source.geometry.span
         is_traced = isinstance(self._own_rows, jax.core.Tracer)
-        why = "." if is_traced else why_empty(self._stored())
+        why = "." if is_traced else _why_empty(self._stored())
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
 
 
@@ -332,3 +303,37 @@ def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
     is_float = jnp.issubdtype(rows.dtype, jnp.floating)
     filler = jnp.nan if is_float else jnp.iinfo(rows.dtype).min
     return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
+
+
+def _why_empty(windows: StoredWindows) -> str:
+    """The rest of a sentence that gives the rows which one window needs."""
+    geometry, layout = windows.source.geometry, windows.layout
+    longest = np.diff(layout.edges).max()
+    message = f", and the longest has {longest}."
+    if longest < geometry.span:
+        return message
+    if column := _empty_column(windows):
+        return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
+    message += (
+        f" Those rows must hold no NaN, and the {len(geometry.target_offsets)} with its targets "
+        f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."
+    )
+    if layout.absent is not None:
+        message += (
+            f" {layout.absent.sum():,} of the {len(layout.absent):,} steps have no row, and count "
+            "as NaN. If no row is due then, as on days off, pass a freq= that says so."
+        )
+    return message
+
+
+def _empty_column(windows: StoredWindows) -> str | None:
+    layout, facts = windows.layout, windows.facts
+    for name, notes in (("targets", facts.target_notes), *facts.input_notes):
+        count = len(layout.ends) if name == "static" else layout.edges[-1]
+        values = np.asarray(windows.source.array(name))[:count].reshape(count, -1)
+        is_empty = np.isnan(np.fmax.reduce(values))
+        if is_empty.any():
+            i = int(is_empty.argmax())
+            table = "series" if name == "past" else name
+            return f"column {notes.columns[i] if notes.columns else i!r} of {table}"
+    return None

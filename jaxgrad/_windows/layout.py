@@ -1,11 +1,18 @@
-"""Decides where each row is stored: series after series, in time order, with room for holes."""
+"""Decides where each row is stored: series after series, in time order, with room for holes.
+
+`arrange` numbers the series by their ids. With `time`, it sorts the rows and holds them to a
+calendar. Without, it keeps their order, and warns where the frame shows that to be a mistake.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import hashlib
+import os
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgrad._base import checks
@@ -13,18 +20,132 @@ from jaxgrad._base.machine import require_room
 from jaxgrad._base.types import External
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.series import Provenance
 from jaxgrad._data.tables import library_of
-from jaxgrad._windows.calendar import Calendar, Frequency, TimeType, find_calendar
+from jaxgrad._windows.calendar import (
+    Calendar,
+    EvenTimeline,
+    Frequency,
+    Timeline,
+    TimeType,
+    UnevenTimeline,
+    find_calendar,
+)
 from jaxgrad._windows.frames import Column, Frame
 from jaxgrad._windows.roles import Roles
-from jaxgrad._windows.timeline import EvenTimeline, Labels, Timeline, UnevenTimeline
 from jaxgrad._windows.times import Times, read_times, readings_of
 
-# Numbers the series, from one or more columns of ids.
+_LONG_HOLE = 100
+"""No hole of fewer steps makes a stray date."""
+_MOST_STEPS_PER_ROW = 20
+_FEW_STEPS = 2**22
+"""So many steps cost little, however few of them have a row."""
+_AS_THEY_ARE = "To take the rows as they are, pass frame.reset_index(drop=True)."
 
 
-def number_series(
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SeriesLayout:
+    """Where the stored rows came from."""
+
+    edges: np.ndarray
+    """Series i is stored in rows edges[i] to edges[i + 1]."""
+    ends: np.ndarray
+    """From ends[i] on, the targets of series i are not known yet."""
+    order: np.ndarray | None = None
+    """The given position of each stored row, or None if that is its own."""
+    absent: np.ndarray | None = None
+    """A mask of the steps that had no row. In `order` they stand for the last row before them."""
+
+    def given(self, stored: np.ndarray) -> np.ndarray:
+        return (stored if self.order is None else self.order[stored]).astype(np.int64)
+
+    def series_of(self, stored: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges, stored, side="right") - 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    """These stay on the host, in the static part of the pytree.
+
+    No program reads them, so all compare equal and none makes `jax.jit` compile again. A cached
+    program may therefore return a `Windows` with another's labels. `token` also travels as a leaf,
+    which shows when that has happened.
+    """
+
+    library: str | None
+    ids: list[Column]
+    """The group columns, with a row for each series."""
+    target_names: tuple[str, ...]
+    time_name: Hashable = "time"
+    timeline: Timeline | None = None
+
+    @functools.cached_property
+    def token(self) -> np.ndarray:
+        """Equal for two labels only if one can stand for the other."""
+        if self.ids or self.timeline is not None:
+            return np.frombuffer(os.urandom(8), np.uint32)
+        names = repr((self.library, self.target_names)).encode()
+        return np.frombuffer(hashlib.sha256(names).digest()[:8], np.uint32)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def id_of(self, series: int) -> object:
+        values = tuple(column.item(series) for column in self.ids)
+        return values[0] if len(values) == 1 else values
+
+    def listing(self, series: np.ndarray) -> str:
+        """Some series for a message."""
+        if not self.ids:
+            return "the series"
+        rest = f" and {len(series) - 10:,} more" if len(series) > 10 else ""
+        return f"series {checks.listing(map(self.id_of, series[:10]))}{rest}"
+
+
+def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
+    columns = [*roles.groups, *([roles.time] if roles.time else [])]
+    libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
+    library = next((each for each in libraries if each in ("pandas", "polars")), None)
+    labels = Labels(library, [], roles.target_names)
+    if roles.time is not None:
+        labels = dataclasses.replace(labels, time_name=roles.time.name)
+        if freq is None and not roles.groups:
+            freq = roles.frame.business_days(roles.time.name)
+        return _by_time(roles, read_times(roles.time), freq, labels)
+    if freq is not None:
+        raise ValueError("freq is the step between times, so it needs time= to name them.")
+
+    total = len(roles.targets)
+    layout = SeriesLayout(np.array([0, total]), np.array([total]))
+    if roles.groups and total:
+        series, ids = _number_series(roles.groups, slice(None), total, is_strict=False)
+        edges = _edges(np.bincount(series))
+        is_together = np.all(series[1:] >= series[:-1])
+        layout = SeriesLayout(edges, edges[1:], None if is_together else _by_series(series))
+        labels = dataclasses.replace(labels, ids=ids)
+    return layout, _inspect_undated(roles, layout, labels)
+
+
+def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
+    """The error for a window that reads an absent step, given its stored row."""
+    timeline, series = labels.timeline, layout.series_of(np.array([row]))
+    assert isinstance(timeline, EvenTimeline)
+    moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
+    is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
+    days_off = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
+    return (
+        f"There is no row for {moment} in {labels.listing(series)}, after row "
+        f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
+        'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
+        f"inputs, or freq= if the step is another.{days_off if is_daily else ''} To count only "
+        "the rows that there are, as for trading hours, sort them and leave out time=."
+    )
+
+
+def _number_series(
     columns: Sequence[Column], rows: np.ndarray | slice, total: int, *, is_strict: bool
 ) -> tuple[np.ndarray, list[Column]]:
     """The series of each of `rows`, in order of first appearance, and the ids of each series.
@@ -111,17 +232,83 @@ def _first_twins(values: np.ndarray) -> np.ndarray:
     return order[repeats[0] :][:2] if len(repeats) else repeats
 
 
-# Checks on the times of rows that are sorted by series and time.
+def _by_time(
+    roles: Roles, times: Times, freq: Frequency, labels: Labels
+) -> tuple[SeriesLayout, Labels]:
+    total = len(roles.targets)
+    kept = _dated_rows(roles, times.is_missing)
+    series, ids = _number_series(roles.groups, kept, total, is_strict=True)
+    labels = dataclasses.replace(labels, ids=ids)
+    moments = times.moments[kept]
+    order = _by_series_and_time(series, moments)
+    given = np.arange(total, dtype=np.int32)[kept][order]
+    rows = _SortedTimes(moments[order], times.type, _edges(np.bincount(series)), given, labels)
+    del series, moments, order
 
-_LONG_HOLE = 100
-"""No hole of fewer steps makes a stray date."""
-_MOST_STEPS_PER_ROW = 20
-_FEW_STEPS = 2**22
-"""So many steps cost little, however few of them have a row."""
+    rows.refuse_repeats()
+    if freq is None:
+        rows.refuse_dates_as_numbers()
+    calendar = find_calendar(rows.moments, rows.follows, times.type, freq)
+    steps = rows.steps_on(calendar)
+    timeline = EvenTimeline(calendar, calendar.counts(rows.moments[rows.edges[:-1]]))
+    labels = dataclasses.replace(labels, timeline=timeline)
+    if steps.max() == 1:
+        is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
+        return SeriesLayout(rows.edges, rows.edges[1:], None if is_as_given else given), labels
+
+    row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
+    rows.refuse_vast_holes(steps, calendar, row_bytes)
+    places = _edges(steps)
+    absent = np.ones(places[-1], bool)
+    absent[places[:-1]] = False
+    edges = places[rows.edges]
+    return SeriesLayout(edges, edges[1:], np.repeat(given, steps), absent), labels
+
+
+def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
+    """All rows but the empty ones, which files often have."""
+    assert roles.time is not None
+    undated = np.flatnonzero(is_undated)
+    for table in (roles.targets, *roles.inputs.values()):
+        has_values = any_in_row(~np.isnan(table.take(undated)))
+        if has_values.any():
+            raise ValueError(
+                f"The time {roles.time.name!r} is missing at row {undated[has_values.argmax()]}, "
+                "which has values. Give the row a time, or drop it."
+            )
+    if is_undated.all():
+        raise ValueError(f"The series has no rows with a time in {roles.time.name!r}.")
+    return np.flatnonzero(~is_undated) if len(undated) else slice(None)
+
+
+def _by_series_and_time(series: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    order = _by_series(series)
+    sorted_series, sorted_moments = series[order], moments[order]
+    is_in_order = sorted_moments[1:] >= sorted_moments[:-1]
+    if np.all(is_in_order | (sorted_series[1:] != sorted_series[:-1])):
+        return order
+    by_time = np.argsort(moments)
+    return by_time[_by_series(series[by_time])]
+
+
+def _by_series(series: np.ndarray) -> np.ndarray:
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    return np.argsort(series.astype(np.min_scalar_type(series.max())), kind="stable")
+
+
+def _edges(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)])
+
+
+def _within_series(edges: np.ndarray) -> np.ndarray:
+    """For each stored row but the last, whether the next one is of the same series."""
+    follows = np.ones(edges[-1] - 1, bool)
+    follows[edges[1:-1] - 1] = False
+    return follows
 
 
 @dataclasses.dataclass(frozen=True)
-class SortedTimes:
+class _SortedTimes:
     moments: np.ndarray
     times: TimeType
     edges: np.ndarray
@@ -132,7 +319,7 @@ class SortedTimes:
     @functools.cached_property
     def follows(self) -> np.ndarray:
         """Whether rows i and i + 1 are of one series."""
-        return within_series(self.edges)
+        return _within_series(self.edges)
 
     def place(self, i: int) -> str:
         return f"{self.times.show(self.moments[i])} at row {self.given[i]}"
@@ -222,30 +409,7 @@ class SortedTimes:
         require_room(total * (row_bytes + 12), f"The series' {total:,} steps", cure)
 
 
-def within_series(edges: np.ndarray) -> np.ndarray:
-    """For each stored row but the last, whether the next one is of the same series."""
-    follows = np.ones(edges[-1] - 1, bool)
-    follows[edges[1:-1] - 1] = False
-    return follows
-
-
-# Without `time`, windows count rows. The frame may still show that this is a mistake.
-
-_AS_THEY_ARE = "To take the rows as they are, pass frame.reset_index(drop=True)."
-
-
-class _TimeColumn(NamedTuple):
-    """A column that may be the series' time."""
-
-    column: Column
-    readings: list[Times]
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.readings[0].type.kind == "number"
-
-
-def inspect_undated(roles: Roles, layout: Provenance, labels: Labels) -> Labels:
+def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labels:
     """Warns of what the index or an unused column shows, and adds its times to the labels."""
     frame = roles.frame
     if len(roles.targets) < 2:
@@ -274,13 +438,13 @@ def inspect_undated(roles: Roles, layout: Provenance, labels: Labels) -> Labels:
     return labels
 
 
-def _require_rising_dates(frame: Frame, layout: Provenance) -> None:
+def _require_rising_dates(frame: Frame, layout: SeriesLayout) -> None:
     for level, name in enumerate(frame.levels):
         index = frame.data.index.get_level_values(level)
         if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
             continue
         times = _in_stored_order(index.asi8, layout)
-        stalls = np.flatnonzero((times[1:] <= times[:-1]) & within_series(layout.edges))
+        stalls = np.flatnonzero((times[1:] <= times[:-1]) & _within_series(layout.edges))
         if len(stalls):
             before, row = layout.given(stalls[0] + np.arange(2))
             raise ValueError(
@@ -289,16 +453,27 @@ def _require_rising_dates(frame: Frame, layout: Provenance) -> None:
             )
 
 
-def _varying_levels(index: External, layout: Provenance) -> list[int]:
+def _varying_levels(index: External, layout: SeriesLayout) -> list[int]:
     """The levels of the index that change within a series."""
     if type(index).__name__ == "RangeIndex":
         return [] if index.name is None else [0]
     if index.nlevels == 1 and index.is_unique:
         return [0]
-    follows = within_series(layout.edges)
+    follows = _within_series(layout.edges)
     by_level = index.codes if type(index).__name__ == "MultiIndex" else [index.factorize()[0]]
     stored = (_in_stored_order(np.asarray(codes), layout) for codes in by_level)
     return [i for i, codes in enumerate(stored) if np.any((codes[1:] != codes[:-1]) & follows)]
+
+
+class _TimeColumn(NamedTuple):
+    """A column that may be the series' time."""
+
+    column: Column
+    readings: list[Times]
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.readings[0].type.kind == "number"
 
 
 def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
@@ -322,12 +497,12 @@ def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
 
 
 def _inspect(
-    times: Times, layout: Provenance, labels: Labels, freq: Frequency
+    times: Times, layout: SeriesLayout, labels: Labels, freq: Frequency
 ) -> tuple[Timeline | None, str | None]:
     """The timeline if the times rise, and a warning unless they are evenly spaced too."""
     moments, name = _in_stored_order(times.moments, layout), labels.time_name
     given = np.arange(len(moments), dtype=np.int32) if layout.order is None else layout.order
-    rows = SortedTimes(moments, times.type, layout.edges, given, labels)
+    rows = _SortedTimes(moments, times.type, layout.edges, given, labels)
     stalls = rows.follows & (moments[1:] <= moments[:-1])
     if stalls.any():
         i = int(stalls.argmax())
@@ -363,7 +538,7 @@ def _warn_of_several_levels(frame: Frame, levels: list[int]) -> None:
         )
 
 
-def _warn_of_repeats(frame: Frame, level: int, layout: Provenance) -> None:
+def _warn_of_repeats(frame: Frame, level: int, layout: SeriesLayout) -> None:
     """An index that starts again, or that holds ids, is a sign of several series."""
     if frame.data.index.is_unique:
         return
@@ -381,116 +556,5 @@ def _warn_of_repeats(frame: Frame, level: int, layout: Provenance) -> None:
         )
 
 
-def _in_stored_order(values: np.ndarray, layout: Provenance) -> np.ndarray:
+def _in_stored_order(values: np.ndarray, layout: SeriesLayout) -> np.ndarray:
     return values if layout.order is None else values[layout.order]
-
-
-# Decides where each row is stored: series after series, in time order, with room for holes.
-
-
-def arrange(roles: Roles, freq: Frequency) -> tuple[Provenance, Labels]:
-    columns = [*roles.groups, *([roles.time] if roles.time else [])]
-    libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
-    library = next((each for each in libraries if each in ("pandas", "polars")), None)
-    labels = Labels(library, [], roles.target_names)
-    if roles.time is not None:
-        labels = dataclasses.replace(labels, time_name=roles.time.name)
-        if freq is None and not roles.groups:
-            freq = roles.frame.business_days(roles.time.name)
-        return _by_time(roles, read_times(roles.time), freq, labels)
-    if freq is not None:
-        raise ValueError("freq is the step between times, so it needs time= to name them.")
-
-    total = len(roles.targets)
-    layout = Provenance(np.array([0, total]), np.array([total]))
-    if roles.groups and total:
-        series, ids = number_series(roles.groups, slice(None), total, is_strict=False)
-        edges = _edges(np.bincount(series))
-        is_together = np.all(series[1:] >= series[:-1])
-        layout = Provenance(edges, edges[1:], None if is_together else _by_series(series))
-        labels = dataclasses.replace(labels, ids=ids)
-    return layout, inspect_undated(roles, layout, labels)
-
-
-def describe_hole(row: int, layout: Provenance, labels: Labels) -> str:
-    """The error for a window that reads an absent step, given its stored row."""
-    timeline, series = labels.timeline, layout.series_of(np.array([row]))
-    assert isinstance(timeline, EvenTimeline)
-    moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
-    is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
-    days_off = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
-    return (
-        f"There is no row for {moment} in {labels.listing(series)}, after row "
-        f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
-        'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
-        f"inputs, or freq= if the step is another.{days_off if is_daily else ''} To count only "
-        "the rows that there are, as for trading hours, sort them and leave out time=."
-    )
-
-
-def _by_time(
-    roles: Roles, times: Times, freq: Frequency, labels: Labels
-) -> tuple[Provenance, Labels]:
-    total = len(roles.targets)
-    kept = _dated_rows(roles, times.is_missing)
-    series, ids = number_series(roles.groups, kept, total, is_strict=True)
-    labels = dataclasses.replace(labels, ids=ids)
-    moments = times.moments[kept]
-    order = _by_series_and_time(series, moments)
-    given = np.arange(total, dtype=np.int32)[kept][order]
-    rows = SortedTimes(moments[order], times.type, _edges(np.bincount(series)), given, labels)
-    del series, moments, order
-
-    rows.refuse_repeats()
-    if freq is None:
-        rows.refuse_dates_as_numbers()
-    calendar = find_calendar(rows.moments, rows.follows, times.type, freq)
-    steps = rows.steps_on(calendar)
-    timeline = EvenTimeline(calendar, calendar.counts(rows.moments[rows.edges[:-1]]))
-    labels = dataclasses.replace(labels, timeline=timeline)
-    if steps.max() == 1:
-        is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
-        return Provenance(rows.edges, rows.edges[1:], None if is_as_given else given), labels
-
-    row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
-    rows.refuse_vast_holes(steps, calendar, row_bytes)
-    places = _edges(steps)
-    absent = np.ones(places[-1], bool)
-    absent[places[:-1]] = False
-    edges = places[rows.edges]
-    return Provenance(edges, edges[1:], np.repeat(given, steps), absent), labels
-
-
-def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
-    """All rows but the empty ones, which files often have."""
-    assert roles.time is not None
-    undated = np.flatnonzero(is_undated)
-    for table in (roles.targets, *roles.inputs.values()):
-        has_values = any_in_row(~np.isnan(table.take(undated)))
-        if has_values.any():
-            raise ValueError(
-                f"The time {roles.time.name!r} is missing at row {undated[has_values.argmax()]}, "
-                "which has values. Give the row a time, or drop it."
-            )
-    if is_undated.all():
-        raise ValueError(f"The series has no rows with a time in {roles.time.name!r}.")
-    return np.flatnonzero(~is_undated) if len(undated) else slice(None)
-
-
-def _by_series_and_time(series: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    order = _by_series(series)
-    sorted_series, sorted_moments = series[order], moments[order]
-    is_in_order = sorted_moments[1:] >= sorted_moments[:-1]
-    if np.all(is_in_order | (sorted_series[1:] != sorted_series[:-1])):
-        return order
-    by_time = np.argsort(moments)
-    return by_time[_by_series(series[by_time])]
-
-
-def _by_series(series: np.ndarray) -> np.ndarray:
-    # NumPy sorts 16-bit keys by radix, in linear time.
-    return np.argsort(series.astype(np.min_scalar_type(series.max())), kind="stable")
-
-
-def _edges(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(counts)])
