@@ -7,6 +7,7 @@ the payload is the rows themselves. For windows it is their starts in the reside
 
 import abc
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -14,45 +15,14 @@ import jax
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, ModelInput, Shape
-from jaxgrad._data.fields import Field, InputForm
-from jaxgrad._data.typed_table import TypedTable
-
-# Checks that two tables whose columns have names hold them in the same order.
+from jaxgrad._base.types import Array, ModelInput, Shape, Subset
+from jaxgrad._data.datasets import is_random
+from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
+from jaxgrad._data.indices import slabs, spread_over
+from jaxgrad._data.tables import Table, TypedTable, flattened_column, to_numpy
 
 Columns = tuple[str, ...] | None
 """A DataFrame's column names, or None for data that has none."""
-
-
-def joined_columns(by_input: Mapping[str, Columns]) -> Columns:
-    """The columns of several inputs as one list, each as "input.column"."""
-    names = (f"{name}.{column}" for name in sorted(by_input) for column in by_input[name] or ())
-    return tuple(names) or None
-
-
-def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -> bool:
-    """Whether the names that both have come in another order. New names prove nothing."""
-    if expected is None or found is None or expected == found:
-        return False
-    shared = set(expected) & set(found)
-    first, second = (
-        list(dict.fromkeys(n for n in each if n in shared)) for each in (expected, found)
-    )
-    return first != second
-
-
-def require_same_order(first: str, expected: Columns, second: str, found: Columns) -> None:
-    """`first` and `second` are what the error calls the two tables."""
-    if expected and found and are_misplaced(expected, found):
-        raise ValueError(
-            f"The columns of {first} are {checks.listing(expected)}, but {second} has them in "
-            f"another order: {checks.listing(found)}. Columns are matched by position, so "
-            f"select them in the same order, as in frame[[{checks.listing(expected, 3)}]]."
-        )
-
-
-# Rows: a length and a gather, whether the data are arrays or windows.
-
 Payload = tuple[Array, ...]
 """An array from each of the rows' tables, with the same leading axes."""
 
@@ -142,5 +112,144 @@ class Rows(abc.ABC):
     def _check_up_front(self) -> None: ...
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _NoSource:
+    names: tuple[str, ...] | None = None
+    """Of the inputs, if there are several."""
+
+    def gather(self, *payload: jax.Array) -> tuple[ModelInput, jax.Array | None]:
+        count = 1 if self.names is None else len(self.names)
+        x = payload[0] if self.names is None else dict(zip(self.names, payload, strict=False))
+        return x, payload[count] if len(payload) > count else None
+
+
+class ArrayRows(Rows):
+    def __init__(
+        self, x: Table | Mapping[str, Table], y: Table | None = None, hint: str = ""
+    ) -> None:
+        if isinstance(x, Table):
+            self._x, self._names = [x], None
+            self.x_given, self.columns = x.field, x.columns
+        else:
+            self._x, self._names = [x[name] for name in sorted(x)], tuple(sorted(x))
+            self.x_given = Fields.of({name: table.field for name, table in x.items()})
+            self.columns = joined_columns({name: table.columns for name, table in x.items()})
+        first, *others = self._x if y is None else [*self._x, y]
+        for other in others:
+            if len(other) != len(first):
+                raise ValueError(
+                    f"{first.name} has {len(first)} rows, but {other.name} has {len(other)}.{hint}"
+                )
+        self._y, self.hint = y, hint
+        self.total, self.source = len(first), _NoSource(self._names)
+        self.y_shape = None if y is None else y.values.shape[1:]
+        self.target_columns = None if y is None else y.columns
+        self.y_is_integer = y is not None and y.is_integer
+
+    def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
+        positions = self.positions(slice(count))
+        arrays = [table.take(positions) for table in self._x]
+        return arrays[0] if self._names is None else dict(zip(self._names, arrays, strict=True))
+
+    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
+        if any(is_random(table) for table, _ in self.tables):
+            yield (self.positions(),)  # Augmented rows are never the same twice.
+            return
+        for part in slabs(len(self), sum(table.row_size for table in self._x)):
+            positions = self.positions(part)
+            yield tuple(each.read(positions, check=False) for each in self.tables)
+
+    def channels(self, *, targets: bool, name: str | None = None) -> Iterator[np.ndarray]:
+        index = 0 if self._names is None or name is None else self._names.index(name)
+        table = self._y if targets else self._x[index]
+        assert table is not None
+        exact = TypedTable(table, Field(table.values.shape[1:], np.dtype(np.float64)))
+        # A Dataset reads whole items, so the largest part of one sets the size of a slab.
+        row_size = table.row_size + table.is_lazy * sum(each.row_size for each in self._x)
+        for part in slabs(len(self), row_size):
+            yield by_channel(exact.read(self.positions(part)))
+
+    def _typed_tables(self) -> tuple[TypedTable, ...]:
+        x = tuple(map(TypedTable, self._x, fields_of(self.x_field)))
+        if self._y is None or self.y_field is None:
+            return x
+        return *x, TypedTable(self._y, self.y_field)
+
+    def _check_up_front(self) -> None:
+        for table, field in self.tables:
+            if field.dtype.kind == "f":
+                most = 16 if table.is_lazy else 512
+                sample = spread_over(len(self), min(most, 2 + 2**15 // (1 + table.row_size)))
+                table.warn_once(
+                    "cast", flattened_column(table, self.positions(sample), field.dtype)
+                )
+
+
 def by_channel(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
+
+
+def as_positions(name: str, picked: Subset, total: int) -> np.ndarray:
+    """The positions that `picked` names among `total` rows, in its order."""
+    if isinstance(picked, slice):
+        return np.arange(*picked.indices(total))
+    values = to_numpy(name, sorted(picked) if isinstance(picked, set | frozenset) else picked)
+    if values.ndim != 1:
+        raise ValueError(
+            f"{name} must be a list of row positions or a boolean mask, with one axis, but has "
+            f"shape {values.shape}."
+        )
+    if values.dtype == bool:
+        if len(values) != total:
+            raise ValueError(f"{name} is a mask of {len(values)} rows, but there are {total}.")
+        return np.flatnonzero(values)
+    positions = in_range(name, values, total)
+    # With one or two rows, [0] and [0, 1] are the only ways to name them all.
+    names_all = total <= 2 and len(set(positions.tolist())) == total
+    if len(positions) == total and not names_all and positions.max() <= 1:
+        raise ValueError(
+            f"{name} is as long as the data and holds only 0 and 1, so it could be a mask or "
+            f"indices. For a mask, pass {name}.astype(bool)."
+        )
+    return positions
+
+
+def in_range(name: str, indices: np.ndarray, total: int) -> np.ndarray:
+    """Checks indices on the host, because JAX clamps those that are out of range."""
+    if indices.size and indices.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integer positions, but its dtype is {indices.dtype}.")
+    outside = (indices < 0) | (indices >= total)
+    if outside.any():
+        raise ValueError(
+            f"{name} has the index {indices[outside][0]}, but there are {total} rows. Indices are "
+            "positions from 0, not pandas labels, and are never negative."
+        )
+    return indices.astype(np.int64)
+
+
+def joined_columns(by_input: Mapping[str, Columns]) -> Columns:
+    """The columns of several inputs as one list, each as "input.column"."""
+    names = (f"{name}.{column}" for name in sorted(by_input) for column in by_input[name] or ())
+    return tuple(names) or None
+
+
+def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -> bool:
+    """Whether the names that both have come in another order. New names prove nothing."""
+    if expected is None or found is None or expected == found:
+        return False
+    shared = set(expected) & set(found)
+    first, second = (
+        list(dict.fromkeys(n for n in each if n in shared)) for each in (expected, found)
+    )
+    return first != second
+
+
+def require_same_order(first: str, expected: Columns, second: str, found: Columns) -> None:
+    """`first` and `second` are what the error calls the two tables."""
+    if expected and found and are_misplaced(expected, found):
+        raise ValueError(
+            f"The columns of {first} are {checks.listing(expected)}, but {second} has them in "
+            f"another order: {checks.listing(found)}. Columns are matched by position, so "
+            f"select them in the same order, as in frame[[{checks.listing(expected, 3)}]]."
+        )

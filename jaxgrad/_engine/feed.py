@@ -17,11 +17,10 @@ from jaxgrad._base.machine import aligned_zeros
 from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data.fields import Field
-from jaxgrad._data.indices import power_of_two_above, spans
+from jaxgrad._data.indices import power_of_two_above, slabs, spans
 from jaxgrad._data.resident import ResidentTable, cast_and_check
 from jaxgrad._data.rows import Payload, Rows
-from jaxgrad._data.series import slabs
-from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.keys import raw_bytes
 from jaxgrad._engine.placement import Placement
 

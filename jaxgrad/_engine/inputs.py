@@ -5,11 +5,9 @@ from collections.abc import Mapping
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Subset
-from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
-from jaxgrad._data.indices import as_positions
 from jaxgrad._data.resident import as_table_in_place
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import ArrayRows, Rows, as_positions
 from jaxgrad._data.tables import Table, warn_if_misaligned
 from jaxgrad._windows.rows import WindowRows
 from jaxgrad._windows.windows import Windows

@@ -10,8 +10,7 @@ from flax import nnx
 from jaxgrad._base.types import ArrayData, ModelInput
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import joined_columns
-from jaxgrad._data.tables import as_table
-from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models import origins
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered

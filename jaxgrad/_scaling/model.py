@@ -12,8 +12,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, Batch, External
 from jaxgrad._data.fields import Field
-from jaxgrad._data.tables import as_table
-from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import as_batch, by_name, call
 from jaxgrad._models.layers import Constant

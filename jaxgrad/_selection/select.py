@@ -13,8 +13,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Array, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._data.indices import as_positions
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.jaxprs import last_used

@@ -14,10 +14,9 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Json
-from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import Rows
-from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.rows import ArrayRows, Rows
+from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
 from jaxgrad._training.shared import Shared, data_key

@@ -16,8 +16,7 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import Field, row_count
-from jaxgrad._data.indices import as_positions
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._data.tables import require_no_loader
 from jaxgrad._engine.blocks import Chunk, Results
 from jaxgrad._engine.inputs import Inputs, as_rows

@@ -16,9 +16,8 @@ from jaxgrad._base import checks
 from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import ArrayData, FilePath, Model, Shape
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import Columns, Rows
+from jaxgrad._data.rows import ArrayRows, Columns, Rows
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import as_rows
 from jaxgrad._engine.keys import digest

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._data.array_rows import ArrayRows
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import Table
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network

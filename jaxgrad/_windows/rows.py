@@ -8,11 +8,9 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
-from jaxgrad._data.indices import in_ranges
+from jaxgrad._data.indices import in_ranges, slabs
 from jaxgrad._data.rows import Rows, by_channel, joined_columns
-from jaxgrad._data.series import slabs
-from jaxgrad._data.tables import Table
-from jaxgrad._data.typed_table import TypedTable
+from jaxgrad._data.tables import Table, TypedTable
 from jaxgrad._windows.storage import WindowSource, rows_read
 from jaxgrad._windows.windows import Windows, stored_windows
 

@@ -16,11 +16,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import aligned_zeros
 from jaxgrad._base.types import ModelInput, Shape
 from jaxgrad._data.fields import Field, any_in_row
-from jaxgrad._data.indices import power_of_two_above, spread_over
+from jaxgrad._data.indices import power_of_two_above, slabs, spread_over
 from jaxgrad._data.rows import Columns
-from jaxgrad._data.series import slabs
-from jaxgrad._data.tables import Table
-from jaxgrad._data.typed_table import flattened_column, merged_neighbours, rounded_integer
+from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._windows.layout import Labels, SeriesLayout, describe_hole
 from jaxgrad._windows.roles import Roles
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
-from jaxgrad._data.indices import in_range
+from jaxgrad._data.rows import in_range
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._windows.calendar import Frequency
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
