@@ -2,37 +2,28 @@
 
 import collections
 import contextlib
-import copyreg
 import hashlib
 import os
 import pickle
 import re
-import secrets
 import stat
 import tempfile
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 import platformdirs
-from jax.experimental import serialize_executable
-from jax.experimental.layout import Layout
 
 from jaxgrad._base import waiting
 from jaxgrad._base.naming import name_of
-from jaxgrad._base.types import PyTree
 
-# The cache's folder: named blobs that many processes read and write, and any of which may be lost.
-#
-# Nothing here raises for the state of the folder. What cannot be read is a miss, and what cannot be
-# written is left out.
+T = TypeVar("T")
 
-MOST_BYTES = 2**30
+_MOST_BYTES = 2**30
 _OURS = re.compile(r"[0-9a-f]{64}\.(jaxgrad|\w+\.draft)")
 """The user may name a folder that holds other files too, and those are never touched."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -40,94 +31,7 @@ _SECONDS_TO_WRITE = 3600
 """An older draft was left by a process that was killed."""
 
 
-def cache_folder() -> Path | None:
-    """Where the cache is, or None if it is off or cannot be trusted."""
-    named = os.environ.get("JAXGRAD_CACHE_DIR")
-    if named == "":
-        return None
-    try:
-        path = Path(named or platformdirs.user_cache_dir("jaxgrad", appauthor=False)).expanduser()
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(path.stat()):
-            return path
-    except (OSError, RuntimeError):  # The second is for a user without a home.
-        return None
-    warnings.warn(
-        f"Other users can write to {str(path)!r}, so jaxgrad keeps no programs there, and compiles "
-        "in every run. Make it yours alone with chmod 700, or set JAXGRAD_CACHE_DIR.",
-        stacklevel=1,  # Python then shows it once, and not for each line that calls jaxgrad.
-    )
-    return None
-
-
-def read(folder: Path, name: str) -> bytes | None:
-    path = folder / f"{name}.jaxgrad"
-    try:
-        with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
-                return None
-            checksum, contents = file.read(_CHECKSUM_BYTES), file.read()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # An entry's time is that of its last use.
-    return contents if checksum == _checksum(name, contents) else None
-
-
-def write(folder: Path, name: str, contents: bytes) -> None:
-    """An entry appears whole or not at all."""
-    size = _CHECKSUM_BYTES + len(contents)
-    if size > MOST_BYTES:
-        return
-    with contextlib.suppress(OSError):
-        _shrink(folder, MOST_BYTES - size)
-        descriptor, draft = tempfile.mkstemp(prefix=f"{name}.", suffix=".draft", dir=folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines([_checksum(name, contents), contents])
-            os.replace(draft, folder / f"{name}.jaxgrad")
-        finally:
-            Path(draft).unlink(missing_ok=True)
-
-
-def clear(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        _shrink(folder, -1)
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """An entry is code, so whoever can write one can run anything as this user."""
-    if os.name == "nt":  # Windows has no such bits, and keeps a profile's folders private itself.
-        return True
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _checksum(name: str, contents: bytes) -> bytes:
-    """It covers the name, so that no entry can stand in for another."""
-    hasher = hashlib.sha256(name.encode())
-    hasher.update(contents)
-    return hasher.digest()
-
-
-def _shrink(folder: Path, room: int) -> None:
-    """Drops abandoned drafts, and the entries that were used longest ago until the rest fit."""
-    files = []
-    for entry in os.scandir(folder):
-        with contextlib.suppress(FileNotFoundError):  # Another process has just dropped it.
-            if _OURS.fullmatch(entry.name):
-                files.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry)))
-    for used_at, size, path in sorted(files, reverse=True):
-        room -= size
-        if room < 0 or (path.suffix == ".draft" and time.time() - used_at > _SECONDS_TO_WRITE):
-            path.unlink(missing_ok=True)
-
-
-# What is slow to make, kept by key: in memory, and for some caches on disk too.
-
-T = TypeVar("T")
-
-
-class _Entry:
+class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.value: Any = None
@@ -138,7 +42,7 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slots: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._slots: collections.OrderedDict[Hashable, _Slot] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -150,14 +54,14 @@ class Cache:
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         slot = self._slot(key)
-        with slot.lock:
+        with slot.lock:  # Each key has its own, so that different values are built side by side.
             if slot.value is None:
                 slot.value = self._make(key, build)
             return slot.value
 
-    def _slot(self, key: Hashable) -> _Entry:
+    def _slot(self, key: Hashable) -> _Slot:
         with self._lock:
-            slot = self._slots.setdefault(key, _Entry())
+            slot = self._slots.setdefault(key, _Slot())
             self._slots.move_to_end(key)
             while len(self._slots) > self.capacity:
                 self._slots.popitem(last=False)
@@ -195,7 +99,7 @@ class LastingCache(Cache):
     # costs only the time to build it.
 
     def _load(self, key: Hashable) -> Any:
-        if (entry := self._entry(key)) and (stored := read(*entry)):
+        if (entry := self._entry(key)) and (stored := _read(*entry)):
             with contextlib.suppress(Exception):
                 return pickle.loads(stored)
         return None
@@ -203,7 +107,7 @@ class LastingCache(Cache):
     def _store(self, key: Hashable, value: object) -> None:
         if entry := self._entry(key):
             with contextlib.suppress(Exception):
-                write(*entry, pickle.dumps(value))
+                _write(*entry, pickle.dumps(value))
 
     def _entry(self, key: Hashable) -> tuple[Path, str] | None:
         folder = cache_folder()
@@ -224,73 +128,107 @@ def clear_cache() -> None:
     for cache in list(_LASTING):
         cache.clear()
     if folder := cache_folder():
-        clear(folder)
+        with contextlib.suppress(OSError):
+            _shrink(folder, room=-1)
 
 
-# A compiled program that can be pickled, and so kept on disk.
+class _Notes(weakref.ref[Any]):
+    """A weak reference with a dict. Python lists an object's weak references, so it is found."""
 
-_X86_FEATURES = re.compile(rb"\+64bit(,\+[\w.-]+){8,}")
-
-# JAX 0.12 compares this by identity. With a copy, a loaded program's results have other types.
-copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
+    contents: dict[str, Any]
 
 
-class Executable:
-    """It is never traced again, so it cannot see what its function closed over."""
+def notes_on(owner: object) -> dict[str, Any]:
+    """A dict that lives as long as `owner`, for an object that must not be given an attribute.
 
-    def __init__(self, compiled: jax.stages.Compiled) -> None:
-        self.compiled = compiled
-
-    def __call__(self, *args: PyTree) -> PyTree:
-        return self.compiled(*args)
-
-    def working_bytes(self) -> int:
-        """What a call needs besides its arguments and results, by the compiler's own account."""
-        return getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0)
-
-    def __reduce__(self) -> tuple[Callable[..., "Executable"], tuple[Any, ...]]:
-        code, inputs, outputs = serialize_executable.serialize(self.compiled)
-        devices = self.compiled.runtime_executable().local_devices()  # type: ignore[union-attr]
-        place = devices[0].platform, [device.id for device in devices]
-        return _load, (_without_feature_check(code), inputs, outputs, *place)
-
-
-def jitted(function: Callable[..., PyTree], out: PyTree = None) -> jax.stages.Wrapped:
-    """`jax.jit`, for a program that is to become an `Executable`. `out` has its shardings."""
-
-    def program(*args: PyTree) -> PyTree:
-        return function(*args)
-
-    if jax.config.values["jax_compilation_cache_dir"] and cache_folder():
-        # A program that came from JAX's own cache on disk is pickled without its machine code, and
-        # fails when it is next run. That cache goes by name too, so a new name keeps clear of it.
-        program.__name__ += f"_{secrets.token_hex(8)}"
-    return jax.jit(program, out_shardings=out)
-
-
-def compiled(lowered: jax.stages.Lowered, options: Mapping[str, Any]) -> Executable:
-    try:
-        return Executable(lowered.compile(dict(options)))
-    except jax.errors.JaxRuntimeError as error:
-        if "compile option" not in str(error):
-            raise
-        return Executable(lowered.compile())  # They are only tuning, and XLA may retire any.
-
-
-def _load(
-    code: bytes, inputs: PyTree, outputs: PyTree, kind: str, ids: Sequence[int]
-) -> Executable:
-    by_id = {device.id: device for device in jax.devices(kind)}
-    devices = [by_id[each] for each in ids]
-    return Executable(
-        serialize_executable.deserialize_and_load(code, inputs, outputs, kind, devices)
-    )
-
-
-def _without_feature_check(code: bytes) -> bytes:
-    """Switches off the processor's features in a program's header. Its machine code stays.
-
-    On loading, JAX 0.10 compares them with the host's, and for any AVX-512 processor prints two
-    false errors (openxla/xla#44565). An entry's name holds the features, so nothing is lost.
+    A `WeakKeyDictionary` would not do: arrays have no hash, and a model may define equality.
     """
-    return _X86_FEATURES.sub(lambda features: features[0].replace(b"+", b"-"), code)
+    for reference in weakref.getweakrefs(owner):
+        if type(reference) is _Notes:
+            return reference.contents
+    notes = _Notes(owner)
+    notes.contents = {}
+    weakref.finalize(owner, lambda: notes)  # This holds the notes until their owner is gone.
+    return notes.contents
+
+
+# The folder holds named blobs that many processes read and write, and any of which may be lost.
+# Nothing below raises for its state: what cannot be read is a miss, and what cannot be written is
+# left out.
+
+
+def cache_folder() -> Path | None:
+    """Where the cache is, or None if it is off or cannot be trusted."""
+    named = os.environ.get("JAXGRAD_CACHE_DIR")
+    if named == "":
+        return None
+    try:
+        path = Path(named or platformdirs.user_cache_dir("jaxgrad", appauthor=False)).expanduser()
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(path.stat()):
+            return path
+    except (OSError, RuntimeError):  # The second is for a user without a home.
+        return None
+    warnings.warn(
+        f"Other users can write to {str(path)!r}, so jaxgrad keeps no programs there, and compiles "
+        "in every run. Make it yours alone with chmod 700, or set JAXGRAD_CACHE_DIR.",
+        stacklevel=1,  # Python then shows it once, and not for each line that calls jaxgrad.
+    )
+    return None
+
+
+def _read(folder: Path, name: str) -> bytes | None:
+    path = folder / f"{name}.jaxgrad"
+    try:
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            checksum, contents = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # An entry's time is that of its last use.
+    return contents if checksum == _checksum(name, contents) else None
+
+
+def _write(folder: Path, name: str, contents: bytes) -> None:
+    """An entry appears whole or not at all."""
+    size = _CHECKSUM_BYTES + len(contents)
+    if size > _MOST_BYTES:
+        return
+    with contextlib.suppress(OSError):
+        _shrink(folder, _MOST_BYTES - size)
+        descriptor, draft = tempfile.mkstemp(prefix=f"{name}.", suffix=".draft", dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_checksum(name, contents), contents])
+            os.replace(draft, folder / f"{name}.jaxgrad")
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """An entry is code, so whoever can write one can run anything as this user."""
+    if os.name == "nt":  # Windows has no such bits, and keeps a profile's folders private itself.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _checksum(name: str, contents: bytes) -> bytes:
+    """It covers the name, so that no entry can stand in for another."""
+    hasher = hashlib.sha256(name.encode())
+    hasher.update(contents)
+    return hasher.digest()
+
+
+def _shrink(folder: Path, room: int) -> None:
+    """Drops abandoned drafts, and the entries that were used longest ago until the rest fit."""
+    files = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just dropped it.
+            if _OURS.fullmatch(entry.name):
+                files.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry)))
+    for used_at, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0 or (path.suffix == ".draft" and time.time() - used_at > _SECONDS_TO_WRITE):
+            path.unlink(missing_ok=True)

@@ -11,7 +11,6 @@ import hashlib
 import os
 import re
 import sys
-import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxgrad._base.cache import notes_on
 from jaxgrad._base.naming import Private
 from jaxgrad._base.types import Array
 from jaxgrad._models.structure import is_key
@@ -31,8 +31,6 @@ _MAY_HAVE_A_RULE = re.compile("custom|_hi_|linear_call")
 _OF_A_LIBRARY = re.compile(r"/(jax/_src|jaxgrad/_(models|aten|scaling))/[\w/]+\.py:")
 _RELU = re.compile(r"relu6? at .*/jax/_src/nn/")
 _FEW_NUMBERS = 16
-_DIGESTS: dict[int, str] = {}
-"""Of live JAX arrays, by their id. They cannot change, and hashing a large one is slow."""
 
 
 def digest(*arrays: Array | float) -> str:
@@ -137,10 +135,10 @@ def _constant(array: Array) -> Hashable:
         return object()  # Its value is not known, or can change.
     if not isinstance(array, jax.Array):
         return of_constants(array)
-    if id(array) not in _DIGESTS:
-        weakref.finalize(array, _DIGESTS.pop, id(array), None)
-        _DIGESTS[id(array)] = of_constants(array)
-    return _DIGESTS[id(array)]
+    notes = notes_on(array)  # A JAX array cannot change, and hashing a large one is slow.
+    if "digest" not in notes:
+        notes["digest"] = of_constants(array)
+    return notes["digest"]
 
 
 def _parameter(value: object, calls_back: bool) -> Hashable:

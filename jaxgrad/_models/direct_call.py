@@ -11,7 +11,6 @@ from jaxgrad._base.types import ArrayData, ModelInput
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import joined_columns
 from jaxgrad._data.tables import TypedTable, as_table
-from jaxgrad._models import origins
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered
 from jaxgrad._models.traits import traits_of
@@ -30,8 +29,6 @@ def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, Ar
 
 def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:
     """An input of a direct call, checked as far as that costs a traced call nothing."""
-    if not isinstance(x, jax.core.Tracer):
-        origins.refresh(model, training=False)
     if isinstance(x, jax.Array) or np.ndim(x) == 0:  # type: ignore[arg-type]
         return jnp.asarray(x)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.

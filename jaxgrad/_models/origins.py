@@ -1,20 +1,30 @@
 """Models that stand for a live object of another library, which owns the weights.
 
-A PyTorch module that is passed to a function, or wrapped, is such an origin. Its stand-in is
-brought up to date before each use, and hands trained weights back. A copy has no origin.
+A PyTorch module is such an origin. One that is passed to a function gets a new stand-in for that
+call. One that is wrapped, by `standardized` or in an `Ensemble`, has a stand-in that lasts, and is
+brought up to date before each use. Trained weights are handed back. A copy has no origin.
 """
 
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, Self
 
 from flax import nnx
 
+from jaxgrad._base.cache import notes_on
 from jaxgrad._models.traits import Described, wrapped_by
 
 
+class MayStandIn(Described):
+    """A model that may be a stand-in, or hold some."""
+
+    def __deepcopy__(self, memo: dict[int, object] | None = None) -> Self:
+        # Flax copies the whole tree of models at once, so each wrapper must do this for its own.
+        refresh_for_copy(self)
+        return super().__deepcopy__(memo)
+
+
 class Origin(Protocol):
-    def current(self, *, training: bool, batch_size: int | None) -> nnx.Module:
+    def current(self, *, training: bool, batch_size: int | None) -> MayStandIn:
         """A model of what it computes now. Without `training`, in evaluation mode alone.
 
         `batch_size` is that of the run that it is meant for, if there is one.
@@ -33,40 +43,29 @@ class StandIn(NamedTuple):
     origin: Origin
 
 
-class MayStandIn(Described):
-    """A model that may be a stand-in, or hold some."""
-
-    def __deepcopy__(self, memo: dict[int, object] | None = None) -> Self:
-        # Flax copies the whole tree of models at once, so each wrapper must do this for its own.
-        refresh_for_copy(self)
-        return super().__deepcopy__(memo)
-
-
-_ORIGINS: dict[int, Origin] = {}
-
-
 def stand_in_for(origin: Origin, *, training: bool, batch_size: int | None) -> nnx.Module:
     model = origin.current(training=training, batch_size=batch_size)
-    weakref.finalize(model, _ORIGINS.pop, id(model), None)
-    _ORIGINS[id(model)] = origin
+    notes_on(model)["origin"] = origin  # As an attribute, it would go into every copy.
     return model
 
 
 def stand_ins(model: nnx.Module, prefix: str = "") -> Iterator[StandIn]:
     """The model itself, or those inside its wrappers, that have an origin."""
-    if id(model) in _ORIGINS:
-        yield StandIn(prefix, model, _ORIGINS[id(model)])
-    elif _ORIGINS:
-        for inner_prefix, inner in wrapped_by(model).items():
-            yield from stand_ins(inner, prefix + inner_prefix)
+    if not isinstance(model, MayStandIn):
+        return
+    if origin := notes_on(model).get("origin"):
+        yield StandIn(prefix, model, origin)
+    for inner_prefix, inner in wrapped_by(model).items():
+        yield from stand_ins(inner, prefix + inner_prefix)
 
 
 def refresh(model: nnx.Module, *, training: bool, batch_size: int | None = None) -> None:
+    """Gives each stand-in the layers and weights that its origin has now."""
     for _, stand_in, origin in stand_ins(model):
-        # In place, since wrappers hold it. The origin may have gained or lost layers.
         current = origin.current(training=training, batch_size=batch_size)
-        vars(stand_in).clear()
-        vars(stand_in).update(vars(current))
+        # Users hold it, as `wrapper.model` or `ensemble.members[0]`. Were the wrapper given a new
+        # one, theirs would keep the old weights without a word.
+        object.__setattr__(stand_in, "__dict__", vars(current))
 
 
 def refresh_for_copy(model: nnx.Module) -> None:

@@ -1,15 +1,15 @@
 """The columns that each live model was last trained or standardized on.
 
 A model of the user's has no place for them, and jaxgrad adds no attribute to it. So they are kept
-here, for as long as the model lives, and in the header of its files.
+beside it, for as long as it lives, and in the header of its files.
 """
 
-import weakref
 from typing import NamedTuple
 
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.cache import notes_on
 from jaxgrad._data.rows import Columns, Rows, are_misplaced
 
 
@@ -18,21 +18,16 @@ class SeenColumns(NamedTuple):
     y: Columns = None
 
 
-_SEEN: dict[int, SeenColumns] = {}
-
-
 def columns_of(rows: Rows) -> SeenColumns:
     return SeenColumns(rows.columns, rows.target_columns)
 
 
 def seen_columns(model: nnx.Module) -> SeenColumns:
-    return _SEEN.get(id(model), SeenColumns())
+    return notes_on(model).get("columns", SeenColumns())
 
 
 def remember_columns(model: nnx.Module, columns: SeenColumns) -> None:
-    if id(model) not in _SEEN:  # By id, because a model may define equality.
-        weakref.finalize(model, _SEEN.pop, id(model), None)
-    _SEEN[id(model)] = columns
+    notes_on(model)["columns"] = columns
 
 
 def warn_if_reordered(model: nnx.Module, given: SeenColumns) -> None:

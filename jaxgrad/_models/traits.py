@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +13,6 @@ from jaxgrad._base.types import ModelInput
 from jaxgrad._data.fields import InputForm
 from jaxgrad._data.rows import are_misplaced
 
-if TYPE_CHECKING:
-    from jaxgrad._models.tree import ResidualTree
-
 HostMap = Callable[[np.ndarray], np.ndarray]
 """A function of a batch, in NumPy."""
 
@@ -24,7 +21,8 @@ HostMap = Callable[[np.ndarray], np.ndarray]
 class SparseForm:
     """A model written as `after(tree(before(x)))`, so that each node can run on its rows alone."""
 
-    tree: "ResidualTree"
+    tree: Any
+    """A `ResidualTree`, whose file imports this one."""
     before: HostMap = np.asarray
     after: HostMap = np.asarray
 

@@ -81,7 +81,6 @@ class Standardized(origins.MayStandIn):
         table = as_table(input.name or "x", x)
         if not table.is_integer:
             return as_batch(self, x, input.name)
-        origins.refresh(self, training=False)
         field = Field(table.values.shape[1:], jax.dtypes.canonicalize_dtype(table.values.dtype))
         return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))
 

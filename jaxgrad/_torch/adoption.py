@@ -99,7 +99,7 @@ class _Module:
     is_trained: bool = False
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
 
-    def current(self, *, training: bool, batch_size: int | None) -> nnx.Module:
+    def current(self, *, training: bool, batch_size: int | None) -> origins.MayStandIn:
         require_graphs()
         from jaxgrad._torch import live
 

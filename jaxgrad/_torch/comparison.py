@@ -10,9 +10,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad._base.cache import Executable, LastingCache, compiled, jitted
+from jaxgrad._base.cache import LastingCache
 from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import PyTree
+from jaxgrad._engine.programs import Executable, compiled, jitted
 
 # A check runs a few times on a few rows, so optimising it costs more than it saves.
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0}

@@ -17,8 +17,7 @@ from jax.interpreters import mlir
 
 import jaxgrad as jg
 from jaxgrad._base import cache, naming
-from jaxgrad._base import cache as disk
-from jaxgrad._base import cache as executables
+from jaxgrad._engine.programs import compiled, jitted
 from tests.helpers import assert_close, compiles, finish, mlp, start, table
 from tests.scripts import cached_calls
 
@@ -186,19 +185,19 @@ def test_by_default_it_is_in_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("JAXGRAD_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert disk.cache_folder().is_relative_to(tmp_path) and disk.folder().name == "jaxgrad"
+    assert cache.cache_folder().is_relative_to(tmp_path) and cache.cache_folder().name == "jaxgrad"
 
 
 def test_what_was_used_longest_ago_goes_and_other_files_stay(folder, monkeypatch):
-    monkeypatch.setattr(disk, "MOST_BYTES", 3500)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 3500)
     names = [f"{i:064x}" for i in range(4)]
-    (disk.cache_folder() / "notes.txt").write_bytes(bytes(9000))
+    (cache.cache_folder() / "notes.txt").write_bytes(bytes(9000))
     for age, name in enumerate(names[:3]):
-        disk.write(folder, name, bytes(1000))
+        cache._write(folder, name, bytes(1000))
         os.utime(folder / f"{name}.jaxgrad", (time.time() - 100 + age,) * 2)
-    assert disk.read(folder, names[0]) == bytes(1000)
-    disk.write(folder, names[3], bytes(1000))
-    disk.write(folder, "f" * 64, bytes(4000))
+    assert cache._read(folder, names[0]) == bytes(1000)
+    cache._write(folder, names[3], bytes(1000))
+    cache._write(folder, "f" * 64, bytes(4000))
     assert sorted(path.stem for path in folder.iterdir()) == [names[0], *names[2:], "notes"]
     jg.clear_cache()
     assert os.listdir(folder) == ["notes.txt"]
@@ -226,5 +225,5 @@ def test_a_primitive_of_the_users_own_is_not_kept(folder):
 
 def test_a_loaded_programs_results_have_the_same_types():
     x = np.ones((1, 4), np.float32)
-    made = executables.compiled(executables.jitted(lambda x: x + 1).trace(x).lower(), {})
+    made = compiled(jitted(lambda x: x + 1).trace(x).lower(), {})
     assert jax.typeof(pickle.loads(pickle.dumps(made))(x)) == jax.typeof(made(x))
