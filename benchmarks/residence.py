@@ -12,13 +12,17 @@ import jaxgrad as jg
 from benchmarks.harness import Call, Comparison, Contender, compare
 from benchmarks.networks import points
 from jaxgrad._data import resident
-from jaxgrad._engine import placement as limits
+from jaxgrad._engine import placement
 
 
-def as_accelerator(call: Call, sizes: limits.Limits) -> Call:
+def as_accelerator(call: Call, sizes: placement.Limits) -> Call:
+    """An accelerator's ways of working, with these sizes of chunks and blocks."""
+    names = [name for name in vars(sizes) if name.startswith(("chunk_", "block_", "training_"))]
+    limits = dataclasses.replace(placement.ACCELERATOR, **{n: getattr(sizes, n) for n in names})
+
     def run() -> Any:
         with mock.patch.object(resident, "HOST_PLATFORMS", set()):
-            with mock.patch.object(limits, "ACCELERATOR", sizes):
+            with mock.patch.object(placement, "ACCELERATOR", limits):
                 return call()
 
     return run
@@ -26,9 +30,9 @@ def as_accelerator(call: Call, sizes: limits.Limits) -> Call:
 
 def both(title: str, unit: str, units: int, call: Call, **options: Any) -> Comparison:
     """The device's path gets the better of a CPU's chunks and larger ones."""
-    larger = dataclasses.replace(limits.CPU, chunk_rows=4096)
+    larger = dataclasses.replace(placement.CPU, chunk_rows=4096)
     settings = {
-        f"chunk {each.chunk_rows:,}": as_accelerator(call, each) for each in (limits.CPU, larger)
+        f"chunk {each.chunk_rows:,}": as_accelerator(call, each) for each in (placement.CPU, larger)
     }
     contenders = [
         Contender("jaxgrad, on the host", {"defaults": call}, units),

@@ -90,7 +90,6 @@ def _size(var: core.Var) -> int:
 
 _WORST_MISS = 4
 """A program that holds this many times its budget, against the estimate, is compiled again."""
-_LIGHT_MODEL_BYTES = 2**17
 _LIGHT_SHARED_ROWS = 4096
 
 
@@ -191,9 +190,9 @@ def compile_block_program(
 
 
 def _is_light(job: Job) -> bool:
-    """Whether a CPU takes only about a microsecond per row: the model is small and dense."""
-    is_small = nbytes(job.leaves) <= _LIGHT_MODEL_BYTES
-    return job.placement.on_host and is_small and activation_bytes(job) == 0
+    """Whether the device takes only about a microsecond per row: the model is small and dense."""
+    is_small = nbytes(job.leaves) <= job.placement.limits.light_model_bytes
+    return is_small and activation_bytes(job) == 0
 
 
 def _first_chunk(job: Job) -> int:

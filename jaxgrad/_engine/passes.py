@@ -15,10 +15,8 @@ import numpy as np
 from jaxgrad._base import waiting
 from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.threads import ordered_map, run_ahead
 from jaxgrad._base.types import Leaves, PyTree
 from jaxgrad._data.fields import any_in_row
-from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.blocks import Chunk, ChunkFunction, Results, compile_block_program
 from jaxgrad._engine.feed import FedBlock, Feed
@@ -61,8 +59,7 @@ class Pass:
         self.row = program.row
         self._workers = job.placement.workers
         if program.held_bytes > 2**28:
-            if job.placement.on_host:
-                self._workers = 1  # Each would hold as much again.
+            self._workers = 1  # Each would hold as much again.
             require_room(
                 program.held_bytes * job.placement.size,
                 f"A chunk of {self.chunk_size:,} rows",
@@ -135,7 +132,8 @@ class Pass:
         def stage(part: slice) -> tuple[slice, FedBlock]:
             return part, feed.span(part)
 
-        def launch(part: slice, block: FedBlock) -> _Launched:
+        def launch(staged: tuple[slice, FedBlock]) -> _Launched:
+            part, block = staged
             count = np.int32(part.stop - part.start)
             results = program.run(leaves, job.operands, block.payload, count)
             placement.start_fetch((results if fetch_rows else results.total, block.first_bad))
@@ -150,18 +148,13 @@ class Pass:
                 return part, fetched
             return part, Results(jax.block_until_ready(results.rows), fetched.total)
 
-        if placement.on_host:
-            # Each core takes a block from start to finish, so a pass of one block is cut up.
-            share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
-            chunks = -(-share // self.chunk_size)
-            parts = spans(len(rows), self.chunk_size * min(chunks, program.chunks))
-            return ordered_map(lambda part: finish(launch(*stage(part))), parts, self._workers)
-
-        # Threads send the next blocks while this one queues programs, far ahead of the results
-        # that it waits for. Only one thread launches, so every device sees the same order.
-        staged = ordered_map(stage, spans(len(rows), self.block_rows), 2 if feed.streams else 1)
+        share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
+        parts = placement.cut(len(rows), feed.shape, share)
+        senders = 2 if feed.streams else 1
         depth = min(max(_MOST_QUEUED_BYTES // program.moved_bytes, 1), _MOST_QUEUED_BLOCKS)
-        return map(finish, run_ahead((launch(*each) for each in staged), depth))
+        return placement.pipeline(
+            parts, stage, launch, finish, workers=self._workers, senders=senders, depth=depth
+        )
 
 
 def rows_of(block: PyTree, part: slice) -> PyTree:

@@ -1,26 +1,40 @@
-"""Where arrays go: JAX's default device, a mesh, or a mesh over several processes."""
+"""Where arrays go and programs run: JAX's default device, a mesh, or a mesh over processes.
+
+This is the one place that tells a CPU from an accelerator. Other code asks a `Placement` to do
+the thing, or reads a number from its `Limits`.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxgrad._base import machine
+from jaxgrad._base.threads import ordered_map, run_ahead
 from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data import resident
+from jaxgrad._data.indices import spans
 from jaxgrad._models.structure import is_key
 
-# How much work a program takes at a time, on a CPU and on an accelerator.
+Staged = TypeVar("Staged")
+Launched = TypeVar("Launched")
+Finished = TypeVar("Finished")
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """A chunk is the rows that a model sees at once. A block is what one call is given."""
+    """How much work one device takes at a time.
+
+    A chunk is the rows that a model sees at once. A block is what one call is given.
+    """
 
     chunk_rows: int
     chunk_bytes: int
@@ -36,6 +50,25 @@ class Limits:
     """The rows of all the steps in one call."""
     training_bytes: int
     """Their size, if `block_bytes` has room for only a few steps."""
+    light_model_bytes: int
+    """A dense model with no more weights than this takes only about a microsecond per row."""
+    heavy_row_bytes: float
+    """With such activations in a row, one training step is as long as a call should be."""
+
+    stack_networks: int
+    stack_step_bytes: int
+    """The weights, optimizer state and activations of one step of all a stack's networks."""
+    stack_call_bytes: int
+    """The same over a call's steps. It keeps a call short, so that Ctrl-C is soon seen."""
+    stack_block_bytes: int
+    """The rows of a call's steps."""
+
+    workers: int
+    """The programs to keep running."""
+    staging_threads: int
+    """The threads that may shuffle and copy rows for the steps to come."""
+    picks_per_call: int
+    """Of a greedy selection. With 0, programs only measure distances and NumPy picks."""
 
 
 CPU = Limits(
@@ -47,6 +80,15 @@ CPU = Limits(
     block_bytes=2**22,
     training_rows=2**20,
     training_bytes=2**24,
+    light_model_bytes=2**17,
+    heavy_row_bytes=2**17,
+    stack_networks=64,
+    stack_step_bytes=2**23,  # A step then stays in cache, and several stacks run side by side.
+    stack_call_bytes=2**30,
+    stack_block_bytes=2**22,
+    workers=8,  # On one small program XLA cannot keep several cores busy.
+    staging_threads=0,  # They would take their cores from the steps.
+    picks_per_call=0,
 )
 
 # A block is one chunk unless the caller asks for smaller ones: a GPU reads a loop's traced count
@@ -60,10 +102,18 @@ ACCELERATOR = Limits(
     block_bytes=2**26,
     training_rows=2**20,
     training_bytes=2**26,
+    light_model_bytes=-1,  # Not even a model without weights.
+    heavy_row_bytes=math.inf,
+    stack_networks=512,
+    stack_step_bytes=2**31,
+    stack_call_bytes=2**37,
+    stack_block_bytes=2**28,
+    workers=2,
+    staging_threads=8,  # It steps through rows faster than one core shuffles and copies them.
+    picks_per_call=32,
 )
 
-
-# What several processes say to each other, so that they keep in step and fail together.
+_CORE_FLOPS, _ACCELERATOR_FLOPS = 3e10, 1e13
 
 
 @dataclasses.dataclass
@@ -75,7 +125,10 @@ class Agreement:
 
 @dataclasses.dataclass(frozen=True)
 class Processes:
-    """The processes that share a piece of work. Alone, a process says nothing to anyone."""
+    """The processes that share a piece of work. They keep in step, and fail together.
+
+    Alone, a process says nothing to anyone.
+    """
 
     are_several: bool = False
 
@@ -89,6 +142,7 @@ class Processes:
         if not self.are_several:
             return [message]
         own = np.frombuffer(message, np.uint8)
+        # An all-gather takes arrays of one shape, so the lengths go first.
         lengths = multihost_utils.process_allgather(np.int32(len(own)))
         room = 2 ** math.ceil(math.log2(max(lengths.max(), 1024)))  # Few sizes, few compiles.
         rows = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
@@ -104,6 +158,7 @@ class Processes:
         try:
             yield agreement
         except Exception as error:
+            # The others are in the `share` below, and get this in place of a view.
             self.share(f"{type(error).__name__}: {error}".encode())
             raise
         views = [view.decode() for view in self.share(agreement.view.encode())]
@@ -112,9 +167,6 @@ class Processes:
                 "Every process must pass the same model, data and options, but they differ."
                 + "".join(f"\n  Process {i}: {view or 'no error'}" for i, view in enumerate(views))
             )
-
-
-# Where arrays go: JAX's default device, a mesh, or a mesh over several processes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +187,7 @@ class Placement:
 
     @property
     def on_host(self) -> bool:
-        """Whether the devices share the host's memory and cores."""
+        """Whether the devices share the host's memory and cores. Only this file should ask."""
         return self.devices[0].platform in resident.HOST_PLATFORMS
 
     @property
@@ -149,8 +201,18 @@ class Placement:
 
     @property
     def workers(self) -> int:
-        """How many programs to keep running. On small ones XLA cannot keep several cores busy."""
-        return min(machine.cores(), 8 if self.on_host else 2)
+        """How many programs to keep running."""
+        return min(machine.cores(), self.limits.workers)
+
+    @property
+    def concurrent_runs(self) -> int:
+        """How many networks or stacks to train side by side."""
+        return machine.cores() if self.on_host and self.size == 1 else self.workers
+
+    @property
+    def flops(self) -> float:
+        """A rough speed of matrix products, only to tell seconds from minutes."""
+        return _CORE_FLOPS * self.workers if self.on_host else _ACCELERATOR_FLOPS
 
     @property
     def whole(self) -> NamedSharding | None:
@@ -163,6 +225,7 @@ class Placement:
         return None
 
     def round_up(self, rows: int) -> int:
+        """To a number that the devices can share evenly."""
         return -(-rows // self.size) * self.size
 
     def replicate(self, tree: PyTree) -> PyTree:
@@ -170,12 +233,9 @@ class Placement:
         here = set(self.devices)
 
         def put(leaf: Array) -> jax.Array:
-            if (
-                isinstance(leaf, jax.Array)
-                and leaf.devices() == here
-                and not resident.is_explicit(leaf)
-            ):
-                return leaf
+            if isinstance(leaf, jax.Array) and leaf.devices() == here:
+                if not resident.is_explicit(leaf):
+                    return leaf
             return jax.device_put(_to_numpy(leaf))
 
         return _map_once(put, tree)
@@ -190,6 +250,48 @@ class Placement:
             return array if array.devices() == {device} else jax.device_put(array, device)
 
         return jax.tree.map(put, block)
+
+    def stack(self, trees: Sequence[PyTree | None], sharding: NamedSharding | None) -> PyTree:
+        """The trees' arrays along a new first axis. A None gets a copy of the first tree."""
+        given = {slot: tree for slot, tree in enumerate(trees) if tree is not None}
+        first = next(iter(given.values()))
+        if self.on_host:  # NumPy reads a CPU's arrays in place, and compiles nothing.
+            every = [given.get(slot, first) for slot in range(len(trees))]
+            return jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *every), sharding)
+        # One call for each tree, where indexing would be one for each of its arrays.
+        whole = _repeated(first, len(trees))
+        for slot, tree in given.items():
+            whole = _put(whole, tree, np.int32(slot))
+        return self.scatter(whole) if sharding is None else jax.device_put(whole, sharding)
+
+    def cut(self, rows: int, shape: tuple[int, int], share: int) -> list[slice]:
+        """The rows of each block of `shape`. `share` rows are enough work for one worker."""
+        chunks, chunk_size = shape
+        if self.on_host:  # A block runs on one core, so even rows that fit in one are cut up.
+            chunks = min(chunks, -(-share // chunk_size))
+        return spans(rows, chunks * chunk_size)
+
+    def pipeline(
+        self,
+        parts: Sequence[slice],
+        stage: Callable[[slice], Staged],
+        launch: Callable[[Staged], Launched],
+        finish: Callable[[Launched], Finished],
+        *,
+        workers: int,
+        senders: int,
+        depth: int,
+    ) -> Iterator[Finished]:
+        """`finish(launch(stage(part)))` for each part, in order. Only `finish` may wait.
+
+        On a CPU, `workers` threads each take a part from start to finish. For an accelerator,
+        `senders` threads stage parts, and up to `depth` launches are queued before one is finished.
+        """
+        if self.on_host:
+            return ordered_map(lambda part: finish(launch(stage(part))), parts, workers)
+        # Only the caller's thread launches, so every device sees the same order.
+        launched = (launch(staged) for staged in ordered_map(stage, parts, senders))
+        return map(finish, run_ahead(launched, depth))
 
     def split_batch(self, batch: PyTree) -> PyTree:
         """Inside a program, spreads a batch over the devices. Its size need not divide."""
@@ -218,11 +320,14 @@ class Placement:
         stats = None if self.on_host else self.devices[0].memory_stats()
         if stats and "bytes_limit" in stats:
             return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
+        # This process's devices share the host's memory, and every other process has as much.
         return machine.free_bytes() * self.size / len(self.devices)
 
 
 @dataclasses.dataclass(frozen=True)
 class _OnMesh(Placement):
+    """Devices along one axis, "rows". Each holds the whole model and a part of each chunk."""
+
     mesh: Mesh
 
     @property
@@ -261,6 +366,8 @@ class _OnMesh(Placement):
 
 @dataclasses.dataclass(frozen=True)
 class _AcrossProcesses(_OnMesh):
+    """Every process has all the data, and takes the same steps in the same order."""
+
     processes = Processes(are_several=True)
 
     def fetch(self, tree: PyTree) -> PyTree:
@@ -272,11 +379,13 @@ class _AcrossProcesses(_OnMesh):
         return jax.tree.map(whole, tree)
 
     def free_bytes(self) -> float:
+        # The least of all, so that every process makes the same choices by it.
         own = super().free_bytes()
         return min(float(each) for each in self.processes.share(repr(own).encode()))
 
 
 def place(mesh: Mesh | None) -> Placement:
+    """The placement for a user's `mesh` argument."""
     if mesh is None:
         return Placement()
     if not isinstance(mesh, Mesh):
@@ -307,7 +416,7 @@ def _distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
             and sharding.is_fully_addressable
         ):
             return jax.device_put(leaf, sharding)  # From device to device.
-        values = _to_numpy(leaf)
+        values = _to_numpy(leaf)  # Each process then takes only its own devices' parts.
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     return _map_once(put, tree)
@@ -318,3 +427,15 @@ def _map_once(put: Callable[[Array], jax.Array], tree: PyTree) -> PyTree:
     distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
     placed = {key: put(leaf) for key, leaf in distinct.items()}
     return jax.tree.map(lambda leaf: placed[id(leaf)], tree)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _repeated(tree: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda a: jnp.full((count, *a.shape), a, a.dtype), tree)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(whole: PyTree, tree: PyTree, slot: jax.Array) -> PyTree:
+    return jax.tree.map(
+        lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, slot, 0), whole, tree
+    )

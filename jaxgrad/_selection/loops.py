@@ -149,7 +149,6 @@ def _distances(block: Embedded, group: Embedded) -> tuple[jax.Array, jax.Array]:
 
 # The greedy loop for an accelerator: the distances stay there, and so does each choice.
 
-_PICKS_PER_CALL = 32
 _CALLS_AHEAD = 16
 _FEWEST_CLUSTERS = 4096
 
@@ -191,10 +190,11 @@ class DeviceLoop:
 
         most_clusters = max(_FEWEST_CLUSTERS, power_of_two_above(len(labeled) + len(draws) + 1))
         picker = _Picker(self._rule, most_clusters, placement)
+        per_call = placement.limits.picks_per_call
 
         def calls(state: _Distances) -> Iterator[jax.Array]:
-            for start in range(0, len(draws), _PICKS_PER_CALL):
-                some = np.resize(draws[start:], _PICKS_PER_CALL)
+            for start in range(0, len(draws), per_call):
+                some = np.resize(draws[start:], per_call)
                 with jax.enable_x64(True):  # The rules add distances up in float64.
                     out = layout, placement.whole
                     state, picks = call_compiled(picker, state, self._pool, some, out=out)

@@ -127,8 +127,6 @@ _LOSSES = {
     **dict.fromkeys(("badge", *UNCERTAINTIES), CLASSIFICATION),
 }
 """The kinds of loss that each method takes, if it needs one."""
-_CORE_FLOPS, _ACCELERATOR_FLOPS = 3e10, 1e13
-"""Rough speeds of matrix products, only to tell seconds from minutes."""
 
 
 @entry_point
@@ -236,9 +234,7 @@ def select(
 def _warn_if_slow(embedding: Embedding, pool: int, labeled: int, k: int) -> None:
     """Exact picks measure the pool against each labelled row, and about four rows for each pick."""
     numbers = embedding.group_row_bytes // embedding.dtype.itemsize
-    placement = embedding.placement
-    speed = _CORE_FLOPS * placement.workers if placement.on_host else _ACCELERATOR_FLOPS
-    minutes = 2 * numbers * pool * (labeled + 4 * k) / speed / 60
+    minutes = 2 * numbers * pool * (labeled + 4 * k) / embedding.placement.flops / 60
     if minutes >= 1.5:
         checks.warn(
             f"Exact selection will take about {minutes:,.0f} minutes: it compares "
@@ -250,7 +246,7 @@ def _warn_if_slow(embedding: Embedding, pool: int, labeled: int, k: int) -> None
 def _loop(method: str, embedding: Embedding, rows: Rows, bar: Bar) -> GreedyLoop:
     if method == "bait":
         return BaitLoop(embedding, rows, bar)
-    kind = HostLoop if embedding.placement.on_host else DeviceLoop
+    kind = DeviceLoop if embedding.placement.limits.picks_per_call else HostLoop
     return kind(embedding, rows, RULES[method], bar)
 
 

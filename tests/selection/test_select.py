@@ -7,7 +7,6 @@ import jaxgrad as jg
 from jaxgrad._engine import placement
 from jaxgrad._gradients import kernel as stored
 from jaxgrad._selection import loops as on_host
-from jaxgrad._selection import select
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 
@@ -88,8 +87,8 @@ def test_a_cnn_is_exact_whether_or_not_its_sums_are_formed(room, monkeypatch):
 
 
 def test_a_selection_of_minutes_says_so_at_the_start(monkeypatch):
-    monkeypatch.setattr(select, "_CORE_FLOPS", 1)
-    monkeypatch.setattr(select, "_ACCELERATOR_FLOPS", 1)
+    monkeypatch.setattr(placement, "_CORE_FLOPS", 1)
+    monkeypatch.setattr(placement, "_ACCELERATOR_FLOPS", 1)
     model, x = mlp(), table()[0]
     with pytest.warns(UserWarning, match=r"will take about [\d,]+ minutes.*sketch=512"):
         jg.select(model, x, 5)
