@@ -1,11 +1,13 @@
 """One pass over rows, which every score and prediction goes through.
 
-A pass maps rows to results, and may also fold them into a sum. Blocks have one shape and the
-program takes the count of rows in use, so a new number of rows compiles nothing.
+A pass maps rows to results, and may also fold them into a sum. Its function sees a chunk of rows,
+and its program loops that over a block. Blocks have one shape and the program takes the count of
+rows in use, so a new number of rows compiles nothing.
 """
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,20 +17,51 @@ import numpy as np
 from jaxgrad._base import waiting
 from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.types import Leaves, PyTree
-from jaxgrad._data.fields import any_in_row
-from jaxgrad._data.rows import Rows
-from jaxgrad._engine.blocks import Chunk, ChunkFunction, Results, compile_block_program
+from jaxgrad._base.settings import full_precision
+from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
+from jaxgrad._data.fields import any_in_row, row_count
+from jaxgrad._data.indices import power_of_two_within
+from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.feed import FedBlock, Feed
-from jaxgrad._engine.job import Job
-from jaxgrad._engine.programs import PROGRAMS
+from jaxgrad._engine.forms import TRIAL_ROWS
+from jaxgrad._engine.jaxprs import layer_bytes, working_bytes
+from jaxgrad._engine.job import Job, Operands
+from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
 from jaxgrad._losses.criteria import Sum
 
-# One pass over rows, which every score and prediction goes through.
+IN_PARTS = "Take the rows in parts, with subset=."
 
 _MOST_QUEUED_BLOCKS = 64
 _MOST_QUEUED_BYTES = 2**30
-IN_PARTS = "Take the rows in parts, with subset=."
+_LARGE_PROGRAM_BYTES = 2**28
+_WORST_MISS = 4
+"""A program that holds this many times its budget, against the estimate, is compiled again."""
+_LIGHT_SHARED_ROWS = 4096
+
+
+class Chunk(NamedTuple):
+    """What the function of a pass is given, inside the program."""
+
+    leaves: Leaves
+    loss_consts: Sequence[Array]
+    x: ModelInput
+    y: jax.Array | None
+    is_real: jax.Array
+    """False for the copies that fill the last chunk. A sum must leave them out."""
+    argument: PyTree
+    """See `Job`."""
+
+
+class Results(NamedTuple):
+    rows: PyTree = None
+    """Arrays with an entry for each row."""
+    total: PyTree = None
+    """Arrays that are added up over the chunks."""
+
+
+_ChunkFunction = Callable[[Chunk], Results]
+_TracedChunk = Callable[[Leaves, Operands, Payload, jax.Array], Results]
+"""It takes the model, the operands, a chunk or block of rows, and how many of them are real."""
 
 
 class _Launched(NamedTuple):
@@ -46,19 +79,20 @@ class Pass:
     """
 
     def __init__(
-        self, job: Job, name: Hashable, function: ChunkFunction, chunk_size: int | None = None
+        self, job: Job, name: Hashable, function: _ChunkFunction, chunk_size: int | None = None
     ) -> None:
         if chunk_size is not None:
             chunk_size = job.placement.round_up(int(chunk_size))
         key = name, job.key, chunk_size
-        build = functools.partial(compile_block_program, job, function, chunk_size)
+        build = functools.partial(_compile, job, function, chunk_size)
         program = waiting.alongside(lambda: PROGRAMS.get(key, build))
         self.job, self._program = job, program
         self.chunk_size = program.chunk_size
         self.block_rows = program.chunks * program.chunk_size
         self.row = program.row
+        """The shapes and dtypes of one row's results."""
         self._workers = job.placement.workers
-        if program.held_bytes > 2**28:
+        if program.held_bytes > _LARGE_PROGRAM_BYTES:
             self._workers = 1  # Each would hold as much again.
             require_room(
                 program.held_bytes * job.placement.size,
@@ -146,6 +180,7 @@ class Pass:
             feed.require_good(part, first_bad)
             if fetch_rows:
                 return part, fetched
+            # There may have been nothing to fetch, and without a wait the queue has no bound.
             return part, Results(jax.block_until_ready(results.rows), fetched.total)
 
         share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
@@ -172,15 +207,12 @@ def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
     masks = (np.isfinite(values) for values in jax.tree.leaves(results))
     numbers = [any_in_row(~mask).argmax() for mask in masks if not mask.all()]
     if numbers:
-        raise not_finite(what, rows.positions(part)[min(numbers)])
-
-
-def not_finite(what: str, position: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"{what} of row {position} is not finite, though the row's data are. Look for NaN in the "
-        "weights, an overflow, an index out of range, or a log, root or division at 0 in the model "
-        "or loss. To go on without the row, leave it out with subset=."
-    )
+        raise FloatingPointError(
+            f"{what} of row {rows.positions(part)[min(numbers)]} is not finite, though the row's "
+            "data are. Look for NaN in the weights, an overflow, an index out of range, or a log, "
+            "root or division at 0 in the model or loss. To go on without the row, leave it out "
+            "with subset=."
+        )
 
 
 # The passes that need no gradient.
@@ -214,7 +246,8 @@ def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
     return float(total) / (float(count) or 1.0)
 
 
-def _forward_pass(job: Job, name: str, function: ChunkFunction, chunk_size: int | None) -> Pass:
+def _forward_pass(job: Job, name: str, function: _ChunkFunction, chunk_size: int | None) -> Pass:
+    # The key is a trace at about the chunk's size, since a model may branch on len(x).
     placement = job.placement
     rows = placement.limits.chunk_rows * placement.size
     if chunk_size is not None:
@@ -229,3 +262,137 @@ def _sums(job: Job, chunk: Chunk) -> Sum:
 
 def _predictions(job: Job, chunk: Chunk) -> jax.Array:
     return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.is_real), *job.output.shape)
+
+
+# The program of a pass, at a size that fits.
+
+
+@dataclasses.dataclass(frozen=True)
+class _BlockProgram:
+    run: Program
+    chunk_size: int
+    chunks: int
+    """The chunks in a block."""
+    row: PyTree
+    """The shapes and dtypes of one row's results."""
+    total: PyTree
+    """The shapes and dtypes of the sum."""
+    moved_bytes: int
+    """The size of a block's rows and results, on each device."""
+    held_bytes: int
+    """That, and what the compiler says that a call needs besides."""
+    fewest_shared_rows: int
+    """On a CPU, fewer rows than this are not worth a thread of their own."""
+
+
+def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _BlockProgram:
+    """An automatic chunk size shrinks until its trace fits. Tracing is quicker than compiling."""
+    placement, limits = job.placement, job.placement.limits
+    # Weights may be copied once a call, and one row's result may be as large as they are.
+    budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))
+    allowed = max(limits.chunk_moved_bytes, 4 * nbytes(job.leaves))
+    count = np.int32(0)
+
+    @jax.jit  # So that the measuring and the program share one trace.
+    def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
+        x, y = job.gather(operands.source, payload)
+        is_real = jnp.arange(row_count(x)) < count
+        return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument))
+
+    per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
+    while True:
+        size = per_device * placement.size
+        is_settled = chunk_size is not None or per_device == 1
+        payload = job.payload_shapes((size,))
+        with full_precision():
+            traced = chunk.trace(job.leaves, job.operands, payload, count)
+        results = traced.out_info
+        moved = max(1, nbytes((results.rows, payload)) // placement.size)
+        if moved > allowed and not is_settled:
+            per_device = power_of_two_within(per_device * allowed // moved)
+            continue
+
+        chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
+        expected = chunks * moved + working_bytes(traced.jaxpr) // placement.size
+        if expected > budget and not is_settled:
+            per_device = power_of_two_within(per_device * budget // expected)
+            continue
+
+        block = job.payload_shapes((chunks, size), placement.by_rows)
+        program = _over_block(chunk, results, chunks, size)
+        out = Results(placement.by_rows, placement.whole)
+        try:
+            run = compile_now(program, job.leaves, job.operands, block, count, out=out)
+        except jax.errors.JaxRuntimeError as error:
+            # A GPU's compiler tries its kernels out at full size, and can itself run out of memory.
+            if is_settled or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            per_device = power_of_two_within(per_device // 16)
+            continue
+        held = chunks * moved + run.working_bytes()
+        if is_settled or held <= _WORST_MISS * budget:
+            row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
+            shared = _LIGHT_SHARED_ROWS if _is_light(job) else 1
+            return _BlockProgram(
+                run, size, chunks, row, results.total, chunks * moved, held, shared
+            )
+        per_device = power_of_two_within(per_device * budget // held)
+
+
+def activation_bytes(job: Job) -> int:
+    """The size, per row, of the outputs of the layers that run along a sequence or over an image.
+
+    These make a row large though the weights are small. A dense network has none.
+    """
+
+    def measure() -> int:
+        trace, _ = job.network.trace_forward(job.rows.x_field, TRIAL_ROWS)
+        return layer_bytes(trace.jaxpr) // TRIAL_ROWS
+
+    key = "activations", job.network.architecture, job.rows.x_field, job.trace_key
+    return FACTS.get(key, measure)
+
+
+def _is_light(job: Job) -> bool:
+    """Whether the device takes only about a microsecond per row: the model is small and dense."""
+    is_small = nbytes(job.leaves) <= job.placement.limits.light_model_bytes
+    return is_small and activation_bytes(job) == 0
+
+
+def _first_chunk(job: Job) -> int:
+    """The rows for each device. A good guess saves tracing twice, and keeps a chunk in cache."""
+    limits = job.placement.limits
+    room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
+    # A small call is padded to one chunk, and half of one costs a light model's long pass only 2%.
+    most = limits.chunk_rows // 2 if _is_light(job) else limits.chunk_rows
+    return min(most, power_of_two_within(room // max(activation_bytes(job), 1)))
+
+
+def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) -> _TracedChunk:
+    """Runs `chunk` on as many chunks of a block as hold real rows."""
+
+    def program(leaves: Leaves, operands: Operands, block: Payload, count: jax.Array) -> Results:
+        def at(index: int | jax.Array) -> Results:
+            payload = tuple(array[index] for array in block)
+            return chunk(leaves, operands, payload, (count - index * size).astype(jnp.int32))
+
+        if chunks == 1:  # A GPU would read a loop's count back to the host.
+            rows, total = at(0)
+            return Results(jax.tree.map(lambda a: a[None], rows), total)
+
+        def add(index: jax.Array, done: Results) -> Results:
+            def write(whole: jax.Array, part: jax.Array) -> jax.Array:
+                return jax.lax.dynamic_update_index_in_dim(whole, part, index, 0)
+
+            rows, total = at(index)
+            return Results(
+                jax.tree.map(write, done.rows, rows), jax.tree.map(jnp.add, done.total, total)
+            )
+
+        empty = Results(
+            jax.tree.map(lambda a: jnp.zeros((chunks, *a.shape), a.dtype), shapes.rows),
+            jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes.total),
+        )
+        return jax.lax.fori_loop(0, -(-count // size), add, empty)
+
+    return program

@@ -15,7 +15,7 @@ from jax.experimental.layout import Layout
 from jaxgrad._base.cache import LastingCache, cache_folder
 from jaxgrad._base.settings import full_precision, is_jit_disabled, settings, signature
 from jaxgrad._base.types import PyTree
-from jaxgrad._engine.cpu.rewriting import is_slow, run_rewritten
+from jaxgrad._engine.cpu import is_slow, run_rewritten
 
 T = TypeVar("T")
 

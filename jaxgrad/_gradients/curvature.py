@@ -17,9 +17,8 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Array, Leaves, PyTree, Wrt
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Payload
-from jaxgrad._engine.blocks import Chunk
 from jaxgrad._engine.job import Job, Operands
-from jaxgrad._engine.passes import Pass
+from jaxgrad._engine.passes import Chunk, Pass
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors, factorize

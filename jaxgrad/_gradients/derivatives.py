@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._base.types import ModelInput, Params, PyTree, Wrt
-from jaxgrad._engine.blocks import Chunk, Results
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
-from jaxgrad._engine.passes import Pass
+from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.factors import Factors, factorize
 

@@ -17,10 +17,9 @@ from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
-from jaxgrad._engine.blocks import activation_bytes
 from jaxgrad._engine.inputs import Inputs
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.passes import require_finite, rows_of
+from jaxgrad._engine.passes import activation_bytes, require_finite, rows_of
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors

@@ -17,7 +17,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxgrad._base.types import Shape
-from jaxgrad._engine.jaxprs import dtype_of, patches, patches_fit, shape_of
+from jaxgrad._engine.jaxprs import dtype_of, shape_of
+from jaxgrad._engine.patches import patches, patches_fit
 
 # An array held as a sum of products of two factors, and what can be done to it in that form.
 #

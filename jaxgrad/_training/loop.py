@@ -14,9 +14,9 @@ from jaxgrad._base.machine import nbytes
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.threads import Prefetcher
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.blocks import activation_bytes
 from jaxgrad._engine.feed import EditWatch, Residence
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.passes import activation_bytes
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._training.batches import Batches
 from jaxgrad._training.plan import Plan

@@ -18,7 +18,6 @@ from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._data.tables import require_no_loader
-from jaxgrad._engine.blocks import Chunk, Results
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import (
@@ -28,7 +27,7 @@ from jaxgrad._engine.losses import (
     warn_if_loss_overflows,
     warn_if_loss_underflows,
 )
-from jaxgrad._engine.passes import Pass, loss_pass, mean_loss
+from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss
 from jaxgrad._losses.criteria import Criterion, Rule, Sum
 from jaxgrad._losses.kinds import BINARY, MULTICLASS, NAMED, KnownLoss, Loss, class_axis, kind_of
 from jaxgrad._torch.losses import known_loss

@@ -11,9 +11,8 @@ from jax import lax
 
 import jaxgrad as jg
 from jaxgrad._door import prepare
-from jaxgrad._engine.cpu import images as convolutions
-from jaxgrad._engine.cpu import rewriting as products
-from jaxgrad._engine.cpu.rewriting import is_slow
+from jaxgrad._engine import cpu
+from jaxgrad._engine.cpu import is_slow
 from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.programs import compile_now
 from jaxgrad._training.loop import most_steps
@@ -71,14 +70,14 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_and_its_gradients_are_unchanged(name, monkeypatch):
-    monkeypatch.setattr(convolutions, "_PATCH_BYTES", 10_000)  # So that some take several turns.
+    monkeypatch.setattr(cpu, "_PATCH_BYTES", 10_000)  # So that some take several turns.
     row, kernel, args, options = CONVOLUTIONS[name]
     layer = lambda x, w: lax.conv_general_dilated(x, w, *args, **options)
     assert_same_when_rewritten(with_gradients(layer), normal(6, *row), 0.2 * normal(*kernel))
 
 
 def test_sums_over_rows_are_unchanged(monkeypatch):
-    monkeypatch.setattr(products, "_IS_SLOW_OVER_ROWS", True)
+    monkeypatch.setattr(cpu, "_IS_SLOW_OVER_ROWS", True)
     cases = {
         "ni,no->io": [(130, 9), (130, 20)],
         "no,ni->oi": [(130, 20), (130, 9)],
@@ -122,7 +121,7 @@ def test_layers_between_convolutions_are_unchanged_with_their_channels_last():
 
 
 def test_a_cnn_trains_and_is_scored_as_in_plain_jax(monkeypatch):
-    monkeypatch.setattr(convolutions, "_PATCH_BYTES", 10_000)
+    monkeypatch.setattr(cpu, "_PATCH_BYTES", 10_000)
     rngs, x, y = nnx.Rngs(0), np.array(normal(16, 8, 8, 2)), np.array(normal(16, 3))
     pool = lambda h: nnx.max_pool(h, (2, 2), (2, 2)).mean(axis=(1, 2))
     model = nnx.Sequential(nnx.Conv(2, 3, (3, 3), rngs=rngs), jnp.tanh, pool)
