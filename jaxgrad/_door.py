@@ -17,15 +17,11 @@ from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import (
-    example_loss,
-    fit_targets,
-    require_targets,
-    warn_if_loss_overflows,
-)
+from jaxgrad._engine.losses import example_loss, warn_if_loss_overflows
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._losses.kinds import KnownLoss, Loss
+from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._torch.adoption import adopted, require_model, require_parts
 from jaxgrad._torch.losses import known_loss

@@ -18,8 +18,8 @@ from tests.helpers import ROOT, mlp, table
 FLOORS = [
     "_base",
     "_data",
-    "_windows _losses _models",
-    "_aten _scaling",
+    "_windows _models",
+    "_aten _losses _scaling",
     "_engine",
     "_files.container",
     "_torch _files.schema",

@@ -14,14 +14,11 @@ from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.rows import Payload, Rows, Source
-from jaxgrad._engine.losses import (
-    ExampleLoss,
-    named_loss,
-    warn_if_loss_underflows,
-)
+from jaxgrad._engine.losses import ExampleLoss, named_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement
 from jaxgrad._losses.kinds import KnownLoss
+from jaxgrad._losses.targets import warn_if_loss_underflows
 
 
 class Operands(NamedTuple):

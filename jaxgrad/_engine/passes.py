@@ -27,7 +27,7 @@ from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.jaxprs import layer_bytes, working_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
-from jaxgrad._losses.criteria import Sum
+from jaxgrad._losses.kinds import Sum
 
 IN_PARTS = "Take the rows in parts, with subset=."
 

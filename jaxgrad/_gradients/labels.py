@@ -15,8 +15,16 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import criterion_loss
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import Factors
-from jaxgrad._losses.criteria import LEAST_VARIANCE, Criterion, Rule
-from jaxgrad._losses.kinds import MULTICLASS, KnownLoss, class_axis, class_count, kind_of
+from jaxgrad._losses.kinds import (
+    LEAST_VARIANCE,
+    MULTICLASS,
+    Criterion,
+    KnownLoss,
+    Rule,
+    class_axis,
+    class_count,
+    kind_of,
+)
 
 
 @dataclasses.dataclass(frozen=True)

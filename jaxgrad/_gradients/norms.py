@@ -17,13 +17,20 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import check_logits
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.factors import factorize
 from jaxgrad._gradients.labels import LabelSpace, with_labels
-from jaxgrad._losses.criteria import Criterion
-from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
+from jaxgrad._losses.kinds import (
+    CLASSIFICATION,
+    REGRESSION,
+    Criterion,
+    KnownLoss,
+    Loss,
+    kind_of,
+    require_kind,
+)
+from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
 
 # Norms for every row, right over the whole range of their dtype.

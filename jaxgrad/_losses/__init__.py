@@ -1,1 +1,1 @@
-"""Losses of one example: the named ones, PyTorch's, quantiles, and the targets that each takes."""
+"""Losses of one example: the built-in kinds, and the outputs and targets that each takes."""

@@ -1,56 +1,80 @@
-"""What can be told of a loss without running it."""
+"""The built-in losses: their formulas, and one table, `KINDS`, of all that is known about each.
+
+A new loss is a formula and a row of that table. A loss is passed by its name, or as PyTorch's own
+module or function, which is read into a `Criterion`.
+"""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import External
+from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Field
-from jaxgrad._losses.criteria import Criterion
 
-# The named losses, each of one example.
-
-
-def mse(prediction: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.mean(jnp.square(prediction - target))
+LEAST_VARIANCE = 1e-12
+"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
 
 
-def mae(prediction: jax.Array, target: jax.Array) -> jax.Array:
-    error = prediction - target
-    return jnp.mean(error * jnp.sign(error))  # Unlike `abs`, it has PyTorch's slope of 0 at 0.
+class LossWeights(NamedTuple):
+    """Programs take these as arguments, so that new class weights compile nothing."""
+
+    weight: Array | float = 1.0
+    pos_weight: Array | float = 1.0
 
 
-def huber(prediction: jax.Array, target: jax.Array) -> jax.Array:
-    error = jnp.abs(prediction - target)
-    return jnp.mean(jnp.where(error < 1, 0.5 * jnp.square(error), error - 0.5))
+class Sum(NamedTuple):
+    """A row's part in a batch's loss, which is the sum of totals over the sum of counts."""
+
+    total: jax.Array
+    counted: jax.Array
+
+    @property
+    def mean(self) -> jax.Array:
+        """0 where every target is ignored. PyTorch gives NaN there, and no gradient."""
+        return self.total / jnp.where(self.counted == 0, 1, self.counted)
 
 
-def cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
-    if target.shape != logits.shape:
-        target = jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype)
-    terms = jnp.where(target > 0, target * jax.nn.log_softmax(logits), 0)  # Logits may be -inf.
-    return -jnp.mean(jnp.sum(terms, axis=-1))
+# A checkpoint knows its run's loss by the repr of its rule. Renaming this class, or adding to its
+# fields, would make every such checkpoint another run's.
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What a criterion computes, apart from its weights."""
+
+    kind: str
+    """A key of `KINDS`."""
+    reduction: str = "mean"
+    delta: float = 1.0
+    """Where Huber's loss, or the smooth L1 loss, turns from a square into a line."""
+    label_smoothing: float = 0.0
+    ignore_index: int = -100
+
+    def __call__(self, weights: LossWeights, output: jax.Array, target: jax.Array) -> Sum:
+        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
+        losses, counts = KINDS[self.kind].formula(self, weights, output, target)
+        if self.reduction == "sum":
+            return Sum(jnp.sum(losses), jnp.ones((), losses.dtype))
+        if self.reduction == "none":  # Averaged as `.mean()` would, so ignored targets count too.
+            counts = 1
+        return Sum(jnp.sum(losses), jnp.broadcast_to(counts, losses.shape).sum(dtype=losses.dtype))
 
 
-def binary_cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.mean(target * jax.nn.softplus(-logits) + (1 - target) * jax.nn.softplus(logits))
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Criterion:
+    """One of PyTorch's losses, as data."""
 
+    name: str
+    """What PyTorch calls it, for errors."""
+    rule: Rule
+    weight: Array | None = None
+    pos_weight: Array | None = None
 
-NAMED = {
-    "mse": mse,
-    "mae": mae,
-    "huber": huber,
-    "cross_entropy": cross_entropy,
-    "binary_cross_entropy": binary_cross_entropy,
-}
-
-
-# The loss that makes a model predict quantiles.
+    def __repr__(self) -> str:
+        return self.name
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -80,10 +104,9 @@ class Quantiles:
     def __call__(self, prediction: jax.Array, target: jax.Array) -> jax.Array:
         error = jnp.expand_dims(target, -1) - prediction.reshape(*target.shape, len(self.levels))
         slopes = jnp.asarray(self.levels, error.dtype) - (error < 0)
+        # At an exact hit the slope is 0, as that of "mae" is.
         return jnp.mean(jnp.where(error == 0, 0, slopes) * error)
 
-
-# What can be told of a loss without running it.
 
 LossFunction: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -93,15 +116,165 @@ Loss: TypeAlias = str | LossFunction | External
 KnownLoss: TypeAlias = str | LossFunction | Criterion
 """A `Loss` that has been checked and, if it was PyTorch's, read."""
 
-POINT_REGRESSION = ("mse", "mae", "huber", "smooth_l1")
-REGRESSION = (*POINT_REGRESSION, "quantiles")
-MULTICLASS = ("cross_entropy", "nll")
-BINARY = ("binary_cross_entropy", "binary_probabilities")
+
+# The formulas take one row. Classes are on its first axis, as they are in PyTorch.
+
+_Elements: TypeAlias = tuple[Array, jax.Array | int]
+"""The loss of each element of a row, and what each counts for in a mean."""
+_Formula: TypeAlias = Callable[[Rule, LossWeights, jax.Array, jax.Array], _Elements]
+
+
+def _squared(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
+    return jnp.square(output - target), 1
+
+
+def _absolute(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
+    error = output - target
+    return error * jnp.sign(error), 1  # Unlike `abs`, it has PyTorch's slope of 0 at 0.
+
+
+def _huber(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
+    size, delta = jnp.abs(output - target), rule.delta
+    return jnp.where(size < delta, 0.5 * jnp.square(size), delta * (size - 0.5 * delta)), 1
+
+
+def _smooth_l1(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
+    if rule.delta == 0:
+        return _absolute(rule, weights, output, target)
+    return _huber(rule, weights, output, target)[0] / rule.delta, 1
+
+
+def _cross_entropy(
+    rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array
+) -> _Elements:
+    return _nll(rule, weights, jax.nn.log_softmax(logits, axis=0), target)
+
+
+def _nll(rule: Rule, weights: LossWeights, logs: jax.Array, target: jax.Array) -> _Elements:
+    classes, smoothing = len(logs), rule.label_smoothing
+    by_class = jnp.reshape(weights.weight, (-1,) + (1,) * (logs.ndim - 1))
+    is_kept: jax.Array | int = 1
+    counts: jax.Array | int = 1
+    if target.shape != logs.shape:  # Labels, and not a probability for each class.
+        is_kept = target != rule.ignore_index
+        target = jax.nn.one_hot(target, classes, dtype=logs.dtype, axis=0) * is_kept
+        counts = jnp.sum(by_class * target, axis=0)
+    shares = by_class * is_kept * ((1 - smoothing) * target + smoothing / classes)
+    return -jnp.sum(shares * jnp.where(shares != 0, logs, 0), axis=0), counts  # A log may be -inf.
+
+
+def _of_logits(rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array) -> _Elements:
+    positive = weights.pos_weight * target * jax.nn.softplus(-logits)
+    return weights.weight * (positive + (1 - target) * jax.nn.softplus(logits)), 1
+
+
+def _of_probabilities(
+    rule: Rule, weights: LossWeights, p: jax.Array, target: jax.Array
+) -> _Elements:
+    return weights.weight * _clamped_binary(p, target), 1
+
+
+@jax.custom_jvp
+def _clamped_binary(p: jax.Array, target: jax.Array) -> jax.Array:
+    """PyTorch keeps the loss and its slope finite at 0 and 1, each by a bound of its own."""
+    logs = jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+    return -target * logs[0] - (1 - target) * logs[1]
+
+
+@_clamped_binary.defjvp
+def _clamped_binary_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    p, target = primals
+    slope = (p - target) / jnp.maximum(p * (1 - p), LEAST_VARIANCE)
+    return _clamped_binary(p, target), tangents[0] * slope
+
+
+def _cross_entropy_on_last_axis(logits: jax.Array, target: jax.Array) -> jax.Array:
+    """By its name, the loss keeps Flax's convention for the classes' axis."""
+    if target.shape != logits.shape:
+        target = jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype)
+    terms = jnp.where(target > 0, target * jax.nn.log_softmax(logits), 0)  # Logits may be -inf.
+    return -jnp.mean(jnp.sum(terms, axis=-1))
+
+
+def _mean_of(formula: _Formula) -> LossFunction:
+    """The formula with default options and no weights, averaged over a row."""
+
+    def loss(prediction: jax.Array, target: jax.Array) -> jax.Array:
+        losses, _ = formula(Rule(""), LossWeights(), prediction, target)
+        return jnp.mean(losses)
+
+    return loss
+
+
+class LossKind(NamedTuple):
+    task: Literal["regression", "multiclass", "binary"]
+    """It decides which targets the loss takes, and which scores and selections take the loss."""
+    formula: _Formula
+    in_torch: tuple[str, str]
+    """Its class in `torch.nn`, and its function in `torch.nn.functional`."""
+    by_name: LossFunction | None = None
+    """What `loss=` computes when given the kind's name. With None, the name is not offered."""
+    is_linear: bool = False
+    """Whether it is in proportion to the error, and not to its square, however small that is."""
+    takes: str = ""
+    """What a classifier's outputs must be, for errors."""
+    wrong_endings: tuple[str, ...] = ()
+    """The last operations of a model that show that its outputs are something else."""
+
+
+KINDS = {
+    "mse": LossKind("regression", _squared, ("MSELoss", "mse_loss"), by_name=_mean_of(_squared)),
+    "mae": LossKind(
+        "regression", _absolute, ("L1Loss", "l1_loss"), by_name=_mean_of(_absolute), is_linear=True
+    ),
+    "smooth_l1": LossKind("regression", _smooth_l1, ("SmoothL1Loss", "smooth_l1_loss")),
+    "huber": LossKind("regression", _huber, ("HuberLoss", "huber_loss"), by_name=_mean_of(_huber)),
+    "cross_entropy": LossKind(
+        "multiclass",
+        _cross_entropy,
+        ("CrossEntropyLoss", "cross_entropy"),
+        by_name=_cross_entropy_on_last_axis,
+        takes="logits",
+        wrong_endings=("softmax", "sigmoid"),  # A log_softmax is harmless: twice is as once.
+    ),
+    "nll": LossKind(
+        "multiclass",
+        _nll,
+        ("NLLLoss", "nll_loss"),
+        takes="log-probabilities",
+        wrong_endings=("softmax", "sigmoid"),
+    ),
+    "binary_probabilities": LossKind(
+        "binary",
+        _of_probabilities,
+        ("BCELoss", "binary_cross_entropy"),
+        takes="probabilities",
+        wrong_endings=("log_softmax",),
+    ),
+    "binary_cross_entropy": LossKind(
+        "binary",
+        _of_logits,
+        ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
+        by_name=_mean_of(_of_logits),
+        takes="logits",
+        wrong_endings=("softmax", "sigmoid", "log_softmax"),
+    ),
+}
+
+NAMED = {name: kind.by_name for name, kind in KINDS.items() if kind.by_name}
+POINT_REGRESSION = tuple(name for name, kind in KINDS.items() if kind.task == "regression")
+MULTICLASS = tuple(name for name, kind in KINDS.items() if kind.task == "multiclass")
+BINARY = tuple(name for name, kind in KINDS.items() if kind.task == "binary")
 CLASSIFICATION = (*MULTICLASS, *BINARY)
+# `Quantiles` has no row: it carries its own levels and formula, and PyTorch has no such loss.
+REGRESSION = (*POINT_REGRESSION, "quantiles")
+LINEAR = (*(name for name, kind in KINDS.items() if kind.is_linear), "quantiles")
 
 
 def kind_of(loss: KnownLoss) -> str | None:
-    """One of the kinds above, or None for a function of the user's."""
+    """A key of `KINDS`, "quantiles", or None for a function of the user's."""
     if isinstance(loss, Criterion):
         return loss.rule.kind
     if isinstance(loss, Quantiles):

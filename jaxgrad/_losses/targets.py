@@ -1,4 +1,4 @@
-"""The targets that each loss takes."""
+"""Checks a loss against the outputs and the targets that it will be given."""
 
 import dataclasses
 import math
@@ -9,20 +9,89 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Batch, Shape
-from jaxgrad._data.fields import Field, any_in_row
-from jaxgrad._losses.criteria import Criterion
+from jaxgrad._data.fields import Field, Fields, any_in_row
+from jaxgrad._data.indices import spread_over
+from jaxgrad._data.resident import ResidentTable
+from jaxgrad._data.rows import Rows
 from jaxgrad._losses.kinds import (
     BINARY,
+    CLASSIFICATION,
+    KINDS,
+    LINEAR,
     MULTICLASS,
+    Criterion,
     KnownLoss,
     Quantiles,
     class_axis,
     class_count,
     kind_of,
 )
+from jaxgrad._models.traits import Traits
 
 
-def target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool) -> Field:
+def require_targets(rows: Rows) -> None:
+    if rows.y_shape is not None:
+        return
+    more = "The windows of ahead() have none."
+    if isinstance(rows.x_given, Fields):
+        more += ' Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+    raise TypeError(
+        f"A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. {more}"
+    )
+
+
+def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> Field:
+    """The form in which the loss gets its targets. Raises if they, or the model, do not suit it."""
+    check_logits(traits, loss)
+    shape = rows.y_shape or ()
+    if rows.total == 0 and not shape and kind_of(loss):  # `[]` has no shape to compare.
+        shape = output.shape
+    # Targets in other units than their own are no longer whole numbers.
+    return _target_field(loss, output, shape, rows.y_is_integer and traits.loss_units is None)
+
+
+def check_logits(traits: Traits, loss: KnownLoss) -> None:
+    """Refuses a classification loss for a model that is known not to give what it takes."""
+    kind, last = kind_of(loss), traits.last_op
+    if kind is None or kind not in CLASSIFICATION:
+        return
+    takes = KINDS[kind].takes
+    if traits.target_scale is not None or traits.loss_units is not None:
+        raise ValueError(
+            f"loss={loss!r} takes {takes}, but the model's outputs are scaled to its targets. "
+            "Pass outputs=False to standardized."
+        )
+    if last not in KINDS[kind].wrong_endings:
+        return
+    problem = f"loss={loss!r} takes {takes}, but the model ends in a {last}."
+    if isinstance(loss, str):
+        raise ValueError(
+            f"{problem} Convert it without that layer, or pass a loss function of probabilities."
+        )
+    # PyTorch runs this pairing, and a user who compares with it must get its numbers.
+    checks.warn(f"{problem} The results are PyTorch's, but are probably not what you mean.")
+
+
+def warn_if_loss_underflows(loss: KnownLoss, traits: Traits, output: Field, rows: Rows) -> None:
+    """For results in raw units. The square of a number under 1e-19 is 0 in float32."""
+    if kind_of(loss) in (*LINEAR, *CLASSIFICATION) or traits.loss_units is not None:
+        return
+    if output.dtype == np.float64 or len(rows) == 0:
+        return
+    scale = traits.target_scale
+    table, field = rows.tables[-1]
+    # A sample tells the size. Targets on an accelerator are not fetched for the sake of a warning.
+    if scale is None and field.dtype.kind == "f" and not isinstance(table, ResidentTable):
+        scale = np.abs(table.take(rows.positions(spread_over(len(rows), 16)))).max()
+    if scale and float(scale) < 1e-17:
+        checks.warn(
+            f"The targets are about {scale:.3g} in size, so squared errors and their gradients may "
+            "fall below the range of float32 and count as 0. Rescale the targets, or enable "
+            "float64 in JAX."
+        )
+
+
+def _target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool) -> Field:
     """How targets of `shape` are matched to predictions. Only axes of size 1 may differ."""
     real = jnp.promote_types(output.dtype, np.float32)
     whole = jax.dtypes.canonicalize_dtype(int)
@@ -30,7 +99,7 @@ def target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool)
 
     if isinstance(loss, Quantiles):
         return Field(_without_levels(loss, output, shape), real)
-    if callable(loss):
+    if callable(loss):  # A function of the user's may take targets of any shape.
         if same_shape:
             shape = output.shape
         elif math.prod(shape) == 1:
@@ -69,6 +138,9 @@ def _without_levels(loss: Quantiles, output: Field, shape: Shape) -> Shape:
             f"have shape {expected}, but has {output.shape}. Give the model that last axis."
         )
     return expected[:-1]
+
+
+# Constraints on the targets' values, which are checked as rows are read.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,6 @@ from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.jaxprs import last_used
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import check_logits
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
@@ -30,6 +29,7 @@ from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, top_tw
 from jaxgrad._gradients.norms import expected_norms
 from jaxgrad._gradients.sketch import Gradient, ProbedJacobian, sketches
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, kind_of, require_kind
+from jaxgrad._losses.targets import check_logits
 from jaxgrad._models.ensemble import members_of
 from jaxgrad._selection.bait import DEFAULT_SKETCH, BaitLoop, require_room_for_posterior
 from jaxgrad._selection.loops import DeviceLoop, HostLoop

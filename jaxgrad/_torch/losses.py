@@ -1,6 +1,5 @@
 """Reads PyTorch's loss modules and functions. torch is only looked at if the caller imported it."""
 
-import dataclasses
 import functools
 import inspect
 import sys
@@ -10,20 +9,8 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._base.types import External
 from jaxgrad._data.tables import library_of, to_numpy
-from jaxgrad._losses.criteria import Criterion, Rule
-from jaxgrad._losses.kinds import NAMED, POINT_REGRESSION, KnownLoss, Loss
+from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
 
-_KINDS = {
-    "mse": ("MSELoss", "mse_loss"),
-    "mae": ("L1Loss", "l1_loss"),
-    "smooth_l1": ("SmoothL1Loss", "smooth_l1_loss"),
-    "huber": ("HuberLoss", "huber_loss"),
-    "cross_entropy": ("CrossEntropyLoss", "cross_entropy"),
-    "nll": ("NLLLoss", "nll_loss"),
-    "binary_probabilities": ("BCELoss", "binary_cross_entropy"),
-    "binary_cross_entropy": ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
-}
-"""Each kind's class in `torch.nn`, and its function in `torch.nn.functional`."""
 _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "weight", "pos_weight")
 
 
@@ -45,25 +32,29 @@ def known_loss(loss: Loss) -> KnownLoss:
 
 def _read(loss: External, function: External) -> KnownLoss:
     nn = sys.modules["torch"].nn
-    for kind, (class_name, function_name) in _KINDS.items():
-        if loss is getattr(nn, class_name):
+    for kind, known in KINDS.items():
+        class_name, function_name = known.in_torch
+        cls = getattr(nn, class_name)
+        if loss is cls:
             raise TypeError(f"loss is the class {class_name}. Pass an instance: nn.{class_name}().")
-        if isinstance(loss, cls := getattr(nn, class_name)):
+        if isinstance(loss, cls):
             _require_unchanged(loss, cls)
             options = {name: getattr(loss, name) for name in _OPTIONS if hasattr(loss, name)}
             return _criterion(class_name, kind, options)
         if function is getattr(nn.functional, function_name):
             return _criterion(function_name, kind, _keywords(loss, function))
     name = getattr(function, "__name__", type(function).__name__)
+    classes = ", ".join(known.in_torch[0] for known in KINDS.values())
     raise TypeError(
-        f"Cannot convert the loss {name}. Of PyTorch's losses, jaxgrad takes "
-        f"{', '.join(name for name, _ in _KINDS.values())} and their functions. Write any other as "
-        "a JAX function f(prediction, target) of one example."
+        f"Cannot convert the loss {name}. Of PyTorch's losses, jaxgrad takes {classes} "
+        "and their functions. Write any other as a JAX function f(prediction, target) of one "
+        "example."
     )
 
 
 def _require_unchanged(loss: External, cls: type) -> None:
-    from jaxgrad._torch import compat
+    """A loss is known by its class and is never run, so code added to it would go unseen."""
+    from jaxgrad._torch import compat  # It imports torch.
 
     has_own_code = "forward" in vars(loss) or any(
         getattr(type(loss), method) is not getattr(cls, method)
@@ -102,8 +93,9 @@ def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss:
     if kind in POINT_REGRESSION:
         if weight is not None:
             raise TypeError(f"{name} with a weight is not converted. Give fit a sample_weight.")
-        if dataclasses.replace(rule, kind="") == Rule(""):  # It then shares the name's programs.
-            return "huber" if kind == "smooth_l1" else kind
+        name_of_kind = "huber" if kind == "smooth_l1" else kind  # At a threshold of 1 they agree.
+        if rule == Rule(kind) and name_of_kind in NAMED:  # It then shares the name's programs.
+            return name_of_kind
     return Criterion(name, rule, weight, pos_weight)
 
 

@@ -17,10 +17,11 @@ from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import example_loss, require_targets
+from jaxgrad._engine.losses import example_loss
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._losses.kinds import REGRESSION, kind_of
+from jaxgrad._losses.targets import require_targets
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.identity import RunIdentity, digest_key

@@ -15,7 +15,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Leaves
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
-from jaxgrad._losses.kinds import NAMED, LossFunction, kind_of
+from jaxgrad._losses.kinds import LINEAR, NAMED, LossFunction, kind_of
 from jaxgrad._training.options import Options
 
 _EXTREME_SCALE = 1e15
@@ -46,7 +46,7 @@ def choose_units(job: Job, options: Options) -> Units:
     if scale is None or job.network.traits.loss_units is not None:
         return Units(job.loss)
     kind = kind_of(loss)
-    is_linear = kind in ("mae", "quantiles") or (kind in ("huber", "smooth_l1") and scale >= 1)
+    is_linear = kind in LINEAR or (kind in ("huber", "smooth_l1") and scale >= 1)
     power = 1 if is_linear else 2
     size = scale**power if kind else _gradient_size(job, scale)
     is_safe = _SAFE_GRADIENTS[0] < size < _SAFE_GRADIENTS[1]

@@ -20,16 +20,21 @@ from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._data.tables import require_no_loader
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import (
-    ExampleLoss,
-    example_loss,
-    fit_targets,
-    warn_if_loss_overflows,
-    warn_if_loss_underflows,
-)
+from jaxgrad._engine.losses import ExampleLoss, example_loss, warn_if_loss_overflows
 from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss
-from jaxgrad._losses.criteria import Criterion, Rule, Sum
-from jaxgrad._losses.kinds import BINARY, MULTICLASS, NAMED, KnownLoss, Loss, class_axis, kind_of
+from jaxgrad._losses.kinds import (
+    BINARY,
+    MULTICLASS,
+    NAMED,
+    Criterion,
+    KnownLoss,
+    Loss,
+    Rule,
+    Sum,
+    class_axis,
+    kind_of,
+)
+from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.batches import read_weights
 from jaxgrad._windows.windows import Windows
