@@ -14,7 +14,7 @@ from jaxgrad._files import container as limits
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._scaling.model import Standardized
 from tests.files.forging import FORMAT1, forge, mutated, opened, with_index
-from tests.helpers import assert_same_model, mlp
+from tests.helpers import assert_same_model, mlp, slow_except
 
 KINDS = ["mlp", "chain", "standardized", "tree", "custom", "checkpoint", "rbg"]
 
@@ -141,7 +141,7 @@ def test_a_wrapper_that_could_not_run_is_refused(kind, names, change, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*holds float64")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(["mlp", "chain", "standardized"], KINDS))
 def test_any_header_gives_a_model_or_a_plain_error(kind, tmp_path):
     x = np.array(json.loads((FORMAT1 / "predictions.json").read_text())["x"], np.float32)
     header, tensors = opened(fixture(kind))

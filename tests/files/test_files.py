@@ -42,14 +42,20 @@ def edited():
         (lambda: mlp((1, 3), (2, 2), dropout=0.2, fourier_features=4, activation="gelu"), None),
         (lambda: mlp(depth=0), None),
         (lambda: jg.standardized(mlp(), pd.DataFrame(X), Y), None),
-        (lambda: jg.standardized(mlp(), X), None),
-        (lambda: tree(mlp), None),
-        (lambda: jg.standardized(tree(mlp), X), None),
+        pytest.param(lambda: jg.standardized(mlp(), X), None, marks=pytest.mark.slow),
+        pytest.param(lambda: tree(mlp), None, marks=pytest.mark.slow),
+        pytest.param(lambda: jg.standardized(tree(mlp), X), None, marks=pytest.mark.slow),
         (custom, lambda: custom(1)),
-        (edited, edited),
-        (lambda: mlp(activation=jnp.cos), lambda: mlp(seed=1, activation=jnp.cos)),
-        (lambda: jg.standardized(custom(), X, Y), lambda: custom(1)),
-        (lambda: tree(custom), lambda: custom(1)),
+        pytest.param(edited, edited, marks=pytest.mark.slow),
+        pytest.param(
+            lambda: mlp(activation=jnp.cos),
+            lambda: mlp(seed=1, activation=jnp.cos),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: jg.standardized(custom(), X, Y), lambda: custom(1), marks=pytest.mark.slow
+        ),
+        pytest.param(lambda: tree(custom), lambda: custom(1), marks=pytest.mark.slow),
     ],
 )
 def test_every_kind_of_model_comes_back(make, like, tmp_path):

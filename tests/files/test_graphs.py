@@ -167,6 +167,7 @@ def test_pooling_does_not_hide_nan():
     np.testing.assert_equal(np.array(graph([[np.nan, 1, 1, np.nan, 1, 2]])), [[np.nan, np.nan, 2]])
 
 
+@pytest.mark.slow
 def test_the_exponential_of_a_large_matrix_keeps_its_digits():
     graph = single(node("y", "linalg_matrix_exp", input="@x"), shape=(1, 1))
     x = np.linspace(-16, 16, 9).reshape(-1, 1, 1)

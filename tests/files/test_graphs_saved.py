@@ -16,7 +16,7 @@ from jaxgrad._files import graphs
 from jaxgrad._models.traits import traits_of
 from tests.files.forging import FORMAT1, forge, mutated, opened
 from tests.files.graphs import CONVOLUTIONAL, TEXT, definition_with, graph_of, node, single
-from tests.helpers import assert_same_model, finish, mlp, start, table
+from tests.helpers import assert_same_model, finish, mlp, slow_except, start, table
 from tests.scripts.format2_files import OPTIONS, interrupt
 
 FORMAT2 = FORMAT1.with_name("format2")
@@ -62,6 +62,7 @@ def test_files_of_format_2_still_open(name):
     np.testing.assert_allclose(jg.predict(model, table(8)[0]), expected, 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_graph_loads_without_torch():
     output, _ = finish(start("without_torch", FORMAT2 / "text.safetensors"))
     expected = json.loads((FORMAT2 / "predictions.json").read_text())["text"]
@@ -117,7 +118,7 @@ def test_a_graph_that_could_not_run_is_refused(nodes, message, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*holds float64")
-@pytest.mark.parametrize("kind", ["checkpoint", "text"])
+@pytest.mark.parametrize("kind", slow_except(["text"], ["checkpoint", "text"]))
 def test_any_header_gives_a_graph_that_runs_or_a_plain_error(kind, tmp_path):
     header, tensors = opened(FORMAT2 / f"{kind}.safetensors")
     del header["layout"]  # It would catch each change to an array before the reader saw it.

@@ -15,7 +15,7 @@ from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree
 from tests.files.forging import FORMAT1, without_optional_keys
-from tests.helpers import assert_same_model, mlp, table
+from tests.helpers import assert_same_model, mlp, slow_except, table
 
 X, Y = table(16)
 
@@ -46,7 +46,7 @@ def assert_identical(loaded, model):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize("impl", slow_except(["rbg"], ["threefry2x32", "rbg", "unsafe_rbg"]))
 def test_keys_keep_their_generator(impl, tmp_path):
     with jax.default_prng_impl(impl):
         chain = Chain([Step("dropout", (("p", 0.5),), "0")])

@@ -55,6 +55,7 @@ def test_axes_of_size_one_are_ignored(loss):
         assert_close(jg.losses(mlp(3, ()), x, targets, loss=loss), expected)
 
 
+@pytest.mark.slow
 def test_labels_may_be_columns_floats_or_sequences():
     x, labels = table()[0], np.arange(64) % 3
     expected = jg.losses(mlp(3, 3), x, labels, loss="cross_entropy")

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, compiles, mlp, table
+from tests.helpers import assert_close, compiles, mlp, slow_except, table
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -70,7 +70,7 @@ def backward_each(net, loss, x, y):
     return np.array(values), np.array(norms)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(["smooth l1", "weighted, smoothed", "bce"], CASES))
 def test_scores_and_steps_equal_pytorch(case):
     loss, targets, ending = CASES[case]
     net, y = network(ending), TARGETS[targets]
@@ -108,11 +108,13 @@ def test_bce_at_0_and_1_is_clamped_as_in_pytorch():
 @pytest.mark.parametrize(
     ("loss", "ending", "outputs"),
     [
-        (nn.CrossEntropyLoss(), None, 4),
+        pytest.param(nn.CrossEntropyLoss(), None, 4, marks=pytest.mark.slow),
         (nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.2), None, 4),
-        (F.nll_loss, nn.LogSoftmax(1), 4),
-        (nn.BCELoss(), nn.Sigmoid(), 1),
-        (nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0])), None, 1),
+        pytest.param(F.nll_loss, nn.LogSoftmax(1), 4, marks=pytest.mark.slow),
+        pytest.param(nn.BCELoss(), nn.Sigmoid(), 1, marks=pytest.mark.slow),
+        pytest.param(
+            nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0])), None, 1, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_expected_norms_and_selection_know_the_classification_losses(loss, ending, outputs):
@@ -167,6 +169,7 @@ def test_a_softmax_before_cross_entropy_warns():
     assert_close(values, backward_each(net, loss, X, LABELS)[0])
 
 
+@pytest.mark.slow
 def test_a_validation_loss_that_overflows_its_sum_keeps_the_class_weights():
     model, x = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), table(600)[0]
     y, huge = np.arange(600) % 4, np.float32(3e36) * x

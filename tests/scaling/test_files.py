@@ -22,6 +22,7 @@ def version(path):
         return file.metadata()["jaxgrad.format"]
 
 
+@pytest.mark.slow
 def test_each_form_comes_back_in_the_oldest_format_that_holds_it(tmp_path):
     x, y, path = table()[0], table(columns=2)[0], tmp_path / "model"
     for model, rows, expected in (
@@ -44,6 +45,7 @@ def test_the_fixture_opens_with_its_losses_in_the_windows_units():
     assert opened(FIXTURE)[0]["model"].keys() >= {"inputs", "window", "target_shape"}
 
 
+@pytest.mark.slow
 def test_a_run_resumes(tmp_path):
     (whole, windows), (broken, _), (resumed, _) = (forecaster() for _ in range(3))
     options = {"epochs": 3, "loss": LOSS}
@@ -83,6 +85,7 @@ def test_a_plan_that_does_not_fit_its_arrays_is_refused(edit, tmp_path):
         jg.load(forge(tmp_path / "forged", header, tensors))
 
 
+@pytest.mark.slow
 def test_random_damage_to_the_plan_is_refused_by_name_or_harmless(tmp_path):
     (header, tensors), rng = opened(FIXTURE), random.Random(0)
     del header["layout"]

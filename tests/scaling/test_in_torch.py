@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from tests.helpers import assert_close, mlp, table
+from tests.helpers import assert_close, mlp, slow_except, table
 from tests.scaling.forecasts import by_window, every_window, shops, windows_of
 
 torch = pytest.importorskip("torch")
@@ -28,6 +28,7 @@ def tensors(x):
     return jax.tree.map(lambda a: torch.tensor(np.asarray(a), dtype=torch.float32), x)
 
 
+@pytest.mark.slow
 def test_a_module_is_scored_trained_saved_and_handed_back(tmp_path):
     windows, net = windows_of(shops(), future=["weekday"]), Forecaster()
     model = jg.standardized(net, windows, per_window=True, skip="weekday")
@@ -65,6 +66,7 @@ def test_a_module_is_scored_trained_saved_and_handed_back(tmp_path):
     assert np.isfinite(jg.fit(loaded, windows, epochs=1).train_loss).all()
 
 
+@pytest.mark.slow
 def test_a_module_whose_training_mode_cannot_be_read_is_still_saved(tmp_path):
     class Moody(nn.Linear):
         def forward(self, x):
@@ -96,7 +98,7 @@ def test_a_module_takes_ids_unchanged_and_other_integers_scaled():
 
 
 @pytest.mark.parametrize("per_window", [False, True])
-@pytest.mark.parametrize("kind", ["mlp", "flat", "chain"])
+@pytest.mark.parametrize("kind", slow_except(["mlp"], ["mlp", "flat", "chain"]))
 def test_to_torch_takes_and_gives_raw_units(kind, per_window):
     windows = windows_of(shops(), ["price", "sales"] if kind != "chain" else "sales")
     if kind == "chain":

@@ -12,7 +12,12 @@ LEVELS = [0.1, 0.9]
 
 
 @pytest.mark.parametrize(
-    ("targets", "levels"), [("sales", ()), (["price", "sales"], ()), (["price", "sales"], (2,))]
+    ("targets", "levels"),
+    [
+        pytest.param("sales", (), marks=pytest.mark.slow),
+        pytest.param(["price", "sales"], (), marks=pytest.mark.slow),
+        (["price", "sales"], (2,)),
+    ],
 )
 def test_predictions_are_raw_and_losses_in_each_windows_units(targets, levels):
     windows = windows_of(shops(), targets)
@@ -37,6 +42,7 @@ def test_predictions_are_raw_and_losses_in_each_windows_units(targets, levels):
         np.testing.assert_array_equal(jg.select(model, windows, 4), jg.select(inner, scaled, 4))
 
 
+@pytest.mark.slow
 def test_future_and_static_are_scaled_overall_and_the_past_by_window():
     frame = shops()
     windows = windows_of(frame, future=["price", "weekday"], static=["size"])
@@ -62,6 +68,7 @@ def with_flat_stretches():
     return series
 
 
+@pytest.mark.slow
 def test_flat_windows_have_a_floor_and_no_result_depends_on_the_unit():
     inner, results = mlp(8, 2, batch_norm=False), []
     for unit in (1, 1e-20, 3e20):
@@ -99,6 +106,7 @@ def test_a_rare_small_series_keeps_its_own_scale():
     assert_close(jg.predict(model, train)[is_kiosk], expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_jumps_after_flat_windows_do_not_stop_the_rest_from_being_learned():
     windows = jg.Windows(with_flat_stretches(), length=8, horizon=2)
     model = jg.standardized(mlp(8, 2, width=32, batch_norm=False), windows, per_window=True)
@@ -108,6 +116,7 @@ def test_jumps_after_flat_windows_do_not_stop_the_rest_from_being_learned():
     assert np.median(jg.losses(model, windows, subset=np.arange(400, 590))) < 0.01
 
 
+@pytest.mark.slow
 def test_counts_are_forecast_and_labels_are_left_alone():
     counts = np.random.default_rng(0).poisson(500, 60)
     windows, inner = jg.Windows(counts, length=8, horizon=2), mlp(8, 2, batch_norm=False)
@@ -124,6 +133,7 @@ def test_counts_are_forecast_and_labels_are_left_alone():
     assert_close(jg.predict(model, labelled), outputs)
 
 
+@pytest.mark.slow
 def test_it_composes_with_ensembles_and_trees():
     windows = jg.Windows(with_flat_stretches()[:99], length=8, horizon=2)
     x, y = every_window(windows)

@@ -20,6 +20,7 @@ def test_statistics_are_those_of_the_given_rows_in_float64():
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e12])
+@pytest.mark.slow
 def test_raw_tables_train_well(unit):
     x, y = table(2000)
     x = np.column_stack([x * [1e-4, 1, 1e6] + [0, 2000, 0], np.full(2000, 7.0)])
@@ -41,6 +42,7 @@ def test_paths_stay_and_labels_are_not_scaled():
         jg.losses(jg.standardized(mlp(), x, 1.0 * labels), x, labels, loss="binary_cross_entropy")
 
 
+@pytest.mark.slow
 def test_large_integer_targets_that_are_left_unscaled_warn():
     x, counts = table()[0], np.arange(64)
     with pytest.warns(UserWarning, match="outputs=True"):
