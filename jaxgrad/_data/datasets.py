@@ -24,12 +24,12 @@ class Dataset(Protocol):
 
 _Key: TypeAlias = tuple[str, str | None]
 """A part of an item: "x" or "y", and the name of the input if there are several."""
-_Entries: TypeAlias = dict[_Key, External]
 
 _X, _Y = ("x", None), ("y", None)
 
 
 def is_dataset(data: External) -> bool:
+    """Whether it is to be read item by item, and not as one array."""
     if hasattr(data, "__array__") or not hasattr(data, "__getitem__"):
         return False
     if library_of(data) == "torch":
@@ -57,7 +57,9 @@ def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Tabl
     reader = _ItemReader(name, dataset)
     tables = {key: reader.table(key) for key in reader.first}
     targets = tables.pop(_Y, None)
-    return tables[_X] if _X in tables else {str(k): v for (_, k), v in tables.items()}, targets
+    if _X in tables:
+        return tables[_X], targets
+    return {str(input_name): table for (_, input_name), table in tables.items()}, targets
 
 
 def is_random(table: Table) -> bool:
@@ -99,7 +101,7 @@ class _ItemReader:
     def __init__(self, name: str, dataset: External) -> None:
         self._name, self._dataset = name, dataset
         self._lock = threading.Lock()  # A Dataset may seek in an open file.
-        self._latest = threading.local()
+        self._latest = threading.local()  # Each worker reads a chunk of its own.
         self.first = self._parts(0)
 
     def table(self, key: _Key) -> Table:
@@ -109,13 +111,15 @@ class _ItemReader:
             if key != _Y:
                 raise
             row = np.zeros(np.shape(self.first[key]))  # It is refused only if it is read.
+        # One zero, broadcast, has the shape and dtype of the whole and takes no memory.
         outline = np.broadcast_to(np.zeros((), row.dtype), (len(self._dataset), *row.shape))
         return _DatasetTable(self._label(key), outline, reader=self, key=key)
 
     def read(self, key: _Key, positions: np.ndarray, shape: Shape) -> np.ndarray:
         held = _held_tensors(self._dataset, positions)
         if held is not None:
-            return as_table(self._label(key), held[key == _Y]).take(slice(None))
+            tensor = held[1] if key == _Y else held[0]
+            return as_table(self._label(key), tensor).take(slice(None))
         rows = self._rows(key, positions)
         for position, row in zip(positions, rows, strict=True):
             if row.shape != shape:
@@ -150,17 +154,19 @@ class _ItemReader:
     def _array(self, key: _Key, part: External, index: int = 0) -> np.ndarray:
         return to_numpy(f"{self._label(key)} in item {index}", part)
 
-    def _parts(self, index: int) -> _Entries:
+    def _parts(self, index: int) -> dict[_Key, External]:
         x = _item(self._name, self._dataset, index)
-        parts: _Entries = {}
+        parts: dict[_Key, External] = {}
+        # A list may be the parts of an item, or one row of numbers.
         if isinstance(x, tuple) or (isinstance(x, list) and (_holds_arrays(x) or _is_pair(x))):
             if len(x) not in (1, 2):
                 raise ValueError(
                     f"Item {index} of {self._name} has {len(x)} parts. An item is x or (x, y), "
                     'and several inputs are a dict, as in ({"ids": ids, "mask": mask}, y).'
                 )
-            x, *targets = x
-            parts = dict(zip([_Y], targets, strict=False))
+            if len(x) == 2:
+                parts[_Y] = x[1]
+            x = x[0]
         if not isinstance(x, Mapping):
             return {_X: x, **parts}
         checks.input_names(f"item {index} of {self._name}", x)
@@ -205,6 +211,7 @@ def _held_tensors(dataset: External, positions: np.ndarray) -> list[External] | 
         return [tensor[positions] for tensor in dataset.tensors]
     if _is_torch(dataset, "Subset"):
         inner = np.array([int(dataset.indices[int(position)]) for position in positions])
+        # Other indices are read item by item, which wraps a negative one and names one that fails.
         if inner.min() >= 0 and inner.max() < len(dataset.dataset):
             return _held_tensors(dataset.dataset, inner)
     return None

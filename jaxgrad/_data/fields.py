@@ -36,9 +36,11 @@ class Field:
         return self.dtype.kind in "iub"
 
     def conform(self, batch: PyTree) -> jax.Array:
+        """A batch in this shape and dtype."""
         return batch.reshape(len(batch), *self.shape).astype(self.dtype)
 
     def batch(self, rows: int) -> jax.ShapeDtypeStruct:
+        """An abstract batch, to trace a model with."""
         return jax.ShapeDtypeStruct((rows, *self.shape), self.dtype)
 
 

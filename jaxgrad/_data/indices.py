@@ -23,6 +23,7 @@ def spread_over(total: int, count: int = 512) -> np.ndarray:
 def in_ranges(total: int, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """A mask of `total` rows that is set in some ranges, which rise and do not overlap."""
     bounds = np.stack([starts, np.maximum(starts, stops)], axis=1).ravel()
+    # The bounds cut the rows into runs, which lie outside and inside a range by turns.
     lengths = np.diff(bounds, prepend=0, append=total)
     return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
 

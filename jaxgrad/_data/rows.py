@@ -21,6 +21,8 @@ from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.tables import Table, TypedTable, flattened_column, to_numpy
 
+_SAMPLE_VALUES = 2**15
+
 Columns = tuple[str, ...] | None
 """A DataFrame's column names, or None for data that has none."""
 Payload = tuple[Array, ...]
@@ -106,25 +108,34 @@ class Rows(abc.ABC):
         """The values behind `y`, `x` or `x[name]`, each once, in slabs of (values, channels)."""
 
     @abc.abstractmethod
-    def _typed_tables(self) -> tuple[TypedTable, ...]: ...
+    def _typed_tables(self) -> tuple[TypedTable, ...]:
+        """The tables of the payload, for `x_field` and `y_field`."""
 
     @abc.abstractmethod
-    def _check_up_front(self) -> None: ...
+    def _check_up_front(self) -> None:
+        """The checks that reading the payload does not make."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _NoSource:
+class _ArraySource:
+    """It holds no arrays: the payload is the inputs, and then the targets if there are any."""
+
     names: tuple[str, ...] | None = None
     """Of the inputs, if there are several."""
 
     def gather(self, *payload: jax.Array) -> tuple[ModelInput, jax.Array | None]:
-        count = 1 if self.names is None else len(self.names)
-        x = payload[0] if self.names is None else dict(zip(self.names, payload, strict=False))
-        return x, payload[count] if len(payload) > count else None
+        x: ModelInput
+        if self.names is None:
+            x, rest = payload[0], payload[1:]
+        else:
+            x, rest = dict(zip(self.names, payload, strict=False)), payload[len(self.names) :]
+        return x, rest[0] if rest else None
 
 
 class ArrayRows(Rows):
+    """Rows of arrays, DataFrames and Datasets."""
+
     def __init__(
         self, x: Table | Mapping[str, Table], y: Table | None = None, hint: str = ""
     ) -> None:
@@ -132,6 +143,7 @@ class ArrayRows(Rows):
             self._x, self._names = [x], None
             self.x_given, self.columns = x.field, x.columns
         else:
+            # In the order of the names, which is that of `Fields`.
             self._x, self._names = [x[name] for name in sorted(x)], tuple(sorted(x))
             self.x_given = Fields.of({name: table.field for name, table in x.items()})
             self.columns = joined_columns({name: table.columns for name, table in x.items()})
@@ -142,7 +154,7 @@ class ArrayRows(Rows):
                     f"{first.name} has {len(first)} rows, but {other.name} has {len(other)}.{hint}"
                 )
         self._y, self.hint = y, hint
-        self.total, self.source = len(first), _NoSource(self._names)
+        self.total, self.source = len(first), _ArraySource(self._names)
         self.y_shape = None if y is None else y.values.shape[1:]
         self.target_columns = None if y is None else y.columns
         self.y_is_integer = y is not None and y.is_integer
@@ -165,8 +177,10 @@ class ArrayRows(Rows):
         table = self._y if targets else self._x[index]
         assert table is not None
         exact = TypedTable(table, Field(table.values.shape[1:], np.dtype(np.float64)))
-        # A Dataset reads whole items, so the largest part of one sets the size of a slab.
-        row_size = table.row_size + table.is_lazy * sum(each.row_size for each in self._x)
+        row_size = table.row_size
+        if table.is_lazy:
+            # A Dataset reads whole items, so the inputs too count towards the size of a slab.
+            row_size += sum(each.row_size for each in self._x)
         for part in slabs(len(self), row_size):
             yield by_channel(exact.read(self.positions(part)))
 
@@ -178,15 +192,17 @@ class ArrayRows(Rows):
 
     def _check_up_front(self) -> None:
         for table, field in self.tables:
-            if field.dtype.kind == "f":
-                most = 16 if table.is_lazy else 512
-                sample = spread_over(len(self), min(most, 2 + 2**15 // (1 + table.row_size)))
-                table.warn_once(
-                    "cast", flattened_column(table, self.positions(sample), field.dtype)
-                )
+            if field.dtype.kind != "f":
+                continue
+            # Every call pays for this sample, and each row of a Dataset runs the user's code.
+            most = 16 if table.is_lazy else 512
+            count = min(most, 2 + _SAMPLE_VALUES // (1 + table.row_size))
+            sample = self.positions(spread_over(len(self), count))
+            table.warn_once("cast", flattened_column(table, sample, field.dtype))
 
 
 def by_channel(values: np.ndarray) -> np.ndarray:
+    """As (values, channels). The channels are the last axis, and a flat array has one."""
     return values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
 
 
@@ -239,10 +255,11 @@ def are_misplaced(expected: Sequence[str] | None, found: Sequence[str] | None) -
     if expected is None or found is None or expected == found:
         return False
     shared = set(expected) & set(found)
-    first, second = (
-        list(dict.fromkeys(n for n in each if n in shared)) for each in (expected, found)
-    )
-    return first != second
+
+    def order(names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(name for name in names if name in shared))
+
+    return order(expected) != order(found)
 
 
 def require_same_order(first: str, expected: Columns, second: str, found: Columns) -> None:

@@ -57,6 +57,7 @@ class Table:
     @property
     def is_streamed(self) -> bool:
         """Whether it may be larger than memory, so that it is only ever read in parts."""
+        # A view of a memmap may be a plain array, so its chain of bases is followed.
         owner: object = self.values
         while isinstance(owner, np.ndarray):
             owner = owner.base
@@ -73,9 +74,8 @@ class Table:
 
     def refuse(self, positions: np.ndarray | slice, bad: np.ndarray, expected: str) -> None:
         """Raises for the first true entry of `bad`, a mask over the rows at `positions`."""
-        if not bad.any():
-            return
-        raise ValueError(f"{self.describe_first(positions, bad)}. {expected}")
+        if bad.any():
+            raise ValueError(f"{self.describe_first(positions, bad)}. {expected}")
 
     def describe_first(self, positions: np.ndarray | slice, mask: np.ndarray) -> str:
         """The value at the first true entry of `mask`, and where it is."""
@@ -87,9 +87,8 @@ class Table:
         elif column:
             place += f", position {tuple(column)}"
         value = str(self.take(np.array([row]))[(0, *column)])
-        return (
-            f"{self.name} has {value.replace('nan', 'NaN').replace('inf', 'infinity')} at {place}"
-        )
+        value = value.replace("nan", "NaN").replace("inf", "infinity")
+        return f"{self.name} has {value} at {place}"
 
     def column_name(self, number: int) -> str:
         return repr(self.columns[number] if self.columns else number)
@@ -100,7 +99,44 @@ class Table:
             checks.warn(message)
 
 
+class TypedTable(NamedTuple):
+    """A table, and the form in which its rows are read."""
+
+    table: Table
+    field: Field
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.field.shape) * self.field.dtype.itemsize
+
+    def read(self, positions: np.ndarray | slice, *, check: bool = True) -> np.ndarray:
+        """Some rows, on the host. The result may be a view of the caller's data."""
+        raw = self.table.take(positions)
+        # What the cast spoils is reported by `_check`, with its row.
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = raw.astype(self.field.dtype, copy=False)
+        if check and len(raw):
+            self._check(positions, raw, values)
+        return values.reshape(len(raw), *self.field.shape)
+
+    def _check(self, positions: np.ndarray | slice, raw: np.ndarray, values: np.ndarray) -> None:
+        table, dtype, constraint = self.table, self.field.dtype, self.field.constraint
+        if raw.dtype.kind == "f":
+            # A cast to integers hides a NaN, and one to narrower floats can make an infinity.
+            is_finite = np.isfinite(raw if dtype.kind in "iu" else values)
+            if not is_finite.all():
+                advice = "Fill it in, or leave the row out with subset=."
+                table.refuse(positions, ~is_finite, f"Values must be finite in {dtype}. {advice}")
+        if constraint is not None:
+            table.refuse(positions, constraint.violations(raw), constraint.message)
+        if dtype.kind in "iu" and not np.can_cast(raw.dtype, dtype):
+            table.refuse(positions, values != raw, f"Values must be whole and fit in {dtype}.")
+        if dtype.kind == "f":
+            table.warn_once("cast", rounded_integer(table, positions, raw, self.field))
+
+
 def as_table(name: str, data: External) -> Table:
+    """`name` is what errors call the data. An array of numbers is not copied."""
     library = library_of(data)
     columns = None
     integer_columns: tuple[bool, ...] = ()
@@ -115,47 +151,29 @@ def as_table(name: str, data: External) -> Table:
     return Table(name, values, columns, integer_columns)
 
 
-def require_loaded(name: str, data: External) -> None:
-    kind = type(data).__name__
-    if library_of(data) == "polars" and kind == "LazyFrame":
-        raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
-    require_no_loader(name, data)
-    if library_of(data) == "torch" and not hasattr(data, "detach"):
-        raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
-    if isinstance(data, Mapping):
-        raise TypeError(f"{name} must be one array here, but is a {kind}.")
-
-
-def require_no_loader(name: str, data: External) -> None:
-    if library_of(data) == "torch" and hasattr(data, "batch_sampler"):
-        raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass loader.dataset: batches are made for you."
-        )
-
-
-def library_of(data: External) -> str | None:
-    """Which library an object is from, told without importing any."""
-    roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
-    return next((root for root in roots if root in ("pandas", "polars", "torch")), None)
-
-
 def to_numpy(name: str, data: External) -> np.ndarray:
     """An array of any dtype. Missing numbers become NaN."""
     library = library_of(data)
     if library == "torch" and hasattr(data, "detach"):
         data = data.detach().cpu()
-        return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
+        if str(data.dtype) == "torch.bfloat16":  # NumPy has no such type of its own.
+            data = data.float()
+        return data.numpy(force=True)
     if library == "pandas" and type(getattr(data, "dtype", None)).__name__ == "SparseDtype":
         return np.asarray(data)
     if library == "pandas" and data.ndim == 1 and data.dtype.kind in "iufb":
         plain = getattr(data.dtype, "numpy_dtype", data.dtype)
-        missing = plain is not data.dtype and data.isna().any()
-        return data.to_numpy(np.float64, na_value=np.nan) if missing else data.to_numpy(plain)
+        is_nullable = plain is not data.dtype
+        if is_nullable and data.isna().any():
+            return data.to_numpy(np.float64, na_value=np.nan)
+        return data.to_numpy(plain)
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    # `np.asarray` would drop the mask, and give whatever lies under it.
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         return np.ma.filled(data.astype(np.float64), np.nan)
     if isinstance(data, list | tuple) and data and library_of(data[0]) == "torch":
+        # NumPy cannot read a tensor that needs gradients or is on a GPU.
         data = [to_numpy(name, row) for row in data]
     try:
         return np.asarray(data)
@@ -168,6 +186,8 @@ def _from_frame(name: str, frame: External) -> tuple[np.ndarray, tuple[bool, ...
     dtypes = set(frame.dtypes)
     if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind in "iufb":
         return frame.to_numpy(), ()
+    # Column by column, since pandas may make Python objects of a frame of mixed types, and so that
+    # an error can name the column.
     series = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
     columns = [_numeric(name, to_numpy(name, values), label) for label, values in series]
     values = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
@@ -175,6 +195,7 @@ def _from_frame(name: str, frame: External) -> tuple[np.ndarray, tuple[bool, ...
 
 
 def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray:
+    """The values as numbers that NumPy can compute with, or an error that says how to get some."""
     kind = values.dtype.kind
     if kind in "iufb":
         return values
@@ -197,6 +218,7 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
                 "give it to the reader as `na_values` or `null_values`."
             )
         try:
+            # NumPy casts None to NaN, but not pandas' NA.
             items = [np.nan if type(item).__name__ == "NAType" else item for item in values.flat]
             numbers = np.array(items).reshape(values.shape)
             return _numeric(name, numbers.astype(float) if numbers.dtype == object else numbers)
@@ -204,6 +226,32 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
             pass
     found = type(values.flat[0]).__name__ if values.size else values.dtype
     raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.")
+
+
+def require_loaded(name: str, data: External) -> None:
+    """Refuses what stands for data but is not one array, which NumPy would misread."""
+    kind = type(data).__name__
+    if library_of(data) == "polars" and kind == "LazyFrame":
+        raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
+    require_no_loader(name, data)
+    if library_of(data) == "torch" and not hasattr(data, "detach"):
+        raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
+    if isinstance(data, Mapping):
+        raise TypeError(f"{name} must be one array here, but is a {kind}.")
+
+
+def require_no_loader(name: str, data: External) -> None:
+    if library_of(data) == "torch" and hasattr(data, "batch_sampler"):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass loader.dataset: batches are made for you."
+        )
+
+
+def library_of(data: External) -> str | None:
+    """Which library an object is from, told without importing any."""
+    # The base classes count too, since a user's Dataset or module is defined in their own file.
+    roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
+    return next((root for root in roots if root in ("pandas", "polars", "torch")), None)
 
 
 def warn_if_misaligned(name: str, data: External, other_name: str, other: External) -> None:
@@ -221,44 +269,6 @@ def warn_if_misaligned(name: str, data: External, other_name: str, other: Extern
         )
 
 
-class TypedTable(NamedTuple):
-    """A table, and the form in which its rows are read."""
-
-    table: Table
-    field: Field
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.field.shape) * self.field.dtype.itemsize
-
-    def read(self, positions: np.ndarray | slice, *, check: bool = True) -> np.ndarray:
-        """Some rows, on the host. The result may be a view of the caller's data."""
-        raw = self.table.take(positions)
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = raw.astype(self.field.dtype, copy=False)
-        if check and len(raw):
-            self._check(positions, raw, values)
-        return values.reshape(len(raw), *self.field.shape)
-
-    def _check(self, positions: np.ndarray | slice, raw: np.ndarray, values: np.ndarray) -> None:
-        table, dtype, constraint = self.table, self.field.dtype, self.field.constraint
-        if raw.dtype.kind == "f":
-            is_finite = np.isfinite(raw if dtype.kind in "iu" else values)
-            if not is_finite.all():
-                advice = "Fill it in, or leave the row out with subset=."
-                table.refuse(positions, ~is_finite, f"Values must be finite in {dtype}. {advice}")
-        if constraint is not None:
-            table.refuse(positions, constraint.violations(raw), constraint.message)
-        if dtype.kind in "iu" and not np.can_cast(raw.dtype, dtype):
-            table.refuse(positions, values != raw, f"Values must be whole and fit in {dtype}.")
-        if dtype.kind == "f":
-            table.warn_once("cast", rounded_integer(table, positions, raw, self.field))
-
-
-def largest_exact_integer(dtype: np.dtype) -> int:
-    return 2 ** (np.finfo(dtype).nmant + 1)
-
-
 def rounded_integer(
     table: Table, positions: np.ndarray | slice, raw: np.ndarray, field: Field
 ) -> str | None:
@@ -269,11 +279,11 @@ def rounded_integer(
     if raw.dtype.itemsize < 4 or raw.dtype == field.dtype or raw.size == 0:
         return None
     is_integer = table.is_integer or field.holds_ids or table.integer_columns
-    limit = largest_exact_integer(field.dtype)
-    if (
-        not np.any(is_integer)
-        or -limit <= np.fmin.reduce(raw, None) <= np.fmax.reduce(raw, None) <= limit
-    ):
+    if not np.any(is_integer):
+        return None
+    # Up to this size every whole number is exact, so most data need no closer look.
+    limit = 2 ** (np.finfo(field.dtype).nmant + 1)
+    if -limit <= np.fmin.reduce(raw, None) <= np.fmax.reduce(raw, None) <= limit:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = raw.astype(field.dtype)

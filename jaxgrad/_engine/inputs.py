@@ -9,8 +9,7 @@ from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
 from jaxgrad._data.tables import Table, warn_if_misaligned
-from jaxgrad._windows.rows import WindowRows
-from jaxgrad._windows.windows import Windows
+from jaxgrad._windows.windows import WindowRows, Windows
 
 Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset
 """What users pass as `x`. A `Windows` holds its targets too, and a `Dataset` may."""

@@ -22,7 +22,7 @@ from jaxgrad._scaling.plan import (
     WindowUnits,
     by_input,
 )
-from jaxgrad._windows.rows import WindowRows
+from jaxgrad._windows.windows import WindowRows
 
 # The inputs that `standardized` is given, and the channels of them that `skip` names.
 

@@ -19,14 +19,18 @@ from jaxgrad._data.indices import in_ranges
 
 Frequency = str | int | datetime.timedelta | np.timedelta64 | External
 """The step between rows. The last kind is an offset of pandas."""
+
 _EPOCH = datetime.datetime(1970, 1, 1)
 _PYTHONS_RANGE = np.array(["0002", "9999"], "M8[us]")
+"""What `datetime` can hold, with room to add the offset of a zone."""
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _A_MONDAY = np.datetime64("1970-01-05")
 _UNITS = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6, "microsecond": 1.0}
 _SAMPLE = 20_000
 _HOLES_PER_STRAY = 4
 """A calendar that leaves out a row must close this many holes to be the likelier one."""
+_FREQ = re.compile(r"([1-9]\d*)? ?([A-Za-z]+)(-[A-Z]{3})?")
+"""A count, a unit, and an anchor such as the "-TUE" of "W-TUE", which is not used."""
 _SECOND = 10**9
 _NANOSECONDS = {
     "ns N": 1,
@@ -38,7 +42,9 @@ _NANOSECONDS = {
     "D d": 86_400 * _SECOND,
     "W w": 7 * 86_400 * _SECOND,
 }
+"""The length of each unit of `freq`, by its names in pandas, Polars and NumPy."""
 _MONTHS = {r"B?M[SE]?|mo": 1, r"B?Q[SE]?|q": 3, r"B?[YA][SE]?|y": 12}
+"""The same in months, by a pattern for the names."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +102,7 @@ class TimeType:
         if (fixed := self.zone.utcoffset(None)) is not None:
             return fixed // _MICROSECOND * self.microsecond
 
+        # NumPy knows no zones, so Python is asked for each time.
         def offsets(distinct: np.ndarray) -> np.ndarray:
             naive = (distinct // self.microsecond).astype("M8[us]").clip(*_PYTHONS_RANGE).tolist()
             return np.array([offset_at(each) for each in naive], "m8[us]").astype(np.int64)
@@ -146,9 +153,8 @@ class Calendar:
         count, unit = float(self.step), str(self.unit)
         if self.unit in ("elapsed", "wall"):
             length = self.step / self.times.microsecond
-            unit = next(
-                (name for name, size in _UNITS.items() if length % size == 0), "microsecond"
-            )
+            whole_units = [name for name, size in _UNITS.items() if length % size == 0]
+            unit = whole_units[0] if whole_units else "microsecond"
             count = length / _UNITS[unit]
         return f"{count:.12g} {unit}{'' if count == 1 else 's'}"
 
@@ -169,10 +175,12 @@ class Calendar:
         if self.unit == "business day":
             days = np.busday_offset(self._origin(), counts, busdaycal=self._business_days())
         elif self.unit == "month":
-            first, after = ((counts + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
+            first = counts.astype("M8[M]").astype("M8[D]")
+            after = (counts + 1).astype("M8[M]").astype("M8[D]")
             one = np.timedelta64(1, "D")
             days = np.minimum(first + (self.day_of_month - 1) * one, after - one)
-            days = np.busday_offset(days, 0, self.roll) if self.roll else days
+            if self.roll:
+                days = np.busday_offset(days, 0, self.roll)
         else:
             days = counts
         return self.times.from_wall(days.astype(np.int64) * self.times.day + self.time_of_day)
@@ -209,11 +217,14 @@ def find_calendar(
     else:
         raise ValueError("No series has two rows to infer the step between rows from. Pass freq=.")
     fits = [_fit(each, pairs, infer_step=freq is None) for each in candidates]
+    # Of equal fits, `min` takes the first, which is the preferred one.
     return min(fits, key=lambda fit: fit[0])[1]
 
 
 def _plausible(times: TimeType, pairs: np.ndarray) -> Iterator[Calendar]:
     """In order of preference."""
+    # The usual gap rules out longer units. The bounds leave room for short months and for the hour
+    # that a clock change takes.
     days = np.median(pairs[1] - pairs[0]) / times.day if times.kind == "date" else 0
     if days > 25:
         yield from _monthly(times, pairs.ravel(), 1)
@@ -235,13 +246,10 @@ def _named(freq: External, times: TimeType, moments: np.ndarray) -> Iterator[Cal
     if isinstance(freq, datetime.timedelta | np.timedelta64):
         freq = _as_text(freq)
     text = getattr(freq, "freqstr", freq)
-    match = (
-        re.fullmatch(r"([1-9]\d*)? ?([A-Za-z]+)(-[A-Z]{3})?", text)
-        if isinstance(text, str)
-        else None
-    )
+    match = _FREQ.fullmatch(text) if isinstance(text, str) else None
     count, unit = (int(match[1] or 1), match[2]) if match else (0, "")
     months = [size for names, size in _MONTHS.items() if re.fullmatch(names, unit)]
+    # A bare "m" is refused below, since it could mean minutes or months.
     lengths = [size for names, size in _NANOSECONDS.items() if unit in names.split()]
     if months and times.kind == "date":
         yield from _monthly(times, moments, count * months[0])
@@ -265,6 +273,7 @@ def _named(freq: External, times: TimeType, moments: np.ndarray) -> Iterator[Cal
 
 
 def _as_text(length: datetime.timedelta | np.timedelta64) -> str:
+    # `asm8` keeps the nanoseconds of a pandas Timedelta.
     exact = np.timedelta64(getattr(length, "asm8", length))
     unit, multiple = np.datetime_data(exact.dtype)
     return f"{exact.astype(np.int64) * multiple}{unit}"
@@ -274,6 +283,7 @@ def _monthly(times: TimeType, moments: np.ndarray, step: int) -> Iterator[Calend
     dates = (times.to_wall(moments) // times.day).astype("M8[D]")
     days = (dates - dates.astype("M8[M]")).astype(np.int64) + 1
     monthly = Calendar(times, "month", step, _time_of_day(times, moments))
+    # Short months cut a late day short, so the latest day seen is a candidate too.
     for day in (31, _commonest(days), int(days.max())):
         yield dataclasses.replace(monthly, day_of_month=day)
     yield dataclasses.replace(monthly, day_of_month=1, roll="forward")
@@ -308,6 +318,8 @@ def _commonest(values: np.ndarray) -> int:
 
 
 class Timeline(Protocol):
+    """When the rows of each series are. A place counts rows from the start of its series."""
+
     @property
     def times(self) -> TimeType: ...
 
@@ -344,7 +356,7 @@ class EvenTimeline:
         return self._rows_before(last - steps * self.calendar.step + 1)
 
     def _rows_before(self, count: int) -> np.ndarray:
-        return -((self.firsts - count) // self.calendar.step)
+        return -((self.firsts - count) // self.calendar.step)  # Rounded up.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ _USE_AHEAD = "ahead() leaves such series out, and its to_frame says which foreca
 
 
 def ahead(whole: StoredWindows, labels: Labels) -> StoredWindows:
+    """The last window of each series that has one, with a warning of those that have none."""
     starts, lacks = _last_starts(whole, labels)
     reasons = " ".join(f"In {labels.listing(lack.series)}, {lack.reason}" for lack in lacks)
     if not len(starts):
@@ -31,6 +32,7 @@ def ahead(whole: StoredWindows, labels: Labels) -> StoredWindows:
 
 
 def latest(whole: StoredWindows, labels: Labels) -> np.ndarray | dict[str, np.ndarray]:
+    """The inputs of those windows. Arrays carry no ids, so no series may be left out."""
     if not whole.facts.has_targets:
         return whole.source.inputs_on_host(whole.starts)
     starts, lacks = _last_starts(whole, labels)
@@ -92,6 +94,7 @@ def _last_starts(whole: StoredWindows, labels: Labels) -> tuple[np.ndarray, list
     if source.future is not None:
         rows = starts[series, None] + geometry.target_offsets
         is_beyond = rows >= layout.edges[series + 1, None]
+        # Row 0 stands in for those beyond a series, which may lie outside the array.
         is_missing = is_beyond | whole.is_missing("future", np.where(is_beyond, 0, rows))
         reason = (
             f"the future columns are not known for all {rows.shape[1]} steps to forecast. Add a "
@@ -121,6 +124,7 @@ def long_table(
     predictions: ArrayData,
     quantiles: Sequence[float] | HasLevels | None,
 ) -> External:
+    """A row for each window and step, with its ids, times, true values and predictions."""
     geometry, layout = windows.source.geometry, windows.layout
     offsets, last_input = np.array(geometry.target_offsets), geometry.input_offsets[-1]
     levels = None if quantiles is None else _levels(quantiles)
@@ -226,5 +230,6 @@ def _as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> 
             "series."
         )
     if library.__name__ == "polars":
+        # Polars takes only text as names, and marks what is missing with null.
         return library.DataFrame({str(name): values for name, values in columns}, nan_to_null=True)
     return library.DataFrame(dict(columns))

@@ -50,6 +50,7 @@ class Frame:
 
     def __init__(self, data: External) -> None:
         self.library = library_of(data)
+        # An Index or an extension array has no index of its own.
         if self.library == "pandas" and not hasattr(data, "iloc"):
             data = sys.modules["pandas"].Series(data)
         # The `columns` of an Arrow table are its arrays, not their names.
@@ -74,14 +75,17 @@ class Frame:
         is_index = library_of(given) == "pandas" and hasattr(given, "nlevels")
         if not (is_index or isinstance(given, list | tuple)) or not len(given):
             return False
+        is_one_per_row = len(given) == len(self.data)
         if isinstance(given[0], str) and not is_index:
-            return len(given) != len(self.data) or all(map(self.has, given))
-        return self.has_names and len(given) != len(self.data) and all(map(self.has, given))
+            # Text of another length can only be names, so a misspelt one is reported as such.
+            return not is_one_per_row or all(map(self.has, given))
+        return self.has_names and not is_one_per_row and all(map(self.has, given))
 
     def names(self, option: str, given: External) -> list[Hashable]:
         """The one or more columns or index levels that an option names."""
         if isinstance(given, set | frozenset):
             raise TypeError(f"{option} needs its columns in an order. Pass a list, not a set.")
+        # Under a MultiIndex of columns, one name is a tuple.
         is_one = np.isscalar(given) or (isinstance(given, tuple) and self.has(given))
         names: list[External] = [given] if is_one else list(given)
         unknown = [name for name in names if not self.has(name)]
@@ -119,6 +123,7 @@ class Frame:
             return self.data
         if set(names) <= set(self.columns):
             return self.data[list(names)] if self.has_names else self.data[:, list(names)]
+        # Some are levels, so this is pandas. Bare arrays keep it from aligning them by label.
         columns = {name: self.column(name).values.array for name in names}
         return sys.modules["pandas"].DataFrame(columns)
 
@@ -147,10 +152,12 @@ def as_column(option: str, values: External, total: int, default_name: str) -> C
 
 
 def _factorize_polars(values: External) -> tuple[np.ndarray, np.ndarray]:
+    """Polars has no `factorize`, and its own hashing is far faster than sorting text in NumPy."""
     polars = sys.modules["polars"]
     if values.dtype in (polars.Categorical, polars.Enum):
         values = values.cast(polars.String)
     elif values.dtype.is_float():
+        # To Polars a NaN is a value like any other.
         values = values.fill_nan(None)
     distinct = values.drop_nulls().unique(maintain_order=True)
     if len(distinct) == 0:
@@ -161,11 +168,12 @@ def _factorize_polars(values: External) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _factorize_array(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    is_there = values == values
+    is_there = values == values  # False for NaN and NaT.
     if values.dtype == object:
         is_there &= np.not_equal(values, np.array(None))
     present = values[is_there]
     _, first, by_value = np.unique(present, return_index=True, return_inverse=True)
     codes = np.full(len(values), -1)
+    # `np.unique` numbers by value. The rank of each first place numbers by appearance.
     codes[is_there] = np.argsort(np.argsort(first))[by_value]
     return codes, present[np.sort(first)]

@@ -57,6 +57,7 @@ class SeriesLayout:
     """A mask of the steps that had no row. In `order` they stand for the last row before them."""
 
     def given(self, stored: np.ndarray) -> np.ndarray:
+        """The positions of some stored rows in the caller's data."""
         return (stored if self.order is None else self.order[stored]).astype(np.int64)
 
     def series_of(self, stored: np.ndarray) -> np.ndarray:
@@ -65,11 +66,11 @@ class SeriesLayout:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
-    """These stay on the host, in the static part of the pytree.
+    """The ids, times and names of the series, for messages, cuts and tables of forecasts.
 
-    No program reads them, so all compare equal and none makes `jax.jit` compile again. A cached
-    program may therefore return a `Windows` with another's labels. `token` also travels as a leaf,
-    which shows when that has happened.
+    They stay on the host, in the static part of the pytree. No program reads them, so all compare
+    equal and none makes `jax.jit` compile again. A cached program may therefore return a `Windows`
+    with another's labels. `token` also travels as a leaf, which shows when that has happened.
     """
 
     library: str | None
@@ -106,6 +107,7 @@ class Labels:
 
 
 def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
+    # `to_frame` answers in the library of the series, or else of its ids or times.
     columns = [*roles.groups, *([roles.time] if roles.time else [])]
     libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
     library = next((each for each in libraries if each in ("pandas", "polars")), None)
@@ -172,6 +174,7 @@ def _number_series(
             )
         if len(distinct) and isinstance(distinct[0], str):
             _check_spelling(column, distinct, codes, positions, is_strict=is_strict)
+        # Each column splits the series so far. Numbering them anew keeps the product small.
         pairs = series * np.int64(len(distinct)) + codes
         series, firsts = _by_first_appearance(pairs, len(firsts) * len(distinct))
     return series, [column.take(positions[firsts]) for column in columns]
@@ -179,6 +182,7 @@ def _number_series(
 
 def _by_first_appearance(codes: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
     """Codes below `bound`, numbered again from 0, and where each first appears."""
+    # A table of every possible code would be larger than the data.
     if bound > len(codes):
         distinct, codes = np.unique(codes, return_inverse=True)
         bound = len(distinct)
@@ -197,6 +201,7 @@ def _check_spelling(
     is_strict: bool,
 ) -> None:
     """Looks for an id that is blank, or that is another one written differently."""
+    # An id that only empty rows have, which were dropped, does no harm.
     used = np.flatnonzero(np.bincount(codes, minlength=len(distinct)))
 
     def place(i: int) -> str:
@@ -210,6 +215,7 @@ def _check_spelling(
         )
 
     stripped = np.char.strip(distinct[used].astype(str))
+    # A spreadsheet turns "007" into "7".
     bare = np.where(np.char.isdigit(stripped), np.char.lstrip(stripped, "0"), stripped)
     if np.any(stripped == ""):
         blank = place(int(np.argmax(stripped == "")))
@@ -243,7 +249,7 @@ def _by_time(
     order = _by_series_and_time(series, moments)
     given = np.arange(total, dtype=np.int32)[kept][order]
     rows = _SortedTimes(moments[order], times.type, _edges(np.bincount(series)), given, labels)
-    del series, moments, order
+    del series, moments, order  # Each is as long as the frame.
 
     rows.refuse_repeats()
     if freq is None:
@@ -256,6 +262,7 @@ def _by_time(
         is_as_given = len(given) == total and np.all(given[1:] > given[:-1])
         return SeriesLayout(rows.edges, rows.edges[1:], None if is_as_given else given), labels
 
+    # Some steps have no row. Each gets a place, so that a window is still one slice.
     row_bytes = 4 * sum(table.row_size for table in (*roles.inputs.values(), roles.targets))
     rows.refuse_vast_holes(steps, calendar, row_bytes)
     places = _edges(steps)
@@ -284,9 +291,11 @@ def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
 def _by_series_and_time(series: np.ndarray, moments: np.ndarray) -> np.ndarray:
     order = _by_series(series)
     sorted_series, sorted_moments = series[order], moments[order]
+    # Most frames are in time order within each series, which saves the slow sort.
     is_in_order = sorted_moments[1:] >= sorted_moments[:-1]
     if np.all(is_in_order | (sorted_series[1:] != sorted_series[:-1])):
         return order
+    # The sort by series is stable, so it keeps the order of the times.
     by_time = np.argsort(moments)
     return by_time[_by_series(series[by_time])]
 
@@ -309,6 +318,8 @@ def _within_series(edges: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _SortedTimes:
+    """The times of the rows in stored order, with the checks that they must pass."""
+
     moments: np.ndarray
     times: TimeType
     edges: np.ndarray
@@ -350,6 +361,7 @@ class _SortedTimes:
                 continue
             last_two = self.moments % 100
             months = self.moments // scale % 100
+            # Until their last two digits turn over, such numbers step as the dates would.
             turns_over = low // 100 != high // 100
             if turns_over and months.min() >= 1 and months.max() <= 12 and last_two.max() <= 31:
                 raise ValueError(
@@ -385,6 +397,7 @@ class _SortedTimes:
     def refuse_vast_holes(self, steps: np.ndarray, calendar: Calendar, row_bytes: int) -> None:
         """Every absent step is stored, so one mistyped year could fill memory."""
         i = int(steps.argmax())
+        # The bulk of the times, less a hundredth at each end, where a stray one would be.
         sample = np.sort(self.moments[spread_over(len(steps), 10_000)])
         ends = max(1, len(sample) // 100) if len(sample) > 3 else 0
         low, high = int(sample[ends]), int(sample[-1 - ends])
@@ -399,12 +412,14 @@ class _SortedTimes:
                 f"The time {self.place(stray)} is far from all the rest: {hole}. Correct or drop "
                 "it, or give the rows on each side of the hole their own id in groups=."
             )
+        # In floats, which cannot overflow.
         total = int(steps.sum(dtype=np.float64))
         cure = (
             f"At the longest hole, {hole}. Correct stray times, pass a longer freq=, or give the "
             "rows on each side of a hole their own id in groups=."
         )
-        if total > min(max(_FEW_STEPS, _MOST_STEPS_PER_ROW * len(steps)), np.iinfo(np.int32).max):
+        most = max(_FEW_STEPS, _MOST_STEPS_PER_ROW * len(steps))
+        if total > min(most, np.iinfo(np.int32).max):  # A window's start is an int32.
             raise ValueError(f"There are {len(steps):,} rows for {total:,} steps. {cure}")
         require_room(total * (row_bytes + 12), f"The series' {total:,} steps", cure)
 
@@ -423,6 +438,7 @@ def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labe
         labelled = dataclasses.replace(labels, time_name=column.name)
         freq = None if roles.groups else frame.business_days(column.name)
         findings = [_inspect(each, layout, labelled, freq) for each in readings]
+        # Text may have several readings, and one that is in order clears the column.
         troubles = [trouble for _, trouble in findings]
         if len(levels) > 1 and all(troubles):
             continue  # This level may be an id.
@@ -439,6 +455,7 @@ def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labe
 
 
 def _require_rising_dates(frame: Frame, layout: SeriesLayout) -> None:
+    """Dates in the index are surely the time, so their disorder is an error and no warning."""
     for level, name in enumerate(frame.levels):
         index = frame.data.index.get_level_values(level)
         if not type(index).__name__.startswith(("Datetime", "Period", "Timedelta")):
@@ -545,6 +562,7 @@ def _warn_of_repeats(frame: Frame, level: int, layout: SeriesLayout) -> None:
     column = frame.level(level)
     codes, distinct = column.factorize()
     series = layout.series_of(np.arange(len(codes)))
+    # One more than the distinct values, since a missing one has the code -1.
     keys = series * (len(distinct) + 1) + _in_stored_order(codes, layout)
     order = np.argsort(keys, kind="stable")
     repeats = order[1:][np.diff(keys[order]) == 0]

@@ -77,11 +77,13 @@ def assign_roles(
         if names:
             tables[option] = _table(option, frame, names, has_time=time is not None)
 
+    # A column that is known ahead needs no forecast.
     if targets is None and set(input_names) & set(future_names):
         target_names = [name for name in input_names if name not in future_names]
         if not target_names:
             raise ValueError("Every input is also in future, so name the column to forecast.")
     if isinstance(targets, str | int | np.integer):
+        # One name gives a flat column, and a list of names an axis of columns.
         y = as_table("targets", frame.column(targets).values)
         y = dataclasses.replace(y, columns=(str(targets),))
     elif target_names:
@@ -95,6 +97,7 @@ def assign_roles(
         warn_if_misaligned(option, values, "series", series)
     if inputs is None:
         _warn_of_saved_index(frame, input_names)
+    # By value, since targets that are passed as an array have no names to go by.
     channels = _channels_of(y, past)
     if is_labelled and inputs is None:
         _warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
@@ -103,14 +106,14 @@ def assign_roles(
     used = {*input_names, *target_names, *group_names, *future_names, *static_names}
     times = _columns(frame, "time", time, time_names, len(past))
     return Roles(
-        frame,
-        tables,
-        y,
-        _columns(frame, "groups", groups, group_names, len(past)),
-        times[0] if times else None,
-        [name for name in frame.columns if name not in used and frame.has_names],
-        tuple(channels.values()) if len(channels) == _width(y) else None,
-        _names_of_values(y, getattr(series if targets is None else targets, "name", None)),
+        frame=frame,
+        inputs=tables,
+        targets=y,
+        groups=_columns(frame, "groups", groups, group_names, len(past)),
+        time=times[0] if times else None,
+        unused=[name for name in frame.columns if name not in used and frame.has_names],
+        target_channels=tuple(channels.values()) if len(channels) == _width(y) else None,
+        target_names=_names_of_values(y, series if targets is None else targets),
     )
 
 
@@ -161,6 +164,7 @@ def _holds_times(column: Column) -> bool:
 def _columns(
     frame: Frame, option: str, given: External, names: Sequence[Hashable], total: int
 ) -> list[Column]:
+    """The columns that an option names, or the values that it holds."""
     if given is None or names:
         return [frame.column(name) for name in names]
     if option == "groups" and hasattr(given, "columns"):
@@ -176,11 +180,11 @@ def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
         )
 
 
-def _names_of_values(y: Table, own_name: Hashable) -> tuple[str, ...]:
+def _names_of_values(y: Table, given: External) -> tuple[str, ...]:
     if y.columns is not None:
         return y.columns
     if y.values.ndim == 1:
-        return (str(own_name or "target"),)
+        return (str(getattr(given, "name", None) or "target"),)
     return tuple(f"target_{i}" for i in range(y.row_size))
 
 
@@ -191,6 +195,7 @@ def _channels_of(y: Table, x: Table) -> dict[int, int]:
     if x.values.ndim > 2 or y.values.ndim > 2:
         return {}
     xs, ys = (np.asarray(each.values).reshape(len(each), _width(each)) for each in (x, y))
+    # A sample rules out most pairs, so that few columns are compared in full.
     sample = spread_over(len(x), 64)
     x_sample, y_sample = xs[sample], ys[sample]
     found = {}
@@ -199,14 +204,18 @@ def _channels_of(y: Table, x: Table) -> dict[int, int]:
         is_alike = (x_sample == wanted) | (np.isnan(x_sample) & np.isnan(wanted))
         alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
         alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
-        equal = (j for j in alike if np.array_equal(xs[:, j], ys[:, i], equal_nan=True))
-        if (j := next(equal, None)) is not None:
-            found[i] = j
+        for j in alike:
+            if np.array_equal(xs[:, j], ys[:, i], equal_nan=True):
+                found[i] = j
+                break
     return found
 
 
 def _warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_named: bool) -> None:
-    channel = next(iter(channels.values()), None) if is_named else _first_giveaway(y, channels)
+    if is_named:  # Then it is the same column, even if it is constant.
+        channel = next(iter(channels.values()), None)
+    else:
+        channel = _first_giveaway(y, channels)
     if channel is not None:
         checks.warn(
             f"With horizon=0 a window is labelled by its own last row, and column "

@@ -1,4 +1,8 @@
-"""Cuts in time, as the stored row at which each one falls in each series."""
+"""Splits and folds: parts of some windows, cut in time.
+
+A cut of any kind becomes the stored row at which it falls in each series. A part is then the
+windows whose targets lie between two such rows.
+"""
 
 import itertools
 import numbers
@@ -18,12 +22,14 @@ def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[
     if any(isinstance(cut, list | tuple) or getattr(cut, "ndim", 0) for cut in cuts):
         raise TypeError("split takes each cut as an argument of its own. Pass split(*cuts).")
     timeline = labels.timeline
+    # NumPy registers its durations as integers.
     are_numbers = all(
         isinstance(cut, numbers.Real) and not isinstance(cut, np.timedelta64) for cut in cuts
     )
     are_whole = are_numbers and all(isinstance(cut, numbers.Integral) for cut in cuts)
     counts_time = timeline is not None and whole.facts.has_time and timeline.times.kind == "number"
-    if not cuts or (are_numbers and not (are_whole and counts_time)):
+    are_times = not are_numbers or (are_whole and counts_time)
+    if not cuts or not are_times:
         bounds = _bounded(whole, _rows_at_numbers(whole, cuts))
         if timeline is not None:
             _warn_if_parts_overlap(whole, bounds, timeline, labels)
@@ -54,7 +60,8 @@ def folds(
     pairs = []
     for i in range(count):
         later = count - 1 - i
-        start, stop = cut((later + 1) * size), cut(later * size) if later else high
+        start = cut((later + 1) * size)
+        stop = cut(later * size) if later else high
         train, test = _part_between(whole, low, start), _part_between(whole, start, stop)
         if not len(train.starts):
             raise ValueError(
@@ -75,6 +82,7 @@ def folds(
 def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
     """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
     starts, offsets = whole.starts, whole.source.geometry.target_offsets
+    # In the dtype of the starts, or NumPy would make a wider copy of them all.
     first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
     stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
     kept = starts[in_ranges(len(starts), first, stop)]
@@ -82,6 +90,7 @@ def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> St
 
 
 def _bounded(whole: StoredWindows, rows: np.ndarray) -> np.ndarray:
+    """The rows of the cuts, kept within this part, between its own first row and its end."""
     low, high = whole.own_rows
     return np.concatenate([[low], np.clip(rows.astype(np.int64), low, high), [high]])
 
@@ -113,16 +122,14 @@ def _rows_at_times(whole: StoredWindows, timeline: Timeline, cuts: Sequence[obje
         raise ValueError(f"split needs rising cuts, but got {cuts}.")
     edges, show = whole.layout.edges, timeline.times.show
     series, lengths = np.arange(len(edges) - 1), np.diff(edges)
-    first = timeline.moments(series, 0 * lengths).min()
+    first = timeline.moments(series, np.zeros_like(lengths)).min()
     last = timeline.moments(series, lengths - 1).max()
+    # A cut may be one step past the last row, if the calendar tells when that is.
     end = timeline.moments(series, lengths).max() if isinstance(timeline, EvenTimeline) else last
     for cut, moment in zip(cuts, moments, strict=True):
         if not first <= moment <= end:
-            hint = (
-                " A whole number is a time here, not a row."
-                if timeline.times.kind == "number"
-                else ""
-            )
+            is_number = timeline.times.kind == "number"
+            hint = " A whole number is a time here, not a row." if is_number else ""
             raise ValueError(
                 f"The cut {cut} is outside the series, which runs from {show(first)} to "
                 f"{show(last)}.{hint}"

@@ -23,7 +23,6 @@ from jaxgrad._windows.layout import Labels, SeriesLayout, describe_hole
 from jaxgrad._windows.roles import Roles
 
 _SMALLEST_CAPACITY = 4096
-_NAN_ADVICE = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +90,7 @@ class WindowSource:
         if self.future is not None:
             x["future"] = self._at_targets(self.future, starts)
         if self.static is not None and self.edges is not None:
+            # Unrolled, so that the search puts no loop into the program.
             after = jnp.searchsorted(self.edges, starts, side="right", method="scan_unrolled")
             x["static"] = self.static[after - 1]
         return x if len(x) > 1 else x["past"], self._at_targets(self.targets, starts)
@@ -180,11 +180,13 @@ def store_windows(
     stride: int,
     on_nan: str,
 ) -> StoredWindows:
+    """Stores the tables, and lists the windows that fit in a series and lack no value."""
     x, y, future = roles.inputs["past"], roles.targets, roles.inputs.get("future")
     past, x_missing = _store(x, layout)
     is_shared = y is x and not (on_nan == "ffill" and x_missing.any())  # Targets are not filled.
     targets, y_missing = (past, x_missing) if is_shared else _store(y, layout)
-    # Without these, a NaN at the end of a series is as missing as any other.
+    # With `time`, `future` or `static`, last rows that lack their targets are steps still to come.
+    # Without, a NaN at the end of a series is as missing as any other.
     may_look_ahead = roles.time is not None or len(roles.inputs) > 1
     if may_look_ahead and geometry.horizon:
         layout = dataclasses.replace(layout, ends=_known_ends(targets, y_missing, layout))
@@ -203,18 +205,17 @@ def store_windows(
     if "static" in roles.inputs:
         arrays["static"], is_unknown = _store_static(roles.inputs["static"], layout, on_nan)
         arrays["edges"] = padded(len(layout.edges), (), np.int32)
+        # The padding must sort after every start, for the search in `gather`.
         arrays["edges"][:] = np.iinfo(np.int32).max
         arrays["edges"][: len(firsts)] = firsts
         stops = np.where(is_unknown, firsts, stops)
     starts = _stepping_through(firsts, stops, stride)
     for table, missing, offsets in reads:
         spoiled = _touches(missing, starts, offsets)
-        if spoiled.any() and on_nan == "raise":
-            rows = starts[spoiled.argmax()] + np.array(offsets)
-            if layout.absent is not None and layout.absent[rows].any():
-                raise ValueError(describe_hole(rows[layout.absent[rows].argmax()], layout, labels))
-            table.refuse(layout.given(rows), np.isnan(table.take(layout.given(rows))), _NAN_ADVICE)
-        starts = starts[~spoiled] if spoiled.any() else starts
+        if spoiled.any():
+            if on_nan == "raise":
+                _refuse_window(table, starts[spoiled.argmax()] + np.array(offsets), layout, labels)
+            starts = starts[~spoiled]
 
     placed = jax.device_put(arrays)
     targets_placed = placed["past"] if is_shared else jax.device_put(targets)
@@ -230,6 +231,15 @@ def store_windows(
         has_time=roles.time is not None,
     )
     return StoredWindows(source, starts, layout, np.stack([firsts, layout.ends]), facts)
+
+
+def _refuse_window(table: Table, rows: np.ndarray, layout: SeriesLayout, labels: Labels) -> None:
+    """Names the first absent step among these stored rows, or else the first NaN."""
+    if layout.absent is not None and layout.absent[rows].any():
+        raise ValueError(describe_hole(rows[layout.absent[rows].argmax()], layout, labels))
+    given = layout.given(rows)
+    advice = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
+    table.refuse(given, np.isnan(table.take(given)), advice)
 
 
 def _store(table: Table, layout: SeriesLayout) -> tuple[np.ndarray, np.ndarray]:
@@ -260,10 +270,12 @@ def _store_static(table: Table, layout: SeriesLayout, on_nan: str) -> tuple[np.n
     rows = layout.given(np.arange(total))
     for number in range(table.row_size if total else 0):
         column = np.asarray(table.values)[rows, number]
+        # `fmin` passes over NaN, so it is enough for one row of a series to have the value.
         lowest = np.fmin.reduceat(column, firsts)
         varies = lowest < np.fmax.reduceat(column, firsts)
         if varies.any():
-            own = slice(*layout.edges[varies.argmax() :][:2])
+            series = varies.argmax()
+            own = slice(layout.edges[series], layout.edges[series + 1])
             at = own.start + np.sort([np.nanargmin(column[own]), np.nanargmax(column[own])])
             raise ValueError(
                 f"Column {table.column_name(number)} of static changes within a series: it has "
@@ -322,6 +334,7 @@ def _fill_forward(stored: np.ndarray, missing: np.ndarray, layout: SeriesLayout)
     missing[candidates] = False
     for column in stored.reshape(len(stored), -1).T:
         gaps = candidates[np.isnan(column[candidates])]
+        # Every NaN in a run of them takes the value from the row before the run.
         opens_run = np.diff(gaps, prepend=-2) != 1
         before = np.maximum.accumulate(np.where(opens_run, gaps, 0)) - 1
         has_past = before >= layout.edges[layout.series_of(gaps)]
@@ -335,6 +348,7 @@ def _stepping_through(starts: np.ndarray, stops: np.ndarray, step: int) -> np.nd
     starts, stops = starts[starts < stops], stops[starts < stops]
     counts = (stops - starts + step - 1) // step
     lasts = starts + (counts - 1) * step
+    # A running sum of moves, which jump at the start of each range, needs no array but the result.
     moves = np.full(counts.sum(), step, np.int32)
     moves[np.cumsum(counts) - counts] = starts - np.concatenate([[0], lasts])[:-1]
     return np.cumsum(moves, out=moves)
@@ -351,6 +365,7 @@ def rows_read(total: int, starts: np.ndarray, offsets: range) -> np.ndarray:
     """A mask of the rows that lie at one of `offsets` from one of `starts`."""
     firsts = np.zeros(total, bool)
     firsts[offsets[0] :][starts] = True
+    # Backwards, "a start lies so far behind this row" is the question that `_window_any` answers.
     return _window_any(firsts[::-1], offsets)[::-1]
 
 
@@ -376,9 +391,8 @@ def _take_notes(table: Table) -> TableNotes:
 
 
 def _lost_in(table: Table, dtype: np.dtype) -> str | None:
-    lost = flattened_column(table, spread_over(len(table)), dtype) or merged_neighbours(
-        table, dtype
-    )
+    lost = flattened_column(table, spread_over(len(table)), dtype)
+    lost = lost or merged_neighbours(table, dtype)
     field = Field(table.values.shape[1:], dtype)
     for part in slabs(len(table), table.row_size):
         lost = lost or rounded_integer(table, part, table.take(part), field)

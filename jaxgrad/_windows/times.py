@@ -1,7 +1,10 @@
-"""Reads a column of times, or one cut, in whatever form it comes."""
+"""Reads a column of times, or one cut, in whatever form it comes.
+
+Text is not left to the caller's library, which may settle on one way to read 01/02/2024. Every
+spelling that fits is tried, and a column with two readings is refused.
+"""
 
 import contextlib
-import dataclasses
 import datetime
 import functools
 import numbers
@@ -41,6 +44,8 @@ _BEYOND_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
 
 
 class Times(NamedTuple):
+    """One reading of a column. Where a time is missing, its moment means nothing."""
+
     moments: np.ndarray
     is_missing: np.ndarray
     type: TimeType
@@ -64,6 +69,7 @@ def readings_of(column: Column) -> list[Times]:
     try:
         if (times := _from_typed(column.values)) is not None:
             return [times]
+        # Text and objects are read in Python, so each distinct one is read only once.
         try:
             codes, distinct = column.factorize()
         except TypeError:
@@ -86,6 +92,7 @@ def read_moment(cut: object, wanted: TimeType) -> int:
         raise TypeError(f"Cuts must be all times or all fractions, but one is {cut}.")
     values = np.array([cut], None if isinstance(cut, np.generic) else object)
     if wanted.kind == "date" and isinstance(cut, str) and len(cut) == 4 and cut.isdigit():
+        # A year, which would otherwise be read as a whole number.
         values[0] = f"{cut}-01-01"
     moments, is_missing, found = read_times(Column(None, values))
     if is_missing[0] or found.kind != wanted.kind:
@@ -98,6 +105,7 @@ def read_moment(cut: object, wanted: TimeType) -> int:
             "as in 2024-03-05T00:00+01:00. Or convert the column to its time zone."
         )
     if found.unit != wanted.unit:
+        # Rounded up, since a cut is the first moment of the later part.
         moments = -(-moments // found.microsecond) * wanted.microsecond
     if wanted.unit == "ns":  # Those of a pandas Timestamp or Timedelta are not read above.
         moments = moments + getattr(cut, "nanosecond", getattr(cut, "nanoseconds", 0))
@@ -130,18 +138,24 @@ def _from_typed(values: External) -> Times | None:
     elif library == "polars" and not (dtype.is_numeric() or dtype.is_temporal()):
         return None
     elif library == "polars" and getattr(dtype, "time_zone", None):
+        # Polars gives NumPy the times in UTC by itself.
         zone = zoneinfo.ZoneInfo(dtype.time_zone)
     array = to_numpy("time", values)
     if array.dtype.kind in "iuf":
         return _from_numbers(array)
     if array.dtype.kind not in "Mm":
         return None
-    is_missing, letter = np.isnat(array), array.dtype.kind
-    coarse = array.astype(f"{letter}8[us]", copy=False)
+    is_missing, is_date = np.isnat(array), array.dtype.kind == "M"
+    coarse = array.astype("M8[us]" if is_date else "m8[us]", copy=False)
+    # Nanoseconds span only the years 1678 to 2262, so they are kept only where they are needed.
     is_fine = np.datetime_data(array.dtype)[0] == "ns" and np.any((coarse != array) & ~is_missing)
-    kind = TimeType("date" if letter == "M" else "duration", "ns" if is_fine else "us", zone)
-    kind = dataclasses.replace(kind, dtype=dtype if library else None)
-    return Times((array if is_fine else coarse).view(np.int64), is_missing, kind)
+    time_type = TimeType(
+        kind="date" if is_date else "duration",
+        unit="ns" if is_fine else "us",
+        zone=zone,
+        dtype=dtype if library else None,
+    )
+    return Times((array if is_fine else coarse).view(np.int64), is_missing, time_type)
 
 
 def _from_numbers(array: np.ndarray) -> Times:
@@ -156,6 +170,7 @@ def _from_numbers(array: np.ndarray) -> Times:
 
 
 def _from_objects(items: list[External]) -> list[Times]:
+    """Blank text is a missing time."""
     items = [item.strip() if isinstance(item, str) else item for item in items]
     places = [i for i, item in enumerate(items) if not isinstance(item, str) or item]
     try:
@@ -180,9 +195,10 @@ def _from_present(items: list[External]) -> list[Times]:
         return [Times(moments, np.zeros(len(items), bool), TimeType("duration"))]
     if not all(isinstance(item, str) for item in items):
         return [_from_datetimes([_as_datetime(item) for item in items])]
-    # Eight digits may be a date, as in 20240305.
+    # Eighteen digits always fit in an int64. Eight may be a date, as in 20240305.
     if all(item.removeprefix("-").isdecimal() and len(item) < 19 for item in items):
-        if any(len(item) != 8 for item in items) or None in _best_readings(items)[0]:
+        are_dates = all(len(item) == 8 for item in items) and None not in _best_readings(items)[0]
+        if not are_dates:
             return [_from_numbers(np.array(items).astype(np.int64))]
     return [_from_datetimes(reading) for reading in _best_readings(items)]
 
@@ -234,15 +250,18 @@ def _best_readings(texts: Sequence[str]) -> list[_ParsedDates]:
     parse = functools.cache(_parse)
     clock_of = functools.cache(_clock)
     parts = [_date_and_clock(text) for text in texts]
+    # Only a spelling that fits a date at either end is tried on the whole column.
     probes = {date for date, _ in (*parts[:5], *parts[-5:])}
     readings = [iso]
     for spelling in (*_DATES, *_SHORT_DATES):
-        if any(parse(date, spelling) for date in probes):
-            reading = [_join(parse(date, spelling), clock_of(clock)) for date, clock in parts]
-            if reading not in readings:
-                readings.append(reading)
-                if spelling in _SHORT_DATES:
-                    readings.append([_a_century_before(each) for each in reading])
+        if not any(parse(date, spelling) for date in probes):
+            continue
+        reading = [_join(parse(date, spelling), clock_of(clock)) for date, clock in parts]
+        if reading in readings:
+            continue
+        readings.append(reading)
+        if spelling in _SHORT_DATES:  # Two digits leave the century open.
+            readings.append([_a_century_before(each) for each in reading])
     fewest = min(reading.count(None) for reading in readings)
     return [reading for reading in readings if reading.count(None) == fewest]
 

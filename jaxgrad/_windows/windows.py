@@ -13,7 +13,8 @@ is other starts in the same storage.
 """
 
 import copy
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import jax
@@ -22,14 +23,23 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
-from jaxgrad._data.rows import in_range
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
+from jaxgrad._data.indices import in_ranges, slabs
+from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
+from jaxgrad._data.tables import Table, TypedTable, to_numpy
 from jaxgrad._windows.calendar import Frequency
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.layout import Labels, arrange
 from jaxgrad._windows.roles import Names, assign_roles
 from jaxgrad._windows.splits import folds, split
-from jaxgrad._windows.storage import Geometry, StoredWindows, WindowSource, padded, store_windows
+from jaxgrad._windows.storage import (
+    Geometry,
+    StoredWindows,
+    WindowSource,
+    padded,
+    rows_read,
+    store_windows,
+)
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -172,11 +182,11 @@ class Windows:
             indices = in_range("indices", to_numpy("indices", indices), len(self))
         flat = indices.reshape(-1)
         x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
-        batch = x, y if self._facts.has_targets else None
+        batch = (x, y) if self._facts.has_targets else (x, None)
         if is_traced:
+            # JAX clamps an index that is out of range, which would give another window.
             batch = jax.tree.map(lambda a: _blank(a, (flat < 0) | (flat >= len(self))), batch)
-        shape = indices.shape
-        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), batch)
+        return jax.tree.map(lambda a: a.reshape(indices.shape + a.shape[1:]), batch)
 
     def split(self, *cuts: float | str | External) -> tuple[Self, ...]:
         """Cuts each series in time. n cuts give n + 1 parts, which share this one's storage.
@@ -204,7 +214,8 @@ class Windows:
             size: The steps in each test. By default the horizon, which is one window per series.
         """
         self._require_targets("folds")
-        pairs = folds(stored_windows(self), self._own_labels(), n, size)
+        self._require_some()
+        pairs = folds(self._stored(), self._own_labels(), n, size)
         return [(self._with(train), self._with(test)) for train, test in pairs]
 
     def ahead(self) -> Self:
@@ -237,7 +248,8 @@ class Windows:
             quantiles: The `Quantiles` loss or its levels, if the last axis of `predictions` holds
                 quantiles. Each then gets a column such as `<target>_q0.9`.
         """
-        return long_table(stored_windows(self), self._own_labels(), predictions, quantiles)
+        self._require_some()
+        return long_table(self._stored(), self._own_labels(), predictions, quantiles)
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
         children = self._source, self._starts, self._layout, self._own_rows, self._token
@@ -252,6 +264,7 @@ class Windows:
 
     def _hold(self, stored: StoredWindows) -> None:
         self._source, starts, self._layout, self._own_rows, self._facts = stored
+        # Padded like the series, so that `batch` looks starts up with one program for many counts.
         room = padded(len(starts), (), np.int32)
         room[: len(starts)] = starts
         self._starts, self._count = jax.device_put(room), len(starts)
@@ -268,6 +281,7 @@ class Windows:
         return StoredWindows(self._source, starts[: self._count], layout, own, self._facts)
 
     def _own_labels(self, *, may_do_without: bool = False) -> Labels:
+        """Refuses labels that a compiled function swapped in from other windows: see `Labels`."""
         if np.array_equal(self._token, self._labels.token):
             return self._labels
         if may_do_without and not self._facts.has_time:
@@ -293,10 +307,123 @@ class Windows:
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
 
 
-def stored_windows(windows: Windows) -> StoredWindows:
-    """A function, because every public name of a `Windows` is promised to users."""
-    windows._require_some()
-    return windows._stored()
+class WindowRows(Rows):
+    """A `Windows` as the engine sees it. The payload is the starts, and the source the series."""
+
+    source: WindowSource
+    target_channels: tuple[int, ...] | None
+    """The channel of `x`, or of `x["past"]`, that holds each target column, if all are there."""
+
+    def __init__(self, windows: Windows) -> None:
+        windows._require_some()
+        self._windows = stored = windows._stored()
+        self._starts, facts = stored.starts, stored.facts
+        self.total, self.source = len(windows), stored.source
+        fields = {
+            name: Field(shape, self.source.array(name).dtype)
+            for name, shape in self.source.input_shapes.items()
+        }
+        columns = {name: notes.columns for name, notes in facts.input_notes}
+        if len(fields) == 1:
+            self.x_given, self.columns = fields["past"], columns["past"]
+        else:
+            self.x_given, self.columns = Fields.of(fields), joined_columns(columns)
+        self.target_columns = facts.target_notes.columns
+        self.target_channels = facts.target_channels
+        self.y_shape = windows.target_shape if facts.has_targets else None
+        self.y_is_integer = facts.has_targets and self.source.targets.dtype.kind == "i"
+
+    def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
+        return self.source.inputs_on_host(self._starts[self.positions(slice(count))])
+
+    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
+        # Checkpoints hold a digest of this, so neither its parts nor their order may change.
+        yield np.array(dataclasses.astuple(self.source.geometry)), self._starts[:0]
+        for part in slabs(len(self), 1):
+            yield self._starts[:0], self._starts[self.positions(part)]
+        source, stored = self.source, self._windows.layout.edges[-1]
+        by_row = jax.tree.leaves((source.series, source.targets, source.future))
+        by_series = jax.tree.leaves((source.static, source.edges))
+        yield *(np.asarray(each)[:stored] for each in by_row), *map(np.asarray, by_series)
+
+    def channels(self, *, targets: bool, name: str | None = None) -> Iterator[np.ndarray]:
+        name = "targets" if targets else name or "past"
+        low, high = self._windows.own_rows
+        if self.subset is not None:
+            used = self._rows_read(name)
+        elif name == "static":
+            used = low < high
+        else:
+            # The part's own rows, and not those before a cut that its first windows reach back to.
+            used = in_ranges(self._windows.layout.edges[-1], low, high)
+        return (by_channel(values) for _, values in self._stored(used, name))
+
+    def past_by_series(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """In slabs, the rows that the windows hold, each with the rising number of its series."""
+        for rows, values in self._stored(self._rows_read("past"), "past"):
+            flat, series = by_channel(values), self._windows.layout.series_of(rows)
+            yield np.repeat(series, len(flat) // len(rows)), flat
+
+    @property
+    def series_count(self) -> int:
+        return len(self._windows.layout.ends)
+
+    def _typed_tables(self) -> tuple[TypedTable, ...]:
+        return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
+
+    def _check_up_front(self) -> None:
+        facts = self._windows.facts
+        notes = dict(facts.input_notes) | {"targets": facts.target_notes}
+        fields = dict(zip(notes, fields_of(self.x_field), strict=False))
+        if self.y_field is not None:
+            fields["targets"] = self.y_field
+        for name, field in fields.items():
+            lost = notes[name].lost_in_float32
+            if field.dtype == np.float32 and lost:
+                checks.warn(lost)
+                break  # A series that is its own target would say the same again.
+        for name, field in fields.items():
+            self._check_values(name, field)
+
+    def _check_values(self, name: str, field: Field) -> None:
+        is_truncated = field.is_integer and self.source.array(name).dtype.kind == "f"
+        if field.constraint is None and not is_truncated:
+            return
+        for rows, values in self._stored(self._rows_read(name), name):
+            if field.constraint is not None:
+                bad = field.constraint.violations(values)
+                self._refuse(name, rows, values, bad, field.constraint.message)
+            if is_truncated:
+                self._refuse(name, rows, values, values % 1 != 0, "Values must be whole.")
+
+    def _refuse(
+        self, name: str, rows: np.ndarray, values: np.ndarray, bad: np.ndarray, expected: str
+    ) -> None:
+        layout, bad = self._windows.layout, any_in_row(bad)
+        if bad.any():
+            row = layout.given(layout.edges[rows[bad]] if name == "static" else rows[bad])[0]
+            subject = "series" if name == "past" else name
+            raise ValueError(f"{subject} has {values[bad][0]} at row {row}. {expected}")
+
+    def _rows_read(self, name: str) -> np.ndarray:
+        """A mask over the stored rows, or for "static" over the series."""
+        geometry, layout = self.source.geometry, self._windows.layout
+        starts = self._starts if self.subset is None else self._starts[self.subset]
+        if name == "static":
+            return np.bincount(layout.series_of(starts), minlength=len(layout.ends)) > 0
+        offsets = geometry.input_offsets if name == "past" else geometry.target_offsets
+        return rows_read(layout.edges[-1], starts, offsets)
+
+    def _stored(self, used: np.ndarray, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """In slabs, the stored rows that a mask picks, and their values."""
+        stored = np.asarray(self.source.array(name))
+        for part in slabs(len(used), stored[0].size):
+            rows = part.start + np.flatnonzero(used[part])
+            if name != "static" and stored.dtype.kind != "f":
+                # Among floats an absent step is NaN. Among integers it would pass for a value.
+                rows = rows[~self._windows.is_blank(name, rows)]
+            if len(rows):
+                yield rows, stored[rows]
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._windows.rows import WindowRows
+from jaxgrad._windows.windows import WindowRows
 
 STEPS = 60
 BERLIN = "Europe/Berlin"
