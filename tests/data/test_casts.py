@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, mlp, table
+from tests.helpers import assert_close, mlp, slow_except, table
 
 IDS = 10**9 + np.random.default_rng(0).permutation(1000)
 ONE_LARGE = np.where(np.arange(3000) == 1501, 2**24 + 1, np.arange(3000))
@@ -23,8 +23,10 @@ def lookup(prepare):
     "prepare",
     [
         lambda x: x[:, 0].astype(jnp.int32),
-        lambda x: jnp.round(x.reshape(len(x))).astype(int),
-        jax.jit(lambda x: x.astype(jnp.uint32)[:, 0].astype(int)),
+        pytest.param(lambda x: jnp.round(x.reshape(len(x))).astype(int), marks=pytest.mark.slow),
+        pytest.param(
+            jax.jit(lambda x: x.astype(jnp.uint32)[:, 0].astype(int)), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_ids_reach_a_model_that_casts_them(prepare):
@@ -37,6 +39,7 @@ def test_ids_reach_a_model_that_casts_them(prepare):
         jg.predict(model, IDS[:, None] + 2**32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hashed", "offset"),
     [
@@ -83,7 +86,7 @@ DOORS = {
 
 
 @pytest.mark.usefixtures("host_or_accelerator")
-@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("door", slow_except(["x", "windows"], DOORS))
 def test_one_rounded_integer_is_reported_once(door):
     with pytest.warns(UserWarning, match="16777217.* at row 1501") as caught:
         DOORS[door]()
@@ -115,6 +118,7 @@ def test_numbers_below_the_range_of_float32_warn():
         jg.predict(mlp(), 1e-40 * table()[0].astype(np.float64))
 
 
+@pytest.mark.slow
 def test_a_loss_that_squares_large_integer_targets_warns():
     x, relative = table()[0], lambda p, t: (p - t) ** 2 / t**2
     assert np.isfinite(jg.losses(mlp(), x, 40_000 + np.arange(64), loss=relative)).all()
@@ -126,11 +130,15 @@ def test_a_loss_that_squares_large_integer_targets_warns():
 
 
 def test_wide_variables_survive_training(tmp_path):
-    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
-    model.stamp, model.third = nnx.Variable(np.array(2**40 + 5)), nnx.Variable(np.array(1 / 3))
+    def stamped(stamp, third):
+        model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+        model.stamp, model.third = nnx.Variable(np.array(stamp)), nnx.Variable(np.array(third))
+        return model
+
+    model = stamped(2**40 + 5, 1 / 3)
     with pytest.warns(UserWarning, match="'stamp' holds integers that do not fit in int32"):
         jg.fit(model, *table(), epochs=1, checkpoint=tmp_path / "run")
-    for each in (model, jg.load(tmp_path / "run", like=model)):
+    for each in (model, jg.load(tmp_path / "run", like=stamped(0, 0.0))):
         assert (each.stamp.get_value(), each.third.get_value()) == (2**40 + 5, 1 / 3)
 
 

@@ -12,6 +12,7 @@ Y = pd.DataFrame(table(64, 2, seed=1)[0], columns=["u", "v"])
 SWAPPED_X, SWAPPED_Y = X[["b", "a"]], Y[["v", "u"]]
 
 
+@pytest.mark.slow
 def test_a_tree_keeps_its_columns(tmp_path):
     fitted = jg.fit_tree(lambda rngs: mlp(2, 2), X, Y, max_depth=0, epochs=1)
     jg.save(fitted, tmp_path / "tree")
@@ -35,6 +36,7 @@ def test_two_tables_of_one_call_must_agree():
         jg.grad_kernel(mlp(2), X, SWAPPED_X)
 
 
+@pytest.mark.slow
 def test_any_trained_model_warns_of_another_order(tmp_path):
     jg.fit(trained := mlp(2, 2), X, Y, epochs=1, checkpoint=tmp_path / "run")
     jg.save(trained, tmp_path / "model")

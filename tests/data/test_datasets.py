@@ -5,7 +5,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._engine.placement import Placement
-from tests.helpers import assert_same_model, mlp, table
+from tests.helpers import assert_same_model, mlp, slow_except, table
 
 
 class Items:
@@ -23,6 +23,9 @@ class Items:
         return self.item(index)
 
 
+@pytest.mark.parametrize(
+    "host_or_accelerator", slow_except(["host"], ["host", "accelerator"]), indirect=True
+)
 def test_a_dataset_equals_its_arrays(host_or_accelerator):
     x, y = table(300)
     data, subset = Items(300, lambda i: (x[i], float(y[i]))), np.arange(299, 0, -2)
@@ -120,6 +123,7 @@ def test_a_bad_item_is_reported_with_its_index(item, error, message):
         jg.fit(mlp(3, 2), data, loss="cross_entropy", epochs=1)
 
 
+@pytest.mark.slow
 def test_a_large_dataset_is_scored_in_bounded_memory():
     row, model = np.ones(2**14, np.float32), mlp(2**14, depth=0)
     jg.grad_norms(model, Items(2, lambda i: (row, i)))

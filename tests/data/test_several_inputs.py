@@ -38,10 +38,15 @@ def several(rows=40):
     return named | {"keep": x[:, 5] > 0}, x, y
 
 
-def test_a_dict_reaches_the_model_by_keyword_in_every_function(host_or_accelerator):
+def test_a_dict_reaches_the_model_by_keyword(host_or_accelerator):
+    (named, x, _), subset = several(), np.arange(3, 40, 2)
+    assert_close(jg.predict(Tabular(), named, subset=subset), jg.predict(Joined(), x)[subset])
+
+
+@pytest.mark.slow
+def test_every_function_takes_a_dict_as_it_takes_one_array(host_or_accelerator):
     named, x, y = several()
-    ours, theirs, subset = Tabular(), Joined(), np.arange(3, 40, 2)
-    assert_close(jg.predict(ours, named, subset=subset), jg.predict(theirs, x)[subset])
+    ours, theirs = Tabular(), Joined()
     assert_close(jg.grad_norms(ours, named, y).norm, jg.grad_norms(theirs, x, y).norm)
     np.testing.assert_array_equal(jg.select(ours, named, 4), jg.select(theirs, x, 4))
     histories = [
@@ -52,6 +57,7 @@ def test_a_dict_reaches_the_model_by_keyword_in_every_function(host_or_accelerat
     assert_same_model(ours, theirs.model, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_mlp_joins_its_inputs_in_its_own_order_and_saves_as_format_2(tmp_path):
     x, y = table(32, 7)
     named = {"a": x[:, 6], "z": x[:, :6].reshape(32, 2, 3)}

@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine import placement as limits
-from tests.helpers import assert_same_model, finish, mlp, start, table
+from jaxgrad._engine import placement
+from tests.helpers import assert_same_model, finish, mlp, slow_except, start, table
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3))
 Y = X[:, 0] % 7
@@ -53,7 +53,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", slow_except(["f8", "memmap", "list", "jax", "pandas Int64", "polars", "torch"], FORMS)
+)
 def test_one_table_gives_one_result(form, tmp_path):
     x, y = FORMS[form](X, tmp_path), FORMS[form](Y, tmp_path)
     a, b = mlp(), mlp()
@@ -65,6 +67,7 @@ def test_one_table_gives_one_result(form, tmp_path):
     np.testing.assert_array_equal(ours.batch([4])[0], plain.batch([4])[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [np.empty((0, 3)), [], pd.DataFrame(columns=list("abc"))])
 def test_empty_input_gives_empty_results(x):
     model = mlp(3, 2)
@@ -170,9 +173,11 @@ def test_a_cast_that_flattens_a_column_warns():
         assert jg.predict(mlp(), frame).dtype == np.float64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", "CF")
 def test_a_memmap_is_not_read_whole(tmp_path, order, monkeypatch):
-    monkeypatch.setattr(limits, "ACCELERATOR", limits.CPU)  # A GPU's blocks would dwarf this pool.
+    # A GPU's blocks would dwarf this pool.
+    monkeypatch.setattr(placement, "ACCELERATOR", placement.CPU)
     options = {"shape": (600_000, 64), "dtype": np.float64, "fortran_order": order == "F"}
     pool = np.lib.format.open_memmap(tmp_path / "pool.npy", "w+", **options)
     model = mlp(64)
@@ -186,6 +191,7 @@ def test_a_memmap_is_not_read_whole(tmp_path, order, monkeypatch):
     assert peak < pool.nbytes / 3
 
 
+@pytest.mark.slow
 def test_a_long_series_is_stored_once():
     pytest.importorskip("resource")
     ratio = float(finish(start("long_series"))[0])

@@ -8,6 +8,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._windows.windows import WindowRows
+from tests.helpers import slow_except
 
 STEPS = 60
 BERLIN = "Europe/Berlin"
@@ -137,8 +138,13 @@ def assert_statistics_end_at(part, known, cut, inputs):
         np.testing.assert_array_equal(seen[~np.isnan(seen)], wanted[~np.isnan(wanted)])
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("freq", CALENDARS)
+@pytest.mark.parametrize(
+    ("freq", "library"),
+    slow_except(
+        [("B", "pandas"), ("ME", "levels"), ("h", "polars"), (5, "pandas")],
+        itertools.product(CALENDARS, LIBRARIES),
+    ),
+)
 def test_a_random_panel_equals_the_oracle(freq, library):
     seed = list(CALENDARS).index(freq), LIBRARIES.index(library)
     rng, times = np.random.default_rng(seed), CALENDARS[freq]

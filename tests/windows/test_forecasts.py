@@ -141,6 +141,7 @@ def test_dates_cost_no_compile_and_are_never_another_windows():
     assert [len(part) for part in undated[1].split(0.5)] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_pytorch_module_takes_the_parts_by_name(tmp_path):
     torch = pytest.importorskip("torch")
 

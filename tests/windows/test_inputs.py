@@ -20,24 +20,30 @@ FRAME = pd.DataFrame(
 OPTIONS = {"length": 3, "horizon": 2, "groups": "shop", "future": ["promo"], "static": ["size"]}
 
 
-def test_every_function_takes_the_dict_as_it_takes_its_arrays():
+def test_future_and_static_make_a_dict_of_the_inputs():
     windows = jg.Windows(FRAME, "sales", **OPTIONS)
     assert windows.input_shape == {"past": (3, 3), "future": (2, 1), "static": (1,)}
-    x, y = windows.batch(np.arange(len(windows)))
+    x, _ = windows.batch(np.arange(len(windows)))
     assert x["future"].dtype == x["static"].dtype == np.int32
     assert x["future"][..., 0].tolist() == FRAME.promo.to_numpy()[windows.target_rows].tolist()
     assert x["static"][:, 0].tolist() == [3] * 6 + [5] * 6
+    traced, _ = jax.jit(lambda w, i: w.batch(i))(windows, jnp.array([7, 12]))
+    for name in x:
+        np.testing.assert_array_equal(traced[name][0], x[name][7])
+        np.testing.assert_array_equal(WindowRows(windows).example(12)[name], x[name])
+    assert np.isnan(traced["past"][1]).all()
+
+
+@pytest.mark.slow
+def test_every_function_takes_the_dict_as_it_takes_its_arrays():
+    windows = jg.Windows(FRAME, "sales", **OPTIONS)
+    x, y = windows.batch(np.arange(len(windows)))
     a, b = (mlp(windows.input_shape, windows.target_shape, batch_norm=False) for _ in "ab")
     jg.fit(a, windows, epochs=2, batch_size=4)
     jg.fit(b, x, y, epochs=2, batch_size=4)
     assert_same_model(a, b, atol=1e-6)
     assert_close(jg.grad_norms(a, windows).norm, jg.grad_norms(a, x, y).norm)
     assert jg.select(a, windows, 3).tolist() == jg.select(a, x, 3).tolist()
-    traced, _ = jax.jit(lambda w, i: w.batch(i))(windows, jnp.array([7, 12]))
-    for name in x:
-        np.testing.assert_array_equal(traced[name][0], x[name][7])
-        np.testing.assert_array_equal(WindowRows(windows).example(12)[name], x[name])
-    assert np.isnan(traced["past"][1]).all()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxgrad as jg
-from tests.helpers import assert_close, assert_same_model, compiles, mlp
+from tests.helpers import assert_close, assert_same_model, compiles, mlp, slow_except
 
 
 def sliced(series, targets, groups, *, length, horizon, gap, stride, dilation, on_nan):
@@ -45,7 +45,7 @@ def assert_holds(windows, expected):
         np.testing.assert_array_equal(y[: len(expected)], [each["y"] for each in expected])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", slow_except(range(6), range(60)))
 def test_windows_and_splits_equal_plain_slicing(seed):
     rng = np.random.default_rng(seed)
     n, horizon = int(rng.integers(30, 120)), int(rng.integers(0, 4))
