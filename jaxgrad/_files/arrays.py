@@ -14,7 +14,8 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, FilePath
-from jaxgrad._files.container import WRAPPERS, NamedArrays
+from jaxgrad._files import container
+from jaxgrad._files.container import NamedArrays
 from jaxgrad._files.schema import StackShape
 from jaxgrad._models.structure import KeyKind, Parts
 
@@ -116,7 +117,7 @@ class Stored:
 
     def divide(self, prefix: str) -> tuple["Stored", NamedArrays]:
         """What is under `prefix`, without it, and the other tensors."""
-        WRAPPERS.check(self.depth + 1)
+        container.WRAPPERS.check(self.depth + 1)
         inner = dataclasses.replace(
             self,
             tensors={

@@ -10,8 +10,6 @@ import json
 import math
 import re
 import reprlib
-import typing
-from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +22,14 @@ from jaxgrad._aten.ops.table import Value
 from jaxgrad._aten.run import refs_in, run
 from jaxgrad._base.types import Json
 from jaxgrad._files import container
-from jaxgrad._files.container import TENSORS
 from jaxgrad._files.schema import (
     MOST_AXES,
+    BoundedShape,
     Recipe,
     RecipeError,
-    check_options,
-    is_flag,
-    is_layer_name,
-    is_list,
-    is_shape,
-    is_text,
+    Strict,
+    check_path,
+    parsed,
 )
 from jaxgrad._models.layers import default_float
 
@@ -45,55 +40,61 @@ _LONGEST_LIST = 10_000
 _LONG_LISTS = ("tensors", "params", "split_sizes")
 """Any other list has an item or two for each axis."""
 
-_Tests = Mapping[str, Callable[[Json], bool]]
+_TensorKind = Tensor.__annotations__["kind"]
+
+# These fix the fields of a file and their order, whatever becomes of the classes of `ir`.
 
 
-def _is_dict(value: Json) -> bool:
-    return isinstance(value, dict)
+class _WrittenGraphInput(Strict):
+    name: str
+    shape: BoundedShape
+    dtype: DType
 
 
-def _is_names(value: Json) -> bool:
-    return is_list(value) and all(map(is_text, value))
+class _WrittenTensor(Strict):
+    path: str
+    shape: BoundedShape
+    dtype: DType
+    kind: _TensorKind  # type: ignore[valid-type]
+    aliases: tuple[str, ...]
 
 
-_ARRAY: _Tests = {"shape": is_shape, "dtype": lambda name: name in typing.get_args(DType)}
-_INPUT: _Tests = {"name": is_text, **_ARRAY}
-_TENSOR: _Tests = {
-    "path": is_layer_name,
-    **_ARRAY,
-    "kind": lambda kind: kind in typing.get_args(Tensor.__annotations__["kind"]),
-    "aliases": _is_names,
-}
-_NODE: _Tests = {"name": is_text, "op": is_text, "arguments": _is_dict, "layer": is_text}
-_PROGRAM: _Tests = {
-    "nodes": is_list,
-    "output": is_text,
-    "updates": lambda updates: _is_dict(updates) and _is_names(list(updates.values())),
-}
-_GRAPH: _Tests = {
-    "kind": is_text,
-    "inputs": is_list,
-    "takes_keywords": is_flag,
-    "tensors": is_list,
-    "evaluation": _is_dict,
-    "training": lambda program: program is None or _is_dict(program),
-}
+class _WrittenNode(Strict):
+    name: str
+    op: str
+    arguments: dict[str, Json]
+    layer: str
+
+
+class _WrittenProgram(Strict):
+    nodes: list[_WrittenNode]
+    output: str
+    updates: dict[str, str]
+
+
+class _WrittenGraph(Strict):
+    kind: str
+    inputs: list[_WrittenGraphInput]
+    takes_keywords: bool
+    tensors: list[_WrittenTensor]
+    evaluation: _WrittenProgram
+    training: _WrittenProgram | None
 
 
 def recipe_of(definition: Definition) -> Recipe:
     training = definition.training
     return {
         "kind": "graph",
-        "inputs": [_written_record(each, _INPUT) for each in definition.inputs],
+        "inputs": [_written_record(each, _WrittenGraphInput) for each in definition.inputs],
         "takes_keywords": definition.takes_keywords,
-        "tensors": [_written_record(each, _TENSOR) for each in definition.tensors],
+        "tensors": [_written_record(each, _WrittenTensor) for each in definition.tensors],
         "evaluation": _written_program(definition.evaluation),
         "training": None if training is None else _written_program(training),
     }
 
 
-def _written_record(record: GraphInput | Tensor, fields: _Tests) -> Json:
-    return {name: _written(getattr(record, name)) for name in fields}
+def _written_record(record: GraphInput | Tensor, form: type[Strict]) -> Json:
+    return {name: _written(getattr(record, name)) for name in form.__struct_fields__}
 
 
 def _written_program(program: Subgraph) -> Json:
@@ -128,13 +129,14 @@ def condensed(recipe: Json, *, with_programs: bool) -> Json:
         return [condensed(each, with_programs=with_programs) for each in recipe]
     if not isinstance(recipe, dict):
         return recipe
-    if recipe.keys() != _PROGRAM.keys():
+    if recipe.keys() != set(_WrittenProgram.__struct_fields__):
         return {name: condensed(part, with_programs=with_programs) for name, part in recipe.items()}
     if not with_programs:
         return None
     digests: dict[str, str] = {}
 
     def digest(part: Json) -> str:
+        # A node is called "%" and a number. Its digest stands in for that name.
         text = re.sub(r'"(%\d+)"', lambda name: digests[name[1]], json.dumps(part, sort_keys=True))
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -145,44 +147,41 @@ def condensed(recipe: Json, *, with_programs: bool) -> Json:
 
 def definition_in(recipe: Recipe) -> Definition:
     """Raises unless each part has its form, and each name is defined once and before its use."""
-    check_options("the graph", recipe, _GRAPH)
-    TENSORS.check(len(recipe["inputs"]) + len(recipe["tensors"]))
-    inputs = tuple(GraphInput(**_record("an input", each, _INPUT)) for each in recipe["inputs"])
-    tensors = tuple(Tensor(**_record("a tensor", each, _TENSOR)) for each in recipe["tensors"])
-    if not inputs or (len(inputs) > 1 and not recipe["takes_keywords"]):
+    graph = parsed("the graph", recipe, _WrittenGraph)
+    container.TENSORS.check(len(graph.inputs) + len(graph.tensors))
+    inputs = tuple(GraphInput(each.name, each.shape, each.dtype) for each in graph.inputs)
+    tensors = tuple(Tensor(t.path, t.shape, t.dtype, t.kind, t.aliases) for t in graph.tensors)
+    if not inputs or (len(inputs) > 1 and not graph.takes_keywords):
         raise RecipeError(f"the graph cannot take {len(inputs)} inputs")
+    for tensor in tensors:
+        check_path("a tensor", tensor.path)
     names = [*(each.name for each in inputs), *(each.path for each in tensors)]
     if len(set(names)) < len(names):
         raise RecipeError("two of the graph's inputs and tensors have one name")
-    evaluation, training = _program(recipe["evaluation"], names), recipe["training"]
-    training = None if training is None else _program(training, names)
-    return Definition(inputs, recipe["takes_keywords"], tensors, evaluation, training)
+    evaluation = _program(graph.evaluation, names)
+    training = None if graph.training is None else _program(graph.training, names)
+    return Definition(inputs, graph.takes_keywords, tensors, evaluation, training)
 
 
-def _record(what: str, written: Json, tests: _Tests) -> dict[str, Json]:
-    check_options(what, written, tests)
-    return {name: tuple(value) if is_list(value) else value for name, value in written.items()}
-
-
-def _program(written: Json, names: list[str]) -> Subgraph:
-    check_options("a program", written, _PROGRAM)
-    container.NODES.check(len(written["nodes"]))
+def _program(written: _WrittenProgram, names: list[str]) -> Subgraph:
+    container.NODES.check(len(written.nodes))
     nodes, defined = [], set(names)
-    for each in written["nodes"]:
-        check_options("a node", each, _NODE)
-        arguments = tuple((name, _argument(name, v)) for name, v in each["arguments"].items())
-        check_node(node := OpNode(**each | {"arguments": arguments}))
+    for each in written.nodes:
+        arguments = tuple((name, _argument(name, value)) for name, value in each.arguments.items())
+        node = OpNode(each.name, each.op, arguments, each.layer)
+        check_node(node)
         _require_defined(tuple(value for _, value in arguments), defined)
         if node.name in defined:
             raise RecipeError(f"two values are called {reprlib.repr(node.name)}")
         defined.add(node.name)
         nodes.append(node)
-    output, updates = Ref(written["output"]), {k: Ref(v) for k, v in written["updates"].items()}
+    output, updates = Ref(written.output), {path: Ref(new) for path, new in written.updates.items()}
     _require_defined((output, *updates.values()), defined)
     return Subgraph(tuple(nodes), output, tuple(updates.items()))
 
 
 def _argument(name: str, written: Json) -> Argument:
+    """The inverse of `_written`."""
     match written:
         case {"ref": str(target)} if len(written) == 1:
             return Ref(target)
@@ -236,5 +235,6 @@ def _check_runs(definition: Definition, default_float: np.dtype) -> None:
 def _check_result(node: OpNode, result: Value) -> None:
     for array in jax.tree.leaves(result):
         shape = jnp.shape(array)
+        # An axis of size 0 must not hide the size of the others.
         if len(shape) > MOST_AXES or math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
             raise RecipeError(f"the operation {node.op!r} gives an array of shape {shape}")

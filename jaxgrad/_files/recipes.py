@@ -1,4 +1,8 @@
-"""A model as plain data."""
+"""A model as plain data, its recipe, and the structure that a recipe stands for.
+
+Only the library's own constructors are ever called, so a file runs no code. Any other model has the
+recipe "custom", and needs `like=` to be loaded.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,73 +13,17 @@ from flax import nnx
 from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base.types import Array, Json, Leaves
 from jaxgrad._files import container, graphs, schema
-from jaxgrad._files.container import STEPS, WRAPPERS, LimitError
-from jaxgrad._files.schema import Recipe, StackShape, check_table
+from jaxgrad._files.container import LimitError
+from jaxgrad._files.schema import Recipe, StackShape
 from jaxgrad._models.chain import Chain, Step, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
-from jaxgrad._scaling.model import Standardized
-from jaxgrad._scaling.recipe import checked_plan, recipe_of
-
-# The structure that a recipe stands for. Only the library's own constructors are ever called.
+from jaxgrad._scaling.model import Standardized, plan_of
 
 BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError
 """What the constructors, and JAX under them, raise on options that they cannot take."""
-
-
-def check_recipe(recipe: Recipe) -> None:
-    """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
-    if recipe["kind"] == "graph":
-        graphs.check_runs(graphs.definition_in(recipe))
-    else:
-        schema.check_network(recipe)
-
-
-def blueprint(recipe: Recipe) -> Parts:
-    """The parts of an MLP, a chain or a graph, with shapes for leaves. Nothing is allocated."""
-    found = []
-
-    def leaves() -> Leaves:
-        found.append(take_apart(_build(recipe)))
-        return found[0].leaves
-
-    shapes = jax.eval_shape(leaves)
-    return found[0].holding(shapes)
-
-
-def _build(recipe: Recipe) -> nnx.Module:
-    if recipe["kind"] == "graph":
-        definition = graphs.definition_in(recipe)
-        return Graph(definition, graphs.zeros_of(definition))
-    rngs = nnx.Rngs(0)
-    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
-    if recipe["kind"] == "mlp":
-        return MLP(**recipe["options"], rngs=rngs)
-    return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
-
-
-def _step(op: str, name: str | None, options: dict[str, Json]) -> Step:
-    hashable = ((k, tuple(v) if isinstance(v, list) else v) for k, v in options.items())
-    return Step(op, tuple(hashable), name)
-
-
-class _OneKey(nnx.RngStream):
-    """A stream that does not count its keys, which is as good where only shapes matter.
-
-    To count, Flax asks a tracer for its sharding, and JAX walks the whole trace to word its
-    refusal. Done for each layer, that takes time in the square of the depth.
-    """
-
-    def __call__(self) -> jax.Array:
-        return self.key[...]
-
-    def fork(self, *, split: int | tuple[int, ...] | None = None) -> nnx.RngStream:
-        return nnx.RngStream(self(), tag=self.tag)
-
-
-# A model as plain data.
 
 _NO_PART_OF_THE_OUTLINE = ("deterministic", "use_running_average", "param_dtype")
 
@@ -102,13 +50,13 @@ def for_saving(model: nnx.Module) -> Recipe:
 
 def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) -> Recipe:
     """With a `stack`, the leading axes of the model's arrays, the arrays are looked at too."""
-    WRAPPERS.check(depth)
+    container.WRAPPERS.check(depth)
     custom = {"kind": "custom", "class": type(model).__name__}
     if type(model) is Standardized:
-        own = recipe_of(model)
+        own = _scaling_recipe(model)
         if stack is not None:
             try:
-                checked_plan(own, _arrays_outside(model, "model."), stack)
+                schema.checked_plan(own, _arrays_outside(model, "model."), stack)
             except ValueError:
                 return custom
         return own | {"model": _describe(model.model, depth + 1, stack)}
@@ -116,7 +64,7 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
         if stack is not None:
             table = _arrays_outside(model, "networks.")
             try:
-                check_table(table, stack)
+                schema.check_table(table, stack)
             except ValueError:
                 return custom
             stack = table["table.low"].shape[:-1]
@@ -136,16 +84,31 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
     return recipe if recipe and _is_made_by(recipe, take_apart(model), stack) else custom
 
 
+def _scaling_recipe(model: Standardized) -> Recipe:
+    """Without the inner model. Defaults are left out, so that format 1 holds the default plan."""
+    plan = plan_of(model)
+    recipe: Recipe = {"kind": "standardized", "columns": model.columns}
+    if plan.inputs:
+        recipe["inputs"] = [each._asdict() for each in plan.inputs]
+    if plan.window is not None:
+        recipe["window"] = plan.window._asdict()
+    if plan.target_shape is not None:
+        recipe["target_shape"] = plan.target_shape
+    return _as_json(recipe)
+
+
 def _claimed_recipe(model: nnx.Module) -> Recipe | None:
+    """What the model's own attributes say that it is."""
     if type(model) is MLP and isinstance(model.activation, str):
-        options = {name: getattr(model, name) for name in schema.MLP_OPTIONS}
-        options |= {"bias": True} if model.bias else {}  # Format 1 has no such option.
+        options = {name: getattr(model, name) for name in schema.MLPOptions.__struct_fields__}
+        if not model.bias:  # Format 1 has no such option.
+            del options["bias"]
         return {"kind": "mlp", "options": _as_json(options)}
     if type(model) is Chain:
         steps = [
             {"op": op, "name": name, "options": dict(each)} for op, each, name in steps_of(model)
         ]
-        STEPS.check(len(steps))
+        container.STEPS.check(len(steps))
         return {"kind": "chain", "steps": _as_json(steps), "frozen": list(frozen_of(model))}
     if type(model) is Graph:
         return graphs.recipe_of(definition_of(model))
@@ -211,6 +174,59 @@ def _arrays_outside(model: nnx.Module, prefix: str) -> dict[str, Array]:
 
 
 def _as_json(value: object) -> Json:
+    """With lists for tuples, so that a recipe equals the one that is read back from a file."""
     if isinstance(value, dict):
         return {name: _as_json(item) for name, item in value.items()}
     return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
+    if recipe["kind"] == "graph":
+        graphs.check_runs(graphs.definition_in(recipe))
+    elif recipe["kind"] == "mlp":
+        schema.check_options("the MLP", recipe["options"], schema.MLPOptions)
+    else:
+        schema.check_chain(recipe)
+
+
+def blueprint(recipe: Recipe) -> Parts:
+    """The parts of an MLP, a chain or a graph, with shapes for leaves. Nothing is allocated."""
+    found = []  # Only arrays can leave a trace as results.
+
+    def leaves() -> Leaves:
+        found.append(take_apart(_build(recipe)))
+        return found[0].leaves
+
+    shapes = jax.eval_shape(leaves)
+    return found[0].holding(shapes)
+
+
+def _build(recipe: Recipe) -> nnx.Module:
+    if recipe["kind"] == "graph":
+        definition = graphs.definition_in(recipe)
+        return Graph(definition, graphs.zeros_of(definition))
+    rngs = nnx.Rngs(0)
+    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
+    if recipe["kind"] == "mlp":
+        return MLP(**recipe["options"], rngs=rngs)
+    return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
+
+
+def _step(op: str, name: str | None, options: dict[str, Json]) -> Step:
+    hashable = ((k, tuple(v) if isinstance(v, list) else v) for k, v in options.items())
+    return Step(op, tuple(hashable), name)
+
+
+class _OneKey(nnx.RngStream):
+    """A stream that does not count its keys, which is as good where only shapes matter.
+
+    To count, Flax asks a tracer for its sharding, and JAX walks the whole trace to word its
+    refusal. Done for each layer, that takes time in the square of the depth.
+    """
+
+    def __call__(self) -> jax.Array:
+        return self.key[...]
+
+    def fork(self, *, split: int | tuple[int, ...] | None = None) -> nnx.RngStream:
+        return nnx.RngStream(self(), tag=self.tag)

@@ -23,14 +23,21 @@ from jaxgrad._files.container import (
     latest_weights,
 )
 from jaxgrad._files.recipes import BUILD_ERRORS, blueprint, check_recipe
-from jaxgrad._files.schema import TABLE, Recipe, as_columns, check_table, check_tree_runs
+from jaxgrad._files.schema import (
+    STATISTICS,
+    TABLE,
+    Recipe,
+    as_columns,
+    check_table,
+    check_tree_runs,
+    checked_plan,
+)
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import Ensemble, require_converted
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, set_mode, take_apart
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._scaling.model import Standardized
-from jaxgrad._scaling.recipe import STATISTICS, checked_plan
 
 # A model from its recipe and its arrays.
 

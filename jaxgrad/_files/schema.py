@@ -1,186 +1,268 @@
-"""What the recipe of a network may say, checked before anything is built from it."""
+"""What a file may say of a model, checked before anything is built from it.
+
+msgspec checks the form of a recipe. The functions here check what no type can say: that its parts
+fit each other and the file's arrays. Graphs have a file of their own.
+"""
 
 import math
-import numbers
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+import sys
+from collections.abc import Mapping
+from typing import Annotated, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
+from msgspec import UNSET, Meta, UnsetType
 
 from jaxgrad._base.types import Array, Json
 from jaxgrad._data.rows import Columns
-from jaxgrad._files.container import STEPS
+from jaxgrad._files import container
 from jaxgrad._models import tree
 from jaxgrad._models.layers import ACTIVATIONS
+from jaxgrad._scaling.plan import InputScaling, ScalingPlan, WindowUnits
 
-# What the recipe of a network may say, checked before anything is built from it.
+T = TypeVar("T")
 
 Recipe: TypeAlias = dict[str, Json]
-_Test: TypeAlias = Callable[[Json], bool]
+StackShape: TypeAlias = tuple[int, ...]
+"""The leading axes that every array has inside a tree, one for each tree around it."""
 
 MOST_AXES = 32
 _MOST_SEGMENTS = 64
+
+# JAX refuses a Python int past int32.
+_Integer: TypeAlias = Annotated[int, Meta(gt=-(2**31), lt=2**31)]
+_Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
+# PyTorch takes a bool for a number, as in the common slip `nn.LeakyReLU(True)`.
+_Number: TypeAlias = _Integer | float | bool
+_Axes: TypeAlias = Annotated[list[_Integer], Meta(max_length=MOST_AXES)]
+BoundedShape: TypeAlias = Annotated[tuple[_Count, ...], Meta(max_length=MOST_AXES)]
 
 
 class RecipeError(ValueError):
     """A recipe, or the arrays of a wrapper, make no model that could run."""
 
 
-def _is_integer(value: Json) -> bool:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return is_whole and abs(value) < 2**31
+class Strict(msgspec.Struct, forbid_unknown_fields=True):
+    """A part of a recipe. A field that is not known might change what the model computes."""
 
 
-def _is_size(value: Json) -> bool:
-    return _is_integer(value) and value >= 0
+def parsed(what: str, written: Json, form: type[T]) -> T:
+    try:
+        return msgspec.convert(written, form)
+    except msgspec.ValidationError as error:
+        raise RecipeError(f"{what} is malformed: {error}") from None
 
 
-def _is_number(value: Json) -> bool:
-    if isinstance(value, numbers.Integral):  # JAX refuses a Python int past int32.
-        return abs(int(value)) < 2**31
-    return isinstance(value, numbers.Real)
+def check_options(owner: str, options: Json, form: type[msgspec.Struct]) -> None:
+    """A live model's options may be NumPy's numbers, which a file will hold as plain ones."""
+    plain = jax.tree.map(lambda v: v.item() if isinstance(v, np.number) else v, options)
+    parsed(owner, plain, form)
 
 
-def is_shape(value: Json) -> bool:
-    return isinstance(value, list) and len(value) <= MOST_AXES and all(map(_is_size, value))
+class MLPOptions(Strict):
+    in_features: BoundedShape | dict[str, BoundedShape]
+    out_features: BoundedShape
+    depth: _Count
+    width: _Count
+    batch_norm: bool
+    activation: str
+    dropout: _Number
+    fourier_features: _Count
+    fourier_scale: _Number
+    bias: bool = False
 
 
-def _is_input_shapes(value: Json) -> bool:
-    """One shape, or a shape for each named input."""
-    return all(map(is_shape, value.values())) if isinstance(value, dict) else is_shape(value)
+class _WrittenStep(Strict):
+    op: str
+    name: str | None
+    options: dict[str, Json]
 
 
-def _is_new_shape(value: Json) -> bool:
-    """One size may be -1, for whatever is left."""
-    if not isinstance(value, list) or not all(map(_is_integer, value)):
-        return False
-    sizes = [size for size in value if size != -1]
-    return len(value) - len(sizes) <= 1 and is_shape(sizes) and 0 not in sizes
+class _WrittenChain(Strict):
+    kind: str
+    steps: list[_WrittenStep]
+    frozen: list[str]
 
 
-def _is_axes(value: Json) -> bool:
-    """One axis, several, or None for all."""
-    if isinstance(value, list):
-        return len(value) <= MOST_AXES and all(map(_is_integer, value))
-    return value is None or _is_integer(value)
+def _options(**types: object) -> type[msgspec.Struct]:
+    """The form of one step's options, all of which are required."""
+    return msgspec.defstruct("Options", list(types.items()), bases=(Strict,))
 
 
-def is_flag(value: Json) -> bool:
-    return isinstance(value, bool)
-
-
-def is_text(value: Json) -> bool:
-    return isinstance(value, str)
-
-
-def is_list(value: Json) -> bool:
-    return isinstance(value, list)
-
-
-def is_layer_name(value: Json) -> bool:
-    return is_text(value) and value.count(".") < _MOST_SEGMENTS and all(value.split("."))
-
-
-MLP_OPTIONS: dict[str, _Test] = {
-    "in_features": _is_input_shapes,
-    "out_features": is_shape,
-    "depth": _is_size,
-    "width": _is_size,
-    "batch_norm": is_flag,
-    "activation": is_text,
-    "dropout": _is_number,
-    "fourier_features": _is_size,
-    "fourier_scale": _is_number,
+_BATCH_NORM = _options(features=_Count, momentum=_Number, eps=_Number, scale=bool, bias=bool)
+_LAYERS = {
+    "linear": _options(in_features=_Count, out_features=_Count, bias=bool),
+    "batch_norm": _BATCH_NORM,
+    "held_batch_norm": _BATCH_NORM,
+    "layer_norm": _options(shape=BoundedShape, eps=_Number, scale=bool, bias=bool),
+    "dropout": _options(p=_Number),
 }
-_NORM: dict[str, _Test] = {"eps": _is_number, "scale": is_flag, "bias": is_flag}
-_LAYERS: dict[str, dict[str, _Test]] = {
-    "linear": {"in_features": _is_size, "out_features": _is_size, "bias": is_flag},
-    "batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
-    "held_batch_norm": _NORM | {"features": _is_size, "momentum": _is_number},
-    "layer_norm": _NORM | {"shape": is_shape},
-    "dropout": {"p": lambda p: _is_number(p) and 0 <= p <= 1},
-}
-_FUNCTIONS: dict[str, dict[str, _Test]] = {
-    **{name: {} for name in ACTIVATIONS},
-    "leaky_relu": {"negative_slope": _is_number},
-    "elu": {"alpha": _is_number},
-    "gelu": {"approximate": is_text},
-    "softplus": {"beta": _is_number, "threshold": _is_number},
-    "softmax": {"dim": _is_integer},
-    "log_softmax": {"dim": _is_integer},
-    "flatten": {"start_dim": _is_integer, "end_dim": _is_integer},
-    "squeeze": {"dim": _is_axes},
-    "detach": {},
-    "reshape": {"shape": _is_new_shape},
+_FUNCTIONS = dict.fromkeys([*ACTIVATIONS, "detach"], _options()) | {
+    "leaky_relu": _options(negative_slope=_Number),
+    "elu": _options(alpha=_Number),
+    "gelu": _options(approximate=str),
+    "softplus": _options(beta=_Number, threshold=_Number),
+    "softmax": _options(dim=_Integer),
+    "log_softmax": _options(dim=_Integer),
+    "flatten": _options(start_dim=_Integer, end_dim=_Integer),
+    "squeeze": _options(dim=_Integer | _Axes | None),
+    "reshape": _options(shape=list[_Integer]),
 }
 
 
-def check_network(recipe: Recipe) -> None:
-    """For the recipe of an MLP or of a chain."""
-    if recipe["kind"] == "mlp":
-        later = {"bias": is_flag} if "bias" in recipe["options"] else {}
-        check_options("the MLP", recipe["options"], MLP_OPTIONS | later)
-    else:
-        check_options("the chain", recipe, {"kind": is_text, "steps": is_list, "frozen": is_list})
-        _check_chain(recipe["steps"], recipe["frozen"])
-
-
-def _check_chain(steps: list[Json], frozen: list[Json]) -> None:
-    STEPS.check(len(steps))
-    layers: dict[str, Json] = {}
+def check_chain(recipe: Recipe) -> None:
+    chain = parsed("the chain", recipe, _WrittenChain)
+    container.STEPS.check(len(chain.steps))
+    layers: dict[str, _WrittenStep] = {}
     features = 1  # The size of a row is a multiple of this, whatever the input.
-    for step in steps:
-        op, name, options = step["op"], step["name"], step["options"]
-        known = _FUNCTIONS if name is None else _LAYERS
-        if op not in known:
-            raise RecipeError(f"there is no step called {reprlib.repr(op)}")
-        check_options(f"the step {op!r}", options, known[op])
-        if name is not None:
-            if not is_layer_name(name):
-                raise RecipeError(f"a layer is called {reprlib.repr(name)}")
-            if layers.setdefault(name, step) != step:
-                raise RecipeError(f"two different layers are called {name!r}")
-        if op == "linear":
-            features = max(options["out_features"], 1)
-        elif op == "reshape" and -1 not in options["shape"]:
-            if math.prod(options["shape"]) % features:
-                raise RecipeError(f"{features} features cannot take the shape {options['shape']}")
-        elif op == "flatten":
-            start, end = options["start_dim"], options["end_dim"]
-            if start > end and (start < 0) == (end < 0):
-                raise RecipeError(f"the step 'flatten' runs from axis {start} back to {end}")
+    for step in chain.steps:
+        _check_step(step, features)
+        if step.op == "linear":
+            features = max(step.options["out_features"], 1)
+        # A name may come twice, for a layer that is applied twice.
+        if step.name is not None and layers.setdefault(step.name, step) != step:
+            raise RecipeError(f"two different layers are called {step.name!r}")
 
     parameters = {f"{name}.{leaf}" for name in layers for leaf in ("kernel", "scale", "bias")}
-    if len(parameters.intersection(frozen)) != len(frozen):
-        raise RecipeError(f"the frozen paths {reprlib.repr(frozen)} are not distinct parameters")
+    if len(parameters.intersection(chain.frozen)) != len(chain.frozen):
+        frozen = reprlib.repr(chain.frozen)
+        raise RecipeError(f"the frozen paths {frozen} are not distinct parameters")
 
 
-def check_options(owner: str, options: Json, tests: Mapping[str, _Test]) -> None:
-    if not isinstance(options, dict) or options.keys() != tests.keys():
-        raise RecipeError(f"{owner} takes {list(tests)}, but has {reprlib.repr(options)}")
-    for name, is_valid in tests.items():
-        if not is_valid(options[name]):
-            raise RecipeError(f"{owner} has {name}={reprlib.repr(options[name])}")
+def _check_step(step: _WrittenStep, features: int) -> None:
+    known = _FUNCTIONS if step.name is None else _LAYERS
+    if step.op not in known:
+        raise RecipeError(f"there is no step called {reprlib.repr(step.op)}")
+    if step.name is not None:
+        check_path("a layer", step.name)
+    options = step.options
+    check_options(f"the step {step.op!r}", options, known[step.op])
+
+    if step.op == "dropout" and not 0 <= options["p"] <= 1:
+        raise RecipeError(f"the step 'dropout' has p={options['p']}")
+    if step.op == "reshape":
+        shape = options["shape"]
+        sizes = [size for size in shape if size != -1]  # A -1 stands for whatever is left.
+        if shape.count(-1) > 1 or min(sizes, default=1) < 1 or len(sizes) > MOST_AXES:
+            raise RecipeError(f"the step 'reshape' has shape={reprlib.repr(shape)}")
+        if -1 not in shape and math.prod(shape) % features:
+            raise RecipeError(f"{features} features cannot take the shape {shape}")
+    if step.op == "flatten":
+        start, end = options["start_dim"], options["end_dim"]
+        if start > end and (start < 0) == (end < 0):  # With mixed signs, only the input can tell.
+            raise RecipeError(f"the step 'flatten' runs from axis {start} back to {end}")
 
 
-# What a wrapper needs of its columns, and a tree of its own arrays.
-#
-# `stack` is the leading axes that every array has inside a tree, one for each tree around it.
-
-StackShape = tuple[int, ...]
-
-TABLE = tuple(f"table.{name}" for name in tree.COLUMNS)
+def check_path(what: str, path: str) -> None:
+    """Each segment becomes a nested module, which Flax walks by recursion."""
+    if path.count(".") >= _MOST_SEGMENTS or not all(path.split(".")):
+        raise RecipeError(f"{what} is called {reprlib.repr(path)}")
 
 
 def as_columns(names: Json) -> Columns:
-    if names is None:
-        return None
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise RecipeError("the columns are not a list of names")
-    return tuple(names)
+    return None if names is None else parsed("the list of columns", names, tuple[str, ...])
+
+
+# A standardized model's own part: its plan and its statistics.
+
+STATISTICS = ("x_mean", "x_scale", "y_mean", "y_scale")
+
+
+class _WrittenInput(Strict):
+    name: str | None
+    channels: _Count
+    skipped: tuple[_Count, ...]
+
+
+class _WrittenWindow(Strict):
+    floors: tuple[Annotated[float, Meta(gt=0, le=sys.float_info.max)], ...]
+    targets: tuple[_Count, ...]
+
+
+class _WrittenScaling(Strict):
+    kind: str
+    columns: list[str] | None
+    model: Json = None  # It is checked as a recipe of its own.
+    # These may be left out, but may not be null.
+    inputs: list[_WrittenInput] | UnsetType = UNSET
+    window: _WrittenWindow | UnsetType = UNSET
+    target_shape: tuple[_Count, ...] | UnsetType = UNSET
+
+
+def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape) -> ScalingPlan:
+    """Raises unless the recipe and the wrapper's own arrays make a model that could run."""
+    written = parsed("the standardized model", recipe, _WrittenScaling)
+    window = written.window
+    plan = ScalingPlan(
+        () if written.inputs is UNSET else _checked_inputs(written.inputs),
+        None if window is UNSET else WindowUnits(window.floors, window.targets),
+        None if written.target_shape is UNSET else written.target_shape,
+    )
+    if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
+        raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
+    planned = sum(each.channels for each in plan.inputs) if plan.inputs else None
+    is_strict = plan != ScalingPlan()  # Only the default plan can come from a file of format 1.
+    _check_statistics("x", arrays, stack, planned, is_strict=is_strict)
+    outputs = 0
+    if "y_mean" in arrays:
+        _check_statistics("y", arrays, stack, None, is_strict=is_strict)
+        outputs = arrays["y_mean"].shape[-1]
+    if plan.window is not None:
+        _check_window(plan, plan.window, has_statistics=outputs > 0)
+        outputs = len(plan.window.targets)
+    shape = plan.target_shape
+    if shape is not None and (not outputs or 0 in shape or outputs not in (1, *shape[-1:])):
+        raise RecipeError(f"{outputs} outputs are scaled, for targets of shape {shape}")
+    return plan
+
+
+def _check_statistics(
+    side: str,
+    arrays: Mapping[str, Array],
+    stack: StackShape,
+    channels: int | None,
+    *,
+    is_strict: bool,
+) -> None:
+    """Format 1 allows one scale for all channels, and any values."""
+    mean, scale = arrays[f"{side}_mean"], arrays[f"{side}_scale"]
+    if channels is None:
+        channels = max(mean.shape[-1], 1) if mean.ndim else 1
+    scales = [mean.shape] if is_strict else [mean.shape, (*stack, 1), stack]
+    if mean.shape != (*stack, channels) or scale.shape not in scales:
+        raise RecipeError(f"the statistics of {side} have shapes {mean.shape}, {scale.shape}")
+    if not _is_float(mean) or not _is_float(scale):
+        raise RecipeError(f"the statistics of {side} hold {mean.dtype} and {scale.dtype}")
+    if is_strict and not (np.isfinite([mean, scale]).all() and np.all(scale)):
+        raise RecipeError(f"the statistics of {side} are not finite, or have a scale of 0")
+
+
+def _checked_inputs(written: list[_WrittenInput]) -> tuple[InputScaling, ...]:
+    for each in written:
+        if max(each.skipped, default=-1) >= each.channels:
+            raise RecipeError(f"an input of {each.channels} channels skips {max(each.skipped)}")
+    # The statistics lie in the order of the inputs' names.
+    names = [each.name for each in written]
+    in_order = sorted({name for name in names if name is not None})
+    if not names or names not in ([None], in_order):
+        raise RecipeError(f"the inputs are called {reprlib.repr(names)}")
+    return tuple(InputScaling(each.name, each.channels, each.skipped) for each in written)
+
+
+def _check_window(plan: ScalingPlan, window: WindowUnits, *, has_statistics: bool) -> None:
+    channels = [each.channels for each in plan.inputs if plan.is_window(each)]
+    if channels != [len(window.floors)] or max(window.targets, default=0) >= channels[0]:
+        raise RecipeError("the window's floors and targets are not those of its past")
+    if has_statistics or (window.targets and plan.target_shape is None):
+        raise RecipeError("outputs that are scaled by window have statistics, or no shape")
+
+
+# A tree's own part: its table, with a row for each node.
+
+TABLE = tuple(f"table.{name}" for name in tree.COLUMNS)
 
 
 def check_table(arrays: Mapping[str, Array], stack: StackShape) -> None:
@@ -198,18 +280,17 @@ def check_table(arrays: Mapping[str, Array], stack: StackShape) -> None:
         if name in ("lineage", "n_points"):
             is_valid = column.dtype.kind in "iu"
         elif name == "side":
-            is_signed = is_float(column) or column.dtype.kind == "i"
+            is_signed = _is_float(column) or column.dtype.kind == "i"
             is_valid = is_signed and bool(np.isin(column, (-1, 0, 1)).all())
         elif name == "high":  # Together with `low`, it sets the dtype of the networks' inputs.
             is_valid = column.dtype == low.dtype
         else:
-            is_valid = is_float(column)
+            is_valid = _is_float(column)
         if not is_valid or column.shape != (*nodes, *widths.get(name, ())):
             raise RecipeError(f"the tree's {name!r} is wrong, as {column.dtype} {column.shape}")
 
     for index in np.ndindex(stack):
-        _check_order(lineage[index])
-        _check_ancestors(lineage[index])
+        _check_lineage(lineage[index])
 
 
 def check_tree_runs(model: tree.ResidualTree) -> None:
@@ -221,16 +302,14 @@ def check_tree_runs(model: tree.ResidualTree) -> None:
         raise RecipeError(f"the tree scales {mean.shape[1]} outputs, but its nodes give {outputs}")
 
 
-def _check_order(lineage: np.ndarray) -> None:
+def _check_lineage(lineage: np.ndarray) -> None:
+    """A row is a node, then its ancestors, filled up with the root."""
     nodes = np.arange(len(lineage))
     if not np.array_equal(lineage[:, 0], nodes):
         raise RecipeError("a lineage of the tree does not start with its own node")
     if np.any(lineage < 0) or np.any(lineage[1:, 1:] >= nodes[1:, None]):
         raise RecipeError("a node of the tree comes before its parent")
-
-
-def _check_ancestors(lineage: np.ndarray) -> None:
-    """`predict` follows parents and a call follows whole lineages, so the two must agree."""
+    # `predict` follows parents and a call follows whole lineages, so the two must agree.
     if lineage.shape[1] == 1:
         agree = len(lineage) == 1
     else:
@@ -240,6 +319,6 @@ def _check_ancestors(lineage: np.ndarray) -> None:
         raise RecipeError("a node of the tree has other ancestors than its parent")
 
 
-def is_float(array: Array) -> bool:
+def _is_float(array: Array) -> bool:
     """JAX promotes no float of 8 bits or fewer, and holds none of more than 64."""
     return jnp.issubdtype(array.dtype, jnp.floating) and 2 <= array.dtype.itemsize <= 8

@@ -10,7 +10,6 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._files import container
-from jaxgrad._files import container as limits
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._scaling.model import Standardized
 from tests.files.forging import FORMAT1, forge, mutated, opened, with_index
@@ -73,7 +72,7 @@ def test_limits_hold_for_saving_and_loading(tmp_path, monkeypatch):
     ):
         jg.save(model, large := tmp_path / "large", metadata=metadata)
         with monkeypatch.context() as patch:
-            patch.setattr(limits, name, limit := getattr(limits, name)._replace(most=most))
+            patch.setattr(container, name, limit := getattr(container, name)._replace(most=most))
             with pytest.raises(ValueError, match=f"Cannot save .*m'.*{limit.unit} allowed"):
                 jg.save(model, path, metadata=metadata)
             with pytest.raises(ValueError, match=f"Cannot load .*large'.*{limit.unit} allowed"):
@@ -121,6 +120,27 @@ def test_a_step_that_could_not_run_is_refused(op, options, name, tmp_path):
     header = {"model": {"kind": "chain", "steps": steps, "frozen": []}, "dtypes": {}}
     with pytest.raises(ValueError, match=r"m'.*describes no model \(RecipeError"):
         jg.load(forge(tmp_path / "m", header, {"0.kernel": np.ones((3, 2), "f4")}))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("format1/mlp", lambda r: r["options"].update(width="8"), "the MLP .*`int`.*`str`.*width"),
+        ("format1/mlp", lambda r: r["options"].pop("depth"), "the MLP .*missing.*depth"),
+        (
+            "format1/chain",
+            lambda r: r["steps"][0]["options"].update(gain=2),
+            "step .*unknown.*gain",
+        ),
+        ("format2/per_window", lambda r: r.update(window=None), "standardized .*null.*window"),
+        ("format2/text", lambda r: r["tensors"][1].update(dtype="f4"), r"'f4'.*tensors\[1\].dtype"),
+    ],
+)
+def test_a_malformed_recipe_is_refused_with_its_field(name, edit, cause, tmp_path):
+    header, tensors = opened(FORMAT1.parent / f"{name}.safetensors")
+    edit(header["model"])
+    with pytest.raises(ValueError, match=f"m'.*describes no model.*{cause}"):
+        jg.load(forge(tmp_path / "m", header, tensors))
 
 
 @pytest.mark.parametrize(

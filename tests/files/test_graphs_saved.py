@@ -11,8 +11,7 @@ import safetensors
 
 import jaxgrad as jg
 from jaxgrad._aten.model import definition_of
-from jaxgrad._files import container as limits
-from jaxgrad._files import graphs
+from jaxgrad._files import container, graphs
 from jaxgrad._models.traits import traits_of
 from tests.files.forging import FORMAT1, forge, mutated, opened
 from tests.files.graphs import CONVOLUTIONAL, TEXT, definition_with, graph_of, node, single
@@ -80,7 +79,7 @@ def test_checkpoints_of_graphs_resume(tmp_path):
 
 
 def test_the_limit_on_operations_holds_for_saving_and_loading(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "NODES", limits.NODES._replace(most=10))
+    monkeypatch.setattr(container, "NODES", container.NODES._replace(most=10))
     with pytest.raises(ValueError, match=r"Cannot save.*operations in a graph"):
         jg.save(graph_of(TEXT), tmp_path / "m")
     with pytest.raises(ValueError, match=r"Cannot load.*operations in a graph"):

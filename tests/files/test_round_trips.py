@@ -10,7 +10,6 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._files import container, recipes
-from jaxgrad._files import recipes as blueprints
 from jaxgrad._models.chain import Chain, Step
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree
@@ -84,6 +83,8 @@ def test_every_dtype_comes_back(shape, tmp_path):
 def test_odd_models_come_back(tmp_path):
     quantized = mlp(depth=0)
     quantized.head.kernel.set_value(jnp.ones((3, 1), jnp.int32))
+    numpy_option = mlp()
+    numpy_option.fourier_scale = np.float64(numpy_option.fourier_scale)
     sizes = ("in_features", np.int64(3)), ("out_features", 1), ("bias", True)
     for model, like in (
         (Holder(), Holder()),
@@ -91,6 +92,7 @@ def test_odd_models_come_back(tmp_path):
         (Chain([Step("linear", sizes, "training/é 1.__metadata__")]), None),
         (Chain([]), None),
         (quantized, None),
+        (numpy_option, None),
         (one_node_tree(one_node_tree(mlp(depth=0))), None),
     ):
         jg.save(model, tmp_path / "m")
@@ -183,7 +185,7 @@ def test_an_mlp_is_laid_out_without_counting_keys(monkeypatch):
     """Each count would walk the whole trace."""
     recipe = recipes.describe(mlp(dropout=0.1, fourier_features=2))
     monkeypatch.setattr(nnx.RngStream, "__call__", None)
-    assert "blocks.1.dropout.rngs.key" in blueprints.blueprint(recipe).names
+    assert "blocks.1.dropout.rngs.key" in recipes.blueprint(recipe).names
 
 
 def test_like_must_have_the_edits_and_the_options_of_the_saved_mlp(tmp_path):
