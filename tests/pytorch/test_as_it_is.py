@@ -12,6 +12,9 @@ from tests.helpers import assert_close, compiles, table
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+from tests.pytorch import zoo  # noqa: E402
+
 X = table(16)[0]
 Y = np.arange(16) % 3
 LOSS = nn.CrossEntropyLoss()
@@ -179,7 +182,7 @@ def test_direct_calls_and_copies_see_new_weights():
         lambda: pickle.loads(pickle.dumps(ensemble))(ids),
         lambda: copy.deepcopy(ensemble)(ids),
         lambda: copy.deepcopy(ensemble.members[0])(ids),
-        lambda: jg.to_torch(ensemble.members[0], like=net)(torch.tensor(ids)).detach(),
+        lambda: jg.to_torch(ensemble.members[0], like=zoo.twin(net))(torch.tensor(ids)).detach(),
     ):
         nn.init.uniform_(net[0].weight)
         assert_close(use(), net(torch.tensor(ids)).detach())
@@ -222,7 +225,8 @@ def test_an_older_torch_converts_chains_and_names_its_version_for_graphs(monkeyp
         with pytest.raises(ValueError, match=r"torch 2\.4\.1\+cpu.*needs torch 2\.11"):
             call()
     chain = nn.Linear(3, 2)
-    assert_close(outputs(jg.to_torch(jg.from_torch(chain, X), like=chain)), outputs(chain))
+    back = jg.to_torch(jg.from_torch(chain, X), like=zoo.twin(chain))
+    assert_close(outputs(back), outputs(chain))
 
 
 def test_a_tree_of_modules():

@@ -8,6 +8,8 @@ from tests.helpers import assert_close, mlp, table
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
+from tests.pytorch.zoo import twin  # noqa: E402
+
 
 class Net(nn.Module):
     def __init__(self, forward=lambda m, x: m.model(x), **layers):
@@ -118,7 +120,7 @@ def test_chains_convert_both_ways_and_through_a_file(name, tmp_path):
         assert net.training
         expected = net.eval()(x)
         assert_close(jg.predict(model, x), expected)
-        np.testing.assert_array_equal(jg.to_torch(model, like=CHAINS[name]())(x), expected)
+        np.testing.assert_array_equal(jg.to_torch(model, like=twin(net))(x), expected)
     jg.save(model, tmp_path / "m")
     np.testing.assert_array_equal(jg.predict(jg.load(tmp_path / "m"), x), jg.predict(model, x))
 

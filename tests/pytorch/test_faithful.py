@@ -17,6 +17,8 @@ from tests.helpers import assert_close, compiles, mlp, table
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
+from tests.pytorch.zoo import twin  # noqa: E402
+
 
 class Net(nn.Module):
     def __init__(self, forward, **layers):
@@ -146,7 +148,7 @@ def test_layers_held_in_evaluation_mode_train_as_in_pytorch():
     net.train()
     F.mse_loss(net(torch.tensor(x))[:, 0], torch.tensor(y)).backward()
     torch.optim.SGD(net.parameters(), 0.1).step()
-    for name, tensor in jg.to_torch(model, like=net).state_dict().items():
+    for name, tensor in jg.to_torch(model, like=twin(net)).state_dict().items():
         np.testing.assert_allclose(tensor, net.state_dict()[name], atol=1e-6, err_msg=name)
     net.zero_grad()
     net[1].requires_grad_(False)
@@ -319,14 +321,20 @@ def test_the_check_leaves_no_mark_and_compiles_once():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions_convert_both_ways(dtype):
     net = normalised().to(dtype)
-    back = jg.to_torch(jg.from_torch(net), like=net)
-    torch.testing.assert_close(back.state_dict(), net.state_dict())
+    back = jg.to_torch(jg.from_torch(net), like=twin(net))
+    torch.testing.assert_close(back.state_dict(), net.state_dict(), rtol=0, atol=0)
+
+
+def assert_converts(net):
+    """By its weights: the outputs of such a network are mostly rounding in float32."""
+    back = jg.to_torch(jg.from_torch(net), like=twin(net))
+    torch.testing.assert_close(back.state_dict(), net.state_dict(), rtol=0, atol=0)
 
 
 def test_rounding_does_not_refuse_a_chaotic_network():
     net = Net(lambda m, x: m.b(m.a(m.a(m.a(m.a(x).sin()).sin()).sin()).softmax(1)))
     nn.init.normal_(net.a.weight, std=1e5)
-    jg.from_torch(net)
+    assert_converts(net)
 
 
 def test_rounding_does_not_refuse_a_norm_of_saturated_units():
@@ -334,7 +342,7 @@ def test_rounding_does_not_refuse_a_norm_of_saturated_units():
     for norm in net[1:3]:
         nn.init.constant_(norm.weight, 100)
     net[2].weight.data[0] = 1
-    jg.from_torch(net)
+    assert_converts(net)
 
 
 class Doubled(jg.MLP):
@@ -376,7 +384,9 @@ def test_to_torch_refuses_edits_that_like_lacks():
 
 
 def test_like_may_reshape_only_where_values_stay():
-    jg.to_torch(mlp((3, 1), (1, 1), **SMALL), like=like(lambda m, x: plain(m, x).squeeze(1)))
+    x, model = table(4)[0], mlp((3, 1), (1, 1), **SMALL)
+    flat = jg.to_torch(model, like=like(lambda m, x: plain(m, x).squeeze(1)))
+    assert_close(flat(torch.tensor(x)).detach(), model(x[..., None]).ravel())
     model = jg.from_torch(Net(lambda m, x: x.view(-1, 2, 3).softmax(1)))
     with pytest.raises(ValueError, match="the outputs"):
         jg.to_torch(model, like=Net(lambda m, x: x.view(-1, 3, 2).softmax(1)))

@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from jaxgrad._torch.modules import copy_of  # noqa: E402
-from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
+from tests.pytorch.zoo import Net, floats, skip, twin  # noqa: E402
 
 X, Y = floats(3), floats(2)
 
@@ -163,13 +163,14 @@ def test_a_default_device_is_set_aside_and_stays():
     try:
         found = jg.predict(net, X)
         jg.fit(net, X, Y, epochs=1)
-        jg.to_torch(jg.from_torch(chain), like=chain)
+        back = jg.to_torch(jg.from_torch(chain), like=twin(chain))
         with pytest.raises(ValueError, match="does not hold dense, real numbers"):
             jg.predict(caching, X)
         assert torch.zeros(1).is_meta and made().is_meta
     finally:
         torch.set_default_device(None)
     assert_close(found, expected)
+    torch.testing.assert_close(back.state_dict(), chain.state_dict(), rtol=0, atol=0)
 
 
 def test_a_tensor_leaves_its_device_before_it_is_widened():

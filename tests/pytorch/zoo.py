@@ -1,6 +1,7 @@
 """Models as users write them, each with a batch that it takes."""
 
 import collections
+import copy
 import dataclasses
 import math
 import warnings
@@ -27,6 +28,15 @@ class Net(nn.Module):
 
     def forward(self, x=None, **inputs):
         return self.run(self, **inputs) if x is None else self.run(self, x, **inputs)
+
+
+def twin(net):
+    """A copy with other weights and statistics, so that `to_torch` has to replace them all."""
+    other = copy.deepcopy(net)
+    for tensor in other.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.add_(1)
+    return other
 
 
 def floats(*shape):
