@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import hashlib
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,15 @@ class OpNode:
     """By the names in ATen's schema, where `self` is called `input`."""
     layer: str
     """The path of the module whose `forward` it is in, for errors."""
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return dict(self.arguments)
+
+    @property
+    def refs(self) -> list[Ref]:
+        """All that it reads."""
+        return instances_in(Ref, *self.arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,3 +96,14 @@ class Definition:
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+
+def instances_in(kind: type[T], *values: object) -> list[T]:
+    """Those of one kind among arguments or results, which may be in nested lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += instances_in(kind, *value)
+    return found

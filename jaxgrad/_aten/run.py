@@ -1,12 +1,12 @@
 """Runs a program, as a pure function of its inputs and tensors."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph
+from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._aten.ops.dtypes import is_float, missing
 from jaxgrad._aten.ops.norms import TRACKING
@@ -14,61 +14,15 @@ from jaxgrad._aten.ops.table import Value
 from jaxgrad._base.types import Array
 from jaxgrad._data.fields import any_in_row
 
-# Finds the rows for which a program's integers or booleans are not PyTorch's.
-#
-# PyTorch raises for an index out of range, and its integers have 64 bits. A float shows such a
-# fault by itself, as NaN, but an integer or a boolean cannot. So the operation is repeated in
-# floats, and the row's output is made NaN.
+_RATES = ("p", "dropout", "dropout_p")
+"""What the operations with dropout call its probability."""
+_STATISTICS = ("running_mean", "running_var")
 
 _READS = frozenset("index _unsafe_index index_select gather take_along_dim".split())
 _GROWING = frozenset("add sub rsub mul pow sum prod cumsum cumprod _to_copy".split())
 _SHIFTS = frozenset(["bitwise_left_shift", "__lshift__"])
 _BEYOND_ROUNDING = 2.0**16
 """float32 rounds an int32 by at most 64, and an overflow changes it by far more."""
-
-
-def fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
-    """A mask of the wrong elements of `result`, or None if there can be none."""
-    if not isinstance(result, jax.Array) or is_float(result.dtype) or result.ndim == 0:
-        return None
-    if op in _READS:
-        zeros = jnp.zeros(arguments["input"].shape, np.float32)
-        return jnp.isnan(OPERATIONS[op]({**arguments, "input": zeros}))  # type: ignore[arg-type]
-    if op == "one_hot":
-        return result < 0
-    if result.dtype != np.int32 or op not in _GROWING | _SHIFTS:
-        return None
-    wide: dict = {name: _as_float(value) for name, value in arguments.items() if name != "dtype"}
-    if op in _SHIFTS:
-        exact = wide["input"] * 2.0 ** wide["other"]
-    else:
-        exact = jnp.asarray(OPERATIONS[op](wide))
-    # PyTorch's own cast of an infinity is arbitrary, so a model that makes one masks it out.
-    return jnp.isfinite(exact) & (jnp.abs(exact - result.astype(np.float32)) > _BEYOND_ROUNDING)
-
-
-def marked(output: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
-    """`output`, with `missing` in the rows at fault. A fault that has no rows spoils them all."""
-    if not faults or output.ndim == 0:
-        return output
-    rows = jnp.zeros(len(output), bool)
-    for fault in faults:
-        rows |= any_in_row(fault) if len(fault) == len(output) else fault.any()
-    rows = rows.reshape(len(output), *[1] * (output.ndim - 1))
-    if not is_float(output.dtype):
-        return jnp.where(rows, missing(output.dtype), output)
-    return output * jnp.where(rows, np.nan, 1).astype(output.dtype)  # Its gradient is NaN too.
-
-
-def _as_float(value: object) -> object:
-    return value.astype(np.float32) if isinstance(value, jax.Array) else value
-
-
-# Runs a program, as a pure function of its inputs and tensors.
-
-_RATES = ("p", "dropout", "dropout_p")
-"""What the operations with dropout call its probability."""
-_STATISTICS = ("running_mean", "running_var")
 
 
 def run(
@@ -100,10 +54,10 @@ def run(
                 statistics = _track(node, arguments, held)
                 known |= statistics
                 changed |= {path: new for path, new in statistics.items() if path in values}
-            operation = OPERATIONS[node.op]
-            is_drawn = _is_random(node) and (dropout or operation.key_name == "rng")
-            known[node.name] = operation(arguments, _key_for(place, key) if is_drawn else None)
-            if (fault := fault_in(node.op, arguments, known[node.name])) is not None:
+            is_drawn = needs_key(node) if dropout else is_draw(node)
+            own_key = _key_for(place, key) if is_drawn else None
+            known[node.name] = OPERATIONS[node.op](arguments, own_key)
+            if (fault := _fault_in(node.op, arguments, known[node.name])) is not None:
                 faults.append(fault)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             layer = f" in layer {node.layer!r}" if node.layer else ""
@@ -114,7 +68,7 @@ def run(
         path: _single(new, known) for path, new in program.updates if owner(path) not in held
     }
     updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
-    return marked(jnp.asarray(_single(program.output, known)), faults), updates
+    return _marked(jnp.asarray(_single(program.output, known)), faults), updates
 
 
 def owner(path: str) -> str:
@@ -123,23 +77,35 @@ def owner(path: str) -> str:
 
 
 def is_random(program: Subgraph) -> bool:
-    return any(map(_is_random, program.nodes))
+    return any(map(needs_key, program.nodes))
 
 
-def refs_in(argument: Argument) -> Iterator[Ref]:
-    if isinstance(argument, Ref):
-        yield argument
-    elif isinstance(argument, tuple):
-        for item in argument:
-            yield from refs_in(item)
+def needs_key(node: OpNode) -> bool:
+    has_dropout = OPERATIONS[node.op].key_name == "dropout_rng"
+    return drops_out(node.given) if has_dropout else is_draw(node)
 
 
-def _is_random(node: OpNode) -> bool:
-    key_name = OPERATIONS[node.op].key_name
-    if key_name != "dropout_rng":
-        return key_name is not None
-    given = dict(node.arguments)
+def is_draw(node: OpNode) -> bool:
+    """Whether it is a random array, rather than dropout."""
+    return OPERATIONS[node.op].key_name == "rng"
+
+
+def drops_out(given: Mapping[str, object]) -> bool:
+    """Recurrent layers and attention count as random, but draw nothing with their dropout off."""
     return given.get("train") is not False and any(given.get(name) for name in _RATES)
+
+
+def refs_in(*arguments: object) -> list[Ref]:
+    return instances_in(Ref, *arguments)
+
+
+def statistics_of(node: OpNode) -> list[Ref]:
+    """A norm's running mean and variance, if it has them."""
+    return refs_in(*map(node.given.get, _STATISTICS))
+
+
+def updates_statistics(node: OpNode) -> bool:
+    return bool(statistics_of(node) and node.given[TRACKING[node.op].flag])
 
 
 def _key_for(place: int, key: jax.Array | None) -> jax.Array:
@@ -149,7 +115,7 @@ def _key_for(place: int, key: jax.Array | None) -> jax.Array:
 
 
 def _arguments(node: OpNode, known: Mapping[str, Value]) -> dict:
-    if node.op == "getitem":
+    if node.op == "getitem":  # It alone may take several results at once.
         return {name: known[v.name] if isinstance(v, Ref) else v for name, v in node.arguments}
     return {name: _resolved(value, known) for name, value in node.arguments}
 
@@ -169,7 +135,7 @@ def _single(ref: Ref, known: Mapping[str, Value]) -> Value:
 def _track(node: OpNode, arguments: dict, held: Container[str]) -> dict[str, jax.Array]:
     """A norm's new running statistics. If they are held, it is switched to using them."""
     flag, measure = TRACKING[node.op]
-    refs = [ref for name in _STATISTICS for ref in refs_in(dict(node.arguments)[name])]
+    refs = statistics_of(node)
     if not refs or not arguments[flag]:
         return {}
     if owner(refs[0].name) in held:
@@ -180,3 +146,45 @@ def _track(node: OpNode, arguments: dict, held: Container[str]) -> dict[str, jax
         old = arguments[name]
         statistics[ref.name] = (old + arguments["momentum"] * (new - old)).astype(old.dtype)
     return statistics
+
+
+def _fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
+    """A mask of the integers or booleans that are not PyTorch's, or None if there can be none.
+
+    PyTorch raises for an index out of range, and its integers have 64 bits. A float shows such a
+    fault by itself, as NaN, but an integer or a boolean cannot. So the operation is repeated in
+    floats.
+    """
+    if not isinstance(result, jax.Array) or is_float(result.dtype) or result.ndim == 0:
+        return None
+    if op in _READS:
+        zeros = jnp.zeros(arguments["input"].shape, np.float32)
+        return jnp.isnan(OPERATIONS[op]({**arguments, "input": zeros}))  # type: ignore[arg-type]
+    if op == "one_hot":
+        return result < 0
+    if result.dtype != np.int32 or op not in _GROWING | _SHIFTS:
+        return None
+    wide: dict = {name: _as_float(value) for name, value in arguments.items() if name != "dtype"}
+    if op in _SHIFTS:
+        exact = wide["input"] * 2.0 ** wide["other"]
+    else:
+        exact = jnp.asarray(OPERATIONS[op](wide))
+    # PyTorch's own cast of an infinity is arbitrary, so a model that makes one masks it out.
+    return jnp.isfinite(exact) & (jnp.abs(exact - result.astype(np.float32)) > _BEYOND_ROUNDING)
+
+
+def _marked(output: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
+    """`output`, with `missing` in the rows at fault. A fault that has no rows spoils them all."""
+    if not faults or output.ndim == 0:
+        return output
+    rows = jnp.zeros(len(output), bool)
+    for fault in faults:
+        rows |= any_in_row(fault) if len(fault) == len(output) else fault.any()
+    rows = rows.reshape(len(output), *[1] * (output.ndim - 1))
+    if not is_float(output.dtype):
+        return jnp.where(rows, missing(output.dtype), output)
+    return output * jnp.where(rows, np.nan, 1).astype(output.dtype)  # Its gradient is NaN too.
+
+
+def _as_float(value: object) -> object:
+    return value.astype(np.float32) if isinstance(value, jax.Array) else value

@@ -4,96 +4,36 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxgrad._aten.ir import Definition, GraphInput, OpNode, Ref, Subgraph
-from jaxgrad._aten.ops import OPERATIONS, activations, pointwise
+from jaxgrad._aten.ops import OPERATIONS, pointwise
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float
-from jaxgrad._aten.run import refs_in
+from jaxgrad._aten.run import refs_in, statistics_of, updates_statistics
 from jaxgrad._base.types import Batch
 from jaxgrad._data.fields import Constraint, Field, Fields, Ids
 from jaxgrad._models.traits import Traits
-
-# Shows of the commonest graphs, without running them, that no row can affect another.
-#
-# Any other graph is probed on every call, which costs a program of its own.
-#
-# A value *holds rows* if its first axis is cut into one block for each row, which depends on that
-# row alone. The input does. An operation keeps that if it leaves the first axis alone. A graph runs
-# for every size of batch, so a weight, whose shape is fixed, can never span that axis.
-
-_SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}
-_ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropout"} | {
-    name
-    for name, operation in OPERATIONS.items()
-    if operation.function.__module__ in (pointwise.__name__, activations.__name__)
-} - _SOFTMAXES
-_WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm"}
-_POOLS = {
-    f"{kind}_pool{sides}d": sides for kind in ("max", "avg", "adaptive_avg") for sides in (1, 2, 3)
-}
-
-
-def keeps_rows_apart(definition: Definition) -> bool:
-    """Of evaluation mode. False means only that this could not be shown."""
-    with_rows = {Ref(each.name): 1 + len(each.shape) for each in definition.inputs}
-    fixed = {Ref(each.path): len(each.shape) for each in definition.tensors}
-    sizes = set()
-    for node in definition.evaluation.nodes:
-        if node.op == "sym_size" and dict(node.arguments)["dim"] == 0:
-            sizes.add(Ref(node.name))
-        elif rank := _rank_of(node, with_rows, fixed, sizes):
-            with_rows[Ref(node.name)] = rank
-        else:
-            return False
-    return definition.evaluation.output in with_rows
-
-
-def _rank_of(
-    node: OpNode, with_rows: dict[Ref, int], fixed: dict[Ref, int], sizes: set[Ref]
-) -> int:
-    """That of the node's result if it holds rows, and otherwise 0."""
-    given: dict[str, Any] = dict(node.arguments)
-    refs = [ref for value in given.values() for ref in refs_in(value)]
-    rank = with_rows.get(given.get("input", given.get("indices")), 0)  # type: ignore[arg-type]
-    if node.op in ("view", "_unsafe_view"):
-        first, *rest = given["size"] or [None]
-        is_kept = (first == -1 or first in sizes) and not any(refs_in(tuple(rest)))
-        return len(given["size"]) if rank and is_kept else 0
-    if not all(ref in with_rows or ref in fixed for ref in refs):
-        return 0  # It computes with the size of the batch.
-
-    ranks = [with_rows[ref] for ref in refs if ref in with_rows]
-    if node.op in _ELEMENTWISE or node.op == "cat":
-        # Broadcasting lines up the last axes, so the first ones meet only at equal ranks.
-        highest = max((with_rows | fixed)[ref] for ref in refs) if refs else 0
-        is_across = node.op == "cat" and given["dim"] % max(highest, 1) == 0
-        return highest if set(ranks) == {highest} and not is_across else 0
-    if len(ranks) != 1 or not rank:
-        return 0
-    if node.op in _WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
-        return rank
-    if node.op in _POOLS:
-        return rank if rank > _POOLS[node.op] else 0
-    if node.op in _SOFTMAXES:
-        return rank if given["dim"] % rank else 0
-    if node.op == "mean" and given.get("dim") and all(dim % rank for dim in given["dim"]):
-        return rank if given["keepdim"] else rank - len(given["dim"])
-    return rank + 1 if node.op == "embedding" else 0
-
-
-# What can be told of a graph without running it.
 
 _RESHAPES = frozenset(
     "alias clone view _unsafe_view squeeze unsqueeze permute expand flip repeat".split()
 )
 """Operations whose result holds every element of their input, and nothing else."""
 _CASTS = frozenset({"alias", "clone", "detach", "_to_copy"})
+_KEEPS_VALUES = _RESHAPES | {"detach", "dropout", "feature_dropout", "_to_copy", "select", "slice"}
 _WHOLE_AXIS = [0, 2**63 - 1, 1]
 """The start, end and step that PyTorch makes of `:`."""
-_KEEPS_VALUES = _RESHAPES | {"detach", "dropout", "feature_dropout", "_to_copy", "select", "slice"}
+
+_SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}
+_ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropout"} | {
+    name
+    for name, operation in OPERATIONS.items()
+    if operation.function.__module__ == pointwise.__name__
+}
+_WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm"}
+_POOLS = {
+    f"{kind}_pool{sides}d": sides for kind in ("max", "avg", "adaptive_avg") for sides in (1, 2, 3)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,16 +89,36 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
         fields[each.name] = Field(each.shape, dtype, constraint, holds_ids)
     return Traits(
         inputs=Fields.of(fields) if definition.takes_keywords else next(iter(fields.values())),
-        may_mix_rows=not keeps_rows_apart(definition),
+        may_mix_rows=not _keeps_rows_apart(definition),
         path_order=tuple(tensor.path for tensor in definition.tensors),
         last_op=_last_op(definition.evaluation),
     )
 
 
+def id_limits(definition: Definition) -> dict[str, int]:
+    """For each input that is looked up whole, the number that its ids must stay below."""
+    inputs = {each.name for each in definition.inputs}
+    limits: dict[str, int] = {}
+    for name, limit in _lookups(definition):
+        if name in inputs:
+            limits[name] = min(limit, limits.get(name, limit))
+    return limits
+
+
+def changing(definition: Definition) -> list[str]:
+    """The tensors that training can change."""
+    paths = [each.path for each in definition.tensors if each.kind == "parameter"]
+    if definition.training is not None:
+        norms = filter(updates_statistics, definition.training.nodes)
+        paths += [ref.name for node in norms for ref in statistics_of(node)]
+        paths += [path for path, _ in definition.training.updates]
+    return list(dict.fromkeys(paths))
+
+
 def _source(ref: object, nodes: dict[str, OpNode], through: frozenset[str]) -> str | None:
     """The name that `ref` leads back to, past the operations `through`."""
     while isinstance(ref, Ref) and ref.name in nodes and nodes[ref.name].op in through:
-        given = dict(nodes[ref.name].arguments)
+        given = nodes[ref.name].given
         if given.get("dtype") in ("bool", "uint8", "int8", "int16"):  # These change values.
             break
         ref = given["input"]
@@ -168,7 +128,7 @@ def _source(ref: object, nodes: dict[str, OpNode], through: frozenset[str]) -> s
 def _makes_integers(program: Subgraph, name: str) -> bool:
     """Whether some elements of an input are cast to integers as they are."""
     nodes = {node.name: node for node in program.nodes}
-    casts = [dict(node.arguments) for node in program.nodes if node.op == "_to_copy"]
+    casts = [node.given for node in program.nodes if node.op == "_to_copy"]
     return any(
         cast.get("dtype") in ("int32", "int64")
         and _source(cast["input"], nodes, _KEEPS_VALUES) == name
@@ -181,16 +141,6 @@ def _last_op(program: Subgraph) -> str | None:
     nodes = {node.name: node for node in program.nodes}
     name = _source(program.output, nodes, _KEEPS_VALUES)
     return nodes[name].op.removeprefix("_") if name in nodes else None
-
-
-def id_limits(definition: Definition) -> dict[str, int]:
-    """For each input that is looked up whole, the number that its ids must stay below."""
-    inputs = {each.name for each in definition.inputs}
-    limits: dict[str, int] = {}
-    for name, limit in _lookups(definition):
-        if name in inputs:
-            limits[name] = min(limit, limits.get(name, limit))
-    return limits
 
 
 def _column_ids(definition: Definition, input: GraphInput) -> _ColumnIds | None:
@@ -207,7 +157,7 @@ def _columns(name: str | None, nodes: dict[str, OpNode], input: GraphInput) -> l
     """The places on the input's last axis that `name` holds, if it is cut along that alone."""
     cuts = []
     while name in nodes and nodes[name].op in ("select", "slice"):
-        given: dict = dict(nodes[name].arguments)
+        given = nodes[name].given
         cuts.append((nodes[name].op, given))
         name = _source(given["input"], nodes, _CASTS)
     if name != input.name:
@@ -231,7 +181,7 @@ def _lookups(definition: Definition) -> Iterator[tuple[str | None, int]]:
     nodes = {node.name: node for node in definition.evaluation.nodes}
     shapes = {tensor.path: tensor.shape for tensor in definition.tensors}
     for node in nodes.values():
-        given = dict(node.arguments)
+        given = node.given
         if node.op == "one_hot":
             ids, limit = given["input"], given["num_classes"]
         elif "embedding" in node.op:
@@ -241,3 +191,59 @@ def _lookups(definition: Definition) -> Iterator[tuple[str | None, int]]:
             continue
         if isinstance(limit, int):
             yield _source(ids, nodes, _RESHAPES | _CASTS), limit
+
+
+def _keeps_rows_apart(definition: Definition) -> bool:
+    """Shows of the commonest graphs that no row can affect another, in evaluation mode.
+
+    False means only that this could not be shown. The graph is then probed on every call, which
+    costs a program of its own.
+
+    A value *holds rows* if its first axis is cut into one block for each row, which depends on that
+    row alone. The input does. An operation keeps that if it leaves the first axis alone. A graph
+    runs for every size of batch, so a weight, whose shape is fixed, can never span that axis.
+    """
+    # Both hold ranks, which say where an axis such as -2 lies.
+    with_rows = {Ref(each.name): 1 + len(each.shape) for each in definition.inputs}
+    fixed = {Ref(each.path): len(each.shape) for each in definition.tensors}
+    sizes = set()
+    for node in definition.evaluation.nodes:
+        if node.op == "sym_size" and node.given["dim"] == 0:
+            sizes.add(Ref(node.name))
+        elif rank := _rank_of(node, with_rows, fixed, sizes):
+            with_rows[Ref(node.name)] = rank
+        else:
+            return False
+    return definition.evaluation.output in with_rows
+
+
+def _rank_of(
+    node: OpNode, with_rows: dict[Ref, int], fixed: dict[Ref, int], sizes: set[Ref]
+) -> int:
+    """That of the node's result if it holds rows, and otherwise 0."""
+    given, refs = node.given, node.refs
+    rank = with_rows.get(given.get("input", given.get("indices")), 0)  # type: ignore[arg-type]
+    if node.op in ("view", "_unsafe_view"):
+        first, *rest = given["size"] or [None]
+        is_kept = (first == -1 or first in sizes) and not refs_in(rest)
+        return len(given["size"]) if rank and is_kept else 0
+    if not all(ref in with_rows or ref in fixed for ref in refs):
+        return 0  # It computes with the size of the batch.
+
+    ranks = [with_rows[ref] for ref in refs if ref in with_rows]
+    if node.op in _ELEMENTWISE or node.op == "cat":
+        # Broadcasting lines up the last axes, so the first ones meet only at equal ranks.
+        highest = max((with_rows | fixed)[ref] for ref in refs) if refs else 0
+        is_across = node.op == "cat" and given["dim"] % max(highest, 1) == 0
+        return highest if set(ranks) == {highest} and not is_across else 0
+    if len(ranks) != 1 or not rank:
+        return 0
+    if node.op in _WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
+        return rank
+    if node.op in _POOLS:
+        return rank if rank > _POOLS[node.op] else 0
+    if node.op in _SOFTMAXES:
+        return rank if given["dim"] % rank else 0
+    if node.op == "mean" and given.get("dim") and all(dim % rank for dim in given["dim"]):
+        return rank if given["keepdim"] else rank - len(given["dim"])
+    return rank + 1 if node.op == "embedding" else 0

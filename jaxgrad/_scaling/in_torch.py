@@ -21,7 +21,7 @@ from jaxgrad._scaling.model import Standardized, as_given, plan_of
 from jaxgrad._scaling.plan import RESOLUTION, InputName, InputScaling, by_input
 from jaxgrad._torch import modules
 from jaxgrad._torch.batches import sole_output
-from jaxgrad._torch.chains.match import layout_of
+from jaxgrad._torch.chain_check import layout_of
 from jaxgrad._torch.errors import refusal
 
 # A standardized model in PyTorch.

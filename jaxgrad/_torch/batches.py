@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ TorchBatch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
 ROWS = 3
 """Of a batch that a module really runs on."""
 _MOST_FORMS = 64
+"""To try for each number of changed inputs, since the choices multiply with the inputs."""
 
 
 def each(function: Callable[[torch.Tensor], torch.Tensor], batch: TorchBatch) -> TorchBatch:
@@ -34,6 +35,10 @@ def row_count(batch: TorchBatch) -> int:
     return len(next(iter(named(batch).values())))
 
 
+def form_of(batch: TorchBatch) -> Hashable:
+    return type(batch), *((name, x.shape, x.dtype) for name, x in named(batch).items())
+
+
 def resized(batch: TorchBatch, rows: int) -> TorchBatch:
     """Its first rows, over and over."""
     return each(lambda x: x[torch.arange(rows) % len(x)], batch)
@@ -42,7 +47,9 @@ def resized(batch: TorchBatch, rows: int) -> TorchBatch:
 def forward(module: torch.nn.Module, batch: TorchBatch) -> object:
     if not isinstance(batch, dict):
         return module(batch)
-    return module(dict(batch)) if _takes_whole_dict(module, batch) else module(**batch)
+    if _takes_whole_dict(module, batch):
+        return module(dict(batch))  # A copy, since the forward may pop its entries.
+    return module(**batch)
 
 
 def _takes_whole_dict(module: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> bool:
@@ -80,6 +87,7 @@ def _forms(array: np.ndarray, dtype: torch.dtype) -> list[torch.Tensor]:
         dtypes = [torch.bool, dtype, torch.int64]
     else:  # Their own dtype first: a forward may scale uint8 by it, or rely on its wrapping.
         dtypes = list(dict.fromkeys([rows.dtype, torch.int64, dtype]))
+    # One number a row may be meant as a column, as for `Linear(1, n)`.
     shaped = [rows, rows[:, None]] if rows.ndim == 1 else [rows]
     return [tensor.to(each) for each in dtypes for tensor in shaped]
 

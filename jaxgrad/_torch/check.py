@@ -1,57 +1,71 @@
-"""Runs a module to find what no trace of one call shows: state, and rows that affect each other."""
+"""Checks that a graph and its module compute the same outputs, gradients and buffers.
+
+It also runs the module to find what no recording of one call shows: state, and rows that affect
+each other.
+"""
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import torch
+from torch.nn import functional
 
 from jaxgrad._aten.ir import Definition, OpNode, Ref, Subgraph
 from jaxgrad._aten.ops.dtypes import is_float
 from jaxgrad._aten.ops.table import Value
-from jaxgrad._aten.run import run
+from jaxgrad._aten.run import is_draw, run
 from jaxgrad._base.types import External, Params
-from jaxgrad._torch import batches, modules, trials
+from jaxgrad._torch import batches, modules
 from jaxgrad._torch.batches import TorchBatch
-from jaxgrad._torch.comparison import Outcome, check_program, differ, first_difference, full_float64
+from jaxgrad._torch.comparison import (
+    IN_FLOAT32,
+    IN_FLOAT64,
+    Outcome,
+    Tolerance,
+    check_program,
+    differ,
+    first_difference,
+    full_float64,
+)
 from jaxgrad._torch.errors import refusal, state_refusal
-from jaxgrad._torch.lower import is_draw
-from jaxgrad._torch.modules import PrivateDraws, UserModule, copy_of
+from jaxgrad._torch.modules import UserModule, copy_of, replicate
 from jaxgrad._torch.record import attributes_of
-from jaxgrad._torch.sandbox import Sandbox, replicate
-from jaxgrad._torch.trials import Trial, Watcher, run_in_torch
-
-# Finds the layer in which a graph and its module part, once their outputs differ.
-
-
-def first_to_differ(
-    source: UserModule, trial: Trial, program: Subgraph, values: dict[str, np.ndarray]
-) -> str:
-    """The first layer whose result is nowhere in the graph. Results are matched by their norms."""
-    norms = [np.linalg.norm(array.astype(float)) for array in values.values()]
-
-    def watch(node: OpNode, value: Value) -> None:
-        norms.extend(np.linalg.norm(np.asarray(each, float)) for each in jax.tree.leaves(value))
-
-    with full_float64():
-        run(program, values, dropout=False, watch=watch)
-    tensors = trials.leaves(source, trial.values)
-    watcher = Watcher(source, tensors, trial.dtype, training=trial.training)
-    watcher.call(batches.each(torch.clone, trial.batch))
-    for layer, results in itertools.groupby(watcher.results, lambda result: result[0]):
-        *_, (_, _, last) = results
-        if last.is_floating_point() and not np.isclose(norms, last.norm().item()).any():
-            return layer
-    return ""
-
-
-# Checks that a graph and its module compute the same outputs, gradients and buffers.
+from jaxgrad._torch.sandbox import PrivateDraws, Sandbox, Tensors, TorchFunction
 
 _NamedJaxArrays = dict[str, jax.Array]
+
+_LARGEST_WHOLE_GRADIENT = 2**16
+"""A larger gradient is kept as its products with two random vectors."""
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
+_NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
+_DROPOUT_RATES: dict[TorchFunction, tuple[int, str]] = {
+    **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
+    **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
+    torch.native_dropout: (1, "p"),
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+}
+"""The place and name of the probability, in each function with dropout."""
+
+
+class Trial(NamedTuple):
+    """What both libraries are given."""
+
+    values: Tensors
+    batch: TorchBatch
+    dtype: torch.dtype
+    training: bool
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return IN_FLOAT64 if self.dtype == torch.float64 else IN_FLOAT32
 
 
 class TorchResult(NamedTuple):
@@ -79,10 +93,10 @@ class ModeCheck:
         return self._program.digest, self._trained
 
     def in_torch(self) -> list[TorchResult]:
-        batch, dtype = trials.widest(self.source, self.batch, training=self.training)
-        values = [trials.random_values(self.source, dtype)]
+        batch, dtype = widest(self.source, self.batch, training=self.training)
+        values = [random_values(self.source, dtype)]
         if not self.training:
-            values.insert(0, trials.own_values(self.source, dtype))
+            values.insert(0, _own_values(self.source, dtype))
         runs = []
         for each in values:
             trial, draws = Trial(each, batch, dtype, self.training), list[np.ndarray]()
@@ -133,7 +147,7 @@ class ModeCheck:
         except ValueError as error:
             return f"that only PyTorch runs ({error})"
         buffers = {path: np.asarray(updates.get(path, array)) for path, array in others.items()}
-        summaries = {path: trials.summary(np.asarray(g)) for path, g in gradients.items()}
+        summaries = {path: _summary(np.asarray(g)) for path, g in gradients.items()}
         return Outcome(np.asarray(output), summaries, buffers)
 
     def _compare(self, result: TorchResult, ours: Outcome) -> str | None:
@@ -145,58 +159,26 @@ class ModeCheck:
         if found is None or found.row is None:
             return found.what if found else None
         program = _with_given_draws(self._program)
-        layer = first_to_differ(self.source, trial, program, self._given(result))
+        layer = _first_to_differ(self.source, trial, program, self._given(result))
         return f"the output for row {found.row}, from {self.source.describe(layer)} on"
-
-
-def _run(
-    program: Subgraph, trained: Params, others: Params
-) -> tuple[jax.Array, _NamedJaxArrays, _NamedJaxArrays]:
-    def forward(trained: Params) -> tuple[jax.Array, _NamedJaxArrays]:
-        return run(program, {**trained, **others}, dropout=False)
-
-    output, backward, updates = jax.vjp(forward, trained, has_aux=True)
-    if not is_float(output.dtype):
-        return output, {}, updates
-    (gradients,) = backward(trials.output_weights(output.shape).astype(output.dtype))
-    return output, gradients, updates
-
-
-def _with_given_draws(program: Subgraph) -> Subgraph:
-    def given(node: OpNode) -> OpNode:
-        return OpNode(node.name, "detach", (("input", Ref(_draw_name(node))),), node.layer)
-
-    nodes = tuple(given(node) if is_draw(node) else node for node in program.nodes)
-    return dataclasses.replace(program, nodes=nodes)
-
-
-def _draw_names(program: Subgraph) -> list[str]:
-    return [_draw_name(node) for node in program.nodes if is_draw(node)]
-
-
-def _draw_name(node: OpNode) -> str:
-    return f"{node.name} drawn"
-
-
-# Runs a module to find what no trace of one call shows: state, and rows that affect each other.
 
 
 def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> None:
     """A module may cache or log in its attributes, as long as no later result depends on it."""
-    values = trials.random_values(source, source.dtype)
+    values = random_values(source, source.dtype)
     other = batches.each(lambda x: x[[1, 1, 0]], batch)
 
     def call(sandbox: Sandbox, rows: TorchBatch) -> np.ndarray:
         for path, tensor in sandbox.state().items():
-            if path not in source.parameters:
+            if path not in source.parameters:  # A graph does keep buffers, so they are no fault.
                 tensor.detach().copy_(values[path])
         sandbox.draws = PrivateDraws()  # Each call draws the same.
-        return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True).copy()
+        return sandbox.call(rows).numpy(force=True).copy()
 
     used, fresh = (
-        Sandbox(source, trials.leaves(source, values), source.dtype, training=training)
-        for _ in range(2)
+        Sandbox(source, _leaves(source, values), source.dtype, training=training) for _ in range(2)
     )
+    # The same rows must give the same, in a module that has seen a batch and in one that has not.
     start = attributes_of(used)
     call(used, batch)
     first = attributes_of(used)
@@ -214,24 +196,26 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
 
 def refuse_mixing_rows(source: UserModule, batch: TorchBatch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
-    batch, dtype = trials.widest(source, batch, training=False)
-    values = trials.random_values(source, dtype)
+    batch, dtype = widest(source, batch, training=False)
+    values = random_values(source, dtype)
     last = batches.each(lambda x: x[-1:], batch)
 
-    def run(rows: TorchBatch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
-        sandbox = kind(source, trials.leaves(source, values), dtype, training=False)
-        return sandbox.call(batches.each(torch.clone, rows)).numpy(force=True), sandbox
+    def call(rows: TorchBatch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
+        sandbox = kind(source, _leaves(source, values), dtype, training=False)
+        return sandbox.call(rows).numpy(force=True), sandbox
 
-    together = run(batch)[0][-1]
+    together = call(batch)[0][-1]
     try:
-        alone = run(last)[0]
+        alone = call(last)[0]
     except (RuntimeError, IndexError, ValueError):
         # As after a bare `squeeze()`, where a graph keeps the axis. Copies of the row stand in.
         last = batches.each(lambda x: x[[-1, -1]], batch)
-        alone = run(last)[0][:1]
+        alone = call(last)[0][:1]
     if not _differ(alone, together):
         return
-    pairs = zip(run(batch, Watcher)[1].results, run(last, Watcher)[1].results, strict=False)
+    # Both run again under watch, to name the layer in which they part.
+    (_, in_batch), (_, by_itself) = call(batch, _Watcher), call(last, _Watcher)
+    pairs = zip(in_batch.results, by_itself.results, strict=False)
     layers = (
         layer
         for (layer, func, many), (_, other_func, few) in pairs
@@ -250,9 +234,9 @@ def refuse_fast_path(source: UserModule, batch: TorchBatch) -> None:
     encoders = encoders_with_fast_paths(source)
     if not encoders:
         return
-    values = trials.leaves(source, trials.own_values(source, source.dtype))
+    values = _leaves(source, _own_values(source, source.dtype))
     sandbox = Sandbox(source, values, source.dtype, training=False)
-    ordinary = sandbox.call(batches.each(torch.clone, batch)).numpy(force=True)
+    ordinary = sandbox.call(batch).numpy(force=True)
     # Any sandbox turns the fast path off, so this runs on the module's own tensors.
     weight = next(source.layers[encoders[0]].parameters())
     rows = batches.each(lambda x: copy_of(x, weight.dtype).to(weight.device), batch)
@@ -282,3 +266,205 @@ def _differ(alone: External, together: External) -> bool:
         return True
     tolerance = 1e-7 if alone.dtype == np.float64 else 1e-3
     return differ(alone, together, tolerance, slack=tolerance**2)
+
+
+def _first_to_differ(
+    source: UserModule, trial: Trial, program: Subgraph, values: dict[str, np.ndarray]
+) -> str:
+    """The first layer whose result is nowhere in the graph. Results are matched by their norms."""
+    norms = [np.linalg.norm(array.astype(float)) for array in values.values()]
+
+    def watch(node: OpNode, value: Value) -> None:
+        norms.extend(np.linalg.norm(np.asarray(each, float)) for each in jax.tree.leaves(value))
+
+    with full_float64():
+        run(program, values, dropout=False, watch=watch)
+    tensors = _leaves(source, trial.values)
+    watcher = _Watcher(source, tensors, trial.dtype, training=trial.training)
+    watcher.call(trial.batch)
+    for layer, results in itertools.groupby(watcher.results, lambda result: result[0]):
+        *_, (_, _, last) = results  # The graph may reach a layer's result by other steps.
+        if last.is_floating_point() and not np.isclose(norms, last.norm().item()).any():
+            return layer
+    return ""
+
+
+def _run(
+    program: Subgraph, trained: Params, others: Params
+) -> tuple[jax.Array, _NamedJaxArrays, _NamedJaxArrays]:
+    def forward(trained: Params) -> tuple[jax.Array, _NamedJaxArrays]:
+        return run(program, {**trained, **others}, dropout=False)
+
+    output, backward, updates = jax.vjp(forward, trained, has_aux=True)
+    if not is_float(output.dtype):
+        return output, {}, updates
+    (gradients,) = backward(_output_weights(output.shape).astype(output.dtype))
+    return output, gradients, updates
+
+
+def _with_given_draws(program: Subgraph) -> Subgraph:
+    """The program with an input in the place of each random array."""
+
+    def given(node: OpNode) -> OpNode:
+        return OpNode(node.name, "detach", (("input", Ref(_draw_name(node))),), node.layer)
+
+    nodes = tuple(given(node) if is_draw(node) else node for node in program.nodes)
+    return dataclasses.replace(program, nodes=nodes)
+
+
+def _draw_names(program: Subgraph) -> list[str]:
+    return [_draw_name(node) for node in program.nodes if is_draw(node)]
+
+
+def _draw_name(node: OpNode) -> str:
+    return f"{node.name} drawn"
+
+
+def run_in_torch(
+    source: UserModule, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
+) -> Outcome:
+    """Adds each random array to `draws`. A nudge moves every number by about its rounding."""
+    values = trial.values
+    if nudge:
+        size = 1e-13 if trial.dtype == torch.float64 else 1e-7
+        values = {path: _nudged(tensor, size) for path, tensor in values.items()}
+    tensors = _leaves(source, values)
+    sandbox = _Repeatable(source, tensors, trial.dtype, training=trial.training)
+    sandbox.is_nudged = nudge
+    output = sandbox.call(trial.batch)
+    if draws is not None:
+        draws += [each.numpy() for each in sandbox.draws.drawn]
+    buffers = {
+        path: tensor.numpy(force=True)
+        for path, tensor in sandbox.state().items()
+        if path not in source.parameters
+    }
+    trained = {
+        path: t for path, t in tensors.items() if path in source.parameters and t.requires_grad
+    }
+    return Outcome(output.numpy(force=True), _gradients(output, trained), buffers)
+
+
+def _gradients(output: torch.Tensor, trained: Tensors) -> dict[str, np.ndarray]:
+    if not (trained and output.requires_grad):
+        return {}
+    weights = torch.from_numpy(_output_weights(output.shape)).to(output.dtype)
+    total = (output * weights).sum().real  # Given the weights, `grad` would import sympy.
+    try:
+        found = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
+    except RuntimeError as error:
+        # torch runs some modules that it cannot differentiate. They have outputs to compare.
+        if "inplace" in str(error).lower() or "is not implemented" in str(error):
+            return {}
+        raise
+    return {path: _summary(g.to_dense().numpy()) for path, g in zip(trained, found, strict=True)}
+
+
+class _Repeatable(Sandbox):
+    """Leaves out dropout, since the two libraries cannot drop the same units."""
+
+    is_nudged = False
+
+    def run(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        if func in _DROPOUT_RATES:
+            place, name = _DROPOUT_RATES[func]
+            if place < len(args):
+                args = [*args[:place], 0.0, *args[place + 1 :]]
+            else:
+                kwargs[name] = 0.0
+        return super().run(func, args, kwargs)
+
+    def recast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Such a result was rounded to float32, as it is not in JAX."""
+        wide = super().recast(tensor)
+        if not self.is_nudged:
+            return wide
+        return torch.where(wide == wide.round(), wide, _nudged(wide, 1e-8))
+
+
+class _Watcher(_Repeatable):
+    """Keeps each result with its layer, to name the first in which two runs part."""
+
+    def __init__(
+        self, source: UserModule, tensors: Tensors, dtype: torch.dtype, *, training: bool
+    ) -> None:
+        self.results: list[tuple[str, TorchFunction, torch.Tensor]] = []
+        super().__init__(source, tensors, dtype, training=training)
+
+    def run(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        result = super().run(func, args, kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, torch.Tensor):
+            self.results.append((self.layer(), func, first.detach().clone()))
+        return result
+
+
+def _nudged(tensor: torch.Tensor, size: float) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    noise = np.random.default_rng(tensor.numel()).uniform(1 - size, 1 + size, tuple(tensor.shape))
+    return tensor * torch.from_numpy(noise).to(tensor.dtype)
+
+
+def widest(
+    source: UserModule, batch: TorchBatch, *, training: bool
+) -> tuple[TorchBatch, torch.dtype]:
+    """The batch in float64, unless the module insists on its own dtype."""
+    wide = batches.each(lambda x: copy_of(x, torch.float64), batch)
+    sandbox = Sandbox(source, _own_values(source, torch.float64), torch.float64, training=training)
+    try:
+        sandbox.call(wide)
+    except Exception:  # The user's forward may raise anything.
+        return batch, source.dtype
+    return wide, torch.float64
+
+
+def _own_values(source: UserModule, dtype: torch.dtype) -> Tensors:
+    return {path: copy_of(tensor, dtype) for path, tensor in source.tensors.items()}
+
+
+def random_values(source: UserModule, dtype: torch.dtype) -> Tensors:
+    """Real weights may be zero, dead or saturated. These keep a signal at about its size.
+
+    Buffers and frozen parameters stay, since they may be masks or tables.
+    """
+    generator, values = torch.Generator().manual_seed(0), {}
+    for path, tensor in source.tensors.items():
+        if not tensor.requires_grad:
+            values[path] = copy_of(tensor, dtype)
+            continue
+        if tensor.ndim > 1:
+            bound = math.sqrt(3 / max(math.prod(tensor.shape[1:]), 1))
+            low, high = -bound, bound
+        else:  # A positive bias keeps narrow layers alive, and a positive scale suits a logarithm.
+            low, high = (0.0, 0.3) if "bias" in path.rpartition(".")[2] else (0.5, 1.5)
+        drawn = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        values[path] = drawn.uniform_(low, high, generator=generator).to(dtype)
+    return values
+
+
+def _leaves(source: UserModule, values: Tensors) -> Tensors:
+    """Tensors for one call. Parameters are shared, as a forward that changes them is refused."""
+    return {
+        path: values[path].detach().requires_grad_(own.requires_grad)
+        if path in source.parameters
+        else values[path].clone()
+        for path, own in source.tensors.items()
+    }
+
+
+def _output_weights(shape: Sequence[int]) -> np.ndarray:
+    """Irregular, since a plain sum has no gradient through a softmax or a norm."""
+    return np.random.default_rng(1).normal(size=shape)
+
+
+def _summary(gradient: np.ndarray) -> np.ndarray:
+    if gradient.size <= _LARGEST_WHOLE_GRADIENT or gradient.ndim < 2:
+        return gradient.ravel()
+    matrix = gradient.reshape(len(gradient), -1)
+    left, right = (_output_weights([size]) for size in matrix.shape)
+    return np.concatenate([left @ matrix, matrix @ right])

@@ -63,8 +63,8 @@ def from_torch(
 
 def _chain_of(module: External) -> Chain:
     from jaxgrad._torch import modules
-    from jaxgrad._torch.chains.check import check_from_torch
-    from jaxgrad._torch.chains.read import copy_from_torch, read
+    from jaxgrad._torch.chain import copy_from_torch, read
+    from jaxgrad._torch.chain_check import check_from_torch
 
     named = modules.with_names(module)
     steps, frozen = read(named)
@@ -92,9 +92,13 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     optional_import("torch", needed_by="to_torch")
     from jaxgrad._scaling.in_torch import wrap_like
     from jaxgrad._torch import modules
-    from jaxgrad._torch.chains.check import check_to_torch
-    from jaxgrad._torch.chains.match import layout_of, matched_layers, share_statistics
-    from jaxgrad._torch.chains.read import copy_to_torch, read
+    from jaxgrad._torch.chain import copy_to_torch, read
+    from jaxgrad._torch.chain_check import (
+        check_to_torch,
+        layout_of,
+        matched_layers,
+        share_statistics,
+    )
 
     modules.with_names(like)  # Refuses what is not a module.
     origins.refresh(model, training=False)

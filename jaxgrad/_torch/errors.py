@@ -1,10 +1,11 @@
-"""The error for a module that cannot be converted."""
+"""The error for a module that cannot be converted. This imports without torch."""
 
 import re
 import sys
 
-# The error for a module that cannot be converted.
-
+_OLDEST = (2, 11)
+"""Reading a graph uses parts of torch that are private, and that change between releases.
+The tests run on 2.13 and 2.14. On any other, the check of each conversion guards the numbers."""
 _ONLY_CHAINS = (
     "A chain holds only Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations."
 )
@@ -26,15 +27,8 @@ def state_refusal(what: str) -> Refusal:
     )
 
 
-# Which releases of torch can be read as graphs. This imports without torch.
-
-_OLDEST = (2, 11)
-"""Reading a graph uses parts of torch that are private, and that change between releases.
-The tests run on 2.13. On any other, the check of each conversion still guards the numbers."""
-
-
 def require_graphs() -> None:
-    """Call it before `graphs` is imported, which may itself fail on an older torch."""
+    """Call it before `live` is imported, which may itself fail on an older torch."""
     version = str(sys.modules["torch"].__version__)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))

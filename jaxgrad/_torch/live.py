@@ -1,9 +1,12 @@
-"""A module as it is now: its graph, read and checked only when it computes something new."""
+"""A module as it is now: its graph, read and checked only when it computes something new.
+
+Trained weights go back the same way, into the module itself or into a copy.
+"""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,9 +15,13 @@ from torch import nn
 
 from jaxgrad._aten.ir import Definition, GraphInput
 from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with
-from jaxgrad._aten.traits import id_limits
+from jaxgrad._aten.ops.dtypes import narrowed
+from jaxgrad._aten.traits import changing, id_limits
 from jaxgrad._base import waiting
 from jaxgrad._base.cache import Cache, LastingCache
+from jaxgrad._data.tables import to_numpy
+from jaxgrad._engine.keys import digest
+from jaxgrad._models.layers import default_float
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.check import (
@@ -28,24 +35,25 @@ from jaxgrad._torch.check import (
 from jaxgrad._torch.comparison import Outcome
 from jaxgrad._torch.errors import Refusal, refusal
 from jaxgrad._torch.example import ExampleInput
-from jaxgrad._torch.modules import UserModule, refuse_opaque, source_of, warn_of_shared_memory
-from jaxgrad._torch.read import (
-    Evidence,
-    Premises,
-    arrays_in,
-    changing,
-    naming_mode,
-    write,
+from jaxgrad._torch.modules import (
+    UserModule,
+    refuse_opaque,
+    refuse_overflow,
+    source_of,
+    warn_of_shared_memory,
 )
-from jaxgrad._torch.record import Precedent, Recording, digest, record, repeated
-
-# A module as it is now: its graph, read and checked only when it computes something new.
+from jaxgrad._torch.read import Evidence, Premises, naming_mode
+from jaxgrad._torch.record import Precedent, Recording, record, repeated
 
 _Recordings = dict[bool, Recording]
 """Of the example, by `training`."""
 
+_SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
+
 
 class _Conversion(NamedTuple):
+    """What is kept of a reading. It goes to disk, so it holds none of the user's arrays."""
+
     definition: Definition
     digests: dict[str, str]
     """Of the constants that each recording brings along, by path."""
@@ -77,7 +85,7 @@ def graph_of(
     refuse_opaque(source)
     with modules.isolated(), waiting.stage("reading the module"):
         outline, likeliest = _outline(source), next(batches.forms(example, source.dtype))
-        latest = _LATEST.get((outline, _form_of(likeliest)), dict[bool, Precedent])
+        latest = _LATEST.get((outline, batches.form_of(likeliest)), dict[bool, Precedent])
         for _ in range(2):  # The first call may fill a cache of the forward's own.
             recordings = _repeat(source, likeliest, latest, training=training)
             recordings = recordings or _record(source, example, training=training)
@@ -90,15 +98,15 @@ def graph_of(
             )
         conversion, recorded = found
         for mode, each in recordings.items():
-            is_plain = not (
-                each.reads_values or each.second_call or conversion.premises[mode].settled
-            )
-            if is_plain and _form_of(each.batch) == _form_of(likeliest):
+            # A rehearsal has no values, so it can stand in only where the forward reads none.
+            needs_values = each.reads_values or conversion.premises[mode].settled
+            is_plain = not (needs_values or each.second_call)
+            if is_plain and batches.form_of(each.batch) == batches.form_of(likeliest):
                 latest[mode] = Precedent(each.script, each.reached, each.key)
         constants = conversion.literals | {p: recorded[d] for p, d in conversion.digests.items()}
-        arrays = constants | arrays_in(source)
+        arrays = constants | _arrays_in(source)
     for mode, premises in conversion.premises.items():
-        decided = dataclasses.replace(source, answers=premises.answers)
+        decided = source.with_answers(premises.answers)
         check = ModeCheck(decided, recordings[mode].batch, conversion.definition, constants, mode)
         _require_passed(check, (outline, mode, conversion.evidence[mode], check.key))
     trained = [(p, t) for p, t in source.tensors.items() if t.requires_grad and t.numel()]
@@ -110,7 +118,36 @@ def write_back(graph: Graph, module: nn.Module) -> None:
     """Copies what training changed into the module's own tensors, so that its optimizer works."""
     source = source_of(module)
     with modules.isolated():
-        write(graph, source, changing(definition_of(graph)))
+        _write(graph, source, changing(definition_of(graph)))
+
+
+def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
+    """Gives a graph's weights to a copy of a module, and checks that the two then agree."""
+    definition, arrays = definition_of(graph), arrays_of(graph)
+    constants = {
+        t.path: np.asarray(arrays[t.path]) for t in definition.tensors if t.kind == "constant"
+    }
+    paths = [path for path in arrays if path not in constants]
+    refuse_opaque(source_of(like))
+    source = source_of(modules.duplicate(like))
+    with modules.isolated():
+        if lacking := [path for path in source.tensors if path not in paths]:
+            what = f"this model, which lacks the {lacking[0]!r} of `like`"
+            raise refusal(what, _SAME_ARCHITECTURE)
+        _write(graph, source, paths)
+        batch = _made_up_batch(definition, source)
+        # `like` keeps its own dropout and momentum, so training mode is not compared.
+        check = ModeCheck(source, batch, definition, constants, training=False)
+        try:
+            runs = check.in_torch()
+            found = check.difference(runs, check.in_jax(runs))
+        except (RuntimeError, TypeError, IndexError) as error:
+            found = f"the rows that they take ({error})"
+    if found:
+        what = f"this model: with the same weights, it and `like` differ in {found}"
+        raise refusal(what, _SAME_ARCHITECTURE)
+    source.module.eval()
+    return source.module
 
 
 def _conversion_of(
@@ -131,13 +168,13 @@ def _conversion_of(
         return {mode: evidence_for(each, mode).key for mode, each in premises.items()}
 
     def convert() -> _Conversion | Literal[False]:
-        if any(
-            record(source, r.batch, training=mode).key != r.key for mode, r in recordings.items()
-        ):
-            return False
+        for mode, recording in recordings.items():
+            if record(source, recording.batch, training=mode).key != recording.key:
+                return False  # Not None, which the cache takes for a miss.
         definition, constants, premises = read.read(source, recordings)
         digests = {path: digest(array) for path, array in constants.items()}
-        digests = {path: each for path, each in digests.items() if each in arrays_for(premises)}
+        recorded = arrays_for(premises)
+        digests = {path: each for path, each in digests.items() if each in recorded}
         literals = {path: array for path, array in constants.items() if path not in digests}
         return _Conversion(definition, digests, literals, premises, keys_for(premises))
 
@@ -160,11 +197,8 @@ def _outline(source: UserModule) -> Hashable:
     return repr((tensors, layers, torch.__version__, torch.get_default_dtype()))
 
 
-def _form_of(batch: TorchBatch) -> Hashable:
-    return type(batch), *((name, x.shape, x.dtype) for name, x in batches.named(batch).items())
-
-
 def _require_passed(check: ModeCheck, key: Hashable) -> None:
+    """The check may be put off, so that JAX's side compiles on a thread beside the work itself."""
     source, batch, training = check.source, check.batch, check.training
 
     def start() -> waiting.Verdict:
@@ -263,40 +297,8 @@ def _is_about_dtype(error: Exception) -> bool:
     return any(word in str(error) for word in ("dtype", "type (", "scalar type", "not implemented"))
 
 
-# Gives a graph's weights to a copy of a module, and checks that the two then agree.
-
-_SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
-
-
-def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
-    definition, arrays = definition_of(graph), arrays_of(graph)
-    constants = {
-        t.path: np.asarray(arrays[t.path]) for t in definition.tensors if t.kind == "constant"
-    }
-    paths = [path for path in arrays if path not in constants]
-    refuse_opaque(source_of(like))
-    source = source_of(modules.duplicate(like))
-    with modules.isolated():
-        if lacking := [path for path in source.tensors if path not in paths]:
-            what = f"this model, which lacks the {lacking[0]!r} of `like`"
-            raise refusal(what, _SAME_ARCHITECTURE)
-        write(graph, source, paths)
-        batch = _made_up_batch(definition, source)
-        # `like` keeps its own dropout and momentum, so training mode is not compared.
-        check = ModeCheck(source, batch, definition, constants, training=False)
-        try:
-            runs = check.in_torch()
-            found = check.difference(runs, check.in_jax(runs))
-        except (RuntimeError, TypeError, IndexError) as error:
-            found = f"the rows that they take ({error})"
-    if found:
-        what = f"this model: with the same weights, it and `like` differ in {found}"
-        raise refusal(what, _SAME_ARCHITECTURE)
-    source.module.eval()
-    return source.module
-
-
 def _made_up_batch(definition: Definition, source: UserModule) -> TorchBatch:
+    """A graph keeps none of the rows that it was read on."""
     limits, generator = id_limits(definition), np.random.default_rng(0)
 
     def rows(input: GraphInput) -> torch.Tensor:
@@ -311,3 +313,35 @@ def _made_up_batch(definition: Definition, source: UserModule) -> TorchBatch:
 
     named = {each.name: rows(each) for each in definition.inputs}
     return named if definition.takes_keywords else named[definition.inputs[0].name]
+
+
+def _arrays_in(source: UserModule) -> dict[str, np.ndarray]:
+    """They may share the module's memory. A graph makes its own copies."""
+    arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
+    for path, array in arrays.items():
+        if array.dtype == np.float64:
+            rounded = narrowed(array, default_float())
+            refuse_overflow(path, array, rounded, "float32", "Turn on jax_enable_x64.")
+    return arrays
+
+
+def _write(graph: Graph, source: UserModule, paths: Iterable[str]) -> None:
+    """All or nothing. An element that still equals the module's own keeps its full precision."""
+    arrays, changes = arrays_of(graph), []
+    for path in paths:
+        new, tensor = np.array(arrays[path]), source.tensors.get(path)
+        if tensor is None or tensor.shape != new.shape:
+            raise ValueError(f"The module has no tensor {path!r} of shape {new.shape}.")
+        old = to_numpy(path, tensor)
+        is_same = narrowed(old, new.dtype) == new
+        if is_same.all():
+            continue
+        values = torch.from_numpy(new)
+        if values.dtype != tensor.dtype:
+            values = torch.from_numpy(np.where(is_same, old, new)).to(tensor.dtype)
+            cure = "Use the module's float() or double()."
+            refuse_overflow(path, new, to_numpy(path, values), tensor.dtype, cure)
+        changes.append((tensor, values))
+    with torch.inference_mode():  # It may write to a parameter, and to a tensor made in that mode.
+        for tensor, values in changes:
+            tensor.copy_(values)

@@ -1,55 +1,77 @@
-"""Rewrites ATen's operations as those of the table, none of which works in place.
+"""Turns a recording into the nodes of a graph, for one size of batch.
 
-An operation that the table lacks is taken apart by torch's own decomposition, and its parts are
-rewritten in turn.
+Four parts do it, each of which calls the next:
+
+- `_Player` makes the recorded calls again.
+- `_Lowering` sees the ATen operations that they come to, and rewrites them as those of the table.
+  One that the table lacks is taken apart by torch's own decomposition.
+- `_Memory` turns writes into new values, since no node works in place.
+- `_Writer` collects the nodes.
 """
 
+import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph
-from jaxgrad._aten.ops import OPERATIONS, check_node
-from jaxgrad._aten.run import is_random, refs_in
+from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
+from jaxgrad._aten.ops import check_node
+from jaxgrad._aten.run import is_draw, needs_key, updates_statistics
 from jaxgrad._base.types import External
-from jaxgrad._torch import compat
+from jaxgrad._torch import batches, compat
 from jaxgrad._torch.compat import Overload
-from jaxgrad._torch.formulas import ROWS, Formula
-from jaxgrad._torch.record import array_of, digest
-from jaxgrad._torch.sandbox import tensors_in
+from jaxgrad._torch.errors import Refusal, refusal, state_refusal
+from jaxgrad._torch.modules import UserModule, copy_of
+from jaxgrad._torch.record import (
+    LITERALS,
+    VALUE_READS,
+    Call,
+    Nest,
+    Placeholder,
+    Recording,
+    Script,
+    decode,
+    keep_array,
+)
+from jaxgrad._torch.sandbox import QUESTIONS, PrivateDraws, TorchFunction, tensors_in
 
-# Writes a program's nodes, from ATen's operations and their arguments.
+aten = torch.ops.aten
 
-Arguments: TypeAlias = dict[str, External]
+_Arguments: TypeAlias = dict[str, External]
 
+WITHOUT_VALUES = (
+    "A graph runs the same operations, on the same shapes, for all data. Use torch.where or a "
+    "mask, and keep numbers in tensors."
+)
+_OTHER_OPERATIONS = "Write it with other operations, or write the model as an nnx.Module."
+_MAY_DO_NOTHING = ("to", "type_as", "contiguous", "feature_dropout", "resolve_conj")
+"""When these have nothing to do, they return their very input."""
+_PURE_NAMES = {"normal_": "normal_functional"}
+_FROM_THE_START = -(2**61)
+"""As the start of a slice it means 0, but torch never takes such a slice for one it can skip."""
+_KEEP_ORDER = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "dropout")
+"""Views that hold all of their parent, in its order. Dropout is one when it is off."""
+_SCATTERED = ("select", "slice", "diagonal")
+"""Views that the table has an inverse for."""
 _IRRELEVANT = frozenset(
     "device layout pin_memory memory_format non_blocking implicit requires_grad cudnn_enabled "
     "cudnn_enable".split()
 )
 
 
-class Unsupported(Exception):
-    """The table has no such operation, or not with such arguments."""
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """One of the table's operations on sizes, without its prefix. "rows" is the size itself."""
+
+    op: str
+    operands: tuple["Formula | float", ...] = ()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def bind(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> Arguments:
-    """Every argument that affects values, by the name that a node gives it."""
-    bound = {}
-    for index, parameter in enumerate(compat.parameters_of(op)):
-        default = kwargs.get(parameter.name, parameter.default_value)
-        value = args[index] if index < len(args) else default
-        if "ScalarType" in str(parameter.real_type) and isinstance(value, int):
-            value = torch.int64  # The only default of its kind, which a schema gives as a number.
-        if parameter.name not in _IRRELEVANT:
-            bound["input" if parameter.name == "self" else parameter.name] = value
-    return bound
+BATCH_SIZE = Formula("rows")
 
 
 class Draft(NamedTuple):
@@ -60,63 +82,40 @@ class Draft(NamedTuple):
     updates: tuple[tuple[str, Ref], ...]
 
 
-class Writer:
-    """Writes the nodes for one size of batch."""
+class Request(NamedTuple):
+    """One mode of a module, to be read."""
 
-    def __init__(self, varying: set[str]) -> None:
-        self.layer = ""
-        self.attached: set[Ref] = set()
-        """The values that a gradient may flow through."""
-        self.varying = varying
-        """The inputs, parameters and random nodes, whose values change from call to call."""
-        self._nodes: dict[str, OpNode] = {}
-
-    def add(self, op: str, **arguments: External) -> Ref:
-        encoded = tuple((name, _encode(value)) for name, value in arguments.items())
-        node = OpNode(f"%{len(self._nodes)}", op, encoded, self.layer)
-        try:
-            check_node(node)
-        except ValueError as error:
-            raise Unsupported(str(error)) from error
-        self._nodes[node.name], ref = node, Ref(node.name)
-        if op != "detach" and not self.attached.isdisjoint(_refs(node)):
-            self.attached.add(ref)
-        if is_random(Subgraph((node,), ref)):
-            self.varying.add(node.name)
-        return ref
-
-    def detach(self, ref: Ref) -> Ref:
-        return self.add("detach", input=ref) if ref in self.attached else ref
-
-    def unknown(self) -> Ref:
-        """Stands for the result of an operation that could not be written."""
-        self.varying.add(name := f"?{len(self.varying)}")
-        return Ref(name)
-
-    def origins(self, refs: Iterable[Ref]) -> frozenset[str]:
-        """The names of all that these values are computed from."""
-        found, pending = set(), [ref.name for ref in refs]
-        while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                pending += (
-                    [ref.name for ref in _refs(self._nodes[name])] if name in self._nodes else []
-                )
-        return frozenset(found)
-
-    def draft(self, output: Ref, updates: Mapping[str, Ref]) -> Draft:
-        nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in self._nodes.values())
-        return Draft(nodes, output, tuple(updates.items()))
+    source: UserModule
+    training: bool
+    trained: Collection[str]
+    """The parameters that get a gradient in some mode."""
 
 
-def _encode(value: External) -> Argument:
-    if isinstance(value, list | tuple):
-        return tuple(map(_encode, value))
-    if isinstance(value, torch.dtype):
-        return dtype_name(value)
-    if value is None or isinstance(value, Ref | bool | int | float | str):
-        return value
-    raise Unsupported(f"No operation takes a {type(value).__name__}.")
+class Branch(NamedTuple):
+    """A question that the forward asks of values which vary."""
+
+    number: int
+    """Among all its `QUESTIONS`."""
+    place: int
+    """Among the calls."""
+    origins: frozenset[str]
+    """The inputs, parameters and random nodes that the answer comes from."""
+
+
+class Replayed(NamedTuple):
+    draft: Draft
+    arrays: dict[str, np.ndarray]
+    """The constants, by their digests."""
+    settled: frozenset[str]
+    """The buffers whose values were read, so that the graph holds only while they stay."""
+    branches: list[Branch]
+    failures: dict[Ref, Refusal]
+    """What could not be written. That matters only if the graph needs it."""
+
+
+def replay(request: Request, recording: Recording, general: Script | None = None) -> Replayed:
+    """`general` is the script for any size of batch, which shows the numbers that vary."""
+    return _Player(request, recording).play(general or recording.script)
 
 
 def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
@@ -136,7 +135,7 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
         if isinstance(value, tuple):
             return tuple(write(each, layer) for each in value)
         if isinstance(value, Formula) and value not in known:
-            if value == ROWS:
+            if value == BATCH_SIZE:
                 known[value] = add("sym_size", [("input", batch), ("dim", 0)], layer)
             else:
                 operands = zip(("input", "other"), value.operands, strict=False)
@@ -147,52 +146,206 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
         known[Ref(name)] = add(op, arguments, layer)
     output, updates = write((draft.output, draft.updates), "")
 
+    # A draw stays though nothing reads it, since the check pairs them with torch's one by one. A
+    # norm stays for its statistics.
     needed, kept = {output, *(ref for _, ref in updates)}, []
     for node in reversed(nodes):
         if Ref(node.name) in needed or is_draw(node) or updates_statistics(node):
             kept.append(node)
-            needed.update(_refs(node))
+            needed.update(node.refs)
     return Subgraph(tuple(reversed(kept)), output, updates)
 
 
-def refs_of(program: Subgraph) -> set[Ref]:
-    """All that it reads."""
-    ends = program.output, *(ref for _, ref in program.updates)
-    return {*ends, *(ref for node in program.nodes for ref in _refs(node))}
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def _refs(node: OpNode) -> Iterable[Ref]:
-    return (ref for _, value in node.arguments for ref in refs_in(value))
+class _Unsupported(Exception):
+    """The table has no such operation, or not with such arguments."""
 
 
-def is_draw(node: OpNode) -> bool:
-    """Whether it is a random array, rather than dropout."""
-    return OPERATIONS[node.op].key_name == "rng"
+class _DependsOnData(Exception):
+    """Python, or a shape, needs the values of a tensor that varies."""
+
+    def __init__(self, name: str, origins: frozenset[str]) -> None:
+        super().__init__(repr(name))
+        self.origins = origins
 
 
-def statistics_of(node: OpNode) -> list[Ref]:
-    given = dict(node.arguments)
-    return list(refs_in((given.get("running_mean"), given.get("running_var"))))
+class _Player:
+    def __init__(self, request: Request, recording: Recording) -> None:
+        self._source, self._recording = request.source, recording
+        source, inputs = request.source, batches.named(recording.batch)
+        self._writer = _Writer(varying={*inputs, *source.parameters})
+        self._writer.attached.update(map(Ref, [*inputs, *request.trained]))
+        self._lowering = _Lowering(self._writer)
+        self._branches: list[Branch] = []
+        self._failures: dict[Ref, Refusal] = {}
+        self._questions = 0
+
+        self._tensors: dict[Placeholder, torch.Tensor] = {}
+        self._own: dict[str, _LiveTensor] = {}
+        for number, (name, given) in enumerate((source.tensors | inputs).items()):
+            self._tensors[Placeholder(number)] = tensor = copy_of(given, source.dtype)
+            ref = Ref(name)
+            # It gets a gradient in the other mode alone.
+            if name in request.trained and name not in recording.reached:
+                ref = self._writer.detach(ref)
+            self._lowering[tensor] = self._own[name] = _LiveTensor(ref, tensor.shape)
+
+    def play(self, general: Script) -> Replayed:
+        script, lowering = self._recording.script, self._lowering
+        calls = zip(script.calls, general.calls, strict=True)
+        with compat.below_autograd(), PrivateDraws():
+            for place, (call, in_general) in enumerate(calls):
+                self._writer.layer, lowering.is_tracked = call.layer, call.is_tracked
+                try:
+                    self._play(place, call, in_general)
+                except _DependsOnData as error:
+                    where = self._source.describe(call.layer)
+                    what = f"{error}, whose result or its shape depends on the data, in {where}"
+                    raise refusal(what, WITHOUT_VALUES) from None
+
+        own = {path: self._own[path] for path in self._source.tensors}
+        updates = {path: lowering.memory.read(value) for path, value in own.items() if value.writes}
+        for number, (path, slot) in enumerate(zip(own, script.state, strict=True)):
+            if slot != Placeholder(number):  # The forward has assigned another tensor.
+                if self._tensor_in(slot).shape != own[path].shape:
+                    raise state_refusal(f"{path!r}, to which forward gives another shape")
+                updates[path] = self._ref_of(self._tensors[slot])
+        assert script.output is not None
+        draft = self._writer.draft(self._ref_of(self._tensor_in(script.output)), updates)
+        settled = frozenset(lowering.settled & own.keys())
+        return Replayed(draft, lowering.arrays, settled, self._branches, self._failures)
+
+    def _play(self, place: int, call: Call, in_general: Call) -> None:
+        func: External = call.function.value
+        tensor_in = functools.partial(self._tensor_in, is_fresh="lift_fresh" in call.function.text)
+        args = [decode(each, tensor_in) for each in call.args]
+        kwargs = {name: decode(each, tensor_in) for name, each in call.kwargs}
+        if type(call.result) is bool and func in QUESTIONS:
+            self._ask(place, tensors_in(args))
+        elif call.name in VALUE_READS and not isinstance(call.result, Placeholder):
+            self._lowering.settle(call.name, tensors_in(args))
+        elif instances_in(Placeholder, call.result) or _writes_in_place(call):
+            self._lowering.settle(call.name, _read_as_numbers(call, args))
+            self._lower(call, *self._as_lowered(func, args, kwargs, in_general))
+
+    def _tensor_in(self, slot: Placeholder, *, is_fresh: bool = False) -> torch.Tensor:
+        """One that no call has made is a constant. `_Lowering` copies a fresh one by itself."""
+        if slot not in self._tensors:
+            key = dict(self._recording.script.constants)[slot]
+            self._tensors[slot] = constant = torch.from_numpy(self._recording.arrays[key].copy())
+            if not is_fresh:
+                self._lowering.add_constant(constant)
+                with self._lowering:  # Dropout's keys count nodes, and saved runs have this one.
+                    self._tensors[slot] = constant.to(constant.dtype, copy=True)
+        return self._tensors[slot]
+
+    def _ask(self, place: int, tensors: Sequence[torch.Tensor]) -> None:
+        try:
+            self._lowering.settle("bool", tensors)
+        except _DependsOnData as error:
+            self._branches.append(Branch(self._questions, place, error.origins))
+        self._questions += 1
+
+    def _as_lowered(
+        self, func: TorchFunction, args: list[External], kwargs: dict[str, External], general: Call
+    ) -> tuple[TorchFunction, list[External], dict[str, External]]:
+        """The call in a form in which torch shows all of it, whatever the size of the batch."""
+        if general.name == "data":  # The check runs the real thing, and sees where it differs.
+            return torch.Tensor.detach, args, kwargs
+        if general.name == "item":  # `Sandbox.run` has left it a tensor.
+            return lambda tensor: tensor.detach().reshape(()), args, kwargs
+        if general.name == "set_data":
+            self._lowering.is_tracked = False
+            return torch.Tensor.copy_, args, kwargs
+        if func is torch.tensor and isinstance(general.args[0], Formula):
+            # `torch.tensor(len(x))` would be a constant, where this takes the size as an argument.
+            dtype = kwargs.get("dtype") or torch.tensor(args[0]).dtype
+            return torch.scalar_tensor, args[:1], {"dtype": dtype}
+        if general.name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
+            index = list(args[1])
+            for place, *_ in varying_slices(general):
+                if not index[place].start:  # torch would skip one that takes in this whole batch.
+                    index[place] = slice(_FROM_THE_START, index[place].stop, index[place].step)
+            args[1] = tuple(index)
+        elif general.name == "batch_norm" and general.layer in self._recording.script.cumulative:
+            count = self._own.get(f"{general.layer}.num_batches_tracked".lstrip("."))
+            self._lowering.count = count.ref if count else None
+        return func, args, kwargs
+
+    def _lower(
+        self, call: Call, func: TorchFunction, args: list[External], kwargs: dict[str, External]
+    ) -> None:
+        try:
+            with self._lowering:
+                result = func(*args, **kwargs)
+                self._fill(call.result, result)
+        except (_Unsupported, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            where = self._source.describe(call.layer)
+            what = f"the operation {self._lowering.latest!r}, in {where}"
+            failure = refusal(what, f"{reason} {_OTHER_OPERATIONS}")
+            if _writes_in_place(call) or isinstance(error, RuntimeError):
+                raise failure from error
+            # The result may only be logged. So it runs unseen, and fails if the graph needs it.
+            ref = self._writer.unknown()
+            self._failures[ref] = failure
+            self._fill(call.result, func(*args, **kwargs))
+            for slot in instances_in(Placeholder, call.result):
+                self._lowering[self._tensors[slot]] = _LiveTensor(ref, self._tensors[slot].shape)
+
+    def _fill(self, slots: External, result: External) -> None:
+        if isinstance(slots, Placeholder):
+            if result.dtype in self._source.floats and result.dtype != self._source.dtype:
+                result = result.to(self._source.dtype)  # As the sandbox did.
+            self._tensors[slots] = result
+        elif isinstance(slots, Nest):
+            for each, item in zip(slots.items, result, strict=True):
+                self._fill(each, item)
+
+    def _ref_of(self, tensor: torch.Tensor) -> Ref:
+        return self._lowering.memory.read(self._lowering[tensor])
 
 
-def updates_statistics(node: OpNode) -> bool:
-    given = dict(node.arguments)
-    return bool(statistics_of(node) and (given.get("training") or given.get("use_input_stats")))
+def varying_slices(general: Call) -> Iterator[tuple[int, Formula | int, Sequence[External]]]:
+    """Each slice of an index that varies, or whose axis does: its place, size and bounds."""
+    index = general.args[1]
+    items = index.items if isinstance(index, Nest) and index.kind is tuple else (index,)
+    axes = [_axes_taken(item) for item in items]
+    axis = 0
+    for place, item in enumerate(items):
+        if isinstance(item, Nest) and item.kind is slice and axis < len(general.shape):
+            if instances_in(Formula, general.shape[axis], item):
+                yield place, general.shape[axis], item.items
+        axis += len(general.shape) - sum(axes) if item is ... else axes[place]
 
 
-# Turns writes into tensors, also through their views, into new values.
-#
-# A write to a view is carried up to the tensor that owns the memory. Every other view of that
-# tensor is then stale, and is taken again when it is next read.
-
-_KEEP_ORDER = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "dropout")
-_SCATTERED = ("select", "slice", "diagonal")
+def _axes_taken(item: External) -> int:
+    if isinstance(item, Placeholder):
+        return item.axes_taken
+    return 0 if item is None or item is ... or type(item) is bool else 1
 
 
-class View(NamedTuple):
-    parent: "LiveTensor"
+def _read_as_numbers(call: Call, args: Sequence[External]) -> list[torch.Tensor]:
+    """torch makes one tensor of a list of tensors by reading each, out of any mode's sight."""
+    if call.function.value in LITERALS:
+        return tensors_in([each for each in args if not isinstance(each, torch.Tensor)])
+    if call.name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
+        return tensors_in([each for each in args[1] if type(each) is list])
+    return []
+
+
+def _writes_in_place(call: Call) -> bool:
+    is_marked = call.name.endswith("_") and not call.name.endswith("__")
+    return is_marked or call.name in ("__setitem__", "set_data")
+
+
+class _View(NamedTuple):
+    parent: "_LiveTensor"
     op: str
-    arguments: Arguments
+    arguments: _Arguments
     """All but the parent."""
     place: int | None
     """Among several results."""
@@ -200,30 +353,95 @@ class View(NamedTuple):
     """Whether a gradient goes on to the parent."""
 
 
-class LiveTensor:
+class _LiveTensor:
     """A tensor of the forward, and the node that holds its contents at present."""
 
-    def __init__(self, ref: Ref, shape: torch.Size, view: View | None = None) -> None:
+    def __init__(self, ref: Ref, shape: torch.Size, view: _View | None = None) -> None:
         self.ref, self.shape, self.view = ref, shape, view
-        self.owner: LiveTensor = view.parent.owner if view else self
+        self.owner: _LiveTensor = view.parent.owner if view else self
         self.writes: int = self.owner.writes if view else 0
         """How many writes to the owner `ref` reflects."""
 
 
-class Memory:
-    def __init__(self, writer: Writer) -> None:
+class _Writer:
+    """Writes the nodes for one size of batch."""
+
+    def __init__(self, varying: set[str]) -> None:
+        self.layer = ""
+        self.attached: set[Ref] = set()
+        """The values that a gradient may flow through."""
+        self.varying = varying
+        """The inputs, parameters and random nodes, whose values change from call to call."""
+        self._nodes: dict[str, OpNode] = {}
+
+    def add(self, op: str, **arguments: External) -> Ref:
+        encoded = tuple((name, _encode(value)) for name, value in arguments.items())
+        node = OpNode(f"%{len(self._nodes)}", op, encoded, self.layer)
+        try:
+            check_node(node)
+        except ValueError as error:
+            raise _Unsupported(str(error)) from error
+        self._nodes[node.name], ref = node, Ref(node.name)
+        if op != "detach" and not self.attached.isdisjoint(node.refs):
+            self.attached.add(ref)
+        if needs_key(node):
+            self.varying.add(node.name)
+        return ref
+
+    def detach(self, ref: Ref) -> Ref:
+        return self.add("detach", input=ref) if ref in self.attached else ref
+
+    def unknown(self) -> Ref:
+        """Stands for the result of an operation that could not be written."""
+        name = f"?{len(self.varying)}"
+        self.varying.add(name)
+        return Ref(name)
+
+    def origins(self, refs: Iterable[Ref]) -> frozenset[str]:
+        """The names of all that these values are computed from."""
+        found, pending = set(), [ref.name for ref in refs]
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                if name in self._nodes:
+                    pending += [ref.name for ref in self._nodes[name].refs]
+        return frozenset(found)
+
+    def draft(self, output: Ref, updates: Mapping[str, Ref]) -> Draft:
+        nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in self._nodes.values())
+        return Draft(nodes, output, tuple(updates.items()))
+
+
+def _encode(value: External) -> Argument:
+    if isinstance(value, list | tuple):
+        return tuple(map(_encode, value))
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if value is None or isinstance(value, Ref | bool | int | float | str):
+        return value
+    raise _Unsupported(f"No operation takes a {type(value).__name__}.")
+
+
+class _Memory:
+    """Turns writes into tensors, also through their views, into new values.
+
+    A write to a view is carried up to the tensor that owns the memory. Every other view of that
+    tensor is then stale, and is taken again when it is next read.
+    """
+
+    def __init__(self, writer: _Writer) -> None:
         self._writer = writer
 
-    def view(self, view: View, shape: torch.Size) -> LiveTensor:
-        return LiveTensor(self._take(view, self.read(view.parent)), shape, view)
+    def view(self, view: _View, shape: torch.Size) -> _LiveTensor:
+        return _LiveTensor(self._take(view, self.read(view.parent)), shape, view)
 
-    def read(self, value: LiveTensor) -> Ref:
+    def read(self, value: _LiveTensor) -> Ref:
         if value.view and value.writes != value.owner.writes:
             value.ref = self._take(value.view, self.read(value.view.parent))
             value.writes = value.owner.writes
         return value.ref
 
-    def write(self, value: LiveTensor, new: Ref, *, is_tracked: bool) -> None:
+    def write(self, value: _LiveTensor, new: Ref, *, is_tracked: bool) -> None:
         if not is_tracked:
             new = self._with_history(new, self.read(value))
         if value.view is None:
@@ -239,7 +457,7 @@ class Memory:
             return detach(new)
         return add("add", input=detach(new), other=add("sub", input=old, other=detach(old)))
 
-    def _take(self, view: View, parent: Ref) -> Ref:
+    def _take(self, view: _View, parent: Ref) -> Ref:
         parent = parent if view.is_tracked else self._writer.detach(parent)
         if view.op in ("alias", "detach"):
             return parent
@@ -248,7 +466,7 @@ class Memory:
             return taken
         return self._writer.add("getitem", input=taken, index=view.place)
 
-    def _put(self, view: View, new: Ref) -> Ref:
+    def _put(self, view: _View, new: Ref) -> Ref:
         """The parent's contents, with `new` in the place of the view."""
         add, shape = self._writer.add, tuple(view.parent.shape)
         if view.op in _KEEP_ORDER:
@@ -263,31 +481,12 @@ class Memory:
         return add("view", input=flat, size=shape)
 
 
-# Rewrites ATen's operations as those of the table, none of which works in place.
-
-aten = torch.ops.aten
-
-_MAY_DO_NOTHING = ("to", "type_as", "contiguous", "feature_dropout", "resolve_conj")
-"""When these have nothing to do, they return their very input."""
-_PURE_NAMES = {"normal_": "normal_functional"}
-FROM_THE_START = -(2**61)
-"""As the start of a slice it means 0, but torch never takes such a slice for one it can skip."""
-
-
-class DependsOnData(Exception):
-    """Python, or a shape, needs the values of a tensor that varies."""
-
-    def __init__(self, name: str, origins: frozenset[str]) -> None:
-        super().__init__(repr(name))
-        self.origins = origins
-
-
-class Lowering(compat.DispatchMode):
+class _Lowering(compat.DispatchMode):
     """Each operation really runs, which shows its shapes and what shares memory."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: _Writer) -> None:
         super().__init__()
-        self.writer, self.memory = writer, Memory(writer)
+        self.writer, self.memory = writer, _Memory(writer)
         self.is_tracked = True
         """False under `no_grad`."""
         self.count: Ref | None = None
@@ -298,27 +497,25 @@ class Lowering(compat.DispatchMode):
         """The constants, by their digests, which is what nodes call them."""
         self.settled: set[str] = set()
         """The buffers and constants whose values were read."""
-        self._values: dict[int, tuple[torch.Tensor, LiveTensor]] = {}
+        self._values: dict[int, tuple[torch.Tensor, _LiveTensor]] = {}
         self._decomposing: list[Overload] = []
 
-    def __getitem__(self, tensor: torch.Tensor) -> LiveTensor:
+    def __getitem__(self, tensor: torch.Tensor) -> _LiveTensor:
         if id(tensor) not in self._values:
-            raise Unsupported("Its decomposition makes a tensor from Python's numbers.")
+            raise _Unsupported("Its decomposition makes a tensor from Python's numbers.")
         return self._values[id(tensor)][1]
 
-    def __setitem__(self, tensor: torch.Tensor, value: LiveTensor) -> None:
+    def __setitem__(self, tensor: torch.Tensor, value: _LiveTensor) -> None:
         self._values[id(tensor)] = tensor, value  # Held, so that no id is used twice.
 
     def add_constant(self, tensor: torch.Tensor) -> None:
-        array = array_of(tensor)
-        self.arrays[key := digest(array)] = array
-        self[tensor] = LiveTensor(Ref(key), tensor.shape)
+        self[tensor] = _LiveTensor(Ref(keep_array(tensor, self.arrays)), tensor.shape)
 
     def settle(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
         """Lets the operation `name` read these tensors, unless their values vary."""
         origins = self.writer.origins([self.memory.read(self[each]) for each in tensors])
         if varying := origins & self.writer.varying:
-            raise DependsOnData(name, varying)
+            raise _DependsOnData(name, varying)
         self.settled |= origins
 
     def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
@@ -328,7 +525,7 @@ class Lowering(compat.DispatchMode):
         if name == "lift_fresh":  # `torch.tensor` has made this from Python's numbers.
             self.add_constant(args[0])
             op = aten.lift_fresh_copy.default
-        elif name == "slice" and args[2:3] == (FROM_THE_START,):
+        elif name == "slice" and args[2:3] == (_FROM_THE_START,):
             args = *args[:2], 0, *args[3:]
         elif name == "index":
             args = args[0], [each for index in args[1] for each in self._without_mask(index)]
@@ -371,17 +568,17 @@ class Lowering(compat.DispatchMode):
         elif name == "squeeze":  # By its shape, so that a batch of one keeps its axis.
             self._keep("view", {"input": args[0], "size": tuple(result.shape)}, result)
         else:
-            arguments = bind(op, args, kwargs)
+            arguments = _bind(op, args, kwargs)
             if name == "batch_norm" and self.count and arguments["training"]:
                 arguments["momentum"] = self.writer.add("reciprocal", input=self.count)
             self.count = None
             try:
                 self._keep(name if op.namespace == "aten" else str(op), arguments, result)
-            except Unsupported:
+            except _Unsupported:
                 if not self._decompose(op, args, kwargs, result):
                     raise
 
-    def _keep(self, name: str, arguments: Arguments, result: External) -> None:
+    def _keep(self, name: str, arguments: _Arguments, result: External) -> None:
         parent: External = arguments.get("input")
         refs = {key: self._read(value) for key, value in arguments.items()}
         others = {key: value for key, value in refs.items() if key != "input"}
@@ -389,13 +586,13 @@ class Lowering(compat.DispatchMode):
         for index, tensor in _tensors(result):
             if _share_memory(tensor, parent):
                 is_tracked = self.is_tracked and name != "detach"
-                view = View(self[parent], name, others, index, is_tracked)
+                view = _View(self[parent], name, others, index, is_tracked)
                 self[tensor] = self.memory.view(view, tensor.shape)
                 continue
-            ref = whole = whole or self.writer.add(name, **refs)
-            if index is not None:
-                ref = self.writer.add("getitem", input=whole, index=index)
-            self[tensor] = LiveTensor(ref, tensor.shape)
+            if whole is None:  # One node gives all the results.
+                whole = self.writer.add(name, **refs)
+            ref = whole if index is None else self.writer.add("getitem", input=whole, index=index)
+            self[tensor] = _LiveTensor(ref, tensor.shape)
 
     def _read(self, value: External) -> External:
         if isinstance(value, list | tuple):
@@ -413,11 +610,12 @@ class Lowering(compat.DispatchMode):
         result: External,
     ) -> None:
         name = op.overloadpacket.__name__
+        # `add_` becomes `add`, and `__iand__` becomes `__and__`.
         pure_name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
         pure = getattr(aten, _PURE_NAMES.get(name, pure_name), None)
         if pure is None or pure is op.overloadpacket:
-            raise Unsupported(f"There is no operation called {name!r}.")
-        if name == "bernoulli_" and len(args) == 1:
+            raise _Unsupported(f"There is no operation called {name!r}.")
+        if name == "bernoulli_" and len(args) == 1:  # The pure one reads chances from its input.
             args = [*args, 0.5]
         target = self[args[0]]
         if torch.Tag.inplace_view in op.tags:  # It changes the shape, and no contents.
@@ -433,7 +631,7 @@ class Lowering(compat.DispatchMode):
         pure: compat.Packet,
         args: Sequence[External],
         kwargs: Mapping[str, External],
-        target: LiveTensor,
+        target: _LiveTensor,
         result: torch.Tensor,
     ) -> None:
         with self:
@@ -448,7 +646,7 @@ class Lowering(compat.DispatchMode):
         kwargs: Mapping[str, External],
         result: External,
     ) -> bool:
-        if op in self._decomposing:
+        if op in self._decomposing:  # Its parts lead back to itself.
             return False
         self._decomposing.append(op)
         try:
@@ -461,9 +659,23 @@ class Lowering(compat.DispatchMode):
         inputs = [tensor for _, tensor in _tensors(args)]
         for (_, tensor), (_, part) in zip(_tensors(result), _tensors(parts), strict=True):
             value = self[part]
+            # The parts may hand back a view where the whole made a copy, which no write may reach.
             is_view = any(_share_memory(tensor, each) for each in inputs)
-            self[tensor] = value if is_view else LiveTensor(self.memory.read(value), tensor.shape)
+            self[tensor] = value if is_view else _LiveTensor(self.memory.read(value), tensor.shape)
         return True
+
+
+def _bind(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> _Arguments:
+    """Every argument that affects values, by the name that a node gives it."""
+    bound = {}
+    for index, parameter in enumerate(compat.parameters_of(op)):
+        default = kwargs.get(parameter.name, parameter.default_value)
+        value = args[index] if index < len(args) else default
+        if "ScalarType" in str(parameter.real_type) and isinstance(value, int):
+            value = torch.int64  # The only default of its kind, which a schema gives as a number.
+        if parameter.name not in _IRRELEVANT:
+            bound["input" if parameter.name == "self" else parameter.name] = value
+    return bound
 
 
 def _in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> External:

@@ -1,10 +1,13 @@
-"""Runs a user's torch module without leaving a mark on it, or on torch."""
+"""A user's module: its tensors by name, what rules it out before it runs, and copies of it."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
-import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,173 +17,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import External
 from jaxgrad._torch import compat
-from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.errors import refusal
-
-# Finds the hooks that tracing passes over.
-#
-# Most only log, so they are not refused out of hand. They run in the check, which shows whether
-# they change anything.
-
-
-def find(module: nn.Module) -> str | None:
-    """Names the first hooks that a call of `module` or its backward pass would run."""
-    for kind in compat.HOOK_KINDS:
-        if compat.has_global_hooks(kind):
-            return f"torch's global {kind.replace('_', ' ')}"
-    for name, child in module.named_modules():
-        if compat.hooks_on(child, "backward_hooks") or compat.hooks_on(child, "backward_pre_hooks"):
-            return f"the backward hooks on {name or type(child).__name__!r}"
-    for name, tensor in module.named_parameters():
-        if compat.gradient_hooks(tensor) or compat.has_accumulation_hooks(tensor):
-            return f"the gradient hooks on {name!r}"
-    return None
-
-
-def copy_parameter_hooks(module: nn.Module, duplicate: nn.Module) -> None:
-    """A deep copy keeps a module's hooks, but not a tensor's."""
-    for tensor, copied in zip(module.parameters(), duplicate.parameters(), strict=True):
-        for hook in compat.gradient_hooks(tensor) if copied.requires_grad else ():
-            copied.register_hook(hook)
-
-
-# What a copy of a module's tensors can lose: a shared address, and values too large to hold.
-
-
-def warn_of_shared_memory(named: Iterable[tuple[str, torch.Tensor]], cure: str) -> None:
-    """Two tensors at one address each have a gradient of their own, but one value."""
-    owners: dict[tuple[torch.device, int], str] = {}
-    for path, tensor in named:
-        owner = owners.setdefault((tensor.device, tensor.data_ptr()), path)
-        if owner != path:
-            checks.warn(
-                f"The model gets a copy of {path!r}, which shares its memory with {owner!r}. "
-                "Scores are right, but fit trains the two apart, where PyTorch would keep them "
-                f"equal. {cure}"
-            )
-            return
-
-
-def overflows(values: np.ndarray, rounded: np.ndarray) -> bool:
-    return bool((np.isinf(rounded) & np.isfinite(values)).any())
-
-
-# Runs torch's random operations on a generator of jaxgrad's own.
-#
-# The default generator belongs to the whole process. Restoring its state after a trial run would
-# make every other thread draw the same numbers twice.
-
-_RATES = ("p", "dropout", "dropout_p")
-"""What the operations with dropout call its probability."""
-
-
-class PrivateDraws(compat.DispatchMode):
-    """Each one draws the same numbers, and keeps them in `drawn`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.drawn: list[torch.Tensor] = []
-        self._generator = torch.Generator().manual_seed(0)
-
-    def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
-        if torch.Tag.nondeterministic_seeded not in op.tags:
-            return op(*args, **kwargs)
-        names = [each.name for each in compat.parameters_of(op)]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        if given.get("generator") is not None:  # It comes from another of these modes.
-            return op(*args, **kwargs)
-        if "generator" in names:
-            result = op(**given | {"generator": self._generator})
-        elif _has_overload_with_generator(op):
-            result = op.overloadpacket(*args, **kwargs, generator=self._generator)
-        elif _drops_nothing(given) and op is not torch.ops.aten.native_dropout.default:
-            return op(*args, **kwargs)
-        else:
-            with self:
-                return compat.in_parts(op, args, kwargs)
-        self.drawn.append((result[0] if isinstance(result, tuple) else result).detach().clone())
-        return result
-
-
-def _has_overload_with_generator(op: Overload) -> bool:
-    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return any(p.name == "generator" for each in overloads for p in compat.parameters_of(each))
-
-
-def _drops_nothing(given: Mapping[str, External]) -> bool:
-    """Recurrent layers and attention count as random, but draw nothing with their dropout off."""
-    return given.get("train") is False or not any(given.get(name) for name in _RATES)
-
-
-# Runs a user's torch module without leaving a mark on it, or on torch.
-
-
-def with_names(module: object) -> nn.Module:
-    """A lone layer has no name of its own, so it is called "0"."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
-    return nn.Sequential(module) if is_layer(module) else module
-
-
-def is_layer(module: nn.Module) -> bool:
-    """Whether it is one of torch's own, and more than a container."""
-    is_torchs = type(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
-    return is_torchs and not isinstance(module, nn.Sequential)
-
-
-def duplicate(module: nn.Module) -> nn.Module:
-    """A deep copy. `deepcopy` alone refuses cached tensors that hang on an autograd graph."""
-    held: list[object] = list(module.buffers())
-    for child in module.modules():
-        held += vars(child).values()
-    attached = [each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf]
-    try:
-        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in attached})
-    except TypeError as error:
-        raise refusal(
-            f"a module that cannot be copied ({error})",
-            "A conversion runs on a copy. Take open files, locks and the like out of the module.",
-        ) from error
-
-
-def set_mode(module: nn.Module, *, training: bool) -> None:
-    """Switches as a user does, since either method may be overridden."""
-    if training:
-        module.train()
-    else:
-        module.eval()
-
-
-@contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Sets aside the caller's gradient mode, autocast and default device, in this thread alone."""
-    with compat.without_modes(), torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-class _MissingArgument:
-    """Stands for a further required argument of `forward`. Computing with it fails."""
-
-
-def call(module: nn.Module, x: External) -> External:
-    """`module(x)`, with every optional argument at its default."""
-    args: list[object] = []
-    kwargs: dict[str, object] = {}
-    for index, parameter in enumerate(inspect.signature(module.forward).parameters.values()):
-        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if index > 0 and (variadic or parameter.default is not parameter.empty):
-            continue
-        value = x if index == 0 else _MissingArgument()
-        if parameter.kind is parameter.KEYWORD_ONLY:
-            kwargs[parameter.name] = value
-        else:
-            args.append(value)
-    return module(*args, **kwargs)
-
-
-# A user's module: its tensors by name, and what rules it out before it is run.
 
 # These hooks of torch's own only compute a weight from other tensors.
 _REPARAMETRISATIONS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
@@ -208,13 +46,16 @@ class UserModule:
     batch_size: int | None = None
     """Of the run that it is read for. Training mode must be right at this size above all."""
 
+    def with_answers(self, answers: Answers) -> "UserModule":
+        return dataclasses.replace(self, answers=answers)
+
     def describe(self, layer: str) -> str:
         kind = type(self.layers[layer]).__name__
         return f"{layer!r} ({kind})" if layer else f"the forward of {kind}"
 
 
 def source_of(module: nn.Module) -> UserModule:
-    """Call it outside `modules.isolated()`, which hides the default device."""
+    """Call it outside `isolated()`, which hides the default device."""
     layers = dict(module.named_modules())
     tensors: dict[str, torch.Tensor] = {}
     paths: dict[int, list[str]] = {}
@@ -259,18 +100,82 @@ def refuse_unusable(label: str, tensor: torch.Tensor) -> None:
 
 def refuse_opaque(source: UserModule) -> None:
     """Refuses hooks, which a graph cannot run, and layers that cannot be looked into."""
-    hooked = find(source.module)
+    hooked = first_hooks(source.module)
     for path, layer in source.layers.items():
         if isinstance(layer, torch.jit.ScriptModule):
             raise refusal(
                 f"{source.describe(path)}, which is TorchScript",
                 "Use the module as it was before torch.jit.script or torch.jit.trace.",
             )
-        before, after = (compat.hooks_on(layer, f"forward{each}_hooks") for each in ("_pre", ""))
+        before = compat.hooks_on(layer, "forward_pre_hooks")
+        after = compat.hooks_on(layer, "forward_hooks")
         if after or not all(isinstance(h, _REPARAMETRISATIONS) for h in before):
             hooked = hooked or f"the forward hooks on {path or type(layer).__name__!r}"
     if hooked:
         raise refusal(hooked, "Remove them first, with their handle's remove().")
+
+
+def first_hooks(module: nn.Module) -> str | None:
+    """Names the first hooks that a call of `module` or its backward pass would run."""
+    for kind in compat.HOOK_KINDS:
+        if compat.has_global_hooks(kind):
+            return f"torch's global {kind.replace('_', ' ')}"
+    for name, child in module.named_modules():
+        if compat.hooks_on(child, "backward_hooks") or compat.hooks_on(child, "backward_pre_hooks"):
+            return f"the backward hooks on {name or type(child).__name__!r}"
+    for name, tensor in module.named_parameters():
+        if compat.gradient_hooks(tensor) or compat.has_accumulation_hooks(tensor):
+            return f"the gradient hooks on {name!r}"
+    return None
+
+
+def warn_of_shared_memory(named: Iterable[tuple[str, torch.Tensor]], cure: str) -> None:
+    """Two tensors at one address each have a gradient of their own, but one value."""
+    owners: dict[tuple[torch.device, int], str] = {}
+    for path, tensor in named:
+        owner = owners.setdefault((tensor.device, tensor.data_ptr()), path)
+        if owner != path:
+            checks.warn(
+                f"The model gets a copy of {path!r}, which shares its memory with {owner!r}. "
+                "Scores are right, but fit trains the two apart, where PyTorch would keep them "
+                f"equal. {cure}"
+            )
+            return
+
+
+def refuse_overflow(
+    path: str, values: np.ndarray, rounded: np.ndarray, dtype: object, cure: str
+) -> None:
+    if (np.isinf(rounded) & np.isfinite(values)).any():
+        raise refusal(f"{path!r}, whose values are too large for {dtype}", cure)
+
+
+def with_names(module: object) -> nn.Module:
+    """A lone layer has no name of its own, so it is called "0"."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, but got a {type(module).__name__}.")
+    return nn.Sequential(module) if is_layer(module) else module
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's own, and more than a container."""
+    is_torchs = type(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
+    return is_torchs and not isinstance(module, nn.Sequential)
+
+
+def set_mode(module: nn.Module, *, training: bool) -> None:
+    """Switches as a user does, since either method may be overridden."""
+    if training:
+        module.train()
+    else:
+        module.eval()
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Sets aside the caller's gradient mode, autocast and default device, in this thread alone."""
+    with compat.without_modes(), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def copy_of(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -285,3 +190,118 @@ def tensors_of(source: UserModule) -> dict[str, torch.Tensor]:
         path: copy_of(tensor, source.dtype).requires_grad_(tensor.requires_grad)
         for path, tensor in source.tensors.items()
     }
+
+
+def duplicate(module: nn.Module) -> nn.Module:
+    """A deep copy. `deepcopy` alone refuses cached tensors that hang on an autograd graph."""
+    held: list[object] = list(module.buffers())
+    for child in module.modules():
+        held += vars(child).values()
+    attached = [each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf]
+    try:
+        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in attached})
+    except TypeError as error:
+        raise refusal(
+            f"a module that cannot be copied ({error})",
+            "A conversion runs on a copy. Take open files, locks and the like out of the module.",
+        ) from error
+
+
+T = TypeVar("T")
+
+_PLAIN = (bool, int, float, str, type(None))
+_CONTAINERS = (collections.OrderedDict, set)
+_LONGEST = 10_000
+"""A longer list or dict is data, such as a vocabulary, and is shared."""
+
+
+def replicate(module: nn.Module) -> nn.Module:
+    """A cheap copy of a module's structure, whose mode and attributes a call is free to change.
+
+    `deepcopy` would copy every weight, fail on a lock or an open file, and leave a closure pointing
+    at the original. A replica shares the tensors, which its sandbox swaps as they are used.
+    """
+    return _Replicator().copy(module)
+
+
+class _Replicator:
+    def __init__(self) -> None:
+        self._copies: dict[int, object] = {}
+
+    def copy(self, value: T) -> T:
+        if type(value) in _PLAIN:
+            return value
+        if type(value) in _CONTAINERS and not value:  # Each layer has a dozen, for its hooks.
+            return type(value)()
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._make(value)
+        return self._copies[id(value)]  # type: ignore[return-value]
+
+    def _make(self, value: object) -> object:
+        """A copy is noted before it is filled, since its contents may lead back to it."""
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, dict | list | tuple | set) and len(value) > _LONGEST:
+            return value
+        if isinstance(value, dict) and type(value) in (dict, collections.OrderedDict):
+            self._copies[id(value)] = mapping = type(value)()
+            for key, item in value.items():
+                mapping[key] = self.copy(item)
+            return mapping
+        if type(value) is list:
+            self._copies[id(value)] = items = list(value)
+            items[:] = map(self.copy, value)
+            return items
+        if type(value) is tuple:
+            return tuple(map(self.copy, value))
+        if type(value) in (set, collections.deque):
+            return value.copy()  # type: ignore[attr-defined]
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if type(value) is functools.partial:
+            function, args = self.copy(value.func), self.copy(value.args)
+            return functools.partial(function, *args, **self.copy(value.keywords))
+        if isinstance(value, types.FunctionType) and any(map(_holds_module, _cells(value))):
+            return self._closure(value)
+        return value
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        inner = compat.wrapped_child(module)
+        self._copies[id(module)] = replica = object.__new__(_PassThrough if inner else type(module))
+        attributes = vars(nn.Module()) if inner else vars(module)
+        vars(replica).update({name: self.copy(value) for name, value in attributes.items()})
+        compat.divert_calls(replica, None)
+        if inner:
+            replica.add_module(inner, self.copy(module.get_submodule(inner)))
+        return replica
+
+    def _closure(self, function: types.FunctionType) -> types.FunctionType:
+        cells = tuple(
+            types.CellType(self.copy(cell.cell_contents)) if _holds_module(cell) else cell
+            for cell in _cells(function)
+        )
+        copied = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, cells
+        )
+        copied.__kwdefaults__ = function.__kwdefaults__
+        return copied
+
+
+def _cells(function: types.FunctionType) -> tuple[types.CellType, ...]:
+    return function.__closure__ or ()
+
+
+def _holds_module(cell: types.CellType) -> bool:
+    try:
+        value = cell.cell_contents
+    except ValueError:  # The variable is not assigned.
+        return False
+    return isinstance(getattr(value, "__self__", value), nn.Module)
+
+
+class _PassThrough(nn.Module):
+    """Stands for `DataParallel` or a compiled module, so that its tensors keep their paths."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        (inner,) = self.children()
+        return inner(*args, **kwargs)

@@ -1,71 +1,44 @@
 """Reads a module as the definition of a graph.
 
-For each mode, `branches` finds the path that suits all data. `batch_sizes` records that path at
-several sizes, has `replay` turn each recording into nodes, and joins them into one program.
+For each mode, `_Decider` finds the path through the forward that suits all data, and
+`for_any_size` turns that path into one program for every size of batch.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from jaxgrad._aten.ir import Definition, GraphInput, Ref, Subgraph, Tensor
-from jaxgrad._aten.model import Graph, arrays_of
-from jaxgrad._aten.ops.dtypes import narrowed
-from jaxgrad._aten.run import is_random
+from jaxgrad._aten.run import needs_key, refs_in, statistics_of, updates_statistics
+from jaxgrad._aten.traits import changing
 from jaxgrad._data.tables import to_numpy
-from jaxgrad._models.layers import default_float
-from jaxgrad._torch import batches, comparison, trials
+from jaxgrad._engine.keys import digest
+from jaxgrad._torch import batches, comparison
 from jaxgrad._torch.batches import TorchBatch
+from jaxgrad._torch.check import Trial, random_values, run_in_torch, widest
 from jaxgrad._torch.errors import Refusal, refusal, state_refusal
-from jaxgrad._torch.lower import dtype_name, finished, refs_of, statistics_of, updates_statistics
-from jaxgrad._torch.modules import Answers, UserModule, overflows, tensors_of
-from jaxgrad._torch.record import Recording, digest, record
-from jaxgrad._torch.replay import (
+from jaxgrad._torch.lower import (
     WITHOUT_VALUES,
     Branch,
     Replayed,
     Request,
-    for_any_size,
-    key_for_sizes,
+    dtype_name,
+    finished,
     replay,
 )
+from jaxgrad._torch.modules import Answers, UserModule, tensors_of
+from jaxgrad._torch.record import Recording, record
 from jaxgrad._torch.sandbox import QUESTIONS, Sandbox
-from jaxgrad._torch.trials import Trial, run_in_torch
-
-# Decides the branches on data that a graph can do without, and refuses the others.
-#
-# Libraries guard such branches with `is_compiling()`, and a tracer then never sees them. Here they
-# run, so each must be shown to be harmless. Two kinds are:
-#
-# - a check, whose other side only warns or raises; - a short cut for a mask that is all true or all
-# false, with the same results as the long way.
+from jaxgrad._torch.sizes import for_any_size, key_for_sizes
 
 _MOST_PATHS = 200
 
 
-@dataclasses.dataclass(frozen=True)
-class Path:
-    """One way through a forward."""
-
-    answers: Answers
-    recording: Recording
-    replayed: Replayed
-
-    def program(self) -> Subgraph:
-        """Without the numbers of its nodes, which count those that were dropped."""
-        program = finished(self.replayed.draft, Ref(""), {})
-        nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in program.nodes)
-        draft = self.replayed.draft._replace(
-            nodes=nodes, output=program.output, updates=program.updates
-        )
-        return finished(draft, Ref(""), {})
-
-
-class EvenMasks(NamedTuple):
+class _EvenMasks(NamedTuple):
     """Some inputs, with one value in all their places."""
 
     names: tuple[str, ...]
@@ -75,195 +48,13 @@ class EvenMasks(NamedTuple):
         return _masked(batch, self.names, lambda places: torch.full_like(places, self.value))
 
 
-class Decider:
-    def __init__(self, request: Request, natural: Recording) -> None:
-        self._request, self._natural = request, natural
-        self.tried: list[Answers] = []
-        """The other paths that were run. The verdict holds while they do the same."""
-        self.short_cuts: list[EvenMasks] = []
-        """Likewise, the masks for which the forward takes a short cut."""
-
-    def decide(self) -> tuple[Answers, Recording]:
-        """The answers that suit all data, and what the forward does with them."""
-        if not any(call.function.value in QUESTIONS for call in self._natural.script.calls):
-            return (), self._natural
-        path = self._decided(Path((), self._natural, replay(self._request, self._natural)))
-        return path.answers, path.recording
-
-    def _decided(self, path: Path) -> Path:
-        """`path`, or a better one, with an answer for each of its branches."""
-        branch = next(
-            (b for b in path.replayed.branches if b.number not in dict(path.answers)), None
-        )
-        if branch is None:
-            return path
-        answer = path.recording.script.calls[branch.place].result
-        own = dataclasses.replace(path, answers=(*path.answers, (branch.number, answer)))
-        opposite = (*path.answers, (branch.number, not answer))
-
-        general = self._for_ragged_masks(path, branch)
-        if general is not None:
-            taken = own if general == answer else self._followed(opposite)
-            if taken is not None and self._suits_even_masks(taken := self._decided(taken), branch):
-                return taken
-        if path.recording.callers[branch.place].may_be_skipped and len(self.tried) < _MOST_PATHS:
-            own, other = self._decided(own), self._followed(opposite)
-            if other is None or self._decided(other).program() == own.program():
-                return own
-        raise self._refusal(path.recording, branch)
-
-    def _followed(self, answers: Answers) -> Path | None:
-        """None if the forward then raises by its own choice."""
-        self.tried.append(answers)
-        source, training = self._with(answers), self._request.training
-        try:
-            recording = record(source, self._natural.batch, training=training)
-        except Exception as error:  # The user's forward may raise anything.
-            if isinstance(error, Refusal) or _came_from_torch(error):
-                raise self._failure(error) from error
-            return None
-        return Path(answers, recording, replay(self._request, recording))
-
-    def _for_ragged_masks(self, path: Path, branch: Branch) -> bool | None:
-        """The answer, if the branch reads only masks and gives one for all that are uneven."""
-        inputs = batches.named(self._natural.batch)
-        if not all(name in inputs and _is_mask(inputs[name]) for name in branch.origins):
-            return None
-        patterns = [
-            lambda i: i > 0,
-            lambda i: i == 0,
-            lambda i: i < i.max(),
-            lambda i: i == i.max(),
-        ]
-        ragged = [_masked(self._natural.batch, branch.origins, each) for each in patterns]
-        answers = {self._answer(path, branch, each) for each in ragged}
-        return answers.pop() if len(answers) == 1 else None
-
-    def _suits_even_masks(self, path: Path, branch: Branch) -> bool:
-        """Whether some even mask takes the other side, and each that does gets the same results."""
-        taken, batch = dict(path.answers)[branch.number], self._natural.batch
-        evens = [EvenMasks(tuple(sorted(branch.origins)), value) for value in (True, False)]
-        others = [each for each in evens if self._answer(path, branch, each.put_in(batch)) != taken]
-        self.short_cuts += others
-        return bool(others) and all(self._is_same(path, each.put_in(batch)) for each in others)
-
-    def _is_same(self, path: Path, batch: TorchBatch) -> bool:
-        forced, training = self._with(path.answers), self._request.training
-        batch, dtype = trials.widest(forced, batch, training=training)
-        trial = Trial(trials.random_values(forced, dtype), batch, dtype, training)
-        try:
-            theirs = run_in_torch(self._with(()), trial)
-        except Exception as error:  # The user's forward may refuse such a mask.
-            return not _came_from_torch(error)
-        ours = run_in_torch(forced, trial)
-        nudged = lambda: run_in_torch(self._with(()), trial, nudge=True)
-        return ours.output.shape == theirs.output.shape and not comparison.first_difference(
-            ours, theirs, nudged, trial.tolerance
-        )
-
-    def _answer(self, path: Path, branch: Branch, batch: TorchBatch) -> bool | None:
-        source = self._with(path.answers)
-        sandbox = Sandbox(source, tensors_of(source), source.dtype, training=self._request.training)
-        try:
-            sandbox.call(batches.each(torch.clone, batch))
-        except Exception:  # It may still have asked.
-            pass
-        return dict(enumerate(sandbox.asked)).get(branch.number)
-
-    def _with(self, answers: Answers) -> UserModule:
-        return dataclasses.replace(self._request.source, answers=answers)
-
-    def _refusal(self, recording: Recording, branch: Branch) -> Refusal:
-        text = recording.callers[branch.place].text
-        where = self._request.source.describe(recording.script.calls[branch.place].layer)
-        return refusal(f"a branch on data{text and f' at `{text}`'}, in {where}", WITHOUT_VALUES)
-
-    def _failure(self, error: Exception) -> Refusal:
-        return refusal(f"a branch on data, whose other side fails ({error})", WITHOUT_VALUES)
-
-
-def _masked(
-    batch: TorchBatch, names: Collection[str], pattern: Callable[[torch.Tensor], torch.Tensor]
-) -> TorchBatch:
-    """`batch`, with each named mask true where `pattern` says of its places."""
-    inputs = {
-        name: pattern(torch.arange(x.numel())).view(x.shape).to(x.dtype) if name in names else x
-        for name, x in batches.named(batch).items()
-    }
-    return inputs if isinstance(batch, dict) else inputs["input"]
-
-
-def _is_mask(x: torch.Tensor) -> bool:
-    return bool(((x == 0) | (x == 1)).all())
-
-
-def _came_from_torch(error: Exception) -> bool:
-    """An operation may fail only because these rows do not belong on that side."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code is not Sandbox.run.__code__:
-        trace = trace.tb_next
-    return trace is not None and not isinstance(error, AssertionError)
-
-
-# Copies tensors between a module and a graph.
-
-
-def arrays_in(source: UserModule) -> dict[str, np.ndarray]:
-    """They may share the module's memory. A graph makes its own copies."""
-    arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
-    for path, array in arrays.items():
-        if array.dtype == np.float64 and overflows(array, narrowed(array, default_float())):
-            raise refusal(
-                f"{path!r}, whose values are too large for float32", "Turn on jax_enable_x64."
-            )
-    return arrays
-
-
-def changing(definition: Definition) -> list[str]:
-    """The tensors that training can change."""
-    paths = [each.path for each in definition.tensors if each.kind == "parameter"]
-    if definition.training is not None:
-        norms = filter(updates_statistics, definition.training.nodes)
-        paths += [ref.name for node in norms for ref in statistics_of(node)]
-        paths += [path for path, _ in definition.training.updates]
-    return list(dict.fromkeys(paths))
-
-
-def write(graph: Graph, source: UserModule, paths: Iterable[str]) -> None:
-    """All or nothing. An element that still equals the module's own keeps its full precision."""
-    arrays, changes = arrays_of(graph), []
-    for path in paths:
-        new, tensor = np.array(arrays[path]), source.tensors.get(path)
-        if tensor is None or tensor.shape != new.shape:
-            raise ValueError(f"The module has no tensor {path!r} of shape {new.shape}.")
-        old = to_numpy(path, tensor)
-        is_same = narrowed(old, new.dtype) == new
-        if is_same.all():
-            continue
-        values = torch.from_numpy(new)
-        if values.dtype != tensor.dtype:
-            values = torch.from_numpy(np.where(is_same, old, new)).to(tensor.dtype)
-            if overflows(new, to_numpy(path, values)):
-                raise refusal(
-                    f"{path!r}, whose values are too large for {tensor.dtype}",
-                    "Use the module's float() or double().",
-                )
-        changes.append((tensor, values))
-    with torch.inference_mode():  # It may write to a parameter, and to a tensor made in that mode.
-        for tensor, values in changes:
-            tensor.copy_(values)
-
-
-# Reads a module as the definition of a graph.
-
-
 class Premises(NamedTuple):
     """What the program of one mode rests on, besides a recording of the example."""
 
     answers: Answers
     """To the forward's branches on data."""
     other_paths: tuple[Answers, ...]
-    short_cuts: tuple[EvenMasks, ...]
+    short_cuts: tuple[_EvenMasks, ...]
     settled: tuple[str, ...]
     """The buffers whose values were read."""
 
@@ -299,15 +90,18 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
     programs, premises, paths, constants = {}, {}, dict[str, str](), {}
     for training, natural in recordings.items():
         with naming_mode(training=training):
-            decider = Decider(Request(source, training, trained), natural)
+            decider = _Decider(Request(source, training, trained), natural)
             answers, recording = decider.decide()
-            request = Request(dataclasses.replace(source, answers=answers), training, trained)
+            request = Request(source.with_answers(answers), training, trained)
             replayed = for_any_size(request, recording)
             for key, array in replayed.arrays.items():
-                constants[paths.setdefault(key, f"_constant{len(paths)}")] = array
+                path = paths.setdefault(key, f"_constant{len(paths)}")  # Both modes share it.
+                constants[path] = array
             programs[training] = program = finished(replayed.draft, Ref(inputs[0].name), paths)
-            for ref in refs_of(program) & replayed.failures.keys():
-                raise replayed.failures[ref]
+            needed = [node.refs for node in program.nodes], program.output, program.updates
+            for ref in refs_in(needed):
+                if ref in replayed.failures:
+                    raise replayed.failures[ref]
             _refuse_changes(request, program)
         premises[training] = Premises(
             answers,
@@ -324,6 +118,7 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
     )
     takes_keywords = isinstance(batch, dict)
     definition = Definition(inputs, takes_keywords, tensors, programs[False], programs.get(True))
+    # A value that Python has read is fixed in the graph, so training must not move it.
     settled = {path for each in premises.values() for path in each.settled}
     for path in sorted(settled.intersection(changing(definition))):
         with naming_mode(training=True):
@@ -341,7 +136,7 @@ def evidence_for(
     for answers in dict.fromkeys([*premises.other_paths, premises.answers]):
         if answers:
             try:
-                forced = dataclasses.replace(source, answers=answers)
+                forced = source.with_answers(answers)
                 recordings[answers] = record(forced, natural.batch, training=training)
                 keys.append(recordings[answers].key)
             except Exception as error:  # The user's forward may raise anything.
@@ -351,7 +146,7 @@ def evidence_for(
             keys.append(record(source, masks.put_in(natural.batch), training=training).key)
     taken = recordings.get(premises.answers, natural)
     if taken.suspects is not None:
-        forced = dataclasses.replace(source, answers=premises.answers)
+        forced = source.with_answers(premises.answers)
         keys.append(key_for_sizes(forced, taken, training=training))
     return Evidence((natural.key, *keys), taken.arrays)
 
@@ -386,7 +181,7 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
                 f"{where}, which stays in training mode after eval()",
                 "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
             )
-        if is_random(Subgraph((node,), program.output)):
+        if needs_key(node):
             raise refusal(
                 f"the random operation {node.op!r}, in {where}, in evaluation mode",
                 "Scores must be repeatable. Draw only if self.training, and pass "
@@ -404,3 +199,164 @@ def _tensor(source: UserModule, path: str, trained: frozenset[str], statistics: 
     if path in source.parameters:
         return Tensor(path, shape, dtype, "parameter" if path in trained else "frozen", aliases)
     return Tensor(path, shape, dtype, "statistic" if path in statistics else "buffer", aliases)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Path:
+    """One way through a forward."""
+
+    answers: Answers
+    recording: Recording
+    replayed: Replayed
+
+    def program(self) -> Subgraph:
+        """Without the numbers of its nodes, which count those that were dropped."""
+        program = finished(self.replayed.draft, Ref(""), {})
+        nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in program.nodes)
+        draft = self.replayed.draft._replace(
+            nodes=nodes, output=program.output, updates=program.updates
+        )
+        return finished(draft, Ref(""), {})
+
+
+class _Decider:
+    """Decides the branches on data that a graph can do without, and refuses the others.
+
+    Libraries guard such branches with `is_compiling()`, and a tracer then never sees them. Here
+    they run, so each must be shown to be harmless. Two kinds are:
+
+    - a check, whose other side only warns or raises;
+    - a short cut for a mask that is all true or all false, with the same results as the long way.
+    """
+
+    def __init__(self, request: Request, natural: Recording) -> None:
+        self._request, self._natural = request, natural
+        self.tried: list[Answers] = []
+        """The other paths that were run. The verdict holds while they do the same."""
+        self.short_cuts: list[_EvenMasks] = []
+        """Likewise, the masks for which the forward takes a short cut."""
+
+    def decide(self) -> tuple[Answers, Recording]:
+        """The answers that suit all data, and what the forward does with them."""
+        if not any(call.function.value in QUESTIONS for call in self._natural.script.calls):
+            return (), self._natural
+        path = self._decided(_Path((), self._natural, replay(self._request, self._natural)))
+        return path.answers, path.recording
+
+    def _decided(self, path: _Path) -> _Path:
+        """`path`, or a better one, with an answer for each of its branches."""
+        answered = dict(path.answers)
+        branch = next((b for b in path.replayed.branches if b.number not in answered), None)
+        if branch is None:
+            return path
+        answer = path.recording.script.calls[branch.place].result
+        own = dataclasses.replace(path, answers=(*path.answers, (branch.number, answer)))
+        opposite = (*path.answers, (branch.number, not answer))
+
+        # A short cut: the long way is the one that every uneven mask takes.
+        general = self._for_ragged_masks(path, branch)
+        if general is not None:
+            taken = own if general == answer else self._followed(opposite)
+            if taken is not None:
+                taken = self._decided(taken)
+                if self._suits_even_masks(taken, branch):
+                    return taken
+        # A check: its other side raises, or comes to the same program.
+        if path.recording.callers[branch.place].may_be_skipped and len(self.tried) < _MOST_PATHS:
+            own, other = self._decided(own), self._followed(opposite)
+            if other is None or self._decided(other).program() == own.program():
+                return own
+        raise self._refusal(path.recording, branch)
+
+    def _followed(self, answers: Answers) -> _Path | None:
+        """None if the forward then raises by its own choice."""
+        self.tried.append(answers)
+        source, training = self._with(answers), self._request.training
+        try:
+            recording = record(source, self._natural.batch, training=training)
+        except Exception as error:  # The user's forward may raise anything.
+            if isinstance(error, Refusal) or _came_from_torch(error):
+                raise self._failure(error) from error
+            return None
+        return _Path(answers, recording, replay(self._request, recording))
+
+    def _for_ragged_masks(self, path: _Path, branch: Branch) -> bool | None:
+        """The answer, if the branch reads only masks and gives one for all that are uneven."""
+        inputs = batches.named(self._natural.batch)
+        if not all(name in inputs and _is_mask(inputs[name]) for name in branch.origins):
+            return None
+        patterns = [
+            lambda i: i > 0,
+            lambda i: i == 0,
+            lambda i: i < i.max(),
+            lambda i: i == i.max(),
+        ]
+        ragged = [_masked(self._natural.batch, branch.origins, each) for each in patterns]
+        answers = {self._answer(path, branch, each) for each in ragged}
+        return answers.pop() if len(answers) == 1 else None
+
+    def _suits_even_masks(self, path: _Path, branch: Branch) -> bool:
+        """Whether some even mask takes the other side, and each that does gets the same results."""
+        taken, batch = dict(path.answers)[branch.number], self._natural.batch
+        evens = [_EvenMasks(tuple(sorted(branch.origins)), value) for value in (True, False)]
+        others = [each for each in evens if self._answer(path, branch, each.put_in(batch)) != taken]
+        self.short_cuts += others
+        return bool(others) and all(self._is_same(path, each.put_in(batch)) for each in others)
+
+    def _is_same(self, path: _Path, batch: TorchBatch) -> bool:
+        forced, training = self._with(path.answers), self._request.training
+        batch, dtype = widest(forced, batch, training=training)
+        trial = Trial(random_values(forced, dtype), batch, dtype, training)
+        try:
+            theirs = run_in_torch(self._with(()), trial)
+        except Exception as error:  # The user's forward may refuse such a mask.
+            return not _came_from_torch(error)
+        ours = run_in_torch(forced, trial)
+        nudged = lambda: run_in_torch(self._with(()), trial, nudge=True)
+        return ours.output.shape == theirs.output.shape and not comparison.first_difference(
+            ours, theirs, nudged, trial.tolerance
+        )
+
+    def _answer(self, path: _Path, branch: Branch, batch: TorchBatch) -> bool | None:
+        source = self._with(path.answers)
+        sandbox = Sandbox(source, tensors_of(source), source.dtype, training=self._request.training)
+        try:
+            sandbox.call(batch)
+        except Exception:  # It may still have asked.
+            pass
+        return dict(enumerate(sandbox.asked)).get(branch.number)
+
+    def _with(self, answers: Answers) -> UserModule:
+        return self._request.source.with_answers(answers)
+
+    def _refusal(self, recording: Recording, branch: Branch) -> Refusal:
+        text = recording.callers[branch.place].text
+        line = f" at `{text}`" if text else ""  # A notebook or a prompt may keep no source.
+        where = self._request.source.describe(recording.script.calls[branch.place].layer)
+        return refusal(f"a branch on data{line}, in {where}", WITHOUT_VALUES)
+
+    def _failure(self, error: Exception) -> Refusal:
+        return refusal(f"a branch on data, whose other side fails ({error})", WITHOUT_VALUES)
+
+
+def _masked(
+    batch: TorchBatch, names: Collection[str], pattern: Callable[[torch.Tensor], torch.Tensor]
+) -> TorchBatch:
+    """`batch`, with each named mask true where `pattern` says of its places."""
+    inputs = {
+        name: pattern(torch.arange(x.numel())).view(x.shape).to(x.dtype) if name in names else x
+        for name, x in batches.named(batch).items()
+    }
+    return inputs if isinstance(batch, dict) else inputs["input"]
+
+
+def _is_mask(x: torch.Tensor) -> bool:
+    return bool(((x == 0) | (x == 1)).all())
+
+
+def _came_from_torch(error: Exception) -> bool:
+    """An operation may fail only because these rows do not belong on that side."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code is not Sandbox.run.__code__:
+        trace = trace.tb_next
+    return trace is not None and not isinstance(error, AssertionError)

@@ -1,18 +1,24 @@
-"""Runs a forward's Python without computing anything: each call into torch is answered by a script.
+"""Records what a forward does: each of its calls into torch, with no weight and no row.
 
-It shows whether the forward still makes the calls of that script. That costs no arithmetic and no
-copy of the weights, however large the model or the batch that the script tells of.
+Python can read any global or attribute, so only running a module shows what it computes now. A
+graph is made from recordings alone. So it can be kept under their keys, and never goes stale.
+
+A *rehearsal* runs the forward's Python and answers each call into torch from a script. It shows
+whether the forward still makes those calls, at the cost of no arithmetic and no copy of the
+weights, however large the model or the batch that the script tells of.
 """
 
 import contextlib
 import ctypes
 import dataclasses
+import dis
 import functools
 import hashlib
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +26,7 @@ from torch import nn
 
 from jaxgrad._base.types import External, Shape
 from jaxgrad._data.tables import to_numpy
+from jaxgrad._engine.keys import digest
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.errors import refusal
@@ -32,69 +39,11 @@ from jaxgrad._torch.sandbox import (
     TorchFunction,
     caller_in,
     calling_frame,
-    integers_in,
+    is_torch_code,
     tensors_in,
 )
 
-# Finds a forward that draws from Python's or NumPy's global generator.
-#
-# Any thread may move those generators. But others run only where this one lets go of the GIL, and
-# the forward draws at the same place each time. So the states are read between its calls into
-# torch, in a way that keeps the GIL.
-
-_MT19937_BYTES = 4 * (624 + 1)
-"""Its words, and its position among them."""
-
-
-def states() -> Hashable:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return random.getstate(), repr(generator.state)
-    # Its `state` would allocate an array, for which NumPy lets go of the GIL.
-    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-
-
-def are_made(source: UserModule, batch: TorchBatch, *, training: bool) -> bool:
-    def moves() -> set[int]:
-        # Of two calls, since NumPy draws normal numbers in pairs.
-        listeners = (
-            _Listener(source, tensors_of(source), source.dtype, training=training) for _ in range(2)
-        )
-        return {stretch for each in listeners for stretch in each.moves_in(batch)}
-
-    always = moves()
-    for _ in range(8):
-        always = always and always & moves()
-    return bool(always)
-
-
-class _Listener(Sandbox):
-    """Notes the stretches between two calls into torch in which a state has moved."""
-
-    _moved: tuple[bool, ...] = ()
-    _states: Hashable = None
-
-    def moves_in(self, batch: TorchBatch) -> set[int]:
-        batch = batches.each(torch.clone, batch)
-        self._moved, self._states = (), states()
-        self.call(batch)
-        moved = *self._moved, states() != self._states
-        return {stretch for stretch, has_moved in enumerate(moved) if has_moved}
-
-    def __torch_function__(self, *call: External, **keywords: External) -> External:
-        self._moved += (states() != self._states,)
-        try:
-            return super().__torch_function__(*call, **keywords)
-        finally:
-            self._states = states()
-
-
-# Records what a forward does: each of its calls into torch, with no weight and no row.
-#
-# Python can read any global or attribute, so only running a module shows what it computes now. A
-# graph is made from recordings alone. So it can be kept under their keys, and never goes stale.
-
-CUTS = ("__getitem__", "__setitem__", "split")
+_CUTS = ("__getitem__", "__setitem__", "split")
 """What torch makes of these depends on the length of the axis that they cut."""
 LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 """These make a tensor of Python's numbers."""
@@ -105,6 +54,9 @@ _NUMBERS = (int, float, tuple, list, np.ndarray)
 _NOT_SIZES = ("dim", "ndim", "ndimension", "element_size", "get_device")
 _PLAIN = (type(None), bool, int, float, complex, torch.dtype, torch.device, type(...))
 _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_SMALL_BATCH = 128
+_MT19937_BYTES = 4 * (624 + 1)
+"""Its words, and its position among them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +69,7 @@ class Placeholder:
 
 
 @dataclasses.dataclass(frozen=True)
-class Opaque:
+class _Opaque:
     """Any other object, which is known by its text."""
 
     text: str
@@ -132,12 +84,14 @@ class Nest(NamedTuple):
 
 
 class Call(NamedTuple):
-    function: Opaque
+    """One call into torch. Its arguments and result are encoded, so that it holds no tensor."""
+
+    function: _Opaque
     args: tuple[External, ...]
     kwargs: tuple[tuple[str, External], ...]
     result: External
     shape: Shape
-    """For one of the `CUTS`, that of its tensor."""
+    """For one of the `_CUTS`, that of its tensor."""
     is_tracked: bool
     """False under `no_grad`."""
     layer: str
@@ -162,6 +116,8 @@ class Script(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
+    """A script, with the rows and constants that are needed to play it again."""
+
     batch: TorchBatch
     script: Script
     arrays: dict[str, np.ndarray]
@@ -181,17 +137,62 @@ class Recording:
         return any(
             call.name in VALUE_READS
             or call.function.value in QUESTIONS
-            or type(call.result) is Opaque
+            or type(call.result) is _Opaque
             for call in self.script.calls
         )
 
     @functools.cached_property
     def key(self) -> Hashable:
-        inputs = [(name, x.shape, x.dtype) for name, x in batches.named(self.batch).items()]
-        form = isinstance(self.batch, dict), inputs
-        reading = self.suspects is None or sorted(self.suspects), self.second_call
+        form = batches.form_of(self.batch)
+        suspects = None if self.suspects is None else sorted(self.suspects)
         skipped = [place for place, caller in self.callers.items() if caller.may_be_skipped]
-        return key_of(self.script, form, sorted(self.reached), reading, skipped)
+        return key_of(self.script, form, sorted(self.reached), suspects, self.second_call, skipped)
+
+
+class Precedent(NamedTuple):
+    """A recording in which the forward read no values, without its rows and constants."""
+
+    script: Script
+    reached: frozenset[str]
+    key: Hashable
+
+
+def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recording:
+    """Runs the forward on copies of its tensors, and refuses one that no graph could repeat."""
+    before = _random_states()
+    recorder = _Recorder(source, tensors_of(source), batch, training=training)
+    recording = recorder.record()
+    shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
+    if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
+        raise ValueError(f"it gives an output of shape {shape}, not one for each row")
+    if _random_states() != before and _draws_in_python(source, batch, training=training):
+        raise refusal(
+            f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
+            "A graph would keep one draw for good. Draw with torch, and only in training mode.",
+        )
+    return recording
+
+
+def rehearsed(source: UserModule, batch: TorchBatch, script: Script, *, training: bool) -> Script:
+    """What the forward does if torch answers as in `script`, up to where it departs from that."""
+    rehearsal, output = _Rehearsal(source, batch, script, training=training), None
+    with contextlib.suppress(Exception):  # The user's forward may raise anything.
+        output = rehearsal.call_on(rehearsal.inputs)
+    return rehearsal.script(output)
+
+
+def repeated(
+    source: UserModule, batch: TorchBatch, last: Precedent, *, training: bool
+) -> Recording | None:
+    """What `record` would give, if that is `last` again."""
+    before = _random_states()
+    try:
+        found = _Rehearsal(source, batch, last.script, training=training).record()
+    except Exception:  # It has departed, and a real recording will say how.
+        return None
+    # Nothing was computed, so there is no autograd graph to tell the parameters that it reaches.
+    found = dataclasses.replace(found, reached=last.reached)
+    return found if found.key == last.key and _random_states() == before else None
 
 
 def key_of(script: Script, *more: object) -> Hashable:
@@ -201,7 +202,16 @@ def key_of(script: Script, *more: object) -> Hashable:
     return hashlib.sha256(repr((script, more)).encode()).hexdigest(), foreign
 
 
-class Recorder(Sandbox):
+def decode(value: External, tensor_in: Callable[[Placeholder], torch.Tensor]) -> External:
+    if isinstance(value, Placeholder):
+        return tensor_in(value)
+    if isinstance(value, Nest):
+        items = [decode(each, tensor_in) for each in value.items]
+        return slice(*items) if value.kind is slice else value.kind(items)
+    return value.value if isinstance(value, _Opaque) else value
+
+
+class _Recorder(Sandbox):
     def __init__(
         self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
     ) -> None:
@@ -225,7 +235,7 @@ class Recorder(Sandbox):
 
     def record(self) -> Recording:
         before = attributes_of(self)
-        output = self.call(self.inputs)
+        output = self.call_on(self.inputs)
         script, leaves = self.script(output), _leaves(output)
         reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
         suspects = None
@@ -238,7 +248,7 @@ class Recorder(Sandbox):
     def _second_call(self, before: dict[str, Hashable]) -> Hashable:
         output = None
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
-            output = self.call(batches.each(torch.clone, self._batch))
+            output = self.call(self._batch)
         changed = [path for path, now in attributes_of(self).items() if now != before.get(path)]
         return key_of(self.script(output), changed)
 
@@ -253,7 +263,7 @@ class Recorder(Sandbox):
         self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> tuple[External, Shape]:
         """The result, and the `shape` of the call."""
-        shape = tuple(args[0].shape) if _named(func).text.endswith(CUTS) and args else ()
+        shape = tuple(args[0].shape) if _named(func).text.endswith(_CUTS) and args else ()
         return super().run(func, args, kwargs), shape
 
     def run(
@@ -267,17 +277,18 @@ class Recorder(Sandbox):
         made = self.encode(result, is_result=True)
         call = Call(function, given, keywords, made, shape, torch.is_grad_enabled(), self.layer())
         if func in LITERALS:  # A kept graph then finds their values here, and need not hold them.
-            self._keep_array(result)
-        elif isinstance(result, _NUMBERS) and not tensors_in([result]):
+            keep_array(result, self._arrays)
+        elif isinstance(result, _NUMBERS) and not tensors_in(result):
             self._note_caller(call, result)
         self.calls.append(call)
         return result
 
     def encode(self, value: object, *, is_result: bool = False) -> External:
+        """A value as a script holds it: its text is the same in every process."""
         if isinstance(value, torch.Tensor):
             axes = value.ndim if value.dtype == torch.bool else 1
             slot = self._slots.setdefault(id(value), Placeholder(len(self._slots), axes))
-            self.tensors[slot.number] = value
+            self.tensors[slot.number] = value  # Held, so that no id is used twice.
             return slot
         if type(value) in _PLAIN:
             return value
@@ -286,11 +297,11 @@ class Recorder(Sandbox):
         if isinstance(value, slice):
             return Nest(slice, tuple(map(self.encode, (value.start, value.stop, value.step))))
         if isinstance(value, np.ndarray):
-            return Opaque(digest(value), value.copy())
+            return _Opaque(digest(value), value.copy())
         if isinstance(value, np.integer | np.floating):
             return value.item()
         # The text of a result, such as a `grad_fn` or what `print` shows, changes with each run.
-        return Opaque(type(value).__name__ if is_result else repr(value), value)
+        return _Opaque(type(value).__name__ if is_result else repr(value), value)
 
     def tensor_in(self, slot: Placeholder) -> torch.Tensor:
         return self.tensors[slot.number]
@@ -298,12 +309,7 @@ class Recorder(Sandbox):
     def _note_constants(self) -> None:
         while self.constants:
             tensor = self.constants.pop(0)
-            self._constants.append((self.encode(tensor), self._keep_array(tensor)))
-
-    def _keep_array(self, tensor: torch.Tensor) -> str:
-        array = array_of(tensor)
-        self._arrays[key := digest(array)] = array
-        return key
+            self._constants.append((self.encode(tensor), keep_array(tensor, self._arrays)))
 
     def _note_caller(self, call: Call, result: External) -> None:
         if call.name in _NOT_SIZES:
@@ -313,32 +319,48 @@ class Recorder(Sandbox):
         is_size = type(result) is int or isinstance(result, tuple)
         if is_size and not caller.is_torch:
             if frame.f_code not in self._suspects:
-                self._suspects[frame.f_code] = list(integers_in(frame))
+                self._suspects[frame.f_code] = list(_integers_in(frame))
             self._suspects[frame.f_code] += result if isinstance(result, tuple) else [result]
 
 
-def decode(value: External, tensor_in: Callable[[Placeholder], torch.Tensor]) -> External:
-    if isinstance(value, Placeholder):
-        return tensor_in(value)
-    if isinstance(value, Nest):
-        items = [decode(each, tensor_in) for each in value.items]
-        return slice(*items) if value.kind is slice else value.kind(items)
-    return value.value if isinstance(value, Opaque) else value
+class _Departed(Exception):
+    """The forward has made another call than the script's next."""
 
 
-def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recording:
-    before = states()
-    recorder = Recorder(source, tensors_of(source), batch, training=training)
-    recording = recorder.record()
-    shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
-    if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
-        raise ValueError(f"it gives an output of shape {shape}, not one for each row")
-    if states() != before and are_made(source, batch, training=training):
-        raise refusal(
-            f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
-            "A graph would keep one draw for good. Draw with torch, and only in training mode.",
-        )
-    return recording
+class _Rehearsal(_Recorder):
+    def __init__(
+        self, source: UserModule, batch: TorchBatch, script: Script, *, training: bool
+    ) -> None:
+        self._script = script
+        self._blanks = _blanks()
+        tensors = {path: next(self._blanks) for path in source.tensors}
+        super().__init__(source, tensors, batch, training=training)
+
+    def perform(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> tuple[External, Shape]:
+        calls, place = self._script.calls, len(self.calls)
+        if place >= len(calls) or calls[place].function.value != func:
+            raise _Departed
+        call = calls[place]
+        if func in LITERALS and not isinstance(args[-1], torch.Tensor):
+            return super().perform(func, args, kwargs)  # The graph needs their values.
+        return self._admit(decode(call.result, self.tensor_in)), call.shape
+
+    def as_asked(self, *call: External) -> None:
+        return None
+
+    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
+        return self.tensors[slot.number] if slot.number in self.tensors else next(self._blanks)
+
+
+def _blanks() -> Iterator[torch.Tensor]:
+    """Nothing reads these. They only need identities of their own, and come quickest by the lot.
+
+    They are complex, so that they may require a gradient and are still never recast.
+    """
+    while True:
+        yield from torch.empty(64, 0, dtype=torch.complex64).unbind()
 
 
 def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:
@@ -353,32 +375,30 @@ def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:
 
 def _summary(value: object) -> Hashable:
     if isinstance(value, int | float):
-        return None if math.isnan(value) else value
+        return None if math.isnan(value) else value  # NaN would differ from itself.
     return id(value), len(value) if isinstance(value, list | dict) else None
 
 
-def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """A copy, since the forward may go on to write into the tensor."""
-    return to_numpy("a constant", tensor).copy()
-
-
-def digest(array: np.ndarray) -> str:
-    contents = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-    return f"{array.dtype}{array.shape}{contents}"
+def keep_array(tensor: torch.Tensor, arrays: dict[str, np.ndarray]) -> str:
+    """Adds a constant to `arrays` under its digest, which it returns."""
+    array = to_numpy("a constant", tensor).copy()  # The forward may go on to write into it.
+    key = digest(array)
+    arrays[key] = array
+    return key
 
 
 @functools.lru_cache(1024)
-def _named(func: External) -> Opaque:
+def _named(func: External) -> _Opaque:
     """By a name that is the same in every process, and that starts with "torch." for its own."""
     if isinstance(func, compat.Overload | compat.Packet):
-        return Opaque(f"torch.ops.{func}" if str(func).startswith("aten.") else str(func), func)
+        return _Opaque(f"torch.ops.{func}" if str(func).startswith("aten.") else str(func), func)
     if func.__name__ in ("__get__", "__set__"):  # Of a property, such as `shape`.
         owner = func.__self__
         name = getattr(owner, "__name__", None) or owner.fget.__name__
-        return Opaque(f"torch.Tensor.{'set_' if func.__name__ == '__set__' else ''}{name}", func)
+        return _Opaque(f"torch.Tensor.{'set_' if func.__name__ == '__set__' else ''}{name}", func)
     module = getattr(func, "__objclass__", func).__module__
     # Several functions that torch makes from one template differ only in their own names.
-    return Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
+    return _Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
 
 
 def _leaves(output: torch.Tensor) -> set[int]:
@@ -392,76 +412,81 @@ def _leaves(output: torch.Tensor) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
-# Runs a forward's Python without computing anything: each call into torch is answered by a script.
+def _integers_in(frame: types.FrameType) -> Iterator[int]:
+    """Those that its code can compare a size with: `100`, `BATCH`, or `self.config.batch_size`.
 
-
-class Precedent(NamedTuple):
-    """A recording in which the forward read no values, without its rows and constants."""
-
-    script: Script
-    reached: frozenset[str]
-    key: Hashable
-
-
-class _Departed(Exception):
-    pass
-
-
-class _Rehearsal(Recorder):
-    def __init__(
-        self, source: UserModule, batch: TorchBatch, script: Script, *, training: bool
-    ) -> None:
-        self._script = script
-        self._blanks = _blanks()
-        tensors = {path: next(self._blanks) for path in source.tensors}
-        super().__init__(source, tensors, batch, training=training)
-
-    def perform(
-        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
-    ) -> tuple[External, Shape]:
-        call = (
-            self._script.calls[len(self.calls)]
-            if len(self.calls) < len(self._script.calls)
-            else None
-        )
-        if call is None or call.function.value != func:
-            raise _Departed
-        if func in LITERALS and not isinstance(args[-1], torch.Tensor):
-            return super().perform(func, args, kwargs)  # The graph needs their values.
-        return self._admit(decode(call.result, self.tensor_in)), call.shape
-
-    def as_asked(self, *call: External) -> None:
-        return None
-
-    def tensor_in(self, slot: Placeholder) -> torch.Tensor:
-        return self.tensors[slot.number] if slot.number in self.tensors else next(self._blanks)
-
-
-def rehearsed(source: UserModule, batch: TorchBatch, script: Script, *, training: bool) -> Script:
-    """What the forward does if torch answers as in `script`, up to where it departs from that."""
-    rehearsal, output = _Rehearsal(source, batch, script, training=training), None
-    with contextlib.suppress(Exception):  # The user's forward may raise anything.
-        output = rehearsal.call(rehearsal.inputs)
-    return rehearsal.script(output)
-
-
-def repeated(
-    source: UserModule, batch: TorchBatch, last: Precedent, *, training: bool
-) -> Recording | None:
-    """What `record` would give, if that is `last` again."""
-    before = states()
-    try:
-        found = _Rehearsal(source, batch, last.script, training=training).record()
-    except Exception:  # It has departed, and a real recording will say how.
-        return None
-    found = dataclasses.replace(found, reached=last.reached)
-    return found if found.key == last.key and states() == before else None
-
-
-def _blanks() -> Iterator[torch.Tensor]:
-    """Nothing reads these. They only need identities of their own, and come quickest by the lot.
-
-    They are complex, so that they may require a gradient and are still never recast.
+    The functions that it names may do the comparing, so theirs count too. Code that compares
+    may also compute its bound, so for that every small batch is a suspect.
     """
-    while True:
-        yield from torch.empty(64, 0, dtype=torch.complex64).unbind()
+    values = _named_by(frame.f_code, frame.f_globals, frame.f_locals.values())
+    helpers = [each for each in values if isinstance(each, types.FunctionType)]
+    for each in dict.fromkeys(h for h in helpers if not is_torch_code(h.__globals__)):
+        values += _named_by(each.__code__, each.__globals__, each.__defaults__ or ())
+    if dis.opmap["COMPARE_OP"] in frame.f_code.co_code[::2]:
+        values += range(_SMALL_BATCH)
+    return (value for value in values if type(value) is int)
+
+
+def _named_by(
+    code: types.CodeType, globals_: dict[str, Any], own: Iterable[object]
+) -> list[object]:
+    names = [*code.co_names, *(each for each in code.co_consts if type(each) is str)]
+    found = values = [*code.co_consts, *own, *map(globals_.get, names)]
+    for _ in range(2):  # As deep as `self.config.batch_size`.
+        owners = [each for value in values for each in (value, type(value))]
+        spaces = [each if type(each) is dict else getattr(each, "__dict__", {}) for each in owners]
+        values = [space[name] for space in spaces for name in names if name in space]
+        found = found + values
+    return found
+
+
+def _random_states() -> Hashable:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return random.getstate(), repr(generator.state)
+    # Its `state` would allocate an array, for which NumPy lets go of the GIL.
+    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+def _draws_in_python(source: UserModule, batch: TorchBatch, *, training: bool) -> bool:
+    """Whether the forward itself draws from Python's or NumPy's global generator.
+
+    Any thread may move those generators. But others run only where this one lets go of the GIL, and
+    the forward draws at the same place each time. So the states are read between its calls into
+    torch, in a way that keeps the GIL.
+    """
+
+    def moves() -> set[int]:
+        # Of two calls, since NumPy draws normal numbers in pairs.
+        listeners = (
+            _Listener(source, tensors_of(source), source.dtype, training=training) for _ in range(2)
+        )
+        return {stretch for each in listeners for stretch in each.moves_in(batch)}
+
+    always = moves()
+    for _ in range(8):
+        if not always:
+            break
+        always &= moves()
+    return bool(always)
+
+
+class _Listener(Sandbox):
+    """Notes the stretches between two calls into torch in which a state has moved."""
+
+    _moved: tuple[bool, ...] = ()
+    _states: Hashable = None
+
+    def moves_in(self, batch: TorchBatch) -> set[int]:
+        batch = batches.each(torch.clone, batch)  # First, since it lets go of the GIL.
+        self._moved, self._states = (), _random_states()
+        self.call_on(batch)
+        moved = *self._moved, _random_states() != self._states
+        return {stretch for stretch, has_moved in enumerate(moved) if has_moved}
+
+    def __torch_function__(self, *call: External, **keywords: External) -> External:
+        self._moved += (_random_states() != self._states,)
+        try:
+            return super().__torch_function__(*call, **keywords)
+        finally:
+            self._states = _random_states()

@@ -1,196 +1,27 @@
 """Runs a module on other tensors than its own, on the CPU and in one precision.
 
-The module is left as it was. Recording and checking each extend `Sandbox.run`.
+The module is left as it was, and so is torch. Recording and checking each extend `Sandbox.run`.
 """
 
-import collections
 import contextlib
-import dis
-import functools
 import linecache
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from jaxgrad._aten.ir import instances_in
+from jaxgrad._aten.run import drops_out
 from jaxgrad._base.types import External
 from jaxgrad._torch import batches, compat, modules
 from jaxgrad._torch.batches import TorchBatch
+from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.modules import PrivateDraws, UserModule, copy_of, refuse_unusable
-
-# What the Python code that made a call into torch can tell about it.
-
-_PASS_ON = re.compile(r"jaxgrad\.|torch\.(overrides|_tensor)$")
-"""The modules that lie between a call and the mode that sees it."""
-_ASKS_IF_TRACED = re.compile("is_.*(compiling|tracing|exporting)")
-_SMALL_BATCH = 128
-
-
-class Caller(NamedTuple):
-    file: str
-    line: int
-    is_torch: bool
-    """Whether it is one of torch's own layers."""
-    may_be_skipped: bool
-    """Whether its author lets a tracer pass over it, as with a warning or an assertion."""
-
-    @property
-    def text(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
-
-
-def calling_frame() -> types.FrameType:
-    frame = sys._getframe()
-    while frame.f_back and _PASS_ON.match(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    return frame
-
-
-def caller_in(frame: types.FrameType) -> Caller:
-    module = frame.f_globals.get("__name__", "")
-    codes = [each.f_code for each in (frame, frame.f_back) if each]  # It may be in a helper.
-    asks = any(_ASKS_IF_TRACED.match(name) for code in codes for name in code.co_names)
-    may_be_skipped = asks or module == "torch.distributions.constraints"
-    is_torch = _is_torch(frame.f_globals)
-    return Caller(frame.f_code.co_filename, frame.f_lineno, is_torch, may_be_skipped)
-
-
-def _is_torch(globals_: dict[str, Any]) -> bool:
-    return globals_.get("__name__", "").startswith("torch.")
-
-
-def integers_in(frame: types.FrameType) -> Iterator[int]:
-    """Those that its code can compare a size with: `100`, `BATCH`, or `self.config.batch_size`.
-
-    The functions that it names may do the comparing, so theirs count too. Code that compares
-    may also compute its bound, so for that every small batch is a suspect.
-    """
-    values = _named_by(frame.f_code, frame.f_globals, frame.f_locals.values())
-    helpers = [each for each in values if isinstance(each, types.FunctionType)]
-    for each in dict.fromkeys(h for h in helpers if not _is_torch(h.__globals__)):
-        values += _named_by(each.__code__, each.__globals__, each.__defaults__ or ())
-    if dis.opmap["COMPARE_OP"] in frame.f_code.co_code[::2]:
-        values += range(_SMALL_BATCH)
-    return (value for value in values if type(value) is int)
-
-
-def _named_by(
-    code: types.CodeType, globals_: dict[str, Any], own: Iterable[object]
-) -> list[object]:
-    names = [*code.co_names, *(each for each in code.co_consts if type(each) is str)]
-    found = values = [*code.co_consts, *own, *map(globals_.get, names)]
-    for _ in range(2):
-        owners = [each for value in values for each in (value, type(value))]
-        spaces = [each if type(each) is dict else getattr(each, "__dict__", {}) for each in owners]
-        values = [space[name] for space in spaces for name in names if name in space]
-        found = found + values
-    return found
-
-
-# A cheap copy of a module's structure, whose mode and attributes a call is free to change.
-#
-# `deepcopy` would copy every weight, fail on a lock or an open file, and leave a closure pointing
-# at the original. A replica shares the tensors, which its sandbox swaps as they are used.
-
-T = TypeVar("T")
-
-_PLAIN = (bool, int, float, str, type(None))
-_CONTAINERS = (collections.OrderedDict, set)
-_LONGEST = 10_000
-"""A longer list or dict is data, such as a vocabulary, and is shared."""
-
-
-def replicate(module: nn.Module) -> nn.Module:
-    return _Replicator().copy(module)
-
-
-class _Replicator:
-    def __init__(self) -> None:
-        self._copies: dict[int, object] = {}
-
-    def copy(self, value: T) -> T:
-        if type(value) in _PLAIN:
-            return value
-        if type(value) in _CONTAINERS and not value:  # Each layer has a dozen, for its hooks.
-            return type(value)()
-        if id(value) not in self._copies:
-            self._copies[id(value)] = self._make(value)
-        return self._copies[id(value)]  # type: ignore[return-value]
-
-    def _make(self, value: object) -> object:
-        if isinstance(value, nn.Module):
-            return self._module(value)
-        if isinstance(value, dict | list | tuple | set) and len(value) > _LONGEST:
-            return value
-        if isinstance(value, dict) and type(value) in (dict, collections.OrderedDict):
-            self._copies[id(value)] = mapping = type(value)()
-            for key, item in value.items():
-                mapping[key] = self.copy(item)
-            return mapping
-        if type(value) is list:
-            self._copies[id(value)] = items = list(value)
-            items[:] = map(self.copy, value)
-            return items
-        if type(value) is tuple:
-            return tuple(map(self.copy, value))
-        if type(value) in (set, collections.deque):
-            return value.copy()  # type: ignore[attr-defined]
-        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(value.__func__, self.copy(value.__self__))
-        if type(value) is functools.partial:
-            function, args = self.copy(value.func), self.copy(value.args)
-            return functools.partial(function, *args, **self.copy(value.keywords))
-        if isinstance(value, types.FunctionType) and any(map(_holds_module, _cells(value))):
-            return self._closure(value)
-        return value
-
-    def _module(self, module: nn.Module) -> nn.Module:
-        inner = compat.wrapped_child(module)
-        self._copies[id(module)] = replica = object.__new__(_PassThrough if inner else type(module))
-        attributes = vars(nn.Module()) if inner else vars(module)
-        vars(replica).update({name: self.copy(value) for name, value in attributes.items()})
-        compat.divert_calls(replica, None)
-        if inner:
-            replica.add_module(inner, self.copy(module.get_submodule(inner)))
-        return replica
-
-    def _closure(self, function: types.FunctionType) -> types.FunctionType:
-        cells = tuple(
-            types.CellType(self.copy(cell.cell_contents)) if _holds_module(cell) else cell
-            for cell in _cells(function)
-        )
-        copied = types.FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, cells
-        )
-        copied.__kwdefaults__ = function.__kwdefaults__
-        return copied
-
-
-def _cells(function: types.FunctionType) -> tuple[types.CellType, ...]:
-    return function.__closure__ or ()
-
-
-def _holds_module(cell: types.CellType) -> bool:
-    try:
-        value = cell.cell_contents
-    except ValueError:  # The variable is not assigned.
-        return False
-    return isinstance(getattr(value, "__self__", value), nn.Module)
-
-
-class _PassThrough(nn.Module):
-    def forward(self, *args: object, **kwargs: object) -> object:
-        (inner,) = self.children()
-        return inner(*args, **kwargs)
-
-
-# Runs a module on other tensors than its own, on the CPU and in one precision.
+from jaxgrad._torch.modules import UserModule, copy_of, refuse_unusable, replicate
 
 TorchFunction: TypeAlias = Callable[..., External]
 Tensors: TypeAlias = dict[str, torch.Tensor]
@@ -211,6 +42,9 @@ _OWN_BACKWARD = (
     "Its backward cannot be read. Write it with torch's operations; a straight-through "
     "estimator is x + (f(x) - x).detach()."
 )
+_PASS_ON = re.compile(r"jaxgrad\.|torch\.(overrides|_tensor)$")
+"""The modules that lie between a call and the mode that sees it."""
+_ASKS_IF_TRACED = re.compile("is_.*(compiling|tracing|exporting)")
 
 
 class Sandbox(TorchFunctionMode):
@@ -240,6 +74,10 @@ class Sandbox(TorchFunctionMode):
         self._asked_by_train = len(self.asked)
 
     def call(self, batch: TorchBatch) -> torch.Tensor:
+        """The output for a copy of `batch`, since a forward may write into its input."""
+        return self.call_on(batches.each(torch.clone, batch))
+
+    def call_on(self, batch: TorchBatch) -> torch.Tensor:
         inputs = self._admit(list(batches.named(batch).values()))
         self._varying.update(map(id, inputs))
         del self.asked[self._asked_by_train :]
@@ -279,7 +117,7 @@ class Sandbox(TorchFunctionMode):
         self, func: TorchFunction, args: Sequence[External], kwargs: Mapping[str, External]
     ) -> External:
         """A call on constants, in the dtype and on the device that the forward named."""
-        if not tensors_in([*args, *kwargs.values()]) and kwargs.get("device") is None:
+        if not tensors_in(*args, *kwargs.values()) and kwargs.get("device") is None:
             kwargs = {**kwargs, "device": self.source.default_device}
         try:
             with PrivateDraws(), torch.no_grad():  # On copies, since it may write into them.
@@ -307,24 +145,26 @@ class Sandbox(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if compat.is_of_the_profiler(func):
             return func(*args, **kwargs or {})
-        if func is compat.VALIDATE:
+        if func is compat.VALIDATE:  # Its answer would be a branch on data.
             return self.run(torch.ones, [()], {"dtype": torch.bool})
         if func is torch.Tensor.__bool__ and sys._getframe(1).f_code is compat.IS_MASK_CAUSAL:
             return False
         kwargs, self._was_recast = kwargs or {}, False
         own_func, own_args, own_kwargs = self._translate(func, args, kwargs)
-        result = (
-            own_args[0] if func is torch.Tensor.cuda else self.run(own_func, own_args, own_kwargs)
-        )
+        if func is torch.Tensor.cuda:
+            result = own_args[0]
+        else:
+            result = self.run(own_func, own_args, own_kwargs)
 
         given, own = [*args, *kwargs.values()], [*own_args, *own_kwargs.values()]
         if any(id(tensor) in self._varying for tensor in tensors_in(own)):
             # A call without a result, such as `out[:, 0] = h`, has written to its first argument.
-            self._varying.update(map(id, tensors_in(own[:1] if result is None else [result])))
+            written = own[:1] if result is None else result
+            self._varying.update(map(id, tensors_in(written)))
             return result
         is_moved = func is torch.Tensor.cuda or self.source.default_device.type != "cpu"
         is_altered = is_moved or self._was_recast or own_func is not func or _differ(given, own)
-        if not (is_altered and tensors_in([result])):
+        if not (is_altered and tensors_in(result)):
             return result
         # The forward may keep a constant for good, as `functools.cache` does. So it is handed the
         # tensor that it asked for, and the sandbox swaps that for its own wherever it is used.
@@ -333,6 +173,7 @@ class Sandbox(TorchFunctionMode):
     def _translate(
         self, func: TorchFunction, args: Sequence[External], kwargs: Mapping[str, External]
     ) -> tuple[TorchFunction, list[External], dict[str, External]]:
+        """The call on the sandbox's own tensors, device and dtype."""
         args = [self._swap(value) for value in args]
         kwargs = {name: self._swap(value) for name, value in kwargs.items()}
         if kwargs.get("device") is not None:
@@ -348,7 +189,7 @@ class Sandbox(TorchFunctionMode):
     def _standing_for(self, result: External, asked: External) -> External:
         if asked is None:
             return result
-        for own, given in zip(tensors_in([result]), tensors_in([asked]), strict=True):
+        for own, given in zip(tensors_in(result), tensors_in(asked), strict=True):
             self._known[id(given)] = given, own
         return asked
 
@@ -372,6 +213,7 @@ class Sandbox(TorchFunctionMode):
             raise self.refusal(f"the autograd function {_running_function()}", _OWN_BACKWARD)
 
     def _swap(self, value: External) -> External:
+        """What stands for an argument here."""
         if isinstance(value, torch.Tensor):
             if id(value) not in self._known and isinstance(value, torch.nn.Parameter):
                 self._find_made_parameter(value)
@@ -403,6 +245,8 @@ class Sandbox(TorchFunctionMode):
                 self._varying.add(id(detached))
 
     def _adopt(self, tensor: torch.Tensor) -> None:
+        """Takes a tensor from outside the call, such as a global or an attribute, as a constant."""
+        # No mode sees `Function.apply`. One that calls nothing shows only in its result.
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             name = type(tensor.grad_fn).__name__.removesuffix("Backward")
             raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
@@ -418,6 +262,7 @@ class Sandbox(TorchFunctionMode):
         self.constants.append(copied)
 
     def _admit(self, result: External) -> External:
+        """Makes a result one of the sandbox's own tensors, which stand for themselves."""
         if isinstance(result, torch.Tensor):
             if result.dtype != self.dtype and result.dtype in self.source.floats:
                 result, self._was_recast = self.recast(result), True
@@ -429,15 +274,8 @@ class Sandbox(TorchFunctionMode):
         return result
 
 
-def tensors_in(values: Sequence[object]) -> list[torch.Tensor]:
-    """Among arguments or results, which may be in lists."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
+def tensors_in(*values: object) -> list[torch.Tensor]:
+    return instances_in(torch.Tensor, *values)
 
 
 def _cloned(value: External) -> External:
@@ -465,10 +303,6 @@ def _without_checkpoints() -> Iterator[None]:
         yield
 
 
-def _may_be_skipped() -> bool:
-    return caller_in(calling_frame()).may_be_skipped
-
-
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     """What two tensors share if they are the same numbers in memory."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -480,3 +314,79 @@ def _running_function() -> str:
     while frame.f_back and frame.f_code is not torch.autograd.Function.apply.__code__:
         frame = frame.f_back
     return getattr(frame.f_locals.get("cls"), "__name__", "of an extension")
+
+
+class PrivateDraws(compat.DispatchMode):
+    """Runs torch's random operations on a generator of its own, and keeps the results in `drawn`.
+
+    The default generator belongs to the whole process. Restoring its state after a trial run would
+    make every other thread draw the same numbers twice.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.drawn: list[torch.Tensor] = []
+        self._generator = torch.Generator().manual_seed(0)  # So any two runs draw alike.
+
+    def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        names = [each.name for each in compat.parameters_of(op)]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if given.get("generator") is not None:  # It comes from another of these modes.
+            return op(*args, **kwargs)
+        if "generator" in names:
+            result = op(**given | {"generator": self._generator})
+        elif _has_overload_with_generator(op):
+            result = op.overloadpacket(*args, **kwargs, generator=self._generator)
+        elif not drops_out(given) and op is not torch.ops.aten.native_dropout.default:
+            return op(*args, **kwargs)
+        else:  # It takes no generator, but the operations that make it up do.
+            with self:
+                return compat.in_parts(op, args, kwargs)
+        self.drawn.append((result[0] if isinstance(result, tuple) else result).detach().clone())
+        return result
+
+
+def _has_overload_with_generator(op: Overload) -> bool:
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return any(p.name == "generator" for each in overloads for p in compat.parameters_of(each))
+
+
+class Caller(NamedTuple):
+    """The line of Python that made a call into torch."""
+
+    file: str
+    line: int
+    is_torch: bool
+    """Whether it is one of torch's own layers."""
+    may_be_skipped: bool
+    """Whether its author lets a tracer pass over it, as with a warning or an assertion."""
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+def calling_frame() -> types.FrameType:
+    frame = sys._getframe()
+    while frame.f_back and _PASS_ON.match(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return frame
+
+
+def caller_in(frame: types.FrameType) -> Caller:
+    module = frame.f_globals.get("__name__", "")
+    codes = [each.f_code for each in (frame, frame.f_back) if each]  # It may be in a helper.
+    asks = any(_ASKS_IF_TRACED.match(name) for code in codes for name in code.co_names)
+    may_be_skipped = asks or module == "torch.distributions.constraints"
+    is_torch = is_torch_code(frame.f_globals)
+    return Caller(frame.f_code.co_filename, frame.f_lineno, is_torch, may_be_skipped)
+
+
+def is_torch_code(globals_: dict[str, Any]) -> bool:
+    return globals_.get("__name__", "").startswith("torch.")
+
+
+def _may_be_skipped() -> bool:
+    return caller_in(calling_frame()).may_be_skipped

@@ -16,8 +16,7 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 from jaxgrad._aten.model import definition_of  # noqa: E402
-from jaxgrad._torch import live  # noqa: E402
-from jaxgrad._torch import read as reading  # noqa: E402
+from jaxgrad._torch import live, read  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 
@@ -26,8 +25,8 @@ X, Y = floats(3).numpy(), floats(2).numpy()
 
 @pytest.fixture
 def readings(monkeypatch):
-    seen, read = [], reading.read
-    monkeypatch.setattr(reading, "read", lambda *args: seen.append(1) or read(*args))
+    seen, plain = [], read.read
+    monkeypatch.setattr(read, "read", lambda *args: seen.append(1) or plain(*args))
     return seen
 
 

@@ -14,12 +14,7 @@ from tests.helpers import assert_close, compiles
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from jaxgrad._torch import (  # noqa: E402
-    check,
-    formulas,
-    live,
-)
-from jaxgrad._torch import read as reading  # noqa: E402
+from jaxgrad._torch import check, live, read, sizes  # noqa: E402
 from tests.pytorch import zoo  # noqa: E402
 from tests.pytorch.zoo import Net, floats, skip  # noqa: E402
 
@@ -53,8 +48,8 @@ def test_lines_are_found_from_three_sizes_and_floats_stay_floats():
     generator = np.random.default_rng(0)
     for a, b in generator.integers(-50, 2000, (100, 2)).tolist():
         for line in (lambda n: a + b * n, lambda n: (a + b * n) / 8):  # noqa: B023
-            found = formulas.generalised({n: (line(n),) for n in (3, 4, 7)})
-            assert formulas.agree(formulas.at(found, 4099), (line(4099),))
+            found = sizes.generalised({n: (line(n),) for n in (3, 4, 7)})
+            assert sizes.agree(sizes.at(found, 4099), (line(4099),))
 
 
 CONFIG, TABLE = types.SimpleNamespace(batch=37), torch.ones(50, 4)
@@ -286,7 +281,7 @@ def test_targets_that_do_not_fit_the_output_are_reported_before_any_check(monkey
 def test_a_plain_mean_of_batches_is_read_once(monkeypatch):
     net = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2, momentum=None))
     jg.fit(net, X, Y, epochs=1, optimizer=optax.sgd(0.1))
-    monkeypatch.delattr(reading, "read")
+    monkeypatch.delattr(read, "read")
     jg.fit(net, X, Y, epochs=1, optimizer=optax.sgd(0.1))
     assert net[1].num_batches_tracked == 2
 

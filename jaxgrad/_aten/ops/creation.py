@@ -1,4 +1,4 @@
-"""New arrays, copies and casts."""
+"""New arrays, be they copies, casts, constants or random draws."""
 
 import math
 from collections.abc import Callable
@@ -18,8 +18,6 @@ from jaxgrad._aten.ops.dtypes import (
     result_type,
 )
 from jaxgrad._aten.ops.table import operation
-
-# New arrays, copies and casts.
 
 
 @operation("alias", "clone", "lift_fresh_copy")

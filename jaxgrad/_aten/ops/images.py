@@ -1,4 +1,4 @@
-"""Resizing, and sampling at a grid of points."""
+"""Pooling, resizing, and sampling at a grid of points."""
 
 import dataclasses
 import functools
@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgrad._aten.ops.activations import hardtanh
 from jaxgrad._aten.ops.dtypes import Ints, Scalar, is_float
+from jaxgrad._aten.ops.pointwise import hardtanh
 from jaxgrad._aten.ops.products import per_axis
 from jaxgrad._aten.ops.table import OPERATIONS, operation
 from jaxgrad._aten.ops.views import along, axis_of
@@ -340,6 +340,7 @@ def _bounded(places: jax.Array, size: int, padding_mode: int, align_corners: boo
         start, span = (0.0, size - 1) if align_corners else (-0.5, size)
         phase = jnp.abs(places - start) % max(2 * span, 1)
         places = start + jnp.where(phase < span, phase, 2 * span - phase)
+    # Unlike `clamp`, this has no slope on the border itself, and nor has PyTorch's sampler.
     return hardtanh(places, 0, size - 1) if padding_mode else places
 
 

@@ -1,7 +1,7 @@
 """Reading and writing at indices that are data.
 
 PyTorch raises for an index out of range. A compiled program cannot, and JAX would clamp the index,
-so here it reads and writes `missing`, which shows as NaN. Where no float is read, `faults.py`
+so here it reads and writes `missing`, which shows as NaN. Where no float is read, `run`
 marks the row.
 """
 
@@ -16,8 +16,6 @@ from jaxgrad._aten.ops.dtypes import Operand, cast, default_int, is_float, missi
 from jaxgrad._aten.ops.pointwise import times
 from jaxgrad._aten.ops.table import Value, operation
 from jaxgrad._aten.ops.views import along, axis_of, slice_
-
-# Reading and writing at indices that are data.
 
 _Subscript = tuple[object, ...]
 
@@ -132,6 +130,7 @@ def index_put(
 ) -> jax.Array:
     values = cast(values, input.dtype)
     *before, last = indices
+    # `x[mask] = value` is the one use of a mask in which no shape depends on the data.
     if last is not None and _is_mask(last) and values.size == 1 and all(i is None for i in before):
         after = input.ndim - len(before) - last.ndim
         mask, value = last.astype(bool).reshape(last.shape + (1,) * after), values.reshape(())
@@ -146,6 +145,7 @@ def index_put(
 def index_add(
     input: jax.Array, dim: int, index: jax.Array, source: jax.Array, alpha: float = 1
 ) -> jax.Array:
+    # Here a negative index is out of range, where `index_put` would count it from the end.
     index = jnp.where(index < 0, input.shape[dim], index).reshape(-1)
     indices = *[None] * axis_of(dim, input.ndim), index
     return index_put(input, indices, times(alpha, source), accumulate=True)
@@ -159,9 +159,8 @@ def _writes(
     if values.ndim:
         values = lax.slice(values, (0,) * values.ndim, index.shape)
     size = input.shape[dim]
-    return _elements(jnp.clip(index, 0, size - 1), dim), _or_missing(
-        _is_within(index, size), values
-    )
+    places = _elements(jnp.clip(index, 0, size - 1), dim)
+    return places, _or_missing(_is_within(index, size), values)
 
 
 @operation("scatter")

@@ -1,4 +1,4 @@
-"""Linear algebra on batches of matrices.
+"""Linear algebra on batches of matrices, and Fourier transforms.
 
 Where PyTorch raises for a singular matrix, these give infinity or NaN.
 """
@@ -13,8 +13,6 @@ from jax import lax
 from jaxgrad._aten.ops.dtypes import DType, Ints, as_named, promoted
 from jaxgrad._aten.ops.pointwise import atan2, times
 from jaxgrad._aten.ops.table import operation
-
-# Linear algebra on batches of matrices.
 
 _MOST_HALVINGS = 20
 

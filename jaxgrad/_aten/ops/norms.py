@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalisation layers. They only read their running statistics, which `run` moves."""
 
 import math
 from collections.abc import Callable
@@ -94,9 +94,9 @@ def group_norm(
     eps: float = 1e-5,
 ) -> jax.Array:
     rows, channels, *rest = input.shape
-    return native_group_norm(input, weight, bias, rows, channels, math.prod(rest), num_groups, eps)[
-        0
-    ]
+    places = math.prod(rest)
+    y, _, _ = native_group_norm(input, weight, bias, rows, channels, places, num_groups, eps)
+    return y
 
 
 @operation("batch_norm")
@@ -156,7 +156,7 @@ def _instance_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x.mean((0, 2)), x.var(2, ddof=1).mean(0)
 
 
-class Tracking(NamedTuple):
+class _Tracking(NamedTuple):
     """How a norm keeps running statistics."""
 
     flag: str
@@ -166,6 +166,6 @@ class Tracking(NamedTuple):
 
 
 TRACKING = {
-    "batch_norm": Tracking("training", _batch_statistics),
-    "instance_norm": Tracking("use_input_stats", _instance_statistics),
+    "batch_norm": _Tracking("training", _batch_statistics),
+    "instance_norm": _Tracking("use_input_stats", _instance_statistics),
 }

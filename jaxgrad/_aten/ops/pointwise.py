@@ -1,4 +1,8 @@
-"""Arithmetic, comparisons and functions of each element."""
+"""Functions of each element: arithmetic, comparisons and activations.
+
+Each comparison is strict or not so as to give PyTorch's slope at the kink. All that is in this file
+is trusted to keep the rows of a batch apart, so what works along an axis belongs elsewhere.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,6 +14,7 @@ from jax.scipy import special
 
 from jaxgrad._aten.ops.dtypes import Operand, as_floats, cast, is_float, promoted
 from jaxgrad._aten.ops.table import operation
+from jaxgrad._models import layers
 
 _Elementwise = Callable[..., jax.Array]
 _Promotion = Callable[..., list[jax.Array]]
@@ -186,3 +191,86 @@ def where(condition: jax.Array, input: Operand, other: Operand) -> jax.Array:
 @operation("masked_fill")
 def masked_fill(input: jax.Array, mask: jax.Array, value: Operand) -> jax.Array:
     return jnp.where(mask, cast(value, input.dtype), input)
+
+
+@operation("relu")
+def relu(input: jax.Array) -> jax.Array:
+    return jax.nn.relu(input)
+
+
+@operation("leaky_relu")
+def leaky_relu(input: jax.Array, negative_slope: float = 0.01) -> jax.Array:
+    return layers.leaky_relu(input, negative_slope)
+
+
+@operation("rrelu")
+def rrelu(
+    input: jax.Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: Literal[False] = False,
+    generator: None = None,
+) -> jax.Array:
+    return leaky_relu(input, (lower + upper) / 2)
+
+
+@operation("_prelu_kernel")
+def prelu(input: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.where(input > 0, input, jnp.broadcast_to(weight, input.shape) * input)
+
+
+@operation("hardtanh")
+def hardtanh(input: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array:
+    low, high = cast(min_val, input.dtype), cast(max_val, input.dtype)
+    return jnp.where(input <= low, low, jnp.where(input >= high, high, input))
+
+
+@operation("hardsigmoid")
+def hardsigmoid(input: jax.Array) -> jax.Array:
+    return (hardtanh(input, -3, 3) + 3) / 6
+
+
+@operation("hardswish")
+def hardswish(input: jax.Array) -> jax.Array:
+    return input * hardsigmoid(input)
+
+
+@operation("threshold")
+def threshold(input: jax.Array, threshold: float, value: float) -> jax.Array:
+    return jnp.where(input <= threshold, cast(value, input.dtype), input)
+
+
+@operation("elu")
+def elu(input: jax.Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> jax.Array:
+    below = jnp.expm1(times(input_scale, jnp.where(input > 0, 0, input)))  # It must not overflow.
+    return times(scale, jnp.where(input > 0, input, times(alpha, below)))
+
+
+@operation("celu")
+def celu(input: jax.Array, alpha: float = 1) -> jax.Array:
+    return elu(input, alpha, input_scale=1 / alpha)
+
+
+@operation("gelu")
+def gelu(input: jax.Array, approximate: Literal["none", "tanh"] = "none") -> jax.Array:
+    return layers.gelu(input, approximate)
+
+
+@operation("silu")
+def silu(input: jax.Array) -> jax.Array:
+    return jax.nn.silu(input)
+
+
+@operation("mish")
+def mish(input: jax.Array) -> jax.Array:
+    return jax.nn.mish(input)
+
+
+@operation("softplus")
+def softplus(input: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array:
+    return layers.softplus(input, beta, threshold)
+
+
+@operation("log_sigmoid")
+def log_sigmoid(input: jax.Array) -> jax.Array:
+    return jax.nn.log_sigmoid(input)

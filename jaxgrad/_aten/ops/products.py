@@ -1,4 +1,4 @@
-"""Dense layers, convolutions and attention.
+"""Dense layers, convolutions, attention and recurrent layers.
 
 Each weight goes into its primitive as it is, so that the reader of gradients can factor it.
 """
@@ -12,13 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import sigmoid
 
-from jaxgrad._aten.ops.activations import safe_softmax
-from jaxgrad._aten.ops.creation import dropout as drop
+from jaxgrad._aten.ops import creation
 from jaxgrad._aten.ops.dtypes import Ints
 from jaxgrad._aten.ops.pointwise import add, times
+from jaxgrad._aten.ops.reductions import safe_softmax
 from jaxgrad._aten.ops.table import operation
-
-# Dense layers, convolutions and attention.
 
 
 @operation("linear")
@@ -58,6 +56,7 @@ def addmm(
     input: jax.Array, mat1: jax.Array, mat2: jax.Array, beta: float = 1, alpha: float = 1
 ) -> jax.Array:
     product = times(alpha, mat1 @ mat2)
+    # With a beta of 0, PyTorch ignores `input`, even if it holds NaN.
     return product if beta == 0 else add(product, input, beta)
 
 
@@ -156,13 +155,13 @@ def attention(
     scores = times(scale, query) @ key.mT
     if is_causal:
         scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
-    if attn_mask is None:
+    if attn_mask is None:  # Only a given mask can hide every key from a query.
         weights = jax.nn.softmax(scores)
     elif attn_mask.dtype == bool:
         weights = safe_softmax(jnp.where(attn_mask, scores, -jnp.inf), -1)
     else:
         weights = safe_softmax(add(scores, attn_mask.astype(scores.dtype)), -1)
-    return drop(weights, dropout_p, dropout_rng=dropout_rng) @ value
+    return creation.dropout(weights, dropout_p, dropout_rng=dropout_rng) @ value
 
 
 # Recurrent layers, as one scan for each layer and direction.
@@ -207,6 +206,7 @@ def _scan(
 ) -> tuple[_Arrays, jax.Array]:
     # All that does not need the state is done for every step at once.
     xs = linear(xs, weights.input, weights.input_bias)
+    # A GRU's reset gate multiplies its hidden bias, which must therefore stay in the step.
     if weights.hidden_bias is not None and cell is not _gru:
         xs += weights.hidden_bias[None, None]
 
@@ -241,14 +241,15 @@ def _stack_of(cell: _Cell) -> Callable[..., _Arrays]:
         *,
         dropout_rng: jax.Array | None,
     ) -> _Arrays:
-        directions, starts = 1 + bidirectional, hx if isinstance(hx, tuple) else (hx,)
+        directions = 2 if bidirectional else 1
+        starts = hx if isinstance(hx, tuple) else (hx,)
         weights = _grouped(params, num_layers * directions, has_biases)
         xs = input.swapaxes(0, 1) if batch_first else input
         finals = []
         for layer in range(num_layers):
             if layer and dropout_rng is not None:
                 key = jax.random.fold_in(dropout_rng, layer)
-                xs = drop(xs, dropout, train, dropout_rng=key)
+                xs = creation.dropout(xs, dropout, train, dropout_rng=key)
             outputs = []
             for direction in range(directions):
                 place = layer * directions + direction

@@ -1,7 +1,7 @@
-"""Sums, extremes, moments and norms along axes."""
+"""Sums, extremes, moments, norms and softmaxes along axes."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -118,3 +118,24 @@ def pdist(input: jax.Array, p: float = 2) -> jax.Array:
     count = len(input) * (len(input) - 1) // 2
     first, second = jnp.nonzero(~jnp.tri(len(input), dtype=bool), size=count)
     return vector_norm(input[first] - input[second], p, -1)
+
+
+@operation("softmax", "_softmax")
+def softmax(
+    input: jax.Array, dim: int, dtype: DType | None = None, half_to_float: Literal[False] = False
+) -> jax.Array:
+    return jax.nn.softmax(as_named(input, dtype), dim)
+
+
+@operation("log_softmax", "_log_softmax")
+def log_softmax(
+    input: jax.Array, dim: int, dtype: DType | None = None, half_to_float: Literal[False] = False
+) -> jax.Array:
+    return jax.nn.log_softmax(as_named(input, dtype), dim)
+
+
+@operation("_safe_softmax")
+def safe_softmax(input: jax.Array, dim: int, dtype: DType | None = None) -> jax.Array:
+    """Where everything is masked it gives zeros, and not NaN."""
+    is_masked = jnp.all(input == -jnp.inf, dim, keepdims=True)
+    return jnp.where(is_masked, 0, softmax(jnp.where(is_masked, 0, input), dim, dtype))

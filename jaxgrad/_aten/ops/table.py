@@ -61,7 +61,7 @@ def check_node(node: OpNode) -> None:
     """Raises ValueError unless the table has the node's operation, with such arguments."""
     if node.op not in OPERATIONS:
         raise ValueError(f"There is no operation called {node.op!r}.")
-    parameters, given = OPERATIONS[node.op].parameters, dict(node.arguments)
+    parameters, given = OPERATIONS[node.op].parameters, node.given
     if len(given) < len(node.arguments):
         raise ValueError(f"The operation {node.op!r} is given an argument twice.")
     for name, value in given.items():

@@ -1,4 +1,4 @@
-"""Operations that move elements to places known in advance."""
+"""Shapes: arithmetic on sizes, and moves of elements to places known in advance."""
 
 import functools
 import math
@@ -85,7 +85,7 @@ for _name, _binary in _BINARY.items():
     operation(f"size_{_name}")(_of_two(_binary))
 
 
-# Operations that move elements to places known in advance.
+# Views, and their inverses for writing through them.
 
 
 def axis_of(dim: int, ndim: int) -> int:

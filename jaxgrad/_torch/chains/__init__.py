@@ -1,1 +1,0 @@
-"""Modules that are a plain chain of layers, read by torch.fx."""
