@@ -38,6 +38,12 @@ def one_node_tree(network):
     return ResidualTree(parts.evaluating([leaf[None] for leaf in parts.leaves]), **columns)
 
 
+def zeroed(model):
+    """A `like` with none of the model's values, so that only the file can supply them."""
+    parts = take_apart(model)
+    return parts.assemble([jax.device_put(np.zeros_like(leaf)) for leaf in parts.leaves])
+
+
 def assert_identical(loaded, model):
     ours, theirs = take_apart(loaded), take_apart(model)
     assert (ours.names, ours.key_kinds) == (theirs.names, theirs.key_kinds)
@@ -56,7 +62,7 @@ def test_keys_keep_their_generator(impl, tmp_path):
         with jax.default_prng_impl("unsafe_rbg" if impl == "rbg" else "rbg"):
             assert_identical(jg.load(path), model)
     assert_identical(jg.load(path, like=dropping("threefry2x32")), model)
-    assert_identical(jg.load(without_optional_keys(path), like=model), model)
+    assert_identical(jg.load(without_optional_keys(path), like=zeroed(model)), model)
 
 
 def test_released_files_open_whatever_the_generator():
@@ -77,7 +83,7 @@ def test_every_dtype_comes_back(shape, tmp_path):
     names = "bool int4 uint4 int8 uint16 float8_e4m3fn float8_e5m2 bfloat16 float16 complex64"
     model = Holder(**{name: jax.device_put(np.ones(shape, name)) for name in names.split()})
     jg.save(model, tmp_path / "m")
-    assert_identical(jg.load(tmp_path / "m", like=model), model)
+    assert_identical(jg.load(tmp_path / "m", like=zeroed(model)), model)
 
 
 def test_odd_models_come_back(tmp_path):
@@ -100,8 +106,8 @@ def test_odd_models_come_back(tmp_path):
 
 
 def test_big_endian_arrays_come_back(tmp_path):
-    jg.save(model := Holder(v=np.arange(3, dtype=">f4")), tmp_path / "m")
-    assert jg.load(tmp_path / "m", like=model).v[...].tolist() == [0, 1, 2]
+    jg.save(Holder(v=np.arange(3, dtype=">f4")), tmp_path / "m")
+    assert jg.load(tmp_path / "m", like=Holder(v=np.zeros(3, ">f4"))).v[...].tolist() == [0, 1, 2]
 
 
 def test_odd_metadata_comes_back(tmp_path):
@@ -141,7 +147,7 @@ def test_what_could_not_load_is_not_saved(tmp_path):
 def test_an_edited_model_needs_like(edit, tmp_path):
     edit(model := jg.standardized(mlp(depth=0), X))
     jg.save(model, tmp_path / "m")
-    assert_identical(jg.load(tmp_path / "m", like=model), model)
+    assert_identical(jg.load(tmp_path / "m", like=zeroed(model)), model)
     with pytest.raises(ValueError, match="like="):
         jg.load(tmp_path / "m")
 
@@ -152,7 +158,7 @@ def test_an_edited_wrapper_in_a_checkpoint_opens_with_like(tmp_path):
     parts = take_apart(model)
     tensors = dict(zip(parts.names, parts.leaves, strict=True))
     container.write(tmp_path / "m", container.Contents({"model": recipes.describe(model)}, tensors))
-    assert_identical(jg.load(tmp_path / "m", like=model), model)
+    assert_identical(jg.load(tmp_path / "m", like=zeroed(model)), model)
     with pytest.raises(ValueError, match="like="):
         jg.load(tmp_path / "m")
 

@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._losses.kinds import Rule
 from tests.helpers import assert_close, mlp, table
 
 
@@ -44,6 +45,13 @@ def test_named_losses_and_slopes_equal_pytorch(loss, theirs, kind):
     values.sum().backward()
     np.testing.assert_allclose(jg.losses(Shift(4), x, y, loss=loss), values.detach(), 1e-4, 1e-6)
     np.testing.assert_allclose(jg.grads(Shift(4), x, y, loss=loss)["bias"], inputs.grad, 1e-4, 1e-6)
+
+
+def test_a_rule_keeps_the_repr_by_which_checkpoints_know_it():
+    expected = (
+        "Rule(kind='nll', reduction='mean', delta=1.0, label_smoothing=0.0, ignore_index=-100)"
+    )
+    assert repr(Rule("nll")) == expected
 
 
 @pytest.mark.parametrize("loss", ["mse", lambda p, t: (p - t) ** 2])

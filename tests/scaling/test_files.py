@@ -99,7 +99,8 @@ def test_random_damage_to_the_plan_is_refused_by_name_or_harmless(tmp_path):
             with warnings.catch_warnings(action="ignore"):
                 model = jg.load(forge(tmp_path / "forged", header | changed, arrays))
         except ValueError as error:
-            refused += "forged" in str(error)
+            assert str(error).startswith(f"Cannot load {str(tmp_path / 'forged')!r}: ")
+            refused += 1
             continue
         # A plan may be valid, and for other rows than these.
         with contextlib.suppress(ValueError):
