@@ -55,7 +55,7 @@ class ExampleLoss:
         """The loss of a batch, times the sum of its rows' `weights`."""
         totals, counts = self.sums(consts, predictions, targets)
         total = jnp.sum(weights * totals)
-        if self.bind_sum is None:
+        if self.bind_sum is None:  # Every row counts for 1, so the division would cancel.
             return total
         return Sum(total, jnp.sum(weights * counts)).mean * jnp.sum(weights)
 
@@ -100,7 +100,7 @@ def criterion_loss(criterion: Criterion, output: Field) -> ExampleLoss:
     shape = (class_count(criterion, output),) if rule.kind in MULTICLASS else output.shape
 
     def filled(name: str, weights: Array | None) -> np.ndarray:
-        if weights is None:
+        if weights is None:  # Ones, so that a loss has one program with weights and without.
             return np.ones(shape, real)
         if rule.kind in MULTICLASS and weights.shape != shape:
             raise ValueError(
@@ -151,6 +151,7 @@ def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]
 
 @jax.custom_jvp
 def _carry(value: jax.Array, gradient: jax.Array, prediction: jax.Array) -> jax.Array:
+    """`value`, whose derivative by `prediction` is `gradient`."""
     return value
 
 

@@ -1,4 +1,8 @@
-"""The file on disk: safetensors, with a versioned header, written atomically."""
+"""The file on disk: safetensors, with a versioned header, written atomically.
+
+The metadata of safetensors holds three strings: the format's version, the header as JSON, and a
+checksum of that header and the tensors. Models and checkpoints share this form.
+"""
 
 import contextlib
 import dataclasses
@@ -17,30 +21,19 @@ import safetensors.numpy
 
 from jaxgrad._base.types import FilePath, Json
 
-# A file gets the oldest format version that holds its model, so that older releases read it.
-
 FORMAT_VERSION = 2
 """The newest. Version 2 adds kinds of recipe, so a file of version 1 needs no migration."""
 
 _STEPS_OF_VERSION_2 = ("detach", "held_batch_norm")
 
 
-def version_for(recipe: Json) -> int:
-    return 1 if _fits_version_1(recipe) else 2
-
-
-def _fits_version_1(recipe: Json) -> bool:
-    match recipe:
-        case {"kind": "mlp", "options": options}:
-            return isinstance(options["in_features"], list) and "bias" not in options
-        case {"kind": "chain", "steps": steps}:
-            return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
-        case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
-            has_only_old_keys = recipe.keys() <= {"kind", "columns", "model", "networks"}
-            return has_only_old_keys and _fits_version_1(inner)
-        case {"kind": "custom"}:
-            return True
-    return False
+_SAFETENSORS_DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64"]
+    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+)
+_NUMERIC_DTYPE = re.compile(r"(u?int|b?float|complex)\d\w*")
+_MALFORMED = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError
+"""What Python raises on JSON of another form than the code expects."""
 
 
 # How much a file may ask of its reader. The writer keeps to the same limits.
@@ -70,32 +63,6 @@ STEPS = Limit(10_000, "steps in a chain", "Save the model in parts.")
 NODES = Limit(100_000, "operations in a graph", "Save the model in parts.")
 
 
-def check_nesting(value: Json) -> None:
-    """Goes level by level, because recursion is what deep nesting breaks."""
-    level, depth = [value], 0
-    while level:
-        depth += 1
-        NESTING.check(depth)
-        # By identity, so that a list that holds itself twice does not double each level.
-        inner = {
-            id(item): item
-            for outer in level
-            for item in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(item, dict | list | tuple)
-        }
-        level = list(inner.values())
-
-
-# The file on disk: safetensors, with a versioned header, written atomically.
-
-_SAFETENSORS_DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64"]
-    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-)
-_NUMERIC_DTYPE = re.compile(r"(u?int|b?float|complex)\d\w*")
-_MALFORMED = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError
-"""What Python raises on JSON of another form than the code expects."""
-
 NamedArrays: TypeAlias = dict[str, np.ndarray]
 
 
@@ -109,19 +76,21 @@ class Contents:
 
 def write(path: FilePath, contents: Contents) -> None:
     """Afterwards `path` is the old file or the new one, whatever happens in between."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path))  # Or the rename would replace a link with a file.
     try:
         data = _serialize(contents, path)
     except LimitError as error:
         raise unwritable(path, str(error)) from None
     target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, as a rename is atomic only within one file system. A long name is cut, to
+    # leave room for the suffix.
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("xb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
+            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+        with contextlib.suppress(FileNotFoundError):  # A file that was private stays so.
             draft.chmod(target.stat().st_mode & 0o777)
         os.replace(draft, target)
     finally:
@@ -146,6 +115,22 @@ def unreadable(path: FilePath, cause: str) -> ValueError:
 
 def unwritable(path: FilePath, cause: str) -> ValueError:
     return ValueError(f"Cannot save {os.fspath(path)!r}: {cause}")
+
+
+def check_nesting(value: Json) -> None:
+    """Goes level by level, because recursion is what deep nesting breaks."""
+    level, depth = [value], 0
+    while level:
+        depth += 1
+        NESTING.check(depth)
+        # By identity, so that a list that holds itself twice does not double each level.
+        inner = {
+            id(item): item
+            for outer in level
+            for item in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(item, dict | list | tuple)
+        }
+        level = list(inner.values())
 
 
 def _parse(data: bytes, path: FilePath) -> Contents:
@@ -176,7 +161,9 @@ def _parse(data: bytes, path: FilePath) -> Contents:
 
 def _read_entries(data: bytes, path: FilePath) -> dict[str, str]:
     """The safetensors metadata of a file that this release can read."""
+    # safetensors begins with its index: the length in 8 bytes, and then JSON.
     if data[8:9] != b"{" and len(data) > 8:
+        # torch.save writes a zip archive, or in its older format a pickle.
         hint = " It may be PyTorch's: see from_torch." if data.startswith((b"PK", b"\x80")) else ""
         raise unreadable(path, f"it is not a jaxgrad file, nor safetensors.{hint}")
     size = _header_size(data)
@@ -208,14 +195,18 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
     for name, values in contents.tensors.items():
         array = _storable(name, values, path)
         if array.dtype.name not in _SAFETENSORS_DTYPES:
-            dtypes[name], array = array.dtype.name, array[..., None].view(np.uint8)
+            # Such as bfloat16. Each number is stored as its bytes, along one more axis.
+            dtypes[name] = array.dtype.name
+            array = array[..., None].view(np.uint8)
         tensors[name] = array
     # The checksum skips the index of safetensors, so the header repeats what the index says.
     header = contents.header | {"dtypes": dtypes, "layout": _layout(tensors)}
     text = json.dumps(header, default=_plain_scalar)
     HEADER_BYTES.check(len(text))
+    # A file gets the oldest version that holds its model, so that older releases read it.
+    version = 1 if _fits_version_1(contents.header.get("model")) else 2
     entries = {
-        "jaxgrad.format": str(version_for(contents.header.get("model"))),
+        "jaxgrad.format": str(version),
         "jaxgrad.header": text,
         "jaxgrad.sha256": _checksum(text, tensors),
     }
@@ -225,6 +216,20 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
         raise unwritable(path, f"{error}. {HEADER_BYTES.cure}") from error
     HEADER_BYTES.check(_header_size(data))
     return data
+
+
+def _fits_version_1(recipe: Json) -> bool:
+    match recipe:
+        case {"kind": "mlp", "options": options}:
+            return isinstance(options["in_features"], list) and "bias" not in options
+        case {"kind": "chain", "steps": steps}:
+            return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
+        case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
+            has_only_old_keys = recipe.keys() <= {"kind", "columns", "model", "networks"}
+            return has_only_old_keys and _fits_version_1(inner)
+        case {"kind": "custom"}:
+            return True
+    return False
 
 
 def _storable(name: str, values: np.ndarray, path: FilePath) -> np.ndarray:
@@ -301,6 +306,7 @@ def best_weights(contents: Contents, path: FilePath) -> NamedArrays:
     kept = {n.removeprefix(BEST): v for n, v in contents.tensors.items() if n.startswith(BEST)}
     if kept:
         return kept
+    # Only a run with patience keeps a copy of its best weights, but the last may be the best.
     epoch, last = int(np.argmin(losses)), len(losses) - 1
     if epoch != last:
         raise unreadable(

@@ -55,7 +55,7 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
     if type(model) is Standardized:
         own = _scaling_recipe(model)
         if stack is not None:
-            try:
+            try:  # What `load` would refuse is saved as custom, so that it opens with `like`.
                 schema.checked_plan(own, _arrays_outside(model, "model."), stack)
             except ValueError:
                 return custom

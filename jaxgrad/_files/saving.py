@@ -1,4 +1,8 @@
-"""Saving and loading models."""
+"""`save` and `load`. A file holds a model's recipe, which says how to build it, and its arrays.
+
+Loading follows the recipe from the outermost wrapper inwards. Each wrapper takes its own arrays and
+passes on the rest. A network's structure comes from the caller's `like`, or else from its recipe.
+"""
 
 import dataclasses
 import json
@@ -13,25 +17,10 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.types import FilePath, Json
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._files import container, recipes
+from jaxgrad._files import container, recipes, schema
 from jaxgrad._files.arrays import MismatchError, Placer, Stored, fill, generators, repeated
-from jaxgrad._files.container import (
-    LimitError,
-    NamedArrays,
-    best_weights,
-    check_nesting,
-    latest_weights,
-)
-from jaxgrad._files.recipes import BUILD_ERRORS, blueprint, check_recipe
-from jaxgrad._files.schema import (
-    STATISTICS,
-    TABLE,
-    Recipe,
-    as_columns,
-    check_table,
-    check_tree_runs,
-    checked_plan,
-)
+from jaxgrad._files.container import LimitError, NamedArrays
+from jaxgrad._files.schema import Recipe
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import Ensemble, require_converted
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
@@ -39,140 +28,11 @@ from jaxgrad._models.structure import require_module, set_mode, take_apart
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._scaling.model import Standardized
 
-# A model from its recipe and its arrays.
-
 _ALTERED = {
     "MLP": "an MLP that was edited or has a function as its activation",
     "Ensemble": "an Ensemble whose members share arrays",
 }
 """Why a model of one of the library's own classes has no recipe."""
-
-
-def restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
-    kind = recipe["kind"]
-    if kind == "standardized":
-        return _standardized(recipe, stored, like)
-    if kind == "tree":
-        return _tree(recipe, stored, like)
-    if kind == "ensemble":
-        return _ensemble(recipe, stored, like)
-    if kind not in ("mlp", "chain", "graph", "custom"):
-        raise MismatchError(f"it holds an unknown kind of model, {reprlib.repr(kind)}.")
-
-    if like is not None:
-        model = fill(take_apart(like), stored, "`like`")
-        if kind != "custom" and (own_recipe := recipes.describe(like)) != recipe:
-            if "graph" in (kind, own_recipe["kind"]) and own_recipe["kind"] != "custom":
-                raise MismatchError("it holds other operations than `like` does. Omit like=.")
-            if own_recipe["kind"] != "custom":
-                raise MismatchError(_difference(recipe, own_recipe))
-        if kind == "custom" and recipe["class"] == "MLP":
-            _warn_if_unedited(like)
-        return model
-    if kind == "custom":
-        raise _needs_like(_ALTERED.get(recipe["class"], f"a {recipe['class']}"))
-    check_recipe(recipe)
-    _check_length(recipe, stored.tensors)
-    return fill(blueprint(recipe), stored, "its header")
-
-
-def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
-    inner, own = stored.divide("model.")
-    if not own.keys() <= set(STATISTICS):
-        return _edited_wrapper(stored, like)
-    plan = checked_plan(recipe, own, stored.stack)
-    model = restore(recipe["model"], inner, like.model if isinstance(like, Standardized) else like)
-    return Standardized(
-        model,
-        recipe["columns"],
-        outputs_were_chosen=False,
-        plan=plan,
-        **stored.placer.place_all(own),
-    )
-
-
-def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
-    inner, own = stored.divide("networks.")
-    if not own.keys() <= set(TABLE):
-        return _edited_wrapper(stored, like)
-    check_table(own, stored.stack)
-    if isinstance(like, ResidualTree):
-        parts = take_apart(like.networks)
-        like = parts.assemble([leaf[0, ...] for leaf in parts.leaves])
-    inner = dataclasses.replace(inner, stack=own["table.low"].shape[:-1])
-    networks = restore(recipe["networks"], inner, like)
-    table = {name.removeprefix("table."): column for name, column in own.items()}
-    columns = as_columns(recipe.get("columns"))
-    model = ResidualTree(networks, columns=columns, **stored.placer.place_all(table))
-    if like is None and not stored.stack:
-        check_tree_runs(model)
-    return model
-
-
-def _ensemble(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
-    members = recipe["members"]
-    container.MEMBERS.check(len(members))
-    inner, own = stored.divide("members.")
-    likes = list(like.members) if isinstance(like, Ensemble) else [like] * len(members)
-    if len(likes) != len(members):
-        raise MismatchError(f"it holds {len(members)} members, but `like` has {len(likes)}.")
-    parts = inner.by_first_segment()
-    if extra := [*own, *(parts.keys() - set(map(str, range(len(members)))))]:
-        raise MismatchError(f"the file holds {checks.listing(extra, 5)}, which no member has.")
-    empty = dataclasses.replace(inner, tensors={})
-    return Ensemble(
-        restore(member, parts.get(str(i), empty), likes[i]) for i, member in enumerate(members)
-    )
-
-
-def _edited_wrapper(stored: Stored, like: nnx.Module | None) -> nnx.Module:
-    """A wrapper that was given more variables. Its recipe does not say so."""
-    if like is None:
-        raise _needs_like("a wrapper or a tree with arrays added")
-    return fill(take_apart(like), stored, "`like`")
-
-
-def _difference(recipe: Recipe, own: Recipe) -> str:
-    if recipe["kind"] != "mlp" or own["kind"] != "mlp":
-        return f"it holds {recipe}, but `like` is {own}."
-    held, given = recipe["options"], own["options"]
-    names = [name for name in held | given if held.get(name) != given.get(name)]
-    # An option that a recipe leaves out is off.
-    first, second = (", ".join(f"{n}={o.get(n, False)!r}" for n in names) for o in (held, given))
-    return f"it holds an MLP with {first}, but `like` has {second}."
-
-
-def _warn_if_unedited(like: nnx.Module) -> None:
-    if recipes.for_saving(like)["kind"] == "mlp":
-        checks.warn(
-            f"The file holds {_ALTERED['MLP']}, but `like` is a plain one. Only arrays were saved, "
-            "so the loaded model may compute something else. Make the same changes to `like`."
-        )
-
-
-def _needs_like(what: str) -> MismatchError:
-    return MismatchError(
-        f"it holds {what}, which the library cannot build. Pass a model of the same architecture "
-        "and settings as like=."
-    )
-
-
-def _check_length(recipe: Recipe, tensors: NamedArrays) -> None:
-    """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
-    if recipe["kind"] == "mlp":
-        layers = recipe["options"]["depth"]
-    elif recipe["kind"] == "graph":
-        layers = len(recipe["tensors"])
-    else:  # A LayerNorm may have no arrays.
-        layers = len({s["name"] for s in recipe["steps"] if s["name"] and s["op"] != "layer_norm"})
-    if layers > len(tensors):
-        raise MismatchError(
-            f"its header asks for {layers:,} layers, far more than the {len(tensors)} arrays that "
-            "the file holds."
-        )
-
-
-# Saving and loading models.
 
 
 @entry_point
@@ -231,18 +91,18 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
             f"{os.fspath(path)!r} only records the call that made its folder. Each network has a "
             "file of its own beside it, such as network-0.safetensors."
         )
-    tensors = best_weights(contents, path) if best else latest_weights(contents)
+    tensors = container.best_weights(contents, path) if best else container.latest_weights(contents)
     header, placer = contents.header, Placer()
     stored = Stored(tensors, header.get("keys", {}), contents.has_checked_dtypes, placer)
     try:
-        model = restore(header["model"], stored, like)
+        model = _restore(header["model"], stored, like)
         seen = header.get("seen_columns", {})
-        remember_columns(model, SeenColumns(*(as_columns(seen.get(side)) for side in "xy")))
+        remember_columns(model, SeenColumns(*(schema.as_columns(seen.get(side)) for side in "xy")))
     except (MismatchError, LimitError) as error:
         raise container.unreadable(path, str(error)) from None
     except jax.errors.JaxRuntimeError:  # A device that is out of memory is no fault of the file.
         raise
-    except BUILD_ERRORS as error:
+    except recipes.BUILD_ERRORS as error:
         cause = f"its header describes no model ({type(error).__name__}: {error})."
         raise container.unreadable(path, cause) from error
     placer.warn(path)
@@ -265,7 +125,8 @@ def _as_json(metadata: object) -> Json:
         return {}
     if not isinstance(metadata, dict) or not all(isinstance(key, str) for key in metadata):
         raise TypeError(f"metadata must be a dict with string keys, but got {metadata!r}.")
-    check_nesting(metadata)
+    container.check_nesting(metadata)
+    # Read back at once, so that what JSON would lose is refused before anything is written.
     return json.loads(json.dumps(metadata, default=plain), object_pairs_hook=_without_loss)
 
 
@@ -276,3 +137,132 @@ def _without_loss(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
         twice = repeated(key for key, _ in pairs)
         raise TypeError(f"metadata has two keys that JSON writes as {twice[0]!r}. Rename one.")
     return entries
+
+
+def _restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    kind = recipe["kind"]
+    if kind == "standardized":
+        return _standardized(recipe, stored, like)
+    if kind == "tree":
+        return _tree(recipe, stored, like)
+    if kind == "ensemble":
+        return _ensemble(recipe, stored, like)
+    if kind not in ("mlp", "chain", "graph", "custom"):
+        raise MismatchError(f"it holds an unknown kind of model, {reprlib.repr(kind)}.")
+
+    if like is not None:
+        model = fill(take_apart(like), stored, "`like`")
+        if kind != "custom":
+            _require_same_recipe(recipe, like)
+        elif recipe["class"] == "MLP":
+            _warn_if_unedited(like)
+        return model
+    if kind == "custom":
+        raise _needs_like(_ALTERED.get(recipe["class"], f"a {recipe['class']}"))
+    recipes.check_recipe(recipe)
+    _check_length(recipe, stored.tensors)
+    return fill(recipes.blueprint(recipe), stored, "its header")
+
+
+def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    inner, own = stored.divide("model.")
+    if not own.keys() <= set(schema.STATISTICS):
+        return _edited_wrapper(stored, like)
+    plan = schema.checked_plan(recipe, own, stored.stack)
+    model = _restore(recipe["model"], inner, like.model if isinstance(like, Standardized) else like)
+    return Standardized(
+        model,
+        recipe["columns"],
+        outputs_were_chosen=False,
+        plan=plan,
+        **stored.placer.place_all(own),
+    )
+
+
+def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    inner, own = stored.divide("networks.")
+    if not own.keys() <= set(schema.TABLE):
+        return _edited_wrapper(stored, like)
+    schema.check_table(own, stored.stack)
+    if isinstance(like, ResidualTree):
+        # Its networks are stacked along a first axis. One of them gives the structure of all.
+        parts = take_apart(like.networks)
+        like = parts.assemble([leaf[0, ...] for leaf in parts.leaves])
+    inner = dataclasses.replace(inner, stack=own["table.low"].shape[:-1])
+    networks = _restore(recipe["networks"], inner, like)
+    table = {name.removeprefix("table."): column for name, column in own.items()}
+    columns = schema.as_columns(recipe.get("columns"))
+    model = ResidualTree(networks, columns=columns, **stored.placer.place_all(table))
+    if like is None and not stored.stack:  # An inner tree is stacked, and runs only in the outer.
+        schema.check_tree_runs(model)
+    return model
+
+
+def _ensemble(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    members = recipe["members"]
+    container.MEMBERS.check(len(members))
+    inner, own = stored.divide("members.")
+    # One network may stand for every member.
+    likes = list(like.members) if isinstance(like, Ensemble) else [like] * len(members)
+    if len(likes) != len(members):
+        raise MismatchError(f"it holds {len(members)} members, but `like` has {len(likes)}.")
+    parts = inner.by_first_segment()
+    if extra := [*own, *(parts.keys() - set(map(str, range(len(members)))))]:
+        raise MismatchError(f"the file holds {checks.listing(extra, 5)}, which no member has.")
+    empty = dataclasses.replace(inner, tensors={})  # A member may have no arrays.
+    return Ensemble(
+        _restore(member, parts.get(str(i), empty), likes[i]) for i, member in enumerate(members)
+    )
+
+
+def _edited_wrapper(stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    """A wrapper that was given more variables. Its recipe does not say so."""
+    if like is None:
+        raise _needs_like("a wrapper or a tree with arrays added")
+    return fill(take_apart(like), stored, "`like`")
+
+
+def _require_same_recipe(recipe: Recipe, like: nnx.Module) -> None:
+    """Arrays that fit do not show that the activations, or other options, are the same."""
+    own = recipes.describe(like)
+    if own == recipe or own["kind"] == "custom":  # A custom model has no options to compare.
+        return
+    if "graph" in (recipe["kind"], own["kind"]):
+        raise MismatchError("it holds other operations than `like` does. Omit like=.")
+    if recipe["kind"] != "mlp" or own["kind"] != "mlp":
+        raise MismatchError(f"it holds {recipe}, but `like` is {own}.")
+    held, given = recipe["options"], own["options"]
+    names = [name for name in held | given if held.get(name) != given.get(name)]
+    # An option that a recipe leaves out is off.
+    first, second = (", ".join(f"{n}={o.get(n, False)!r}" for n in names) for o in (held, given))
+    raise MismatchError(f"it holds an MLP with {first}, but `like` has {second}.")
+
+
+def _warn_if_unedited(like: nnx.Module) -> None:
+    if recipes.for_saving(like)["kind"] == "mlp":
+        checks.warn(
+            f"The file holds {_ALTERED['MLP']}, but `like` is a plain one. Only arrays were saved, "
+            "so the loaded model may compute something else. Make the same changes to `like`."
+        )
+
+
+def _needs_like(what: str) -> MismatchError:
+    return MismatchError(
+        f"it holds {what}, which the library cannot build. Pass a model of the same architecture "
+        "and settings as like=."
+    )
+
+
+def _check_length(recipe: Recipe, tensors: NamedArrays) -> None:
+    """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
+    if recipe["kind"] == "mlp":
+        layers = recipe["options"]["depth"]
+    elif recipe["kind"] == "graph":
+        layers = len(recipe["tensors"])
+    else:  # A LayerNorm may have no arrays.
+        layers = len({s["name"] for s in recipe["steps"] if s["name"] and s["op"] != "layer_norm"})
+    if layers > len(tensors):
+        raise MismatchError(
+            f"its header asks for {layers:,} layers, far more than the {len(tensors)} arrays that "
+            "the file holds."
+        )

@@ -1,7 +1,11 @@
 """The built-in losses: their formulas, and one table, `KINDS`, of all that is known about each.
 
-A new loss is a formula and a row of that table. A loss is passed by its name, or as PyTorch's own
-module or function, which is read into a `Criterion`.
+A new loss is a formula and a row of that table. Other code takes a regression loss to grow as the
+square of the error unless it `is_linear`, and a classifier's outputs to be logits. The exceptions
+are named in `_training/units.py`, `_training/validation.py` and `_gradients/labels.py`.
+
+A loss is passed by its name, or as PyTorch's own module or function, which `_torch/losses.py` reads
+into a `Criterion`.
 """
 
 import dataclasses
@@ -54,6 +58,7 @@ class Rule:
     ignore_index: int = -100
 
     def __call__(self, weights: LossWeights, output: jax.Array, target: jax.Array) -> Sum:
+        # A sum in half precision would lose its small terms.
         output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
         losses, counts = KINDS[self.kind].formula(self, weights, output, target)
         if self.reduction == "sum":
@@ -139,7 +144,7 @@ def _huber(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Arra
 
 
 def _smooth_l1(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
-    if rule.delta == 0:
+    if rule.delta == 0:  # PyTorch allows it, and takes the limit.
         return _absolute(rule, weights, output, target)
     return _huber(rule, weights, output, target)[0] / rule.delta, 1
 
@@ -158,12 +163,13 @@ def _nll(rule: Rule, weights: LossWeights, logs: jax.Array, target: jax.Array) -
     if target.shape != logs.shape:  # Labels, and not a probability for each class.
         is_kept = target != rule.ignore_index
         target = jax.nn.one_hot(target, classes, dtype=logs.dtype, axis=0) * is_kept
-        counts = jnp.sum(by_class * target, axis=0)
+        counts = jnp.sum(by_class * target, axis=0)  # PyTorch divides by the labels' weights.
     shares = by_class * is_kept * ((1 - smoothing) * target + smoothing / classes)
     return -jnp.sum(shares * jnp.where(shares != 0, logs, 0), axis=0), counts  # A log may be -inf.
 
 
 def _of_logits(rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array) -> _Elements:
+    # softplus(-z) is -log(sigmoid(z)), and does not overflow.
     positive = weights.pos_weight * target * jax.nn.softplus(-logits)
     return weights.weight * (positive + (1 - target) * jax.nn.softplus(logits)), 1
 

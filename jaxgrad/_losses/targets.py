@@ -120,6 +120,7 @@ def _target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool
             expected += f" or {output.shape} for probabilities"
     elif same_shape:
         return Field(output.shape, real, _Probabilities() if kind_of(loss) in BINARY else None)
+    # The rest are mistakes. The shapes may show which.
     elif is_integer and math.prod(shape) == 1:
         expected += '. For class labels, pass loss="cross_entropy"'
     elif checks.squeezed(shape) == checks.squeezed(output.shape[:-1]):

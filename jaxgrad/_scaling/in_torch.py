@@ -24,7 +24,35 @@ from jaxgrad._torch.batches import sole_output
 from jaxgrad._torch.chain_check import layout_of
 from jaxgrad._torch.errors import refusal
 
-# A standardized model in PyTorch.
+_ROWS = 5
+_NamedInputs = dict[InputName, np.ndarray]
+
+
+def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
+    """`inner` is already known to compute `model.model`, though maybe on rows of another shape."""
+    rows, expected = _trial(model)
+    parameter = next(inner.parameters(), torch.zeros(()))
+    batch = {name: _tensor(values, parameter) for name, values in rows.items()}
+    # A module may give a forecast flat, where an MLP gives it with its axes.
+    output_shape = expected.shape[1:] if isinstance(model.model, MLP) else None
+    flat = (math.prod(next(iter(rows.values())).shape[1:]),)
+    cause = "its outputs differ from the model's"
+    with modules.isolated(), torch.no_grad():
+        # An MLP flattens its rows itself, but `inner` may expect them flat already.
+        for row_shape in (None, flat):
+            module = StandardizedModule(inner, model, row_shape, output_shape)
+            module.to(parameter.device).eval()
+            try:
+                found = module(as_given(batch)).cpu().numpy()
+            except (RuntimeError, ValueError, IndexError) as error:
+                cause = str(error)
+                continue
+            if _agree(found, expected):
+                return module
+    raise refusal(
+        f"this standardized model: with `like` inside, {cause}",
+        "Let `like` take rows, and give outputs, in the shapes that the model does.",
+    )
 
 
 class StandardizedModule(nn.Module):
@@ -57,11 +85,13 @@ class StandardizedModule(nn.Module):
         for side, (mean, scale) in {"x": x, "y": y}.items():
             pair: list[torch.Tensor | None] = [None, None]
             if mean is not None and scale is not None:
+                # A file of format 1 may hold one scale for all channels.
                 pair = [torch.tensor(each) for each in np.broadcast_arrays(mean[...], scale[...])]
             self.register_buffer(f"{side}_mean", pair[0])
             self.register_buffer(f"{side}_scale", pair[1])
         window, dtype = self._plan.window, self.x_mean.dtype
-        self.register_buffer("floors", window and torch.tensor(window.floors, dtype=dtype))
+        floors = None if window is None else torch.tensor(window.floors, dtype=dtype)
+        self.register_buffer("floors", floors)
 
     def forward(self, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
         raw = self._by_name(x, inputs)
@@ -133,37 +163,6 @@ class StandardizedModule(nn.Module):
         return (by_target * scale[..., None] + mean[..., None]).reshape(y.shape)
 
 
-# Wraps a module as a standardized model is wrapped, and checks that the two then agree.
-
-_ROWS = 5
-_NamedInputs = dict[InputName, np.ndarray]
-
-
-def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
-    """`inner` is already known to compute `model.model`, though maybe on rows of another shape."""
-    rows, expected = _trial(model)
-    parameter = next(inner.parameters(), torch.zeros(()))
-    batch = {name: _tensor(values, parameter) for name, values in rows.items()}
-    # A module may give a forecast flat, where an MLP gives it with its axes.
-    output_shape = expected.shape[1:] if isinstance(model.model, MLP) else None
-    cause = "its outputs differ from the model's"
-    with modules.isolated(), torch.no_grad():
-        for row_shape in (None, (math.prod(next(iter(rows.values())).shape[1:]),)):
-            module = StandardizedModule(inner, model, row_shape, output_shape)
-            module.to(parameter.device).eval()
-            try:
-                found = module(as_given(batch)).cpu().numpy()
-            except (RuntimeError, ValueError, IndexError) as error:
-                cause = str(error)
-                continue
-            if _agree(found, expected):
-                return module
-    raise refusal(
-        f"this standardized model: with `like` inside, {cause}",
-        "Let `like` take rows, and give outputs, in the shapes that the model does.",
-    )
-
-
 def _trial(model: Standardized) -> tuple[_NamedInputs, np.ndarray]:
     """Some rows in raw units, and the model's outputs for them."""
     parts = take_apart(model)
@@ -202,9 +201,9 @@ def _made_up(model: Standardized, fields: dict[InputName, Field]) -> _NamedInput
             continue
         mean, scale = means[span], scales[span]
         if plan.window is not None and plan.is_window(input):
-            mean = scale = 30 * np.array(plan.window.floors)
+            mean = scale = 30 * np.array(plan.window.floors)  # Well clear of the floors.
         values = mean + scale * generator.normal(size=(math.prod(shape), input.channels))
-        values[:, list(input.skipped)] = 0
+        values[:, list(input.skipped)] = 0  # They may be an embedding's codes.
         rows[input.name] = np.resize(values, shape).astype(field.dtype)
     return rows
 

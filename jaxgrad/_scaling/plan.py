@@ -1,4 +1,8 @@
-"""Which values a standardized model scales, and how. It is plain data, apart from the arrays."""
+"""Which values a standardized model scales, and how. It is plain data, apart from the arrays.
+
+`ScalingPlan` says it for all inputs and outputs. `WindowUnits`, a part of the plan, scales each
+window by its own mean and deviation.
+"""
 
 import dataclasses
 import math
@@ -13,8 +17,6 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Batch, ModelInput, Shape
 from jaxgrad._data.fields import Field, Fields, InputForm
 from jaxgrad._models.layers import default_float
-
-# Each window's own mean and deviation, and the units that they give a loss.
 
 PAST = "past"
 """The input that holds the window, where there are several."""
@@ -66,29 +68,6 @@ class WindowUnits(NamedTuple):
         )
         return mean, deviation
 
-
-def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
-    """The mean and the mean square along the steps."""
-    if isinstance(values, np.ndarray):
-        sums = values.sum(axis=1), np.square(values).sum(axis=1)
-    else:  # One reduction for both halves the cost on a CPU, where XLA stores each one's operand.
-        zero = np.zeros((), values.dtype)
-        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
-        sums = jax.lax.reduce((values, values * values), (zero, zero), add, (1,))
-    return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
-
-
-def compressed(z: jax.Array) -> jax.Array:
-    """`z` up to `FAR`, and beyond it a logarithm that joins smoothly.
-
-    No floor bounds the jump that may follow a flat window, unless it is so high that it hides
-    the small series. This does, and it keeps the order, so medians and quantiles stay in place.
-    """
-    near = jnp.clip(z, -FAR, FAR)
-    return near + jnp.sign(z) * jnp.log1p(jnp.abs(z - near))
-
-
-# Which values a standardized model scales, and how. It is plain data, apart from the arrays.
 
 InputName: TypeAlias = str | None
 """None stands for the only input, where `x` is not a dict."""
@@ -167,12 +146,12 @@ class ScalingPlan(NamedTuple):
         """Outputs or targets, from raw units to those of their windows."""
         mean, deviation = self._target_moments(x)
         z = (self._by_target(y, mean.shape[2]) - mean) / deviation
-        return compressed(z).reshape(y.shape)
+        return _compressed(z).reshape(y.shape)
 
     def output_axes(self, shape: Shape, channels: int) -> Shape:
         """One output, or one target, as (steps, channels, quantiles)."""
         size = math.prod(shape)
-        if channels == 1 or self.target_shape is None:
+        if channels == 1 or self.target_shape is None:  # Then no axis needs to be told apart.
             return size // channels, channels, 1
         found, expected = checks.squeezed(shape), checks.squeezed(self.target_shape)
         if expected not in (found, found[:-1]):
@@ -226,3 +205,24 @@ def _last_axis(what: str, batch: Batch, channels: int, hint: str = "") -> Batch:
             f"shape {batch.shape[1:]}.{hint}"
         )
     return batch.reshape(len(batch), math.prod(batch.shape[1:]) // channels, channels)
+
+
+def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
+    """The mean and the mean square along the steps."""
+    if isinstance(values, np.ndarray):
+        sums = values.sum(axis=1), np.square(values).sum(axis=1)
+    else:  # One reduction for both halves the cost on a CPU, where XLA stores each one's operand.
+        zero = np.zeros((), values.dtype)
+        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+        sums = jax.lax.reduce((values, values * values), (zero, zero), add, (1,))
+    return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
+
+
+def _compressed(z: jax.Array) -> jax.Array:
+    """`z` up to `FAR`, and beyond it a logarithm that joins smoothly.
+
+    No floor bounds the jump that may follow a flat window, unless it is so high that it hides
+    the small series. This does, and it keeps the order, so medians and quantiles stay in place.
+    """
+    near = jnp.clip(z, -FAR, FAR)
+    return near + jnp.sign(z) * jnp.log1p(jnp.abs(z - near))

@@ -19,6 +19,7 @@ def known_loss(loss: Loss) -> KnownLoss:
     if isinstance(loss, str):
         return checks.choice("loss", loss, NAMED)
     function = loss.func if isinstance(loss, functools.partial) else loss
+    # A function or a class shows its library by its module, and an instance by its classes.
     is_torch = str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
     if is_torch or library_of(function) == "torch":
         return _read(loss, function)
@@ -80,6 +81,7 @@ def _keywords(loss: External, function: External) -> dict[str, External]:
 
 def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss:
     reduction = options.get("reduction", "mean")
+    # What HuberLoss calls delta, SmoothL1Loss calls beta.
     rule = Rule(
         kind,
         reduction=checks.choice(f"{name}'s reduction", reduction, ("mean", "sum", "none")),
