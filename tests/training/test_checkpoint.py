@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 
@@ -110,6 +111,17 @@ def test_a_second_run_on_the_same_path_is_refused(tmp_path):
     assert len(refusals) == 2 and sorted(os.listdir(tmp_path)) == ["link", "run"]
     assert_same_model(other, mlp(seed=1))
     assert_same_model(jg.load(path), model)
+
+
+def test_a_file_system_without_locks_is_warned_of(tmp_path, monkeypatch):
+    def flock(descriptor, operation):
+        raise OSError(errno.ENOSYS, "No locks here")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    with pytest.warns(UserWarning, match=r"cannot lock .*run' \(No locks here\)"):
+        jg.fit(model := mlp(), X, Y, epochs=1, checkpoint=tmp_path / "run")
+    assert os.listdir(tmp_path) == ["run"]
+    assert_same_model(jg.load(tmp_path / "run"), model)
 
 
 def test_a_forked_worker_does_not_keep_a_killed_runs_lock(tmp_path):
