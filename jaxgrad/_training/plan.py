@@ -104,8 +104,7 @@ class Plan:
         self.model, self.options, self.index = model, options, index
         rows, given = _divided(x, y, options, shared)
         # What can be checked without the model comes first, since reading a module takes a while.
-        if len(rows):
-            read_weights(options.sample_weight, rows)
+        weights = read_weights(options.sample_weight, rows) if len(rows) else None
         if given:
             require_targets(rows_of(given))
         require_parts(model, "frozen_stats", options.frozen_stats)
@@ -147,7 +146,7 @@ class Plan:
             self.optimizer = self._optimizer(shared)
             self.model_key = self._trace_model()
             self._loss_key = job.loss.key, digest(*job.loss.consts)
-            self._plain_options = self._summarize()
+            self._plain_options = self._summarize(weights)
             agreement.view = repr(self._plain_options)
 
     @property
@@ -229,11 +228,10 @@ class Plan:
     def _trace_model(self) -> Hashable:
         return self.job.network.training_key(self.job.rows.x_field, self.batches.size, self.wrt)
 
-    def _summarize(self) -> dict[str, Json]:
+    def _summarize(self, weights: np.ndarray | None) -> dict[str, Json]:
         """The options that decide the result, apart from functions."""
         options, network = self.options, self.job.network
         rate = options.learning_rate
-        weights = self.weights()
         held_weights = self.validator.weights() if self.validator else None
         summary = {
             "epochs": self.epochs,
