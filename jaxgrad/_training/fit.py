@@ -13,10 +13,9 @@ from jaxgrad._engine.inputs import Inputs
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.loop import train
+from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import running
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.validation import Metrics, Validation
 
@@ -121,5 +120,5 @@ def fit(
     plan = Plan(model, x, y, options, shared)
     file = None if checkpoint is None else Checkpoint(checkpoint, plan, plan.identity(), shared)
     with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
-        train(run, Residence(), bar, threading.Event())
+        train_network(run, Residence(), bar, threading.Event())
     return run.now.history

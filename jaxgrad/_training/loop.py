@@ -1,207 +1,190 @@
-"""Takes one network through its epochs."""
+"""The epoch loop, which serves a network and a stack alike.
 
-import collections
+A `Driver` takes the steps. Whenever it leaves every network at the end of an epoch, a round is
+over: the networks are validated, and each reports to its `Run`, which keeps its history, early
+stopping, callback and checkpoint. A round has many epochs unless a run needs to see each one.
+
+The state at the start of a round is kept. If a network stops being finite somewhere in many epochs,
+the round is replayed an epoch at a time, so that its model is left with the last good one.
+"""
+
 import contextlib
+import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Hashable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgrad._base import waiting
-from jaxgrad._base.machine import nbytes
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.threads import Prefetcher
+from jaxgrad._base.types import Leaves
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import EditWatch, Residence
-from jaxgrad._engine.job import Job
-from jaxgrad._engine.passes import activation_bytes
-from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
-from jaxgrad._training.batches import Batches
+from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._training.checkpoint import Checkpoint, Snapshot
+from jaxgrad._training.driver import Driver, NetworkDriver
+from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Run
 from jaxgrad._training.shared import data_key
-from jaxgrad._training.staging import Stager, covering
-from jaxgrad._training.step import Report, State, Stepper, Steps, network_stepper, state_of
-
-# Drives a stepper through a run's epochs: compiles it, paces its calls and keeps it fed.
-
-_MOST_STEPS = 512
-_HEAVY_ROW_BYTES = 2**17
-"""With such activations, one step on a CPU is as long as a call should be."""
-_FIRST_PACE = 32
-_SECONDS_PER_CALL = 0.25
-"""Calls are kept about this short, so that Ctrl-C and the bar stay responsive."""
-_SHORT_CALL_SECONDS = 0.1
-"""A shorter call is launched before the last one has ended, so that no gap opens between them."""
-_LARGE_BATCH = 2048
-_LARGE_MODEL_BYTES = 2**20
-"""From either size on, a step's activations or updates are worth sharing among threads."""
+from jaxgrad._training.stack import StackDriver, StackLayout
+from jaxgrad._training.staging import BySlot, covering
+from jaxgrad._training.step import State, StateLike
+from jaxgrad._training.validation import ValidationScores
 
 
-class Advance(NamedTuple):
-    """One or more whole epochs."""
+class Ending(NamedTuple):
+    """How a run among many has ended."""
 
-    state: State
-    losses: np.ndarray
-    """Each epoch's mean loss."""
-
-
-class _Launch(NamedTuple):
-    """One that a device may still be working on."""
-
-    steps: range
-    state: State
-    report: Report
-    launched_at: float
+    history: History
+    error: Exception | None = None
 
 
-class DivergedError(Exception):
-    """The loss or a weight stopped being finite in the epoch after the last `Advance`."""
+def train_network(run: "Run", residence: Residence, bar: Bar, cancelled: threading.Event) -> None:
+    """Raises whatever ends the run early."""
 
+    def end(slot: int, error: Exception | None) -> None:
+        del active[slot]
+        if error is not None:
+            raise error
 
-def most_steps(job: Job) -> int:
-    """The steps that one call may take. With 1, the program has no loop."""
-    return 1 if job.placement.on_host and activation_bytes(job) >= _HEAVY_ROW_BYTES else _MOST_STEPS
-
-
-class Driver:
-    """`key` must tell `stepper` from every other. Close a driver to end its threads."""
-
-    def __init__(
-        self, job: Job, stepper: Stepper, key: Hashable, stager: Stager, batches: Batches
-    ) -> None:
-        self._job, self._stepper, self._key = job, stepper, key
-        self._stager, self._batches = stager, batches
-        self._staged = Prefetcher(stager.stage)
-        self._program: Program | None = None
-        self._pace = min(_FIRST_PACE, stager.capacity)
-        self._calls_ahead, self._last_wait = 0, 0.0
-        self._upcoming = range(0)
-        """The steps that are being staged."""
-
-    def advance(
-        self,
-        state: State,
-        epochs: range,
-        bar: Bar,
-        cancelled: threading.Event,
-        *,
-        one_by_one: bool,
-        stage_next_epoch: bool,
-    ) -> Iterator[Advance]:
-        """Yields at the end of an epoch: with `one_by_one` of each, or else of some.
-
-        Without `stage_next_epoch`, no row of an epoch is read until the one before was yielded.
-        """
-        per_epoch = self._batches.per_epoch
-        done, last = epochs.start * per_epoch, epochs.stop * per_epoch
-        while done < last:
-            # The caller may stop after any epoch that it sees alone, so no call runs past that.
-            stretch = range(done, done + per_epoch if one_by_one else last)
-            horizon = last if stage_next_epoch else stretch.stop
-            losses: list[np.ndarray] = []
-            for call in self._calls(state, stretch, horizon, one_by_one):
-                values = self._wait_for(call)
-                if values is None:
-                    if call.steps.stop - done <= per_epoch:
-                        raise DivergedError
-                    one_by_one = True  # Go through those epochs again, to find the last good one.
-                    break
-                losses.append(values)
-                bar.advance(len(call.steps), loss=values.mean())
-                if call.steps.stop % per_epoch == 0:
-                    means = np.concatenate(losses).reshape(-1, per_epoch).mean(axis=1)
-                    state, done, losses = call.state, call.steps.stop, []
-                    yield Advance(state, means)
-                if cancelled.is_set() and done < last:
-                    raise KeyboardInterrupt
-
-    def close(self) -> None:
-        self._staged.close()
-        self._stager.close()
-
-    def _calls(
-        self, state: State, stretch: range, horizon: int, one_by_one: bool
-    ) -> Iterator[_Launch]:
-        """Launches the calls of a stretch. Steps before `horizon` may be staged in advance."""
-        launched: collections.deque[_Launch] = collections.deque()
-        first = stretch.start
-        while first < stretch.stop:
-            steps = self._upcoming
-            if not steps or steps.start != first:
-                steps = self._next_call(first, stretch.stop, one_by_one)
-            self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
-            inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
-            program = self._compiled(state, inputs)
-            started = time.perf_counter()
-            state, report = program(state, self._job.operands, inputs)
-            launched.append(_Launch(steps, state, report, started))
-            first = steps.stop
-            while len(launched) > self._calls_ahead:
-                yield launched.popleft()
-        yield from launched
-
-    def _next_call(self, first: int, last: int, one_by_one: bool) -> range:
-        """The steps from `first` on. A call that passes an epoch's end also ends with one."""
-        per_epoch = self._batches.per_epoch
-        epoch_end = (first // per_epoch + 1) * per_epoch
-        stop = min(first + self._pace, last)
-        if stop > epoch_end:
-            stop = epoch_end if one_by_one else stop // per_epoch * per_epoch
-        return range(first, stop)
-
-    def _wait_for(self, call: _Launch) -> np.ndarray | None:
-        """The losses of its steps, or None if something is not finite."""
-        losses, is_finite = self._job.placement.fetch(call.report)
-        started, self._last_wait = max(call.launched_at, self._last_wait), time.perf_counter()
-        self._keep_pace(len(call.steps), self._last_wait - started)
-        if not is_finite:
-            return None
-        units = self._stager.units
-        return losses[: len(call.steps)].astype(np.float64) / units.weight * units.to_raw
-
-    def _compiled(self, state: State, inputs: Steps) -> Program:
-        job = self._job
-
-        def build() -> Program:
-            is_large = (
-                self._batches.size >= _LARGE_BATCH or nbytes(job.leaves) >= _LARGE_MODEL_BYTES
-            )
-            arguments = state, job.operands, inputs
-            return compile_now(
-                self._stepper, *arguments, out=job.placement.whole, split_loops=is_large
-            )
-
-        if self._program is None:
-            self._program = waiting.alongside(lambda: PROGRAMS.get(self._key, build))
-        return self._program
-
-    def _keep_pace(self, steps: int, seconds: float) -> None:
-        placement = self._job.placement
-        pace = min(max(int(_SECONDS_PER_CALL * steps / seconds), 1), self._stager.capacity)
-        # All processes must cut the run into the same calls, so they take the leader's pace.
-        self._pace = int(placement.processes.share(b"%d" % pace)[0])
-        is_short = seconds / steps * self._pace < _SHORT_CALL_SECONDS
-        self._calls_ahead = int(is_short and placement.workers > 1)
-
-
-# Takes one network through its epochs.
-
-
-def train(run: Run, residence: Residence, bar: Bar, cancelled: threading.Event) -> None:
     bar.advance(run.steps_done)
-    while not run.is_over:
-        with contextlib.closing(_driver(run.plan, residence)) as driver:
-            _train_until_edited(run, driver, residence, bar, cancelled)
-        residence = Residence()
+    active = {} if run.is_over else {0: run}
+    loop = _EpochLoop([run.plan], active, end, bar, cancelled)
+    loop.train(functools.partial(NetworkDriver, run.plan), residence)
 
 
-def edit_watch(plans: Iterable[Plan]) -> EditWatch:
+def train_stack(
+    plans: Sequence[Plan],
+    checkpoints: Sequence[Checkpoint | None],
+    layout: StackLayout,
+    residence: Residence,
+    bar: Bar,
+    cancelled: threading.Event,
+) -> list[Ending]:
+    """Each network ends by itself, and an error of its own ends no other."""
+    with contextlib.closing(_StackRuns()) as runs:
+        for plan, checkpoint in zip(plans, checkpoints, strict=True):
+            bar.advance(runs.start(plan, checkpoint))
+        loop = _EpochLoop(plans, runs.active, runs.end, bar, cancelled)
+        loop.train(functools.partial(StackDriver, plans, layout), residence)
+    return [runs.outcomes[slot] for slot in range(len(plans))]
+
+
+@dataclasses.dataclass
+class _EpochLoop:
+    plans: Sequence[Plan]
+    """By slot, with those that have ended."""
+    active: dict[int, "Run"]
+    end: Callable[[int, Exception | None], None]
+    """Is told that a run has ended, and by which error. It takes the run out of `active`."""
+    bar: Bar
+    cancelled: threading.Event
+
+    def train(self, make_driver: Callable[[Residence], Driver], residence: Residence) -> None:
+        while self.active:
+            with contextlib.closing(make_driver(residence)) as driver:
+                self._train_until_edited(driver)
+            residence = Residence()  # The old one holds copies of the rows from before the edit.
+
+    def _train_until_edited(self, driver: Driver) -> None:
+        """Returns when every run is over, or when `on_epoch` has edited rows that were placed."""
+        edits = _edit_watch(self.plans)
+        states = {slot: run.now.state for slot, run in self.active.items()}
+        rounds = self._rounds(driver, driver.join(states))
+        del states  # They would stay in memory beside every later state.
+        started = time.perf_counter()
+        for state, losses in rounds:
+            due = driver.split(state, losses)
+            scores = driver.score(state.leaves, due)
+            seconds = time.perf_counter() - started
+            for slot, own in due.items():
+                run = self.active[slot]
+                try:
+                    run.record(own, losses[slot], scores.get(slot), seconds)
+                except Exception as error:  # It is this network's alone.
+                    self._end(driver, slot, error)
+                else:
+                    if run.is_over:
+                        self._end(driver, slot, None)
+            if not self.active or edits.has_changed():
+                return
+            started = time.perf_counter()
+
+    def _rounds(self, driver: Driver, state: State) -> Iterator[tuple[State, BySlot]]:
+        """Yields the state after each round, and the mean loss of each network's epochs in it.
+
+        A network that diverges is ended here, and has no part in what is yielded.
+        """
+        per_epoch = [plan.batches.per_epoch for plan in self.plans]
+        suspects: set[int] = set()  # They stop being finite in an epoch that is yet to be found.
+
+        def needs_every_epoch() -> bool:
+            return any(run.needs_every_epoch or i in suspects for i, run in self.active.items())
+
+        while self.active:
+            self._raise_if_cancelled()
+            one_by_one = needs_every_epoch()
+            done = {slot: run.steps_done for slot, run in self.active.items()}
+            tally = _Tally()
+            for call in driver.calls(state, done, one_by_one=one_by_one):
+                self.bar.advance(tally.add(call.losses), **call.figures)
+                if unclear := [i for i in call.not_finite if tally.steps[i] > per_epoch[i]]:
+                    suspects.update(unclear)
+                    self.bar.advance(-sum(tally.steps.values()))
+                    break  # To replay the round: `state` is still the one that it began with.
+                for slot in call.not_finite:  # In the first epoch after its last good one.
+                    tally.drop(slot)
+                    self._end(driver, slot, self.active[slot].divergence())
+                if tally.steps and all(n % per_epoch[i] == 0 for i, n in tally.steps.items()):
+                    state = call.state
+                    yield state, tally.by_epoch(self.plans)
+                    tally = _Tally()
+                    if needs_every_epoch() != one_by_one:  # The last that did has ended.
+                        break
+                if self.active:
+                    self._raise_if_cancelled()
+
+    def _end(self, driver: Driver, slot: int, error: Exception | None) -> None:
+        driver.retire(slot)
+        self.end(slot, error)
+
+    def _raise_if_cancelled(self) -> None:
+        if self.cancelled.is_set():  # Ctrl-C itself reaches only the main thread.
+            raise KeyboardInterrupt
+
+
+class _Tally:
+    """The steps that each network has taken so far in a round, and their losses."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, int] = {}
+        self._losses: dict[int, list[np.ndarray]] = {}
+
+    def add(self, losses: BySlot) -> int:
+        """Gives the number of steps that were added."""
+        for slot, own in losses.items():
+            self.steps[slot] = self.steps.get(slot, 0) + len(own)
+            self._losses.setdefault(slot, []).append(own)
+        return sum(map(len, losses.values()))
+
+    def drop(self, slot: int) -> None:
+        del self.steps[slot], self._losses[slot]
+
+    def by_epoch(self, plans: Sequence[Plan]) -> BySlot:
+        means = {}
+        for slot, parts in self._losses.items():
+            losses = plans[slot].units.reported(np.concatenate(parts))
+            means[slot] = losses.reshape(-1, plans[slot].batches.per_epoch).mean(axis=1)
+        return means
+
+
+def _edit_watch(plans: Sequence[Plan]) -> EditWatch:
     """Watches the rows that an `on_epoch` could edit after they were placed."""
-    plans = list(plans)
-    by_data: dict[object, list[Rows]] = {}
+    by_data: dict[Hashable, list[Rows]] = {}
     if any(plan.options.on_epoch and plan.job.placement.keeps_rows for plan in plans):
         for plan in plans:
             held = [plan.validator.rows] if plan.validator else []
@@ -210,36 +193,156 @@ def edit_watch(plans: Iterable[Plan]) -> EditWatch:
     return EditWatch([covering(parts) for parts in by_data.values()])
 
 
-def _driver(plan: Plan, residence: Residence) -> Driver:
-    job, batches = plan.step_job, plan.batches
-    rows = residence.place(job.rows, job.placement)
-    stager = Stager(job, rows, batches, plan.rates, plan.weights(), plan.units, most_steps(job))
-    stepper = network_stepper(job, plan.wrt, plan.optimizer, batches.size)
-    return Driver(job, stepper, plan.step_key, stager, batches)
+class _StackRuns:
+    """A stack's runs by slot. One that ends is saved and handed back at once, and then let go."""
+
+    def __init__(self) -> None:
+        self.active: dict[int, Run] = {}
+        self.outcomes: dict[int, Ending] = {}
+        self._contexts: list[contextlib.ExitStack] = []
+
+    def start(self, plan: Plan, checkpoint: Checkpoint | None) -> int:
+        """Gives the steps that an earlier call has taken."""
+        slot = len(self._contexts)
+        self._contexts.append(context := contextlib.ExitStack())
+        self.active[slot] = run = context.enter_context(running(plan, checkpoint))
+        if run.is_over:
+            self.end(slot)
+        return run.steps_done
+
+    def end(self, slot: int, error: Exception | None = None) -> None:
+        history = self.active.pop(slot).now.history
+        if isinstance(error, FloatingPointError):  # Its frames would keep a whole stack alive.
+            traceback.clear_frames(error.__traceback__)
+        try:
+            self._contexts[slot].close()
+        except Exception as failure:
+            error = error or failure
+        self.outcomes[slot] = Ending(history, error)
+
+    def close(self) -> None:
+        for slot in list(self.active):
+            self.end(slot)
 
 
-def _train_until_edited(
-    run: Run, driver: Driver, residence: Residence, bar: Bar, cancelled: threading.Event
-) -> None:
-    """Returns when the run is over, or when `on_epoch` has edited rows that were placed."""
-    plan, validator = run.plan, run.plan.validator
-    score = validator and validator.scorer(residence.place(validator.rows, plan.job.placement))
-    edits = edit_watch([plan])
-    advances = driver.advance(
-        state_of(run.now.state),
-        range(run.epochs_done, plan.epochs),
-        bar,
-        cancelled,
-        one_by_one=run.needs_every_epoch,
-        stage_next_epoch=plan.options.on_epoch is None,  # A callback may edit the data in place.
+# One network's books.
+
+
+class Run:
+    """A network that is being trained. `running` makes one."""
+
+    def __init__(self, plan: Plan, now: Snapshot, checkpoint: Checkpoint | None) -> None:
+        self.plan, self.now, self._checkpoint = plan, now, checkpoint
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.now.history.seconds)
+
+    @property
+    def steps_done(self) -> int:
+        return self.epochs_done * self.plan.batches.per_epoch
+
+    @property
+    def is_over(self) -> bool:
+        patience, done = self.plan.options.patience, self.epochs_done
+        if self.now.is_stopped or done >= self.plan.epochs:
+            return True
+        return bool(patience and done and done - 1 - self.now.history.best_epoch >= patience)
+
+    @property
+    def needs_every_epoch(self) -> bool:
+        """Whether epochs must be recorded one by one."""
+        is_saved = self._checkpoint is not None and self._checkpoint.saves_every_epoch
+        return bool(self.plan.validator or self.plan.options.on_epoch or is_saved)
+
+    @property
+    def kept(self) -> Leaves:
+        """What the model would be left with now."""
+        return self.now.best_leaves if self.plan.options.patience else self.now.state.leaves
+
+    def record(
+        self, state: StateLike, losses: np.ndarray, scores: ValidationScores | None, seconds: float
+    ) -> None:
+        """Takes in some whole epochs, each with its mean loss. With `scores` there is one."""
+        if scores is not None and not np.isfinite(scores.loss):
+            raise self.divergence("The validation loss")
+        history = _extended(self.now.history, losses, scores, seconds)
+        is_best_kept = scores is not None and (self.plan.options.patience or self._checkpoint)
+        is_past_best = is_best_kept and history.best_epoch != self.epochs_done
+        snapshot = Snapshot(state, history, self.now.best_leaves if is_past_best else None)
+        checkpoint = self._checkpoint
+        if checkpoint and checkpoint.saves_every_epoch:
+            checkpoint.save(snapshot, before=self.kept)
+        self.now = snapshot  # One assignment, which Ctrl-C cannot split.
+        if self._is_told_to_stop():
+            self.now = dataclasses.replace(snapshot, is_stopped=True)
+        if checkpoint and checkpoint.is_due():
+            checkpoint.save(self.now, before=self.kept)
+
+    def divergence(self, what: str = "The loss or a weight") -> FloatingPointError:
+        epoch = self.epochs_done
+        if epoch == 0:
+            kept = "its starting weights"
+        elif self.plan.options.patience:
+            kept = f"the weights of epoch {self.now.history.best_epoch}, the best"
+        else:
+            kept = f"the weights of epoch {epoch - 1}"
+        return FloatingPointError(
+            f"{what} stopped being finite in epoch {epoch}. The model holds {kept}. Lower the "
+            "learning rate, or scale the data with standardized()."
+        )
+
+    def _is_told_to_stop(self) -> bool:
+        on_epoch, job = self.plan.options.on_epoch, self.plan.job
+        if on_epoch is None:
+            return False
+        model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
+        epoch = Epoch(self.epochs_done - 1, model, self.now.history, self.plan.index)
+        with job.placement.processes.agreement():
+            answer = on_epoch(epoch)
+        # Only a boolean counts: a callback may well return a plot or a count by accident.
+        is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+        return any(job.placement.processes.share(b"stop" if is_boolean and answer else b""))
+
+
+@contextlib.contextmanager
+def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
+    """Starts or resumes a run. Whatever is raised, the model is left with a good epoch."""
+    nothing = np.empty(0)
+    metrics = dict.fromkeys(plan.options.known_metrics, nothing)
+    start = Snapshot(
+        plan.start(), History(nothing, nothing if plan.validator else None, nothing, metrics)
     )
-    started = time.perf_counter()
-    try:
-        for state, losses in advances:
-            scores = score(state.leaves) if score else None
-            run.record(state, losses, scores, time.perf_counter() - started)
-            if run.is_over or edits.has_changed():
-                return
-            started = time.perf_counter()
-    except DivergedError:
-        raise run.divergence() from None
+    with contextlib.ExitStack() as stack:
+        if checkpoint:
+            waiting.settle()  # No file is made for a model that is refused.
+            start = stack.enter_context(checkpoint.opened(start))
+        run = Run(plan, start, checkpoint)
+        del start  # The optimizer's first state is as large as the model.
+        stack.callback(_hand_back, run)
+        if checkpoint:
+            stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))
+        yield run
+    if plan.options.on_epoch is not None:
+        plan.warn_if_redefined()
+
+
+def _hand_back(run: Run) -> None:
+    if waiting.has_failed():  # No step was taken, and a model that is refused is left as it was.
+        return
+    job = run.plan.job
+    job.network.write_to(job.model, job.placement.release(run.kept))
+    columns = columns_of(job.rows)
+    if any(columns):  # An array has no names, and leaves the known ones as they are.
+        remember_columns(run.plan.model, columns)
+
+
+def _extended(
+    past: History, losses: np.ndarray, scores: ValidationScores | None, seconds: float
+) -> History:
+    val_loss, metrics = past.val_loss, past.metrics
+    if scores is not None and val_loss is not None:
+        val_loss = np.append(val_loss, scores.loss)
+        metrics = {name: np.append(metrics[name], each) for name, each in scores.metrics.items()}
+    times = np.append(past.seconds, np.full(len(losses), seconds / len(losses)))
+    return History(np.append(past.train_loss, losses), val_loss, times, metrics)

@@ -14,11 +14,11 @@ from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._models.structure import is_one_model
 from jaxgrad._training.checkpoint import locked_folder
 from jaxgrad._training.history import History
+from jaxgrad._training.loop import Ending
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Ending
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.stack.layout import lay_out, stack_placement
+from jaxgrad._training.stack import lay_out, stack_placement
 from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
 
 _FitOptions = Mapping[str, Any]

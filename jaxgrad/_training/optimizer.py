@@ -27,7 +27,7 @@ from jaxgrad._models.structure import with_keys, without_keys
 
 # The default Adam, or any optax optimizer, with a key for the compile cache.
 
-Objective = Callable[[Params], jax.Array]
+BatchLoss = Callable[[Params], jax.Array]
 """A batch's loss as a function of the parameters, for optimizers that search along a line."""
 
 _MOST_KEPT_BYTES = 2**20
@@ -44,7 +44,7 @@ class Update(Protocol):
         state: Leaves,
         params: Params,
         value: jax.Array,
-        value_fn: Objective,
+        value_fn: BatchLoss,
     ) -> tuple[Params, list[Array]]: ...
 
 
@@ -131,7 +131,7 @@ def _flattened(
         return jax.tree.unflatten(treedef, with_keys(state, kinds))
 
     def update(
-        gradients: Params, state: Leaves, params: Params, value: jax.Array, value_fn: Objective
+        gradients: Params, state: Leaves, params: Params, value: jax.Array, value_fn: BatchLoss
     ) -> tuple[Params, list[Array]]:
         updates, next_state = transformation.update(
             gradients, nested(state), params, value=value, grad=gradients, value_fn=value_fn

@@ -34,7 +34,7 @@ from jaxgrad._training.optimizer import (
 )
 from jaxgrad._training.options import Options
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.step import State, masters_of
+from jaxgrad._training.step import State, StepFunction, loss_gradient, make_step, masters_of
 from jaxgrad._training.units import choose_units
 from jaxgrad._training.validation import (
     ValidationData,
@@ -143,17 +143,22 @@ class Plan:
             rate = default_rate if options.learning_rate is None else options.learning_rate
             self.rates = Rates(rate, options.decay, self.steps)
 
+            self.gradient = loss_gradient(self.step_job, self.wrt)
             self.optimizer = self._optimizer(shared)
             self.model_key = self._trace_model()
             self._loss_key = job.loss.key, digest(*job.loss.consts)
             self._plain_options = self._summarize(weights)
             agreement.view = repr(self._plain_options)
 
+    def step(self) -> StepFunction:
+        size = self.batches.size
+        return make_step(self.step_job, self.wrt, size, self.gradient, self.optimizer.update)
+
     @property
     def step_key(self) -> Hashable:
-        """All that a step's program depends on."""
-        job, batch_size = self.step_job, self.batches.size
-        return "fit", job.key, self.model_key, self.wrt, self.optimizer.key, batch_size
+        """All that the program of `step` depends on."""
+        rules = self.gradient.key, self.optimizer.key
+        return "fit", self.step_job.key, self.model_key, self.wrt, self.batches.size, rules
 
     def start(self) -> State:
         """Made only now, so that the runs that wait their turn hold no optimizer's state."""

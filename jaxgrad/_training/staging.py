@@ -1,98 +1,106 @@
-"""Turns a range of steps into a stepper's inputs, on the devices."""
+"""Turns a range of steps for each network into a program's inputs, on the devices.
 
-from collections.abc import Sequence
+Networks are known by their slots. One that is trained alone has slot 0.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base.machine import aligned_zeros, cores
-from jaxgrad._data.rows import Rows
-from jaxgrad._engine.feed import Feed
+from jaxgrad._base.machine import cores
+from jaxgrad._base.threads import ordered_map
+from jaxgrad._base.types import Array, Shape
+from jaxgrad._data.indices import spans
+from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.job import Job
-from jaxgrad._training.batches import Batches, Shuffles
-from jaxgrad._training.optimizer import Rates
+from jaxgrad._engine.placement import Placement
+from jaxgrad._training.batches import Batches, Drawn, Shuffles
+from jaxgrad._training.plan import Plan
 from jaxgrad._training.step import Steps
-from jaxgrad._training.units import Units
 
-_ENOUGH_STEPS = 48
-"""A call costs about as much as a step or two, which this many steps make up for."""
-_MOST_SHUFFLES_AHEAD = 8
+T = TypeVar("T")
+R = TypeVar("R")
+
+BySlot: TypeAlias = dict[int, np.ndarray]
+
 _MOST_ROWS_AHEAD = 2**26
 
 
-class Stager:
-    """Stages the steps of one run. `weights` has an entry for each of `rows`.
+class StepFeed(Protocol):
+    """Lays arrays out as a program takes them: padded to one shape, and in a stack by slot.
 
-    The rows' weights also carry that of the loss's `units`.
+    `at` has the numbers of each network's rows, with shape (steps, batch size).
     """
 
-    def __init__(
-        self,
-        job: Job,
-        rows: Rows,
-        batches: Batches,
-        rates: Rates,
-        weights: np.ndarray | None,
-        units: Units,
-        most_steps: int,
-    ) -> None:
-        placement, limits = job.placement, job.placement.limits
-        self._placement, self._rates = placement, rates
-        self.units = units
-        self._real = real_dtype(job)
-        self._seed = batches.key_bits
+    placement: Placement
+    capacity: int
+    """The steps that one call has room for."""
 
-        row_bytes = 4 + sum(each.row_bytes for each in rows.tables)
-        enough = min(_ENOUGH_STEPS * batches.size, limits.training_bytes // row_bytes)
-        block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
-        self.capacity = min(max(block_rows // batches.size, 1), most_steps)
-        """The steps that one call has room for."""
-        shape = self.capacity, placement.round_up(batches.size)
-        self._feed = Feed(rows, shape, placement)
+    def batches(self, at: BySlot) -> Payload: ...
 
-        self._weights = row_weights(job, batches, weights, units)
-        if self._weights.ndim == 0:
-            equal = aligned_zeros(shape, self._weights.dtype)
-            equal[...] = self._weights
-            self._equal_weights = placement.scatter(equal)
+    def weights(self, weights: BySlot, at: BySlot) -> Array:
+        """Looks up each row's weight."""
 
-        # At large batches a GPU steps through an epoch faster than one core shuffles it.
-        ahead = min(cores() - 1, _MOST_SHUFFLES_AHEAD, _MOST_ROWS_AHEAD // batches.rows)
-        self._shuffles = Shuffles(batches, rates.total, 0 if placement.on_host else ahead)
+    def equal_weights(self, weights: BySlot) -> Array:
+        """A full block, from one number for each network."""
 
-    def stage(self, steps: range) -> Steps:
-        at, sizes = self._shuffles.draw(steps)
-        if self._weights.ndim == 0:
-            weights = self._equal_weights
-        else:
-            weights = self._placement.scatter(self._feed.padded(self._weights[at]))
-        unused = 0, self.capacity - len(steps)
-        rates = self._rates.take(steps.start, len(steps)).astype(self._real)
+    def padded(self, parts: BySlot, shape: Shape, dtype: np.dtype | type) -> Array:
+        """Each network's part, filled up with zeros along its first axis to `shape`."""
+
+
+class Stager:
+    """A network gets the same batches, weights, rates and keys, alone or in any stack."""
+
+    def __init__(self, plans: Sequence[Plan], feed: StepFeed) -> None:
+        self._plans, self._feed = plans, feed
+        self._real = real_dtype(plans[0].job)
+        self._shuffles = _shuffles(plans)
+        seeds = {slot: plan.batches.key_bits for slot, plan in enumerate(plans)}
+        self._seeds = feed.padded(seeds, (2,), np.uint32)
+
+        self._weights = {slot: _row_weights(plan) for slot, plan in enumerate(plans)}
+        self._equal_weights: Array | None = None
+        if all(each.ndim == 0 for each in self._weights.values()):  # One block serves every call.
+            self._equal_weights = feed.equal_weights(self._weights)
+
+    def stage(self, steps: dict[int, range]) -> Steps:
+        """A slot that is not in `steps` gets none."""
+        feed, plans = self._feed, self._plans
+        drawn = self._draw(steps)
+        at = {slot: each.at for slot, each in drawn.items()}
+        sizes = {slot: each.sizes for slot, each in drawn.items()}
+        rates = {slot: plans[slot].rates.take(own.start, len(own)) for slot, own in steps.items()}
+        span = {slot: np.array([own.start, len(own)]) for slot, own in steps.items()}
+        weights = self._equal_weights
         return Steps(
-            payload=self._feed.batches(at),
-            weights=weights,
-            sizes=np.pad(sizes.astype(np.int32), unused),
-            rates=np.pad(rates, unused),
-            seed=self._seed,
-            span=np.array([steps.start, len(steps)], np.uint32),
+            payload=feed.batches(at),
+            weights=feed.weights(self._weights, at) if weights is None else weights,
+            sizes=feed.padded(sizes, (feed.capacity,), np.int32),
+            rates=feed.padded(rates, (feed.capacity,), self._real),
+            seed=self._seeds,
+            span=feed.padded(span, (2,), np.uint32),
         )
 
     def close(self) -> None:
-        self._shuffles.close()
+        for each in self._shuffles.values():
+            each.close()
+
+    def _draw(self, steps: dict[int, range]) -> dict[int, Drawn]:
+        """Networks that are at the same steps of the same shuffles share one draw."""
+        wanted = {slot: (self._plans[slot].batches, own) for slot, own in steps.items()}
+        distinct = list(dict.fromkeys(wanted.values()))
+        draws = shared_out(
+            lambda each: self._shuffles[each[0]].draw(each[1]), distinct, self._feed.placement
+        )
+        found = dict(zip(distinct, draws, strict=True))
+        return {slot: found[each] for slot, each in wanted.items()}
 
 
 def real_dtype(job: Job) -> np.dtype:
     """That of the weights, the rates and the losses."""
     return jnp.promote_types(job.output.dtype, np.float32)
-
-
-def row_weights(job: Job, batches: Batches, weights: np.ndarray | None, units: Units) -> np.ndarray:
-    """What each row's loss is multiplied by. Without `weights` it is one number for all."""
-    # Each row's share of an average step, so that every row of an epoch counts alike.
-    share = batches.per_epoch / batches.rows
-    return np.asarray(
-        (share if weights is None else share * weights) * units.weight, real_dtype(job)
-    )
 
 
 def covering(parts: Sequence[Rows]) -> Rows:
@@ -104,3 +112,35 @@ def covering(parts: Sequence[Rows]) -> Rows:
     for part in parts:
         is_used[part.subset] = True
     return first.at(None if is_used.all() else np.flatnonzero(is_used))
+
+
+def shared_out(function: Callable[[T], R], items: Sequence[T], placement: Placement) -> list[R]:
+    """`map`, on threads for an accelerator, which takes a block faster than one core makes it."""
+    threads = min(cores(), placement.limits.staging_threads)
+    if len(items) <= 1 or threads <= 1:
+        return [function(item) for item in items]
+    parts = spans(len(items), -(-len(items) // threads))
+    results = ordered_map(lambda part: [function(item) for item in items[part]], parts, threads)
+    return [result for part in results for result in part]
+
+
+def _shuffles(plans: Sequence[Plan]) -> dict[Batches, Shuffles]:
+    """Networks with one seed and as many rows have the same shuffles."""
+    longest: dict[Batches, int] = {}
+    for plan in plans:
+        longest[plan.batches] = max(plan.steps, longest.get(plan.batches, 0))
+    ahead = 0
+    # At large batches a GPU steps through an epoch faster than one core shuffles it. A stack
+    # keeps the cores busy already, with its networks' shuffles side by side.
+    if len(plans) == 1:
+        threads = min(cores() - 1, plans[0].job.placement.limits.staging_threads)
+        ahead = min(threads, _MOST_ROWS_AHEAD // plans[0].batches.rows)
+    return {batches: Shuffles(batches, steps, ahead) for batches, steps in longest.items()}
+
+
+def _row_weights(plan: Plan) -> np.ndarray:
+    """What each row's loss is multiplied by. Without sample weights it is one number for all."""
+    # Each row's share of an average step, so that every row of an epoch counts alike.
+    share, weights = plan.batches.per_epoch / plan.batches.rows, plan.weights()
+    shares = share if weights is None else share * weights
+    return np.asarray(shares * plan.units.weight, real_dtype(plan.job))

@@ -1,6 +1,13 @@
-"""Training steps as a pure function. Staging, pacing and compiling them is done elsewhere."""
+"""A training step, as a pure function: a gradient function, and then an update rule.
 
-from collections.abc import Callable
+    gradients      = gradient(params, leaves, batch)
+    updates, state = update(gradients, state, params)
+    params         = params + rate * updates
+
+`Plan` chooses the two. Whoever stages, stacks, compiles or paces steps sees only a `StepFunction`.
+"""
+
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol, TypeVar
 
 import jax
@@ -9,11 +16,11 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxgrad._base.types import Array, Leaves, Params
+from jaxgrad._base.types import Array, Leaves, ModelInput, Params
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
-from jaxgrad._training.optimizer import Optimizer
+from jaxgrad._training.optimizer import BatchLoss, Update
 
 T = TypeVar("T")
 
@@ -43,16 +50,6 @@ class StateLike(Protocol):
     def masters(self) -> Params: ...
 
 
-def state_of(like: StateLike) -> State:
-    return State(like.leaves, like.optimizer, like.masters)
-
-
-def masters_of(params: Params) -> Params:
-    return {
-        path: each.astype(np.float32) for path, each in params.items() if each.dtype.itemsize < 4
-    }
-
-
 class Steps(NamedTuple):
     """The inputs of consecutive steps. The first four have room for a fixed number of them."""
 
@@ -68,6 +65,41 @@ class Steps(NamedTuple):
     """The number of the first step in the run, and the count of steps to take."""
 
 
+class StepBatch(NamedTuple):
+    """What one step learns from."""
+
+    x: ModelInput
+    y: jax.Array | None
+    weights: jax.Array
+    """What each row's loss is multiplied by. It is 0 past `size`."""
+    size: jax.Array
+    key: jax.Array
+    """It depends on the run's seed and the step's number alone."""
+    loss_consts: Leaves
+
+
+class Slope(NamedTuple):
+    """What a gradient function finds on a batch."""
+
+    gradients: Params
+    leaves: list[Array]
+    """The model's after its forward pass, which moves its statistics and counters."""
+    loss: jax.Array
+    """What the history reports."""
+    value: jax.Array
+    """What was differentiated, for optimizers that read it."""
+    value_fn: BatchLoss
+    """The same at other parameters, for optimizers that search along a line."""
+
+
+class GradientFunction(NamedTuple):
+    """A gradient function, with its part in the key of a compiled step."""
+
+    key: Hashable
+    """It must tell `compute` from every other one for the same job and parameters."""
+    compute: Callable[[Params, Leaves, StepBatch], Slope]
+
+
 class Report(NamedTuple):
     losses: Array
     """Each step's loss, and 0 for the steps that were not taken."""
@@ -75,67 +107,62 @@ class Report(NamedTuple):
     """Whether the losses and the trained arrays all are."""
 
 
-class Stepper(Protocol):
-    """Advances some steps. The result does not depend on how a run is cut into calls."""
-
-    def __call__(self, state: State, operands: Operands, steps: Steps) -> tuple[State, Report]: ...
-
-
 StepFunction = Callable[[State, Operands, Steps, jax.Array], tuple[State, Array]]
 """Takes the step that has a given place in `Steps`. Gives the next state, and the loss."""
 
 
-def network_step(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> StepFunction:
-    network = job.network
-
+def make_step(
+    job: Job, wrt: ParamSet, batch_size: int, gradient: GradientFunction, update: Update
+) -> StepFunction:
     def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:
-        # Indexed first: slicing off the padding first would gather the block on each device.
-        payload, weights = jax.tree.map(lambda a: a[i][:batch_size], (steps.payload, steps.weights))
-        weights = jnp.where(jnp.arange(batch_size) < steps.sizes[i], weights, 0)
-        x, y = job.gather(operands.source, payload)
-        gain = steps.sizes[i] if job.loss.is_summed else None
-        root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
-        key = jax.random.fold_in(root, steps.span[0] + i)
-
-        def with_params(leaves: Leaves, params: Params) -> list[Array]:
-            own = wrt.get(leaves)
-            return wrt.set(leaves, {path: params[path].astype(own[path].dtype) for path in own})
-
-        def objective(params: Params) -> tuple[jax.Array, list[Array]]:
-            outputs, leaves = network.train(with_params(state.leaves, params), x, key)
-            loss = job.loss.weighted(
-                operands.loss, job.for_loss(x, outputs), jnp.asarray(y), weights
-            )
-            return loss if gain is None else gain * loss, leaves
-
+        batch = _batch_at(job, batch_size, operands, steps, i)
         params = wrt.get(state.leaves) | state.masters
-        (value, leaves), gradients = jax.value_and_grad(objective, has_aux=True)(params)
-        updates, moments = optimizer.update(
-            gradients, state.optimizer, params, value, lambda params: objective(params)[0]
+        slope = gradient.compute(params, state.leaves, batch)
+        updates, moments = update(
+            slope.gradients, state.optimizer, params, slope.value, slope.value_fn
         )
         params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
         masters = {path: params[path] for path in state.masters}
-        mean = value if gain is None else value / gain
-        return State(with_params(leaves, params), moments, masters), mean
+        return State(_with_params(wrt, slope.leaves, params), moments, masters), slope.loss
 
     return step
 
 
-def network_stepper(job: Job, wrt: ParamSet, optimizer: Optimizer, batch_size: int) -> Stepper:
-    """The stepper of one network."""
-    step = network_step(job, wrt, optimizer, batch_size)
+def loss_gradient(job: Job, wrt: ParamSet) -> GradientFunction:
+    """The gradient of the job's loss over a batch, with the model in training mode."""
 
-    def advance(state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
-        def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            state, losses = carry
-            state, loss = step(state, operands, steps, i)
-            return state, losses.at[i].set(loss)
+    def compute(params: Params, leaves: Leaves, batch: StepBatch) -> Slope:
+        # The weights make a mean. A loss with reduction="sum" descends the sum, as in PyTorch.
+        gain = batch.size if job.loss.is_summed else None
 
-        start = state, jnp.zeros_like(steps.rates)
-        state, losses = looped(body, start, steps.span[1], most=len(steps.rates))
-        return state, report_on(job, wrt, state, losses)
+        def objective(params: Params) -> tuple[jax.Array, list[Array]]:
+            before = _with_params(wrt, leaves, params)
+            outputs, after = job.network.train(before, batch.x, batch.key)
+            predictions, y = job.for_loss(batch.x, outputs), jnp.asarray(batch.y)
+            loss = job.loss.weighted(batch.loss_consts, predictions, y, batch.weights)
+            return loss if gain is None else gain * loss, after
 
-    return advance
+        (value, after), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+        mean = value if gain is None else value / gain
+        return Slope(gradients, after, mean, value, lambda params: objective(params)[0])
+
+    return GradientFunction("loss", compute)  # The job's own key has the loss.
+
+
+def take_steps(
+    step: Callable[[State, jax.Array], tuple[State, Array]],
+    state: State,
+    steps: Steps,
+    count: Array,
+) -> tuple[State, jax.Array]:
+    """Calls `step` for the places from 0 to `count`. The losses have the shape of the rates."""
+
+    def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state, losses = carry
+        state, loss = step(state, i)
+        return state, losses.at[..., i].set(loss)
+
+    return looped(body, (state, jnp.zeros_like(steps.rates)), count, most=steps.rates.shape[-1])
 
 
 def looped(
@@ -148,6 +175,36 @@ def looped(
 
 
 def report_on(job: Job, wrt: ParamSet, state: State, losses: jax.Array) -> Report:
+    # The weights are watched too, since a gradient can be NaN where the loss is not.
     trained = [state.leaves[i] for i in (*wrt.indices, *job.network.indices(nnx.BatchStat))]
     watched = jnp.concatenate([jnp.isfinite(array).reshape(-1) for array in (losses, *trained)])
     return Report(losses, watched.all())
+
+
+def state_of(like: StateLike) -> State:
+    return State(like.leaves, like.optimizer, like.masters)
+
+
+def masters_of(params: Params) -> Params:
+    return {
+        path: each.astype(np.float32) for path, each in params.items() if each.dtype.itemsize < 4
+    }
+
+
+def _batch_at(
+    job: Job, batch_size: int, operands: Operands, steps: Steps, i: jax.Array
+) -> StepBatch:
+    # Indexed first: slicing off the padding first would gather the block on each device.
+    payload, weights = jax.tree.map(lambda a: a[i][:batch_size], (steps.payload, steps.weights))
+    size = jnp.asarray(steps.sizes)[i]
+    weights = jnp.where(jnp.arange(batch_size) < size, weights, 0)
+    x, y = job.gather(operands.source, payload)
+    root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
+    key = jax.random.fold_in(root, steps.span[0] + i)
+    return StepBatch(x, y, weights, size, key, operands.loss)
+
+
+def _with_params(wrt: ParamSet, leaves: Leaves, params: Params) -> list[Array]:
+    """A parameter that has a float32 master goes back to its own dtype."""
+    own = wrt.get(leaves)
+    return wrt.set(leaves, {path: params[path].astype(own[path].dtype) for path in own})

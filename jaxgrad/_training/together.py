@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import waiting
-from jaxgrad._base.machine import cores
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.settings import with_settings
 from jaxgrad._base.types import Model
@@ -24,13 +23,11 @@ from jaxgrad._torch.adoption import parameters_of
 from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity
-from jaxgrad._training.loop import train
+from jaxgrad._training.loop import Ending, running, train_network, train_stack
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Ending, running
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.stack.layout import StackLayout
-from jaxgrad._training.stack.loop import train_stack
+from jaxgrad._training.stack import StackLayout
 
 T = TypeVar("T")
 
@@ -90,7 +87,7 @@ def _train_alone(
     try:
         with running(plan, file) as run:
             try:
-                train(run, residence, bar, cancelled)
+                train_network(run, residence, bar, cancelled)
             finally:
                 history = run.now.history
     except Exception as failure:
@@ -114,8 +111,7 @@ def _side_by_side(
             cancelled.set()
             raise
 
-    is_one_cpu = placement.on_host and placement.size == 1
-    pool = ThreadPoolExecutor(cores() if is_one_cpu else placement.workers, "jaxgrad")
+    pool = ThreadPoolExecutor(placement.concurrent_runs, "jaxgrad")
     try:
         futures = [pool.submit(with_settings(run), task) for task in tasks]
         while wait(futures, timeout=0.2).not_done:

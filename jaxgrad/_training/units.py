@@ -37,6 +37,10 @@ class Units(NamedTuple):
         """The weight of a loss function of the user's. The first release gave it none."""
         return 1.0 if self.loss.trace is None else self.weight
 
+    def reported(self, losses: np.ndarray) -> np.ndarray:
+        """The losses of some steps, in the units of the history."""
+        return losses.astype(np.float64) / self.weight * self.to_raw
+
     def applied_to(self, job: Job) -> Job:
         return job if self.to_raw == 1 else dataclasses.replace(job, loss=self.loss)
 

@@ -37,6 +37,7 @@ from jaxgrad._losses.kinds import (
 from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.batches import read_weights
+from jaxgrad._training.step import StateLike
 from jaxgrad._windows.windows import Windows
 
 # What `fit` reports on the validation rows besides the loss.
@@ -262,7 +263,6 @@ class Validator:
         return ValidationScores(loss * self._to_raw, dict(zip(self.metrics, means, strict=True)))
 
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
-        """Scores one network at a time. `rows` are the validator's own, wherever they now are."""
         weights = self.weights()
         if weights is None and not self.metrics:
             losses = loss_pass(self._plain)
@@ -286,6 +286,16 @@ class Validator:
             return self.scores(*added)
 
         return score
+
+
+Scorer: TypeAlias = Callable[[Leaves, Mapping[int, StateLike]], dict[int, ValidationScores]]
+"""From a program's leaves, and the networks that are due, to the scores of those that validate."""
+
+
+def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows]) -> Scorer:
+    """Scores one network at a time. `rows` are each validator's own, wherever they now are."""
+    scorers = {slot: each.scorer(rows[slot]) for slot, each in validators.items()}
+    return lambda _, due: {slot: scorers[slot](due[slot].leaves) for slot in due if slot in scorers}
 
 
 def _for_scores(job: Job, metrics: list[Metric]) -> Job:

@@ -34,11 +34,11 @@ from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.checkpoint import Folder, locked_folder
 from jaxgrad._training.identity import RunIdentity, digest_key
+from jaxgrad._training.loop import Ending
 from jaxgrad._training.options import Options, passed_on
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.run import Ending
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.stack.layout import lay_out, stack_placement
+from jaxgrad._training.stack import lay_out, stack_placement
 from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
 
 # How a box is divided.

@@ -15,7 +15,7 @@ from jaxgrad._engine import cpu
 from jaxgrad._engine.cpu import is_slow
 from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.programs import compile_now
-from jaxgrad._training.loop import most_steps
+from jaxgrad._training.driver import most_steps
 from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU rewrites.")

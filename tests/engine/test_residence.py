@@ -203,7 +203,7 @@ def test_what_is_not_placed_streams_behind_the_work(reason, watch, tmp_path, mon
 
     monkeypatch.setattr(Feed, "batches", staging)
     monkeypatch.setattr(Placement, "fetch", fetching)
-    monkeypatch.setattr("jaxgrad._training.loop._SECONDS_PER_CALL", 1e9)
+    monkeypatch.setattr("jaxgrad._training.driver._SECONDS_PER_CALL", 1e9)
     jg.fit(model, x, Y, **options)
     assert waits == [True] * 4
 

@@ -28,7 +28,7 @@ def moments(tmp_path, monkeypatch):
         real_replace(draft, target)
 
     monkeypatch.setattr(os, "replace", replace)
-    monkeypatch.setattr("jaxgrad._training.together.cores", lambda: 1)
+    monkeypatch.setattr("jaxgrad._engine.placement.Placement.concurrent_runs", 1)
     monkeypatch.setattr("jaxgrad._engine.placement.Placement.workers", 1)
     monkeypatch.setattr(folders, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(folders, "_SECONDS_FOR_EACH_IN_A_STACK", 0)

@@ -92,7 +92,7 @@ def test_a_finished_run_keeps_no_shuffle(monkeypatch):
 
     made, live, real_orders = [], [], Batches.orders
     monkeypatch.setattr(Batches, "orders", orders)
-    monkeypatch.setattr("jaxgrad._training.together.cores", lambda: 2)
+    monkeypatch.setattr("jaxgrad._engine.placement.Placement.concurrent_runs", 2)
     jg.fit_many([mlp() for _ in range(8)], X, Y, epochs=1, on_epoch=count_live)
     assert len(made) == 8 and 1 <= max(live) <= 2
 

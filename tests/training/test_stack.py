@@ -1,5 +1,6 @@
 """`fit` is the oracle of a stack. Its own tests compare it with PyTorch."""
 
+import dataclasses
 import functools
 import re
 
@@ -11,8 +12,9 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._engine import placement
 from jaxgrad._engine.programs import PROGRAMS
-from jaxgrad._training.stack import layout
+from jaxgrad._training.stack import StackLayout
 from tests.helpers import (
     arrays,
     assert_close,
@@ -70,7 +72,7 @@ def assert_as_fit(make, data, each, mesh=None, state=arrays, **common):
 @pytest.fixture
 def short_blocks(monkeypatch):
     """Calls of 6 steps, so that an epoch may span several, and several may share one."""
-    monkeypatch.setattr(layout, "most_steps", lambda job: 6)
+    monkeypatch.setattr("jaxgrad._training.stack.most_steps", lambda job: 6)
 
 
 @pytest.mark.usefixtures("host_or_accelerator", "short_blocks")
@@ -159,7 +161,7 @@ def test_windows_scaled_one_by_one_have_metrics_in_raw_units():
 
 
 def test_a_model_that_takes_one_step_per_call(monkeypatch, own_programs):
-    monkeypatch.setattr(layout, "most_steps", lambda job: 1)
+    monkeypatch.setattr("jaxgrad._training.stack.most_steps", lambda job: 1)
     make = lambda seed: nnx.Sequential(
         lambda x: x[..., None],
         nnx.Conv(1, 2, 2, rngs=nnx.Rngs(seed)),
@@ -228,8 +230,9 @@ def test_another_number_of_networks_compiles_once_for_each_doubling(monkeypatch)
         jg.fit_many(models, X, Y, each=each, stack=True, epochs=count, validation=range(count))
         return models[-1], each[-1]
 
-    for name in ("_CPU", "_ACCELERATOR"):
-        monkeypatch.setattr(layout, name, getattr(layout, name)._replace(networks=4))
+    for name in ("CPU", "ACCELERATOR"):
+        limits = dataclasses.replace(getattr(placement, name), stack_networks=4)
+        monkeypatch.setattr(placement, name, limits)
     work(3)
     with compiles() as seen:
         work(4)
@@ -246,7 +249,7 @@ def test_a_mesh_shares_out_the_networks():
     programs = [
         slot.value.compiled
         for key, slot in PROGRAMS._slots.items()
-        if isinstance(key[0], layout.StackLayout) and key[0].placement.size == 4
+        if isinstance(key[0], StackLayout) and key[0].placement.size == 4
     ]
     assert len(programs) >= 2
     for program in programs:
