@@ -2,10 +2,16 @@
 
 from jaxgrad._base.cache import clear_cache
 from jaxgrad._files.saving import load, load_metadata, save
-from jaxgrad._gradients.factors import value_and_grad_norm
 from jaxgrad._gradients.influence import influence
 from jaxgrad._gradients.kernel import grad_kernel
-from jaxgrad._gradients.norms import GradNorms, expected_grad_norms, grad_norms, grads, iter_grads
+from jaxgrad._gradients.norms import (
+    GradNorms,
+    expected_grad_norms,
+    grad_norms,
+    grads,
+    iter_grads,
+    value_and_grad_norm,
+)
 from jaxgrad._losses.kinds import Quantiles
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP

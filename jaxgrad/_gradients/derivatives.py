@@ -1,7 +1,7 @@
 """The derivatives of a job's model at one row, and passes that map them over all rows."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
-from jaxgrad._gradients.factors import Factors, factorize
+from jaxgrad._gradients.jaxpr import factorize
+from jaxgrad._gradients.terms import Factors
 
 
 class Example:
@@ -24,10 +25,14 @@ class Example:
         self.params = wrt.get(chunk.leaves)
 
     def forward(self, params: Params) -> jax.Array:
+        """The prediction, as the loss sees it."""
         return self._job.forward(self._wrt.set(self._leaves, params), self._x)
 
     def value_and_grad(self) -> tuple[jax.Array, Params]:
         return jax.value_and_grad(lambda p: self.loss(self.forward(p), self._y))(self.params)
+
+    def loss_gradient(self) -> Factors:
+        return factorize(self.value_and_grad)[1]
 
     def jacobian(self, gain: float = 1.0) -> Factors:
         """The gradients of all the outputs together, times `gain`. They share layers' inputs."""
@@ -57,6 +62,12 @@ class Example:
         return jax.vjp(lambda p: self.forward(p).reshape(-1), self.params)
 
 
+class Gradient(Hashable, Protocol):
+    """A gradient of one row. Equal ones share their programs."""
+
+    def __call__(self, example: Example, /) -> Factors: ...
+
+
 def example_pass(
     job: Job,
     name: Hashable,
@@ -65,7 +76,10 @@ def example_pass(
     chunk_size: int | None,
     fold: Callable[[PyTree, jax.Array], PyTree] | None = None,
 ) -> Pass:
-    """A pass of `function` over each row alone. `fold(results, is_real)` sums a chunk's instead."""
+    """A pass of `function` over each row alone. `fold(results, is_real)` sums a chunk's instead.
+
+    `name` must tell `function` from every other, since it finds the compiled program.
+    """
     params = job.network.parameters(wrt)
     require_independent_rows(job)
 

@@ -14,7 +14,7 @@ from jaxgrad._base.types import Shape
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import criterion_loss
 from jaxgrad._gradients.derivatives import Example, example_pass
-from jaxgrad._gradients.factors import Factors
+from jaxgrad._gradients.terms import Factors
 from jaxgrad._losses.kinds import (
     LEAST_VARIANCE,
     MULTICLASS,
@@ -25,6 +25,20 @@ from jaxgrad._losses.kinds import (
     class_count,
     kind_of,
 )
+
+
+def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, "LabelSpace"]:
+    """For a classification loss. The job gains it, if `LabelSpace` will ask for it."""
+    kind, axis = str(kind_of(loss)), None
+    if kind in MULTICLASS:
+        class_count(loss, job.output)  # It refuses an output that has no classes.
+        axis = class_axis(loss)
+    if kind == "binary_probabilities" and job.network.traits.last_op != "sigmoid":
+        _require_probabilities(job, loss, chunk_size)
+    if not isinstance(loss, Criterion) or _is_plain(loss):
+        return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
+    job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
+    return job, LabelSpace(kind, job.output.shape, axis, is_plain=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,20 +142,6 @@ class PredictedClassGradient:
         output, gradient = example.linearized()
         guesses = self.labels.probabilities(output).argmax(axis=1)
         return gradient(self.labels.slope(example, output, guesses))
-
-
-def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, LabelSpace]:
-    """For a classification loss. The job gains it, if `LabelSpace` will ask for it."""
-    kind, axis = str(kind_of(loss)), None
-    if kind in MULTICLASS:
-        class_count(loss, job.output)  # It refuses an output that has no classes.
-        axis = class_axis(loss)
-    if kind == "binary_probabilities" and job.network.traits.last_op != "sigmoid":
-        _require_probabilities(job, loss, chunk_size)
-    if not isinstance(loss, Criterion) or _is_plain(loss):
-        return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
-    job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
-    return job, LabelSpace(kind, job.output.shape, axis, is_plain=False)
 
 
 def _require_probabilities(job: Job, loss: KnownLoss, chunk_size: int | None) -> None:

@@ -1,9 +1,9 @@
-"""Scores that need no labels."""
+"""The norm of each row's gradient, with or without its label, and the gradients themselves."""
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxgrad._engine.inputs import Inputs
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
-from jaxgrad._gradients.factors import factorize
+from jaxgrad._gradients.jaxpr import factorize
 from jaxgrad._gradients.labels import LabelSpace, with_labels
 from jaxgrad._losses.kinds import (
     CLASSIFICATION,
@@ -32,43 +32,6 @@ from jaxgrad._losses.kinds import (
 )
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
-
-# Norms for every row, right over the whole range of their dtype.
-
-
-class NormScores(NamedTuple):
-    norm: PyTree
-    others: PyTree = None
-
-
-class ScoreFunction(Protocol):
-    """One row's scores. `careful` is passed on to `Factors.norms`."""
-
-    def __call__(self, example: Example, careful: bool) -> NormScores: ...
-
-
-def score_rows(
-    job: Job, name: Hashable, score: ScoreFunction, wrt: Wrt, chunk_size: int | None, bar: Bar
-) -> NormScores:
-    """The quick way sums squares. The rare rows whose squares leave the range are done again."""
-
-    def scores_of(rows: Rows, careful: bool, bar: Bar | None) -> NormScores:
-        function = functools.partial(score, careful=careful)
-        return example_pass(job, (name, careful), function, wrt, chunk_size).collect(rows, bar=bar)
-
-    scores = scores_of(job.rows, False, bar)
-    norms = scores.norm
-    smallest = 1e4 * np.sqrt(np.finfo(norms.dtype).tiny)  # What is lost below it would not show.
-    if smallest <= norms.min(initial=np.inf) and np.isfinite(norms.max(initial=0)):
-        return scores
-    again = np.flatnonzero(~(norms >= smallest) | np.isinf(norms))
-    better = scores_of(job.rows.at(job.rows.positions(again)), True, None)
-    for whole, part in zip(jax.tree.leaves(scores), jax.tree.leaves(better), strict=True):
-        whole[again] = part
-    return scores
-
-
-# Each row's gradient, or only its norm.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -125,19 +88,94 @@ def grad_norms(
         ((512,), (512,))
     """
 
-    def norms(example: Example, careful: bool) -> NormScores:
+    def norms(example: Example, careful: bool) -> _Scores:
         value, factors = factorize(example.value_and_grad)
         each, norm = factors.norms(careful=careful)
         by_path = dict(zip(sorted(example.params), each, strict=True))  # As JAX flattens a dict.
-        return NormScores(norm, (value, by_path if by_param else None))
+        return _Scores(norm, (value, by_path if by_param else None))
 
     job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     job.warn_if_loss_underflows()
     with job.bar(progress, "grad_norms", len(job.rows)) as bar:
-        scores = score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
+        scores = _score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
     require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
     norm, (value, each) = scores
     return GradNorms(value, norm, _in_model_order(job, each) if by_param else None)
+
+
+@entry_point
+def expected_grad_norms(
+    model: Model,
+    x: Inputs,
+    *,
+    loss: Loss,
+    wrt: Wrt = None,
+    subset: Subset | None = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """How large each row's gradient is expected to be, before its label is known.
+
+    For a classification loss it is the sum over classes c of `p_c * norm(grad loss(x, c))`. For
+    a row with several labels it is the root of the expected squared norm, with each label drawn
+    independently. For a regression loss it is the Frobenius norm of the outputs' Jacobian by the
+    parameters. The other options are those of `grad_norms`.
+
+    Args:
+        loss: The loss that the model is trained with, by name or as PyTorch's.
+
+    Example:
+        >>> jg.expected_grad_norms(model, x, loss="mse").shape
+        (512,)
+    """
+    known = known_loss(loss)
+    require_kind("loss", known, (*REGRESSION, *CLASSIFICATION))
+    job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
+    check_logits(job.network.traits, known)
+    return expected_norms(job, known, wrt, chunk_size, progress)
+
+
+def value_and_grad_norm(
+    fun: Callable[..., jax.Array],
+) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    """Like `jax.value_and_grad(fun)`, but with the gradient's Euclidean norm in its place.
+
+    The norm is that of the whole gradient, for any function. It is fast because the gradient of
+    a dense layer's weight is never formed. Write `fun` for one example, then apply `jax.vmap`
+    and `jax.jit`.
+
+    Args:
+        fun: `fun(params, *example)` returns a scalar. `params` is any pytree, such as a dict or
+            a Linen or Equinox model. Leaves that are not floating-point arrays are held fixed.
+
+    Example:
+        >>> def loss(params, x, y):
+        ...     return jnp.sum((x @ params["w"] - y) ** 2)
+        >>> score = jax.jit(jax.vmap(jg.value_and_grad_norm(loss), in_axes=(None, 0, 0)))
+        >>> value, norm = score({"w": jnp.zeros((2, 1))}, jnp.array([[3.0, 4.0]]), jnp.ones(1))
+        >>> print(value, norm)
+        [1.] [10.]
+    """
+    if not callable(fun):
+        raise TypeError(f"fun must be a function fun(params, *example), but got {fun!r}.")
+
+    def value_and_norm(
+        params: PyTree, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[jax.Array, jax.Array]:
+        leaves, treedef = jax.tree.flatten(params)
+        varying = {i: leaf for i, leaf in enumerate(leaves) if _is_inexact(leaf)}
+        if not varying:
+            raise TypeError("params holds no floating-point array to take the gradient by.")
+
+        def scalar(varying: dict[int, jax.Array]) -> jax.Array:
+            merged = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return fun(jax.tree.unflatten(treedef, merged), *args, **kwargs)
+
+        value, factors = factorize(lambda: jax.value_and_grad(scalar)(varying))
+        return value, _root(factors.squared_norm())
+
+    return value_and_norm
 
 
 @entry_point
@@ -198,12 +236,14 @@ def iter_grads(
     job.warn_if_loss_underflows()
     gradients = _gradient_pass(job, wrt, chunk_size)
 
+    # An inner generator, so that the checks above run at this call and not at the first `next`.
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         with job.bar(progress, "iter_grads", len(job.rows)) as bar:
             for part, block in gradients.blocks(job.rows):
                 positions, block = job.rows.positions(part), _in_model_order(job, block)
                 for start in range(0, len(positions), gradients.chunk_size):
                     chunk = slice(start, start + gradients.chunk_size)
+                    # Copies, so that a chunk which the caller keeps does not keep its block.
                     values = {path: array[chunk].copy() for path, array in block.items()}
                     require_finite("The gradient", values, job.rows.at(positions), chunk)
                     yield positions[chunk].copy(), values
@@ -212,72 +252,28 @@ def iter_grads(
     return chunks()
 
 
-def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
-    return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
-
-
-def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
-    order = *job.network.traits.path_order, *job.network.architecture.paths
-    return {path: by_path[path] for path in order if path in by_path}
-
-
-# Scores that need no labels.
-
-
-@entry_point
-def expected_grad_norms(
-    model: Model,
-    x: Inputs,
-    *,
-    loss: Loss,
-    wrt: Wrt = None,
-    subset: Subset | None = None,
-    chunk_size: int | None = None,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-) -> np.ndarray:
-    """How large each row's gradient is expected to be, before its label is known.
-
-    For a classification loss it is the sum over classes c of `p_c * norm(grad loss(x, c))`. For
-    a row with several labels it is the root of the expected squared norm, with each label drawn
-    independently. For a regression loss it is the Frobenius norm of the outputs' Jacobian by the
-    parameters. The other options are those of `grad_norms`.
-
-    Args:
-        loss: The loss that the model is trained with, by name or as PyTorch's.
-
-    Example:
-        >>> jg.expected_grad_norms(model, x, loss="mse").shape
-        (512,)
-    """
-    known = known_loss(loss)
-    require_kind("loss", known, (*REGRESSION, *CLASSIFICATION))
-    job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
-    check_logits(job.network.traits, known)
-    return expected_norms(job, known, wrt, chunk_size, progress)
-
-
 def expected_norms(
     job: Job, loss: KnownLoss, wrt: Wrt, chunk_size: int | None, progress: bool | None
 ) -> np.ndarray:
+    """`expected_grad_norms` of a job's rows."""
     labels = None
     if kind_of(loss) in CLASSIFICATION:
         job, labels = with_labels(job, loss, chunk_size)
         _require_separate_labels(loss, labels)
 
-    def score(example: Example, careful: bool) -> NormScores:
+    def score(example: Example, careful: bool) -> _Scores:
         if labels is None:
-            return NormScores(example.jacobian().norms(careful=careful)[1])
-        if labels.count > 1:
+            return _Scores(example.jacobian().norms(careful=careful)[1])
+        if labels.count > 1:  # The mean norm would take every combination of their classes.
             spread = functools.partial(_mean_and_deviations, labels, example)
-            return NormScores(example.pulled_back(spread).norms(careful=careful)[1])
+            return _Scores(example.pulled_back(spread).norms(careful=careful)[1])
+        # One forward pass, and a backward pass for each class.
         output, gradient = example.linearized()
         norms = jax.vmap(gradient)(labels.slopes(example, output)).norms(careful=careful)[1]
-        return NormScores(labels.probabilities(output)[0] @ norms)
+        return _Scores(labels.probabilities(output)[0] @ norms)
 
     with job.bar(progress, "expected_grad_norms", len(job.rows)) as bar:
-        norms = score_rows(job, ("expected", labels), score, wrt, chunk_size, bar).norm
+        norms = _score_rows(job, ("expected", labels), score, wrt, chunk_size, bar).norm
     require_finite("The expected gradient norm", norms, job.rows, slice(0, len(job.rows)))
     return norms
 
@@ -307,3 +303,60 @@ def _require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
             f"{loss!r} divides by the sum of their classes' weights, so the expectation would "
             'take all their combinations. Give the loss reduction="sum".'
         )
+
+
+class _Scores(NamedTuple):
+    norm: PyTree
+    others: PyTree = None
+
+
+def _score_rows(
+    job: Job,
+    name: Hashable,
+    score: Callable[..., _Scores],
+    wrt: Wrt,
+    chunk_size: int | None,
+    bar: Bar,
+) -> _Scores:
+    """`score(example, careful)` for each row, right over the whole range of its dtype.
+
+    The quick way sums squares. The rare rows whose squares leave the range are done again.
+    """
+
+    def scores_of(rows: Rows, careful: bool, bar: Bar | None) -> _Scores:
+        function = functools.partial(score, careful=careful)
+        return example_pass(job, (name, careful), function, wrt, chunk_size).collect(rows, bar=bar)
+
+    scores = scores_of(job.rows, False, bar)
+    norms = scores.norm
+    smallest = 1e4 * np.sqrt(np.finfo(norms.dtype).tiny)  # What is lost below it would not show.
+    if smallest <= norms.min(initial=np.inf) and np.isfinite(norms.max(initial=0)):
+        return scores
+    again = np.flatnonzero((norms < smallest) | ~np.isfinite(norms))
+    better = scores_of(job.rows.at(job.rows.positions(again)), True, None)
+    for whole, part in zip(jax.tree.leaves(scores), jax.tree.leaves(better), strict=True):
+        whole[again] = part
+    return scores
+
+
+def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
+    return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
+
+
+def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
+    order = *job.network.traits.path_order, *job.network.architecture.paths
+    return {path: by_path[path] for path in order if path in by_path}
+
+
+def _root(square: jax.Array) -> jax.Array:
+    """A square root whose own derivative at 0 is 0, not NaN."""
+    is_zero = square == 0
+    # The inner `where` is needed too: the branch that is not taken is still differentiated.
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
+
+
+def _is_inexact(leaf: object) -> bool:
+    if hasattr(leaf, "dtype"):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float)

@@ -1,7 +1,8 @@
-"""What each primitive means for a gradient that is held as factors.
+"""What each primitive means for a gradient that is held as a product of two factors.
 
-A maker starts a product, and a move keeps one. A rule returns None for a case that it does not
-know. That array is then computed in full, as is the result of every primitive without a rule.
+A `Maker` starts a product, and a `Move` keeps one. A rule returns None for a case that it does not
+know. That array is then computed in full, as is the result of every primitive without a rule. So
+a rule only ever saves work. For a new one, add its primitive to `_RULES` at the end of this file.
 """
 
 import dataclasses
@@ -20,14 +21,47 @@ from jaxgrad._base.types import Shape
 from jaxgrad._engine.jaxprs import dtype_of, shape_of
 from jaxgrad._engine.patches import patches, patches_fit
 
-# An array held as a sum of products of two factors, and what can be done to it in that form.
-#
-# Both factors have an axis of steps, and then one for each axis of the array, so that
-#
-# array = sum over t of errors[t] * inputs[t]
-#
-# by broadcasting. An axis of the array belongs to one factor, and has size 1 in the other. An axis
-# of groups, as in a block-diagonal kernel, belongs to both.
+_MOST_PADDING = 4
+"""A sum over steps multiplies its zeros too, so it may only grow so many times as large."""
+
+
+class Maker(NamedTuple):
+    """The rule of a primitive that multiplies."""
+
+    make: Callable[[core.JaxprEqn, Sequence["Factor"]], "Product | None"]
+    """It is given the equation's operands."""
+    accumulates: bool = False
+    """Whether the result is the first operand plus the product."""
+
+
+class Move(NamedTuple):
+    """The rule of a primitive whose results hold only zeros and its operands' entries."""
+
+    move: Callable[[core.JaxprEqn, "Product", int], "Product | None"]
+    """It is given one operand's product, and which operand or result of several that is."""
+    rearranges: bool = False
+    """Whether the rule holds only where the result has exactly the one operand's entries."""
+
+
+def rule_for(eqn: core.JaxprEqn) -> Maker | Move | None:
+    rule = _RULES.get(eqn.primitive.name)
+    if isinstance(rule, Move) and rule.rearranges and not _keeps_entries(eqn):
+        return None
+    return rule
+
+
+def _keeps_entries(eqn: core.JaxprEqn) -> bool:
+    if len(eqn.invars) != 1:
+        return False
+    (operand,), result = eqn.invars, eqn.outvars[0]
+    if eqn.primitive.name == "convert_element_type":
+        are_floats = all(jnp.issubdtype(dtype_of(v), jnp.floating) for v in (operand, result))
+        # A narrower cast rounds the product too much to ignore.
+        return are_floats and dtype_of(result).itemsize >= 4
+    return math.prod(shape_of(operand)) == math.prod(shape_of(result))
+
+
+# Products, and what can be done to one without forming it.
 
 
 class _Rearrangement(NamedTuple):
@@ -76,6 +110,7 @@ class Factor:
         ids = None if self.ids is None else stack_of(self.ids).ravel()
         whole = Factor.of(stack_of(self.source), ids)
         turns = len(whole.array)
+        # Only the source is stacked, so its moves are made again behind the axis of turns.
         for function, argument in self.moves:
             if function is jnp.transpose:
                 whole = whole.transpose((0, *(axis + 1 for axis in argument)))
@@ -90,6 +125,13 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
+    """An array held as the sum over t of `errors[t] * inputs[t]`, by broadcasting.
+
+    Both factors have an axis of steps, and then one for each axis of the array. An axis of the
+    array belongs to one factor, and has size 1 in the other. An axis of groups, as in a
+    block-diagonal kernel, belongs to both.
+    """
+
     errors: Factor
     inputs: Factor
     is_aligned: bool = True
@@ -199,6 +241,7 @@ def _reshaped(own: Shape, old: Shape, new: Shape) -> Shape | None:
             before = runs.pop()[1] if runs and runs[-1][0] == has else 1
             runs.append((has, before * size))
 
+    # Each new axis must divide the run that it starts in, or it would span both kinds.
     result = []
     for size in new:
         has, left = runs.pop(0) if size > 1 else (False, 1)
@@ -210,21 +253,14 @@ def _reshaped(own: Shape, old: Shape, new: Shape) -> Shape | None:
     return tuple(result)
 
 
-# What each primitive means for a gradient that is held as factors.
-
-Maker = Callable[[core.JaxprEqn, Sequence[Factor]], Product | None]
-"""It is given the equation's operands."""
-ProductRule = Callable[[core.JaxprEqn, Product, int], Product | None]
-"""It is given one operand's product, and which operand or result of several that is."""
-
-_MOST_PADDING = 4
-"""A sum over steps multiplies its zeros too, so it may only grow so many times as large."""
+# The makers.
 
 
 def _dot(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
     """A dense kernel's gradient. JAX puts the errors first."""
     summed, groups = eqn.params["dimension_numbers"]
     shape = shape_of(eqn.outvars[0])
+    # The result's axes are the groups, then the first operand's free axes, then the second's.
     factors, start = [], len(groups[0])
     for operand, own_summed, own_groups in zip(operands, summed, groups, strict=True):
         sizes = operand.array.shape
@@ -251,7 +287,7 @@ def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | No
     errors = operands[1].transpose([*error_axes[1:], error_axes[0]])
     image = jnp.transpose(operands[0].array, [*input_axes[1:], input_axes[0]])
     windows = patches(eqn, image)
-    if groups > 1:
+    if groups > 1:  # The kernel has its groups inside the axis of features, not on their own.
         inputs = Factor.of(windows.reshape(-1, *kernel, groups, channels, 1))
         errors = errors.reshape([-1, *ones, groups, 1, features // groups])
         return Product(errors, inputs, is_aligned=False)
@@ -272,10 +308,11 @@ def _scatter(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
     kept = [size for each, size in enumerate(row) if each not in numbers.inserted_window_dims]
     sizes, count = updates.array.shape, shape[axis]
     if [sizes[each] for each in window] != kept or math.prod(kept) != math.prod(row):
-        return None
+        return None  # The lookup takes only a part of each row.
 
     ids = indices.array.ravel()
-    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    if ids.dtype.itemsize < 4:  # `count` may not fit in their own type.
+        ids = ids.astype(jnp.int32)
     if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
         ids = jnp.clip(ids, 0, count - 1)
     is_inside = (ids >= 0) & (ids < count)  # A scatter drops the others.
@@ -283,9 +320,13 @@ def _scatter(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | None:
     steps = [each for each in range(len(sizes)) if each not in window]
     rows = jnp.transpose(updates.array, [*steps, *window]).reshape(len(ids), -1)
     errors = jnp.where(is_inside[:, None], rows, 0).reshape(-1, *row)
+    # XLA drops this array unless the table is also used in a product, as a tied head uses it.
     one_hot = jax.nn.one_hot(ids, count, dtype=errors.dtype)
     one_hot = one_hot.reshape(-1, *(count if each == axis else 1 for each in range(len(shape))))
     return Product(Factor.of(errors), Factor.of(one_hot, ids))
+
+
+# The moves.
 
 
 def _transpose(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
@@ -299,7 +340,9 @@ def _reshape(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
 
 
 def _reverse(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
-    for axis in eqn.params["dimensions"] if product.is_aligned else ():
+    if not product.is_aligned:  # Its entries are in another order than the array's anyway.
+        return product
+    for axis in eqn.params["dimensions"]:
         product = product.along(axis, jnp.flip)
     return product
 
@@ -323,8 +366,9 @@ def _split(eqn: core.JaxprEqn, product: Product, index: int) -> Product | None:
     return product.along(eqn.params["axis"], functools.partial(_sliced, part))
 
 
-def _pad(eqn: core.JaxprEqn, product: Product, _: int) -> Product | None:
-    if not _may_pad(eqn, product):
+def _pad(eqn: core.JaxprEqn, product: Product, index: int) -> Product | None:
+    # The second operand is the value to pad with. It only gets here if it is not 0.
+    if index == 1 or not _may_pad(eqn, product):
         return None
     for axis, widths in enumerate(eqn.params["padding_config"]):
         if any(widths):
@@ -356,45 +400,20 @@ def _padded(widths: tuple[int, int, int], array: jax.Array, axis: int) -> jax.Ar
     return lax.pad(array, jnp.zeros((), array.dtype), config)
 
 
-def only_rearranges(eqn: core.JaxprEqn) -> bool:
-    """Whether the one result holds the entries of the one operand, in some order."""
-    name = eqn.primitive.name
-    if name not in _REARRANGEMENTS or len(eqn.invars) != 1:
-        return False
-    if name == "convert_element_type":
-        dtypes = [dtype_of(var) for var in (*eqn.invars, *eqn.outvars)]
-        # A narrower cast rounds the product too much to ignore.
-        is_wide = dtypes[1].itemsize >= 4
-        return is_wide and all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
-    return math.prod(shape_of(eqn.invars[0])) == math.prod(shape_of(eqn.outvars[0]))
-
-
-MAKERS: dict[str, Maker] = {
-    "dot_general": _dot,
-    "conv_general_dilated": _convolution,
-    "scatter-add": _scatter,
+_RULES: dict[str, Maker | Move] = {
+    "dot_general": Maker(_dot),
+    "conv_general_dilated": Maker(_convolution),
+    "scatter-add": Maker(_scatter, accumulates=True),
+    "transpose": Move(_transpose, rearranges=True),
+    "rev": Move(_reverse, rearranges=True),
+    "reshape": Move(_reshape, rearranges=True),
+    "squeeze": Move(_reshape, rearranges=True),
+    "broadcast_in_dim": Move(_reshape, rearranges=True),
+    "reduce_sum": Move(_reshape, rearranges=True),
+    "copy": Move(_reshape, rearranges=True),
+    "convert_element_type": Move(_reshape, rearranges=True),
+    "slice": Move(_slice),
+    "split": Move(_split),
+    "pad": Move(_pad),
+    "concatenate": Move(_concatenate),
 }
-
-_REARRANGEMENTS: dict[str, ProductRule] = {
-    "transpose": _transpose,
-    "rev": _reverse,
-    "reshape": _reshape,
-    "squeeze": _reshape,
-    "broadcast_in_dim": _reshape,
-    "reduce_sum": _reshape,
-    "copy": _reshape,
-    "convert_element_type": _reshape,
-}
-"""These are rules only where `only_rearranges` holds."""
-
-_PARTS: dict[str, ProductRule] = {
-    "slice": _slice,
-    "split": _split,
-    "pad": _pad,
-    "concatenate": _concatenate,
-}
-
-
-def move_of(eqn: core.JaxprEqn) -> ProductRule | None:
-    name = eqn.primitive.name
-    return _REARRANGEMENTS[name] if only_rearranges(eqn) else _PARTS.get(name)

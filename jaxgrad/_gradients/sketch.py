@@ -1,8 +1,6 @@
 """A row's gradient as `d` numbers, and the gradients that are worth sketching."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +8,25 @@ import numpy as np
 
 from jaxgrad._base.types import Wrt
 from jaxgrad._engine.job import Job
-from jaxgrad._gradients.derivatives import Example
-from jaxgrad._gradients.factors import Factors
+from jaxgrad._gradients.derivatives import Example, Gradient
 from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._gradients.labels import LabelSpace
-from jaxgrad._gradients.terms import Dense
+from jaxgrad._gradients.terms import Dense, Factors
 
 _NUMBERS_PER_PROBE = 16
 """The backward passes grow with the sketch, so that the whole error falls as 1 / sqrt(d)."""
 
 
-class Gradient(Hashable, Protocol):
-    """A gradient of one row. Equal ones share their programs."""
-
-    def __call__(self, example: Example) -> Factors: ...
+def sketches(
+    job: Job, gradient: Gradient, d: int, seed: int, wrt: Wrt, chunk_size: int | None
+) -> Embedding:
+    """An embedding whose one term is dense. A row's sketch depends on no other row."""
+    # The seed is an argument of the program, so that a new one compiles nothing.
+    words = np.random.SeedSequence(seed).generate_state(2)
+    job = dataclasses.replace(job, argument=words)
+    embedding = Embedding(job, _Sketch(gradient, d), wrt, chunk_size)
+    embedding.way_out = "Take a smaller sketch=, or fewer rows with subset=."
+    return embedding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +61,6 @@ class ProbedJacobian:
         return is_dealt * jax.random.rademacher(second, (outputs,), float)
 
 
-def sketches(
-    job: Job, gradient: Gradient, d: int, seed: int, wrt: Wrt, chunk_size: int | None
-) -> Embedding:
-    """An embedding whose one term is dense. A row's sketch depends on no other row."""
-    words = np.random.SeedSequence(seed).generate_state(2)
-    job = dataclasses.replace(job, argument=words)
-    embedding = Embedding(job, _Sketch(gradient, d), wrt, chunk_size)
-    embedding.way_out = "Take a smaller sketch=, or fewer rows with subset=."
-    return embedding
-
-
 @dataclasses.dataclass(frozen=True)
 class _Sketch:
     gradient: Gradient
@@ -79,5 +71,6 @@ class _Sketch:
 
 
 def _key(example: Example, purpose: int) -> jax.Array:
+    """The same for every row, since only sketches with the same signs can be compared."""
     key = jax.random.wrap_key_data(example.argument, impl="threefry2x32")
     return jax.random.fold_in(key, purpose)

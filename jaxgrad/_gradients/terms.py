@@ -1,102 +1,95 @@
-"""The forms in which one leaf of a gradient is held.
+"""The forms in which a gradient is held: `Factors`, with a `Term` for each leaf.
 
 Leading axes count rows. A term's entries may be in another order than the leaf's, but it is the
-same order for every row.
+same order for every row. Norms, kernels and selection read nothing else of a gradient.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
 
-# Norms of the vectors along an array's last axis, and a basis for them.
-
-
-def sum_of_squares(vector: jax.Array) -> jax.Array:
-    return _total((vector * vector.conj()).real)
-
-
-def scaled_norm(vector: jax.Array) -> jax.Array:
-    """The norm as the largest entry times the norm of what is left, which stays in range."""
-    sizes = jnp.abs(vector)
-    largest = sizes.max(axis=-1, initial=0, keepdims=True)
-    return largest[..., 0] * jnp.sqrt(sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
-
-
-def orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Q and R such that `vectors` is R^T Q, by modified Gram-Schmidt.
-
-    Its R is as exact as that of any QR decomposition, even for vectors that are nearly parallel.
-    `jnp.linalg.qr` will not do: on a CPU, batches of it that run side by side can deadlock.
-    """
-
-    def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
-        length = scaled_norm(vector)[..., None]
-        unit = vector / jnp.where(length > 0, length, 1)
-        shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
-        return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
-
-    steps = jnp.arange(vectors.shape[-2])
-    units, shares = jax.lax.scan(take_out, vectors, steps)[1]
-    return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
-
-
-def root(square: jax.Array) -> jax.Array:
-    """A square root whose own derivative at 0 is 0, not NaN."""
-    is_zero = square == 0
-    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, square)))
-
-
-def _total(values: jax.Array) -> jax.Array:
-    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
-    if values.shape[-1] > 1024:
-        return values.sum(axis=-1)
-    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
-
-
-# Random linear maps that keep inner products on average. Each acts on the last axis.
-
-_MOST_SIGNS = 2**22
-
-
-def signs(key: jax.Array, rows: int, d: int, dtype: jnp.dtype) -> jax.Array:
-    """A matrix of independent signs. One random word gives 32 of them."""
-    words = jax.random.bits(key, (rows, -(-d // 32), 1), jnp.uint32)
-    bits = (words >> jnp.arange(32, dtype=jnp.uint32).reshape(1, 1, 32)) & 1
-    return 1 - 2 * bits.reshape(rows, -1)[:, :d].astype(dtype)
-
-
-def hashed(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
-    """A count sketch: each entry is added to one of `d` sums, with a random sign."""
-    words = jax.random.bits(key, values.shape[-1:], jnp.uint32)
-    buckets = ((words >> 1) % d).astype(jnp.int32)
-    flips = jnp.broadcast_to((words & 1) == 1, values.shape)
-    sums = jnp.zeros((*values.shape[:-1], d), values.dtype)
-    return sums.at[..., buckets].add(jnp.where(flips, -values, values))
-
-
-def projected(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
-    """`d` signed sums of all the entries. The product of two rows' sums estimates theirs."""
-    width = values.shape[-1]
-    if width > d and width * d > _MOST_SIGNS:
-        key, other = jax.random.split(key)
-        values, width = hashed(other, values, d), d
-    return values @ signs(key, width, d, values.dtype)
-
-
-# The forms in which one leaf of a gradient is held.
-
 _SLAB = 2**18
 """The most entries of one row's product that are formed at a time."""
 _HASHING_COST = 32
 """Of one entry, in multiplications."""
+_WORTH_ORTHOGONALIZING = 16
+"""From this saving on, a QR decomposition is quicker than forming a sum of outer products."""
+_MOST_SIGNS = 2**22
+"""Where a matrix of signs would be larger, the vector is hashed first."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A term for each leaf of a gradient. Leading axes count rows.
+
+    An array that serves several leaves, as a layer's errors serve its kernel and its bias, is held
+    once, and is the same object in each of their terms.
+    """
+
+    arrays: tuple[jax.Array, ...]
+    places: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """Where each array of the terms is in `arrays`."""
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, terms: Sequence["Term"]) -> "Factors":
+        arrays, structure = jax.tree.flatten(list(terms))
+        distinct = {id(array): array for array in arrays}
+        place = {key: i for i, key in enumerate(distinct)}
+        return cls(tuple(distinct.values()), tuple(place[id(each)] for each in arrays), structure)
+
+    @property
+    def terms(self) -> list["Term"]:
+        return jax.tree.unflatten(self.structure, [self.arrays[i] for i in self.places])
+
+    def squared_norm(self) -> jax.Array:
+        return _sum(term.squared_norm() for term in self.terms)
+
+    def norms(self, *, careful: bool) -> tuple[list[jax.Array], jax.Array]:
+        """Of each leaf, and of them all. `careful` is slower, but squares nothing out of range.
+
+        Unlike `squared_norm`, this is not meant to be differentiated.
+        """
+        if careful:
+            each = [term.careful_norm() for term in self.terms]
+            return each, _scaled_norm(jnp.stack(jnp.broadcast_arrays(*each), axis=-1))
+        squares = [_quickest(term).squared_norm() for term in self.terms]
+        return [jnp.sqrt(each) for each in squares], jnp.sqrt(_sum(squares))
+
+    def inner(self, other: "Factors") -> jax.Array:
+        """Between these rows and the other's, on a last axis. For many, `compact` both first."""
+        return _sum(a.inner(b) for a, b in zip(self.terms, other.terms, strict=True))
+
+    def sketch(self, key: jax.Array, d: int) -> jax.Array:
+        """`d` numbers per row, whose inner products estimate the gradients' without bias.
+
+        The error falls as 1 / sqrt(d). Each leaf has signs of its own, which depend on `key` and
+        on the form of its term, so a sketch before `compact` does not go with one after it.
+        """
+        keys = jax.random.split(key, len(self.terms))
+        return _sum(term.sketch(each, d) for term, each in zip(self.terms, keys, strict=True))
+
+    def compact(self) -> "Factors":
+        """The same gradients, with each term in the form that is best to keep."""
+        return Factors.of([term.compact() for term in self.terms])
+
+    def expanded(self) -> "Factors":
+        """With the sums formed that are quicker so in `inner`, at a cost in memory."""
+        sums = OuterSum, OrthogonalSum
+        terms = [t.dense() if isinstance(t, sums) and t.has_many_steps else t for t in self.terms]
+        return Factors.of(terms)
 
 
 class Term(Protocol):
+    """One leaf's gradient."""
+
     def squared_norm(self) -> jax.Array: ...
 
     def careful_norm(self) -> jax.Array:
@@ -115,19 +108,21 @@ class Term(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dense:
+    """The leaf's entries themselves, which is right for any leaf."""
+
     vector: jax.Array
 
     def squared_norm(self) -> jax.Array:
-        return sum_of_squares(self.vector)
+        return _sum_of_squares(self.vector)
 
     def careful_norm(self) -> jax.Array:
-        return scaled_norm(self.vector)
+        return _scaled_norm(self.vector)
 
     def inner(self, other: Self) -> jax.Array:
         return jnp.inner(self.vector, other.vector)
 
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
-        return hashed(key, self.vector, d)
+        return _hashed(key, self.vector, d)
 
     def compact(self) -> Term:
         return self
@@ -142,10 +137,10 @@ class Outer:
     errors: jax.Array
 
     def squared_norm(self) -> jax.Array:
-        return sum_of_squares(self.errors) * sum_of_squares(self.inputs)
+        return _sum_of_squares(self.errors) * _sum_of_squares(self.inputs)
 
     def careful_norm(self) -> jax.Array:
-        return scaled_norm(self.errors) * scaled_norm(self.inputs)
+        return _scaled_norm(self.errors) * _scaled_norm(self.inputs)
 
     def inner(self, other: Self) -> jax.Array:
         return jnp.inner(self.errors, other.errors) * jnp.inner(self.inputs, other.inputs)
@@ -153,8 +148,8 @@ class Outer:
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
         """(a R) * (e S) / sqrt(d), for independent matrices of signs."""
         first, second = jax.random.split(key)
-        inputs = projected(first, self.inputs, d)
-        return inputs * projected(second, self.errors, d) / math.sqrt(d)
+        inputs = _projected(first, self.inputs, d)
+        return inputs * _projected(second, self.errors, d) / math.sqrt(d)
 
     def compact(self) -> Term:
         return self
@@ -175,16 +170,17 @@ class OuterSum:
     errors: jax.Array
 
     def squared_norm(self) -> jax.Array:
-        return self._by_slab(sum_of_squares).sum(axis=-1)
+        return self._by_slab(_sum_of_squares).sum(axis=-1)
 
     def careful_norm(self) -> jax.Array:
-        return scaled_norm(self._by_slab(scaled_norm))
+        return _scaled_norm(self._by_slab(_scaled_norm))
 
     def inner(self, other: Self) -> jax.Array:
         return self.dense().inner(other.dense())
 
     def sketch(self, key: jax.Array, d: int) -> jax.Array:
         groups, steps, m, n = self.sizes
+        # Forming and hashing the product, against projecting each step's two factors.
         if groups > 1 or (steps + _HASHING_COST) * m * n <= steps * (m + n) * d:
             return self.dense().sketch(key, d)
         return Outer(self.inputs, self.errors).sketch(key, d).sum(axis=(-3, -2))
@@ -216,7 +212,7 @@ class OuterSum:
     def orthogonal(self) -> "OrthogonalSum":
         """With A^T = Q R, the product A^T E is Q (R E). It needs fewer steps than features."""
         narrow, wide = _by_width(self.inputs, self.errors)
-        basis, r = orthonormalized(narrow)
+        basis, r = _orthonormalized(narrow)
         return OrthogonalSum(basis, r @ wide)
 
     def _by_slab(self, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
@@ -226,6 +222,7 @@ class OuterSum:
         if count == 1:
             return measure(self.dense().vector)[..., None]
         narrow, wide = _by_width(self.inputs, self.errors)
+        # Zeros make the slabs equal in size, and add nothing to a norm.
         wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, -max(m, n) % count)])
         slabs = jnp.moveaxis(wide.reshape(*wide.shape[:-1], count, -1), -2, 0)
         return jnp.moveaxis(jax.lax.map(lambda slab: measure(_product(narrow, slab)), slabs), 0, -1)
@@ -240,10 +237,10 @@ class OrthogonalSum:
     weights: jax.Array
 
     def squared_norm(self) -> jax.Array:
-        return sum_of_squares(_flat(self.weights, 3))
+        return _sum_of_squares(_flat(self.weights, 3))
 
     def careful_norm(self) -> jax.Array:
-        return scaled_norm(_flat(self.weights, 3))
+        return _scaled_norm(_flat(self.weights, 3))
 
     def inner(self, other: "OrthogonalSum | Dense") -> jax.Array:
         if isinstance(other, Dense):
@@ -287,16 +284,16 @@ class ScatteredRows:
         """One row's term, from ids that may repeat."""
         if len(ids) <= 64:  # Comparing all pairs is then quicker than a sort.
             slots = jnp.argmax(ids[:, None] == ids[None], axis=1)
-        else:
+        else:  # Equal ids all find the same place in the sorted ones.
             order = jnp.argsort(ids)
             slots = order[jnp.searchsorted(ids[order], ids)]
         return cls(ids, jnp.zeros_like(values).at[slots].add(values), count)
 
     def squared_norm(self) -> jax.Array:
-        return sum_of_squares(_flat(self.values, 2))
+        return _sum_of_squares(_flat(self.values, 2))
 
     def careful_norm(self) -> jax.Array:
-        return scaled_norm(_flat(self.values, 2))
+        return _scaled_norm(_flat(self.values, 2))
 
     def inner(self, other: Self) -> jax.Array:
         def with_step(ids: jax.Array, values: jax.Array) -> jax.Array:
@@ -310,17 +307,27 @@ class ScatteredRows:
         first, second = jax.random.split(key)
 
         def signs_of(word: jax.Array) -> jax.Array:
-            return signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
+            return _signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
 
         by_row = jax.vmap(signs_of)(self.ids.ravel()).reshape(*self.ids.shape, d)
-        return jnp.sum(by_row * projected(second, self.values, d), axis=-2) / math.sqrt(d)
+        return jnp.sum(by_row * _projected(second, self.values, d), axis=-2) / math.sqrt(d)
 
     def compact(self) -> Term:
         steps = self.ids.shape[-1]
         if self.count > 2 * steps:
             return self
+        # A table this small is hardly larger, and its inner products pair no steps.
         one_hot = jax.nn.one_hot(self.ids, self.count, dtype=self.values.dtype)
         return Dense(_flat(one_hot.mT @ self.values, 2))
+
+
+def _quickest(term: Term) -> Term:
+    is_thin = isinstance(term, OuterSum) and term.saving >= _WORTH_ORTHOGONALIZING
+    return term.compact() if is_thin else term
+
+
+def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, arrays)
 
 
 def _product(inputs: jax.Array, errors: jax.Array) -> jax.Array:
@@ -345,3 +352,72 @@ def _sum_over(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
 
     first = function(*(array[0] for array in arrays))
     return jax.lax.scan(add, first, [array[1:] for array in arrays])[0]
+
+
+# Norms of the vectors along an array's last axis, and a basis for them.
+
+
+def _sum_of_squares(vector: jax.Array) -> jax.Array:
+    return _total((vector * vector.conj()).real)
+
+
+def _scaled_norm(vector: jax.Array) -> jax.Array:
+    """The norm as the largest entry times the norm of what is left, which stays in range."""
+    sizes = jnp.abs(vector)
+    largest = sizes.max(axis=-1, initial=0, keepdims=True)
+    return largest[..., 0] * jnp.sqrt(_sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
+
+
+def _orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Q and R such that `vectors` is R^T Q, by modified Gram-Schmidt.
+
+    Its R is as exact as that of any QR decomposition, even for vectors that are nearly parallel.
+    `jnp.linalg.qr` will not do: on a CPU, batches of it that run side by side can deadlock.
+    """
+
+    def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
+        length = _scaled_norm(vector)[..., None]
+        unit = vector / jnp.where(length > 0, length, 1)
+        shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
+        return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
+
+    steps = jnp.arange(vectors.shape[-2])
+    units, shares = jax.lax.scan(take_out, vectors, steps)[1]
+    return jnp.moveaxis(units, 0, -2), jnp.moveaxis(shares, 0, -2)
+
+
+def _total(values: jax.Array) -> jax.Array:
+    """The sum over the last axis. As a product it is quicker, but a long one would round more."""
+    if values.shape[-1] > 1024:
+        return values.sum(axis=-1)
+    return jnp.dot(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
+
+
+# Random linear maps that keep inner products on average. Each acts on the last axis.
+
+
+def _signs(key: jax.Array, rows: int, d: int, dtype: jnp.dtype) -> jax.Array:
+    """A matrix of independent signs. One random word gives 32 of them."""
+    words = jax.random.bits(key, (rows, -(-d // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32).reshape(1, 1, 32)) & 1
+    return 1 - 2 * bits.reshape(rows, -1)[:, :d].astype(dtype)
+
+
+def _hashed(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
+    """A count sketch: each entry is added to one of `d` sums, with a random sign."""
+    words = jax.random.bits(key, values.shape[-1:], jnp.uint32)
+    # The lowest bit of an entry's word is its sign, and the others choose its sum.
+    buckets = ((words >> 1) % d).astype(jnp.int32)
+    flips = jnp.broadcast_to((words & 1) == 1, values.shape)
+    sums = jnp.zeros((*values.shape[:-1], d), values.dtype)
+    return sums.at[..., buckets].add(jnp.where(flips, -values, values))
+
+
+def _projected(key: jax.Array, values: jax.Array, d: int) -> jax.Array:
+    """`d` signed sums of all the entries. The product of two rows' sums estimates theirs."""
+    width = values.shape[-1]
+    if width > d and width * d > _MOST_SIGNS:
+        key, other = jax.random.split(key)
+        values, width = _hashed(other, values, d), d
+    return values @ _signs(key, width, d, values.dtype)

@@ -25,10 +25,9 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import joined
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.kernel import Embedding
-from jaxgrad._selection.rules import room_for
+from jaxgrad._selection.loops import room_for
 
-DEFAULT_SKETCH = 512
-
+_DEFAULT_SKETCH = 512
 _NOISE = 0.1
 """The variance of a label, where the pool's mean prior variance is 1."""
 _MOST_SHRINKAGE = 1000
@@ -37,6 +36,7 @@ best score is this many times smaller than such a value, all the scores are comp
 _MOST_EVIDENCE = 1e10
 """An eigenvalue of the labelled rows' moment, past which rounding outweighs what is left of S."""
 _HOST_MATRICES = 8
+"""Of d x d, at a time: S, M and the work space of their decompositions."""
 
 
 class _Gains(NamedTuple):
@@ -52,14 +52,21 @@ class _Gains(NamedTuple):
 
 
 class _Best(NamedTuple):
+    """The free row with the largest gain."""
+
     slot: jax.Array
+    """Its place in the flattened pool."""
     sketch: jax.Array
     is_stale: jax.Array
+    """Whether rounding may have chosen it. See `_MOST_SHRINKAGE`."""
 
 
-def require_room_for_posterior(d: int) -> None:
+def sketch_size(given: int | None) -> int:
+    """BAIT always sketches, since its posterior is a square matrix of that size."""
+    d = given or _DEFAULT_SKETCH
     needed = _HOST_MATRICES * d * d * np.dtype(np.float64).itemsize
     require_room(needed, f"The posterior for sketch={d:,}", "Take a smaller sketch.")
+    return d
 
 
 class BaitLoop:
@@ -78,14 +85,15 @@ class BaitLoop:
                 self._is_real[number, : part.stop - part.start] = True
                 self._mean_square += squares.sum(dtype=np.float64) / len(rows)
                 bar.advance(part.stop - part.start)
-                yield block.factors.arrays[0]
+                yield block.factors.arrays[0]  # A sketch's one term.
 
         self._pool: jax.Array = joined(blocks(), room, self._placement.by_rows)
         self._scale = (self._mean_square or 1.0) ** -0.5
+        """Takes the pool's mean prior variance to 1, which is the unit of `_NOISE`."""
 
     def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
         is_free = self._placement.scatter(self._is_real.reshape(self._pool.shape[:2]))
-        moment = self._moment(self._pool, is_free, self._dtype)
+        moment = self._moment(self._pool, is_free, self._pool.dtype)
         covariance = self._posterior(labeled)
         scores, best = self._measure(covariance, moment, is_free)
 
@@ -104,6 +112,7 @@ class BaitLoop:
                 scores, best = self._measure(covariance, moment, scores.is_free)
             slots.append(int(best.slot))
             bar.advance(1)
+        # A slot counts the padding of the blocks before it, and a row's number does not.
         return np.searchsorted(np.flatnonzero(self._is_real), slots)
 
     def _posterior(self, labeled: Rows) -> np.ndarray:
@@ -139,11 +148,8 @@ class BaitLoop:
         root = axes * np.sqrt(np.maximum(variances, 0))
         weights, vectors = np.linalg.eigh(root.T @ moment @ root)
         basis = self._scale * root @ vectors
-        return self._call(_measured, is_free, basis, np.maximum(weights, 0).astype(self._dtype))
-
-    @property
-    def _dtype(self) -> np.dtype:
-        return self._pool.dtype
+        weights = np.maximum(weights, 0).astype(self._pool.dtype)
+        return self._call(_measured, is_free, basis, weights)
 
     def _call(
         self,
@@ -154,7 +160,7 @@ class BaitLoop:
     ) -> tuple[_Gains, _Best]:
         placement = self._placement
         out = placement.by_rows, placement.whole
-        arguments = self._pool, by_rows, matrix.astype(self._dtype), other
+        arguments = self._pool, by_rows, matrix.astype(self._pool.dtype), other
         scores, best = call_compiled(function, *arguments, out=out)
         return scores, placement.fetch(best)
 

@@ -1,13 +1,13 @@
-"""The greedy loop for an accelerator: the distances stay there, and so does each choice.
+"""The two loops that run a greedy rule over a pool. Their picks are the same.
 
-Memory is fast enough there for a pass over the factors at every pick. One call makes a fixed
-number of picks, because a GPU reads a loop's traced count back to the host at every turn.
+`_HostLoop` suits a CPU, where a pass over the pool's factors is bound by memory and is worth
+avoiding. `_DeviceLoop` suits an accelerator, where a wait for the host costs more than a pass.
 """
 
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,45 @@ import numpy as np
 
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.threads import run_ahead
-from jaxgrad._data.indices import power_of_two_above
+from jaxgrad._data.indices import power_of_two_above, power_of_two_within
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import joined
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._gradients.kernel import Embedded, Embedding, Pool
-from jaxgrad._selection.rules import GROUP, Clusters, GreedyRule, room_for
-
-# The greedy loop for a CPU: compiled passes over the factors, and each choice in NumPy.
-#
-# A pass is bound by memory, so it costs about the same for a few centres as for one. Each pass
-# therefore also measures the rows that are likely to be picked soon, and a pick that was foreseen
-# needs no pass. The picks themselves do not change.
+from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, Pool
+from jaxgrad._selection.rules import Clusters, GreedyRule
 
 _MOST_KEPT_GUESSES = 256
 _MOST_KEPT_POOLS = 4
 """The guesses from earlier passes may together hold this many times the pool's rows."""
+_MOST_SPARE_BYTES = 2**27
+_CALLS_AHEAD = 16
+_FEWEST_CLUSTERS = 4096
+
+
+class GreedyLoop(Protocol):
+    """A pool's gradients, ready for one run of a rule."""
+
+    def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
+        """The number in the pool of a row for each draw. `labeled` are the first centres.
+
+        With no centre yet, the pick is the largest gradient. Once every row that is left is a
+        copy of a centre, the picks are those rows in their order.
+        """
+
+
+def greedy_loop(rule: GreedyRule, embedding: Embedding, rows: Rows, bar: Bar) -> GreedyLoop:
+    """Embeds the pool `rows`, for the loop that suits its devices."""
+    kind = _DeviceLoop if embedding.placement.limits.picks_per_call else _HostLoop
+    return kind(embedding, rows, rule, bar)
+
+
+def room_for(embedding: Embedding, rows: int) -> int:
+    """The blocks to allocate. Some are spare, so that a shrinking pool seldom compiles again."""
+    blocks = -(-rows // embedding.block_rows)
+    most_spare = _MOST_SPARE_BYTES // (embedding.block_rows * embedding.row_bytes)
+    step = max(1, min(power_of_two_within(blocks // 4), most_spare))
+    return -(-blocks // step) * step
 
 
 class _Captured(NamedTuple):
@@ -44,8 +66,12 @@ class _Captured(NamedTuple):
     distances: np.ndarray
 
 
-class HostLoop:
-    """A `GreedyLoop` whose distances are NumPy arrays."""
+class _HostLoop:
+    """A `GreedyLoop` of compiled passes over the factors, with each choice made in NumPy.
+
+    A pass costs about the same for a few centres as for one. Each pass therefore also measures the
+    rows that are likely to be picked soon, and a pick that was foreseen needs no pass.
+    """
 
     def __init__(self, embedding: Embedding, rows: Rows, rule: GreedyRule, bar: Bar) -> None:
         self._embedding, self._rows, self._rule = embedding, rows, rule
@@ -56,12 +82,12 @@ class HostLoop:
         self._foreseen: dict[int, _Captured] = {}
 
     def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
-        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP)):
+        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP_ROWS)):
             self._add_group(group, part.stop - part.start)
 
         picks: list[int] = []
         for draw in draws:
-            if picks:
+            if picks:  # Only now, so that the last pick costs no pass.
                 self._add(picks[-1])
             if self._centres == 0:
                 picks.append(int(self._pool.squared_norms.argmax()))
@@ -117,6 +143,7 @@ class HostLoop:
         """For each of the first `count` rows of `group`."""
         pieces: list[list[_Captured]] = [[] for _ in range(count)]
         for rows, distances in self._within_reach(group, count):
+            # Transposed, so that each centre's rows come out together.
             centres, at = np.nonzero(distances.T < self._distance[rows])
             found = _Captured(rows[at], distances[at, centres])
             edges = np.searchsorted(centres, np.arange(count + 1)).tolist()
@@ -129,7 +156,7 @@ class HostLoop:
 
         Past its first `count` rows, a group repeats them.
         """
-        index_type = np.min_scalar_type(len(self._rows))
+        index_type = np.min_scalar_type(len(self._rows))  # Many guesses' rows are kept.
         for block, (distances, least) in self._pool.map(_distances, group):
             at = np.flatnonzero(least < self._distance[block])
             yield (block.start + at).astype(index_type), distances[at, :count]
@@ -147,12 +174,6 @@ def _distances(block: Embedded, group: Embedded) -> tuple[jax.Array, jax.Array]:
     return jax.lax.map(measure, block)
 
 
-# The greedy loop for an accelerator: the distances stay there, and so does each choice.
-
-_CALLS_AHEAD = 16
-_FEWEST_CLUSTERS = 4096
-
-
 class _Distances(NamedTuple):
     """The arrays have the shape of the pool: (chunks, rows of a chunk)."""
 
@@ -164,8 +185,12 @@ class _Distances(NamedTuple):
     """How many there are."""
 
 
-class DeviceLoop:
-    """A `GreedyLoop` that keeps the whole pool in one set of arrays."""
+class _DeviceLoop:
+    """A `GreedyLoop` whose pool, distances and choices all stay on the devices.
+
+    One call makes a fixed number of picks, because a GPU reads a loop's traced count back to the
+    host at every turn.
+    """
 
     def __init__(self, embedding: Embedding, rows: Rows, rule: GreedyRule, bar: Bar) -> None:
         self._embedding, self._rule, self._count = embedding, rule, len(rows)
@@ -184,17 +209,18 @@ class DeviceLoop:
         by_rows = placement.by_rows
         layout = _Distances(by_rows, by_rows, by_rows, placement.whole)  # type: ignore[arg-type]
         state = call_compiled(_start, self._pool.squared_norms, np.int32(self._count), out=layout)
-        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP)):
+        for part, group in self._embedding.groups(labeled, self._embedding.group_size(GROUP_ROWS)):
             count = np.int32(part.stop - part.start)
             state = call_compiled(_add_group, state, self._pool, group, count, out=layout)
 
+        # Rounded up, so that later rounds with more labelled rows compile nothing.
         most_clusters = max(_FEWEST_CLUSTERS, power_of_two_above(len(labeled) + len(draws) + 1))
         picker = _Picker(self._rule, most_clusters, placement)
         per_call = placement.limits.picks_per_call
 
         def calls(state: _Distances) -> Iterator[jax.Array]:
             for start in range(0, len(draws), per_call):
-                some = np.resize(draws[start:], per_call)
+                some = np.resize(draws[start:], per_call)  # The surplus picks are dropped below.
                 with jax.enable_x64(True):  # The rules add distances up in float64.
                     out = layout, placement.whole
                     state, picks = call_compiled(picker, state, self._pool, some, out=out)
@@ -224,6 +250,7 @@ def _add_group(state: _Distances, pool: Embedded, group: Embedded, count: jax.Ar
 
     # A chunk at a time, because all the distances at once could be larger than the pool.
     distance, index = jax.lax.map(nearest, pool)
+    # A short group repeats its rows, and a copy stands for the centre that it repeats.
     state = _closer(state, distance, state.centres + (index % count).astype(jnp.int32))
     return state._replace(centres=state.centres + count)
 
@@ -247,6 +274,7 @@ class _Picker:
         # Every device takes all the distances, since a running sum across devices is very slow.
         distance, nearest = self.placement.unsplit((state.distance, state.nearest))
         clusters = Clusters(distance.ravel(), nearest.ravel(), self.most_clusters)
+        # The three cases of `GreedyLoop.pick` are all worked out, and `where` takes one.
         largest = jnp.where(state.is_free, pool.squared_norms, -1).argmax()
         first_free = state.is_free.argmax()  # For when every row left is a copy of a centre.
         chosen = jnp.where(state.distance.any(), self.rule.choose(clusters, draw), first_free)

@@ -1,6 +1,11 @@
-"""The greedy rules. Each names the next row of the pool, in NumPy and inside a program alike."""
+"""The formulas of the methods: which row a greedy rule takes next, and how unsure a model is.
+
+A greedy rule is written once, for NumPy and for the inside of a program alike, so both loops can
+run it. `_METHODS` in select.py gives each formula its name.
+"""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Generic, Protocol
 
@@ -8,19 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Array, Batch
-from jaxgrad._data.indices import power_of_two_within
-from jaxgrad._data.rows import Rows
-from jaxgrad._gradients.kernel import Embedding
+from jaxgrad._gradients.labels import top_two
 
-Index = np.integer | jax.Array
+_Index = np.integer | jax.Array
 """The number of a row or of a cluster."""
 
-GROUP = 256
-"""The centres that one pass over the pool takes, where they are all known."""
-
-_MOST_SPARE_BYTES = 2**27
+_LOOKAHEAD = 32
+_LOG_OF_NEGLIGIBLE = -40.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,57 +39,28 @@ class Clusters(Generic[Batch]):
             return np.bincount(self.nearest, self.distance)
         return jax.ops.segment_sum(self.distance.astype(jnp.float64), self.nearest, self.count)
 
-    def farthest_in(self, cluster: Index) -> Index:
+    def farthest_in(self, cluster: _Index) -> _Index:
         return (self.distance * (self.nearest == cluster)).argmax()
 
 
-class Choose(Protocol):
+class _Choose(Protocol):
     """The next pick, when some distance is above 0. `draw` is uniform in (0, 1]."""
 
-    def __call__(self, clusters: Clusters[Batch], draw: float | jax.Array) -> Index: ...
+    def __call__(self, clusters: Clusters[Batch], draw: float | jax.Array) -> _Index: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class GreedyRule:
-    choose: Choose
+    """Each pick becomes a centre, and takes the rows that are nearer to it than to any other."""
+
+    choose: _Choose
     lookahead: int
     """On a CPU, the rows to measure in each pass over the pool."""
     likely_next: Callable[[Clusters[np.ndarray], int], np.ndarray]
     """Up to a given number of guesses at the picks to come, likeliest first."""
 
 
-class GreedyLoop(Protocol):
-    """A pool's gradients, ready for one run of a rule."""
-
-    def pick(self, labeled: Rows, draws: np.ndarray, bar: Bar) -> np.ndarray:
-        """The number in the pool of a row for each draw. `labeled` are the first centres.
-
-        With no centre yet, the pick is the largest gradient. Once every row that is left is a
-        copy of a centre, the picks are those rows in their order.
-        """
-
-
-def room_for(embedding: Embedding, rows: int) -> int:
-    """The blocks to allocate. Some are spare, so that a shrinking pool seldom compiles again."""
-    blocks = -(-rows // embedding.block_rows)
-    most_spare = _MOST_SPARE_BYTES // (embedding.block_rows * embedding.row_bytes)
-    step = max(1, min(power_of_two_within(blocks // 4), most_spare))
-    return -(-blocks // step) * step
-
-
-def largest(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest values, largest first, and ties in their order."""
-    if count == 0:
-        return np.arange(0)
-    threshold = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    indices = np.flatnonzero(values >= threshold)
-    return indices[np.argsort(-values[indices], kind="stable")[:count]]
-
-
-_LOOKAHEAD = 32
-
-
-def _lcmd(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+def _lcmd(clusters: Clusters[Batch], draw: float | jax.Array) -> _Index:
     return clusters.farthest_in(clusters.sizes().argmax())
 
 
@@ -109,18 +80,45 @@ def _lcmd_next(clusters: Clusters[np.ndarray], count: int) -> np.ndarray:
     return rows[largest(sizes[cluster] - farther, count)]
 
 
-def _coreset(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+def _coreset(clusters: Clusters[Batch], draw: float | jax.Array) -> _Index:
     return clusters.distance.argmax()
 
 
-def _kmeans_pp(clusters: Clusters[Batch], draw: float | jax.Array) -> Index:
+def _kmeans_pp(clusters: Clusters[Batch], draw: float | jax.Array) -> _Index:
     # A GPU adds in a tree, so its running sum can rise a little at a row of distance 0.
     cumulative = clusters.distance.cumsum(dtype=np.float64) * (clusters.distance > 0)
     return (cumulative >= draw * cumulative.max()).argmax()
 
 
-RULES = {
-    "lcmd": GreedyRule(_lcmd, _LOOKAHEAD, _lcmd_next),
-    "coreset": GreedyRule(_coreset, _LOOKAHEAD, lambda clusters, n: largest(clusters.distance, n)),
-    "badge": GreedyRule(_kmeans_pp, 1, lambda clusters, n: np.arange(0)),
-}
+LCMD = GreedyRule(_lcmd, _LOOKAHEAD, _lcmd_next)
+CORESET = GreedyRule(_coreset, _LOOKAHEAD, lambda clusters, n: largest(clusters.distance, n))
+# Its picks are drawn at random, so there is nothing to guess.
+KMEANS_PP = GreedyRule(_kmeans_pp, 1, lambda clusters, n: np.arange(0))
+
+# How unsure the model is of one row, from the log probabilities of its (labels, classes). The
+# scores are logarithms too, since float32 holds no probability under 1e-38.
+
+
+def margin(logs: jax.Array) -> jax.Array:
+    """Of 1 - (p1 - p2) for the least sure label. As a sum, it still orders rows with p1 near 1."""
+    is_first, is_second = top_two(logs)
+    return jnp.max(jax.nn.logsumexp(logs + is_second * math.log(2), axis=1, where=~is_first))
+
+
+def entropy(logs: jax.Array) -> jax.Array:
+    """Of the entropy of all the labels together, which is the sum of their own."""
+    is_first, _ = top_two(logs)
+    # log p1 rounds to 0, so -log p1 is found as log(1 + the odds against that class).
+    odds = jax.nn.logsumexp(logs, axis=1, where=~is_first) - logs.max(axis=1)
+    of_first = jnp.where(odds < _LOG_OF_NEGLIGIBLE, odds, jnp.log(jax.nn.softplus(odds)))
+    return jax.nn.logsumexp(logs + jnp.where(is_first, of_first[:, None], jnp.log(-logs)))
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` largest values, largest first, and ties in their order."""
+    if count == 0:
+        return np.arange(0)
+    # A partition takes linear time, and leaves only the few largest to sort.
+    threshold = np.partition(values, -count)[-count] if count < len(values) else -np.inf
+    indices = np.flatnonzero(values >= threshold)
+    return indices[np.argsort(-values[indices], kind="stable")[:count]]

@@ -1,8 +1,11 @@
-"""Which rows to label next."""
+"""Which rows to label next. For a new method, add a line to `_METHODS` at the end of this file."""
 
 import dataclasses
+import functools
 import math
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,111 +25,22 @@ from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
-from jaxgrad._gradients.derivatives import Example, example_pass
-from jaxgrad._gradients.factors import Factors
+from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
 from jaxgrad._gradients.kernel import Embedding
-from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, top_two, with_labels
+from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, with_labels
 from jaxgrad._gradients.norms import expected_norms
-from jaxgrad._gradients.sketch import Gradient, ProbedJacobian, sketches
-from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, kind_of, require_kind
+from jaxgrad._gradients.sketch import ProbedJacobian, sketches
+from jaxgrad._gradients.terms import Factors
+from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._models.ensemble import members_of
-from jaxgrad._selection.bait import DEFAULT_SKETCH, BaitLoop, require_room_for_posterior
-from jaxgrad._selection.loops import DeviceLoop, HostLoop
-from jaxgrad._selection.rules import RULES, GreedyLoop, largest
+from jaxgrad._selection import rules
+from jaxgrad._selection.bait import BaitLoop, sketch_size
+from jaxgrad._selection.loops import GreedyLoop, greedy_loop
 from jaxgrad._torch.losses import known_loss
 
-# The parameters that BADGE takes by default.
-
-
-def last_layer(job: Job) -> list[str]:
-    """The parameters of the layer whose weight matrix is used last, in each member of a model."""
-    network, field = job.network, job.rows.x_field
-
-    def find() -> list[str]:
-        return [path for member in _by_member(job) for path in _last_among(job, member)]
-
-    key = "last layer", network.architecture, field, network.forward_key(field, 1)
-    return FACTS.get(key, find)
-
-
-def _by_member(job: Job) -> list[ParamSet]:
-    every = job.network.parameters(None)
-    if members_of(job.model) is None:
-        return [every]
-    members: dict[tuple[str, ...], list[int]] = {}
-    for path, index in zip(every.paths, every.indices, strict=True):
-        members.setdefault(tuple(re.findall(r"\bmembers\.\d+", path)), []).append(index)
-    return [job.network.param_set(indices) for indices in members.values()]
-
-
-def _last_among(job: Job, params: ParamSet) -> list[str]:
-    network, field = job.network, job.rows.x_field
-    matrices = network.param_set([i for i in params.indices if network.leaves[i].ndim > 1])
-    if not matrices.paths:
-        matrices = params
-
-    def forward(weights: list[Array]) -> jax.Array:
-        leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
-        return network.apply(leaves, jax.tree.map(jax.numpy.zeros_like, field.batch(1)))
-
-    last = last_used(forward, [network.leaves[i] for i in matrices.indices])
-    weight = matrices.paths[-1 if last is None else last]
-    layer = weight.rpartition(".")[0]
-    others = [path for path in params.paths if path not in matrices.paths]
-    return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
-
-
-# The baselines that read only the model's probabilities. The larger a score, the less sure.
-#
-# Probabilities and scores are all logarithms, since float32 holds no probability under 1e-38.
-
 _LOG_OF_ZERO = -1e30
-_LOG_OF_NEGLIGIBLE = -40.0
-
-
-def _margin(logs: jax.Array) -> jax.Array:
-    """Of 1 - (p1 - p2) for the least sure label. As a sum, it still orders rows with p1 near 1."""
-    is_first, is_second = top_two(logs)
-    return jnp.max(jax.nn.logsumexp(logs + is_second * math.log(2), axis=1, where=~is_first))
-
-
-def _entropy(logs: jax.Array) -> jax.Array:
-    """Of the entropy of all the labels together, which is the sum of their own."""
-    is_first, _ = top_two(logs)
-    # log p1 rounds to 0, so -log p1 is found as log(1 + the odds against that class).
-    odds = jax.nn.logsumexp(logs, axis=1, where=~is_first) - logs.max(axis=1)
-    of_first = jnp.where(odds < _LOG_OF_NEGLIGIBLE, odds, jnp.log(jax.nn.softplus(odds)))
-    return jax.nn.logsumexp(logs + jnp.where(is_first, of_first[:, None], jnp.log(-logs)))
-
-
-UNCERTAINTIES = {"margin": _margin, "entropy": _entropy}
-
-
-def uncertainties(
-    job: Job,
-    method: str,
-    labels: LabelSpace,
-    wrt: Wrt,
-    chunk_size: int | None,
-    progress: bool | None,
-) -> np.ndarray:
-    def score(example: Example) -> jax.Array:
-        output = example.forward(example.params).ravel()
-        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
-        return UNCERTAINTIES[method](jnp.maximum(labels.log_probabilities(output), _LOG_OF_ZERO))
-
-    scores = example_pass(job, (method, labels), score, wrt, chunk_size)
-    return scores.run("select", progress, finite=f"The {method}")
-
-
-# Which rows to label next.
-
-_LOSSES = {
-    **dict.fromkeys(("bait", "egl"), (*REGRESSION, *CLASSIFICATION)),
-    **dict.fromkeys(("badge", *UNCERTAINTIES), CLASSIFICATION),
-}
-"""The kinds of loss that each method takes, if it needs one."""
+"""Finite, since a class of probability 0 would otherwise give NaN in the entropy."""
 
 
 @entry_point
@@ -178,16 +92,13 @@ def select(
     """
     k = checks.integer("k", k, minimum=0)
     seed = checks.integer("seed", seed, minimum=0)
-    rng = np.random.default_rng(seed)
-    checks.choice("method", method, [*RULES, "bait", "egl", *UNCERTAINTIES, "random"])
+    chosen = _METHODS[checks.choice("method", method, list(_METHODS))]
     loss = None if loss is None else known_loss(loss)
-    if method in _LOSSES:
-        require_kind(f"With method={method!r}, loss", loss, _LOSSES[method])
-    sketch = None if sketch is None else checks.integer("sketch", sketch)
-    if method == "bait":
-        sketch = sketch or DEFAULT_SKETCH
-        require_room_for_posterior(sketch)
+    if chosen.losses:
+        require_kind(f"With method={method!r}, loss", loss, chosen.losses)
+    sketch = chosen.settle_sketch(None if sketch is None else checks.integer("sketch", sketch))
 
+    # Processes that differ in any of these would start different collectives, or pick other rows.
     with place(mesh).processes.agreement() as agreement:
         rows = as_rows(x, None, subset)
         labeled = [] if labeled is None else labeled
@@ -200,35 +111,105 @@ def select(
     job = dataclasses.replace(job, rows=job.rows.at(pool))
     if k == 0:
         return pool[:0]
-    if method == "random":
-        return rng.choice(pool, k, replace=False)
-    if method == "egl":
-        return pool[largest(expected_norms(job, loss or "", wrt, chunk_size, progress), k)]
+    centres = job.rows.at(known)
+    query = _Query(job, k, centres, method, loss or "", sketch, wrt, seed, chunk_size, progress)
+    return pool[chosen.pick(query)]
 
+
+@dataclasses.dataclass(frozen=True)
+class _Query:
+    """The checked arguments of `select`. The job's rows are the pool."""
+
+    job: Job
+    k: int
+    labeled: Rows
+    method: str
+    loss: KnownLoss
+    """Only a method that names its `losses` may read it."""
+    sketch: int | None
+    wrt: Wrt
+    seed: int
+    chunk_size: int | None
+    progress: bool | None
+
+    def with_labels(self) -> tuple["_Query", LabelSpace]:
+        job, labels = with_labels(self.job, self.loss, self.chunk_size)
+        return dataclasses.replace(self, job=job), labels
+
+
+class _Method(NamedTuple):
+    pick: Callable[[_Query], np.ndarray]
+    """The picks, as numbers in the pool."""
+    losses: tuple[str, ...] = ()
+    """The kinds of loss that it takes, if it needs one."""
+    settle_sketch: Callable[[int | None], int | None] = lambda given: given
+    """It runs before any work, and so may refuse a size."""
+
+
+def _random(query: _Query) -> np.ndarray:
+    return np.random.default_rng(query.seed).choice(len(query.job.rows), query.k, replace=False)
+
+
+def _egl(query: _Query) -> np.ndarray:
+    norms = expected_norms(query.job, query.loss, query.wrt, query.chunk_size, query.progress)
+    return rules.largest(norms, query.k)
+
+
+def _least_sure(uncertainty: Callable[[jax.Array], jax.Array], query: _Query) -> np.ndarray:
+    query, labels = query.with_labels()
+
+    def score(example: Example) -> jax.Array:
+        output = example.forward(example.params).ravel()
+        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
+        return uncertainty(jnp.maximum(labels.log_probabilities(output), _LOG_OF_ZERO))
+
+    scoring = example_pass(query.job, (query.method, labels), score, query.wrt, query.chunk_size)
+    scores = scoring.run("select", query.progress, finite=f"The {query.method}")
+    return rules.largest(scores, query.k)
+
+
+def _by_distance(rule: rules.GreedyRule, query: _Query) -> np.ndarray:
+    gain = _gain(query.job)
+    gradient = ProbedJacobian(query.sketch, gain) if query.sketch else _Jacobian(gain)
+    return _greedily(query, gradient, functools.partial(greedy_loop, rule))
+
+
+def _badge(query: _Query) -> np.ndarray:
+    query, labels = query.with_labels()
+    if query.wrt is None:
+        query = dataclasses.replace(query, wrt=_last_layer(query.job))
+    # BADGE spreads its picks out among themselves, so the labelled rows are no centres.
+    query = dataclasses.replace(query, labeled=query.labeled.at(np.arange(0)))
+    loop = functools.partial(greedy_loop, rules.KMEANS_PP)
+    return _greedily(query, PredictedClassGradient(labels), loop)
+
+
+def _bait(query: _Query) -> np.ndarray:
     labels = None
-    if method in _LOSSES and kind_of(loss or "") in CLASSIFICATION:
-        job, labels = with_labels(job, loss or "", chunk_size)
-    if labels and method in UNCERTAINTIES:
-        return pool[largest(uncertainties(job, method, labels, wrt, chunk_size, progress), k)]
+    if kind_of(query.loss) in CLASSIFICATION:
+        query, labels = query.with_labels()
+    assert query.sketch is not None  # `sketch_size` has settled it.
+    return _greedily(query, ProbedJacobian(query.sketch, _gain(query.job), labels), BaitLoop)
 
-    gradient: Gradient
-    if labels and method == "badge":
-        gradient = PredictedClassGradient(labels)
-        wrt, known = last_layer(job) if wrt is None else wrt, known[:0]
+
+def _greedily(
+    query: _Query, gradient: Gradient, make_loop: Callable[[Embedding, Rows, Bar], GreedyLoop]
+) -> np.ndarray:
+    """Keeps `gradient`, or its sketch, for each row of the pool, and then picks a row at a time."""
+    job, k = query.job, query.k
+    if query.sketch:
+        embedding = sketches(job, gradient, query.sketch, query.seed, query.wrt, query.chunk_size)
     else:
-        gradient = ProbedJacobian(sketch, _gain(job), labels) if sketch else _Jacobian(_gain(job))
-    if sketch:
-        embedding = sketches(job, gradient, sketch, seed, wrt, chunk_size)
-    else:
-        embedding = Embedding(job, gradient, wrt, chunk_size, is_pool=True)
+        embedding = Embedding(job, gradient, query.wrt, query.chunk_size, is_pool=True)
         embedding.way_out = f"Pass sketch=512 to keep 512 numbers per row. {embedding.way_out}"
-        _warn_if_slow(embedding, len(pool), len(known), k)
-    with job.bar(progress, "gradients", len(pool)) as bar:
-        loop = _loop(method, embedding, job.rows, bar)
+        _warn_if_slow(embedding, len(job.rows), len(query.labeled), k)
+    with job.bar(query.progress, "gradients", len(job.rows)) as bar:
+        loop = make_loop(embedding, job.rows, bar)
     embedding.warn_if_vanished("The picks are")
-    draws = np.append(1.0, 1 - rng.random(k - 1))  # The first pick is never random.
-    with job.bar(progress, "select", k, "picks") as bar:
-        return pool[loop.pick(job.rows.at(known), draws, bar)]
+    # Drawn here, so that every loop gets the same numbers. The first pick is never random.
+    draws = np.append(1.0, 1 - np.random.default_rng(query.seed).random(k - 1))
+    with job.bar(query.progress, "select", k, "picks") as bar:
+        return loop.pick(query.labeled, draws, bar)
 
 
 def _warn_if_slow(embedding: Embedding, pool: int, labeled: int, k: int) -> None:
@@ -243,15 +224,10 @@ def _warn_if_slow(embedding: Embedding, pool: int, labeled: int, k: int) -> None
         )
 
 
-def _loop(method: str, embedding: Embedding, rows: Rows, bar: Bar) -> GreedyLoop:
-    if method == "bait":
-        return BaitLoop(embedding, rows, bar)
-    kind = DeviceLoop if embedding.placement.limits.picks_per_call else HostLoop
-    return kind(embedding, rows, RULES[method], bar)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Jacobian:
+    """A class and not a closure, so that equal ones share their programs."""
+
     gain: float
 
     def __call__(self, example: Example) -> Factors:
@@ -268,6 +244,7 @@ def _gain(job: Job) -> float:
 
 
 def _candidates(rows: Rows, labeled: np.ndarray, k: int) -> np.ndarray:
+    """The positions of the pool. They rise, so that the order of `subset` changes no pick."""
     is_candidate = np.zeros(rows.total, bool)
     is_candidate[rows.positions()] = True
     offered = np.count_nonzero(is_candidate)
@@ -279,3 +256,53 @@ def _candidates(rows: Rows, labeled: np.ndarray, k: int) -> np.ndarray:
             f"{offered} on offer are labelled."
         )
     return pool
+
+
+def _last_layer(job: Job) -> list[str]:
+    """The parameters of the layer whose weight matrix is used last, in each member of a model."""
+    network, field = job.network, job.rows.x_field
+
+    def find() -> list[str]:
+        return [path for member in _by_member(job) for path in _last_among(job, member)]
+
+    key = "last layer", network.architecture, field, network.forward_key(field, 1)
+    return FACTS.get(key, find)
+
+
+def _by_member(job: Job) -> list[ParamSet]:
+    every = job.network.parameters(None)
+    if members_of(job.model) is None:
+        return [every]
+    members: dict[tuple[str, ...], list[int]] = {}
+    for path, index in zip(every.paths, every.indices, strict=True):
+        members.setdefault(tuple(re.findall(r"\bmembers\.\d+", path)), []).append(index)
+    return [job.network.param_set(indices) for indices in members.values()]
+
+
+def _last_among(job: Job, params: ParamSet) -> list[str]:
+    network, field = job.network, job.rows.x_field
+    matrices = network.param_set([i for i in params.indices if network.leaves[i].ndim > 1])
+    if not matrices.paths:  # The model has only vectors.
+        matrices = params
+
+    def forward(weights: list[Array]) -> jax.Array:
+        leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
+        return network.apply(leaves, jax.tree.map(jnp.zeros_like, field.batch(1)))
+
+    last = last_used(forward, [network.leaves[i] for i in matrices.indices])
+    weight = matrices.paths[-1 if last is None else last]
+    layer = weight.rpartition(".")[0]
+    others = [path for path in params.paths if path not in matrices.paths]
+    return [weight, *(path for path in others if path.rpartition(".")[0] == layer)]
+
+
+_METHODS = {
+    "lcmd": _Method(functools.partial(_by_distance, rules.LCMD)),
+    "coreset": _Method(functools.partial(_by_distance, rules.CORESET)),
+    "badge": _Method(_badge, CLASSIFICATION),
+    "bait": _Method(_bait, (*REGRESSION, *CLASSIFICATION), sketch_size),
+    "egl": _Method(_egl, (*REGRESSION, *CLASSIFICATION)),
+    "margin": _Method(functools.partial(_least_sure, rules.margin), CLASSIFICATION),
+    "entropy": _Method(functools.partial(_least_sure, rules.entropy), CLASSIFICATION),
+    "random": _Method(_random),
+}

@@ -6,7 +6,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxgrad as jg
-from jaxgrad._gradients.factors import factorize
+from jaxgrad._gradients.jaxpr import factorize
 from jaxgrad._gradients.kernel import Embedded
 from jaxgrad._gradients.terms import Dense, Outer
 from tests.gradients.zoo import ZOO, Custom

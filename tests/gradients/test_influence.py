@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._gradients import curvature, influence
+from jaxgrad._gradients import influence
 from tests.gradients.zoo import ZOO, Custom
 from tests.helpers import assert_close, compiles, flat, mlp, plain_grads, table
 
@@ -118,7 +118,7 @@ def test_an_error_about_on_says_so():
 
 @pytest.mark.usefixtures("own_programs")
 def test_a_very_wide_factor_keeps_its_diagonal(monkeypatch):
-    monkeypatch.setattr(curvature, "_WIDEST", 6)
+    monkeypatch.setattr(influence, "_WIDEST", 6)
     model, x = nnx.Linear(7, 1, use_bias=False, rngs=nnx.Rngs(0)), table(70, 7)[0]
     g = plain_grads(model, x, Y)[1]["kernel"][..., 0]
     squares, errors = np.mean(x**2, axis=0), g[:, 0] / x[:, 0]

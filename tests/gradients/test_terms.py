@@ -7,9 +7,8 @@ from jax import lax
 
 import jaxgrad as jg
 from jaxgrad._gradients import terms
-from jaxgrad._gradients import terms as sketching
-from jaxgrad._gradients.factors import Factors, factorize
-from jaxgrad._gradients.terms import Dense, OrthogonalSum, Outer, OuterSum, ScatteredRows
+from jaxgrad._gradients.jaxpr import factorize
+from jaxgrad._gradients.terms import Dense, Factors, OrthogonalSum, Outer, OuterSum, ScatteredRows
 from tests.helpers import assert_close, flat, plain_grads, plain_jacobians, table
 
 
@@ -211,7 +210,7 @@ def three_rows(kind):
 
 @pytest.mark.parametrize("kind", ["dense", "outer", "sum", "long sum", "rows"])
 def test_a_sketch_is_unbiased_and_its_error_falls_with_the_root_of_its_size(kind, monkeypatch):
-    monkeypatch.setattr(sketching, "_MOST_SIGNS", 1000)  # So that wide factors are hashed first.
+    monkeypatch.setattr(terms, "_MOST_SIGNS", 1000)  # So that wide factors are hashed first.
     term, gradients = three_rows(kind)
     factors = Factors.of([term, term])  # Leaves with the same signs would count twice.
     exact = 2 * np.inner(*[gradients.reshape(3, -1)] * 2)

@@ -5,8 +5,8 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine import placement
-from jaxgrad._gradients import kernel as stored
-from jaxgrad._selection import loops as on_host
+from jaxgrad._gradients import kernel
+from jaxgrad._selection import loops
 from tests.gradients.zoo import dense
 from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
 
@@ -51,7 +51,7 @@ def test_distance_methods_equal_their_definition(method, seed, labeled):
 @pytest.mark.parametrize("method", ["lcmd", "coreset"])
 @pytest.mark.parametrize("limit", ["_MOST_KEPT_GUESSES", "_MOST_KEPT_POOLS"])
 def test_forgetting_guesses_changes_no_pick(method, limit, monkeypatch):
-    monkeypatch.setattr(on_host, limit, 1)
+    monkeypatch.setattr(loops, limit, 1)
     with jax.enable_x64(True):
         model, x = mlp(3, 2), np.random.default_rng(5).normal(size=(400, 3))
         picks = jg.select(model, x, 200, labeled=[7], method=method, chunk_size=64)
@@ -76,14 +76,14 @@ class Cnn(nnx.Module):
 @pytest.mark.parametrize("room", [0, 2**32])
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_a_cnn_is_exact_whether_or_not_its_sums_are_formed(room, monkeypatch):
-    monkeypatch.setattr(stored, "_MOST_EXPANDED_BYTES", room)
+    monkeypatch.setattr(kernel, "_MOST_EXPANDED_BYTES", room)
     with jax.enable_x64(True):
         model, x = Cnn(), np.random.default_rng(0).normal(size=(90, 8, 8, 1))
         jacobians = plain_jacobians(model, x)
         picks = jg.select(model, x, 20, labeled=range(7), chunk_size=4)
         assert picks.tolist() == brute_force("lcmd", jacobians, 20, range(7), np.arange(90))
-        kernel = jg.grad_kernel(model, x, x[:9], chunk_size=4)
-        np.testing.assert_allclose(kernel, jacobians @ jacobians[:9].T, rtol=1e-5, atol=1e-4)
+        products = jg.grad_kernel(model, x, x[:9], chunk_size=4)
+        np.testing.assert_allclose(products, jacobians @ jacobians[:9].T, rtol=1e-5, atol=1e-4)
 
 
 def test_a_selection_of_minutes_says_so_at_the_start(monkeypatch):
