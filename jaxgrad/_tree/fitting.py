@@ -1,7 +1,10 @@
-"""Fitting a `ResidualTree`, level by level."""
+"""Fitting a `ResidualTree`, level by level.
+
+The nodes of a level depend only on what their ancestors left, so they train together, as the
+models of `fit_many` do. A node that is kept hands its residual on to the boxes that it is cut into.
+"""
 
 import dataclasses
-import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -41,92 +44,179 @@ from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack import lay_out, stack_placement
 from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
 
-# How a box is divided.
+
+@entry_point
+def fit_tree(
+    make_model: Callable[[nnx.Rngs], Model],
+    x: ArrayData,
+    y: ArrayData,
+    *,
+    max_depth: int,
+    tolerance: float = 0.0,
+    divide: str = "widest",
+    overlap: float = 0.2,
+    min_points: int = 256,
+    stack: bool = False,
+    checkpoint: FilePath | None = None,
+    mesh: Mesh | None = None,
+    **fit_options: Any,
+) -> ResidualTree:
+    """Fits a network to `y`, then networks on ever smaller boxes to what is left.
+
+    Each node sees its box mapped to [0, 1], and what its ancestors left there, standardised.
+    Where siblings overlap they blend smoothly. A child that makes things worse is left out. The
+    nodes of a level train side by side, and without `stack` none compiles anything after the root.
+
+    Args:
+        make_model: Builds a node from an `nnx.Rngs`. All nodes must have one architecture.
+        x: The points, with shape (n, axes).
+        y: The values at the points.
+        max_depth: The deepest level. The root has depth 0.
+        tolerance: A node whose RMSE, in the units of `y`, is within this has no children.
+        divide: "widest" cuts the box's longest axis, in the units of `x`. "all" cuts every axis.
+        overlap: The share of a cut axis that both children span. With 0.2 each spans 60%.
+        min_points: A child with fewer points is left out.
+        stack: Whether to train the nodes of a level in one program, as `fit_many` does.
+        checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
+            there, and gives the same tree as an unbroken one.
+        mesh: With `stack`, the devices to share a level's nodes among.
+        **fit_options: Those of `fit`, for each node, except `validation`, `metrics` and `patience`.
+
+    Example:
+        >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
+        >>> tree = jg.fit_tree(make, x, y, max_depth=1, min_points=64, steps=100)
+        >>> tree.nodes[0].n_points, jg.predict(tree, x).shape
+        (512, (512, 1))
+    """
+    without = ("validation", "metrics", "patience")
+    options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
+    placement = stack_placement(stack, mesh)
+    if kind_of(options.loss):  # A user's own function has no kind, and is taken on trust.
+        require_kind("A tree fits residuals, so loss", options.loss, POINT_REGRESSION)
+    is_model = isinstance(make_model, nnx.Module) or is_torch_module(make_model)
+    if is_model or not callable(make_model):  # A model is callable too.
+        raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")
+    growth = _Growth(
+        max_depth=checks.integer("max_depth", max_depth, minimum=0),
+        tolerance=checks.number("tolerance", tolerance),
+        divide=checks.choice("divide", divide, ("widest", "all")),
+        overlap=checks.number("overlap", overlap, below=1),
+        min_points=checks.integer("min_points", min_points, minimum=2),
+    )
+    rows = as_rows(x, y, options.subset)
+    points, y_shape = _read(rows, options)
+
+    # What a checkpoint's folder must agree with, for this call to go on from it.
+    call = {"function": "fit_tree", "stack": stack, "seed": options.seed} | growth._asdict()
+    if checkpoint is not None:
+        call["data"] = digest(points.x, points.residual, points.weight)
+    with locked_folder(checkpoint, call) as folder:
+        nodes = _grow(_LevelFitter(make_model, y_shape, options, placement, folder), points, growth)
+    tree = _assemble(nodes, rows.columns)
+    remember_columns(tree, columns_of(rows))
+    return tree
 
 
-def bounding(points: np.ndarray) -> Region:
-    zeros = np.zeros(points.shape[1], points.dtype)
-    return Region(points.min(axis=0), points.max(axis=0), zeros, zeros, zeros)
+class _Growth(NamedTuple):
+    """The options that say which nodes a tree gets."""
 
-
-def children(
-    parent: Region, points: np.ndarray, *, divide: str, overlap: float, min_points: int
-) -> Iterator[tuple[Region, np.ndarray]]:
-    """Yields each child that holds enough of `points`, and which ones it holds."""
-    width = parent.high - parent.low
-    offered = [int(width.argmax())] if divide == "widest" else range(len(width))
-    axes = [axis for axis in offered if width[axis] > 0]
-
-    def cut(
-        region: Region, inside: np.ndarray, axes: list[int]
-    ) -> Iterator[tuple[Region, np.ndarray]]:
-        inside = inside[region.share(points[inside]) > 0]
-        if len(inside) < min_points:
-            return
-        if not axes:
-            yield region, inside
-            return
-        for side in (-1, 1):
-            yield from cut(_part(region, axes[0], side, overlap), inside, axes[1:])
-
-    if axes:
-        whole = parent._replace(side=np.zeros_like(width))
-        yield from cut(whole, np.arange(len(points)), axes)
-
-
-def _part(region: Region, axis: int, side: int, overlap: float) -> Region:
-    part = Region(*(np.array(field) for field in region))
-    width = region.high[axis] - region.low[axis]
-    middle = region.low[axis] + width / 2
-    part.side[axis], part.cut[axis], part.blend[axis] = side, middle, overlap * width
-    (part.high if side < 0 else part.low)[axis] = middle - side * overlap * width / 2
-    return part
-
-
-# Fits the nodes of one level of a tree.
+    max_depth: int
+    tolerance: float
+    divide: str
+    overlap: float
+    min_points: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Points:
+class _Points:
     """A box's points, with what is left to fit at each and how much each counts."""
 
     x: np.ndarray
     residual: np.ndarray
     weight: np.ndarray
 
-    def within(self, region: Region, inside: np.ndarray) -> "Points":
+    def within(self, region: Region, inside: np.ndarray) -> "_Points":
         x = self.x[inside]
-        return Points(x, self.residual[inside], self.weight[inside] * region.share(x))
+        return _Points(x, self.residual[inside], self.weight[inside] * region.share(x))
 
     def error(self) -> float:
         return float(self.weight @ np.square(self.residual).sum(axis=1))
 
 
-class Box(NamedTuple):
+class _Box(NamedTuple):
     """The place of a node that is yet to be fitted."""
 
     region: Region
     ancestors: list[int]
-    points: Points
+    """Their places in the tree, the parent first."""
+    points: _Points
 
 
-class FittedNode(NamedTuple):
+class _FittedNode(NamedTuple):
     network: Network
     columns: dict[str, Any]
     """Its row of the tree's table."""
 
 
-class Fitted(NamedTuple):
-    box: Box
-    node: FittedNode
-    left: Points
+class _Fitted(NamedTuple):
+    box: _Box
+    node: _FittedNode
+    left: _Points
     """The node's points, with what it leaves for its children."""
+
+
+def _read(rows: Rows, options: Options) -> tuple[_Points, Shape]:
+    """All the points, flat and on the host, and the shape of a target."""
+    shape = rows.x_given.shape
+    is_windows = not isinstance(rows, ArrayRows)
+    if is_windows or isinstance(shape, dict) or len(shape) > 1 or rows.y_shape is None:
+        raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
+    if len(rows) == 0:
+        raise ValueError("There are no rows to train on.")
+    x_field = Field((math.prod(shape),), default_float())
+    y_field = Field((math.prod(rows.y_shape),), np.dtype(np.float64))
+    weights = read_weights(options.sample_weight, rows)
+    # Residuals are kept in float64, but predictions are not, so the same warnings apply.
+    rows.typed(x_field, dataclasses.replace(y_field, dtype=default_float()))
+    points, values = rows.typed(x_field, y_field).read(rows.positions())
+    return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
+
+
+def _grow(fitter: "_LevelFitter", points: _Points, growth: _Growth) -> list[_FittedNode]:
+    """Breadth first, so that every node comes after its parent."""
+    nodes: list[_FittedNode] = []
+    level = [_Box(_bounding(points.x), [], points)]
+    while level:
+        next_level = []
+        for box, node, left in fitter.fit(level):
+            lineage = [len(nodes), *box.ancestors]
+            nodes.append(_FittedNode(node.network, node.columns | {"lineage": lineage}))
+            if len(box.ancestors) < growth.max_depth and node.columns["rmse"] > growth.tolerance:
+                for region, inside in _children(box.region, left.x, growth):
+                    next_level.append(_Box(region, lineage, left.within(region, inside)))
+        level = next_level
+    return nodes
+
+
+def _assemble(nodes: list[_FittedNode], x_columns: Columns) -> ResidualTree:
+    networks, rows = zip(*nodes, strict=True)
+    # The last node is a deepest one. The others are filled up with the root, whose share is 1.
+    longest = len(rows[-1]["lineage"])
+    for row in rows:
+        row["lineage"] += [0] * (longest - len(row["lineage"]))
+    columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
+    stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
+    together = networks[0].parts.evaluating(jax.device_put(stacked))
+    return ResidualTree(together, columns=x_columns, **jax.device_put(columns))
+
+
+# The nodes of one level.
 
 
 class _Candidate(NamedTuple):
     """A box, its model, and what takes that model's outputs to raw units."""
 
-    box: Box
+    box: _Box
     model: nnx.Module
     number: int
     seed: int
@@ -137,11 +227,12 @@ class _Candidate(NamedTuple):
         return self.box.region.local(self.box.points.x)
 
     def targets(self) -> np.ndarray:
+        # A constant channel has a scale of 0, so the node predicts exactly its mean.
         return (self.box.points.residual - self.mean) / np.where(self.scale > 0, self.scale, 1)
 
 
 @dataclasses.dataclass
-class LevelFitter:
+class _LevelFitter:
     """Fits a tree's levels in turn. With `stacks_on`, each level is stacked on those devices."""
 
     make_model: Callable[[nnx.Rngs], Model]
@@ -154,7 +245,7 @@ class LevelFitter:
     _outline: Hashable = None
     """The root's."""
 
-    def fit(self, level: list[Box]) -> list[Fitted]:
+    def fit(self, level: list[_Box]) -> list[_Fitted]:
         """The nodes that are kept, in the order of their boxes."""
         candidates, depth = self._candidates(level), len(level[0].ancestors)
         if not candidates:
@@ -169,7 +260,7 @@ class LevelFitter:
         judged = ordered_map(lambda pair: _judged(*pair), pairs, Placement().workers)
         return [each for each in judged if each is not None]
 
-    def _candidates(self, level: list[Box]) -> list[_Candidate]:
+    def _candidates(self, level: list[_Box]) -> list[_Candidate]:
         numbers = range(self._tried, self._tried + len(level))
         self._tried = numbers.stop
         seeds = [
@@ -180,13 +271,13 @@ class LevelFitter:
             level, self._models(level[0], seeds), numbers, seeds, strict=True
         ):
             residual, weight = box.points.residual, box.points.weight
-            if weight.any():
+            if weight.any():  # `sample_weight` may be 0 all over a box.
                 mean = np.average(residual, axis=0, weights=weight)
                 scale = np.sqrt(np.average((residual - mean) ** 2, axis=0, weights=weight))
                 candidates.append(_Candidate(box, model, number, seed, mean, scale))
         return candidates
 
-    def _models(self, first: Box, seeds: list[int]) -> list[nnx.Module]:
+    def _models(self, first: _Box, seeds: list[int]) -> list[nnx.Module]:
         models = [self.make_model(nnx.Rngs(seed)) for seed in seeds]
         require_separate(models)
         example = first.region.local(first.points.x[:EXAMPLE_ROWS])
@@ -236,14 +327,14 @@ def _without_data(plan: Plan) -> RunIdentity:
     return dataclasses.replace(plan.identity(), data={})
 
 
-def _judged(candidate: _Candidate, outcome: Ending) -> Fitted | None:
+def _judged(candidate: _Candidate, outcome: Ending) -> _Fitted | None:
     """None for a child that makes things worse."""
     box, points = candidate.box, candidate.box.points
     job = prepare(candidate.model, candidate.inputs())
     outputs = prediction_pass(job).collect(job.rows).reshape(len(points.x), -1)
     fitted = outputs * candidate.scale + candidate.mean
     left = dataclasses.replace(points, residual=points.residual - fitted)
-    if box.ancestors and not left.error() < points.error():
+    if box.ancestors and not left.error() < points.error():  # An error of NaN is worse too.
         return None
     figures = {
         "mean": candidate.mean,
@@ -252,136 +343,51 @@ def _judged(candidate: _Candidate, outcome: Ending) -> Fitted | None:
         "rmse": np.sqrt(np.mean(left.residual**2)),
         "seconds": outcome.history.seconds.sum(),
     }
-    return Fitted(box, FittedNode(job.network, box.region._asdict() | figures), left)
+    return _Fitted(box, _FittedNode(job.network, box.region._asdict() | figures), left)
 
 
-# Fitting a `ResidualTree`, level by level.
+# How a box is divided.
 
 
-class _Growth(NamedTuple):
-    """The options that say which nodes a tree gets."""
-
-    max_depth: int
-    tolerance: float
-    divide: str
-    overlap: float
-    min_points: int
+def _bounding(points: np.ndarray) -> Region:
+    zeros = np.zeros(points.shape[1], points.dtype)
+    return Region(points.min(axis=0), points.max(axis=0), zeros, zeros, zeros)
 
 
-@entry_point
-def fit_tree(
-    make_model: Callable[[nnx.Rngs], Model],
-    x: ArrayData,
-    y: ArrayData,
-    *,
-    max_depth: int,
-    tolerance: float = 0.0,
-    divide: str = "widest",
-    overlap: float = 0.2,
-    min_points: int = 256,
-    stack: bool = False,
-    checkpoint: FilePath | None = None,
-    mesh: Mesh | None = None,
-    **fit_options: Any,
-) -> ResidualTree:
-    """Fits a network to `y`, then networks on ever smaller boxes to what is left.
+def _children(
+    parent: Region, points: np.ndarray, growth: _Growth
+) -> Iterator[tuple[Region, np.ndarray]]:
+    """Yields each child that holds enough of `points`, and which ones it holds."""
+    width = parent.high - parent.low
+    offered = [int(width.argmax())] if growth.divide == "widest" else range(len(width))
+    axes = [axis for axis in offered if width[axis] > 0]
 
-    Each node sees its box mapped to [0, 1], and what its ancestors left there, standardised.
-    Where siblings overlap they blend smoothly. A child that makes things worse is left out. The
-    nodes of a level train side by side, and without `stack` none compiles anything after the root.
+    def cut(
+        region: Region, inside: np.ndarray, axes: list[int]
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        inside = inside[region.share(points[inside]) > 0]
+        if len(inside) < growth.min_points:  # Its own parts could only have fewer.
+            return
+        if not axes:
+            yield region, inside
+            return
+        for side in (-1, 1):
+            yield from cut(_part(region, axes[0], side, growth.overlap), inside, axes[1:])
 
-    Args:
-        make_model: Builds a node from an `nnx.Rngs`. All nodes must have one architecture.
-        x: The points, with shape (n, axes).
-        y: The values at the points.
-        max_depth: The deepest level. The root has depth 0.
-        tolerance: A node whose RMSE, in the units of `y`, is within this has no children.
-        divide: "widest" cuts the box's longest axis, in the units of `x`. "all" cuts every axis.
-        overlap: The share of a cut axis that both children span. With 0.2 each spans 60%.
-        min_points: A child with fewer points is left out.
-        stack: Whether to train the nodes of a level in one program, as `fit_many` does.
-        checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
-            there, and gives the same tree as an unbroken one.
-        mesh: With `stack`, the devices to share a level's nodes among.
-        **fit_options: Those of `fit`, for each node, except `validation`, `metrics` and `patience`.
-
-    Example:
-        >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
-        >>> tree = jg.fit_tree(make, x, y, max_depth=1, min_points=64, steps=100)
-        >>> tree.nodes[0].n_points, jg.predict(tree, x).shape
-        (512, (512, 1))
-    """
-    without = ("validation", "metrics", "patience")
-    options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
-    placement = stack_placement(stack, mesh)
-    if kind_of(options.loss):
-        require_kind("A tree fits residuals, so loss", options.loss, POINT_REGRESSION)
-    if (
-        isinstance(make_model, nnx.Module)
-        or is_torch_module(make_model)
-        or not callable(make_model)
-    ):
-        raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")
-    growth = _Growth(
-        max_depth=checks.integer("max_depth", max_depth, minimum=0),
-        tolerance=checks.number("tolerance", tolerance),
-        divide=checks.choice("divide", divide, ("widest", "all")),
-        overlap=checks.number("overlap", overlap, below=1),
-        min_points=checks.integer("min_points", min_points, minimum=2),
-    )
-    rows = as_rows(x, y, options.subset)
-    points, y_shape = _read(rows, options)
-
-    call = {"function": "fit_tree", "stack": stack, "seed": options.seed} | growth._asdict()
-    if checkpoint is not None:
-        call["data"] = digest(points.x, points.residual, points.weight)
-    with locked_folder(checkpoint, call) as folder:
-        nodes = _grow(LevelFitter(make_model, y_shape, options, placement, folder), points, growth)
-    tree = _assemble(nodes, rows.columns)
-    remember_columns(tree, columns_of(rows))
-    return tree
+    if axes:
+        # A region holds only its own cuts. Its ancestors' shares are multiplied in later.
+        whole = parent._replace(side=np.zeros_like(width))
+        yield from cut(whole, np.arange(len(points)), axes)
 
 
-def _grow(fitter: LevelFitter, points: Points, growth: _Growth) -> list[FittedNode]:
-    divided = functools.partial(
-        children, divide=growth.divide, overlap=growth.overlap, min_points=growth.min_points
-    )
-    nodes: list[FittedNode] = []
-    level = [Box(bounding(points.x), [], points)]
-    while level:
-        next_level = []
-        for box, node, left in fitter.fit(level):
-            lineage = [len(nodes), *box.ancestors]
-            nodes.append(FittedNode(node.network, node.columns | {"lineage": lineage}))
-            if len(box.ancestors) < growth.max_depth and node.columns["rmse"] > growth.tolerance:
-                for region, inside in divided(box.region, left.x):
-                    next_level.append(Box(region, lineage, left.within(region, inside)))
-        level = next_level
-    return nodes
-
-
-def _read(rows: Rows, options: Options) -> tuple[Points, tuple[int, ...]]:
-    shape = rows.x_given.shape
-    is_windows = not isinstance(rows, ArrayRows)
-    if is_windows or isinstance(shape, dict) or len(shape) > 1 or rows.y_shape is None:
-        raise ValueError("fit_tree takes an array x of shape (n, axes), and an array y.")
-    if len(rows) == 0:
-        raise ValueError("There are no rows to train on.")
-    x_field = Field((math.prod(shape),), default_float())
-    y_field = Field((int(np.prod(rows.y_shape)),), np.dtype(np.float64))
-    weights = read_weights(options.sample_weight, rows)
-    # Residuals are kept in float64, but predictions are not, so the same warnings apply.
-    rows.typed(x_field, dataclasses.replace(y_field, dtype=default_float()))
-    points, values = rows.typed(x_field, y_field).read(rows.positions())
-    return Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
-
-
-def _assemble(nodes: list[FittedNode], x_columns: Columns) -> ResidualTree:
-    networks, rows = zip(*nodes, strict=True)
-    longest = len(rows[-1]["lineage"])
-    for row in rows:
-        row["lineage"] += [0] * (longest - len(row["lineage"]))
-    columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
-    stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
-    together = networks[0].parts.evaluating(jax.device_put(stacked))
-    return ResidualTree(together, columns=x_columns, **jax.device_put(columns))
+def _part(region: Region, axis: int, side: int, overlap: float) -> Region:
+    """The lower (-1) or upper (1) part of a box along one axis."""
+    part = Region(*(np.array(field) for field in region))
+    width = region.high[axis] - region.low[axis]
+    middle = region.low[axis] + width / 2
+    part.side[axis], part.cut[axis], part.blend[axis] = side, middle, overlap * width
+    if side < 0:
+        part.high[axis] = middle + overlap * width / 2
+    else:
+        part.low[axis] = middle - overlap * width / 2
+    return part

@@ -1,4 +1,8 @@
-"""Runs a `ResidualTree` sparsely: each node sees only the rows that fall in its box."""
+"""Runs a `ResidualTree` sparsely: each node sees only the rows that fall in its box.
+
+How many rows those are depends on the data, which a compiled program cannot follow. So NumPy
+routes the rows down the tree, and only the networks run on the device.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,6 +22,7 @@ from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree, pick, regions_of, table_on_host
 
 _BLOCK_ROWS = 2**18
+"""The rows that are routed at a time. Each node costs a call for each block that reaches it."""
 
 
 def applies_to(job: Job) -> bool:
@@ -36,7 +41,7 @@ def losses(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarra
     results = np.empty(len(job.rows), np.promote_types(job.output.dtype, np.float32))
     for part, predictions, y in _blocks(job, chunk_size, progress):
         require_finite("The loss", predictions, job.rows, part)
-        # The predictions stand as the inputs of a model that does nothing.
+        # As the inputs of a model that does nothing, the predictions meet the usual loss pass.
         rows = _rows(predictions, y, job.rows.y_field)
         compare = dataclasses.replace(job, network=Network(_Passthrough()), rows=rows)
         results[part] = loss_pass(compare, chunk_size).collect(rows)
@@ -61,10 +66,13 @@ class _Router:
 
         self._children: list[list[int]] = [[] for _ in self._table["lineage"]]
         for child, lineage in enumerate(self._table["lineage"][1:], start=1):
-            self._children[lineage[1]].append(child)
+            parent = lineage[1]
+            self._children[parent].append(child)
 
+        # All nodes have one architecture, so the root's program runs any node's weights.
         root = Network(parts.assemble([leaf[0] for leaf in self._stacked]))
-        root_job = dataclasses.replace(job, network=root, rows=_rows(self._table["low"][:0]))
+        no_points = _rows(self._table["low"][:0])  # They give the shape and dtype of a point.
+        root_job = dataclasses.replace(job, network=root, rows=no_points)
         self._forward = prediction_pass(root_job, chunk_size)
 
     def add_to(self, total: np.ndarray, x: np.ndarray) -> None:
@@ -75,10 +83,11 @@ class _Router:
     def _add_node(
         self, total: np.ndarray, node: int, x: np.ndarray, rows: np.ndarray, weight: np.ndarray
     ) -> None:
+        """`x` are the rows of `total` numbered `rows`, and `weight` is the parent's at each."""
         region = pick(self._regions, node)
         weight = weight * region.share(x)
         inside = np.flatnonzero(weight)
-        if len(inside) == 0:
+        if len(inside) == 0:  # No descendant has any weight either.
             return
         x, rows, weight = x[inside], rows[inside], weight[inside]
         leaves = self._placement.replicate([leaf[node] for leaf in self._stacked])
@@ -100,6 +109,7 @@ def _blocks(
         for part in spans(len(job.rows), _BLOCK_ROWS):
             x, *targets = job.rows.read(job.rows.positions(part))
             total = np.zeros((len(x), *job.output.shape), job.output.dtype)
+            # `before` and `after` are those of a wrapper, as `standardized` puts around a tree.
             router.add_to(total.reshape(len(x), -1), form.before(x))
             bar.advance(len(x))
             yield part, form.after(total), targets[0] if targets else None
