@@ -1,4 +1,8 @@
-"""Data that is on an accelerator, and stays there."""
+"""Data that is on an accelerator, and stays there.
+
+This file says only whether a user's array is such data. Where programs run is for the placement,
+which reads the same `HOST_PLATFORMS`.
+"""
 
 import contextlib
 import dataclasses
@@ -43,7 +47,9 @@ class ResidentTable(Table):
         padded = np.resize(positions, power_of_two_above(len(positions)))
         with self._own_width():
             rows = np.asarray(_take(self.values, padded.astype(np.int32)))[: len(positions)]
-        return rows if rows.dtype.kind in "iufb" else rows.astype(np.float32)
+        if rows.dtype.kind not in "iufb":  # Such as bfloat16, which is no type of NumPy's own.
+            return rows.astype(np.float32)
+        return rows
 
     def gather(
         self, index: jax.Array, field: Field, *, check: bool
@@ -97,9 +103,9 @@ def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:
         is_bad |= (values.astype(raw.dtype) != raw) | ((values < 0) != (raw < 0))
     is_bad = any_in_row(is_bad)
     if field.constraint is not None:
-        wide = (
-            raw if field.dtype.kind in "iu" and raw.dtype.itemsize >= 4 else raw.astype("float32")
-        )
+        # A constraint's bounds may not fit in a narrow type.
+        is_wide_enough = field.dtype.kind in "iu" and raw.dtype.itemsize >= 4
+        wide = raw if is_wide_enough else raw.astype("float32")
         is_bad |= any_in_row(field.constraint.violations(wide))
     first = jnp.where(is_bad.any(), is_bad.argmax(), -1)
     if field.dtype.kind == "f" and (raw.dtype.kind in "iu" or field.holds_ids):
@@ -127,9 +133,9 @@ def _shared_with_jax(tensor: External) -> jax.Array | None:
         dense = tensor.detach().resolve_neg().contiguous()
         if dense.data_ptr() % _ALIGNMENT:  # A slice can start anywhere.
             dense = dense.clone()
-        with jax.enable_x64(True):
+        with jax.enable_x64(True):  # Or a tensor of 64 bits would be narrowed, in a copy.
             return jax.dlpack.from_dlpack(dense)
-    except (RuntimeError, BufferError, TypeError, ValueError):
+    except (RuntimeError, BufferError, TypeError, ValueError):  # The host then takes a copy.
         return None
 
 

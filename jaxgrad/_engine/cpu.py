@@ -99,7 +99,7 @@ def _run(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 def _rewritten(param: object) -> object:
     """A parameter of a loop or a branch. Those that are functions are traced again."""
-    if type(param) is tuple:
+    if type(param) is tuple:  # The branches of a `cond`. A named tuple must keep its type.
         return tuple(map(_rewritten, param))
     if not isinstance(param, core.ClosedJaxpr) or not is_slow(param):
         return param
@@ -176,7 +176,7 @@ def _for_product(eqn: core.JaxprEqn) -> _Rewrite | None:
     shape = shape_of(eqn.invars[0])
     batches, terms = (math.prod(shape[axis] for axis in axes) for axes in (batch, summed))
     sides = [math.prod(shape_of(each)) // (batches * terms) for each in eqn.invars]
-    if batches > 1:
+    if batches > 1:  # An outer product, or a vector on the left, has no transposition to undo.
         return _upright if terms > 1 and sides[0] > 1 else None
     is_over_rows = all(0 in axes for axes in eqn.params["dimension_numbers"][0]) and not batch
     gains = _IS_SLOW_OVER_ROWS and terms >= _FEWEST_TERMS and min(sides) in _NARROW
@@ -286,6 +286,8 @@ def _by_patches(eqn: core.JaxprEqn, image: jax.Array, errors: jax.Array) -> jax.
         windows = patches(eqn, some).reshape(mapped, apart, -1, math.prod(kernel), groups, channels)
         their_errors = their_errors.reshape(*windows.shape[1:3], mapped, groups, -1)
         wide = jnp.promote_types(dtype, jnp.float32)
+        # a: rows kept apart, t: their places, m: mapped, g: groups, f: features, k: the kernel's
+        # places, c: channels.
         formula = "atmgf,matkgc->amgfkc"
         return jnp.einsum(formula, their_errors, windows, preferred_element_type=wide)
 
@@ -376,6 +378,7 @@ def _to_the_chosen(eqn: core.JaxprEqn, errors: jax.Array, x: jax.Array) -> jax.A
 
     if window == strides:
         return placed(_in_tiles(errors, choice, window), [0] * x.ndim, [1] * x.ndim)
+    # Otherwise each offset in the window sends back the errors that chose it, and those add up.
     parts = [
         placed(jnp.where(choice == number, errors, 0), offset, strides)
         for number, offset in enumerate(itertools.product(*map(range, window)))

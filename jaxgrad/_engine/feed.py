@@ -1,4 +1,8 @@
-"""Brings rows to a program, in blocks of one shape, from wherever they are."""
+"""Brings rows to a program, in blocks of one shape, from wherever they are.
+
+A `Feed` makes the blocks. Training reads its rows again and again, so it first checks them all,
+and has a `Residence` copy them to the accelerator once.
+"""
 
 import dataclasses
 import functools
@@ -23,8 +27,6 @@ from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.keys import raw_bytes
 from jaxgrad._engine.placement import Placement
-
-# Brings rows to a program, in blocks of one shape, from wherever they are.
 
 
 class FedBlock(NamedTuple):
@@ -78,6 +80,7 @@ class Feed:
                     index = jax.device_put(self.padded(positions.astype(np.int32)))
                 arrays.append(typed.table.gather(index, typed.field, check=False)[0])
             else:
+                # Only a lazy table's rows were left out by `check_every_row`.
                 values = typed.read(positions.reshape(-1), check=typed.table.is_lazy)
                 arrays.append(self.padded(values.reshape(*at.shape, *typed.field.shape)))
         return self.placement.scatter(tuple(arrays))
@@ -117,6 +120,7 @@ class Feed:
         if count < math.prod(self.shape):
             block = aligned_zeros((math.prod(self.shape), *rest), values.dtype)
             block[:count] = values
+            # The model runs on the whole of the last chunk, and zeros may be no valid input.
             block[count : -(-count // size) * size] = values[-1]
             values = block
         return values.reshape(*self.shape, *rest)
@@ -142,11 +146,12 @@ _SHARE_OF_FREE_MEMORY = 0.4
 def check_every_row(rows: Rows) -> None:
     """Raises for the first bad row of each table in turn. Each is checked where it is."""
     for typed in rows.tables:
-        if typed.table.is_lazy:
+        if typed.table.is_lazy:  # `Feed.batches` checks its rows as it reads them.
             continue
         if isinstance(typed.table, ResidentTable):
             feed = _pages(rows, typed, _FEWEST_PAGES * _page_rows(typed))
             parts = spans(len(rows), math.prod(feed.shape))
+            # Every check is queued before the one wait.
             found = feed.placement.fetch([feed.span(part).first_bad for part in parts])
             for part, first_bad in zip(parts, found, strict=True):
                 feed.require_good(part, first_bad)
@@ -166,9 +171,9 @@ class Residence:
         if not placement.keeps_rows or any(each.table.is_streamed for each in rows.tables):
             return rows
         is_whole = rows.subset is None
-        moving = [
-            each for each in rows.tables if not (is_whole and isinstance(each.table, ResidentTable))
-        ]
+        moving = list(rows.tables)
+        if is_whole:  # A resident table is then used as it is. A subset is always copied.
+            moving = [each for each in moving if not isinstance(each.table, ResidentTable)]
         needed = sum(_room(rows, each) * _page_rows(each) * each.row_bytes for each in moving)
         if needed > _SHARE_OF_FREE_MEMORY * placement.free_bytes() / placement.size:
             return rows
@@ -200,6 +205,7 @@ class EditWatch:
         for rows in self._watched:
             for table, _ in rows.tables:
                 values = table.values
+                # A JAX array cannot be edited, and a streamed table is never placed.
                 if not isinstance(values, np.ndarray) or table.is_streamed:
                     continue
                 for part in slabs(len(rows), table.row_size):
@@ -215,7 +221,10 @@ def joined(blocks: Iterable[PyTree], room: int, sharding: Sharding | None = None
     """
     whole = None
     for number, block in enumerate(blocks):
-        whole = _extended(block, room, sharding) if number == 0 else _write(whole, block, number)
+        if number == 0:
+            whole = _extended(block, room, sharding)
+        else:
+            whole = _write(whole, block, number)
     return whole
 
 

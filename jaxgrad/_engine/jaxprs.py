@@ -142,9 +142,8 @@ def _peak(jaxpr: core.Jaxpr, wanted: list[core.Var]) -> int:
         inner = 0
         for each in core.jaxprs_in_params(eqn.params):
             results = zip(eqn.outvars, each.outvars, strict=False)
-            inner = max(
-                inner, _peak(each, [v for o, v in results if o in live and isinstance(v, core.Var)])
-            )
+            used = [v for outer, v in results if outer in live and isinstance(v, core.Var)]
+            inner = max(inner, _peak(each, used))
         # An inner function's peak already counts the results that it hands out.
         made = sum(sizes.get(var, 0) for var in eqn.outvars if var in live)
         peak = max(peak, held, held - made + inner)
@@ -220,6 +219,7 @@ def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> 
         is_from_input = any(each.is_from_input for each in known)
         if name in ("mul", "square", "integer_pow", "dot_general", "reduce_sum", "cumsum"):
             power = 2 if name == "square" else eqn.params.get("y", 1)
+            # The list is repeated, since a product of floats can be infinite where `**` raises.
             largest = math.prod(sizes * power) * _terms(eqn)
             overflows.append(is_from_input and largest > np.iinfo(dtype_of(eqn.outvars[0])).max)
         elif name in ("min", "rem"):
@@ -230,7 +230,7 @@ def may_overflow(function: core.ClosedJaxpr, bounds: Sequence[float | None]) -> 
             largest = sizes[0] / max(divisor, 1)
         elif name in _NO_LARGER or name in ("convert_element_type", "stop_gradient"):
             largest = max(sizes)
-        else:
+        else:  # Nothing is known of any other result, so it raises no alarm.
             return None
         return _Footprint(largest, is_from_input)
 
@@ -268,7 +268,7 @@ def _propagate(
             continue
         if (inner := callee(eqn)) is not None:
             results = _propagate(inner, operands, rule, of_literal)
-        elif eqn.primitive.name == "cond":
+        elif eqn.primitive.name == "cond":  # Its first operand only chooses the branch.
             branches = [
                 _propagate(b, operands[1:], rule, of_literal) for b in eqn.params["branches"]
             ]

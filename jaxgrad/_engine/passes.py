@@ -185,7 +185,8 @@ class Pass:
 
         share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
         parts = placement.cut(len(rows), feed.shape, share)
-        senders = 2 if feed.streams else 1
+        senders = 2 if feed.streams else 1  # One reads the next block while the other sends.
+        # Each queued block holds its rows and results on the device until it is finished.
         depth = min(max(_MOST_QUEUED_BYTES // program.moved_bytes, 1), _MOST_QUEUED_BLOCKS)
         return placement.pipeline(
             parts, stage, launch, finish, workers=self._workers, senders=senders, depth=depth
@@ -243,7 +244,7 @@ def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
         job = losses.job
         by_row = _forward_pass(job, "loss sums", lambda chunk: Results(_sums(job, chunk)), None)
         total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
-    return float(total) / (float(count) or 1.0)
+    return float(total) / (float(count) or 1.0)  # The loss may ignore every label.
 
 
 def _forward_pass(job: Job, name: str, function: _ChunkFunction, chunk_size: int | None) -> Pass:
@@ -291,7 +292,7 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
     # Weights may be copied once a call, and one row's result may be as large as they are.
     budget = max(limits.chunk_bytes, 4 * nbytes(job.leaves))
     allowed = max(limits.chunk_moved_bytes, 4 * nbytes(job.leaves))
-    count = np.int32(0)
+    count = np.int32(0)  # Only its type matters to a trace.
 
     @jax.jit  # So that the measuring and the program share one trace.
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
@@ -300,9 +301,11 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
         return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument))
 
     per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
+    # Each turn tests a size in three ways, the cheapest first: by the bytes that go in and out, by
+    # the trace's estimate of its memory, and by the compiler's own figure.
     while True:
         size = per_device * placement.size
-        is_settled = chunk_size is not None or per_device == 1
+        is_settled = chunk_size is not None or per_device == 1  # It may not, or cannot, shrink.
         payload = job.payload_shapes((size,))
         with full_precision():
             traced = chunk.trace(job.leaves, job.operands, payload, count)
@@ -393,6 +396,7 @@ def _over_block(chunk: _TracedChunk, shapes: Results, chunks: int, size: int) ->
             jax.tree.map(lambda a: jnp.zeros((chunks, *a.shape), a.dtype), shapes.rows),
             jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes.total),
         )
+        # The count is traced, so a short block skips its empty chunks and compiles nothing.
         return jax.lax.fori_loop(0, -(-count // size), add, empty)
 
     return program

@@ -181,7 +181,7 @@ class Placement:
     def devices(self) -> list[jax.Device]:
         """The devices of this process."""
         chosen = jax.default_device.value
-        if chosen is None or isinstance(chosen, str):
+        if chosen is None or isinstance(chosen, str):  # The name of a platform, such as "cpu".
             return jax.local_devices(backend=chosen)[:1]
         return [chosen]
 
@@ -234,7 +234,7 @@ class Placement:
 
         def put(leaf: Array) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.devices() == here:
-                if not resident.is_explicit(leaf):
+                if not resident.is_explicit(leaf):  # A program would refuse the mesh in its type.
                     return leaf
             return jax.device_put(_to_numpy(leaf))
 
@@ -372,6 +372,7 @@ class _AcrossProcesses(_OnMesh):
 
     def fetch(self, tree: PyTree) -> PyTree:
         def whole(leaf: Array) -> Array:
+            # Other processes hold parts of it, and NumPy can read only this one's.
             if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
                 return multihost_utils.process_allgather(leaf, tiled=True)
             return _to_numpy(leaf)

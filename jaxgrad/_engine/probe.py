@@ -1,4 +1,8 @@
-"""Finds models whose output for a row depends on more than that row."""
+"""Finds models whose output for a row depends on more than that row.
+
+Chunks and per-row gradients both assume that it does not. So a small program runs the model on a
+few real rows, changes some of them, and looks at whether the others' outputs move.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -70,6 +74,7 @@ def _probe(
 ) -> None:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
     rows, network, placement = job.rows, job.network, job.placement
+    # What the stock layers do is known, so only other code needs the probe.
     if (network.is_stock and not network.traits.may_mix_rows) or len(rows) == 0:
         return
 
@@ -89,6 +94,7 @@ def _probe(
         trials = jax.lax.map(outputs, jax.tree.map(three_ways, x))
         is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
 
+        # The last rows again, at other places in a smaller batch.
         plain = trials[0, -_SMALLER_BATCH:].astype(jnp.float32)
         fewer = jax.tree.map(lambda a: a[-_SMALLER_BATCH:], x)
         moved = jnp.abs(outputs(fewer).astype(jnp.float32) - plain)
@@ -109,7 +115,7 @@ def _probe(
     # On a mesh, two programs that run at once could start their collectives in different orders.
     if placement.size > 1 or PROGRAMS.holds(key):
         judge(compute())
-    else:
+    else:  # It must be compiled first, which can go on beside the call's own work.
         with waiting.deferring():
             waiting.require(lambda: waiting.Verdict(compute, judge))
 
