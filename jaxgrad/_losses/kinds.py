@@ -2,7 +2,7 @@
 
 A new loss is a formula and a row of that table. Other code takes a regression loss to grow as the
 square of the error unless it `is_linear`, and a classifier's outputs to be logits. The exceptions
-are named in `_training/units.py`, `_training/validation.py` and `_gradients/labels.py`.
+are named in `_training/plan.py`, `_training/validation.py` and `_gradients/labels.py`.
 
 A loss is passed by its name, or as PyTorch's own module or function, which `_torch/losses.py` reads
 into a `Criterion`.

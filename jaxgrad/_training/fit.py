@@ -13,10 +13,10 @@ from jaxgrad._engine.inputs import Inputs
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
+from jaxgrad._training.identity import identity_of
 from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.options import Options
-from jaxgrad._training.plan import Plan
-from jaxgrad._training.shared import Shared
+from jaxgrad._training.plan import Plan, Shared
 from jaxgrad._training.validation import Metrics, Validation
 
 
@@ -118,7 +118,8 @@ def fit(
     )
     shared = Shared()
     plan = Plan(model, x, y, options, shared)
-    file = None if checkpoint is None else Checkpoint(checkpoint, plan, plan.identity(), shared)
+    file = None if checkpoint is None else Checkpoint(checkpoint, plan, identity_of(plan), shared)
     with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
-        train_network(run, Residence(), bar, threading.Event())
+        # Ctrl-C is raised right in this thread, so nothing ever sets the event.
+        train_network(run, Residence(), bar, cancelled=threading.Event())
     return run.now.history

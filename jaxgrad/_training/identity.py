@@ -15,11 +15,13 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._base.types import Json
 from jaxgrad._data.fields import Field
+from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
-from jaxgrad._training.shared import Shared, data_key
+from jaxgrad._engine.losses import example_loss
+from jaxgrad._training.plan import Plan, Shared, data_key
 
 TRACE_VERSION = 1
 """Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.
@@ -44,7 +46,8 @@ class RunIdentity:
         """Its entries in a checkpoint's `training` header."""
 
         def digest_once(rows: Rows) -> str:
-            key = "digest", data_key(rows), rows.subset is None or digest(rows.subset)
+            subset = None if rows.subset is None else digest(rows.subset)
+            key = "digest", data_key(rows), subset
             return shared.once(key, lambda: _digest_rows(rows), about=rows)
 
         data = {
@@ -62,6 +65,7 @@ class RunIdentity:
             other = theirs["identity"].get(name, _UNRECORDED.get(name, value))
             if other == value or self._was_read_as_floats(name, other):
                 continue
+            # The message shows no digests, which would tell the user nothing.
             is_digest = name in (*self.data, "sample_weight", "validation weights")
             return f"other {name}" + ("" if is_digest else f" ({other!r}, not {value!r})")
 
@@ -86,6 +90,43 @@ class RunIdentity:
         return recorded == _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
 
 
+def identity_of(plan: Plan) -> RunIdentity:
+    options, optimizer = plan.options, plan.optimizer
+    functions: dict[str, Hashable] = {}
+    if not isinstance(options.loss, str):
+        functions["loss"] = plan.loss_key
+    if options.optimizer is not None:
+        functions["optimizer"] = optimizer.key, digest(*optimizer.start)
+    if callable(options.learning_rate):
+        # A schedule may be plain Python, so it is known by its values and not by a trace.
+        parts = spans(plan.steps, 2**16)
+        rates = (plan.rates.take(part.start, part.stop - part.start) for part in parts)
+        functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
+    metrics = plan.validator.metrics if plan.validator else {}
+    for name, given in options.known_metrics.items():
+        if not isinstance(given, str):
+            score = metrics[name].score
+            functions[f"metric {name!r}"] = score.key, digest(*score.consts)
+    validation = plan.validator.rows if plan.validator else None
+    data = {"data": plan.job.rows, "validation": validation}
+    return RunIdentity(plan.plain_options, data, functions)
+
+
+def warn_if_redefined(plan: Plan) -> None:
+    """A run keeps the program that it began with, so `on_epoch` cannot anneal a global."""
+    job = plan.job
+    assert job.rows.y_field is not None
+    loss = example_loss(plan.options.loss, job.output, job.rows.y_field, gradient=True)
+    before = plan.model_key, plan.loss_key
+    after = plan.trace_model(), (loss.key, digest(*loss.consts))
+    # As digests, because the keys of two traces with a callback are never equal.
+    if before != after and digest_key(before) != digest_key(after):
+        checks.warn(
+            "What the model or the loss computes was changed during the run, which went on "
+            "with what they computed at its start. Call fit once for each setting."
+        )
+
+
 def warn_of_upgrade(path: Path, changed: list[str]) -> None:
     """Traces and graphs differ between releases, and an upgrade must not strand a run."""
     checks.warn(
@@ -106,6 +147,7 @@ def traced_model(job: Job) -> Hashable:
 
 def digest_key(key: Hashable) -> str:
     """A compile cache key as it would read in any process."""
+    # The `repr` of an object may hold its address.
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(key)).encode()).hexdigest()
 
 

@@ -28,8 +28,8 @@ from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import Driver, NetworkDriver
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.plan import Plan
-from jaxgrad._training.shared import data_key
+from jaxgrad._training.identity import warn_if_redefined
+from jaxgrad._training.plan import Plan, data_key
 from jaxgrad._training.stack import StackDriver, StackLayout
 from jaxgrad._training.staging import BySlot, covering
 from jaxgrad._training.step import State, StateLike
@@ -324,7 +324,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
             stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))
         yield run
     if plan.options.on_epoch is not None:
-        plan.warn_if_redefined()
+        warn_if_redefined(plan)
 
 
 def _hand_back(run: Run) -> None:

@@ -1,30 +1,35 @@
-"""Everything that a run settles before its first step."""
+"""Everything that a run settles before its first step.
+
+A `Plan` is made for each network, and nothing is trained until all of a call's have been. It
+chooses the two parts of a step, `gradient` and `optimizer`, and keys the step's program by theirs.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, Json, Model
-from jaxgrad._data.indices import spans
+from jaxgrad._base.types import ArrayData, Json, Leaves, Model
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
+from jaxgrad._engine.feed import check_every_row
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import example_loss
+from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._losses.kinds import REGRESSION, kind_of
+from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_of
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training.batches import Batches, read_weights
-from jaxgrad._training.identity import RunIdentity, digest_key
 from jaxgrad._training.optimizer import (
     Optimizer,
     Rates,
@@ -33,9 +38,7 @@ from jaxgrad._training.optimizer import (
     make_optimizer,
 )
 from jaxgrad._training.options import Options
-from jaxgrad._training.shared import Shared
 from jaxgrad._training.step import State, StepFunction, loss_gradient, make_step, masters_of
-from jaxgrad._training.units import choose_units
 from jaxgrad._training.validation import (
     ValidationData,
     Validator,
@@ -45,48 +48,48 @@ from jaxgrad._training.validation import (
     rows_of,
 )
 
-# Checks of a run's data against each other and against the model.
+T = TypeVar("T")
+
+_EXTREME_SCALE = 1e15
+"""Beyond this, either way, the square of an error is near the end of float32's range."""
+_SAFE_GRADIENTS = 1e-5, 1e15
+"""Between these sizes, neither Adam's epsilon nor overflow matters."""
 
 
-def check_rows(job: Job, validation: Job | None, batch_size: int, shared: Shared) -> None:
-    for what, each in (("train", job), ("validate", validation)):
-        if each is not None:
-            if len(each.rows) == 0:
-                raise ValueError(f"There are no rows to {what} on.")
-            shared.check(each.rows)
-    columns = job.rows.columns, validation.rows.columns if validation else None
-    if None not in columns and columns[0] != columns[1]:
-        raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
-    if validation is not None:
-        targets = job.rows.target_columns, validation.rows.target_columns
-        require_same_order("y", targets[0], "validation y", targets[1])
-        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
-    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
-    if min(len(job.rows), batch_size) == 1 and is_normalising:
-        raise ValueError(
-            f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
-            f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
-        )
+class Shared:
+    """What the networks of one call have in common, so that it is worked out for the first alone.
+
+    It serves the planning of that call, during which the user's objects cannot change.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[object, object]] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T], *, about: object = None) -> T:
+        """`make()`, or its result for an equal key. `about` keeps the ids in `key` from reuse."""
+        if key not in self._known:
+            self._known[key] = make(), about
+        return cast(T, self._known[key][0])
+
+    def check(self, rows: Rows) -> None:
+        """Raises for the first bad row, among those that no other network has had checked."""
+        key = data_key(rows)
+        if ("whole", key) in self._known:
+            return
+        if rows.subset is None:
+            self.once(("whole", key), lambda: check_every_row(rows), about=rows)
+            return
+        is_checked = self.once(("parts", key), lambda: np.zeros(rows.total, bool), about=rows)
+        fresh = rows.subset[~is_checked[rows.subset]]
+        if len(fresh):
+            check_every_row(rows.at(fresh))
+            is_checked[fresh] = True
 
 
-def warn_if_unscaled(job: Job, options: Options) -> None:
-    """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
-    traits, targets = job.network.traits, job.rows.y_field
-    if kind := kind_of(options.loss):
-        is_regression = kind in REGRESSION
-    else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
-        is_like_output = targets is not None and targets.shape == job.output.shape
-        is_regression = is_like_output and not traits.outputs_were_chosen
-    is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
-    if is_regression and is_unscaled and job.rows.y_is_integer:
-        if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
-            checks.warn(
-                "The targets are large integers, which standardized does not scale by default, "
-                "so training will be slow to reach them. Pass outputs=True to standardized."
-            )
-
-
-# Everything that a run settles before its first step.
+def data_key(rows: Rows) -> Hashable:
+    """Equal for live rows that read the same data in the same form, whatever their subsets."""
+    tables = tuple((id(table.values), field) for table, field in rows.tables)
+    return tables, id(rows.source), rows.x_field, rows.y_field
 
 
 class Plan:
@@ -118,15 +121,17 @@ class Plan:
             batch_size=options.batch_size,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
-        validation = given and prepare(
-            job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh
-        )
+        validation = None
+        if given:
+            validation = prepare(
+                job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh
+            )
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
             self.job = job = dataclasses.replace(job, network=network)
-            check_rows(job, validation, options.batch_size, shared)
-            warn_if_unscaled(job, options)
-            self.units = choose_units(job, options)
+            _check_rows(job, validation, options.batch_size, shared)
+            _warn_if_unscaled(job, options)
+            self.units = _choose_units(job, options)
             self.step_job = self.units.applied_to(job)
             """The job with the loss that the steps compute."""
             self.validator: Validator | None = None
@@ -136,19 +141,25 @@ class Plan:
 
             self.batches = Batches(len(job.rows), options.batch_size, options.shuffle, options.seed)
             per_epoch = self.batches.per_epoch
-            self.epochs = options.epochs or -(-(options.steps or 0) // per_epoch)
+            if options.epochs is None:
+                assert options.steps is not None
+                self.epochs = -(-options.steps // per_epoch)
+            else:
+                self.epochs = options.epochs
             self.steps = self.epochs * per_epoch
             # The rate multiplies the updates, and an optimizer of the user's has its own.
             default_rate = 1e-3 if options.optimizer is None else 1.0
             rate = default_rate if options.learning_rate is None else options.learning_rate
             self.rates = Rates(rate, options.decay, self.steps)
 
+            # The two parts of a step. Everything else knows them through `step` and `step_key`.
             self.gradient = loss_gradient(self.step_job, self.wrt)
             self.optimizer = self._optimizer(shared)
-            self.model_key = self._trace_model()
-            self._loss_key = job.loss.key, digest(*job.loss.consts)
-            self._plain_options = self._summarize(weights)
-            agreement.view = repr(self._plain_options)
+            self.model_key = self.trace_model()
+            self.loss_key = job.loss.key, digest(*job.loss.consts)
+            self.plain_options = self._summarize(weights)
+            # Processes that were given other options would take other steps, or hang.
+            agreement.view = repr(self.plain_options)
 
     def step(self) -> StepFunction:
         size = self.batches.size
@@ -173,39 +184,9 @@ class Plan:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
         return read_weights(self.options.sample_weight, self.job.rows)
 
-    def identity(self) -> RunIdentity:
-        options, optimizer = self.options, self.optimizer
-        functions: dict[str, Hashable] = {}
-        if not isinstance(options.loss, str):
-            functions["loss"] = self._loss_key
-        if options.optimizer is not None:
-            functions["optimizer"] = optimizer.key, digest(*optimizer.start)
-        if callable(options.learning_rate):
-            parts = spans(self.steps, 2**16)
-            rates = (self.rates.take(part.start, part.stop - part.start) for part in parts)
-            functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
-        metrics = self.validator.metrics if self.validator else {}
-        for name, given in options.known_metrics.items():
-            if not isinstance(given, str):
-                score = metrics[name].score
-                functions[f"metric {name!r}"] = score.key, digest(*score.consts)
-        validation = self.validator.rows if self.validator else None
-        data = {"data": self.job.rows, "validation": validation}
-        return RunIdentity(self._plain_options, data, functions)
-
-    def warn_if_redefined(self) -> None:
-        """A run keeps the program that it began with, so `on_epoch` cannot anneal a global."""
-        job = self.job
-        assert job.rows.y_field is not None
-        loss = example_loss(self.options.loss, job.output, job.rows.y_field, gradient=True)
-        before = self.model_key, self._loss_key
-        after = self._trace_model(), (loss.key, digest(*loss.consts))
-        # As digests, because the keys of two traces with a callback are never equal.
-        if before != after and digest_key(before) != digest_key(after):
-            checks.warn(
-                "What the model or the loss computes was changed during the run, which went on "
-                "with what they computed at its start. Call fit once for each setting."
-            )
+    def trace_model(self) -> Hashable:
+        """What the model computes in training mode, as of now."""
+        return self.job.network.training_key(self.job.rows.x_field, self.batches.size, self.wrt)
 
     def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
         loss, metrics = self.options.loss, {}
@@ -225,13 +206,11 @@ class Plan:
                 return default_optimizer(params, self.job.placement)
             return make_optimizer(given, params)
 
+        # Networks that are given one optimizer trace it once, and check it once for each length.
         optimizer = shared.once(("optimizer", id(given), signature(params)), make, about=given)
         check = functools.partial(check_optimizer, optimizer, params, self.steps, per_epoch)
         shared.once(("checked", id(optimizer), self.steps, per_epoch), check)
         return optimizer
-
-    def _trace_model(self) -> Hashable:
-        return self.job.network.training_key(self.job.rows.x_field, self.batches.size, self.wrt)
 
     def _summarize(self, weights: np.ndarray | None) -> dict[str, Json]:
         """The options that decide the result, apart from functions."""
@@ -277,3 +256,128 @@ def _divided(
         key = "validation", id(given.x), id(given.y)
         own = shared.once(key, lambda: rows_of(given), about=given)
         return rows, ValidationData(own, None, given.weights)
+
+
+# Checks of a run's data against each other and against the model.
+
+
+def _check_rows(job: Job, validation: Job | None, batch_size: int, shared: Shared) -> None:
+    for what, each in (("train", job), ("validate", validation)):
+        if each is not None:
+            if len(each.rows) == 0:
+                raise ValueError(f"There are no rows to {what} on.")
+            shared.check(each.rows)
+    columns = job.rows.columns, validation.rows.columns if validation else None
+    if None not in columns and columns[0] != columns[1]:
+        raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
+    if validation is not None:
+        targets = job.rows.target_columns, validation.rows.target_columns
+        require_same_order("y", targets[0], "validation y", targets[1])
+        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
+    # Statistics that are held are not taken from the batch.
+    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
+    if min(len(job.rows), batch_size) == 1 and is_normalising:
+        raise ValueError(
+            f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
+            f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
+        )
+
+
+def _warn_if_unscaled(job: Job, options: Options) -> None:
+    """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
+    traits, targets = job.network.traits, job.rows.y_field
+    if kind := kind_of(options.loss):
+        is_regression = kind in REGRESSION
+    else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
+        is_like_output = targets is not None and targets.shape == job.output.shape
+        is_regression = is_like_output and not traits.outputs_were_chosen
+    is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
+    if is_regression and is_unscaled and job.rows.y_is_integer:
+        if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
+            checks.warn(
+                "The targets are large integers, which standardized does not scale by default, "
+                "so training will be slow to reach them. Pass outputs=True to standardized."
+            )
+
+
+# The units of the loss.
+
+
+class Units(NamedTuple):
+    """The units of the loss that a run descends, where the model's outputs are in raw ones.
+
+    Adam is blind to scale, except that its epsilon would swamp tiny gradients and the squares of
+    huge ones would overflow. So for a standardized model the default Adam sees standard units.
+    """
+
+    loss: ExampleLoss
+    """The loss that programs compute."""
+    weight: float = 1.0
+    """What it is multiplied by before its gradient is taken."""
+    to_raw: float = 1.0
+    """What takes it, without the weight, to the units that are reported."""
+
+    @property
+    def function_weight(self) -> float:
+        """The weight of a loss function of the user's. The first release gave it none."""
+        return 1.0 if self.loss.trace is None else self.weight
+
+    def reported(self, losses: np.ndarray) -> np.ndarray:
+        """The losses of some steps, in the units of the history."""
+        return losses.astype(np.float64) / self.weight * self.to_raw
+
+    def applied_to(self, job: Job) -> Job:
+        return job if self.to_raw == 1 else dataclasses.replace(job, loss=self.loss)
+
+
+def _choose_units(job: Job, options: Options) -> Units:
+    scale, loss = job.network.traits.target_scale, options.loss
+    if scale is None or job.network.traits.loss_units is not None:
+        return Units(job.loss)
+    kind = kind_of(loss)
+    is_linear = kind in LINEAR or (kind in ("huber", "smooth_l1") and scale >= 1)
+    power = 1 if is_linear else 2  # The loss grows as this power of the targets' scale.
+    size = scale**power if kind else _gradient_size(job, scale)
+    is_safe = _SAFE_GRADIENTS[0] < size < _SAFE_GRADIENTS[1]
+
+    # An optimizer of the user's has a rate that was chosen for raw units, so it is only warned of.
+    if options.optimizer is None and isinstance(loss, str):
+        if 1 / _EXTREME_SCALE < scale < _EXTREME_SCALE or job.output.dtype == np.float64:
+            return Units(job.loss, weight=scale**-power)
+        return _in_standard_units(loss, scale, power)
+    if options.optimizer is None and not is_safe and 1e-30 < size < 1e30:
+        return Units(job.loss, weight=1 / size)
+    if not is_safe:
+        checks.warn(
+            f"At the targets' scale of {scale:.3g}, gradients are about {size:.3g} times their "
+            "usual size, which an optimizer's epsilon or float32's range will spoil. Rescale the "
+            "targets, or use a named loss and the default Adam, which correct for it."
+        )
+    return Units(job.loss)
+
+
+def _in_standard_units(name: str, scale: float, power: int) -> Units:
+    """Scales the errors before they are squared. Huber's kink at 1 is then far to one side."""
+    function = NAMED["mse" if power == 2 else "mae"]
+
+    def bind(consts: Leaves) -> LossFunction:
+        gain = jnp.asarray(consts[0])
+        return lambda prediction, target: function(gain * prediction, gain * target)
+
+    loss = ExampleLoss(("in standard units", power), [np.array(1 / scale, np.float32)], bind)
+    factor = 0.5 if name == "huber" and power == 2 else 1.0  # Below its kink it is half a square.
+    return Units(loss, to_raw=factor * scale**power)
+
+
+def _gradient_size(job: Job, scale: float) -> float:
+    """How fast a loss function changes with a standardized output that is one deviation off."""
+    target = job.rows.y_field
+    is_ordinary = 1e-2 < scale < 1e7  # Then so is the gradient of any likely loss.
+    if is_ordinary or target is None or target.shape != job.output.shape:
+        return 1.0
+    prediction = jnp.full(job.output.shape, 4 * scale, job.output.dtype)  # Positive, for a log.
+    gradient = jax.grad(job.loss.bind(job.loss.consts))(
+        prediction, jnp.full(target.shape, 3 * scale).astype(target.dtype)
+    )
+    size = scale * float(np.abs(np.asarray(gradient, np.float64)).sum())
+    return size if np.isfinite(size) and size > 0 else 1.0

@@ -36,13 +36,12 @@ from jaxgrad._torch.adoption import adopted
 from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.checkpoint import Folder, locked_folder
-from jaxgrad._training.identity import RunIdentity, digest_key
+from jaxgrad._training.identity import RunIdentity, digest_key, identity_of
 from jaxgrad._training.loop import Ending
+from jaxgrad._training.many import first_failure, for_threads, require_separate, train_together
 from jaxgrad._training.options import Options, passed_on
-from jaxgrad._training.plan import Plan
-from jaxgrad._training.shared import Shared
+from jaxgrad._training.plan import Plan, Shared
 from jaxgrad._training.stack import lay_out, stack_placement
-from jaxgrad._training.together import first_failure, for_threads, require_separate, train_together
 
 
 @entry_point
@@ -324,7 +323,7 @@ def _outline_of(model: nnx.Module, x: np.ndarray) -> Hashable:
 
 def _without_data(plan: Plan) -> RunIdentity:
     """The folder knows the tree's data. A node's residuals round differently on another machine."""
-    return dataclasses.replace(plan.identity(), data={})
+    return dataclasses.replace(identity_of(plan), data={})
 
 
 def _judged(candidate: _Candidate, outcome: Ending) -> _Fitted | None:
