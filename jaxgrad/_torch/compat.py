@@ -6,6 +6,7 @@ inside a function.
 
 import contextlib
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self, TypeAlias
@@ -115,6 +116,32 @@ def in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, Extern
 def is_in_autograd_function() -> bool:
     """Besides inference mode, only the forward of one turns off gradients of the forward kind."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def autograd_function_in(frame: types.FrameType) -> str:
+    """For a message, the name of the one within which `frame` has called torch."""
+    frames = [each for each, _ in traceback.walk_stack(frame)]
+    if apply := getattr(torch.autograd.Function.apply, "__code__", None):
+        classes = (each.f_locals["cls"] for each in frames if each.f_code is apply)
+        return next((each.__name__ for each in classes), "of an extension")
+
+    # From torch 2.14 on, `apply` is in C++ and has no frame. The function's own forward has one.
+    functions = list(_subclasses(torch.autograd.Function))
+    by_forward = {id(getattr(each.forward, "__code__", None)): each for each in functions}
+    for each in frames:
+        if id(each.f_code) in by_forward:
+            return by_forward[id(each.f_code)].__name__
+    # A forward that only hands back its input is over when torch takes a view of that.
+    code = frame.f_code
+    names = {each.__name__ for each in functions} & {*code.co_names, *code.co_freevars}
+    return " or ".join(sorted(names)) or "that is applied"
+
+
+def _subclasses(base: type) -> Iterator[External]:
+    children: list[type] = base.__subclasses__()
+    for each in children:
+        yield each
+        yield from _subclasses(each)
 
 
 def is_checkpointing() -> bool:

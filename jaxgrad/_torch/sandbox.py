@@ -210,7 +210,8 @@ class Sandbox(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")
         if compat.is_in_autograd_function():
-            raise self.refusal(f"the autograd function {_running_function()}", _OWN_BACKWARD)
+            name = compat.autograd_function_in(calling_frame())
+            raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
 
     def _swap(self, value: External) -> External:
         """What stands for an argument here."""
@@ -307,13 +308,6 @@ def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     """What two tensors share if they are the same numbers in memory."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
     return tensor.untyped_storage(), *layout
-
-
-def _running_function() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code is not torch.autograd.Function.apply.__code__:
-        frame = frame.f_back
-    return getattr(frame.f_locals.get("cls"), "__name__", "of an extension")
 
 
 class PrivateDraws(compat.DispatchMode):
