@@ -27,11 +27,15 @@ def state_refusal(what: str) -> Refusal:
     )
 
 
+def torch_version() -> tuple[int, ...]:
+    """Major and minor, so that a preview counts as its release."""
+    return tuple(map(int, re.findall(r"\d+", sys.modules["torch"].__version__)[:2]))
+
+
 def require_graphs() -> None:
     """Call it before `live` is imported, which may itself fail on an older torch."""
-    version = str(sys.modules["torch"].__version__)
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
-        oldest = ".".join(map(str, _OLDEST))
+    if torch_version() < _OLDEST:
+        version, oldest = sys.modules["torch"].__version__, ".".join(map(str, _OLDEST))
         raise refusal(
             f"a module to or from a graph with torch {version}, since that needs torch {oldest} "
             "or newer",

@@ -24,7 +24,7 @@ from jaxgrad._aten.run import is_draw, needs_key, updates_statistics
 from jaxgrad._base.types import External
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.compat import Overload
-from jaxgrad._torch.errors import Refusal, refusal, state_refusal
+from jaxgrad._torch.errors import Refusal, refusal, state_refusal, torch_version
 from jaxgrad._torch.modules import UserModule, copy_of
 from jaxgrad._torch.record import (
     LITERALS,
@@ -567,6 +567,8 @@ class _Lowering(compat.DispatchMode):
             self[result] = self[args[0]]
         elif name == "squeeze":  # By its shape, so that a batch of one keeps its axis.
             self._keep("view", {"input": args[0], "size": tuple(result.shape)}, result)
+        elif _has_other_ties(op, args, kwargs) and op not in self._decomposing:
+            self._decompose(op, args, kwargs, result)
         else:
             arguments = _bind(op, args, kwargs)
             if name == "batch_norm" and self.count and arguments["training"]:
@@ -684,7 +686,43 @@ def _in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, Exter
     if op.overloadpacket is aten.eye:  # torch's own counts in the least dtype that this size needs.
         rows, columns = (torch.arange(size) for size in (args[0], args[-1]))
         return (rows.unsqueeze(-1) == columns).to(kwargs.get("dtype") or torch.get_default_dtype())
+    if _has_other_ties(op, args, kwargs):
+        return _with_new_ties(op, *_bind(op, args, kwargs).values())
     return compat.in_parts(op, args, kwargs)
+
+
+def _has_other_ties(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> bool:
+    """Whether this torch's gradient at a tie is another than the table's, which is that of 2.13.
+
+    Saved models keep their meaning, so it is the graph that changes, and not the table.
+    """
+    if op.overloadpacket not in (aten.clamp, aten.fmax, aten.fmin) or torch_version() < (2, 14):
+        return False
+    operands = list(_bind(op, args, kwargs).values())
+    if op is aten.clamp.default:
+        low, high = _bounds(*operands[1:])
+        if not low <= high:  # The result is then one number, with no slope anywhere.
+            return False
+    return any(each.is_floating_point() for each in tensors_in(operands))
+
+
+def _with_new_ties(op: Overload, x: torch.Tensor, *others: External) -> torch.Tensor:
+    """From torch 2.14 on, two tensors share the gradient of a tie, and a number takes it all."""
+    if op is aten.clamp.default:
+        return aten.hardtanh(x, *_bounds(*others))
+    # Where these call `op` again, it is the table's own that they get.
+    if op is aten.clamp.Tensor:
+        low, high = others
+        y = x if low is None else torch.maximum(x, low)
+        y = y if high is None else torch.minimum(y, high)
+        return y if low is None or high is None else torch.where(low == high, op(x, low, high), y)
+    (other,) = others
+    extreme = torch.maximum if op.overloadpacket is aten.fmax else torch.minimum
+    return torch.where(x == other, extreme(x, other), op(x, other))
+
+
+def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def _has_shape_from_values(op: Overload, args: Sequence[External]) -> bool:

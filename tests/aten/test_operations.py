@@ -12,6 +12,7 @@ from jaxgrad._aten.ir import OpNode, Ref, Subgraph
 from jaxgrad._aten.ops import OPERATIONS, check_node
 from jaxgrad._aten.ops.dtypes import DType
 from jaxgrad._aten.run import run
+from jaxgrad._torch.errors import torch_version
 from tests.aten.operation_cases import FAMILIES, RANDOM
 
 torch = pytest.importorskip("torch")
@@ -33,11 +34,25 @@ def _written_through_strides(x, src, *view):
     return x
 
 
-IN_PLACE = {
+def _clamp(x, low=None, high=None):
+    x = x if low is None else torch.where(x < low, low, x)
+    return x if high is None else torch.where(x > high, high, x)
+
+
+ORACLES = {
     "copy": lambda x, src: x.clone().copy_(src),
     "as_strided_scatter": _written_through_strides,
 }
 """What these stand for in a model. Their own gradients in ATen are missing or wrong."""
+
+if torch_version() >= (2, 14):
+    # The table keeps the gradients that these had at ties up to 2.13, since saved models use it.
+    # test_graphs.py checks that a module gets those of the torch that is installed.
+    ORACLES |= {
+        "clamp": _clamp,
+        "fmax": lambda x, y: torch.where((x >= y) | y.isnan(), x, y),
+        "fmin": lambda x, y: torch.where((x <= y) | y.isnan(), x, y),
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +75,9 @@ class Trial:
         function = getattr(getattr(torch.ops.aten, case.op), overload)
         self.node = self._node(case.op, function._schema.arguments, args, kwargs)
         check_node(self.node)
-        results = IN_PLACE.get(case.op, function)(*args, **kwargs)
+        results = ORACLES.get(case.op, function)(*args, **kwargs)
+        if case.op in ("clamp", "fmax", "fmin"):  # Only a gradient may differ from ATen's own.
+            assert_equal("oracle", plain(results), plain(function(*args, **kwargs)))
         results = list(results) if isinstance(results, tuple | list) else [results]
         self.results = results[:1] if any(op in case.op for op in FIRST_RESULT_ONLY) else results
         # These have results that only serve ATen's backward pass, and take no gradient.

@@ -59,6 +59,42 @@ def test_outputs_norms_and_sgd_steps_equal_pytorchs(name):
     torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+AT_TIES = [
+    lambda h, low, high: h.clamp(0, 2),
+    lambda h, low, high: h.clamp(min=0),
+    lambda h, low, high: h.clamp_max(2),
+    lambda h, low, high: h.clone().clamp_(1, 1),
+    lambda h, low, high: h.clip(2, 0),
+    lambda h, low, high: h.long().clamp(0.5, 2),
+    lambda h, low, high: h.clamp_min(low),
+    lambda h, low, high: h.clamp(max=high),
+    lambda h, low, high: h.clamp(low, high),
+    lambda h, low, high: h.clamp(low.detach(), low),  # Torch 2.13 loses the lower gradient.
+    lambda h, low, high: h.clamp(high, low),
+    lambda h, low, high: torch.fmax(h, low),
+    lambda h, low, high: torch.fmin(h, high),
+    lambda h, low, high: torch.fmax(h, torch.full_like(h, torch.nan)),
+]
+
+
+def test_gradients_at_ties_are_those_of_the_installed_torch(tmp_path):
+    def forward(m, x):
+        # Each case has parameters of its own, so that no two faults can cancel.
+        operands = zip(AT_TIES, x + m.shift[:, None], m.low, m.high, strict=True)
+        return torch.cat([case(h, low, high) for case, h, low, high in operands], 1)
+
+    count = len(AT_TIES)
+    fills = {"shift": 0.0, "low": 0.0, "high": 2.0}
+    net = Net(forward, **{k: nn.Parameter(torch.full((count, 5), v)) for k, v in fills.items()})
+    x, y = torch.tensor([[-1.0, 0, 1, 2, 3]]), torch.full((1, 5 * count), 9.0)
+    F.mse_loss(net(x), y).backward()
+    jg.save(jg.from_torch(net, x), tmp_path / "model")
+    for model in (net, jg.load(tmp_path / "model")):
+        gradients = jg.grads(model, x, y)
+        for name in fills:
+            assert_close(gradients[name][0], getattr(net, name).grad)
+
+
 def test_a_classifier_of_torchvision():
     if importlib.util.find_spec("torchvision") is None:
         pytest.skip("torchvision is not installed.")

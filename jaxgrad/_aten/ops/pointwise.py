@@ -174,7 +174,7 @@ def round_(input: jax.Array, decimals: int = 0) -> jax.Array:
 
 @operation("clamp")
 def clamp(input: jax.Array, min: Operand | None = None, max: Operand | None = None) -> jax.Array:
-    """On a bound the gradient goes to `input`, where `jnp.clip` would halve it."""
+    """On a bound the gradient goes to `input`, as up to torch 2.13. `jnp.clip` would halve it."""
     for bound, is_beyond in ((min, jnp.less), (max, jnp.greater)):
         if bound is not None:
             input, bound = promoted(input, bound)
