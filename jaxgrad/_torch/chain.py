@@ -371,7 +371,7 @@ def _bind(op: str, node: fx.Node) -> dict[str, object]:
     names = [*signature, "dtype"] if op.endswith("softmax") else list(signature)
     given: dict[str, object] = dict(zip(names, values, strict=False))
     given |= {_SYNONYMS.get(key, key): value for key, value in node.kwargs.items()}
-    for key in ("inplace", "_stacklevel"):  # Neither changes the result.
+    for key in ("inplace", compat.STACK_LEVEL):  # Neither changes the result.
         given.pop(key, None)
     is_precise = given.pop("dtype", None) in (None, torch.float32, torch.float64)
     unknown = [key for key, value in given.items() if key not in signature and value is not None]

@@ -33,6 +33,10 @@ IS_MASK_CAUSAL = nn.modules.transformer._detect_is_causal_mask.__code__
 """It looks into a mask only to choose a faster kernel."""
 VALUE_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 """ATen's operations that hand a tensor's values to Python."""
+HANDING_ON = ("torch.overrides", "torch._tensor")
+"""torch's modules that lie between a call and the mode that sees it."""
+STACK_LEVEL = "_stacklevel"
+"""An argument of `softmax` and its like, which only places a warning."""
 HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -148,6 +152,13 @@ def is_checkpointing() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def autograd_function_behind(tensor: torch.Tensor) -> str | None:
+    """The name of the one that has made `tensor`, if any has."""
+    if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+        return type(tensor.grad_fn).__name__.removesuffix("Backward")
+    return None
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., External]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -191,9 +202,9 @@ def wrapped_child(module: nn.Module) -> str | None:
     return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
-def running_layers(frame: types.FrameType | None = None) -> Iterator[nn.Module]:
-    """The modules whose calls led to `frame`, or to here, from the innermost outwards."""
-    frame = frame or sys._getframe()
+def running_layers() -> Iterator[nn.Module]:
+    """The modules whose calls led here, from the innermost outwards."""
+    frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code is _CALL_OF_A_MODULE:
             yield frame.f_locals["self"]

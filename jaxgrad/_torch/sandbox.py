@@ -42,8 +42,6 @@ _OWN_BACKWARD = (
     "Its backward cannot be read. Write it with torch's operations; a straight-through "
     "estimator is x + (f(x) - x).detach()."
 )
-_PASS_ON = re.compile(r"jaxgrad\.|torch\.(overrides|_tensor)$")
-"""The modules that lie between a call and the mode that sees it."""
 _ASKS_IF_TRACED = re.compile("is_.*(compiling|tracing|exporting)")
 
 
@@ -248,8 +246,7 @@ class Sandbox(TorchFunctionMode):
     def _adopt(self, tensor: torch.Tensor) -> None:
         """Takes a tensor from outside the call, such as a global or an attribute, as a constant."""
         # No mode sees `Function.apply`. One that calls nothing shows only in its result.
-        if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
-            name = type(tensor.grad_fn).__name__.removesuffix("Backward")
+        if name := compat.autograd_function_behind(tensor):
             raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
         if tensor.grad_fn is not None:
             raise self.refusal(
@@ -363,8 +360,12 @@ class Caller(NamedTuple):
 
 
 def calling_frame() -> types.FrameType:
+    """The innermost that is neither ours nor one of torch's that hand a call to a mode."""
     frame = sys._getframe()
-    while frame.f_back and _PASS_ON.match(frame.f_globals.get("__name__", "")):
+    while frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if not (module.startswith("jaxgrad.") or module in compat.HANDING_ON):
+            break
         frame = frame.f_back
     return frame
 

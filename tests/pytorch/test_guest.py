@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import random
+import re
 import threading
 import warnings
 
@@ -185,13 +186,21 @@ def test_a_tensor_leaves_its_device_before_it_is_widened():
 
 
 def test_torchs_private_names_are_in_one_file():
-    for path in (ROOT / "jaxgrad" / "_torch").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "compat.py" else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
-                assert "._" not in node.module, path
-            if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_":
-                owner = ast.unparse(node.value)
-                assert owner in ("self", "reader", "sys") or node.attr == "_replace", (
-                    path,
-                    node.attr,
-                )
+    found = {}
+    for path in (ROOT / "jaxgrad").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imported = [
+            f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+            for node in nodes
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        ]
+        names = [name for name in imported if name.partition(".")[0] == "torch"]
+        # Where torch is at hand, any object may be one of its own.
+        if names or path.parent.name == "_torch":
+            names += [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        others = (re.sub(r"\b(self|sys)\._|\._replace\b", "", name) for name in names)
+        if private := [name for name in others if re.search(r"\._[^_]", name)]:
+            found[path.name] = private
+    assert "torch._decomp.decomposition_table" in found.pop("compat.py")
+    assert not found
