@@ -18,6 +18,7 @@ from tests.helpers import (
     finish,
     last_program,
     mlp,
+    slow_except,
     start,
     table,
 )
@@ -32,8 +33,10 @@ def mesh():
     return jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))
 
 
-@pytest.mark.parametrize("data", [(X, Y), (WINDOWS,)], ids=["arrays", "windows"])
-@pytest.mark.parametrize("batch_size", [3, 30])
+@pytest.mark.parametrize(
+    "data", [(X, Y), pytest.param((WINDOWS,), marks=pytest.mark.slow)], ids=["arrays", "windows"]
+)
+@pytest.mark.parametrize("batch_size", slow_except([30], [3, 30]))
 def test_training_equals_one_device(mesh, data, batch_size):
     options = {
         "steps": 20,
@@ -50,6 +53,11 @@ def test_training_equals_one_device(mesh, data, batch_size):
     assert len(four.head.kernel[...].devices()) == 1
 
 
+def test_norms_equal_one_device(mesh):
+    assert_close(jg.grad_norms(mlp(), X, Y, mesh=mesh).norm, jg.grad_norms(mlp(), X, Y).norm)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [(X, Y), (WINDOWS,)], ids=["arrays", "windows"])
 def test_scores_equal_one_device(mesh, data):
     model, x = mlp(), data[0]
@@ -71,6 +79,7 @@ def on_cpu():
         yield
 
 
+@pytest.mark.slow
 def test_each_device_holds_only_its_share(mesh, on_cpu):
     model = mlp(width=64)
     held = []
@@ -86,6 +95,7 @@ def test_each_device_holds_only_its_share(mesh, on_cpu):
         assert [4 * shard.data.size for shard in factor.addressable_shards] == [factor.size] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1024, 1023])
 def test_a_training_batch_is_shared_out(mesh, batch_size, on_cpu):
     held = []
@@ -95,6 +105,7 @@ def test_a_training_batch_is_shared_out(mesh, batch_size, on_cpu):
     assert held[1] < 0.4 * held[0]
 
 
+@pytest.mark.slow
 def test_compile_once_holds(mesh):
     def work(seed, rows, mesh):
         model, (x, y) = mlp(seed=seed), table(rows)
@@ -115,6 +126,7 @@ def start_pair(folder, task):
     return [start("two_processes", rank, port, folder, task) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_processes_agree_refuse_and_resume(tmp_path):
     survivor, victim = start_pair(tmp_path, "die")
     try:

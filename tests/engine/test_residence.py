@@ -13,10 +13,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxgrad as jg
 from jaxgrad._data import resident
 from jaxgrad._data.tables import Table
-from jaxgrad._engine import feed as residence
+from jaxgrad._engine import feed
 from jaxgrad._engine.feed import Feed
 from jaxgrad._engine.placement import Placement
-from tests.helpers import assert_close, assert_same_model, compiles, last_program, mlp, table
+from tests.helpers import (
+    assert_close,
+    assert_same_model,
+    compiles,
+    last_program,
+    mlp,
+    slow_except,
+    table,
+)
 
 pytestmark = pytest.mark.usefixtures("accelerator")
 
@@ -100,8 +108,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("subset", [None, SUBSET], ids=["all", "subset"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "subset", [None, pytest.param(SUBSET, marks=pytest.mark.slow)], ids=["all", "subset"]
+)
+@pytest.mark.parametrize("form", slow_except(["jax"], FORMS))
 def test_results_do_not_depend_on_where_the_rows_are(form, subset, tmp_path, monkeypatch):
     def work(x, y):
         model = wide(dropout=0.1)
@@ -119,7 +129,7 @@ def test_results_do_not_depend_on_where_the_rows_are(form, subset, tmp_path, mon
     assert_close(norms, norms_on_host, 1e-3)
 
 
-@pytest.mark.parametrize("form", ["jax", "torch"])
+@pytest.mark.parametrize("form", slow_except(["jax"], ["jax", "torch"]))
 def test_a_pass_over_device_data_sends_no_rows_and_never_starves_the_device(form, watch):
     x, y = (jnp.asarray(X), jnp.asarray(Y)) if form == "jax" else (tensor(X), tensor(Y))
     model = wide()
@@ -130,6 +140,7 @@ def test_a_pass_over_device_data_sends_no_rows_and_never_starves_the_device(form
     assert watch(lambda: jg.predict(model, x, subset=SUBSET)).sent == 4 * 6 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["numpy", "jax", "windows"])
 def test_an_epoch_sends_indices_and_not_rows(form, watch, tmp_path):
     data = (jg.Windows(Y, length=100, horizon=1),) if form == "windows" else FORMS[form](tmp_path)
@@ -147,6 +158,7 @@ def test_an_epoch_sends_indices_and_not_rows(form, watch, tmp_path):
         assert short.read == 0 and short.sent < X.nbytes / 4
 
 
+@pytest.mark.slow
 def test_a_callback_may_edit_the_rows_in_place(monkeypatch):
     def work():
         def relabel(epoch):
@@ -162,6 +174,7 @@ def test_a_callback_may_edit_the_rows_in_place(monkeypatch):
     assert np.all(losses[:, 2] > 100 * losses[:, 1])
 
 
+@pytest.mark.slow
 def test_strict_settings_and_unusual_memory():
     expected = jg.select(model := wide(), X, 3, labeled=[1])
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -171,12 +184,14 @@ def test_strict_settings_and_unusual_memory():
         np.testing.assert_array_equal(jg.predict(model, x), jg.predict(model, X[1:]))
 
 
+@pytest.mark.slow
 def test_fit_many_places_its_rows_once(watch, monkeypatch):
-    monkeypatch.setattr(residence, "_PAGE_BYTES", 2**14)
+    monkeypatch.setattr(feed, "_PAGE_BYTES", 2**14)
     models = [wide(seed=seed) for seed in range(6)]
     assert X.nbytes < watch(lambda: jg.fit_many(models, X, Y, epochs=1)).sent < 2 * X.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", ["memmap", "no room"])
 def test_what_is_not_placed_streams_behind_the_work(reason, watch, tmp_path, monkeypatch):
     expected, model = wide(), wide()
@@ -208,6 +223,7 @@ def test_what_is_not_placed_streams_behind_the_work(reason, watch, tmp_path, mon
     assert waits == [True] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lcmd", "coreset", "badge"])
 def test_select_does_not_wait_for_each_pick(method, watch, monkeypatch):
     model, x = mlp(100, 3), jnp.asarray(X)
@@ -240,8 +256,10 @@ BAD_DATA = {
 }
 
 
-@pytest.mark.parametrize("put", [np.asarray, tensor], ids=["sent", "resident"])
-@pytest.mark.parametrize("case", BAD_DATA)
+@pytest.mark.parametrize(
+    "put", [np.asarray, pytest.param(tensor, marks=pytest.mark.slow)], ids=["sent", "resident"]
+)
+@pytest.mark.parametrize("case", slow_except(["NaN", "label"], BAD_DATA))
 def test_a_device_finds_bad_rows_and_the_error_is_the_hosts(case, put):
     x, y, message = BAD_DATA[case]
     model, x, y = mlp(100, 3), put(x), put(y)
@@ -253,6 +271,7 @@ def test_a_device_finds_bad_rows_and_the_error_is_the_hosts(case, put):
     assert np.isfinite(jg.losses(model, x, y, loss="cross_entropy", subset=range(777))).all()
 
 
+@pytest.mark.slow
 def test_the_models_programs_do_not_depend_on_the_number_of_rows():
     def work(put, rows):
         model, x, y = wide(seed=rows), put(X[:rows]), put(Y[:rows])
@@ -268,6 +287,7 @@ def test_the_models_programs_do_not_depend_on_the_number_of_rows():
     assert all("_gather" in each["fun_name"] for each in seen)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs four default devices.")
 def test_sharded_arrays_and_meshes(monkeypatch):
     mesh = jax.make_mesh((4,), ("rows",))
@@ -285,6 +305,7 @@ def test_sharded_arrays_and_meshes(monkeypatch):
         assert_close(work(x, y, on), expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_what_reads_device_data_on_the_host_still_works(tmp_path):
     x, y = jnp.asarray(X[:, :2], jnp.bfloat16), jnp.asarray(Y)
     plain = np.asarray(x, np.float32)
@@ -297,6 +318,7 @@ def test_what_reads_device_data_on_the_host_still_works(tmp_path):
     assert len(jg.fit(mlp(2), x, y, **options).train_loss) == 2
 
 
+@pytest.mark.slow
 def test_programs_multiply_in_full_float32_by_default(own_programs):
     with jax.default_matmul_precision(None):
         jg.grad_norms(wide(), X, Y)

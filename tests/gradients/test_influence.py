@@ -8,7 +8,7 @@ from flax import nnx
 import jaxgrad as jg
 from jaxgrad._gradients import influence
 from tests.gradients.zoo import ZOO, Custom
-from tests.helpers import assert_close, compiles, flat, mlp, plain_grads, table
+from tests.helpers import assert_close, compiles, flat, mlp, plain_grads, slow_except, table
 
 X, Y = table(70)
 ON = table(5, seed=1)
@@ -82,6 +82,7 @@ def reader():
     return model, x, y, gradients, factors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damping", [1.0, 0.01])
 def test_kfac_equals_the_explicit_kronecker_matrix(reader, damping):
     model, x, y, gradients, factors = reader
@@ -116,6 +117,7 @@ def test_an_error_about_on_says_so():
         jg.influence(mlp(), X, Y, on=(X, None))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_programs")
 def test_a_very_wide_factor_keeps_its_diagonal(monkeypatch):
     monkeypatch.setattr(influence, "_WIDEST", 6)
@@ -126,6 +128,7 @@ def test_a_very_wide_factor_keeps_its_diagonal(monkeypatch):
     assert_close(jg.influence(model, x, Y), expected)
 
 
+@pytest.mark.slow
 def test_each_group_has_its_own_moments_and_a_bias_is_never_a_product():
     def forward(m, x):
         h = jnp.einsum("ngi,gio->ngo", x.reshape(-1, 2, 70), m.w[...]).reshape(-1, 6)
@@ -143,7 +146,9 @@ def test_each_group_has_its_own_moments_and_a_bias_is_never_a_product():
     assert_close(jg.influence(model, x, Y, wrt=["w", "b"]), expected)
 
 
-@pytest.mark.parametrize("name", ["plain", "tied, transposed", "attention", "scan", "masked"])
+@pytest.mark.parametrize(
+    "name", slow_except(["plain"], ["plain", "tied, transposed", "attention", "scan", "masked"])
+)
 def test_dot_equals_products_of_gradients_and_kfac_tends_to_it(name):
     model, x, y = ZOO[name](nnx.Rngs(0)), table(12, 4)[0], table(12, 4, seed=1)[0]
     g = flat(jg.grads(model, x, y))
@@ -155,6 +160,7 @@ def test_dot_equals_products_of_gradients_and_kfac_tends_to_it(name):
     assert_close(kfac / kfac.sum(), squares / squares.sum())
 
 
+@pytest.mark.slow
 def test_a_score_is_positive_where_a_step_on_the_row_lowers_the_loss():
     model = mlp(batch_norm=False)
     scores, before = jg.influence(model, X, Y, on=ON, method="dot"), jg.losses(model, *ON)
@@ -162,6 +168,7 @@ def test_a_score_is_positive_where_a_step_on_the_row_lowers_the_loss():
     assert_close((before - jg.losses(model, *ON)) / 1e-4, scores[3], rtol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_chunks_meshes_and_the_longer_side_change_nothing(monkeypatch):
     model, mesh = mlp(), jax.make_mesh((jax.device_count(),), ("rows",))
@@ -174,6 +181,7 @@ def test_chunks_meshes_and_the_longer_side_change_nothing(monkeypatch):
     assert_close(jg.influence(model, x, y, on=(x[:9], y[:9]), **options), expected[::-1, :9], 1e-3)
 
 
+@pytest.mark.slow
 def test_windows_datasets_and_dicts():
     model, windows = mlp(), jg.Windows(Y, length=3, horizon=1)
     x, y = windows.batch(np.arange(len(windows)))
@@ -189,6 +197,7 @@ def test_windows_datasets_and_dicts():
     assert_close(jg.influence(mlp({"a": 1, "b": 2}), named, y, on=(named, y)), expected)
 
 
+@pytest.mark.slow
 def test_dead_units_constant_features_and_copies_give_finite_scores():
     model = mlp(activation="relu", batch_norm=False)
     x = np.tile(X[:2] * [1, 0, 0] + [0, 0, 5], (35, 1))
@@ -201,6 +210,7 @@ def test_dead_units_constant_features_and_copies_give_finite_scores():
         assert not jg.influence(model, x, Y, on=ON, method=method).any()
 
 
+@pytest.mark.slow
 def test_a_large_table_is_never_squared():
     model = Custom(lambda m, x: m.words(x).sum(1), words=nnx.Embed(200_000, 2, rngs=nnx.Rngs(0)))
     x, y = np.array([[7, 7], [7, 199_999], [3, 4]]), np.ones((3, 2))
@@ -225,7 +235,12 @@ def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
         ({"method": "ekfac"}, ValueError, "method must be one of 'kfac', 'dot'"),
         ({"damping": 0}, ValueError, "damping must be above 0"),
         ({"damping": -1}, ValueError, "damping must be at least 0"),
-        ({"damping": 1e-9, "subset": [0, 1]}, ValueError, "damping=1e-09 is too small"),
+        pytest.param(
+            {"damping": 1e-9, "subset": [0, 1]},
+            ValueError,
+            "damping=1e-09 is too small",
+            marks=pytest.mark.slow,
+        ),
         ({"on": X}, TypeError, "on must be a pair"),
         ({"on": (X, Y[:3])}, ValueError, "on's y"),
         ({"on": (X * [1, np.nan, 1], Y)}, ValueError, "on's x has NaN at row 0"),
@@ -237,6 +252,7 @@ def test_bad_options(options, error, message):
         jg.influence(mlp(), X, Y, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["kfac", "dot"])
 def test_numbers_out_of_range_are_reported(method):
     model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
@@ -249,6 +265,7 @@ def test_numbers_out_of_range_are_reported(method):
         jg.influence(model, X, np.arange(70.0) - 9, loss=lambda p, t: p / t, method=method)
 
 
+@pytest.mark.slow
 def test_no_rows_and_later_calls():
     model = mlp()
     assert jg.influence(model, X[:0], Y[:0], on=ON).shape == (0, 5)

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._engine.programs import PROGRAMS
-from tests.helpers import assert_close, flat, mlp, table
+from tests.helpers import assert_close, flat, mlp, slow_except, table
 
 X = 2 * table(24)[0]
 OUTPUTS = [
@@ -38,7 +38,7 @@ def root_mean_square(model, loss, p):
     return np.sqrt(total)
 
 
-@pytest.mark.parametrize(("loss", "outputs"), OUTPUTS)
+@pytest.mark.parametrize(("loss", "outputs"), slow_except(OUTPUTS[:1], OUTPUTS))
 def test_margin_and_entropy_equal_their_definitions(loss, outputs):
     model = mlp(3, outputs)
     p = np.sort(probabilities(jg.predict(model, X), loss))
@@ -49,6 +49,7 @@ def test_margin_and_entropy_equal_their_definitions(loss, outputs):
         assert picks.tolist() == order[2:22].tolist()
 
 
+@pytest.mark.slow
 def test_rows_whose_class_is_all_but_certain_are_still_ordered():
     logits = np.float32([[0, 60, 0], [40, 0, -1e30], [0, 0, 500], [0, 30, 0], [200, 0, 0]])
     model = nnx.Linear(3, 3, kernel_init=lambda *_: np.eye(3, dtype="f"), rngs=nnx.Rngs(0))
@@ -63,6 +64,7 @@ def test_rows_whose_class_is_all_but_certain_are_still_ordered():
         assert picks.tolist() == np.argsort(sizes).tolist()
 
 
+@pytest.mark.slow
 def test_logits_are_refused_under_a_loss_of_probabilities():
     loss, model = pytest.importorskip("torch").nn.BCELoss(), mlp(3, 1)
     for method in ("margin", "entropy", "bait", "badge", "egl"):
@@ -70,7 +72,7 @@ def test_logits_are_refused_under_a_loss_of_probabilities():
             jg.select(model, X, 2, method=method, loss=loss)
 
 
-@pytest.mark.parametrize(("loss", "outputs"), [OUTPUTS[1], OUTPUTS[3]])
+@pytest.mark.parametrize(("loss", "outputs"), slow_except([OUTPUTS[3]], [OUTPUTS[1], OUTPUTS[3]]))
 def test_several_labels_in_badge_and_egl(loss, outputs):
     model = mlp(3, outputs)
     p = probabilities(jg.predict(model, X), loss)
@@ -85,6 +87,7 @@ def test_several_labels_in_badge_and_egl(loss, outputs):
     assert jg.select(model, X, 2, method="badge", loss=loss).tolist() == [first, second]
 
 
+@pytest.mark.slow
 def test_several_labels_under_pytorchs_losses():
     torch = pytest.importorskip("torch")
     nn, weight = torch.nn, torch.tensor([1.0, 3.0, 0.5])
@@ -103,6 +106,7 @@ def test_several_labels_under_pytorchs_losses():
         jg.expected_grad_norms(tagger, X, loss=nn.CrossEntropyLoss(weight))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["bait", "margin"])
 def test_probabilities_and_their_logs_give_the_picks_of_logits(method):
     nn, model = pytest.importorskip("torch").nn, mlp(3, 3)
@@ -115,6 +119,7 @@ def test_probabilities_and_their_logs_give_the_picks_of_logits(method):
         np.testing.assert_array_equal(picks, jg.select(model, X, loss=name, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["badge", "margin", "bait"])
 @pytest.mark.usefixtures("own_programs")
 def test_no_program_holds_a_matrix_of_classes_by_classes(method):

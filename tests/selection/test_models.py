@@ -6,14 +6,14 @@ from flax import nnx
 
 import jaxgrad as jg
 from tests.gradients.zoo import Custom
-from tests.helpers import assert_close, flat, mlp, table
+from tests.helpers import assert_close, flat, mlp, slow_except, table
 from tests.selection.test_select import METHODS
 
 X, LABELS = table(40)[0], np.arange(40) % 3
 OPTIONS = {"labeled": [0, 1], "loss": "cross_entropy", "chunk_size": 40}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(["badge"], METHODS))
 def test_an_ensemble_is_the_mean_of_its_members(method):
     members = [mlp(3, 3, seed, depth=1, batch_norm=False) for seed in range(2)]
     by_hand = Custom(lambda m, x: sum(f(x) for f in m.members) / 2, members=nnx.List(members))
@@ -25,12 +25,14 @@ def test_an_ensemble_is_the_mean_of_its_members(method):
     )
 
 
+@pytest.mark.slow
 def test_an_ensembles_influence_is_the_sum_over_its_members():
     ensemble, y = jg.Ensemble([mlp(seed=seed, depth=1) for seed in range(2)]), table(40)[1]
     each = [jg.influence(ensemble, X, y, wrt=f"members.{i}") for i in range(2)]
     assert_close(jg.influence(ensemble, X, y), sum(each))
 
 
+@pytest.mark.slow
 def test_bait_takes_windows_and_dicts():
     windows = jg.Windows(X[:, 0], length=3, horizon=1)
     x, options = windows.batch(np.arange(37))[0], {"method": "bait", "loss": "mse", "sketch": 16}
@@ -40,6 +42,7 @@ def test_bait_takes_windows_and_dicts():
     np.testing.assert_array_equal(jg.select(mlp({"a": 1, "b": 2}), named, 6, **options), expected)
 
 
+@pytest.mark.slow
 def test_a_pytorch_module_and_its_dataset():
     torch = pytest.importorskip("torch")
     nn = torch.nn

@@ -7,8 +7,9 @@ import jaxgrad as jg
 from jaxgrad._engine import placement
 from jaxgrad._gradients import kernel
 from jaxgrad._selection import loops
+from tests.gradients.test_sketch import sketcher
 from tests.gradients.zoo import dense
-from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, table
+from tests.helpers import compiles, flat, mlp, plain_grads, plain_jacobians, slow_except, table
 
 METHODS = ["lcmd", "coreset", "badge", "egl", "random", "bait", "margin", "entropy"]
 
@@ -33,7 +34,9 @@ def brute_force(method, vectors, k, labeled, offered):
 
 
 @pytest.mark.parametrize("method", ["lcmd", "coreset"])
-@pytest.mark.parametrize(("seed", "labeled"), [(0, 0), (1, 1), (2, 9), (3, 50), (4, 270)])
+@pytest.mark.parametrize(
+    ("seed", "labeled"), slow_except([(2, 9)], [(0, 0), (1, 1), (2, 9), (3, 50), (4, 270)])
+)
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_distance_methods_equal_their_definition(method, seed, labeled):
     rng = np.random.default_rng(seed)
@@ -48,6 +51,7 @@ def test_distance_methods_equal_their_definition(method, seed, labeled):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lcmd", "coreset"])
 @pytest.mark.parametrize("limit", ["_MOST_KEPT_GUESSES", "_MOST_KEPT_POOLS"])
 def test_forgetting_guesses_changes_no_pick(method, limit, monkeypatch):
@@ -73,6 +77,7 @@ class Cnn(nnx.Module):
         return self.head(nnx.tanh(self.second(nnx.tanh(self.first(x)))).reshape(len(x), -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 2**32])
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_a_cnn_is_exact_whether_or_not_its_sums_are_formed(room, monkeypatch):
@@ -86,6 +91,7 @@ def test_a_cnn_is_exact_whether_or_not_its_sums_are_formed(room, monkeypatch):
         np.testing.assert_allclose(products, jacobians @ jacobians[:9].T, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_selection_of_minutes_says_so_at_the_start(monkeypatch):
     monkeypatch.setattr(placement, "_CORE_FLOPS", 1)
     monkeypatch.setattr(placement, "_ACCELERATOR_FLOPS", 1)
@@ -95,7 +101,7 @@ def test_a_selection_of_minutes_says_so_at_the_start(monkeypatch):
     assert len(jg.select(model, x, 5, sketch=16)) == 5  # Any warning would be an error.
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_except([0], range(3)))
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_badge_is_kmeans_pp_on_the_last_layer(seed):
     # The layer that is used last is not the one whose name sorts last.
@@ -122,9 +128,9 @@ def test_egl_takes_the_largest_and_random_is_uniform():
     assert counts[2] == 0 and np.all(np.abs(np.delete(counts, 2) - 100) < 25)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(["lcmd", "random"], METHODS))
 @pytest.mark.parametrize("labeled", [None, [], [0, 5, 5, 6]])
-@pytest.mark.parametrize("distinct", [1, 3, 20])
+@pytest.mark.parametrize("distinct", slow_except([3], [1, 3, 20]))
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_picks_are_distinct_and_unlabelled(method, labeled, distinct):
     x, left = table(20)[0][np.arange(20) % distinct], sorted(set(range(20)) - set(labeled or []))
@@ -154,6 +160,7 @@ def test_bad_options(options, message):
         jg.select(mlp(), table()[0], 2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("host_or_accelerator")
 def test_factors_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
     monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 2**20)
@@ -167,9 +174,30 @@ def test_factors_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
         jg.select(mlp(), x, 2, method="bait", loss="mse", sketch=64)
 
 
+@pytest.mark.slow
 def test_later_rounds_compile_nothing():
     jg.select(mlp(), table(100)[0], 3, labeled=[1])
     model = mlp(seed=1)
     with compiles() as seen:
         jg.select(model, table(40_000)[0], 50, labeled=np.arange(300))
     assert not seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["lcmd", "coreset"])
+@pytest.mark.usefixtures("host_or_accelerator")
+def test_distance_methods_on_a_sketch_equal_their_definition(method):
+    model, x = mlp(3, 3), table(160)[0]
+    picks = jg.select(model, x, 20, labeled=[4, 9], method=method, sketch=48, chunk_size=32)
+    features = sketcher(model, x, 48, chunk_size=32)(0)
+    assert picks.tolist() == brute_force(method, features, 20, [4, 9], np.arange(160))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["bait", "lcmd", "badge", "margin"])
+@pytest.mark.usefixtures("host_or_accelerator")
+def test_a_mesh_gives_the_same_picks(method):
+    model, x, mesh = mlp(3, 3), table(160)[0], jax.make_mesh((jax.device_count(),), ("rows",))
+    options = {"method": method, "loss": "cross_entropy", "sketch": 48, "chunk_size": 32}
+    picks = [jg.select(model, x, 9, labeled=[1, 5], mesh=on, **options) for on in (None, mesh)]
+    np.testing.assert_array_equal(*picks)

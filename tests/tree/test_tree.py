@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, assert_same_model, compiles, mlp
+from tests.helpers import assert_close, assert_same_model, compiles, mlp, slow_except
 
 X = np.random.default_rng(0).random((4000, 2)).astype(np.float32) * [4, 1] + [10, -1]
 Y = 500 + 20 * np.sin(3 * X[:, 0]) * np.cos(6 * X[:, 1])
@@ -18,15 +18,25 @@ def make(rngs, inputs=2, outputs=1):
     return jg.MLP(inputs, outputs, depth=2, width=16, activation="tanh", rngs=rngs)
 
 
-@functools.cache
 def grown(**options):
-    return jg.fit_tree(make, X, Y, **OPTIONS | {"max_depth": 2, "divide": "all"} | options)
+    """With the defaults spelled out, so that tests which mean the same tree share it."""
+    return grown_once(**{"max_depth": 2, "divide": "all", "overlap": 0.2} | options)
+
+
+@functools.cache
+def grown_once(**options):
+    return jg.fit_tree(make, X, Y, **OPTIONS | options)
 
 
 def rmse(tree):
     return np.sqrt(np.mean((jg.predict(tree, X)[:, 0] - Y) ** 2))
 
 
+def test_children_lower_the_error():
+    assert rmse(grown(max_depth=1)) < 0.7 * grown(max_depth=1).nodes[0].rmse
+
+
+@pytest.mark.slow
 def test_each_level_fits_better_and_reports_in_raw_units():
     trees = [grown(max_depth=depth) for depth in range(3)]
     assert rmse(trees[2]) < 0.8 * rmse(trees[1]) < 0.5 * rmse(trees[0])
@@ -38,15 +48,17 @@ def test_each_level_fits_better_and_reports_in_raw_units():
         assert abs(node.n_points - inside.sum()) <= 4  # Points on the border weigh nothing.
 
 
-@pytest.mark.parametrize("overlap", [0.0, 0.2])
-def test_predict_equals_the_call_also_outside_the_box(overlap):
-    tree = grown(overlap=overlap)
+@pytest.mark.parametrize(
+    ("depth", "overlap"), slow_except([(1, 0.2)], [(1, 0.2), (2, 0.2), (2, 0.0)])
+)
+def test_predict_equals_the_call_also_outside_the_box(depth, overlap):
+    tree = grown(max_depth=depth, overlap=overlap)
     x = np.concatenate([X, 2 * X - X.mean(axis=0), [tree.nodes[1].box[1]]]).astype(np.float32)
     np.testing.assert_allclose(jg.predict(tree, x), nnx.jit(lambda t, x: t(x))(tree, x), atol=1e-3)
     assert_close(jg.losses(tree, X, Y, loss="mae"), np.abs(jg.predict(tree, X)[:, 0] - Y), 1e-2)
 
 
-@pytest.mark.parametrize("overlap", [0.0, 0.2, 0.7])
+@pytest.mark.parametrize("overlap", slow_except([0.2], [0.0, 0.2, 0.7]))
 def test_siblings_weights_sum_to_one_everywhere(overlap):
     """With networks that return nothing and a mean of 1 each, the tree adds up its weights."""
     tree = nnx.clone(grown(max_depth=1, overlap=overlap))
@@ -57,6 +69,7 @@ def test_siblings_weights_sum_to_one_everywhere(overlap):
     np.testing.assert_allclose(jg.predict(tree, x), 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_there_is_no_jump_across_a_border():
     def largest_step(tree):
         line = np.column_stack([np.linspace(10, 14, 40_001), np.full(40_001, -0.3)])
@@ -65,6 +78,7 @@ def test_there_is_no_jump_across_a_border():
     assert largest_step(grown(overlap=0.2)) < 0.02 < largest_step(grown(overlap=0.0))
 
 
+@pytest.mark.slow
 def test_what_limits_growth():
     root = grown(max_depth=0).nodes[0]
     assert len(grown(tolerance=1.01 * root.rmse).nodes) == len(grown(min_points=3000).nodes) == 1
@@ -73,6 +87,7 @@ def test_what_limits_growth():
     assert_close([np.ptp(node.box, axis=0) for node in widest[1:]], [[2.4, 1]] * 2, 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [False, True])
 def test_a_child_that_diverges_does_not_cost_the_tree(stack):
     def poisoned(rngs):
@@ -86,6 +101,7 @@ def test_a_child_that_diverges_does_not_cost_the_tree(stack):
     assert len(tree.nodes) == 4 and rmse(tree) < rmse(grown(max_depth=0))
 
 
+@pytest.mark.slow
 def test_stacked_levels_give_the_same_tree():
     def grow(**options):
         fixed = {"max_depth": 1, "divide": "all", "steps": 30, "optimizer": optax.sgd(0.05)}
@@ -98,15 +114,17 @@ def test_stacked_levels_give_the_same_tree():
         assert_same_model(tree.networks, expected.networks, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_tree_is_reproducible_and_compiles_nothing_after_its_first_node():
     grown(max_depth=0), jg.predict(grown(), X)
     with compiles() as seen:
-        tree = grown.__wrapped__()
+        tree = jg.fit_tree(make, X, Y, max_depth=2, divide="all", **OPTIONS)
         jg.predict(grown(max_depth=1), X)
     assert not seen
     assert_same_model(tree.networks, grown().networks)
 
 
+@pytest.mark.slow
 def test_a_signed_distance_field_and_its_normals():
     rng = np.random.default_rng(0)
     x, surface = rng.uniform(-1, 1, (8000, 3)), rng.normal(size=(200, 3))
@@ -118,6 +136,7 @@ def test_a_signed_distance_field_and_its_normals():
     assert np.abs(normals - surface).mean() < 0.05
 
 
+@pytest.mark.slow
 def test_colours_a_constant_channel_and_a_subset():
     y = np.column_stack([Y, -Y / 1000, np.full(len(Y), 7.0)])
     y[3000:] = np.nan

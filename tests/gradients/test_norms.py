@@ -1,11 +1,14 @@
+"""Each row's gradient and its norm, against plain autodiff."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jaxgrad as jg
-from jaxgrad._base import machine as memory
+from jaxgrad._base import machine
 from jaxgrad._engine.placement import Placement
 from tests.gradients.zoo import ZOO, Custom, dense
 from tests.helpers import (
@@ -16,11 +19,12 @@ from tests.helpers import (
     mlp,
     plain_grads,
     plain_jacobians,
+    slow_except,
     table,
 )
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", slow_except(["plain", "tied, transposed", "custom_vjp"], ZOO))
 def test_norms_and_kernels_equal_plain_autodiff(name):
     model, x, y = ZOO[name](nnx.Rngs(0)), table(19, 4)[0], table(19, 4, seed=1)[0]
     y = y.reshape(-1, 2, 2) if name == "outputs on two axes" else y
@@ -47,6 +51,7 @@ def test_every_row_of_a_large_pool_equals_float64(optimized):
         assert_close(result.norm, 2 / 3 * np.linalg.norm(error, axis=1) * np.linalg.norm(x, axis=1))
 
 
+@pytest.mark.slow
 def test_float64_where_it_is_enabled():
     x, y = (part.astype(np.float64) / 3 for part in table(3000))
     with jax.enable_x64(True):
@@ -68,6 +73,7 @@ def test_grads_and_their_chunks_equal_vmap_of_grad():
     assert_close(np.concatenate([flat(each) for _, each in chunks]), flat(expected)[subset])
 
 
+@pytest.mark.slow
 def test_scores_do_not_depend_on_chunks_order_or_other_rows(optimized):
     model, (x, y) = mlp(), table(2500)
     order = np.random.default_rng(0).permutation(2500)
@@ -130,7 +136,7 @@ def test_a_score_that_is_not_finite_names_its_row():
             score()
 
 
-@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("rows", slow_except([50], [1, 50]))
 @pytest.mark.parametrize(
     "forward",
     [
@@ -150,6 +156,7 @@ def test_a_model_whose_rows_mix_is_refused(forward, rows):
             score()
 
 
+@pytest.mark.slow
 def test_mixing_that_starts_with_training_is_refused():
     model = dense(lambda m, x: m.a(x + m.b.bias[...] * x.mean(axis=0)))(nnx.Rngs(0))
     x, model.b.bias[...] = table(9, 4)[0], jnp.zeros(4)
@@ -159,6 +166,7 @@ def test_mixing_that_starts_with_training_is_refused():
         jg.grad_norms(model, x, x)
 
 
+@pytest.mark.slow
 def test_the_chunk_follows_from_what_the_program_holds():
     """Each row of a masked layer holds a dense MiB, though it returns only two numbers."""
     layer, x = nnx.Linear(512, 512, rngs=nnx.Rngs(0)), table(40, 512)[0]
@@ -174,9 +182,85 @@ def test_the_chunk_follows_from_what_the_program_holds():
 
 
 def test_results_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda: 2**30)
+    monkeypatch.setattr(machine, "free_bytes", lambda: 2**30)
     x = np.broadcast_to(np.float32(0), (10_000_000, 3))
     with pytest.raises(ValueError, match=r"5\.4 GiB, but 1\.0 GiB of memory is free.*iter_grads"):
         jg.grads(mlp(), x, x[:, 0])
     with pytest.raises(ValueError, match=r"kernel of shape \(100000, 100000\) would take 37\.3"):
         jg.grad_kernel(mlp(), x[:100_000])
+
+
+class Linen(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(1)(linen.LayerNorm()(linen.relu(linen.Dense(6)(x))))
+
+
+def dict_loss(p, x, y):
+    return (jnp.tanh(x @ p["w"] + p["b"]) @ p["v"] - y) ** 2
+
+
+DICT = {"w": table(3, 5)[0], "b": np.ones(5, np.float32), "v": table(5)[1]}
+
+
+@pytest.mark.parametrize(
+    ("loss", "make"),
+    [
+        (dict_loss, lambda: DICT),
+        (lambda p, x, y: dict_loss(p, x, y) + 0.3 * jnp.sum(p["w"] ** 2), lambda: DICT),
+        pytest.param(
+            lambda p, x, y: jnp.sum((Linen().apply(p, x) - y) ** 2),
+            lambda: Linen().init(jax.random.key(0), jnp.ones(3)),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["dict", "weight penalty", "Linen"],
+)
+def test_value_and_grad_norm_equals_plain_autodiff(loss, make):
+    def plain(*args):
+        value, gradient = jax.value_and_grad(loss)(*args)
+        return value, optax.tree.norm(gradient)
+
+    params, (x, y), ours = make(), table(), jg.value_and_grad_norm(loss)
+    expected = np.array(jax.jit(jax.vmap(plain, (None, 0, 0)))(params, x, y))
+    assert_close(np.array(jax.jit(jax.vmap(ours, (None, 0, 0)))(params, x, y)), expected)
+    assert_close(
+        np.array(ours(params, x[0], y=y[0]) if loss is dict_loss else ours(params, x[0], y[0])),
+        expected[:, 0],
+    )
+
+
+@pytest.mark.parametrize("size", slow_except([1024, 1025], [1, 1024, 1025, 2_000_000]))
+def test_a_long_dense_leaf_is_summed_without_drift(size):
+    norm = jax.jit(jax.vmap(jg.value_and_grad_norm(jnp.vdot), (None, 0)))
+    rows = np.full((3, size), 0.1, np.float32)
+    np.testing.assert_allclose(norm(jnp.ones(size), rows)[1], 0.1 * size**0.5, rtol=1e-5)
+
+
+def test_value_and_grad_norm_holds_other_leaves_fixed_and_can_be_differentiated():
+    params = {"w": jnp.ones((2, 2)), "activation": jnp.square, "count": jnp.int32(2)}
+    score = jg.value_and_grad_norm(lambda p, x: p["activation"](x @ p["w"]).sum() / p["count"])
+    assert_close(np.array(score(params, jnp.array([3.0, 4.0]))), [49, 35 * 2**0.5])
+    assert jax.grad(lambda x: score(params, x)[1])(jnp.zeros(2)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs"),
+    slow_except([("cross_entropy", 4)], [("cross_entropy", 4), ("binary_cross_entropy", 1)]),
+)
+def test_expected_norms_equal_the_sum_over_classes(loss, outputs):
+    model, x = mlp(3, outputs), 3 * table()[0]
+    full = lambda p: p if outputs > 1 else jnp.concatenate([jnp.zeros_like(p), p], axis=-1)
+    probabilities = np.asarray(jax.nn.softmax(full(jg.predict(model, x))))
+    expected = 0
+    for label, p in enumerate(probabilities.T):
+        nll = lambda logits, c: -jax.nn.log_softmax(full(logits))[c]
+        gradients = plain_grads(model, x, np.full(64, label), nll)[1]
+        expected += p * np.linalg.norm(flat(gradients), axis=1)
+    assert_close(jg.expected_grad_norms(model, x, loss=loss), expected)
+
+
+def test_expected_norms_for_regression_are_the_jacobian_norm():
+    model, x = mlp(3, (2, 2)), table()[0]
+    expected = np.linalg.norm(plain_jacobians(model, x, "blocks.1"), axis=1)
+    assert_close(jg.expected_grad_norms(model, x, loss="huber", wrt="blocks.1"), expected)

@@ -16,7 +16,7 @@ from jaxgrad._engine.cpu import is_slow
 from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.programs import compile_now
 from jaxgrad._training.driver import most_steps
-from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads
+from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads, slow_except
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU rewrites.")
 
@@ -68,7 +68,7 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("name", slow_except(["plain", "grouped", "depthwise"], CONVOLUTIONS))
 def test_a_convolution_and_its_gradients_are_unchanged(name, monkeypatch):
     monkeypatch.setattr(cpu, "_PATCH_BYTES", 10_000)  # So that some take several turns.
     row, kernel, args, options = CONVOLUTIONS[name]
@@ -120,6 +120,7 @@ def test_layers_between_convolutions_are_unchanged_with_their_channels_last():
     assert_same_when_rewritten(with_gradients(network), normal(3, 3, 8, 5), normal(4, 3, 2, 2) / 3)
 
 
+@pytest.mark.slow
 def test_a_cnn_trains_and_is_scored_as_in_plain_jax(monkeypatch):
     monkeypatch.setattr(cpu, "_PATCH_BYTES", 10_000)
     rngs, x, y = nnx.Rngs(0), np.array(normal(16, 8, 8, 2)), np.array(normal(16, 3))
