@@ -254,6 +254,7 @@ def _depthwise(eqn: core.JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.A
     image, kernel = _channels_last(eqn, image, kernel)
     dtype, strides = dtype_of(eqn.outvars[0]), (1, *eqn.params["window_strides"], 1)
     wide = jnp.promote_types(dtype, jnp.float32)
+    # A channel may have several filters, and each gets a copy of it.
     image = jnp.repeat(padded(eqn, image), kernel.shape[-1] // image.shape[-1], axis=-1)
     gaps, sides = np.array([1, *eqn.params["rhs_dilation"], 1]), (1, *kernel.shape[:-2], 1)
     reach = image.shape - gaps * np.subtract(sides, 1)

@@ -297,6 +297,7 @@ def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array])
 
 def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
     """The indices of the given variables, in the order in which live equations read them."""
+    # Backwards first, to leave out the equations that the result does not depend on.
     live, equations = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
     for eqn in reversed(jaxpr.eqns):
         if live.intersection(eqn.outvars):

@@ -85,6 +85,7 @@ class Pass:
             chunk_size = job.placement.round_up(int(chunk_size))
         key = name, job.key, chunk_size
         build = functools.partial(_compile, job, function, chunk_size)
+        # The checks that were put off compile meanwhile, on other threads.
         program = waiting.alongside(lambda: PROGRAMS.get(key, build))
         self.job, self._program = job, program
         self.chunk_size = program.chunk_size
@@ -163,6 +164,7 @@ class Pass:
         leaves = job.leaves if leaves is None else leaves
         feed = Feed(rows, (program.chunks, program.chunk_size), placement)
 
+        # The three stages of a block. The placement says which threads run them.
         def stage(part: slice) -> tuple[slice, FedBlock]:
             return part, feed.span(part)
 

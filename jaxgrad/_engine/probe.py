@@ -92,6 +92,7 @@ def _probe(
             return jnp.where(changed.reshape(3, _ROWS, *[1] * (x.ndim - 1)), other_rows(x), x)
 
         trials = jax.lax.map(outputs, jax.tree.map(three_ways, x))
+        # NaN differs from itself, which would look like mixing.
         is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
 
         # The last rows again, at other places in a smaller batch.
@@ -103,6 +104,7 @@ def _probe(
             place_matters=jnp.any(moved > _TOLERANCE * jnp.abs(plain).max(initial=0)),
         )
 
+    # Spread out, since neighbouring rows are often alike. Fewer than `_ROWS` are repeated.
     sample = np.resize(spread_over(len(rows), _ROWS), (1, _ROWS))
     block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
     arguments = job.leaves, job.operands.source, block

@@ -212,6 +212,7 @@ def _whitening(
     summing = example_pass(job, "moments", _layer_terms, wrt, chunk_size, fold=_moments)
     rows, structure = job.rows, jax.tree.structure(shapes)
     means = [np.zeros(each.shape) for each in jax.tree.leaves(shapes)]
+    # In parts only so that the bar moves: a fold says nothing until it ends.
     for part in spans(len(rows), _BLOCKS_PER_REPORT * summing.block_rows):
         with np.errstate(invalid="ignore"):  # Infinities of both signs are reported below.
             sums = summing.fold(rows.at(rows.positions(part)))
@@ -247,6 +248,7 @@ def _with_biases_inside(terms: list[Term], paths: list[str]) -> list[Term]:
     """
     weights = {i: term for i, term in enumerate(terms) if isinstance(term, Outer)}
     vectors = {i: term.vector for i, term in enumerate(terms) if isinstance(term, Dense)}
+    # `Factors` holds a shared array once, so a bias is known by being the very same array.
     pairs = [(i, j) for i in weights for j in vectors if weights[i].errors is vectors[j]]
     # Layers whose outputs are added have the same errors. Each takes its own bias first.
     layers = [path.rpartition(".")[0] for path in paths]
@@ -268,6 +270,7 @@ def _moments(chunk: Factors, is_real: jax.Array) -> list[_Sides]:
     """
 
     def moment(factor: jax.Array, *, diagonal: bool = False) -> jax.Array:
+        # The copies that fill the last chunk would count its last row many times.
         factor = jnp.where(is_real[:, None, None, None], factor, 0)
         if diagonal or factor.shape[-1] > _WIDEST:
             return jnp.square(factor).sum(axis=(0, 2))
@@ -346,6 +349,7 @@ def _inverse_root(moment: np.ndarray, damping: float, dtype: np.dtype) -> np.nda
 
 def _inverse_of_lower(lower: np.ndarray) -> np.ndarray:
     """In place, by halves. NumPy's general inverse does four times the work."""
+    # The inverse of [[A, 0], [C, B]] is [[A^-1, 0], [-B^-1 C A^-1, B^-1]].
     half = lower.shape[-1] // 2
     if half < 32:
         lower[:] = np.linalg.inv(lower)

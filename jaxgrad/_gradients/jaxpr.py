@@ -125,6 +125,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[_Traced]) -> list[_Traced]:
     # JAX starts a scatter or a sum from an array of zeros, which must not make it dense.
     if name in ("broadcast_in_dim", "convert_element_type") and operands[0].is_zero:
         return [_Traced(arrays[0], is_zero=True)]
+    # A sum that broadcasts repeats its smaller operand, so it is no sum of products.
     if name in _SUMS and all(jnp.shape(each.array) == arrays[0].shape for each in operands):
         return [_Traced(arrays[0], addends=operands, depth=depth)]
     rule = rule_for(eqn)
@@ -237,6 +238,7 @@ def _scan(scan: Scan, operands: list[_Traced]) -> list[_Traced]:
 def _increase(old: _Traced, new: _Traced) -> Product | None:
     """What one turn of a scan adds to a part of the carry, if that is all that it does with it."""
     parts = new.parts()
+    # The old carry must pass through once and unread, as in `carry + product`.
     if parts.count(old) != 1 or old.is_needed:
         return None
     product = _sum_of([each for each in parts if each is not old])

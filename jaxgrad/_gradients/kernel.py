@@ -80,6 +80,7 @@ def grad_kernel(
     with job.bar(progress, "grad_kernel", sum(shape)) as bar:
         pool = Pool(rows, job.rows, bar)
         for span, group in columns.groups(other.rows, columns.group_size(GROUP_ROWS)):
+            # A short group was filled up with repeats, whose columns are dropped.
             count = span.stop - span.start
             for part, products in pool.map(Embedded.inner, group):
                 kernel[part, span] = products[:, :count]
@@ -183,6 +184,7 @@ class Embedding:
                 filled = [each for _, each in some] + [block] * (self._joined - len(some))
                 block = call_compiled(_side_by_side, filled)
             squared_norms = rows_of(self.placement.fetch(block.squared_norms), part)
+            # Any NaN or infinity in a factor shows in the norm, so only that is fetched.
             require_finite("The gradient", squared_norms, rows, part)
             self._largest = max(self._largest or 0.0, float(squared_norms.max()))
             yield part, block, squared_norms

@@ -75,6 +75,7 @@ class LabelSpace:
             return jax.nn.softmax(output)
         if self.kind == "binary_probabilities":
             return jnp.hstack([1 - output, output])
+        # Both from the logit, since 1 - p would lose the digits of a small probability.
         return jax.nn.sigmoid(jnp.hstack([-output, output]))
 
     def log_probabilities(self, output: jax.Array) -> jax.Array:
@@ -95,6 +96,7 @@ class LabelSpace:
         is_label = jnp.arange(probabilities.shape[1]) == classes[:, None]
         others = jnp.where(is_label, 0, probabilities).sum(axis=1, keepdims=True)
         slopes = jnp.where(is_label, -others, probabilities)  # p - 1 would cancel.
+        # A binary label's one output is the logit of class 1. The loss is the labels' mean.
         return self.flat(slopes[:, 1:] if self.class_axis is None else slopes) / self.count
 
     def slopes(self, example: Example, output: jax.Array) -> jax.Array:
@@ -155,6 +157,7 @@ def _require_probabilities(job: Job, loss: KnownLoss, chunk_size: int | None) ->
         return
     values = example_pass(job, "extremes", extremes, None, chunk_size).collect(job.rows)
     is_outside = (values < 0) | (values > 1)
+    # If one process raised alone, the others would wait for it in their next collective.
     with job.placement.processes.agreement():
         if is_outside.any():
             row = job.rows.positions()[is_outside.any(axis=1).argmax()]

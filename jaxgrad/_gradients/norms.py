@@ -332,6 +332,7 @@ def _score_rows(
     smallest = 1e4 * np.sqrt(np.finfo(norms.dtype).tiny)  # What is lost below it would not show.
     if smallest <= norms.min(initial=np.inf) and np.isfinite(norms.max(initial=0)):
         return scores
+    # A norm of 0 is done again too, since it may be a square that vanished.
     again = np.flatnonzero((norms < smallest) | ~np.isfinite(norms))
     better = scores_of(job.rows.at(job.rows.positions(again)), True, None)
     for whole, part in zip(jax.tree.leaves(scores), jax.tree.leaves(better), strict=True):

@@ -210,6 +210,7 @@ def total(products: Sequence[Product]) -> Product | None:
     by_input: dict[Hashable, list[Product]] = {}
     for each in products:
         by_input.setdefault(each.inputs.key, []).append(each)
+    # For those with one input, a e^T + a f^T = a (e + f)^T.
     errors = [_added([each.errors for each in same]) for same in by_input.values()]
     return Product(_joined(errors), _joined([same[0].inputs for same in by_input.values()]))
 
@@ -293,6 +294,7 @@ def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | No
         return Product(errors, inputs, is_aligned=False)
     inputs = Factor.of(windows.reshape(-1, *kernel, channels, 1))
     product = Product(errors.reshape([-1, *ones, 1, features]), inputs)
+    # The product is (*kernel, channels, features), and goes to the equation's own layout.
     held = [*result_axes[2:], *result_axes[:2]]
     return product.transpose([held.index(axis) for axis in range(len(held))])
 

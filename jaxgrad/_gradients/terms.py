@@ -41,6 +41,7 @@ class Factors:
     @classmethod
     def of(cls, terms: Sequence["Term"]) -> "Factors":
         arrays, structure = jax.tree.flatten(list(terms))
+        # By identity, since these are tracers and have no values to compare.
         distinct = {id(array): array for array in arrays}
         place = {key: i for i, key in enumerate(distinct)}
         return cls(tuple(distinct.values()), tuple(place[id(each)] for each in arrays), structure)
@@ -243,6 +244,7 @@ class OrthogonalSum:
         return _scaled_norm(_flat(self.weights, 3))
 
     def inner(self, other: "OrthogonalSum | Dense") -> jax.Array:
+        # A pool keeps this form, while the group that it meets may have been expanded.
         if isinstance(other, Dense):
             return self.dense().inner(other)
 
@@ -297,6 +299,7 @@ class ScatteredRows:
 
     def inner(self, other: Self) -> jax.Array:
         def with_step(ids: jax.Array, values: jax.Array) -> jax.Array:
+            # Rows of the table with different ids are orthogonal.
             is_same = self.ids[..., None] == jnp.expand_dims(ids, range(self.ids.ndim))
             return jnp.sum(jnp.inner(self.values, values), axis=-2, where=is_same)
 
@@ -309,6 +312,7 @@ class ScatteredRows:
         def signs_of(word: jax.Array) -> jax.Array:
             return _signs(jax.random.fold_in(first, word), 1, d, self.values.dtype)
 
+        # An id's signs depend on it alone, so rows that share the id share them.
         by_row = jax.vmap(signs_of)(self.ids.ravel()).reshape(*self.ids.shape, d)
         return jnp.sum(by_row * _projected(second, self.values, d), axis=-2) / math.sqrt(d)
 
@@ -358,6 +362,7 @@ def _sum_over(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
 
 
 def _sum_of_squares(vector: jax.Array) -> jax.Array:
+    # With the conjugate, so that a complex parameter has a real norm too.
     return _total((vector * vector.conj()).real)
 
 
@@ -378,6 +383,7 @@ def _orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
     def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
         length = _scaled_norm(vector)[..., None]
+        # A step that depends on the earlier ones may leave exactly 0, and then adds nothing.
         unit = vector / jnp.where(length > 0, length, 1)
         shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
         return rest - shares * unit, (unit[..., 0, :], shares[..., 0])

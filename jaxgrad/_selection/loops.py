@@ -282,6 +282,7 @@ class _Picker:
 
         distance = pool.squared_distances(pool.take(row[None]))[..., 0]
         is_row = jnp.arange(distance.size, dtype=jnp.int32).reshape(distance.shape) == row
+        # Rounding may leave the row's distance to itself a little above 0.
         state = _closer(state, jnp.where(is_row, 0, distance), state.centres)
         return state._replace(is_free=state.is_free & ~is_row, centres=state.centres + 1), row
 

@@ -73,6 +73,7 @@ def _lcmd_next(clusters: Clusters[np.ndarray], count: int) -> np.ndarray:
     is_large = np.zeros(len(sizes), bool)
     is_large[largest(sizes, count)] = True
     rows = np.flatnonzero(is_large[clusters.nearest] & (clusters.distance > 0))
+    # By cluster, and within each from the farthest row on.
     rows = rows[np.lexsort((-clusters.distance[rows], clusters.nearest[rows]))]
     cluster, distance = clusters.nearest[rows], clusters.distance[rows]
     before = distance.cumsum(dtype=np.float64) - distance

@@ -109,6 +109,7 @@ def select(
     if loss is not None:
         check_logits(job.network.traits, loss)
     job = dataclasses.replace(job, rows=job.rows.at(pool))
+    # Only now, so that a call for no picks still has its arguments checked.
     if k == 0:
         return pool[:0]
     centres = job.rows.at(known)
@@ -275,6 +276,7 @@ def _by_member(job: Job) -> list[ParamSet]:
         return [every]
     members: dict[tuple[str, ...], list[int]] = {}
     for path, index in zip(every.paths, every.indices, strict=True):
+        # Ensembles can nest, so a member is known by every "members.N" in its path.
         members.setdefault(tuple(re.findall(r"\bmembers\.\d+", path)), []).append(index)
     return [job.network.param_set(indices) for indices in members.values()]
 
@@ -289,6 +291,7 @@ def _last_among(job: Job, params: ParamSet) -> list[str]:
         leaves = matrices.set(network.leaves, dict(zip(matrices.paths, weights, strict=True)))
         return network.apply(leaves, jax.tree.map(jnp.zeros_like, field.batch(1)))
 
+    # By the trace, since neither the names nor the order of attributes say which layer is last.
     last = last_used(forward, [network.leaves[i] for i in matrices.indices])
     weight = matrices.paths[-1 if last is None else last]
     layer = weight.rpartition(".")[0]
