@@ -14,8 +14,6 @@ from jaxgrad._base.types import ArrayData
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import as_table
 
-# Which rows each step sees, and what each one weighs.
-
 
 class Drawn(NamedTuple):
     """The batches of consecutive steps."""
@@ -77,6 +75,7 @@ class Batches:
         if self.shuffle:
             # NumPy shuffles tens of times faster than `jax.random.permutation` on a CPU.
             np.random.default_rng([self.seed, group]).permuted(epochs, axis=1, out=epochs)
+        # It wraps round more than once if there are fewer rows than a batch has.
         top_up[:] = epochs[:, np.arange(self.size) % self.rows]
         return orders
 
@@ -84,6 +83,7 @@ class Batches:
         """The batches of `steps`. `orders` is `self.orders`, or a function that remembers it."""
         groups, within = np.divmod(np.arange(steps.start, steps.stop), self.steps_per_group)
         epochs, batches = np.divmod(within, self.per_epoch)
+        # Rounded down from even shares, which spreads the remainder over the epoch.
         starts = batches * self.rows // self.per_epoch
         stops = (batches + 1) * self.rows // self.per_epoch
         at = np.empty((len(steps), self.size), np.int32 if self.rows < 2**31 else np.int64)
@@ -115,15 +115,16 @@ def read_weights(
     return weights.reshape(-1) / weights.mean()
 
 
-# The orders of a run's epochs, each made once and, where it pays, before it is needed.
-
-
 class Shuffles:
-    """Draws batches. For a run of known `steps` it can shuffle `ahead` groups of epochs early."""
+    """Draws the batches of a run of `steps`. Each group of epochs is shuffled once.
 
-    def __init__(self, batches: Batches, steps: int | None = None, ahead: int = 0) -> None:
-        self._batches, self._ahead = batches, ahead if batches.shuffle else 0
-        self._groups = -(-(steps or 0) // batches.steps_per_group)
+    Up to `ahead` groups are shuffled on threads, before they are needed.
+    """
+
+    def __init__(self, batches: Batches, steps: int, ahead: int) -> None:
+        self._batches = batches
+        self._ahead = ahead if batches.shuffle else 0
+        self._groups = -(-steps // batches.steps_per_group)
         self._shuffler = Prefetcher(
             functools.partial(batches.orders, steps=steps), max(self._ahead, 1)
         )

@@ -1,4 +1,8 @@
-"""A run's state on disk."""
+"""A run's state on disk: the file of `fit`, and the folder of `fit_many` or `fit_tree`.
+
+A checkpoint is a saved model with more arrays, under the prefix `TRAINING`. It resumes only the
+call that wrote it: the same model, the same `RunIdentity`, and weights that the run has had.
+"""
 
 import contextlib
 import dataclasses
@@ -56,6 +60,7 @@ class Checkpoint:
         job = plan.job
         self._path, self._network, self._placement = Path(path), job.network, job.placement
         self._names = job.network.parts.names
+        # A file names each array once, and keeps one prefix for the arrays of the run.
         clashes = [
             *repeated(self._names),
             *(n for n in self._names if n.startswith(TRAINING)),
@@ -85,7 +90,8 @@ class Checkpoint:
     @contextlib.contextmanager
     def opened(self, start: Snapshot) -> Iterator[Snapshot]:
         """Holds the path for this run. Gives where the file left off, or `start` without one."""
-        processes, data = self._placement.processes, b""
+        processes = self._placement.processes
+        data = b""
         with contextlib.ExitStack() as stack:
             with processes.agreement():
                 if processes.is_leader:  # The others may not see its disk.
@@ -135,12 +141,14 @@ class Checkpoint:
         with self._reading():
             self._require_same_run(contents)
             saved = contents.header["training"]
+            # The first release weighted no loss function, so its moments may be on another scale.
             factor = self._header["training"]["loss_weight"] / saved.get("loss_weight", 1.0)
             snapshot = self._snapshot(contents.tensors, start, factor)
             return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
+        """A header or an array that is missing or malformed becomes an error about the file."""
         try:
             yield
         except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -220,7 +228,7 @@ class Checkpoint:
             raise self._refusal(
                 "a run with other starting weights", "or pass load(checkpoint) as its model"
             )
-        ours["start"] = theirs["start"]
+        ours["start"] = theirs["start"]  # So that the original call can still resume, later on.
 
     def _refusal(self, source: str, other_way: str = "") -> ValueError:
         to_resume = f"repeat that call, {other_way}" if other_way else "repeat that call"
@@ -315,7 +323,8 @@ class Folder:
     """A folder that this call alone may write to. `call` has the options that are no run's own."""
 
     def __init__(self, path: Path, call: dict[str, Json]) -> None:
-        self.path, self._call, self._is_claimed = path, call, False
+        self.path, self._call = path, call
+        self._is_claimed = False
 
     def admit(self, files: Sequence[NetworkFile]) -> None:
         """Raises before anything is written, unless all these networks go on from what is there.
@@ -331,6 +340,7 @@ class Folder:
             header = {"call": self._call, "networks": [file.summary() for file in files]}
             count = {"count": np.array(len(files))}  # safetensors needs at least one array.
             container.write(self.path / _CALL, container.Contents(header, count))
+        # Only now is the folder known to be this call's, and its drafts safe to remove.
         for name in filter(_DRAFT.fullmatch, os.listdir(self.path)):
             (self.path / name).unlink()
         self._is_claimed = True
@@ -390,7 +400,7 @@ def sole_writer(checkpoint: Path) -> Iterator[None]:
     """
     import filelock  # It is slow to import, and only a run with a checkpoint needs it.
 
-    target = Path(os.path.realpath(checkpoint))
+    target = Path(os.path.realpath(checkpoint))  # A link and its target share one lock.
     path = target.with_name(f".{target.name[:200]}.lock")  # A name has at most 255 bytes.
     # A soft lock is the file's existence, which would outlast a killed run.
     lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)

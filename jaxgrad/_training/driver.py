@@ -142,6 +142,7 @@ class NetworkDriver:
             steps = self._upcoming  # The pace may have changed since, but they are staged.
             if not steps or steps.start != first:
                 steps = self._next_call(first, stretch.stop, one_by_one)
+            # The next call's rows are staged on a thread while this one runs.
             self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
             inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
             program = self._compiled(state, inputs)
@@ -190,7 +191,7 @@ class NetworkDriver:
             function, arguments = functools.partial(_advance, plan), (state, job.operands, inputs)
             return compile_now(function, *arguments, out=job.placement.whole, split_loops=is_large)
 
-        if self._program is None:
+        if self._program is None:  # The checks of the model that were put off compile beside it.
             self._program = waiting.alongside(lambda: PROGRAMS.get(plan.step_key, build))
         return self._program
 
@@ -219,6 +220,7 @@ class _NetworkFeed:
         rows = residence.place(plan.job.rows, placement)
         limits, size = placement.limits, plan.batches.size
         row_bytes = 4 + sum(each.row_bytes for each in rows.tables)  # With its weight.
+        # A block may outgrow its usual size, if it would otherwise hold only a few steps.
         enough = min(_ENOUGH_STEPS * size, limits.training_bytes // row_bytes)
         block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
         self.capacity = min(max(block_rows // size, 1), most_steps(plan.step_job))

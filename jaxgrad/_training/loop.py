@@ -247,7 +247,9 @@ class Run:
         patience, done = self.plan.options.patience, self.epochs_done
         if self.now.is_stopped or done >= self.plan.epochs:
             return True
-        return bool(patience and done and done - 1 - self.now.history.best_epoch >= patience)
+        if patience is None or done == 0:
+            return False
+        return done - 1 - self.now.history.best_epoch >= patience
 
     @property
     def needs_every_epoch(self) -> bool:
@@ -267,9 +269,11 @@ class Run:
         if scores is not None and not np.isfinite(scores.loss):
             raise self.divergence("The validation loss")
         history = _extended(self.now.history, losses, scores, seconds)
+        best = None  # A second set of weights is held only if somebody will ask for it.
         is_best_kept = scores is not None and (self.plan.options.patience or self._checkpoint)
-        is_past_best = is_best_kept and history.best_epoch != self.epochs_done
-        snapshot = Snapshot(state, history, self.now.best_leaves if is_past_best else None)
+        if is_best_kept and history.best_epoch != self.epochs_done:
+            best = self.now.best_leaves
+        snapshot = Snapshot(state, history, best)
         checkpoint = self._checkpoint
         if checkpoint and checkpoint.saves_every_epoch:
             checkpoint.save(snapshot, before=self.kept)
@@ -298,10 +302,11 @@ class Run:
             return False
         model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
         epoch = Epoch(self.epochs_done - 1, model, self.now.history, self.plan.index)
-        with job.placement.processes.agreement():
+        with job.placement.processes.agreement():  # If it raises in one process, all end.
             answer = on_epoch(epoch)
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+        # If one process stops, all must, or the others would wait for it in their next step.
         return any(job.placement.processes.share(b"stop" if is_boolean and answer else b""))
 
 
@@ -319,6 +324,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
             start = stack.enter_context(checkpoint.opened(start))
         run = Run(plan, start, checkpoint)
         del start  # The optimizer's first state is as large as the model.
+        # Callbacks run in reverse: the model is handed back last, and even if the save fails.
         stack.callback(_hand_back, run)
         if checkpoint:
             stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))

@@ -1,4 +1,8 @@
-"""The default Adam, or any optax optimizer, with a key for the compile cache."""
+"""A step's update rule: the default Adam or any optax optimizer, and the rate of each step.
+
+A step, a stack and a checkpoint see an `Optimizer`'s state as a plain list of arrays, so none of
+them depends on what kind of optimizer it is.
+"""
 
 import contextlib
 import dataclasses
@@ -25,8 +29,6 @@ from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.structure import with_keys, without_keys
 
-# The default Adam, or any optax optimizer, with a key for the compile cache.
-
 BatchLoss = Callable[[Params], jax.Array]
 """A batch's loss as a function of the parameters, for optimizers that search along a line."""
 
@@ -51,13 +53,14 @@ class Update(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     key: Hashable
+    """Its part in the key of a compiled step. It must tell `update` from every other."""
     start: list[Array]
     """The first state, as plain arrays."""
     update: Update
     nested: Callable[[Leaves], PyTree]
     """From plain arrays to the state as optax has it."""
     trace: core.ClosedJaxpr | None = None
-    """For an optimizer of the user's, that of `trial_update`."""
+    """For an optimizer of the user's, that of `_trial_update`."""
     init: Callable[[Params], PyTree] | None = None
     """For an optimizer of the user's, whose first state may depend on the parameters' values."""
 
@@ -92,7 +95,7 @@ def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optim
     try:
         optimizer = _flattened(None, optax.with_extra_args_support(given), given.init(params))
         # Each `optax.adam(...)` is a new object, so only a trace shows that two are the same.
-        trial = functools.partial(trial_update, optimizer)
+        trial = functools.partial(_trial_update, optimizer)
         trace = jax.make_jaxpr(trial)(params, optimizer.start, params)
     except Exception as error:
         raise ValueError(
@@ -105,20 +108,21 @@ def make_optimizer(given: optax.GradientTransformation, params: Params) -> Optim
     return dataclasses.replace(optimizer, key=key, trace=trace, init=given.init)
 
 
-def _adam(params: Params) -> Optimizer:
-    """Shares one array of zeros a shape: optax's `init` takes longer than a short run's steps."""
-    shared = functools.cache(np.zeros)
-    zeros = {path: shared(value.shape, value.dtype) for path, value in params.items()}
-    state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros), optax.EmptyState()
-    return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
-
-
 def rescaled_adam(state: Leaves, factor: float) -> list[np.ndarray]:
     """The default Adam's state, as if every gradient so far had been `factor` times as large."""
     count, *moments = map(np.asarray, state)
     powers = [1] * (len(moments) // 2) + [2] * (len(moments) // 2)  # The means, then the squares.
     pairs = zip(moments, powers, strict=True)
     return [count, *((each * np.float64(factor) ** n).astype(each.dtype) for each, n in pairs)]
+
+
+def _adam(params: Params) -> Optimizer:
+    """Shares one array of zeros a shape: optax's `init` takes longer than a short run's steps."""
+    shared = functools.cache(np.zeros)
+    zeros = {path: shared(value.shape, value.dtype) for path, value in params.items()}
+    state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros), optax.EmptyState()
+    # It has no rate of its own: the step multiplies by one that is data.
+    return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
 
 
 def _flattened(
@@ -137,12 +141,13 @@ def _flattened(
             gradients, nested(state), params, value=value, grad=gradients, value_fn=value_fn
         )
         after = without_keys(jax.tree.leaves(next_state))[0]
+        # The state is carried through a loop, so it must keep the dtypes that it began with.
         return updates, [jnp.asarray(b, a.dtype) for a, b in zip(state, after, strict=True)]
 
     return Optimizer(key, start, update, nested)
 
 
-def trial_update(
+def _trial_update(
     optimizer: Optimizer, gradients: Params, state: Leaves, params: Params
 ) -> tuple[Params, list[Array]]:
     """One update, with a stand-in for the loss."""
@@ -176,6 +181,7 @@ def check_optimizer(optimizer: Optimizer, params: Params, steps: int, per_epoch:
         return
     state = optimizer.nested(optimizer.start)
     update_shapes = [aval.shape for aval in optimizer.trace.out_avals[: len(params)]]
+    # An optimizer that averages over examples gives updates without the gradients' first axis.
     lost_axis = update_shapes == [each.shape[1:] for each in jax.tree.leaves(params)] and any(
         each.ndim > 1 for each in params.values()
     )
@@ -219,7 +225,7 @@ def _judges_each_batch(optimizer: Optimizer, params: Params) -> bool:
 
     @jax.jit
     def has_judged(params: Params, state: PyTree) -> jax.Array:
-        after = optimizer.nested(trial_update(optimizer, params, state, params)[1])
+        after = optimizer.nested(_trial_update(optimizer, params, state, params)[1])
         return jnp.isfinite(jnp.stack([each.best_value for each in _states(after, plateau)])).any()
 
     key = "plateau", optimizer.key, tuple(params)
@@ -228,6 +234,7 @@ def _judges_each_batch(optimizer: Optimizer, params: Params) -> bool:
 
 def _overflows(optimizer: Optimizer, params: Params, steps: int) -> bool:
     assert optimizer.trace is not None
+    # Any int32 scalar of the state is taken for a count of steps.
     counts = [steps if a.shape == () and a.dtype == jnp.int32 else None for a in optimizer.start]
     unknown = [None] * len(params)
     return may_overflow(optimizer.trace, [*unknown, *counts, *unknown])
@@ -240,6 +247,8 @@ _BLOCK = 512
 
 
 class Rates:
+    """The rates of a run of `total` steps."""
+
     def __init__(self, rate: float | optax.Schedule, decay: str | None, total: int) -> None:
         self._schedule = _Schedule(rate, total) if callable(rate) else None
         self._rate, self._decay, self.total = rate, decay, total
@@ -293,10 +302,11 @@ class _Schedule:
         return rates
 
     def _mapped(self, trace: core.ClosedJaxpr, steps: np.ndarray) -> np.ndarray:
+        # A short last block is padded, so that it compiles nothing new.
         padded = jnp.asarray(np.resize(steps, _BLOCK).astype(np.int32))
         rates = np.asarray(jax.vmap(self._function)(padded), np.float64)[: len(steps)]
         if rates.shape != steps.shape:
-            return rates
+            return rates  # For `block` to refuse.
         if may_overflow(trace, [steps[-1]]):
             with jax.enable_x64(True):  # For a schedule that passes the step on to `jnp`.
                 exact = self._in_python(steps)

@@ -65,7 +65,7 @@ class Options:
             checks.choice("decay", self.decay, ["cosine"])
 
         if self.validation is not None:
-            own_data(self.validation)
+            own_data(self.validation)  # It raises for what is neither data nor rows of x.
         self._set("metrics", known_metrics(self.metrics) or None)
         if self.metrics and self.validation is None:
             raise ValueError(
@@ -73,9 +73,8 @@ class Options:
             )
         if self.patience is not None and self.validation is None:
             raise ValueError("patience watches the validation loss, so it needs validation=.")
-        if self.checkpoint is not None:
-            if not _names_a_file(self.checkpoint):
-                raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
+        if self.checkpoint is not None and not _names_a_file(self.checkpoint):
+            raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
         if self.on_epoch is not None and not callable(self.on_epoch):
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
 
@@ -84,7 +83,7 @@ class Options:
         return known_metrics(self.metrics)
 
     def _set(self, name: str, value: object) -> None:
-        object.__setattr__(self, name, value)
+        object.__setattr__(self, name, value)  # The class is frozen, except to its own checks.
 
 
 def _names_a_file(path: object) -> bool:

@@ -518,6 +518,7 @@ class _StackScorer:
         )
         longest = max(len(each.rows) for each in validators.values())
         self._starts = range(0, longest, layout.capacity * layout.batch_size)
+        # A dataset may give other items at each read, and a callback may edit an array.
         is_fixed = not may_change and not any(each.table.is_lazy for each in first.rows.tables)
         self._kept: list[_ValidationBlock] = []
         if is_fixed and len(self._starts) <= _MOST_KEPT_BLOCKS:

@@ -199,6 +199,7 @@ def _batch_at(
     size = jnp.asarray(steps.sizes)[i]
     weights = jnp.where(jnp.arange(batch_size) < size, weights, 0)
     x, y = job.gather(operands.source, payload)
+    # The kind of key is named, so that JAX's default kind does not decide the masks.
     root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
     key = jax.random.fold_in(root, steps.span[0] + i)
     return StepBatch(x, y, weights, size, key, operands.loss)
