@@ -18,6 +18,7 @@ def own(dropout):
     return nnx.Sequential(mlp(dropout=dropout))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     finish(start("killed_run", whole, "never"))
@@ -29,7 +30,9 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     assert jg.load_metadata(a) == jg.load_metadata(b)
 
 
-@pytest.mark.parametrize("data", [(X, Y), (jg.Windows(Y, length=3, horizon=1),)])
+@pytest.mark.parametrize(
+    "data", [(X, Y), pytest.param((jg.Windows(Y, length=3, horizon=1),), marks=pytest.mark.slow)]
+)
 def test_the_same_model_object_resumes_and_a_finished_run_stays(data, tmp_path):
     expected, model, options = mlp(), mlp(), {"epochs": 5, "decay": "cosine"}
     unbroken = jg.fit(expected, *data, **options)
@@ -49,14 +52,21 @@ def test_the_same_model_object_resumes_and_a_finished_run_stays(data, tmp_path):
         ({}, {"subset": np.arange(100)}, "other data"),
         ({}, {"model": mlp(seed=1)}, "other starting weights"),
         ({}, {"model": mlp(activation="tanh")}, "another model"),
-        ({"model": own(0.1)}, {"model": own(0.5)}, "another model"),
+        pytest.param(
+            {"model": own(0.1)}, {"model": own(0.5)}, "another model", marks=pytest.mark.slow
+        ),
         ({}, {"epochs": 3}, r"other epochs \(2, not 3\)"),
         ({}, {"seed": 1}, "other seed"),
         ({}, {"learning_rate": 0.1}, "other learning_rate"),
         ({}, {"validation": (X, Y)}, "other validation"),
         ({"learning_rate": lambda t: 0.1}, {"learning_rate": lambda t: 0.2}, "learning_rate"),
         ({"optimizer": optax.sgd(0.1)}, {"optimizer": optax.sgd(0.2)}, "another optimizer"),
-        ({"loss": lambda p, t: p * t}, {"loss": lambda p, t: p + t}, "another loss"),
+        pytest.param(
+            {"loss": lambda p, t: p * t},
+            {"loss": lambda p, t: p + t},
+            "another loss",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_checkpoint_of_another_run_is_refused_and_kept(first, second, message, tmp_path):
@@ -124,6 +134,7 @@ def test_a_file_system_without_locks_is_warned_of(tmp_path, monkeypatch):
     assert_same_model(jg.load(tmp_path / "run"), model)
 
 
+@pytest.mark.slow
 def test_a_forked_worker_does_not_keep_a_killed_runs_lock(tmp_path):
     holder = start("lock_holder", tmp_path / "run")
     try:

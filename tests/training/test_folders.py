@@ -7,7 +7,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._training import checkpoint as folders
-from tests.helpers import assert_same_model, finish, mlp, start, table
+from tests.helpers import assert_same_model, finish, mlp, slow_except, start, table
 from tests.scripts.killed_networks import X, Y, assert_same_tree, grow, make, sweep
 
 both_ways = pytest.mark.parametrize("stack", [False, True])
@@ -35,13 +35,14 @@ def moments(tmp_path, monkeypatch):
     return copies
 
 
+@pytest.mark.slow
 def test_calls_that_are_killed_end_as_unbroken_ones(tmp_path):
     for death in ("in the sweep", "in the tree"):
         finish(start("killed_networks", tmp_path, death), -signal.SIGKILL)
     assert finish(start("killed_networks", tmp_path, "never"))[0] == "trained [1]\n"
 
 
-@both_ways
+@pytest.mark.parametrize("stack", slow_except([True], [False, True]))
 def test_a_sweep_resumes_from_any_moment_and_repeats_no_saved_epoch(stack, moments, tmp_path):
     models, expected, epochs = sweep(None, stack=stack)
     assert [len(history.seconds) for history in expected] == [4, 3, 2]
@@ -58,7 +59,7 @@ def test_a_sweep_resumes_from_any_moment_and_repeats_no_saved_epoch(stack, momen
         assert len(os.listdir(folder)) == 4
 
 
-@both_ways
+@pytest.mark.parametrize("stack", slow_except([False], [False, True]))
 def test_a_tree_resumes_from_any_moment(stack, moments, tmp_path):
     expected = grow(None, stack=stack)
     assert len(expected.nodes) == 3

@@ -14,7 +14,7 @@ def flax_net():
     )
 
 
-@pytest.mark.parametrize("make", [mlp, flax_net])
+@pytest.mark.parametrize("make", [mlp, pytest.param(flax_net, marks=pytest.mark.slow)])
 def test_a_step_with_frozen_statistics_is_a_step_in_evaluation_mode(make):
     (x, y), model = table(), make()
     before, gradients = arrays(model), plain_grads(model, x, y)[1]

@@ -10,12 +10,12 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._training.batches import Batches
-from tests.helpers import assert_same_model, mlp, table
+from tests.helpers import assert_same_model, mlp, slow_except, table
 
 X, Y = table(300)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", slow_except([False], [False, True]))
 def test_results_are_those_of_fit(x64):
     subsets, seen = [None, np.arange(40), X[:, 0] > 0, np.arange(299)], []
     options = {"epochs": 3, "batch_size": 32, "seed": 5, "validation": (X, Y)}

@@ -9,7 +9,8 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._training.optimizer import Rates
-from tests.helpers import assert_same_model, table
+from tests.helpers import assert_close, assert_same_model, table
+from tests.training.counter import Counter, downhill
 
 X, Y = table(512)
 
@@ -62,7 +63,12 @@ def test_fit_follows_such_a_schedule():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda s: jnp.clip(s, 0, 100) ** 4, lambda s: (s % 100) ** 4, lambda s: 2 ** (s // 99)]
+    "step",
+    [
+        lambda s: jnp.clip(s, 0, 100) ** 4,
+        pytest.param(lambda s: (s % 100) ** 4, marks=pytest.mark.slow),
+        pytest.param(lambda s: 2 ** (s // 99), marks=pytest.mark.slow),
+    ],
 )
 def test_a_bounded_power_inside_an_optimizer_passes(step):
     history = jg.fit(linear(), X, Y, steps=300, optimizer=optax.sgd(lambda s: 0.1 / (1 + step(s))))
@@ -70,7 +76,11 @@ def test_a_bounded_power_inside_an_optimizer_passes(step):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda inner: inner, lambda inner: optax.apply_if_finite(inner, 3)]
+    "wrap",
+    [
+        lambda inner: inner,
+        pytest.param(lambda inner: optax.apply_if_finite(inner, 3), marks=pytest.mark.slow),
+    ],
 )
 def test_a_schedule_that_overflows_inside_an_optimizer_warns(wrap):
     optimizer = wrap(optax.adam(lambda s: 1e-3 / (1 + 1e-10 * s**4)))
@@ -104,3 +114,44 @@ def test_reduce_on_plateau_warns_and_its_cure_works():
 def test_a_schedule_free_optimizer_warns():
     with pytest.warns(UserWarning, match="schedule_free_eval_params"):
         jg.fit(linear(), X, Y, epochs=1, optimizer=optax.contrib.schedule_free_adamw(0.01))
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({"learning_rate": 0.1}, lambda t: 0.1 + 0 * t),
+        ({"decay": "cosine"}, lambda t: 1e-3 * np.cos(np.pi * t / 1400) ** 2),
+        (
+            {"learning_rate": optax.exponential_decay(0.1, 100, 0.5)},
+            lambda t: 0.1 * 0.5 ** (t / 100),
+        ),
+        (
+            {"learning_rate": lambda t: 0.1 if t < 600 else 0.01},
+            lambda t: np.where(t < 600, 0.1, 0.01),
+        ),
+    ],
+)
+def test_rates_follow_their_schedule(options, rates):
+    """Under a constant gradient, Adam moves by the rate at each step."""
+    jg.fit(model := Counter(1), [[1.0]], [0.0], steps=700, loss=downhill, **options)
+    assert_close(model.w[...], [rates(np.arange(700)).sum()])
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        pytest.param(optax.lbfgs(), marks=pytest.mark.slow),
+        optax.polyak_sgd(0.1),
+        pytest.param(
+            optax.chain(optax.adam(0.05), optax.contrib.reduce_on_plateau()), marks=pytest.mark.slow
+        ),
+        pytest.param(optax.MultiSteps(optax.adam(0.1), 2), marks=pytest.mark.slow),
+        pytest.param(optax.inject_hyperparams(optax.adamw)(0.05), marks=pytest.mark.slow),
+        pytest.param(optax.noisy_sgd(0.1, key=jax.random.key(0)), marks=pytest.mark.slow),
+        optax.adamw(0.05, mask=lambda params: {path: "kernel" in path for path in params}),
+    ],
+)
+def test_optimizers_with_special_needs(optimizer):
+    x = X[:101]  # One batch.
+    history = jg.fit(linear(), x, x @ [1, 2, 3], epochs=150, optimizer=optimizer)
+    assert history.train_loss[-1] < 0.01 * history.train_loss[0]

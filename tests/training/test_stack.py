@@ -143,12 +143,14 @@ def test_a_dataset_of_dicts_is_read_only_for_steps_that_are_taken():
     assert items.reads < 2 * 2 * (24 + 40 + 40)
 
 
+@pytest.mark.slow
 def test_windows_with_scales_of_their_own():
     train, later = jg.Windows(50 * Y + 7, length=3, horizon=1).split(0.7)
     make = lambda seed: jg.standardized(plain(seed), train, subset=range(50 * seed + 20))
     assert_as_fit(make, (train,), [{}, {"seed": 1}], epochs=2, validation=later, metrics=["mae"])
 
 
+@pytest.mark.slow
 def test_windows_scaled_one_by_one_have_metrics_in_raw_units():
     train, later = jg.Windows(50 * Y + 7, length=3, horizon=1).split(0.7)
     make = lambda seed: jg.standardized(plain(seed), train, per_window=True)
@@ -160,6 +162,7 @@ def test_windows_scaled_one_by_one_have_metrics_in_raw_units():
     assert_close(history.val_loss, [jg.losses(model, later).mean()])
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_one_step_per_call(monkeypatch, own_programs):
     monkeypatch.setattr("jaxgrad._training.stack.most_steps", lambda job: 1)
     make = lambda seed: nnx.Sequential(
@@ -171,17 +174,20 @@ def test_a_model_that_takes_one_step_per_call(monkeypatch, own_programs):
     assert_as_fit(make, (X, Y), each, epochs=2, batch_size=32, validation=range(70))
 
 
+@pytest.mark.slow
 def test_an_optimizer_a_loss_and_frozen_parts():
     options = {"optimizer": SGD, "loss": lambda p, t: jnp.abs(p - t) ** 3, "frozen_stats": True}
     assert_as_fit(Net, (X, Y), [{}, {"seed": 1}], epochs=2, wrt=["inner", "head"], **options)
 
 
+@pytest.mark.slow
 def test_narrow_weights_keep_their_float32_copies():
     make = lambda seed: nnx.Linear(3, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
     state = lambda model: {"kernel": np.float32(model.kernel[...])}
     assert_as_fit(make, (X, Y), [{}, {"seed": 1}], state=state, epochs=30, learning_rate=2e-4)
 
 
+@pytest.mark.slow
 def test_torch_modules_with_class_weights_of_their_own():
     torch = pytest.importorskip("torch")
     nn, labels = torch.nn, np.where(np.arange(300) % 7 == 0, -100, np.digitize(Y, [0.3, 1.2]))
@@ -219,6 +225,23 @@ def test_a_network_that_diverges_harms_no_other(validation):
         jg.fit(alone := plain(1), X, Y, learning_rate=late, **options)
     assert "in epoch 4" in str(error)
     assert_same_model(models[1], alone, atol=1e-6)
+
+
+@pytest.mark.usefixtures("short_blocks")
+@pytest.mark.parametrize("validation", [None, range(9)], ids=["free", "validated"])
+def test_a_network_may_diverge_in_the_middle_of_an_epoch_while_others_wait(validation):
+    late = lambda step: 1e30 if step >= 21 else 1e-3  # Its epochs have 19 steps, in four calls.
+    each = [{"learning_rate": late}, {"subset": range(49)}, {"subset": range(99), "seed": 1}]
+    options = {"epochs": 3, "batch_size": 16, "validation": validation}
+    models = [Net(seed) for seed in range(3)]
+    with pytest.raises(FloatingPointError, match=r"in epoch 1\b"):
+        jg.fit_many(models, X, Y, each=each, stack=True, **options)
+    each[0] = {"epochs": 1}
+    jg.fit_many(
+        expected := [Net(seed) for seed in range(3)], X, Y, each=each, stack=True, **options
+    )
+    for model, unharmed in zip(models, expected, strict=True):
+        assert_same_model(model, unharmed)
 
 
 def test_another_number_of_networks_compiles_once_for_each_doubling(monkeypatch):
@@ -280,6 +303,7 @@ def test_what_cannot_be_stacked_is_refused_with_the_difference(models, each, mes
         jg.fit_many([make() for make in models], X, Y, each=[{}, each], stack=True, epochs=1)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_1000_networks():
     pytest.importorskip("resource")
     # Their bookkeeping takes 50 MiB. One block of rows left behind by each stack would add 50.

@@ -12,7 +12,7 @@ import pytest
 import jaxgrad as jg
 from jaxgrad._base import naming
 from jaxgrad._training import identity
-from tests.helpers import ROOT, assert_same_model, mlp, table
+from tests.helpers import ROOT, assert_same_model, mlp, slow_except, table
 from tests.scripts.released_folders import CALLS, predictions
 from tests.scripts.released_runs import RUNS, flax_layers, train
 
@@ -22,7 +22,7 @@ X, Y = table()
 
 
 # "earlier" is from a commit whose BatchNorm traced differently under the same version number.
-@pytest.mark.parametrize("file", [*RUNS, "batch_norm.earlier"])
+@pytest.mark.parametrize("file", slow_except(["batch_norm"], [*RUNS, "batch_norm.earlier"]))
 def test_a_released_checkpoint_resumes(file, tmp_path):
     name, epochs = file.removesuffix(".earlier"), []
     path = shutil.copy(FOLDER / f"{file}.safetensors", tmp_path)
@@ -39,7 +39,7 @@ def test_a_released_checkpoint_resumes(file, tmp_path):
         np.testing.assert_allclose(history.train_loss, expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", slow_except(["stacked"], CALLS))
 def test_a_released_folder_resumes(name, tmp_path):
     """A warning here means that jaxgrad now traces differently: raise `TRACE_VERSION`."""
     if name == "modules":

@@ -34,7 +34,7 @@ def test_rows_of_x_are_left_out_of_training_and_keep_their_weights(held):
     assert ours.metrics == {}
 
 
-@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("weights", [pytest.param(None, marks=pytest.mark.slow), WEIGHTS])
 def test_metrics_of_a_regression_are_in_raw_units(weights, sk):
     y = 1000 * np.column_stack([Y, -Y]) + 5
     model = jg.standardized(small(2), X, y)
@@ -62,8 +62,8 @@ def softmax(logits):
     ("loss", "y"),
     [
         ("cross_entropy", LABELS),
-        ("cross_entropy", np.eye(3)[LABELS]),
-        (lambda logits, label: -logits[label], LABELS),
+        pytest.param("cross_entropy", np.eye(3)[LABELS], marks=pytest.mark.slow),
+        pytest.param(lambda logits, label: -logits[label], LABELS, marks=pytest.mark.slow),
     ],
 )
 def test_metrics_of_classes(loss, y, sk):
@@ -81,8 +81,10 @@ def test_metrics_of_classes(loss, y, sk):
     ("loss", "y"),
     [
         ("binary_cross_entropy", Y > 1),
-        ("binary_cross_entropy", X > 0),
-        (lambda logit, label: jnp.exp((1 - 2 * label) * logit), Y > 1),
+        pytest.param("binary_cross_entropy", X > 0, marks=pytest.mark.slow),
+        pytest.param(
+            lambda logit, label: jnp.exp((1 - 2 * label) * logit), Y > 1, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_accuracy_of_binary_logits(loss, y, sk):
@@ -92,6 +94,7 @@ def test_accuracy_of_binary_logits(loss, y, sk):
     assert 0 < expected < 1 and last(history) == pytest.approx({"accuracy": expected})
 
 
+@pytest.mark.slow
 def test_a_pytorch_loss_says_what_is_ignored_and_what_outputs_mean(sk):
     nn = pytest.importorskip("torch").nn
     y, metrics = np.where(WEIGHTS < 0.3, -1, LABELS), ["accuracy", "cross_entropy"]
@@ -110,6 +113,7 @@ def test_a_pytorch_loss_says_what_is_ignored_and_what_outputs_mean(sk):
     assert_close(list(last(history).values()), [sk.accuracy_score(y, p > 0.5), sk.log_loss(y, p)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [False, True])
 def test_five_folds_of_six_rates_are_one_call(stack, sk):
     folds = np.array_split(np.random.default_rng(0).permutation(120), 5)
