@@ -197,6 +197,7 @@ def test_a_deep_copy_has_the_present_weights_and_trains_apart():
     jg.fit(twin, POOL, **SGD)
     np.testing.assert_array_equal(outputs(net), before)
     jg.fit(wrapper, POOL, **SGD)
+    assert not np.allclose(outputs(net), before)
     assert_close(jg.predict(twin, X), jg.predict(wrapper, X))
 
 
@@ -258,5 +259,5 @@ def test_rows_that_mix_are_refused():
             return self.attention(x, x, x)[0][:, -1]
 
     x = table(16, 6)[0].reshape(16, 3, 2)
-    with pytest.raises(ValueError, match=r"affect each other|batch"):
+    with pytest.raises(ValueError, match=r"'attention'.*depends on the rest of the batch"):
         jg.grad_norms(TimeFirst(), x, x[:, 0])

@@ -144,7 +144,8 @@ def test_a_cache_of_the_forwards_own_is_filled_as_its_own_call_would(dtype):
     net = Net(lambda m, x: m.b(m.a(x) @ cached()[0]) * cached()[1].to(x.dtype)).to(dtype)
     found = jg.predict(net, X)
     torch.testing.assert_close(cached(), table(), rtol=0, atol=0)
-    assert_close(found, net(X.to(dtype)).detach().double(), 1 if dtype == torch.bfloat16 else 1e-4)
+    net.double()  # jaxgrad does not round to bfloat16 between layers, so nor may the oracle.
+    assert_close(found, net.b(net.a(X.double()) @ table()[0].double()).detach())
 
 
 def test_a_cache_by_the_size_of_the_batch_is_refused_and_left_right():
