@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow_except
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -54,7 +54,7 @@ def test_a_fault_in_integers_or_booleans_spoils_its_row_alone():
         assert_close(jg.predict(net, x[5:]), expected(net, x[5:]))
 
 
-@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+@pytest.mark.parametrize("dtype", slow_except([np.float32], [np.int64, np.float32]))
 def test_an_id_out_of_range_in_a_column_is_named(dtype):
     def features(m, x):
         ids = x[:, 1:].long()

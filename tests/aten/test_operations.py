@@ -14,12 +14,15 @@ from jaxgrad._aten.ops.dtypes import DType
 from jaxgrad._aten.run import run
 from jaxgrad._torch.errors import torch_version
 from tests.aten.operation_cases import FAMILIES, RANDOM
+from tests.helpers import slow_except
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 UNUSED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
 UNUSED |= {"cudnn_enabled", "cudnn_enable"}
+QUICK_FAMILIES = "pointwise activations creation views products norms pooling spectra".split()
+"""The others take seconds to compile. A quick run still traces each case, for its shapes."""
 FIRST_RESULT_ONLY = ("embedding_bag", "native_dropout")
 ON_SIZES = {
     **{name: getattr(operator, name) for name in "add sub mul floordiv truediv mod pow".split()},
@@ -170,7 +173,7 @@ def test_every_operation_has_a_case():
     assert {case.op for case in cases} | on_sizes == set(OPERATIONS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(QUICK_FAMILIES, FAMILIES))
 def test_values_and_gradients_are_pytorchs(family):
     trials = [Trial(case) for case in FAMILIES[family]]
 

@@ -188,6 +188,7 @@ def test_direct_calls_and_copies_see_new_weights():
         assert_close(use(), net(torch.tensor(ids)).detach())
 
 
+@pytest.mark.slow
 def test_a_deep_copy_has_the_present_weights_and_trains_apart():
     net = Net()
     wrapper = jg.standardized(net, X)

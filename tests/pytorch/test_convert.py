@@ -1,9 +1,11 @@
+"""A plain chain of layers converts both ways, and scores and trains as it does in PyTorch."""
+
 import numpy as np
 import optax
 import pytest
 
 import jaxgrad as jg
-from tests.helpers import assert_close, mlp, table
+from tests.helpers import assert_close, mlp, slow_except, table
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -40,6 +42,7 @@ def train(net, x, y, batch_size, epochs, **sgd):
     return net.eval()
 
 
+@pytest.mark.slow
 def test_losses_and_norms_equal_one_backward_an_example(optimized):
     x, y = table(100)
     net = train(batch_norm_net(), x, y, 50, 10, lr=0.01)
@@ -57,7 +60,10 @@ def test_losses_and_norms_equal_one_backward_an_example(optimized):
     assert_close(jg.grad_norms(model, x, y, wrt="model.3.weight").norm, one)
 
 
-@pytest.mark.parametrize(("source", "size"), [("from_torch", 32), ("MLP", 32), ("MLP", 2048)])
+@pytest.mark.parametrize(
+    ("source", "size"),
+    slow_except([("from_torch", 32)], [("from_torch", 32), ("MLP", 32), ("MLP", 2048)]),
+)
 def test_sgd_steps_equal_pytorch_with_running_statistics(source, size, optimized):
     (x, y), like = table(4 * size), batch_norm_net(3, 16)
     model = jg.from_torch(like) if source == "from_torch" else mlp(depth=3, width=16)
@@ -108,7 +114,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", slow_except(["norms", "functions"], CHAINS))
 def test_chains_convert_both_ways_and_through_a_file(name, tmp_path):
     torch.manual_seed(0)
     net, x = CHAINS[name](), 3 * torch.randn(20, 2, 3)

@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._models.chain import Chain, Step, steps_of
-from tests.helpers import assert_close, compiles, mlp, table
+from tests.helpers import assert_close, compiles, mlp, slow_except, table
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -81,17 +81,17 @@ def under(context):
     return forward
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        under(torch.no_grad),
-        under(lambda: torch.set_grad_enabled(False)),
-        lambda m, x: m.b(m.a(x).tanh().detach()),
-        lambda m, x: m.b(m.a(m.a(x).tanh().detach())),
-    ],
-)
-def test_a_cut_gradient_stays_cut(forward):
-    assert_equals_torch(Net(forward))
+CUTS = {
+    "no_grad": under(torch.no_grad),
+    "set_grad_enabled": under(lambda: torch.set_grad_enabled(False)),
+    "detach": lambda m, x: m.b(m.a(x).tanh().detach()),
+    "between two uses": lambda m, x: m.b(m.a(m.a(x).tanh().detach())),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(["no_grad"], CUTS))
+def test_a_cut_gradient_stays_cut(name):
+    assert_equals_torch(Net(CUTS[name]))
 
 
 def test_inference_mode_cuts_and_a_cut_survives_a_file(tmp_path):
@@ -141,6 +141,7 @@ class Held(nn.Sequential):
         self[2].eval()
 
 
+@pytest.mark.slow
 def test_layers_held_in_evaluation_mode_train_as_in_pytorch():
     net, (x, y) = Held(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)), table(8)
     model = jg.from_torch(net)

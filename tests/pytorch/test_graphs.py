@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from tests.helpers import assert_close
+from tests.helpers import assert_close, slow_except
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -41,7 +41,9 @@ def made(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize(
+    "name", slow_except(["tabular", "in place through views", "changing buffers"], zoo.MODELS)
+)
 def test_outputs_norms_and_sgd_steps_equal_pytorchs(name):
     (net, x), (twin, _), y = made(name), made(name), floats(2)
     model = jg.from_torch(net, x)
@@ -77,6 +79,7 @@ AT_TIES = [
 ]
 
 
+@pytest.mark.slow
 def test_gradients_at_ties_are_those_of_the_installed_torch(tmp_path):
     def forward(m, x):
         # Each case has parameters of its own, so that no two faults can cancel.
@@ -95,6 +98,7 @@ def test_gradients_at_ties_are_those_of_the_installed_torch(tmp_path):
             assert_close(gradients[name][0], getattr(net, name).grad)
 
 
+@pytest.mark.slow
 def test_a_classifier_of_torchvision():
     if importlib.util.find_spec("torchvision") is None:
         pytest.skip("torchvision is not installed.")
@@ -213,6 +217,7 @@ def test_to_torch_gives_a_checked_copy():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.slow
 def test_a_frozen_encoder_with_padding():
     def forward(m, tokens, padding):
         h = m.encoder(m.embedding(tokens), src_key_padding_mask=padding)

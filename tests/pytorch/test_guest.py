@@ -76,6 +76,7 @@ def test_nothing_is_changed_even_while_the_forward_runs(is_chain):
     assert len(seen) > 5 and all(each == before for each in [*seen, state_of_the_process()])
 
 
+@pytest.mark.slow
 def test_another_threads_draws_are_its_own():
     def forward(m, x):
         h = m.lstm(m.a(x)[:, None])[0][:, 0]

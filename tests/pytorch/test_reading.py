@@ -9,7 +9,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._models.traits import traits_of
-from tests.helpers import assert_close, compiles
+from tests.helpers import assert_close, compiles, slow_except
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -36,7 +36,7 @@ OVER_THE_BATCH = {
 }
 
 
-@pytest.mark.parametrize("name", OVER_THE_BATCH)
+@pytest.mark.parametrize("name", slow_except(["unbiased", "first rows"], OVER_THE_BATCH))
 def test_training_mode_is_right_at_sizes_that_were_not_recorded(name):
     net = Net(lambda m, x: m.b(OVER_THE_BATCH[name](m.a(x)) if m.training else m.a(x)))
     model = jg.from_torch(net, X)
@@ -78,7 +78,7 @@ def test_another_path_for_some_size_is_refused(change, rows):
 
 
 @pytest.mark.parametrize("wrap", [lambda net: net, lambda net: jg.standardized(net, X, Y)])
-@pytest.mark.parametrize("rows", [1, 361])
+@pytest.mark.parametrize("rows", slow_except([361], [1, 361]))
 def test_another_path_for_the_runs_own_batch_size_is_refused(rows, wrap):
     root = rows**0.5  # So the forward names no integer near that size.
     model = wrap(Net(lambda m, x: skip(m, -x if m.training and len(x) ** 0.5 == root else x)))
@@ -108,7 +108,7 @@ IDIOMS = {
 }
 
 
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize("name", slow_except(["asserted", "new parameter"], IDIOMS))
 def test_idioms_that_go_round_torchs_usual_calls(name):
     net = Net(lambda m, x: m.b(IDIOMS[name](m.a(x))))
     expected = []
@@ -193,19 +193,19 @@ def test_distributions_convert_with_their_validation_on():
     assert_close(jg.predict(net, X), net(X).detach())
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.a(x)[:, m.keep],
-        lambda m, x: m.a(x)[:, m.keep.float().cumsum(0) > 1],
-        lambda m, x: m.a(x)[:, m.keep.nonzero()[:, 0]],
-        lambda m, x: m.a(x)[:, : m.keep.sum()],
-        lambda m, x: m.a(x) * torch.tensor([m.keep[0], m.keep[1]] * 2),
-        lambda m, x: m.a(x) if m.keep[0] else -m.a(x),
-    ],
-)
-def test_a_buffer_may_be_read_and_is_read_again_when_it_changes(forward):
-    net = Net(forward, {"keep": torch.zeros(4, dtype=torch.bool)})
+READING_A_BUFFER = {
+    "mask": lambda m, x: m.a(x)[:, m.keep],
+    "computed mask": lambda m, x: m.a(x)[:, m.keep.float().cumsum(0) > 1],
+    "nonzero": lambda m, x: m.a(x)[:, m.keep.nonzero()[:, 0]],
+    "bound": lambda m, x: m.a(x)[:, : m.keep.sum()],
+    "literal": lambda m, x: m.a(x) * torch.tensor([m.keep[0], m.keep[1]] * 2),
+    "branch": lambda m, x: m.a(x) if m.keep[0] else -m.a(x),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(["mask", "branch"], READING_A_BUFFER))
+def test_a_buffer_may_be_read_and_is_read_again_when_it_changes(name):
+    net = Net(READING_A_BUFFER[name], {"keep": torch.zeros(4, dtype=torch.bool)})
     for keep in ([1, 0, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1], [1, 0, 1, 0]):
         net.keep.copy_(torch.tensor(keep))
         assert_close(jg.predict(net, X), net(X).detach())
