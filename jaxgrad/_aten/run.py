@@ -52,14 +52,17 @@ def run(
             arguments = _arguments(node, known)
             if node.op in TRACKING:
                 statistics = _track(node, arguments, held)
+                # A layer that is called twice goes on from its first update.
                 known |= statistics
                 changed |= {path: new for path, new in statistics.items() if path in values}
             is_drawn = needs_key(node) if dropout else is_draw(node)
+            # Keys go by the node's place, so a graph with other nodes draws other numbers.
             own_key = _key_for(place, key) if is_drawn else None
             known[node.name] = OPERATIONS[node.op](arguments, own_key)
             if (fault := _fault_in(node.op, arguments, known[node.name])) is not None:
                 faults.append(fault)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            # A graph may come from a file, so any misfit is a ValueError that names its place.
             layer = f" in layer {node.layer!r}" if node.layer else ""
             raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
         if watch is not None:
@@ -158,10 +161,13 @@ def _fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
     if not isinstance(result, jax.Array) or is_float(result.dtype) or result.ndim == 0:
         return None
     if op in _READS:
+        # The same read of floats gives NaN exactly where an index is out of range.
         zeros = jnp.zeros(arguments["input"].shape, np.float32)
         return jnp.isnan(OPERATIONS[op]({**arguments, "input": zeros}))  # type: ignore[arg-type]
     if op == "one_hot":
+        # Its codes are 0 and 1, and `missing` is negative.
         return result < 0
+    # Only int32 may stand for PyTorch's int64. The narrower types wrap there too.
     if result.dtype != np.int32 or op not in _GROWING | _SHIFTS:
         return None
     wide: dict = {name: _as_float(value) for name, value in arguments.items() if name != "dtype"}

@@ -85,6 +85,7 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
             constraint = Ids(limits[each.name])
         else:
             constraint = _column_ids(definition, each)
+        # Floats that the model casts to integers, as in `embedding(x.long())`.
         holds_ids = is_float(dtype) and _makes_integers(definition.evaluation, each.name)
         fields[each.name] = Field(each.shape, dtype, constraint, holds_ids)
     return Traits(
@@ -101,6 +102,7 @@ def id_limits(definition: Definition) -> dict[str, int]:
     limits: dict[str, int] = {}
     for name, limit in _lookups(definition):
         if name in inputs:
+            # An input that is looked up in several tables must fit the smallest.
             limits[name] = min(limit, limits.get(name, limit))
     return limits
 
@@ -164,6 +166,7 @@ def _columns(name: str | None, nodes: dict[str, OpNode], input: GraphInput) -> l
         return []
     last = len(input.shape)
     columns, is_selected = list(range(input.shape[-1] if last else 1)), False
+    # From the input onwards, the same cuts are made in a list of its columns.
     for op, given in reversed(cuts):
         place = [given.get(key) for key in ("index", "start", "end", "step")]
         if op == "slice" and place[1:] == _WHOLE_AXIS:
@@ -224,6 +227,7 @@ def _rank_of(
     given, refs = node.given, node.refs
     rank = with_rows.get(given.get("input", given.get("indices")), 0)  # type: ignore[arg-type]
     if node.op in ("view", "_unsafe_view"):
+        # With fixed sizes after it, the first axis still has a whole block for each row.
         first, *rest = given["size"] or [None]
         is_kept = (first == -1 or first in sizes) and not refs_in(rest)
         return len(given["size"]) if rank and is_kept else 0
@@ -236,11 +240,13 @@ def _rank_of(
         highest = max((with_rows | fixed)[ref] for ref in refs) if refs else 0
         is_across = node.op == "cat" and given["dim"] % max(highest, 1) == 0
         return highest if set(ranks) == {highest} and not is_across else 0
+    # The rest take rows as their input alone, and weights for any other argument.
     if len(ranks) != 1 or not rank:
         return 0
     if node.op in _WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
         return rank
     if node.op in _POOLS:
+        # At a lower rank, the first axis is among those that are pooled.
         return rank if rank > _POOLS[node.op] else 0
     if node.op in _SOFTMAXES:
         return rank if given["dim"] % rank else 0

@@ -66,6 +66,7 @@ def forms(example: ExampleInput, dtype: torch.dtype) -> Iterator[TorchBatch]:
         yield from _forms(example, dtype)
         return
     options = [_forms(array, dtype) for array in example.values()]
+    # Most inputs are right as they come, so the fewest changes are tried first.
     for changes in range(len(options) + 1):
         choices = _choices([len(each) for each in options], changes)
         for choice in itertools.islice(choices, _MOST_FORMS):
@@ -103,6 +104,7 @@ def _rows(array: np.ndarray) -> np.ndarray:
         # Copies of a row would hide a model that mixes rows. Shrinking keeps a value's sign.
         noise = np.random.default_rng(0).uniform(0.5, 1, rows.shape)
         rows[len(array) :] *= noise[len(array) :]
+        # NaN would hide every difference from the check, and an empty example has no values.
         rows = np.where(np.isnan(rows) | (len(array) == 0), noise, rows)
     return rows
 

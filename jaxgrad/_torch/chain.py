@@ -79,6 +79,7 @@ def read(module: nn.Module) -> TracedChain:
     """The steps of `module`, or an error that names what cannot be converted."""
     _refuse_interceptions(module)
     with modules.isolated():
+        # One list of steps serves both modes, so both are traced and compared.
         training = _Trace(module, training=True)
         evaluation = _Trace(module, training=False)
     # `set_grad_enabled(self.training)` only saves memory, and scores are of the training graph.
@@ -150,9 +151,11 @@ class _Trace:
         self.is_attached = False
         self._tracer = _Tracer(self.module)
 
+        # In a chain, each node takes the result of the one before, and the first is the input.
         first, *nodes = self._graph().nodes
         latest = {first}
         for node in nodes:
+            # `x.size(0)` is no step. The reshape that takes it looks back at it.
             if _asks_shape(node):
                 continue
             name = _name_of(node)
@@ -177,6 +180,7 @@ class _Trace:
                 graph = self._tracer.trace()
         except Exception as error:
             raise refusal(f"a forward that torch.fx cannot trace ({error})") from error
+        # fx has made a constant of the draw, or has taken one side of a branch on it.
         if draws.drawn:
             raise refusal("a forward that draws random numbers, other than for dropout")
         return graph
@@ -234,6 +238,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         super().__init__(fx.Graph())
         self._module = module
         self._devices = {each.device.type for each in module.parameters()} - {"meta"} or {"cpu"}
+        # The conversion may itself be called from within some module's forward.
         self._outer_calls = len(list(compat.running_layers()))
         self.without_gradient: set[fx.Node] = set()
         self.under_autocast: set[fx.Node] = set()
@@ -316,6 +321,7 @@ def _layer_step(name: str, layer: External) -> Step | None:
     kind = type(layer)
     if kind is nn.Identity:
         return None
+    # By the exact class, since a subclass may compute anything.
     if kind in _MODULES:
         op = _MODULES[kind]
         return _stateless_step(op, {key: getattr(layer, key) for key in SIGNATURES[op]})
@@ -358,14 +364,17 @@ def _function_step(node: fx.Node, *, training: bool, index: int) -> Step:
     options = _bind(op, node)
     if op != "dropout":
         return _stateless_step(op, options)
+    # A constant flag is wrong in one of the two traces.
     if options["training"] != training:
         raise refusal("F.dropout without training=self.training")
+    # In the model it becomes a layer, which needs a name.
     return Step(op, (("p", options["p"]),), f"dropout_at_{index}")
 
 
 def _bind(op: str, node: fx.Node) -> dict[str, object]:
     """The value of each option. An argument that is not understood is never dropped."""
     signature, values = SIGNATURES[op], list(node.args[1:])
+    # `x.squeeze(1, 2)` means `x.squeeze((1, 2))`.
     if op == "squeeze" and len(values) > 1:
         values = [tuple(values)]
     names = [*signature, "dtype"] if op.endswith("softmax") else list(signature)
@@ -413,6 +422,7 @@ def _is_batch_size(node: External) -> bool:
     if (*node.args[1:], *node.kwargs.values()) != (0,):
         return False
     source: External = node.args[0]
+    # Back through slices of the shape, each of which must keep its first entry first.
     while source.target is operator.getitem:
         source, part = source.args
         if not isinstance(part, slice) or part.start or part.step not in (None, 1):
@@ -462,6 +472,7 @@ def tensors(module: nn.Module, steps: Sequence[Step]) -> Iterator[LayerTensor]:
 
 def _frozen_paths(module: nn.Module, steps: Sequence[Step]) -> list[str]:
     """The parameters that get no gradient. An optimizer skips these, even for weight decay."""
+    # No gradient gets past the last cut.
     start = max((index for index, step in enumerate(steps) if step.op == "detach"), default=0)
     reached = {step.name for step in steps[start:]}
     return [

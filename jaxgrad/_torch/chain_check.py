@@ -176,6 +176,7 @@ def layout_of(model: nnx.Module) -> Alignment:
 
 def matched_layers(layout: Alignment, steps: Sequence[Step]) -> dict[str, nnx.Module]:
     """The model's layer for each layer of `steps`, by name."""
+    # Only steps that change values must pair up. Whether the rest matter, the check will show.
     ours = [each for each in layout.placed if each.step.changes_values]
     theirs = [step for step in steps if step.changes_values]
     for index in range(max(len(ours), len(theirs))):
@@ -325,6 +326,7 @@ class _JaxSide:
 
     def run(self, trial: _ChainTrial) -> Outcome:
         leaves = zip(self._parts.names, self._parts.leaves, strict=True)
+        # The leaves that no torch layer has, such as random keys, stay as the model has them.
         others = [None if name in trial.values else np.asarray(leaf) for name, leaf in leaves]
         run: Callable[..., tuple[Array, Params, Params]]
         run = functools.partial(_run, self._parts, trial.training)
@@ -373,6 +375,7 @@ class _TorchSide:
 
     def run(self, trial: _ChainTrial) -> Outcome:
         slots = list(tensors(self._module, self._steps))
+        # Anew for each trial, since a call in training mode moves the running statistics.
         for slot in slots:
             slot.write(trial.values[self._paths[slot.path]])
         modules.set_mode(self._module, training=trial.training)
@@ -386,6 +389,7 @@ class _TorchSide:
             # torch runs some modules that it cannot differentiate. They have outputs to compare.
             if "inplace" not in str(error).lower() and "Inference tensor" not in str(error):
                 raise
+            # The failed call may have moved the statistics already.
             for slot in slots:
                 slot.write(trial.values[self._paths[slot.path]])
             outputs, gradients = self._forward(trial, with_gradients=False), {}
@@ -510,6 +514,7 @@ def _row_shapes(steps: tuple[Step, ...], size: int | None = None) -> tuple[Shape
     lengths = _lengths(steps, size)
     found = []
     for rank in range(1, _MAX_RANK + 1):
+        # The candidates multiply with the rank, so the search is cut short.
         for shape in itertools.islice(_candidates(steps, lengths, rank), _TRIES_PER_RANK):
             if size in (None, math.prod(shape)) and _misfit(steps, shape) is None:
                 found.append(shape)
@@ -568,6 +573,7 @@ def _after(step: Step, shape: Shape) -> Shape | None:
         case "layer_norm":
             return shape if row[-len(options["shape"]) :] == options["shape"] else None
         case "softmax" | "log_softmax":
+            # Axis 0 is the batch.
             return shape if options["dim"] % rank else None
         case "squeeze":
             return squeezed_shape(shape, options["dim"])
@@ -576,6 +582,7 @@ def _after(step: Step, shape: Shape) -> Shape | None:
             merged = math.prod(shape[start:stop])
             return (*shape[:start], merged, *shape[stop:]) if 0 < start < stop else None
         case "reshape":
+            # The length that a -1 stands for.
             free = math.prod(row) // max(abs(math.prod(options["shape"])), 1)
             target = [free if length == -1 else length for length in options["shape"]]
             return (_BATCH, *target) if math.prod(target) == math.prod(row) else None

@@ -96,6 +96,7 @@ class ModeCheck:
         batch, dtype = widest(self.source, self.batch, training=self.training)
         values = [random_values(self.source, dtype)]
         if not self.training:
+            # The real weights too, since they may reach a clip or a tie that random ones miss.
             values.insert(0, _own_values(self.source, dtype))
         runs = []
         for each in values:
@@ -130,11 +131,14 @@ class ModeCheck:
         tensors = result.trial.values | batches.named(result.trial.batch)
         given = {name: tensor.numpy() for name, tensor in tensors.items()} | dict(self.constants)
         given |= zip(_draw_names(self._program), result.draws, strict=True)
-        return {
-            n: a.astype(float, copy=False) if is_float(a.dtype) else a for n, a in given.items()
-        }
+        # JAX's side is in float64, even where the module insists on float32.
+        for name, array in given.items():
+            if is_float(array.dtype):
+                given[name] = array.astype(float, copy=False)
+        return given
 
     def _outcome(self, result: TorchResult) -> Outcome | str:
+        # Draws are paired by their order, so their numbers must agree.
         if len(result.draws) != len(_draw_names(self._program)):
             return "the random arrays that it draws"
         others = self._given(result)
@@ -158,6 +162,7 @@ class ModeCheck:
         found = first_difference(ours, theirs, nudged, trial.tolerance)
         if found is None or found.row is None:
             return found.what if found else None
+        # An output differs, so both run again under watch to name the layer.
         program = _with_given_draws(self._program)
         layer = _first_to_differ(self.source, trial, program, self._given(result))
         return f"the output for row {found.row}, from {self.source.describe(layer)} on"
@@ -166,6 +171,7 @@ class ModeCheck:
 def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> None:
     """A module may cache or log in its attributes, as long as no later result depends on it."""
     values = random_values(source, source.dtype)
+    # Other rows, or a result that was kept from the first call would be right for the second.
     other = batches.each(lambda x: x[[1, 1, 0]], batch)
 
     def call(sandbox: Sandbox, rows: TorchBatch) -> np.ndarray:
@@ -243,6 +249,7 @@ def refuse_fast_path(source: UserModule, batch: TorchBatch) -> None:
     module = replicate(source.module)
     modules.set_mode(module, training=False)
     output = batches.sole_output(batches.forward(module, rows))
+    # The two paths use other kernels, perhaps in half precision, so only a gross gap counts.
     tolerance = torch.finfo(weight.dtype).eps ** (1 / 3)
     if differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
         raise refusal(
@@ -381,6 +388,7 @@ class _Repeatable(Sandbox):
         wide = super().recast(tensor)
         if not self.is_nudged:
             return wide
+        # Whole numbers are exact in both, and may be masks or counts.
         return torch.where(wide == wide.round(), wide, _nudged(wide, 1e-8))
 
 
@@ -438,6 +446,7 @@ def random_values(source: UserModule, dtype: torch.dtype) -> Tensors:
             values[path] = copy_of(tensor, dtype)
             continue
         if tensor.ndim > 1:
+            # A variance of one over the number of inputs.
             bound = math.sqrt(3 / max(math.prod(tensor.shape[1:]), 1))
             low, high = -bound, bound
         else:  # A positive bias keeps narrow layers alive, and a positive scale suits a logarithm.

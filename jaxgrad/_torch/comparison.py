@@ -67,6 +67,7 @@ def first_difference(
     for label in suspects:
         with np.errstate(invalid="ignore"):
             noise = 100 * _largest(moved[label].astype(float) - expected[label])
+        # A gradient that is truly zero has no size of its own to be measured by.
         scale = largest_gradient if label.what.startswith("the gradient") else 1.0
         slack = noise + tolerance.negligible * scale
         if differ(actual[label], expected[label], tolerance.relative, slack):
@@ -79,6 +80,7 @@ def differ(actual: np.ndarray, expected: np.ndarray, relative: float, slack: flo
     is_finite = np.isfinite(expected)
     actual, expected = (np.asarray(each, np.float64)[is_finite] for each in (actual, expected))
     allowed = relative * np.abs(expected).max(initial=0) + slack
+    # Not `> allowed`, which a NaN of ours would pass.
     return not (np.abs(actual - expected) <= allowed).all()
 
 

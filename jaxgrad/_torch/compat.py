@@ -75,6 +75,7 @@ def without_modes() -> Iterator[None]:
             yield
     finally:
         _pop_modes()  # Ctrl-C can fall between the push of one of ours and its `with` block.
+        # They were popped from the top down.
         for mode in reversed(of_functions):
             torch._C._push_on_torch_function_stack(mode)
         for mode in reversed(of_operations):
@@ -108,6 +109,7 @@ def is_of_the_profiler(func: object) -> bool:
 
 def in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> External:
     """Calls the operations that make up `op` by torch's own rule, or returns NotImplemented."""
+    # First the definition of a composite operation, and then the rules for torch's compiler.
     parts = op.decompose(*args, **kwargs)
     if parts is NotImplemented and op in decomposition_table:
         return decomposition_table[op](*args, **kwargs)

@@ -87,6 +87,7 @@ def graph_of(
         outline, likeliest = _outline(source), next(batches.forms(example, source.dtype))
         latest = _LATEST.get((outline, batches.form_of(likeliest)), dict[bool, Precedent])
         for _ in range(2):  # The first call may fill a cache of the forward's own.
+            # Even a known module runs again, since anything that it reads may have changed.
             recordings = _repeat(source, likeliest, latest, training=training)
             recordings = recordings or _record(source, example, training=training)
             if found := _conversion_of(source, outline, recordings):
@@ -103,8 +104,10 @@ def graph_of(
             is_plain = not (needs_values or each.second_call)
             if is_plain and batches.form_of(each.batch) == batches.form_of(likeliest):
                 latest[mode] = Precedent(each.script, each.reached, each.key)
+        # What is kept holds only digests of the user's constants. Their values are this call's.
         constants = conversion.literals | {p: recorded[d] for p, d in conversion.digests.items()}
         arrays = constants | _arrays_in(source)
+    # Outside `isolated()`, which a check enters for itself, since it may be put off.
     for mode, premises in conversion.premises.items():
         decided = source.with_answers(premises.answers)
         check = ModeCheck(decided, recordings[mode].batch, conversion.definition, constants, mode)
@@ -155,6 +158,7 @@ def _conversion_of(
 ) -> tuple[_Conversion, dict[str, np.ndarray]] | None:
     """With the recorded constants. None if the forward would not do the same again."""
 
+    # For this call alone: evidence runs the forward, and is asked for several times.
     @functools.cache
     def evidence_for(premises: Premises, training: bool) -> Evidence:
         return read.evidence_for(premises, source, recordings[training], training=training)
@@ -168,6 +172,7 @@ def _conversion_of(
         return {mode: evidence_for(each, mode).key for mode, each in premises.items()}
 
     def convert() -> _Conversion | Literal[False]:
+        # A second recording shows a forward that varies by itself, before a graph of it is kept.
         for mode, recording in recordings.items():
             if record(source, recording.batch, training=mode).key != recording.key:
                 return False  # Not None, which the cache takes for a miss.
@@ -205,6 +210,7 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
         with modules.isolated():
             with naming_mode(training=training):
                 refuse_state(source, batch, training=training)
+            # Rows may mix in training mode, as BatchNorm makes them do.
             if not training:
                 refuse_mixing_rows(source, batch)
                 refuse_fast_path(source, batch)
@@ -220,6 +226,7 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
                 "A graph misses what is done behind torch's back, as through `.data`. Take that "
                 "out of forward, or write the model as an nnx.Module.",
             )
+        # Only a pass is kept, so a module that has failed is checked again.
         _PASSED.get(key, lambda: True)
 
     if not _PASSED.holds(key):

@@ -142,6 +142,7 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
                 known[value] = add(f"size_{value.op}", operands, layer)
         return known.get(value, value) if isinstance(value, Ref | Formula) else value
 
+    # Nodes are numbered anew, since those for a formula go in before its first use.
     for name, op, arguments, layer in draft.nodes:
         known[Ref(name)] = add(op, arguments, layer)
     output, updates = write((draft.output, draft.updates), "")
@@ -196,6 +197,7 @@ class _Player:
     def play(self, general: Script) -> Replayed:
         script, lowering = self._recording.script, self._lowering
         calls = zip(script.calls, general.calls, strict=True)
+        # Random operations really run here, and must not move the user's generator.
         with compat.below_autograd(), PrivateDraws():
             for place, (call, in_general) in enumerate(calls):
                 self._writer.layer, lowering.is_tracked = call.layer, call.is_tracked
@@ -223,6 +225,7 @@ class _Player:
         tensor_in = functools.partial(self._tensor_in, is_fresh="lift_fresh" in call.function.text)
         args = [decode(each, tensor_in) for each in call.args]
         kwargs = {name: decode(each, tensor_in) for name, each in call.kwargs}
+        # A call that gives no tensor and writes to none, such as `x.shape`, leaves no node.
         if type(call.result) is bool and func in QUESTIONS:
             self._ask(place, tensors_in(args))
         elif call.name in VALUE_READS and not isinstance(call.result, Placeholder):
@@ -258,6 +261,7 @@ class _Player:
         if general.name == "item":  # `Sandbox.run` has left it a tensor.
             return lambda tensor: tensor.detach().reshape(()), args, kwargs
         if general.name == "set_data":
+            # `x.data = y` is a write that autograd does not see.
             self._lowering.is_tracked = False
             return torch.Tensor.copy_, args, kwargs
         if func is torch.tensor and isinstance(general.args[0], Formula):
@@ -271,6 +275,7 @@ class _Player:
                     index[place] = slice(_FROM_THE_START, index[place].stop, index[place].step)
             args[1] = tuple(index)
         elif general.name == "batch_norm" and general.layer in self._recording.script.cumulative:
+            # The layer has already added this batch to its count.
             count = self._own.get(f"{general.layer}.num_batches_tracked".lstrip("."))
             self._lowering.count = count.ref if count else None
         return func, args, kwargs
@@ -319,6 +324,7 @@ def varying_slices(general: Call) -> Iterator[tuple[int, Formula | int, Sequence
         if isinstance(item, Nest) and item.kind is slice and axis < len(general.shape):
             if instances_in(Formula, general.shape[axis], item):
                 yield place, general.shape[axis], item.items
+        # An ellipsis takes all the axes that the other items leave.
         axis += len(general.shape) - sum(axes) if item is ... else axes[place]
 
 
@@ -394,6 +400,7 @@ class _Writer:
     def unknown(self) -> Ref:
         """Stands for the result of an operation that could not be written."""
         name = f"?{len(self.varying)}"
+        # Nothing is known of it, so Python may not read it either.
         self.varying.add(name)
         return Ref(name)
 
@@ -455,6 +462,7 @@ class _Memory:
         add, detach = self._writer.add, self._writer.detach
         if old not in self._writer.attached:
             return detach(new)
+        # The value is that of `new`, and the slope that of `old`.
         return add("add", input=detach(new), other=add("sub", input=old, other=detach(old)))
 
     def _take(self, view: _View, parent: Ref) -> Ref:
@@ -530,6 +538,7 @@ class _Lowering(compat.DispatchMode):
         elif name == "index":
             args = args[0], [each for index in args[1] for each in self._without_mask(index)]
         result = op(*args, **kwargs)
+        # Once its inputs are known never to vary, its results are constants.
         if name in compat.VALUE_READS or _has_shape_from_values(op, args):
             self.settle(name, tensors_in(args))
             for _, tensor in _tensors(result):
@@ -557,6 +566,7 @@ class _Lowering(compat.DispatchMode):
     ) -> None:
         """Gives a value to each tensor of `result`, which is what `op` returns."""
         name = op.overloadpacket.__name__
+        # The schema marks an argument that is written to, as in `add_(Tensor(a!) self, ...)`.
         first = next((each.alias_info for each in compat.parameters_of(op)), None)
         if first is not None and first.is_write:
             self._in_place(op, args, kwargs, result)
@@ -572,6 +582,7 @@ class _Lowering(compat.DispatchMode):
         else:
             arguments = _bind(op, args, kwargs)
             if name == "batch_norm" and self.count and arguments["training"]:
+                # With a momentum of 1 / n, a running mean is the plain mean of n batches.
                 arguments["momentum"] = self.writer.add("reciprocal", input=self.count)
             self.count = None
             try:
@@ -586,6 +597,7 @@ class _Lowering(compat.DispatchMode):
         others = {key: value for key, value in refs.items() if key != "input"}
         whole = None
         for index, tensor in _tensors(result):
+            # A view stays tied to its parent, so that a write to either shows in both.
             if _share_memory(tensor, parent):
                 is_tracked = self.is_tracked and name != "detach"
                 view = _View(self[parent], name, others, index, is_tracked)
@@ -621,6 +633,7 @@ class _Lowering(compat.DispatchMode):
             args = [*args, 0.5]
         target = self[args[0]]
         if torch.Tag.inplace_view in op.tags:  # It changes the shape, and no contents.
+            # The operation has already run, so a blank stands for the tensor in its old shape.
             before = torch.empty(target.shape, dtype=result.dtype)
             self[before] = target
             with self:
@@ -637,6 +650,7 @@ class _Lowering(compat.DispatchMode):
         result: torch.Tensor,
     ) -> None:
         with self:
+            # A write keeps the dtype of its target, where the pure operation would promote.
             new = pure(*args, **kwargs).to(result.dtype)
         self.memory.write(target, self.memory.read(self[new]), is_tracked=self.is_tracked)
         self[result] = target
@@ -727,7 +741,9 @@ def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
 
 def _has_shape_from_values(op: Overload, args: Sequence[External]) -> bool:
     if op is aten.one_hot.default:
+        # Without a number of classes, it takes that from the largest id.
         return len(args) < 2 or args[1] < 0
+    # `index` has the tag for the sake of masks, which `_without_mask` has taken out.
     return torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor
 
 

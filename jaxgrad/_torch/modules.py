@@ -60,6 +60,7 @@ def source_of(module: nn.Module) -> UserModule:
     tensors: dict[str, torch.Tensor] = {}
     paths: dict[int, list[str]] = {}
     parameters = set()
+    # With duplicates, so that a tied tensor is found under every one of its paths.
     for prefix, layer in module.named_modules(remove_duplicate=False):
         own = compat.own_parameters(layer)
         for name, tensor in (*own.items(), *compat.own_buffers(layer).items()):
@@ -72,6 +73,7 @@ def source_of(module: nn.Module) -> UserModule:
     for path, tensor in tensors.items():
         refuse_unusable(repr(path), tensor)
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    # The parameters decide the precision, so that a float64 buffer does not widen a whole model.
     weights = {tensors[path].dtype for path in parameters} or dtypes
     return UserModule(
         module,
@@ -199,6 +201,7 @@ def duplicate(module: nn.Module) -> nn.Module:
         held += vars(child).values()
     attached = [each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf]
     try:
+        # The memo tells `deepcopy` that these are copied already.
         return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in attached})
     except TypeError as error:
         raise refusal(
@@ -233,6 +236,7 @@ class _Replicator:
             return value
         if type(value) in _CONTAINERS and not value:  # Each layer has a dozen, for its hooks.
             return type(value)()
+        # One copy of each object, so that a layer that is used twice stays one layer.
         if id(value) not in self._copies:
             self._copies[id(value)] = self._make(value)
         return self._copies[id(value)]  # type: ignore[return-value]
@@ -256,6 +260,7 @@ class _Replicator:
             return tuple(map(self.copy, value))
         if type(value) in (set, collections.deque):
             return value.copy()  # type: ignore[attr-defined]
+        # A method, partial or closure that holds a layer must call the replica's.
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             return types.MethodType(value.__func__, self.copy(value.__self__))
         if type(value) is functools.partial:
@@ -267,9 +272,11 @@ class _Replicator:
 
     def _module(self, module: nn.Module) -> nn.Module:
         inner = compat.wrapped_child(module)
+        # Without `__init__`, whose arguments are unknown, and which would draw new weights.
         self._copies[id(module)] = replica = object.__new__(_PassThrough if inner else type(module))
         attributes = vars(nn.Module()) if inner else vars(module)
         vars(replica).update({name: self.copy(value) for name, value in attributes.items()})
+        # A compiled call is bound to the original.
         compat.divert_calls(replica, None)
         if inner:
             replica.add_module(inner, self.copy(module.get_submodule(inner)))

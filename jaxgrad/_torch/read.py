@@ -86,6 +86,7 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
         raise refusal(
             f"{taken[0]!r}, which names both an input and a tensor", "Rename one of them."
         )
+    # A parameter is frozen only if no mode gives it a gradient.
     trained = frozenset().union(*(each.reached for each in recordings.values()))
     programs, premises, paths, constants = {}, {}, dict[str, str](), {}
     for training, natural in recordings.items():
@@ -98,6 +99,7 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
                 path = paths.setdefault(key, f"_constant{len(paths)}")  # Both modes share it.
                 constants[path] = array
             programs[training] = program = finished(replayed.draft, Ref(inputs[0].name), paths)
+            # An operation that could not be written matters only if the program still reads it.
             needed = [node.refs for node in program.nodes], program.output, program.updates
             for ref in refs_in(needed):
                 if ref in replayed.failures:
@@ -133,6 +135,7 @@ def evidence_for(
     """If its key is as it was when a program was read, so is the program."""
     keys: list[Hashable] = [digest(to_numpy(p, source.tensors[p])) for p in premises.settled]
     recordings: dict[Answers, Recording] = {(): natural}
+    # The example takes one side of each branch, so a change to the other would go unseen.
     for answers in dict.fromkeys([*premises.other_paths, premises.answers]):
         if answers:
             try:
@@ -211,6 +214,7 @@ class _Path:
 
     def program(self) -> Subgraph:
         """Without the numbers of its nodes, which count those that were dropped."""
+        # The first pass drops what nothing needs, and the second numbers the rest without gaps.
         program = finished(self.replayed.draft, Ref(""), {})
         nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in program.nodes)
         draft = self.replayed.draft._replace(
@@ -285,6 +289,7 @@ class _Decider:
         inputs = batches.named(self._natural.batch)
         if not all(name in inputs and _is_mask(inputs[name]) for name in branch.origins):
             return None
+        # All but the first place, the first alone, all but the last, and the last alone.
         patterns = [
             lambda i: i > 0,
             lambda i: i == 0,
@@ -311,6 +316,7 @@ class _Decider:
             theirs = run_in_torch(self._with(()), trial)
         except Exception as error:  # The user's forward may refuse such a mask.
             return not _came_from_torch(error)
+        # Both sides are torch's: the module held to the long way, and the module left to itself.
         ours = run_in_torch(forced, trial)
         nudged = lambda: run_in_torch(self._with(()), trial, nudge=True)
         return ours.output.shape == theirs.output.shape and not comparison.first_difference(
@@ -357,6 +363,7 @@ def _is_mask(x: torch.Tensor) -> bool:
 def _came_from_torch(error: Exception) -> bool:
     """An operation may fail only because these rows do not belong on that side."""
     trace = error.__traceback__
+    # Every call into torch passes through `Sandbox.run`, and the forward's own `raise` does not.
     while trace is not None and trace.tb_frame.f_code is not Sandbox.run.__code__:
         trace = trace.tb_next
     return trace is not None and not isinstance(error, AssertionError)

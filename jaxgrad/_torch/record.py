@@ -163,8 +163,10 @@ def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recordin
     recorder = _Recorder(source, tensors_of(source), batch, training=training)
     recording = recorder.record()
     shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
+    # Only at the example's size: on one row, a bare `squeeze()` rightly drops the axis.
     if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
         raise ValueError(f"it gives an output of shape {shape}, not one for each row")
+    # Another thread may have moved the states, so that alone is only a suspicion.
     if _random_states() != before and _draws_in_python(source, batch, training=training):
         raise refusal(
             f"a {type(source.module).__name__} that draws from Python's or NumPy's random numbers",
@@ -216,17 +218,20 @@ class _Recorder(Sandbox):
         self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
     ) -> None:
         self._own, self._batch = tensors, batch
+        # The run's own size is always a suspect, though the forward's code may not name it.
         self._batch_sizes = [source.batch_size] if training and source.batch_size else []
         self.inputs = batches.each(torch.clone, batch)
         self.tensors = dict(enumerate([*tensors.values(), *batches.named(self.inputs).values()]))
         """By the numbers of their slots."""
         self._slots: dict[int, Placeholder] = {}
+        # This gives them the first slots, in their order.
         self.encode(list(self.tensors.values()))
         self.calls: list[Call] = []
         self._constants: list[tuple[Placeholder, str]] = []
         self._arrays: dict[str, np.ndarray] = {}
         self._callers: dict[int, Caller] = {}
         self._suspects: dict[object, list[int]] = {}
+        # Not sooner: it calls the module's `train`, whose calls into torch are recorded too.
         super().__init__(source, tensors, source.dtype, training=training)
         norms = {p: m for p, m in self.layers.items() if isinstance(m, compat.BatchNormBase)}
         self._cumulative = tuple(path for path, norm in norms.items() if norm.momentum is None)
@@ -317,6 +322,7 @@ class _Recorder(Sandbox):
         frame = calling_frame()
         self._callers[len(self.calls)] = caller = caller_in(frame)
         is_size = type(result) is int or isinstance(result, tuple)
+        # torch's own layers are trusted to do the same for any batch of several rows.
         if is_size and not caller.is_torch:
             if frame.f_code not in self._suspects:
                 self._suspects[frame.f_code] = list(_integers_in(frame))
@@ -396,6 +402,7 @@ def _named(func: External) -> _Opaque:
         owner = func.__self__
         name = getattr(owner, "__name__", None) or owner.fget.__name__
         return _Opaque(f"torch.Tensor.{'set_' if func.__name__ == '__set__' else ''}{name}", func)
+    # A method written in C has no module of its own, but its class has.
     module = getattr(func, "__objclass__", func).__module__
     # Several functions that torch makes from one template differ only in their own names.
     return _Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
@@ -409,6 +416,7 @@ def _leaves(output: torch.Tensor) -> set[int]:
         if node is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
+    # Only the nodes that accumulate a leaf's gradient have a `variable`.
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
@@ -422,6 +430,7 @@ def _integers_in(frame: types.FrameType) -> Iterator[int]:
     helpers = [each for each in values if isinstance(each, types.FunctionType)]
     for each in dict.fromkeys(h for h in helpers if not is_torch_code(h.__globals__)):
         values += _named_by(each.__code__, each.__globals__, each.__defaults__ or ())
+    # Every instruction has two bytes, of which the first is its opcode.
     if dis.opmap["COMPARE_OP"] in frame.f_code.co_code[::2]:
         values += range(_SMALL_BATCH)
     return (value for value in values if type(value) is int)
@@ -430,6 +439,7 @@ def _integers_in(frame: types.FrameType) -> Iterator[int]:
 def _named_by(
     code: types.CodeType, globals_: dict[str, Any], own: Iterable[object]
 ) -> list[object]:
+    # Strings count as names, for `config["batch_size"]`.
     names = [*code.co_names, *(each for each in code.co_consts if type(each) is str)]
     found = values = [*code.co_consts, *own, *map(globals_.get, names)]
     for _ in range(2):  # As deep as `self.config.batch_size`.
@@ -463,6 +473,7 @@ def _draws_in_python(source: UserModule, batch: TorchBatch, *, training: bool) -
         )
         return {stretch for each in listeners for stretch in each.moves_in(batch)}
 
+    # Another thread's draws fall now here and now there, and drop out of the intersection.
     always = moves()
     for _ in range(8):
         if not always:

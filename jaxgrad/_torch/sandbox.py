@@ -63,6 +63,7 @@ class Sandbox(TorchFunctionMode):
         self._paths = {id(layer): path for path, layer in self.layers.items()}
         # Each entry holds on to the tensor that it is keyed by, so that no id is used twice.
         self._known = {id(tensor): (tensor, tensor) for tensor in tensors.values()}
+        # The replica holds the module's own tensors, and each stands for the sandbox's copy.
         self._known |= {id(own): (own, tensors[path]) for path, own in source.tensors.items()}
         self._varying = {id(tensors[path]) for path in source.parameters}
         """The sandbox's tensors that come from the rows or the weights."""
@@ -78,6 +79,7 @@ class Sandbox(TorchFunctionMode):
     def call_on(self, batch: TorchBatch) -> torch.Tensor:
         inputs = self._admit(list(batches.named(batch).values()))
         self._varying.update(map(id, inputs))
+        # Questions are numbered anew in each call.
         del self.asked[self._asked_by_train :]
         with torch.enable_grad(), self.draws, self:
             output = batches.forward(self.module, batch)
@@ -102,6 +104,7 @@ class Sandbox(TorchFunctionMode):
             result = func(*args, **kwargs)
         if type(result) is bool and func in QUESTIONS:
             self.asked.append(result)
+            # A forced answer sends the forward down the side that these rows would not take.
             return dict(self.source.answers).get(len(self.asked) - 1, result)
         if func is torch.Tensor.item and id(args[0]) in self._varying and _may_be_skipped():
             result = args[0].detach().reshape(())  # A branch on it is then one of the `QUESTIONS`.
@@ -145,10 +148,12 @@ class Sandbox(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if func is compat.VALIDATE:  # Its answer would be a branch on data.
             return self.run(torch.ones, [()], {"dtype": torch.bool})
+        # "Not causal" is always right, since the mask is then applied as it is.
         if func is torch.Tensor.__bool__ and sys._getframe(1).f_code is compat.IS_MASK_CAUSAL:
             return False
         kwargs, self._was_recast = kwargs or {}, False
         own_func, own_args, own_kwargs = self._translate(func, args, kwargs)
+        # The sandbox stays on the CPU, and there may be no GPU at all.
         if func is torch.Tensor.cuda:
             result = own_args[0]
         else:
@@ -177,6 +182,7 @@ class Sandbox(TorchFunctionMode):
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
         if func is torch.Tensor.to:
+            # `x.to("cuda")` and `x.to(0)` both name a device.
             args = ["cpu" if type(value) in (str, int) else value for value in args]
         elif _CASTS.get(func) in self.source.floats:
             func, args = torch.Tensor.to, [args[0], self.dtype]
@@ -227,6 +233,7 @@ class Sandbox(TorchFunctionMode):
             return self.dtype if value in self.source.floats else value
         if isinstance(value, torch.device):
             return torch.device("cpu")
+        # As in `x.type(torch.cuda.FloatTensor)`, which names a device too.
         if isinstance(value, type(torch.FloatTensor)):
             return self._swap(value.dtype)
         if isinstance(value, torch.Generator):
@@ -254,6 +261,7 @@ class Sandbox(TorchFunctionMode):
                 "Compute it in forward, or detach it.",
             )
         refuse_unusable(f"a tensor in {self.source.describe(self.layer())}", tensor)
+        # The forward may be in inference mode here, and use the same constant outside it later.
         with torch.inference_mode(False):
             copied = self._admit(copy_of(tensor, self.dtype))
         self._known[id(tensor)] = tensor, copied
@@ -335,6 +343,7 @@ class PrivateDraws(compat.DispatchMode):
         else:  # It takes no generator, but the operations that make it up do.
             with self:
                 return compat.in_parts(op, args, kwargs)
+        # A clone, since the forward may go on to write into it.
         self.drawn.append((result[0] if isinstance(result, tuple) else result).detach().clone())
         return result
 

@@ -45,6 +45,7 @@ def for_any_size(request: Request, first: Recording) -> Replayed:
     """The replay of `first`, with formulas in its draft."""
     reader = _SizeReader(request, first)
     wanted = list(_FIRST_SIZES)
+    # Each round records the sizes that the last one has cast doubt on.
     while wanted:
         for rows in wanted:
             reader.record(rows)
@@ -66,6 +67,7 @@ def key_for_sizes(source: UserModule, first: Recording, *, training: bool) -> Ha
             batch = batches.resized(first.batch, rows)
             scripts[rows] = record(source, batch, training=training).script
     two = {rows: script for rows, script in scripts.items() if rows > 1}
+    # Two sizes fix a line, which is enough to rehearse a batch too large to run.
     if len(two) == 2 and _outline(first.script) == _outline(two[_FIRST_SIZES[0]]):
         general = generalised(two)
         scripts[_LARGEST] = rehearsed(source, first.batch, at(general, _LARGEST), training=training)
@@ -93,12 +95,14 @@ class _SizeReader:
         except Exception as error:  # The user's forward may raise anything.
             return self._differs(rows, error)
         if _outline(recording.script) != _outline(first.script):
+            # Even one row must agree, if that is what the run trains on.
             if request.training and rows == request.source.batch_size:
                 raise self._refusal(rows)
             return self._differs(rows)
         self.recordings[rows] = recording
 
     def replay(self, general: Script) -> Replayed:
+        # Lowering makes numbers of its own, such as the sizes of views, which need formulas too.
         by_rows = {n: replay(self._request, each, general) for n, each in self.recordings.items()}
         first = by_rows[batches.ROWS]
         drafts = {}
@@ -227,6 +231,7 @@ def _fit(values: Mapping[int, _Number]) -> Formula:
             try:
                 line = _line(inner, {n: inverse(value) for n, value in values.items()})
                 formula = outer(line)
+                # The type of a number decides the dtype of the arithmetic that it enters.
                 if is_float and type(at(formula, max(values))) is int:
                     formula = Formula("float", (formula,))
                 if all(agree(at(formula, n), value) for n, value in values.items()):
@@ -241,6 +246,7 @@ def _line(inner: Formula, targets: Mapping[int, _Number]) -> Formula:
     low, high = min(targets), max(targets)
     slope = _tidy((targets[high] - targets[low]) / (at(inner, high) - at(inner, low)))
     rise = slope * at(inner, low)
+    # `_tidy` is relative, so it cannot take a rounding error for 0.
     offset = 0 if math.isclose(targets[low], rise, rel_tol=1e-12) else _tidy(targets[low] - rise)
     scaled = inner if slope == 1 else Formula("mul", (slope, inner))
     return scaled if offset == 0 else Formula("add", (offset, scaled))
@@ -256,6 +262,7 @@ def _inner_forms(most_rows: int) -> Iterator[Formula]:
     yield Formula("mul", (BATCH_SIZE, Formula("add", (-1, BATCH_SIZE))))
     for divisor in range(2, _LARGEST_DIVISOR + 1):
         yield Formula("floordiv", (BATCH_SIZE, divisor))
+        # Rounded up, as the length of `x[::divisor]` is.
         yield Formula("floordiv", (Formula("add", (divisor - 1, BATCH_SIZE)), divisor))
         yield Formula("mod", (BATCH_SIZE, divisor))
         yield Formula("mod", (Formula("mul", (-1, BATCH_SIZE)), divisor))  # Padding to a multiple.

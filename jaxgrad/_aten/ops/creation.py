@@ -84,6 +84,7 @@ def _scaled(x: jax.Array, is_kept: jax.Array, p: float) -> jax.Array:
 
 
 def _moments_kept(x: jax.Array, is_kept: jax.Array, p: float) -> jax.Array:
+    # This gain and shift keep a mean of 0 and a variance of 1.
     gain = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
     return gain * (jnp.where(is_kept, x, _SELU_FLOOR) - p * _SELU_FLOOR)
 
@@ -97,6 +98,7 @@ def _dropout(finish: _Sampler, *, by_channel: bool) -> _Sampler:
         if dropout_rng is None or not train or p == 0:
             return input
         if p == 1:
+            # Scaling would divide by zero.
             return jnp.zeros_like(input)
         shape = input.shape[:2] + (1,) * (input.ndim - 2) if by_channel else input.shape
         return finish(input, jax.random.bernoulli(dropout_rng, 1.0 - p, shape), p)

@@ -58,6 +58,7 @@ def cast(x: Operand, dtype: np.dtype) -> jax.Array:
     if not isinstance(x, jax.Array):
         return jnp.asarray(narrowed(np.asarray(x), dtype))
     if x.dtype == default_int() and is_float(dtype):
+        # An integer that was read out of range becomes NaN, which shows in the result.
         return jnp.where(x == missing(x.dtype), np.nan, x.astype(dtype))
     return x.astype(dtype)
 
@@ -71,6 +72,7 @@ def narrowed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         x = np.where(is_extreme, np.copysign(float(jnp.finfo(dtype).max), x), x)
     elif x.dtype == np.int64 and dtype == np.int32:
         wide, largest = np.iinfo(x.dtype), np.iinfo(dtype).max
+        # The least int32 means `missing`, so the least int64 becomes the one above it.
         x = np.select([x == wide.max, x == wide.min], [largest, -largest], x)
         if np.any(too_large := np.abs(x) > largest):
             raise ValueError(
@@ -106,8 +108,10 @@ def promoted(*operands: Operand) -> list[jax.Array]:
     """The operands in one dtype, and with as many axes as each other."""
     dtype, ndim = result_type(*operands), max(map(np.ndim, operands))
     arrays = [cast(each, dtype) for each in operands]
+    # So that graphs also run where JAX is set to refuse the promotion of ranks.
     return [x if x.ndim == 0 else jax.lax.broadcast_to_rank(x, ndim) for x in arrays]
 
 
 def as_floats(*operands: Operand) -> list[jax.Array]:
+    # A Python float raises integers to the default float, and leaves a half as it is.
     return promoted(*operands, 0.0)[:-1]

@@ -69,6 +69,7 @@ class _UnevenWindows:
 
     def elements(self, x: jax.Array, fill: Scalar) -> list[jax.Array]:
         length = x.shape[self.axis]
+        # Window i runs from floor(i L / n) to ceil((i + 1) L / n). Its other slots get `fill`.
         offsets, windows = jnp.indices((length // self.count + 2, self.count))
         places = windows * length // self.count + offsets
         is_inside = places * self.count < (windows + 1) * length
@@ -117,6 +118,7 @@ def _adaptive(x: jax.Array, counts: Ints) -> list[_AnyWindows]:
 def _sums(x: jax.Array, windows: Sequence[_AnyWindows]) -> jax.Array:
     for each in windows:
         length = x.shape[each.axis]
+        # One window over the whole axis, as in global pooling.
         if each == _PoolAxis(each.axis, count=1, size=length, stride=length):
             x = x.sum(each.axis, keepdims=True)
         else:
@@ -134,6 +136,7 @@ def _maxima(x: jax.Array, windows: Sequence[_AnyWindows]) -> _Maxima:
         parts = map(_first_maximum, each.elements(x, lowest), each.elements(places, -1))
         x, places = next(parts)
         for later, later_places in parts:
+            # Strictly greater, so that a tie stays with the earlier element.
             wins = (later > x) | jnp.isnan(later)
             x, places = jnp.where(wins, later, x), jnp.where(wins, later_places, places)
     return x, places
@@ -191,6 +194,7 @@ def _enter(ndim: int) -> None:
         if divisor_override is not None:
             return _sums(input, windows) / divisor_override
         for each in windows:
+            # What a window overhangs beyond the padding, with ceil_mode, never counts.
             starts = jnp.arange(each.count) * each.stride - each.padding
             margin = each.padding if count_include_pad else 0
             ends = jnp.minimum(starts + each.size, input.shape[each.axis] + margin)
@@ -200,6 +204,7 @@ def _enter(ndim: int) -> None:
     @operation(f"adaptive_avg_pool{ndim}d")
     def adaptive_avg_pool(input: jax.Array, output_size: Ints) -> jax.Array:
         for each in _adaptive(input, per_axis(output_size, ndim)):
+            # Pooling ones counts the elements of each window.
             sizes = _sums(jnp.ones(input.shape[each.axis]), [dataclasses.replace(each, axis=0)])
             input = _divided(_sums(input, [each]), sizes, each.axis)
         return input
@@ -272,6 +277,7 @@ def _interpolating(taps: Callable[[jax.Array], _Taps]) -> _Resizer:
         if align_corners:
             places *= (x.shape[axis] - 1) / max(size - 1, 1)
         elif size != x.shape[axis] or taps is _cubic_taps:
+            # An element sits at the centre of its cell.
             places = (places + 0.5) * step - 0.5
         terms = []
         for indices, weights in taps(places):
@@ -313,9 +319,9 @@ def _upsampling(resize: _Resizer) -> _Resizer:
         for axis, factor in zip(range(2, input.ndim), factors, strict=True):
             length = input.shape[axis]
             size = output_size[axis - 2] if output_size else int(length * (factor or 1))
-            input = resize(
-                input, axis, size, 1 / factor if factor else length / size, align_corners
-            )
+            # A factor that is given sets the step, even where the size was rounded down.
+            step = 1 / factor if factor else length / size
+            input = resize(input, axis, size, step, align_corners)
         return input
 
     return apply
@@ -356,11 +362,13 @@ def grid_sampler(
         raise ValueError(f"It takes a batch of images or volumes, not an array of {input.shape}.")
     by_axis = []
     for axis, size in enumerate(input.shape[2:]):
+        # A grid has x before y, the reverse of the axes, and runs from -1 to 1.
         unit = (grid[..., -1 - axis] + 1) / 2
         places = unit * (size - 1) if align_corners else unit * size - 0.5
         bound = functools.partial(
             _bounded, size=size, padding_mode=padding_mode, align_corners=align_corners
         )
+        # Modes 0, 1 and 2 are linear, nearest and cubic. The last bounds each tap by itself.
         if interpolation_mode == 2:
             by_axis.append([(bound(index), weight) for index, weight in _cubic_taps(places)])
         else:

@@ -43,6 +43,7 @@ def embedding(
     rows = _read(weight, (indices,))
     if padding_idx < 0:
         return rows
+    # The padding's row is read like any other, but gets no gradient.
     return jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 
@@ -59,7 +60,9 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> tuple[jax.Array]:
     """The sum, mean or maximum of each bag. PyTorch's other results serve its backward pass."""
-    count, places = len(offsets) - include_last_offset, jnp.arange(len(indices))
+    count = len(offsets) - 1 if include_last_offset else len(offsets)
+    places = jnp.arange(len(indices))
+    # Each id belongs to the last bag that starts at or before it.
     bags = jnp.searchsorted(offsets, places, side="right") - 1
     if padding_idx is not None and padding_idx >= 0:
         bags = jnp.where(indices == padding_idx, count, bags)  # Past the end, so it is dropped.
@@ -68,6 +71,7 @@ def embedding_bag(
         rows *= per_sample_weights[:, None]
     if mode == 2:
         largest = jax.ops.segment_max(rows, bags, count)
+        # An empty bag gives zeros.
         return (jnp.where(largest == -jnp.inf, 0, largest),)
     sums = jax.ops.segment_sum(rows, bags, count)
     sizes = jax.ops.segment_sum(jnp.ones_like(rows[:, :1]), bags, count)
@@ -136,6 +140,7 @@ def index_put(
         mask, value = last.astype(bool).reshape(last.shape + (1,) * after), values.reshape(())
         return jnp.where(mask, input + value if accumulate else value, input)
     subscript = _subscript(indices)
+    # A write out of range lands on the edge as `missing`, where JAX would silently drop it.
     is_valid = _read(jnp.ones(input.shape, bool), subscript, wrap=True)
     places, values = input.at[subscript], _or_missing(is_valid, values)
     return places.add(values, mode="clip") if accumulate else places.set(values, mode="clip")
@@ -157,6 +162,7 @@ def _writes(
     """Where a scatter writes, and what."""
     values = cast(src, input.dtype)
     if values.ndim:
+        # `src` may be larger than `index`, and then only its first corner is used.
         values = lax.slice(values, (0,) * values.ndim, index.shape)
     size = input.shape[dim]
     places = _elements(jnp.clip(index, 0, size - 1), dim)
@@ -219,12 +225,14 @@ def _shared_by_ties(
     ties = input_ties.astype(best.dtype).at[places].add(values_tie.astype(best.dtype))
     own = jnp.where(input_ties & (include_self | (counts == 0)), input, 0)
     mean = own.at[places].add(jnp.where(values_tie, values, 0)) / jnp.maximum(ties, 1)
+    # The value stays `best`, and the slope is that of the mean of the ties.
     return jnp.where(jnp.isfinite(mean), best + (mean - lax.stop_gradient(mean)), best)
 
 
 @operation("masked_scatter")
 def masked_scatter(input: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Array:
     input, mask = jnp.broadcast_arrays(input, mask)
+    # The k-th true place takes the k-th element of `source`.
     places = jnp.cumsum(mask).reshape(mask.shape) - 1
     return jnp.where(mask, _read(source.reshape(-1), (places,)), input)
 
@@ -261,6 +269,7 @@ def _extreme(reduce: _Pick, find: _Pick, of_two: _Pick) -> Callable[..., Value]:
 def _running(scan: _Pick) -> Callable[..., _Chosen]:
     def apply(input: jax.Array, dim: int) -> _Chosen:
         axis = axis_of(dim, input.ndim)
+        # Each place takes the latest element that equals the extreme so far.
         is_record = (input == scan(lax.stop_gradient(input), axis)) | jnp.isnan(input)
         places = lax.broadcasted_iota(int, input.shape, axis)
         return _taken(input, lax.cummax(jnp.where(is_record, places, 0), axis), axis)

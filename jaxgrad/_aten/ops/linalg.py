@@ -55,6 +55,7 @@ def logdet(input: jax.Array) -> jax.Array:
 def solve(A: jax.Array, B: jax.Array, left: bool = True) -> jax.Array:
     if not left:
         return jnp.linalg.solve(*_with_same_batch(A.mT, B.mT)).mT
+    # PyTorch then takes B for a vector, or for a batch of vectors.
     if B.ndim == 1 or B.shape == A.shape[:-1]:
         return jnp.linalg.solve(*_with_same_batch(A, B[..., None]))[..., 0]
     return jnp.linalg.solve(*_with_same_batch(A, B))
@@ -91,6 +92,7 @@ def exponential(input: jax.Array) -> jax.Array:
     norm = jnp.abs(lax.stop_gradient(input)).sum(-2, keepdims=True).max(-1, keepdims=True)
     halvings = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
 
+    # exp(A) is exp(A / 2^k) squared k times. A scan of fixed length can be differentiated.
     def square(y: jax.Array, count: jax.Array) -> tuple[jax.Array, None]:
         return jnp.where(count < halvings, y @ y, y), None
 
@@ -137,6 +139,7 @@ def from_real(
 def between_complex(
     input: jax.Array, dim: Ints, normalization: _Normalization, forward: bool
 ) -> jax.Array:
+    # norm="forward" leaves an inverse transform undivided.
     y = jnp.fft.fftn(input, axes=dim) if forward else jnp.fft.ifftn(input, axes=dim, norm="forward")
     return _normalized(y, input, dim, normalization)
 

@@ -111,6 +111,7 @@ def batch_norm(
     eps: float,
 ) -> jax.Array:
     if training:
+        # Every place of every row is one sample of the channels.
         x = jnp.moveaxis(_widened(input), 1, -1)
         scale, shift = 1.0 if weight is None else weight, 0.0 if bias is None else bias
         y = layers.batch_norm(eps, _as_rows(x), scale, shift).reshape(x.shape)
@@ -148,6 +149,7 @@ def instance_norm(
 def _batch_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows = _as_rows(jnp.moveaxis(_widened(x), 1, -1))
     mean, variance = layers.moments(rows)
+    # PyTorch normalises by the biased variance, but keeps the unbiased one.
     return mean, variance * (len(rows) / (len(rows) - 1))
 
 

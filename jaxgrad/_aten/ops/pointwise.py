@@ -154,12 +154,14 @@ def div(
     x, y = promoted(input, other)
     if rounding_mode == "floor":
         return _floor_divide(x, y)
+    # On integers, `lax.div` rounds towards zero.
     return jnp.trunc(x / y) if is_float(x.dtype) else lax.div(x, y)
 
 
 @operation("pow")
 def power(input: Operand, exponent: Operand) -> jax.Array:
     x, y = promoted(input, exponent)
+    # A small whole power is a few products, which are quicker and also work on integers.
     if isinstance(exponent, int | float) and 0 <= exponent <= 64 and exponent == int(exponent):
         return lax.integer_pow(x, int(exponent))
     return jnp.where((x == 0) & (y == 0), 1, x) ** y  # The gradient of 0 ** 0 is 0.
@@ -175,6 +177,7 @@ def round_(input: jax.Array, decimals: int = 0) -> jax.Array:
 @operation("clamp")
 def clamp(input: jax.Array, min: Operand | None = None, max: Operand | None = None) -> jax.Array:
     """On a bound the gradient goes to `input`, as up to torch 2.13. `jnp.clip` would halve it."""
+    # The upper bound goes last, so it wins where the two cross, as in PyTorch.
     for bound, is_beyond in ((min, jnp.less), (max, jnp.greater)):
         if bound is not None:
             input, bound = promoted(input, bound)

@@ -85,11 +85,13 @@ def convolution(
     stride, dilation = per_axis(stride, count), per_axis(dilation, count)
     reach = [gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True)]
     if padding == "same":
+        # Of an odd amount, PyTorch puts the extra element at the end.
         pairs = [(each // 2, each - each // 2) for each in reach]
     else:
         pairs = [(each, each) for each in per_axis(0 if padding == "valid" else padding, count)]
     if transposed:
         extra = per_axis(output_padding, count)
+        # `output_padding` is at the end, which is the start while `_transposed` has it flipped.
         pairs = [(r - p + e, r - p) for r, (p, _), e in zip(reach, pairs, extra, strict=True)]
         y = _transposed(x, weight, stride, pairs, dilation, groups)
     else:
@@ -112,6 +114,7 @@ def _transposed(
     """It flips the input and the output, which comes to the same as flipping the kernel."""
     spatial = tuple(range(2, x.ndim))
     if groups > 1:
+        # PyTorch stacks the groups along the kernel's inputs, and XLA along its outputs.
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1)
         weight = by_group.reshape(len(by_group), -1, *weight.shape[2:])
     layout = lax.ConvDimensionNumbers((0, 1, *spatial), (1, 0, *spatial), (0, 1, *spatial))
@@ -150,6 +153,7 @@ def attention(
     dropout_rng: jax.Array | None,
 ) -> jax.Array:
     if enable_gqa:
+        # Several heads of queries share each head of keys and values.
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = times(scale, query) @ key.mT
@@ -221,6 +225,7 @@ def _grouped(params: _Arrays, count: int, has_biases: bool) -> list[_CellWeights
     """The weights of each layer and direction, from PyTorch's flat list."""
     names = _CellWeights._fields if has_biases else ("input", "hidden", "projection")
     size, rest = divmod(len(params), count)
+    # The last name, the projection, is optional.
     if rest or size not in (len(names) - 1, len(names)):
         raise ValueError(f"{len(params)} weights are not those of {count} layers and directions.")
     groups = [params[start : start + size] for start in range(0, len(params), size)]
@@ -247,6 +252,7 @@ def _stack_of(cell: _Cell) -> Callable[..., _Arrays]:
         xs = input.swapaxes(0, 1) if batch_first else input
         finals = []
         for layer in range(num_layers):
+            # Dropout lies between layers, so neither the input nor the output has any.
             if layer and dropout_rng is not None:
                 key = jax.random.fold_in(dropout_rng, layer)
                 xs = creation.dropout(xs, dropout, train, dropout_rng=key)

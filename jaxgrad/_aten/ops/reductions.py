@@ -17,10 +17,12 @@ _Reduce = Callable[..., jax.Array]
 
 
 def _axes(x: jax.Array, dim: _Dims) -> int | Ints | None:
+    # To PyTorch an empty list means all axes, and a scalar has an axis 0.
     return None if dim == () or x.ndim == 0 else dim
 
 
 def _widened(x: jax.Array, dtype: DType | None) -> jax.Array:
+    # PyTorch sums booleans and narrow integers in int64.
     return as_named(x, dtype or (None if is_float(x.dtype) else "int64"))
 
 
@@ -60,6 +62,7 @@ operation("logcumsumexp")(_running(lax.cumlogsumexp))
 
 def _root(x: jax.Array, degree: float = 2) -> jax.Array:
     """At 0 its slope is 0, and not infinite."""
+    # Masking the result alone would leave 0 times infinity in the gradient.
     safe = jnp.where(x == 0, 1, x)
     return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
@@ -76,7 +79,9 @@ def _spread(finish: _Reduce, *, with_mean: bool) -> Callable[..., Value]:
         mean = input.mean(axes, keepdims=True)
         squares = jnp.square(input - mean).sum(axes, keepdims=keepdim)
         count = input.size // max(squares.size, 1)
-        spread = finish(squares / max(count - (unbiased if correction is None else correction), 0))
+        if correction is None:  # Older overloads have a flag in its place.
+            correction = 1 if unbiased else 0
+        spread = finish(squares / max(count - correction, 0))
         return (spread, mean.reshape(spread.shape)) if with_mean else spread
 
     return apply
@@ -103,6 +108,7 @@ def vector_norm(
         return (jnp.max if ord > 0 else jnp.min)(absolute(x), axes, keepdims=keepdim)
     if ord == 2:
         return _root(jnp.square(x).sum(axes, keepdims=keepdim))
+    # Zeros are kept out of the power, whose slope there is infinite for an order below 1.
     powers = jnp.where(x == 0, 0 if ord > 0 else jnp.inf, jnp.abs(jnp.where(x == 0, 1, x)) ** ord)
     return _root(powers.sum(axes, keepdims=keepdim), ord)
 
@@ -116,6 +122,7 @@ def cdist(x1: jax.Array, x2: jax.Array, p: float = 2, compute_mode: int | None =
 @operation("_pdist_forward")
 def pdist(input: jax.Array, p: float = 2) -> jax.Array:
     count = len(input) * (len(input) - 1) // 2
+    # The pairs above the diagonal, row by row, which is PyTorch's order.
     first, second = jnp.nonzero(~jnp.tri(len(input), dtype=bool), size=count)
     return vector_norm(input[first] - input[second], p, -1)
 

@@ -77,9 +77,11 @@ def check_node(node: OpNode) -> None:
 def _fits(value: Argument, annotation: object) -> bool:
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
+        # By type too, since False == 0.
         return any(type(value) is type(option) and value == option for option in options)
     if origin is tuple:
         return isinstance(value, tuple) and all(_fits(item, options[0]) for item in value)
+    # A union.
     if origin is not None:
         return any(_fits(value, option) for option in options)
     if isinstance(value, Ref):  # It stands for a number when it is a size.

@@ -42,6 +42,7 @@ def _checked(size: float) -> float:
 
 
 def _power(base: float, exponent: float) -> float:
+    # In floats first, where too large a power fails at once.
     _checked(math.pow(base, exponent))
     return base**exponent
 
@@ -183,6 +184,7 @@ def slice_scatter(
 
 @operation("select_scatter")
 def select_scatter(input: jax.Array, src: jax.Array, dim: int, index: int) -> jax.Array:
+    # A range counts a negative index from the end, and refuses one that is out of range.
     start = range(input.shape[dim])[index]
     return slice_scatter(input, jnp.expand_dims(src, dim), dim, start, start + 1)
 
@@ -254,6 +256,7 @@ def col2im(
         offsets, starts = jnp.indices((size, (length + 2 * pad - gap * (size - 1) - 1) // step + 1))
         places.append(offsets * gap + starts * step - pad)
     rows, columns = jnp.broadcast_arrays(places[0][:, None, :, None], places[1][None, :, None, :])
+    # Each element of each patch is added at its place. Those in the padding are dropped.
     patches = input.reshape(*input.shape[:-2], -1, *rows.shape)
     image = jnp.zeros((*patches.shape[:-4], *output_size), input.dtype)
     return image.at[..., rows, columns].add(patches, mode="drop", wrap_negative_indices=False)
@@ -291,6 +294,7 @@ def _padding(margin_before: _Padder) -> _Padder:
         for axis, (before, after) in enumerate(_pairs_by_axis(padding, input.ndim)):
             if before or after:
                 first = margin_before(input, axis, max(before, 0))
+                # The margin after an axis is the one before its mirror image.
                 last = jnp.flip(margin_before(jnp.flip(input, axis), axis, max(after, 0)), axis)
                 input = jnp.concatenate([first, input, last], axis)
                 input = slice_(input, axis, max(-before, 0), after if after < 0 else None)
