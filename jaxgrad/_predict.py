@@ -56,6 +56,7 @@ def predict(
     if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
         return _predictions(prepare(model, x, subset=subset, mesh=mesh), chunk_size, progress)
 
+    # Each member is a job of its own, and members of one architecture share a program.
     processes = place(mesh).processes
     with processes.agreement() as agreement:
         if members is None:
@@ -93,7 +94,8 @@ def _side_by_side(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
 
 def _mean(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
     first = next(outputs)
-    total, shapes = first.astype(np.float64), [first.shape[1:]]
+    total = first.astype(np.float64)  # A float32 sum of many members would lose digits.
+    shapes = [first.shape[1:]]
     for output in outputs:
         shapes.append(output.shape[1:])
         require_one_shape(shapes)

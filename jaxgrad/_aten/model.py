@@ -38,8 +38,9 @@ class Graph(origins.MayStandIn):
             self._stream = nnx.RngStream(0, tag="dropout")
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        # The module may now compute something else. A traced call has the weights it was given.
         if not any(isinstance(each, jax.core.Tracer) for each in by_name(x, inputs).values()):
-            origins.refresh(self, training=False)  # The module may now compute something else.
+            origins.refresh(self, training=False)
         definition = self._definition
         program = definition.evaluation if self.deterministic else definition.training
         if program is None:
@@ -78,10 +79,9 @@ class Graph(origins.MayStandIn):
         dtype = dtype_named(input.dtype)
         what = f"The input {input.name!r}" if self._definition.takes_keywords else "The model"
         if is_float(dtype):
-            batch: Array = as_batch(
-                self, x, input.name if self._definition.takes_keywords else None
-            )
-        else:
+            keyword = input.name if self._definition.takes_keywords else None
+            batch: Array = as_batch(self, x, keyword)
+        else:  # Ids stay integers, and on the host until they are known to fit.
             batch = x if isinstance(x, jax.Array) else np.asarray(x)
         if batch.ndim == 0 or batch.shape[1:] != input.shape:
             raise ValueError(

@@ -1,4 +1,7 @@
-"""Small validators for options. Each returns the value in its plain Python type."""
+"""Checks of options and of optional dependencies, and the words of their errors and warnings.
+
+A check of a value returns it in its plain Python type.
+"""
 
 import importlib
 import inspect
@@ -11,10 +14,9 @@ from typing import Any
 
 from jaxgrad._base.types import External
 
-# Small validators for options. Each returns the value in its plain Python type.
-
 
 def integer(name: str, value: object, *, minimum: int = 1) -> int:
+    # To Python a bool is an integer, but `epochs=True` is surely a slip.
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
     if int(value) < minimum:
@@ -24,11 +26,11 @@ def integer(name: str, value: object, *, minimum: int = 1) -> int:
 
 def number(name: str, value: Any, *, below: float = math.inf) -> float:
     """A real number in [0, below)."""
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) == ():  # A scalar of NumPy, JAX or PyTorch.
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not 0 <= float(value) < below:
+    if not 0 <= float(value) < below:  # NaN fails this too.
         limit = "finite" if below == math.inf else f"below {below:g}"
         raise ValueError(f"{name} must be at least 0 and {limit}, but got {value}.")
     return float(value)
@@ -67,9 +69,6 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals["__name__"].startswith(("jaxgrad.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
-
-
-# Optional dependencies, imported only when they are used.
 
 
 def optional_import(module: str, *, needed_by: str) -> ModuleType:

@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike
 
 from jaxgrad._base.types import PyTree, Shape
 
-# The cores and the memory that this process may use, which a container can limit.
-
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
+_ALIGNMENT = 64
+"""In bytes. XLA copies an array that starts anywhere else."""
 
 
 def cores() -> int:
@@ -30,7 +30,7 @@ def cores() -> int:
 def free_bytes() -> float:
     """The memory that this process can still take. Infinite where the system does not say."""
     available = _read(_PROC / "meminfo", r"MemAvailable:\s+(\d+) kB")
-    if available is None:
+    if available is None:  # Not Linux. All of the memory is the best bound that there is.
         try:
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         except (AttributeError, ValueError):
@@ -42,6 +42,35 @@ def free_bytes() -> float:
             if (limit := _read(group / limit_file)) is not None:
                 free.append(limit - (_read(group / "memory.stat", rf"(?m)^{in_use} (\d+)") or 0))
     return min(free)
+
+
+def require_room(needed: int, what: str, way_out: str, *, free: float | None = None) -> None:
+    """Refuses work that would exhaust memory, before it starts."""
+    if free is None:
+        if needed < 2**26:  # Not worth asking the system.
+            return
+        free = free_bytes()
+    if needed > 0.9 * free:  # The work needs some room beside its largest arrays.
+        raise ValueError(
+            f"{what} would take {_size(needed)}, but {_size(free)} of memory is free. {way_out}"
+        )
+
+
+def nbytes(tree: PyTree) -> int:
+    """The size of a pytree of arrays, or of their shapes and dtypes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def aligned_zeros(shape: Shape, dtype: DTypeLike) -> np.ndarray:
+    """Zeros that JAX adopts on the CPU without a copy. Pages never written take no memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 @functools.cache
@@ -78,37 +107,3 @@ def _text(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
-
-
-# Refusals for want of memory, and arrays that cost only what is written to them.
-
-_ALIGNMENT = 64
-
-
-def aligned_zeros(shape: Shape, dtype: DTypeLike) -> np.ndarray:
-    """Zeros that JAX adopts on the CPU without a copy. Pages never written take no memory."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def nbytes(tree: PyTree) -> int:
-    """The size of a pytree of arrays, or of their shapes and dtypes."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def require_room(needed: int, what: str, way_out: str, *, free: float | None = None) -> None:
-    """Refuses work that would exhaust memory, before it starts."""
-    if free is None:
-        if needed < 2**26:  # Not worth asking the system.
-            return
-        free = free_bytes()
-    if needed > 0.9 * free:
-        raise ValueError(
-            f"{what} would take {_size(needed)}, but {_size(free)} of memory is free. {way_out}"
-        )
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

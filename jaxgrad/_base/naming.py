@@ -79,6 +79,7 @@ def _contents(part: object) -> list[object]:
     if isinstance(part, types.FunctionType):
         if not _is_of_a_library(part.__globals__.get("__name__", "")):
             raise _NamelessError
+        # With the library's version, its place stands for its code. It may close over itself.
         closure = [cell.cell_contents for cell in part.__closure__ or ()]
         place = part.__module__, part.__qualname__, part.__code__.co_firstlineno
         return [*place, part.__defaults__, *(each for each in closure if each is not part)]

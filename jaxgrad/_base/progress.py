@@ -9,6 +9,8 @@ _QUIET_SECONDS = 2.0
 
 
 class Bar:
+    """A progress bar that any thread may advance. `progress` is the user's option."""
+
     def __init__(
         self, progress: bool | None, name: str = "", total: int = 0, unit: str = ""
     ) -> None:
@@ -54,7 +56,9 @@ class Notice:
 
 
 def _is_watched() -> bool:
-    return _in_notebook() or getattr(sys.stderr, "isatty", bool)()
+    # stderr may be None, or an object of the user's that only writes.
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    return is_terminal or _in_notebook()
 
 
 def _in_notebook() -> bool:

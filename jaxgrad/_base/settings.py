@@ -75,6 +75,7 @@ def with_settings(function: Callable[[T], R]) -> Callable[[T], R]:
                     stack.enter_context(state(value))
             stack.enter_context(jax.disable_jit(disabled))
             stack.enter_context(plain_surroundings())
+            # One context cannot be entered by two threads at once.
             return context.copy().run(function, item)
 
     return call

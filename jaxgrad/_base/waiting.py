@@ -1,4 +1,4 @@
-"""The slow stages of a first call: running them side by side, and saying which one is on.
+"""A call of a public function: its slow stages run side by side, and a notice says which is on.
 
 Checking a conversion and probing a model each compile a program of their own. Within `deferring`
 they are put off until the work itself is compiled, so that XLA takes all three at once, and so that
@@ -18,8 +18,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.progress import Notice
 from jaxgrad._base.settings import plain_surroundings, with_settings
 
-# The slow stages of a first call: running them side by side, and saying which one is on.
-
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _QUIET_SECONDS = 1.0
@@ -54,8 +53,27 @@ _CALL: contextvars.ContextVar[_PublicCall | None] = contextvars.ContextVar(
 )
 
 
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """Checks the options that many functions share, and runs one in `plain_surroundings`."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in ("wrt", "frozen_stats"):  # `layer.parameters()` can be read only once.
+            if isinstance(value := kwargs.get(name), Iterator):
+                kwargs[name] = list(value)
+        if kwargs.get("chunk_size") is not None:
+            checks.integer("chunk_size", kwargs["chunk_size"])
+        progress: Any = kwargs.get("progress")
+        if progress not in (None, True, False):
+            raise TypeError(f"progress must be True, False or None, but got {progress!r}.")
+        with plain_surroundings(), _public_call(progress):
+            return function(*args, **kwargs)
+
+    return call
+
+
 @contextlib.contextmanager
-def public_call(progress: bool | None) -> Iterator[None]:
+def _public_call(progress: bool | None) -> Iterator[None]:
     """No result leaves this block before every check has passed."""
     token = _CALL.set(_PublicCall(progress))
     try:
@@ -67,7 +85,8 @@ def public_call(progress: bool | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
-    call = _CALL.get() or _PublicCall(False)
+    """Puts off the checks that are required in this block. Outside a public call it does not."""
+    call = _CALL.get() or _PublicCall(progress=False)
     before, call.is_deferring = call.is_deferring, True
     try:
         yield
@@ -106,6 +125,7 @@ def alongside(build: Callable[[], T]) -> T:
             for each, future in zip(verdicts, futures, strict=True):
                 each.judge(future.result())
     finally:
+        # After an error or Ctrl-C, the user need not wait for a compile that cannot be stopped.
         pool.shutdown(wait=False, cancel_futures=True)
     call.has_failed = False
     return built
@@ -126,7 +146,7 @@ def has_failed() -> bool:
 def stage(doing: str) -> Iterator[None]:
     """Once a call has lasted a second, a terminal or notebook shows what it is `doing`."""
     call = _CALL.get()
-    if call is None or call.has_notice:
+    if call is None or call.has_notice:  # Stages nest, and the outermost one names the wait.
         yield
         return
     call.has_notice = True
@@ -136,28 +156,3 @@ def stage(doing: str) -> Iterator[None]:
             yield
     finally:
         call.has_notice = False
-
-
-# What every public function does first and last.
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def entry_point(function: Callable[P, R]) -> Callable[P, R]:
-    """Checks the options that many functions share, and runs one in `plain_surroundings`."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in ("wrt", "frozen_stats"):  # `layer.parameters()` can be read only once.
-            if isinstance(value := kwargs.get(name), Iterator):
-                kwargs[name] = list(value)
-        if kwargs.get("chunk_size") is not None:
-            checks.integer("chunk_size", kwargs["chunk_size"])
-        progress: Any = kwargs.get("progress")
-        if progress not in (None, True, False):
-            raise TypeError(f"progress must be True, False or None, but got {progress!r}.")
-        with plain_surroundings(), public_call(progress):
-            return function(*args, **kwargs)
-
-    return call

@@ -42,11 +42,11 @@ def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
         if isinstance(given, Fields):
             return _of_several(network, given)
         shapes = [given.shape]
-        if not given.shape:
+        if not given.shape:  # An empty list has no shape to go by, so the model's own is taken.
             shapes.append(_declared_shape(model) if rows.total == 0 else (1,))
         return _of_one(network, shapes, given.is_integer, rows.hint)
 
-    if not network.is_stock:
+    if not network.is_stock:  # Only a fresh trace shows what it does now.
         return find()
     return FACTS.get(("forms", network.architecture, given, rows.total == 0, settings()), find)
 
@@ -77,8 +77,10 @@ def _of_several(network: Network, given: Fields) -> Forms:
             fields[name] = Field(shape, jax.dtypes.canonicalize_dtype(dtype))
         return Fields.of(fields)
 
+    # As given; then with an axis for the floats, since ids seldom want one; then for all of them.
+    candidates = dict.fromkeys([form(""), form("f"), form("fiub")])
     failures = []
-    for candidate in dict.fromkeys(map(form, ("", "f", "fiub"))):
+    for candidate in candidates:
         try:
             trial = _trial(network, candidate)
         except _REFUSALS as error:

@@ -31,6 +31,7 @@ _MAY_HAVE_A_RULE = re.compile("custom|_hi_|linear_call")
 _OF_A_LIBRARY = re.compile(r"/(jax/_src|jaxgrad/_(models|aten|scaling))/[\w/]+\.py:")
 _RELU = re.compile(r"relu6? at .*/jax/_src/nn/")
 _FEW_NUMBERS = 16
+"""So small an array is a setting of the model's, and not rows or weights."""
 
 
 def digest(*arrays: Array | float) -> str:
@@ -66,7 +67,7 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
 
     The jaxpr's text would not do, because it hides the contents of arrays.
     """
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = _opened(closed)
     numbers: dict[core.Var, int] = {}
 
     def atom(var: core.Var | core.Literal) -> Hashable:
@@ -84,9 +85,7 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
             # Callers trace the derivatives that they need, so the rule itself is not used again.
             params = {"call_jaxpr": params["call_jaxpr"]}
         # Neither changes a value: `reduce` also has its function's jaxpr.
-        params = {
-            k: _JaxFunction(None) if k in _BESIDE_THE_POINT and v else v for k, v in params.items()
-        }
+        params = params | {k: _JaxFunction(None) for k in _BESIDE_THE_POINT if params.get(k)}
         calls_back = "callback" in name or bool(eqn.effects)
         options = [(k, _parameter(v, calls_back)) for k, v in sorted(params.items()) if k != "name"]
         return name, *options, *map(atom, eqn.invars), *map(atom, eqn.outvars)
@@ -102,24 +101,34 @@ def library_rules(closed: core.ClosedJaxpr | core.Jaxpr) -> tuple[str, ...] | No
     function settles its gradient too.
     """
     rules: list[str] = []
-    for eqn in getattr(closed, "jaxpr", closed).eqns:
+    for eqn in _opened(closed).eqns:
         inner = [library_rules(each) for each in core.jaxprs_in_params(eqn.params)]
         name = _name_of(eqn.primitive)
         if None in inner or isinstance(name, Private):
             return None
         if name == "custom_jvp_call":
-            primal = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"])
-            rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info.replace(os.sep, "/")
-            # `defjvps` hides whose rules it was given, but only ReLU's own wrap no other rule.
-            is_relu = _RELU.match(primal.debug_info.func_src_info.replace(os.sep, "/"))
-            is_hidden = "/jax/_src/custom_derivatives" in rule
-            if not (is_relu and not any(inner) if is_hidden else _OF_A_LIBRARY.search(rule)):
+            rule = _place_of(eqn.params["jvp_jaxpr_fun"])
+            if "/jax/_src/custom_derivatives" in rule:
+                # `defjvps` hides whose rules it was given, but only ReLU's own wrap no other rule.
+                primal = _place_of(_opened(eqn.params["call_jaxpr"]))
+                if not _RELU.match(primal) or any(inner):
+                    return None
+            elif not _OF_A_LIBRARY.search(rule):
                 return None
             rules.append(rule)
         elif _MAY_HAVE_A_RULE.search(name):
             return None
         rules += [rule for each in inner for rule in each or ()]
     return tuple(rules)
+
+
+def _opened(closed: core.ClosedJaxpr | core.Jaxpr) -> core.Jaxpr:
+    return getattr(closed, "jaxpr", closed)  # type: ignore[arg-type]
+
+
+def _place_of(function: Any) -> str:
+    """The name, file and line of a traced function."""
+    return function.debug_info.func_src_info.replace(os.sep, "/")
 
 
 @functools.cache
@@ -173,7 +182,7 @@ def _value(value: object) -> Hashable:
         return kind, *[(_value(name), _value(item)) for name, item in value.items()]
     if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
         return of_constants(value)
-    if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):
+    if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):  # It compares by value.
         return kind, value
     return _SameObject(value)
 

@@ -23,6 +23,7 @@ from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.origins import StandIn, stand_ins, write_back
 from jaxgrad._models.structure import (
+    AttributePath,
     Parts,
     set_mode,
     take_apart,
@@ -31,67 +32,6 @@ from jaxgrad._models.structure import (
     write_leaves,
 )
 from jaxgrad._models.traits import traits_of
-
-# Which of a model's arrays the user means, by a path, a filter or one of PyTorch's objects.
-
-
-@dataclasses.dataclass(frozen=True)
-class Finder:
-    """Looks among the leaves numbered `among`. `option` is what errors call the request."""
-
-    option: str
-    among: Sequence[int]
-    paths: Sequence[str]
-    parts: Parts
-    wrappers: int
-    """How many segments of an attribute path lead to the user's own model."""
-    stand_ins: Sequence[StandIn]
-
-    def find(self, item: Wrt) -> set[int]:
-        is_torch = library_of(item) == "torch"
-        if isinstance(item, str) or (is_torch and self.stand_ins):
-            own = self._in_origins(item)
-            return {i for i in self.among if self.paths[i] in own or _names(item, self.paths[i])}
-        is_layer = isinstance(item, nnx.Module | nnx.Variable) or is_torch
-        if is_layer or not (callable(item) or item is ... or isinstance(item, list | tuple)):
-            raise TypeError(
-                f"{self.option} must be a dotted path, a list of paths or an NNX filter, but got a "
-                f"{type(item).__name__}. The paths are {self.listing()}."
-            )
-        predicate, owners = nnx.filterlib.to_predicate(item), self.parts.owners
-        return {i for i in self.among if predicate(owners[i][0][self.wrappers :], owners[i][1])}
-
-    def listing(self) -> str:
-        return checks.listing(self.paths[i] for i in self.among)
-
-    def _in_origins(self, item: Wrt) -> set[str]:
-        found = set()
-        for prefix, _, origin in self.stand_ins:
-            if not isinstance(item, str) or item.startswith(prefix):
-                part = item.removeprefix(prefix) if isinstance(item, str) else item
-                found |= {prefix + path for path in origin.paths(part)}
-        return found
-
-
-def items_of(request: Wrt) -> Sequence[Wrt]:
-    return request if isinstance(request, list | tuple) and request else [request]
-
-
-def shown(item: Wrt) -> str:
-    """A tensor or a module would print in full."""
-    return f"<{type(item).__name__}>" if library_of(item) == "torch" else repr(item)
-
-
-def _names(item: Wrt, path: str) -> bool:
-    """Whole segments from the start. PyTorch's `weight` also names Flax's words for it."""
-    if not isinstance(item, str):
-        return False
-    layer, dot, leaf = path.rpartition(".")
-    is_weight = leaf in ("kernel", "scale", "embedding") and item == f"{layer}{dot}weight"
-    return is_weight or f"{path}.".startswith(f"{item}.")
-
-
-# The functional model: an NNX module as pure functions of its arrays.
 
 _BatchFunction = Callable[[Leaves, ModelInput], PyTree]
 
@@ -149,11 +89,14 @@ class Network:
             key = described.paths, described.kinds, outline
             self.architecture = _ARCHITECTURES.get(key, lambda: described)
         else:
+            # Flax's slow walk is made once for an architecture. Later only the arrays are read.
             describe = functools.partial(self._blank, model, reading.key)
             self.architecture, blank = _ARCHITECTURES.get(reading.key, describe)
             self._names = blank.names
             leaves = [reading.variables[name].get_raw_value() for name in blank.names]
-            self.parts = blank.holding(without_keys(leaves)[0] if any(blank.key_kinds) else leaves)
+            if any(blank.key_kinds):  # Most have no random key, and this runs on every call.
+                leaves, _ = without_keys(leaves)
+            self.parts = blank.holding(leaves)
         self.leaves = self.parts.leaves
 
     def indices(self, kind: type | tuple[type, ...]) -> list[int]:
@@ -166,16 +109,18 @@ class Network:
 
     def train(self, leaves: Leaves, x: ModelInput, key: jax.Array) -> tuple[jax.Array, list[Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
+        # The model's generators start afresh, so that a resumed run draws as a whole one would.
         seeded = list(leaves)
         for i in self.indices(nnx.RngKey):
             seeded[i] = jax.random.bits(jax.random.fold_in(key, i), leaves[i].shape, jnp.uint32)
         for i in self.indices(nnx.RngCount):
             seeded[i] = jnp.zeros_like(leaves[i])
         model = self.parts.in_mode(seeded, training=True)
-        layers = {self.parts.owners[i][0][:-1] for i in self.held}
-        for path, layer in nnx.iter_modules(model) if layers else ():
-            if path in layers:
-                layer.set_attributes(use_running_average=True, raise_if_not_found=False)
+        held_layers = set(map(self._layer_of, self.held))
+        if held_layers:
+            for path, layer in nnx.iter_modules(model):
+                if path in held_layers:
+                    layer.set_attributes(use_running_average=True, raise_if_not_found=False)
         y = call(model, x)
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
@@ -183,7 +128,7 @@ class Network:
         updated = list(leaves)
         for i in self.running_state():
             value = after[self.parts.names[i]]
-            if not layers or self.parts.owners[i][0][:-1] not in layers:
+            if self._layer_of(i) not in held_layers:
                 updated[i] = value.astype(leaves[i].dtype)
             elif i in self.held and value is not leaves[i]:
                 raise ValueError(
@@ -268,7 +213,10 @@ class Network:
         return self._key(_with_gradient(function, wrt), x, rows)
 
     def _key(self, function: _BatchFunction, x: InputForm, rows: int) -> Hashable:
-        return None if self.is_stock else keys.of_trace(self._trace(function, x, rows)[0])
+        if self.is_stock:
+            return None
+        trace, _ = self._trace(function, x, rows)
+        return keys.of_trace(trace)
 
     def _trace(
         self, function: _BatchFunction, x: InputForm, rows: int
@@ -289,10 +237,10 @@ class Network:
         if wrt is None:
             return self.param_set(every.among)
         chosen: set[int] = set()
-        for item in items_of(wrt):
+        for item in _items_of(wrt):
             if not (matches := every.find(item)):
                 message = (
-                    f"wrt={shown(item)} matches no parameter. The paths are {every.listing()}."
+                    f"wrt={_shown(item)} matches no parameter. The paths are {every.listing()}."
                 )
                 if self._finder("wrt", Constant).find(item):
                     message += " It is frozen, as by requires_grad=False in PyTorch."
@@ -308,22 +256,29 @@ class Network:
         if frozen_stats is None or frozen_stats is False:
             return self
         every = self._finder("frozen_stats", nnx.BatchStat)
-        chosen = set(every.among) if frozen_stats is True else set()
-        for item in () if frozen_stats is True else items_of(frozen_stats):
+        network = copy.copy(self)
+        if frozen_stats is True:
+            network.held = tuple(every.among)
+            return network
+        layers: set[AttributePath] = set()
+        for item in _items_of(frozen_stats):
             if not (matches := every.find(item)):
                 raise ValueError(
-                    f"frozen_stats={shown(item)} matches no running statistics. The model has "
+                    f"frozen_stats={_shown(item)} matches no running statistics. The model has "
                     f"{every.listing() or 'none'}."
                 )
-            chosen |= matches
-        layers = {self.parts.owners[i][0][:-1] for i in chosen}
-        network = copy.copy(self)
-        network.held = tuple(i for i in every.among if self.parts.owners[i][0][:-1] in layers)
+            layers.update(map(self._layer_of, matches))
+        # A layer has one mode, so to name its mean is to hold its variance too.
+        network.held = tuple(i for i in every.among if self._layer_of(i) in layers)
         return network
 
-    def _finder(self, option: str, kind: type) -> Finder:
+    def _layer_of(self, index: int) -> AttributePath:
+        path, _ = self.parts.owners[index]
+        return path[:-1]
+
+    def _finder(self, option: str, kind: type) -> "_Finder":
         paths, wrappers = self.architecture.paths, len(self.traits.wrapper_path)
-        return Finder(option, self.indices(kind), paths, self.parts, wrappers, self._stand_ins)
+        return _Finder(option, self.indices(kind), paths, self.parts, wrappers, self._stand_ins)
 
     def _describe(self, parts: Parts, outline: Hashable) -> Architecture:
         prefix = "".join(f"{name}." for name in self.traits.wrapper_path)
@@ -348,6 +303,71 @@ def _with_gradient(function: _BatchFunction, wrt: ParamSet) -> _BatchFunction:
             return function(wrt.set(leaves, params), x)
 
         y, vjp, rest = jax.vjp(outputs, wrt.get(leaves), has_aux=True)
-        return y, vjp(y) if jnp.issubdtype(y.dtype, jnp.inexact) else None, rest
+        # Only the trace is wanted, so any cotangent of the right shape will do.
+        gradient = vjp(y) if jnp.issubdtype(y.dtype, jnp.inexact) else None
+        return y, gradient, rest
 
     return both
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finder:
+    """Finds the arrays that the user means, by a path, a filter or one of PyTorch's objects."""
+
+    option: str
+    """What errors call the request."""
+    among: Sequence[int]
+    """The leaves that it looks at."""
+    paths: Sequence[str]
+    parts: Parts
+    wrappers: int
+    """How many segments of an attribute path lead to the user's own model."""
+    stand_ins: Sequence[StandIn]
+
+    def find(self, item: Wrt) -> set[int]:
+        is_torch = library_of(item) == "torch"
+        if isinstance(item, str) or (is_torch and self.stand_ins):
+            own = self._in_origins(item)
+            return {i for i in self.among if self.paths[i] in own or _names(item, self.paths[i])}
+        is_layer = isinstance(item, nnx.Module | nnx.Variable) or is_torch
+        if is_layer or not (callable(item) or item is ... or isinstance(item, list | tuple)):
+            raise TypeError(
+                f"{self.option} must be a dotted path, a list of paths or an NNX filter, but got a "
+                f"{type(item).__name__}. The paths are {self.listing()}."
+            )
+        predicate = nnx.filterlib.to_predicate(item)
+        return {i for i in self.among if predicate(*self._as_in_users_model(i))}
+
+    def _as_in_users_model(self, index: int) -> tuple[AttributePath, nnx.Variable | Array]:
+        path, owner = self.parts.owners[index]
+        return path[self.wrappers :], owner
+
+    def listing(self) -> str:
+        return checks.listing(self.paths[i] for i in self.among)
+
+    def _in_origins(self, item: Wrt) -> set[str]:
+        found = set()
+        for prefix, _, origin in self.stand_ins:
+            if not isinstance(item, str) or item.startswith(prefix):
+                part = item.removeprefix(prefix) if isinstance(item, str) else item
+                found |= {prefix + path for path in origin.paths(part)}
+        return found
+
+
+def _items_of(request: Wrt) -> Sequence[Wrt]:
+    # An empty list is one item, which matches nothing and so is refused.
+    return request if isinstance(request, list | tuple) and request else [request]
+
+
+def _shown(item: Wrt) -> str:
+    """A tensor or a module would print in full."""
+    return f"<{type(item).__name__}>" if library_of(item) == "torch" else repr(item)
+
+
+def _names(item: Wrt, path: str) -> bool:
+    """Whole segments from the start. PyTorch's `weight` also names Flax's words for it."""
+    if not isinstance(item, str):
+        return False
+    layer, dot, leaf = path.rpartition(".")
+    is_weight = leaf in ("kernel", "scale", "embedding") and item == f"{layer}{dot}weight"
+    return is_weight or f"{path}.".startswith(f"{item}.")

@@ -85,13 +85,13 @@ class _StockReader:
         array, metadata = variable.get_raw_value(), variable.get_metadata()
         kind: type = type(array)
         has_hooks = not _SCALARS.issuperset(map(type, metadata.values()))
-        if has_hooks or not _is_array_type(kind):
+        if has_hooks or not _is_array_type(kind):  # A hook can change what a variable gives.
             raise _NotStockError
         self.key += path, type(variable), array.shape, array.dtype, *metadata.items()
         self.variables[path] = variable
 
     def _enter(self, part: object) -> None:
-        if id(part) in self._seen:
+        if id(part) in self._seen:  # The key would not tell a shared layer from two equal ones.
             raise _NotStockError
         self._seen.add(id(part))
 

@@ -1,6 +1,5 @@
 """A chain of layers under PyTorch's names, as `from_torch` makes it."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +32,9 @@ class Group(nnx.Module):
 def at_path(model: nnx.Module, path: str) -> Any:
     """The layer or variable at a dotted path. The empty path is the model's own."""
     keys = path.split(".") if path else []
-    return functools.reduce(lambda owner, key: vars(owner)[key], keys, model)
+    for key in keys:
+        model = vars(model)[key]  # `getattr` would find Flax's own methods too.
+    return model
 
 
 def _flatten(x: jax.Array, start_dim: int, end_dim: int) -> jax.Array:
@@ -103,6 +104,7 @@ class Chain(Described):
         for step in self._steps:
             if step.op not in (_FUNCTIONS if step.name is None else _LAYERS):
                 raise ValueError(f"There is no step called {step.op!r}.")
+        # A layer that is called twice is in two steps, and is made once.
         for name, step in {step.name: step for step in self._steps if step.name}.items():
             self._attach(name, _LAYERS[step.op](**dict(step.options), rngs=rngs))
         for path in self._frozen:

@@ -43,8 +43,10 @@ class Ensemble(origins.MayStandIn):
             raise ValueError("An Ensemble needs at least one model.")
         _require_same_columns(models)
         self.members = nnx.List([_as_member(model) for model in models])
-        seen = [seen_columns(model) for model in models]
-        remember_columns(self, next(filter(any, seen), seen[0]))
+        for seen in map(seen_columns, models):
+            if seen.x or seen.y:
+                remember_columns(self, seen)
+                break
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         if inputs or isinstance(x, Mapping):
@@ -87,7 +89,7 @@ class Unconverted(Described):
     """A member from PyTorch, which cannot be read until a function brings some of its rows."""
 
     def __init__(self, module: External) -> None:
-        self.module = nnx.static(module)
+        self.module = nnx.static(module)  # Flax must not look inside it for arrays.
 
     def __call__(self, *args: ArrayData, **inputs: ArrayData) -> jax.Array:
         raise _unseen_rows(self)
@@ -124,7 +126,7 @@ def members_of(model: Model) -> list[nnx.Module] | None:
     members = None if inner is None else members_of(inner)
     if members is None:
         return None
-    wrappers = [copy.copy(model) for _ in members]
+    wrappers = [copy.copy(model) for _ in members]  # Shallow, so that they share the statistics.
     for wrapper, member in zip(wrappers, members, strict=True):
         setattr(wrapper, traits_of(model).wrapper_path[0], member)
     return wrappers

@@ -64,6 +64,7 @@ def linear(in_features: int, out_features: int, *, bias: bool, rngs: nnx.Rngs) -
 class _Norm(nnx.Module):
     def __init__(self, shape: tuple[int, ...], eps: float, scale: bool, bias: bool) -> None:
         self.eps = eps
+        # `nnx.data` makes the attribute part of the state even where it is None.
         self.scale = nnx.data(nnx.Param(jnp.ones(shape, default_float())) if scale else None)
         self.bias = nnx.data(nnx.Param(jnp.zeros(shape, default_float())) if bias else None)
 
@@ -108,6 +109,7 @@ class BatchNorm(_Norm):
             raise ValueError(
                 "BatchNorm in training mode needs more than one row. Call model.eval() first."
             )
+        # As in PyTorch, the batch's own variance normalises it, and the unbiased one is kept.
         mean, variance = moments(jax.lax.stop_gradient(rows))
         for running, seen in ((self.mean, mean), (self.var, variance * (count / (count - 1)))):
             updated = running[...] + self.momentum * (seen - running[...])

@@ -118,8 +118,9 @@ class MLP(Described):
         if self.frequencies is not None:
             angles = 2 * jnp.pi * (x @ self.frequencies[...])
             x = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
-        named = self.activation
-        activation = named if callable(named) else layers.ACTIVATIONS[named]
+        activation = self.activation  # A name is kept as a name, so that a file can hold it.
+        if not callable(activation):
+            activation = layers.ACTIVATIONS[activation]
         for block in self.blocks:
             x = block(x, activation)
         x = self.head(x)

@@ -1,4 +1,4 @@
-"""An NNX module as a structure and named arrays."""
+"""An NNX module taken apart into a structure and named arrays, and put together in either mode."""
 
 import contextlib
 import dataclasses
@@ -16,85 +16,11 @@ from flax.typing import Key
 from jaxgrad._base.types import Array, Leaves
 from jaxgrad._data.tables import library_of
 
-# Training mode and evaluation mode, in each of the ways that Flax has to switch them.
-
 T = TypeVar("T")
 
 EVALUATION_FLAGS = ("deterministic", "use_running_average")
 """Flax's own names, which are true in evaluation mode."""
 _TRAINING_FLAGS = ("train", "training", "is_training")
-
-
-def set_mode(model: nnx.Module, *, training: bool) -> None:
-    """`set_view` on the modules that switch by it, and then `train()` or `eval()`.
-
-    Those come last, because a model may override them to hold a layer in one mode.
-    """
-    for _, module in nnx.iter_modules(model, graph=True):
-        set_view = getattr(type(module), "set_view", None)
-        if set_view is not None and not set_view.__module__.startswith("flax."):
-            _set_view(module, set_view, training)
-    if training:
-        model.train()
-    else:
-        model.eval()
-
-
-def in_mode(graphdef: nnx.GraphDef[T], *, training: bool) -> nnx.GraphDef[T] | None:
-    """`set_mode` on a model's structure, which saves two slow walks over the model itself.
-
-    None unless the mode lies in Flax's plain flags alone, and no class switches it in its own way.
-    """
-    kinds = {
-        getattr(node, "type", object)
-        for node in graphdef.nodes
-        if getattr(node, "num_attributes", 0)
-    }
-    if not all(map(_switches_plainly, kinds)):
-        return None
-    attributes = []
-    for name, attribute in graphdef.attributes:
-        if name in EVALUATION_FLAGS:
-            if not isinstance(attribute, nnx.graphlib.Static):
-                return None
-            attribute = nnx.graphlib.Static(not training)
-        attributes.append((name, attribute))
-    return dataclasses.replace(graphdef, attributes=attributes)
-
-
-def _switches_plainly(kind: type) -> bool:
-    if not issubclass(kind, nnx.Module):  # A dict may have a key that is named like a flag.
-        return kind in (nnx.Rngs, nnx.RngStream)
-    methods = [
-        getattr(kind, name, None) for name in ("train", "eval", "set_attributes", "set_view")
-    ]
-    is_flaxs = all(each is None or each.__module__.startswith("flax.") for each in methods)
-    return is_flaxs and not any(hasattr(kind, name) for name in (*EVALUATION_FLAGS, "__getattr__"))
-
-
-def _set_view(module: nnx.Module, set_view: Callable[..., object], training: bool) -> None:
-    flags = {name: training == (name in _TRAINING_FLAGS) for name in _flags_of(set_view)}
-    if not flags:
-        return
-    try:
-        set_view(module, **flags)
-    except (TypeError, KeyError, ValueError):
-        # One that takes any keyword may still know only some, or need one that is no mode.
-        for name, value in flags.items():
-            with contextlib.suppress(TypeError, KeyError, ValueError):
-                set_view(module, **{name: value})
-
-
-@functools.lru_cache(256)
-def _flags_of(set_view: Callable[..., object]) -> tuple[str, ...]:
-    parameters = inspect.signature(set_view).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return tuple(
-        name for name in (*EVALUATION_FLAGS, *_TRAINING_FLAGS) if takes_any or name in parameters
-    )
-
-
-# An NNX module as a structure and named arrays.
 
 AttributePath = tuple[Key, ...]
 KeyKind = Any
@@ -128,7 +54,10 @@ class Parts:
         names = []
         for path, owner in nnx.to_flat_state(self.state):
             name, count = ".".join(map(str, path)), len(jax.tree.leaves(owner))
-            names += [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
+            if count == 1:
+                names.append(name)
+            else:  # A variable may hold a whole pytree.
+                names += [f"{name}.{i}" for i in range(count)]
         return names
 
     def holding(self, leaves: Sequence[Any]) -> "Parts":
@@ -144,7 +73,7 @@ class Parts:
 
     def in_mode(self, leaves: Leaves, *, training: bool) -> Any:
         """`assemble`, in training mode or in evaluation mode."""
-        if graphdef := in_mode(self.graphdef, training=training):
+        if graphdef := _graphdef_in_mode(self.graphdef, training=training):
             return nnx.merge(graphdef, self.state_of(leaves))
         model = self.assemble(leaves)
         set_mode(model, training=training)
@@ -185,6 +114,10 @@ def _is_plain(part: nnx.Variable | Array) -> bool:
     return not isinstance(part, nnx.Variable) or not (part.hijax or part.ref)
 
 
+def is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
+
+
 def without_keys(leaves: Leaves) -> tuple[list[Array], tuple[KeyKind, ...]]:
     """Arrays that NumPy can hold, and the generator of each one that was a random key."""
     kinds = tuple(jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves)
@@ -192,7 +125,7 @@ def without_keys(leaves: Leaves) -> tuple[list[Array], tuple[KeyKind, ...]]:
     for leaf, kind in zip(leaves, kinds, strict=True):
         if kind:
             plain.append(jax.random.key_data(leaf))
-        else:
+        else:  # A variable may hold a Python number.
             plain.append(leaf if hasattr(leaf, "dtype") else np.asarray(leaf))
     return plain, kinds
 
@@ -202,6 +135,83 @@ def with_keys(leaves: Leaves, kinds: Sequence[KeyKind]) -> list[Array]:
         jax.random.wrap_key_data(jnp.asarray(leaf), impl=kind) if kind else leaf
         for leaf, kind in zip(leaves, kinds, strict=True)
     ]
+
+
+# Training mode and evaluation mode, in each of the ways that Flax has to switch them.
+
+
+def set_mode(model: nnx.Module, *, training: bool) -> None:
+    """`set_view` on the modules that switch by it, and then `train()` or `eval()`.
+
+    Those come last, because a model may override them to hold a layer in one mode.
+    """
+    for _, module in nnx.iter_modules(model, graph=True):
+        set_view = getattr(type(module), "set_view", None)
+        if set_view is not None and not set_view.__module__.startswith("flax."):
+            _set_view(module, set_view, training)
+    if training:
+        model.train()
+    else:
+        model.eval()
+
+
+def _graphdef_in_mode(graphdef: nnx.GraphDef[T], *, training: bool) -> nnx.GraphDef[T] | None:
+    """`set_mode` on a model's structure, which saves two slow walks over the model itself.
+
+    None unless the mode lies in Flax's plain flags alone, and no class switches it in its own way.
+    """
+    kinds = {  # Only a node with attributes can hold a flag.
+        getattr(node, "type", object)
+        for node in graphdef.nodes
+        if getattr(node, "num_attributes", 0)
+    }
+    if not all(map(_switches_plainly, kinds)):
+        return None
+    attributes = []
+    for name, attribute in graphdef.attributes:
+        if name in EVALUATION_FLAGS:
+            if not isinstance(attribute, nnx.graphlib.Static):
+                return None
+            attribute = nnx.graphlib.Static(not training)
+        attributes.append((name, attribute))
+    return dataclasses.replace(graphdef, attributes=attributes)
+
+
+def _switches_plainly(kind: type) -> bool:
+    if not issubclass(kind, nnx.Module):  # A dict may have a key that is named like a flag.
+        return kind in (nnx.Rngs, nnx.RngStream)
+    methods = [
+        getattr(kind, name, None) for name in ("train", "eval", "set_attributes", "set_view")
+    ]
+    is_flaxs = all(each is None or each.__module__.startswith("flax.") for each in methods)
+    return is_flaxs and not any(hasattr(kind, name) for name in (*EVALUATION_FLAGS, "__getattr__"))
+
+
+def _set_view(module: nnx.Module, set_view: Callable[..., object], training: bool) -> None:
+    flags = {
+        name: training if name in _TRAINING_FLAGS else not training for name in _flags_of(set_view)
+    }
+    if not flags:
+        return
+    try:
+        set_view(module, **flags)
+    except (TypeError, KeyError, ValueError):
+        # One that takes any keyword may still know only some, or need one that is no mode.
+        for name, value in flags.items():
+            with contextlib.suppress(TypeError, KeyError, ValueError):
+                set_view(module, **{name: value})
+
+
+@functools.lru_cache(256)
+def _flags_of(set_view: Callable[..., object]) -> tuple[str, ...]:
+    parameters = inspect.signature(set_view).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return tuple(
+        name for name in (*EVALUATION_FLAGS, *_TRAINING_FLAGS) if takes_any or name in parameters
+    )
+
+
+# What users pass where a model is expected.
 
 
 def is_torch_module(model: object) -> bool:
@@ -218,7 +228,3 @@ def require_module(model: object) -> None:
     if not isinstance(model, nnx.Module):
         hint = " Convert it with from_torch(module, example)." if is_torch_module(model) else ""
         raise TypeError(f"model must be a flax.nnx.Module, but got a {type(model).__name__}.{hint}")
-
-
-def is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)

@@ -36,13 +36,14 @@ class Region(NamedTuple):
     def local(self, x: Batch) -> Batch:
         """Maps the box to [0, 1]."""
         width = self.high - self.low
-        return (x - self.low) / (width + (width == 0))  # An axis of no width maps to 0.
+        width = width + (width == 0)  # An axis of no width maps to 0.
+        return (x - self.low) / width
 
     def share(self, x: Batch) -> Batch:
         """This box's weight at `x`. Siblings' weights sum to 1 everywhere, also outside them."""
         xp = x.__array_namespace__()
         # Across the blend the weight follows 3 t^2 - 2 t^3, whose slope is 0 at both ends.
-        sharp = self.blend == 0
+        sharp = self.blend == 0  # There `t` is not used, and must only not divide by 0.
         t = xp.clip(0.5 + self.side * (x - self.cut) / (self.blend + sharp), 0, 1)
         ramp = xp.where(sharp, (x >= self.cut) == (self.side > 0), t * t * (3 - 2 * t))
         return xp.prod(xp.where(self.side == 0, 1, ramp), axis=-1)
@@ -112,7 +113,7 @@ class ResidualTree(Described):
         table = table_on_host(self)
         return [
             Node(
-                depth=int(np.count_nonzero(lineage)),
+                depth=int(np.count_nonzero(lineage)),  # Only the root has the index 0.
                 box=np.stack([table["low"][i], table["high"][i]]),
                 n_points=int(table["n_points"][i]),
                 rmse=float(table["rmse"][i]),
@@ -127,7 +128,7 @@ class ResidualTree(Described):
         ax, labelled = axes_or_new(ax), set()
         for node in reversed(self.nodes):
             box = node.box
-            if box.shape[1] == 1:
+            if box.shape[1] == 1:  # Intervals are drawn as bars, one above another by depth.
                 box = np.hstack([box, [[node.depth - 0.4], [node.depth + 0.4]]])
             name = None if node.depth in labelled else f"depth {node.depth}"
             labelled.add(node.depth)

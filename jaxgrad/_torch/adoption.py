@@ -62,6 +62,7 @@ def adopted(
         return origins.stand_in_for(origin, training=training, batch_size=batch_size)
     require_module(model)
     origins.refresh(model, training=training, batch_size=batch_size)
+    # An ensemble is made without rows, so its modules are read by the first call that brings some.
     for ensemble, index, member in list(unconverted(model)):
         ensemble.members[index] = adopted(
             member.module, example, training=training, batch_size=batch_size
