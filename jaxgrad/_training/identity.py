@@ -31,7 +31,7 @@ Across versions it may be jaxgrad's doing, so the run resumes with a warning.
 """
 _UNRECORDED: dict[str, Json] = {"frozen_stats": [], "metrics": {}, "validation weights": None}
 """What a run had, if its file is older than the option. Other such entries are not compared."""
-_TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy")
+_TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy", "torch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,8 +131,8 @@ def warn_of_upgrade(path: Path, changed: list[str]) -> None:
     """Traces and graphs differ between releases, and an upgrade must not strand a run."""
     checks.warn(
         f"The checkpoint {str(path)!r} was written with other versions of jaxgrad, JAX, Flax, "
-        f"optax or NumPy, so the {' and '.join(changed)} of this call cannot be shown to be the "
-        "same. The run resumes. If you changed it, pass another checkpoint."
+        f"optax, NumPy or torch, so the {' and '.join(changed)} of this call cannot be shown to be "
+        "the same. The run resumes. If you changed it, pass another checkpoint."
     )
 
 
