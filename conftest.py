@@ -14,8 +14,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._data import resident
-from jaxgrad._engine import placement as limits
-from jaxgrad._engine import programs
+from jaxgrad._engine import placement, programs
 
 # Most of the suite's time is compiling, and most of that is LLVM optimising code that then runs
 # once. Each option has its quick value and XLA's default.
@@ -88,9 +87,11 @@ def optimized(monkeypatch):
 @pytest.fixture
 def accelerator(monkeypatch):
     """Takes the default device for an accelerator, with blocks small enough to need many."""
-    small = dataclasses.replace(limits.ACCELERATOR, chunk_rows=64, block_rows=64, training_rows=512)
+    small = dataclasses.replace(
+        placement.ACCELERATOR, chunk_rows=64, block_rows=64, training_rows=512
+    )
     monkeypatch.setattr(resident, "HOST_PLATFORMS", set())
-    monkeypatch.setattr(limits, "ACCELERATOR", small)
+    monkeypatch.setattr(placement, "ACCELERATOR", small)
 
 
 @pytest.fixture(params=["host", "accelerator"])

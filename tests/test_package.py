@@ -58,12 +58,62 @@ def test_a_part_imports_only_from_the_floors_below_it():
     assert not upwards
 
 
-def test_released_names_and_arguments_remain():
-    """public_api.txt may gain names and keyword options, but never lose or change one."""
+def test_nothing_is_exported_by_accident():
+    """Whatever is released must be kept, so a new name or option has to be written down."""
     lines = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
     assert {line.partition("(")[0].partition(".")[0] for line in lines} == set(jg.__all__)
     assert {name for name in vars(jg) if not name.startswith("_")} == set(jg.__all__)
     assert sorted(lines) == sorted(public_api())
+
+
+@pytest.mark.parametrize("release", ["format1", "format2"])
+def test_every_call_that_a_release_took_is_still_taken(release):
+    """The fixtures' lists are the releases' own, and are never edited."""
+    today = dict(parse(line) for line in public_api())
+    lines = (ROOT / "tests" / "fixtures" / release / "public_api.txt").read_text().splitlines()
+    for name, released in map(parse, lines):
+        assert name in today
+        assert takes_every_call_of(released, today[name]), name
+
+
+@pytest.mark.parametrize(
+    ("today", "kept"),
+    [
+        ("f(a, b=1, d=4, *, e=5, c=3, **rest)", True),
+        ("f(a=0, b=1, *, c=3, **rest)", True),
+        ("f(b=1, a=0, *, c=3, **rest)", False),
+        ("f(a, *, b=1, c=3, **rest)", False),
+        ("f(a, b=2, *, c=3, **rest)", False),
+        ("f(a, b=1, *, c, **rest)", False),
+        ("f(a, b=1, *, c=3, e, **rest)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f", False),
+    ],
+)
+def test_a_change_that_breaks_a_call_is_noticed(today, kept):
+    released = parse("f(a, b=1, *, c=3, **rest)")[1]
+    assert takes_every_call_of(released, parse(today)[1]) is kept
+
+
+def parse(line):
+    """A line's name, and its parameters by name, or None for an attribute."""
+    name, is_call, rest = line.partition("(")
+    if not is_call:
+        return name, None
+    return name, inspect.signature(eval(f"lambda {rest[:-1]}: None")).parameters
+
+
+def takes_every_call_of(released, today):
+    if released is None or today is None:
+        return released is today
+    for position, (name, old) in enumerate(released.items()):
+        new = today.get(name)
+        if new is None or new.kind != old.kind or old.default not in (old.empty, new.default):
+            return False
+        if old.kind == old.POSITIONAL_OR_KEYWORD and list(today).index(name) != position:
+            return False
+    added = [new for name, new in today.items() if name not in released]
+    return all(new.default is not new.empty for new in added)
 
 
 def public_api():
@@ -85,11 +135,7 @@ def test_the_oldest_versions_that_ci_pins_are_the_declared_ones():
     assert dict(pins) == {name: floors[name] for name in ("jax", "jaxlib", "flax", "optax")}
 
 
-def test_the_api_reference_is_complete_and_current():
-    assert sorted(" ".join(make_api.TOPICS.values()).split()) == sorted(jg.__all__)
-    assert make_api.PAGE.read_text() == make_api.page(), "Run python -m docs.make_api"
-
-
+@pytest.mark.slow
 def test_importing_loads_no_extra_and_changes_no_setting():
     code = """
 import sys, jax, flax.nnx, optax
@@ -127,27 +173,3 @@ def test_reprs_are_one_line_and_plots_draw_the_data():
     np.testing.assert_array_equal(history.plot().lines[1].get_ydata(), history.val_loss)
     assert len(tree.plot().lines) == len(tree.nodes)
     plt.close("all")
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-
-
-@pytest.mark.parametrize("page", [name for name in CODE if CODE[name]])
-def test_examples_in_the_docs_run(page, tmp_path, monkeypatch, request):
-    if page in ("README.md", "many-networks.md"):  # They run for longer than they compile.
-        request.getfixturevalue("optimized")
-    monkeypatch.chdir(tmp_path)
-    if any("import torch" in block for block in CODE[page]):
-        pytest.importorskip("torch")
-    names = {"__name__": "example"}
-    for block in CODE[page]:
-        exec(compile(block, page, "exec"), names)
-    plt.close("all")
-    assert names["jg"] is jg
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)

@@ -53,6 +53,7 @@ def count_programs(call):
     return result, sum("program" in each["fun_name"] for each in seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["everything", "flax", "module"])
 def test_a_later_process_compiles_nothing_and_gets_the_same_bits(work, folder):
     if work == "module":
@@ -62,6 +63,7 @@ def test_a_later_process_compiles_nothing_and_gets_the_same_bits(work, folder):
     assert later == first | {"programs": 0, "read": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["flax", "module"])
 def test_an_edited_script_gets_its_own_results(work, folder, monkeypatch):
     """The oracle is this process, with no cache on disk."""
@@ -131,6 +133,7 @@ def test_a_damaged_entry_is_a_miss_and_is_mended(folder):
             assert count == programs and np.array_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_leaves_no_entry_and_many_processes_share_one(folder):
     finish(start("cached_calls", "flax", "kill=1"), -signal.SIGKILL)
     (draft,) = folder.iterdir()
@@ -144,6 +147,7 @@ def test_a_kill_or_a_full_disk_leaves_no_entry_and_many_processes_share_one(fold
     assert run("flax") == {"results": expected, "programs": 0, "read": 0, "slow": []}
 
 
+@pytest.mark.slow
 def test_jaxs_own_cache_is_left_on_and_breaks_nothing(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -12,12 +12,12 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._base.cache import Cache
-from tests.helpers import assert_close, compiles, finish, mlp, start, table
+from tests.helpers import assert_close, compiles, finish, mlp, slow_except, start, table
 
 X, Y = table()
 
 
-@pytest.mark.parametrize("as_subset", [False, True])
+@pytest.mark.parametrize("as_subset", slow_except([True], [False, True]))
 def test_twelve_networks_compile_once(as_subset, optimized):
     x, y = table(65_536, 2)
 
@@ -177,6 +177,7 @@ def test_threads_get_their_own_results_from_one_compile():
         np.testing.assert_array_equal(result, jg.predict(model, X))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_250_networks():
     pytest.importorskip("resource")
     assert float(finish(start("many_networks"))[0]) < 50

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, assert_same_model, mlp, table
+from tests.helpers import assert_close, assert_same_model, mlp, slow_except, table
 
 X, Y = table(40)
 
@@ -160,7 +160,7 @@ def expected(tmp_path_factory):
     return everything(tmp_path_factory.mktemp("plain"))
 
 
-@pytest.mark.parametrize("name", SURROUNDINGS)
+@pytest.mark.parametrize("name", slow_except(["explicit mesh"], SURROUNDINGS))
 def test_every_function_works_whatever_surrounds_it(name, expected, tmp_path):
     with SURROUNDINGS[name]():
         results = [np.asarray(each) for each in everything(tmp_path / "other")]

@@ -1,0 +1,89 @@
+"""The README and the manual: their examples run and give what they say, and their links lead on."""
+
+import ast
+import re
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from docs import make_api
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+MANUAL = [name for name in CODE if CODE[name] and name != "README.md"]
+STATED_SHAPE = re.compile(r"# Shape (\([\d, ]+\))")
+
+
+def run(blocks):
+    """Runs the blocks in turn, checks each shape that a comment states, and gives their names."""
+    if any("import torch" in block for block in blocks):
+        pytest.importorskip("torch")
+    names = {"__name__": "example"}
+    for block in blocks:
+        lines = block.splitlines()
+        for statement in ast.parse(block).body:
+            exec(compile(ast.Module([statement], []), "example", "exec"), names)
+            if stated := STATED_SHAPE.search(lines[statement.end_lineno - 1]):
+                is_assignment = isinstance(statement, ast.Assign)
+                result = statement.targets[0] if is_assignment else statement.value
+                assert eval(ast.unparse(result), names).shape == ast.literal_eval(stated[1])
+    plt.close("all")
+    return names
+
+
+def test_a_wrong_shape_in_a_comment_is_noticed():
+    run(["import numpy as np\nx = np.ones(3)  # Shape (3,)."])
+    with pytest.raises(AssertionError):
+        run(["import numpy as np\nnp.ones(3)  # Shape (3, 1)."])
+
+
+def test_the_readme_replaces_the_loop_of_backward_calls():
+    names = run(CODE["README.md"][:1])
+    torch, net, pool, scores = (names[name] for name in ("torch", "net", "pool", "scores"))
+    for row in (0, 1, 1999):
+        x, y = pool[row : row + 1]
+        loss = torch.nn.functional.cross_entropy(net(x), y)
+        gradient = torch.cat([each.ravel() for each in torch.autograd.grad(loss, net.parameters())])
+        np.testing.assert_allclose(scores.loss[row], loss.item(), rtol=1e-5)
+        np.testing.assert_allclose(scores.norm[row], gradient.norm().item(), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized")  # It runs for longer than it compiles.
+def test_the_readme_trains_networks_that_fit():
+    names = run(CODE["README.md"][1:])
+    x, y, (left, right) = names["x"], names["y"], names["models"]
+    on_left = x[:, 0] < 0.5
+    for model, rows in ((names["model"], slice(None)), (left, on_left), (right, ~on_left)):
+        error = jg.predict(model, x[rows])[:, 0] - y[rows]
+        assert np.mean(error**2) < 0.1 * y[rows].var()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", MANUAL)
+def test_examples_in_the_manual_run(page, tmp_path, monkeypatch, request):
+    if page == "many-networks.md":  # It runs for longer than it compiles.
+        request.getfixturevalue("optimized")
+    monkeypatch.chdir(tmp_path)
+    run(CODE[page])
+
+
+def test_the_api_reference_is_complete_and_current():
+    assert sorted(" ".join(make_api.TOPICS.values()).split()) == sorted(jg.__all__)
+    assert make_api.PAGE.read_text() == make_api.page(), "Run python -m docs.make_api"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(_\w+(?:/[\w/]*)?(?:\.py|/))`", text)
+    assert paths
+    assert [path for path in paths if not (ROOT / "jaxgrad" / path).exists()] == []
