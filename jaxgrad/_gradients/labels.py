@@ -9,10 +9,16 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
+from jaxgrad._base import checks
 from jaxgrad._base.types import Shape
+from jaxgrad._data.fields import Field, fields_of
+from jaxgrad._engine.forms import TRIAL_ROWS
+from jaxgrad._engine.jaxprs import AnyJaxpr, callee, interpret, shape_of
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import criterion_loss
+from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.terms import Factors
 from jaxgrad._losses.kinds import (
@@ -29,16 +35,71 @@ from jaxgrad._losses.kinds import (
 
 def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, "LabelSpace"]:
     """For a classification loss. The job gains it, if `LabelSpace` will ask for it."""
-    kind, axis = str(kind_of(loss)), None
+    kind, axis, as_taken = str(kind_of(loss)), None, job.output
     if kind in MULTICLASS:
-        class_count(loss, job.output)  # It refuses an output that has no classes.
-        axis = class_axis(loss)
+        axis = _axis_of_classes(job, loss)
+        if axis != class_axis(loss):  # It is read only for its classes, at either end.
+            as_taken = Field(job.output.shape[::-1], job.output.dtype)
+        class_count(loss, as_taken)  # It refuses an output that has no classes.
     if kind == "binary_probabilities" and job.network.traits.last_op != "sigmoid":
         _require_probabilities(job, loss, chunk_size)
     if not isinstance(loss, Criterion) or _is_plain(loss):
         return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
-    job = dataclasses.replace(job, loss=criterion_loss(loss, job.output))
+    job = dataclasses.replace(job, loss=criterion_loss(loss, as_taken))
     return job, LabelSpace(kind, job.output.shape, axis, is_plain=False)
+
+
+def _axis_of_classes(job: Job, loss: KnownLoss) -> int:
+    """Within a row, 0 or -1. Each loss has its own, but logits may be transposed on the way to it.
+
+    No target shows whether they are, so the model must.
+    """
+    shape, form, network = job.output.shape, job.rows.x_field, job.network
+    usual = class_axis(loss)
+    other = -1 - usual
+    if len(shape) < 2 or shape[other] < 2:
+        return usual
+
+    def has_units_on_other() -> bool:
+        trace, _ = network.trace_forward(form, TRIAL_ROWS)
+        (units,) = _axes_of_units(trace, [None] * len(trace.in_avals))
+        return units == other % len(shape) - len(shape)
+
+    key = "units", other, network.architecture, form, job.trace_key
+    if not FACTS.get(key, has_units_on_other):
+        return usual
+    places = [field.shape[usual] for field in fields_of(form) if field.shape]
+    if shape[usual] in (1, *places):  # There is a label for each token or pixel of the input.
+        return other
+    cure = '"cross_entropy"' if other == -1 else "nn.CrossEntropyLoss()"
+    checks.warn(
+        f"loss={loss!r} takes a prediction of shape {shape} as {shape[usual]} classes, but the "
+        f"model's last layer has {shape[other]} units. If those are the classes, pass loss={cure}."
+    )
+    return usual
+
+
+def _axes_of_units(function: AnyJaxpr, arguments: list[int | None]) -> list[int | None]:
+    """For each result, the axis that has the units of the latest layer, counted from the end."""
+
+    def follow(eqn: core.JaxprEqn, axes: list[int | None]) -> list[int | None]:
+        if (inner := callee(eqn)) is not None:
+            return _axes_of_units(inner, axes)
+        return [_axis_after(eqn, axes, shape_of(result)) for result in eqn.outvars]
+
+    return interpret(function, arguments, follow, lambda constant: None)
+
+
+def _axis_after(eqn: core.JaxprEqn, axes: list[int | None], shape: Shape) -> int | None:
+    name, rank = eqn.primitive.name, len(shape)
+    if name == "dot_general":  # A layer has a matrix of weights, and attention a batch of them.
+        return -1 if len(shape_of(eqn.invars[1])) == 2 else None
+    if name == "conv_general_dilated":
+        return eqn.params["dimension_numbers"].out_spec[1] - rank
+    if name == "transpose" and axes[0] is not None:
+        return eqn.params["permutation"].index(axes[0] + rank) - rank
+    operands = zip(axes, map(shape_of, eqn.invars), strict=True)
+    return next((axis for axis, old in operands if axis and old[axis:] == shape[axis:]), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +152,13 @@ class LabelSpace:
         if not self.is_plain:
             target = classes.reshape(self._label_shape)
             target = target.astype(output.dtype) if self.class_axis is None else target
-            return jax.grad(lambda o: example.loss(o.reshape(self.output_shape), target))(output)
+
+            def loss(flat: jax.Array) -> jax.Array:
+                # The job's loss is one of PyTorch's, which takes the classes first.
+                shaped = flat.reshape(self.output_shape)
+                return example.loss(jnp.moveaxis(shaped, self.class_axis or 0, 0), target)
+
+            return jax.grad(loss)(output)
         probabilities = self.probabilities(output)
         is_label = jnp.arange(probabilities.shape[1]) == classes[:, None]
         others = jnp.where(is_label, 0, probabilities).sum(axis=1, keepdims=True)

@@ -22,6 +22,8 @@ from jaxgrad._data.fields import Field
 
 LEAST_VARIANCE = 1e-12
 """PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
+_PADDING = -100
+"""The label that counts for nothing, unless one of PyTorch's losses names another."""
 
 
 class LossWeights(NamedTuple):
@@ -55,7 +57,7 @@ class Rule:
     delta: float = 1.0
     """Where Huber's loss, or the smooth L1 loss, turns from a square into a line."""
     label_smoothing: float = 0.0
-    ignore_index: int = -100
+    ignore_index: int = _PADDING
 
     def __call__(self, weights: LossWeights, output: jax.Array, target: jax.Array) -> Sum:
         # A sum in half precision would lose its small terms.
@@ -196,12 +198,16 @@ def _clamped_binary_jvp(
     return _clamped_binary(p, target), tangents[0] * slope
 
 
-def _cross_entropy_on_last_axis(logits: jax.Array, target: jax.Array) -> jax.Array:
+def _cross_entropy_on_last_axis(logits: jax.Array, target: jax.Array) -> Sum:
     """By its name, the loss keeps Flax's convention for the classes' axis."""
+    is_kept: jax.Array | bool = True
     if target.shape != logits.shape:
+        is_kept = target != _PADDING
         target = jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype)
     terms = jnp.where(target > 0, target * jax.nn.log_softmax(logits), 0)  # Logits may be -inf.
-    return -jnp.mean(jnp.sum(terms, axis=-1))
+    # A sum in half precision would lose its small terms.
+    losses = -jnp.sum(terms, axis=-1, dtype=jnp.promote_types(terms.dtype, jnp.float32))
+    return Sum(jnp.sum(losses), jnp.broadcast_to(is_kept, losses.shape).sum(dtype=losses.dtype))
 
 
 def _mean_of(formula: _Formula) -> LossFunction:
@@ -222,6 +228,8 @@ class LossKind(NamedTuple):
     """Its class in `torch.nn`, and its function in `torch.nn.functional`."""
     by_name: LossFunction | None = None
     """What `loss=` computes when given the kind's name. With None, the name is not offered."""
+    sum_by_name: Callable[[jax.Array, jax.Array], Sum] | None = None
+    """The same as a row's part in a batch, if the rows need not count alike."""
     is_linear: bool = False
     """Whether it is in proportion to the error, and not to its square, however small that is."""
     takes: str = ""
@@ -241,7 +249,8 @@ KINDS = {
         "multiclass",
         _cross_entropy,
         ("CrossEntropyLoss", "cross_entropy"),
-        by_name=_cross_entropy_on_last_axis,
+        by_name=lambda logits, target: _cross_entropy_on_last_axis(logits, target).mean,
+        sum_by_name=_cross_entropy_on_last_axis,
         takes="logits",
         wrong_endings=("softmax", "sigmoid"),  # A log_softmax is harmless: twice is as once.
     ),
@@ -291,6 +300,10 @@ def kind_of(loss: KnownLoss) -> str | None:
 def class_axis(loss: KnownLoss) -> int:
     """Within a row. PyTorch's losses keep PyTorch's convention."""
     return 0 if isinstance(loss, Criterion) else -1
+
+
+def ignored_label(loss: KnownLoss) -> int:
+    return loss.rule.ignore_index if isinstance(loss, Criterion) else _PADDING
 
 
 def class_count(loss: KnownLoss, output: Field) -> int:

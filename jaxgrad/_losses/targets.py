@@ -19,11 +19,11 @@ from jaxgrad._losses.kinds import (
     KINDS,
     LINEAR,
     MULTICLASS,
-    Criterion,
     KnownLoss,
     Quantiles,
     class_axis,
     class_count,
+    ignored_label,
     kind_of,
 )
 from jaxgrad._models.traits import Traits
@@ -111,13 +111,14 @@ def _target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool
         classes, axis = class_count(loss, output), class_axis(loss)
         labels = output.shape[1:] if axis == 0 else output.shape[:-1]
         if checks.squeezed(shape) == checks.squeezed(labels):
-            ignored = loss.rule.ignore_index if isinstance(loss, Criterion) else None
-            return Field(labels, whole, _ClassRange(classes, ignored))
+            return Field(labels, whole, _ClassRange(classes, ignored_label(loss)))
         expected = f"{labels} for labels"
         if kind_of(loss) == "cross_entropy":
             if same_shape:
                 return Field(output.shape, real, _Distributions(classes, axis))
             expected += f" or {output.shape} for probabilities"
+        if axis == 0 and checks.squeezed(shape) == checks.squeezed(output.shape[:-1]):
+            expected += '. For classes on the last axis, pass loss="cross_entropy"'
     elif same_shape:
         return Field(output.shape, real, _Probabilities() if kind_of(loss) in BINARY else None)
     # The rest are mistakes. The shapes may show which.
@@ -147,19 +148,19 @@ def _without_levels(loss: Quantiles, output: Field, shape: Shape) -> Shape:
 @dataclasses.dataclass(frozen=True)
 class _ClassRange:
     classes: int
-    ignored: int | None
+    ignored: int
 
     @property
     def message(self) -> str:
         return (
             f"The model has {self.classes} outputs, so labels must be integers from 0 to "
-            f"{self.classes - 1}."
+            f"{self.classes - 1}, or {self.ignored} to be ignored."
         )
 
     def violations(self, values: Batch) -> Batch:
         is_bad = (values < 0) | (values >= self.classes) | (values % 1 != 0)
         # As floats, because an unsigned label cannot be compared with -100.
-        return is_bad if self.ignored is None else is_bad & (values != float(self.ignored))
+        return is_bad & (values != float(self.ignored))
 
 
 @dataclasses.dataclass(frozen=True)

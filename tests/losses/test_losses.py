@@ -124,3 +124,19 @@ def test_quantiles_equal_the_pinball_loss_and_are_learnt():
     for bad in ([], [0.5, 0.5], [0, 0.5], [10, 90], [0.9, 0.1]):
         with pytest.raises(ValueError, match="level"):
             jg.Quantiles(bad)
+
+
+def padded_tokens():
+    """Logits, labels of which each row has another number, and each label's loss in float64."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(6, 5, 3)), rng.integers(3, size=(6, 5))
+    each = np.log(np.exp(x).sum(-1)) - np.take_along_axis(x, y[..., None], -1)[..., 0]
+    is_kept = np.arange(5) < np.arange(6)[:, None]
+    return x, np.where(is_kept, y, -100), each * is_kept
+
+
+def test_cross_entropy_ignores_the_label_of_padding():
+    x, y, each = padded_tokens()
+    scores = jg.grad_norms(Shift(3), x, y, loss="cross_entropy")
+    assert_close(scores.loss, each.sum(1) / np.maximum(np.arange(6), 1))
+    assert scores.norm[0] == 0

@@ -127,3 +127,60 @@ def test_no_program_holds_a_matrix_of_classes_by_classes(method):
     jg.select(mlp(3, 1000), X, 2, sketch=16 if method == "bait" else None, **options)
     programs = [getattr(slot.value, "run", slot.value) for slot in PROGRAMS._slots.values()]
     assert programs and not any("1000,1000" in each.compiled.as_text() for each in programs)
+
+
+class Tagger(nnx.Module):
+    """Rows of 5 tokens. `ending` takes logits of shape (n, tokens, classes)."""
+
+    def __init__(self, classes, ending=lambda logits: logits):
+        self.head, self.ending = nnx.Linear(3, classes, rngs=nnx.Rngs(0)), ending
+
+    def __call__(self, x):
+        return self.ending(self.head(x))
+
+
+TOKENS = 2 * table(24, 15)[0].reshape(24, 5, 3)
+
+
+def by_entropy(logits):
+    p = probabilities(np.asarray(logits), "cross_entropy")
+    return np.argsort((p * np.log(p)).sum((1, 2))).tolist()
+
+
+@pytest.mark.parametrize("name", slow_except(["last"], ["last", "logs", "first", "conv"]))
+def test_the_classes_of_a_tagger_are_found_under_either_loss(name):
+    torch = pytest.importorskip("torch")
+    from tests.pytorch.zoo import Net
+
+    nn = torch.nn
+    torch.manual_seed(0)
+    # As many classes as tokens and features, so that no length gives the axis away.
+    forward, axis = {
+        "last": (lambda m, x: m.b(m.a(x).tanh()), 2),
+        "logs": (lambda m, x: m.b(m.a(x).flatten(0, 1)).view(-1, 5, 5).log_softmax(2), 2),
+        "first": (lambda m, x: m.b(m.a(x)).transpose(1, 2), 1),
+        "conv": (lambda m, x: m.c(x), 1),
+    }[name]
+    net = Net(forward, a=nn.Linear(5, 4), b=nn.Linear(4, 5), c=nn.Conv1d(5, 5, 3, padding=1))
+    x = TOKENS @ np.eye(3, 5, dtype="f")
+    logits = net(torch.tensor(x)).detach().movedim(axis, -1)
+    for loss in (nn.NLLLoss() if name == "logs" else nn.CrossEntropyLoss(), "cross_entropy"):
+        assert jg.select(net, x, 24, method="entropy", loss=loss).tolist() == by_entropy(logits)
+
+
+@pytest.mark.slow
+def test_a_taggers_scores_are_those_of_its_transposed_logits():
+    torch = pytest.importorskip("torch")
+    loss = torch.nn.CrossEntropyLoss(torch.tensor([1, 3.0]), reduction="sum", label_smoothing=0.1)
+    plain, transposed = Tagger(2), Tagger(2, lambda logits: logits.mT)
+    assert_close(*(jg.expected_grad_norms(each, TOKENS, loss=loss) for each in (plain, transposed)))
+    with pytest.raises(ValueError, match='classes on the last axis, pass loss="cross_entropy"'):
+        jg.losses(plain, TOKENS, np.zeros((24, 5), int), loss=loss)
+
+
+def test_an_axis_of_classes_that_is_in_doubt_warns():
+    loss = pytest.importorskip("torch").nn.CrossEntropyLoss()
+    model = Tagger(2, lambda logits: logits[:, 1:])
+    with pytest.warns(UserWarning, match='as 4 classes.*2 units.*loss="cross_entropy"'):
+        picks = jg.select(model, TOKENS, 24, method="entropy", loss=loss)
+    assert picks.tolist() == by_entropy(model(TOKENS).mT)
