@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, FilePath
+from jaxgrad._base.types import Array, FilePath, Shape
 from jaxgrad._files import container
 from jaxgrad._files.container import NamedArrays
 from jaxgrad._files.schema import StackShape
@@ -77,6 +77,15 @@ def fill(parts: Parts, stored: Stored, whose: str) -> nnx.Module:
         leaves.append(stored.placer.place(name, held, like=leaf))
         kinds.append(kind)
     return dataclasses.replace(parts, key_kinds=tuple(kinds)).assemble(leaves)
+
+
+def check_shapes(shapes: Mapping[str, Shape], stored: Stored, whose: str) -> None:
+    """What `fill` would find of the arrays that are known before a model is built."""
+    # A random model also has a stream, whose form only the built model shows.
+    tensors = {name: v for name, v in stored.tensors.items() if not name.startswith("_stream.")}
+    _check_names(list(shapes), tensors, whose)
+    for name, shape in shapes.items():
+        _check_shape(name, tensors[name].shape, (*stored.stack, *shape), whose)
 
 
 def repeated(names: Iterable[str]) -> list[str]:

@@ -2,19 +2,25 @@
 
 The metadata of safetensors holds three strings: the format's version, the header as JSON, and a
 checksum of that header and the tensors. Models and checkpoints share this form.
+
+A reader looks at each part only once the smaller parts before it have passed: the first bytes, the
+index of safetensors, the tensors, the header. So a wrong file costs little, however large it is.
 """
 
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -32,8 +38,14 @@ _SAFETENSORS_DTYPES = frozenset(
     + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 )
 _NUMERIC_DTYPE = re.compile(r"(u?int|b?float|complex)\d\w*")
-_MALFORMED = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError
-"""What Python raises on JSON of another form than the code expects."""
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError),
+    msgspec.DecodeError,
+)
+"""What is raised on JSON of another form than the code expects."""
+_LONG_HEADER = 2**20
+"""Whatever a shorter one holds, it is soon decoded."""
+_NESTED = dict, list, tuple
 
 
 # How much a file may ask of its reader. The writer keeps to the same limits.
@@ -97,16 +109,23 @@ def write(path: FilePath, contents: Contents) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: FilePath) -> Contents:
-    return parse(Path(path).read_bytes(), path)
+def read(path: FilePath, *, needs_metadata: bool = False) -> Contents:
+    """Unless it is needed, large metadata is left out of the header."""
+    with _opened(path) as file:
+        return _parse(file, path, needs_metadata=needs_metadata)
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """For `parse` in another process. A file that is not jaxgrad's is refused before it is read."""
+    with _opened(path) as file:
+        _read_entries(file, path)
+        return file.read()
 
 
 def parse(data: bytes, path: FilePath) -> Contents:
     """The contents of a file's bytes. `path` is for errors."""
-    try:
-        return _parse(data, path)
-    except LimitError as error:
-        raise unreadable(path, str(error)) from None
+    with _within_limits(path):
+        return _parse(io.BytesIO(data), path, needs_metadata=False)
 
 
 def unreadable(path: FilePath, cause: str) -> ValueError:
@@ -128,23 +147,56 @@ def check_nesting(value: Json) -> None:
             id(item): item
             for outer in level
             for item in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(item, dict | list | tuple)
+            if isinstance(item, _NESTED)
         }
         level = list(inner.values())
 
 
-def _parse(data: bytes, path: FilePath) -> Contents:
-    entries = _read_entries(data, path)
+@contextlib.contextmanager
+def _within_limits(path: FilePath) -> Iterator[None]:
     try:
-        tensors = safetensors.numpy.load(data)
+        yield
+    except LimitError as error:
+        raise unreadable(path, str(error)) from None
+
+
+@contextlib.contextmanager
+def _opened(path: FilePath) -> Iterator[BinaryIO]:
+    with Path(path).open("rb") as file, _within_limits(path):
+        yield file if file.seekable() else io.BytesIO(file.read())  # A pipe tells no length.
+
+
+class _Entries(msgspec.Struct, rename=lambda name: f"jaxgrad.{name}"):
+    """The metadata of safetensors. msgspec passes over other fields without building them."""
+
+    format: str = "0"
+    header: str = ""
+    sha256: str = ""
+
+
+class _Index(msgspec.Struct):
+    entries: _Entries | None = msgspec.field(default=None, name="__metadata__")
+
+
+class _Extent(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+class _WithMetadata(msgspec.Struct):
+    metadata: msgspec.Raw
+
+
+def _parse(file: BinaryIO, path: FilePath, *, needs_metadata: bool) -> Contents:
+    entries = _read_entries(file, path)
+    try:
+        tensors = safetensors.numpy.load(file.read())
     except (safetensors.SafetensorError, *_MALFORMED) as error:
         raise unreadable(path, f"it is cut short or damaged ({error}).") from error
-    text = entries.get("jaxgrad.header", "")
-    if entries.get("jaxgrad.sha256") != _checksum(text, tensors):
+    if entries.sha256 != _checksum(entries.header, tensors):
         raise unreadable(path, "it is damaged: its contents do not match its checksum.")
 
     try:
-        header = json.loads(text)
+        header = _decoded_header(entries.header, needs_metadata=needs_metadata)
         dtypes, layout = header.pop("dtypes"), header.pop("layout", None)
         is_altered = layout is not None and layout != _layout(tensors)
         for name, dtype in dtypes.items():
@@ -159,21 +211,23 @@ def _parse(data: bytes, path: FilePath) -> Contents:
     return Contents(header, tensors, has_checked_dtypes=layout is not None)
 
 
-def _read_entries(data: bytes, path: FilePath) -> dict[str, str]:
-    """The safetensors metadata of a file that this release can read."""
+def _read_entries(file: BinaryIO, path: FilePath) -> _Entries:
+    """Raises unless the index is that of a file which this release can read. Then rewinds."""
     # safetensors begins with its index: the length in 8 bytes, and then JSON.
-    if data[8:9] != b"{" and len(data) > 8:
+    start, length = file.read(9), file.seek(0, os.SEEK_END)
+    if start[8:] not in (b"{", b""):
         # torch.save writes a zip archive, or in its older format a pickle.
-        hint = " It may be PyTorch's: see from_torch." if data.startswith((b"PK", b"\x80")) else ""
+        hint = " It may be PyTorch's: see from_torch." if start.startswith((b"PK", b"\x80")) else ""
         raise unreadable(path, f"it is not a jaxgrad file, nor safetensors.{hint}")
-    size = _header_size(data)
-    if len(data) < 8 + max(size, 1):
-        raise unreadable(path, f"it is cut short, at {len(data):,} bytes, inside its header.")
+    size = _header_size(start)
+    if length < 8 + max(size, 1):
+        raise unreadable(path, f"it is cut short, at {length:,} bytes, inside its header.")
     HEADER_BYTES.check(size)
+    file.seek(8)
+    index = file.read(size)
     try:
-        index = json.loads(data[8 : 8 + size])
-        entries = index.pop("__metadata__", None) or {}
-        version = int(entries.get("jaxgrad.format", 0))
+        entries = msgspec.json.decode(index, type=_Index).entries or _Entries()
+        version = int(entries.format)
     except _MALFORMED as error:
         raise unreadable(path, f"its header is damaged ({error}).") from error
     if version < 1:
@@ -184,8 +238,42 @@ def _read_entries(data: bytes, path: FilePath) -> dict[str, str]:
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade jaxgrad.",
         )
-    TENSORS.check(len(index))
+
+    # Each tensor has an object, as have the index itself and the entries.
+    TENSORS.check(index.count(b"}") - entries.header.count("}") - 2)
+    try:
+        extents = msgspec.json.decode(index, type=dict[str, _Extent]).values()
+    except _MALFORMED as error:
+        raise unreadable(path, f"its header is damaged ({error}).") from error
+    whole = 8 + size + max(each.data_offsets[1] for each in extents)
+    if length != whole:
+        raise unreadable(
+            path, f"it is cut short or damaged: it has {length:,} bytes, and lists {whole:,}."
+        )
+    file.seek(0)
     return entries
+
+
+def _decoded_header(text: str, *, needs_metadata: bool) -> Json:
+    """As Python's objects, JSON can take thirty times the memory of its text."""
+    if len(text) < _LONG_HEADER:
+        return json.loads(text)
+    rest = _without_metadata(text)
+    # The metadata is the user's, and may hold anything. A long recipe is mostly names.
+    if sum(map(rest.count, "[{,")) > 2 * _LONG_HEADER + len(rest) // 6:
+        raise ValueError("it has far more values than any model needs")
+    return json.loads(text if needs_metadata else rest)
+
+
+def _without_metadata(text: str) -> str:
+    key = '"metadata": '
+    found = text.find(key + "{")
+    if found < 0:
+        return text
+    # msgspec measures it without decoding, once what it would refuse is masked at equal length.
+    plain = text.replace("NaN", "100").replace("Infinity", "10000000").replace("\\ud", "\\u0")
+    start, length = found + len(key), len(msgspec.json.decode(plain, type=_WithMetadata).metadata)
+    return text[:start] + "{}" + text[start + length :]
 
 
 def _serialize(contents: Contents, path: FilePath) -> bytes:

@@ -10,17 +10,19 @@ import json
 import math
 import re
 import reprlib
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import msgspec
 
 from jaxgrad._aten.ir import Argument, Definition, GraphInput, OpNode, Ref, Subgraph, Tensor
 from jaxgrad._aten.ops import check_node
 from jaxgrad._aten.ops.dtypes import DType, dtype_named
 from jaxgrad._aten.ops.table import Value
-from jaxgrad._aten.run import refs_in, run
-from jaxgrad._base.types import Json
+from jaxgrad._aten.run import run
+from jaxgrad._base.cache import Cache
+from jaxgrad._base.types import Json, Shape
 from jaxgrad._files import container
 from jaxgrad._files.schema import (
     MOST_AXES,
@@ -39,6 +41,9 @@ _MOST_ELEMENTS = 2**32
 _LONGEST_LIST = 10_000
 _LONG_LISTS = ("tensors", "params", "split_sizes")
 """Any other list has an item or two for each axis."""
+
+_PASSED = Cache(16)
+"""The members of an ensemble often have one recipe."""
 
 _TensorKind = Tensor.__annotations__["kind"]
 
@@ -59,7 +64,7 @@ class _WrittenTensor(Strict):
     aliases: tuple[str, ...]
 
 
-class _WrittenNode(Strict):
+class _WrittenNode(Strict, gc=False):  # There may be so many that the collector's visits count.
     name: str
     op: str
     arguments: dict[str, Json]
@@ -79,6 +84,10 @@ class _WrittenGraph(Strict):
     tensors: list[_WrittenTensor]
     evaluation: _WrittenProgram
     training: _WrittenProgram | None
+
+
+class _WithTensors(msgspec.Struct):
+    tensors: list[_WrittenTensor]
 
 
 def recipe_of(definition: Definition) -> Recipe:
@@ -145,39 +154,29 @@ def condensed(recipe: Json, *, with_programs: bool) -> Json:
     return digest([recipe["output"], recipe["updates"]])
 
 
+def shapes_in(recipe: Recipe) -> dict[str, Shape]:
+    """Of the tensors, by path."""
+    return {each.path: each.shape for each in parsed("the graph", recipe, _WithTensors).tensors}
+
+
 def definition_in(recipe: Recipe) -> Definition:
-    """Raises unless each part has its form, and each name is defined once and before its use."""
+    """For the recipe of a live model, or one that `check_graph` has passed."""
     graph = parsed("the graph", recipe, _WrittenGraph)
-    container.TENSORS.check(len(graph.inputs) + len(graph.tensors))
     inputs = tuple(GraphInput(each.name, each.shape, each.dtype) for each in graph.inputs)
     tensors = tuple(Tensor(t.path, t.shape, t.dtype, t.kind, t.aliases) for t in graph.tensors)
-    if not inputs or (len(inputs) > 1 and not graph.takes_keywords):
-        raise RecipeError(f"the graph cannot take {len(inputs)} inputs")
-    for tensor in tensors:
-        check_path("a tensor", tensor.path)
-    names = [*(each.name for each in inputs), *(each.path for each in tensors)]
-    if len(set(names)) < len(names):
-        raise RecipeError("two of the graph's inputs and tensors have one name")
-    evaluation = _program(graph.evaluation, names)
-    training = None if graph.training is None else _program(graph.training, names)
-    return Definition(inputs, graph.takes_keywords, tensors, evaluation, training)
+    training = None if graph.training is None else _program(graph.training)
+    return Definition(inputs, graph.takes_keywords, tensors, _program(graph.evaluation), training)
 
 
-def _program(written: _WrittenProgram, names: list[str]) -> Subgraph:
-    container.NODES.check(len(written.nodes))
-    nodes, defined = [], set(names)
-    for each in written.nodes:
-        arguments = tuple((name, _argument(name, value)) for name, value in each.arguments.items())
-        node = OpNode(each.name, each.op, arguments, each.layer)
-        check_node(node)
-        _require_defined(tuple(value for _, value in arguments), defined)
-        if node.name in defined:
-            raise RecipeError(f"two values are called {reprlib.repr(node.name)}")
-        defined.add(node.name)
-        nodes.append(node)
-    output, updates = Ref(written.output), {path: Ref(new) for path, new in written.updates.items()}
-    _require_defined((output, *updates.values()), defined)
-    return Subgraph(tuple(nodes), output, tuple(updates.items()))
+def _program(written: _WrittenProgram) -> Subgraph:
+    nodes = tuple(_node(each, each.arguments) for each in written.nodes)
+    updates = tuple((path, Ref(new)) for path, new in written.updates.items())
+    return Subgraph(nodes, Ref(written.output), updates)
+
+
+def _node(written: _WrittenNode, arguments: dict[str, Json]) -> OpNode:
+    pairs = tuple((name, _argument(name, value)) for name, value in arguments.items())
+    return OpNode(written.name, written.op, pairs, written.layer)
 
 
 def _argument(name: str, written: Json) -> Argument:
@@ -196,40 +195,107 @@ def _argument(name: str, written: Json) -> Argument:
     raise RecipeError(f"a node has {reprlib.repr(name)}={reprlib.repr(written)}")
 
 
-def _require_defined(argument: Argument, defined: set[str]) -> None:
-    for ref in refs_in(argument):
-        if ref.name not in defined:
-            raise RecipeError(f"{reprlib.repr(ref.name)} is used before it is defined")
-
-
 def zeros_of(definition: Definition) -> dict[str, jax.Array]:
     """For each tensor, under a trace."""
     return {t.path: jnp.zeros(t.shape, dtype_named(t.dtype)) for t in definition.tensors}
 
 
-def check_runs(definition: Definition) -> None:
-    """Traces both modes on a small batch. Nothing is computed or allocated."""
-    _check_runs(definition, default_float())
+def check_graph(recipe: Recipe) -> None:
+    """Raises unless each part has its form and both modes run. Nothing is computed or allocated."""
+    graph = parsed("the graph", recipe, _WrittenGraph)
+    container.TENSORS.check(len(graph.inputs) + len(graph.tensors))
+    programs = [each for each in (graph.evaluation, graph.training) if each is not None]
+    for program in programs:
+        container.NODES.check(len(program.nodes))
+    key = hashlib.sha256(msgspec.json.encode(graph)).digest(), default_float()
+    _PASSED.get(key, lambda: _checked(graph, programs))
 
 
-@functools.lru_cache(16)
-def _check_runs(definition: Definition, default_float: np.dtype) -> None:
-    """The outcome depends on `default_float`, which is an argument for the sake of the cache."""
+def _checked(graph: _WrittenGraph, programs: list[_WrittenProgram]) -> bool:
+    if not graph.inputs or (len(graph.inputs) > 1 and not graph.takes_keywords):
+        raise RecipeError(f"the graph cannot take {len(graph.inputs)} inputs")
+    for tensor in graph.tensors:
+        check_path("a tensor", tensor.path)
+    tensors = {t.path: jax.ShapeDtypeStruct(t.shape, dtype_named(t.dtype)) for t in graph.tensors}
+    inputs = {
+        each.name: jax.ShapeDtypeStruct((_TRIAL_ROWS, *each.shape), dtype_named(each.dtype))
+        for each in graph.inputs
+    }
+    if len(tensors | inputs) < len(graph.tensors) + len(graph.inputs):
+        raise RecipeError("two of the graph's inputs and tensors have one name")
+    for program in programs:
+        jax.eval_shape(functools.partial(_try, program), tensors, inputs)
+    return True
 
-    def trial(program: Subgraph) -> None:
-        tensors = zeros_of(definition)
-        inputs = {
-            each.name: jnp.zeros((_TRIAL_ROWS, *each.shape), dtype_named(each.dtype))
-            for each in definition.inputs
-        }
-        _, updates = run(program, tensors | inputs, jax.random.key(0), watch=_check_result)
-        for path, new in updates.items():
-            if path not in tensors or new.shape != tensors[path].shape:
-                raise RecipeError(f"the graph has no tensor {path!r} of shape {new.shape}")
 
-    for program in (definition.evaluation, definition.training):
-        if program is not None:
-            jax.eval_shape(functools.partial(trial, program))
+def _try(
+    program: _WrittenProgram, tensors: dict[str, jax.Array], inputs: dict[str, jax.Array]
+) -> None:
+    trial = _Trial(tensors, inputs)
+    # `run` asks for each node only when it has shown the result of the one before.
+    distinct = Subgraph(trial.distinct(program.nodes), Ref(next(iter(inputs))))  # type: ignore[arg-type]
+    _, updates = run(distinct, tensors | inputs, jax.random.key(0), watch=trial.note)
+    trial.single(program.output)
+    updates |= {path: trial.single(new) for path, new in program.updates.items()}
+    for path, new in updates.items():
+        if path not in tensors or new.shape != tensors[path].shape:
+            raise RecipeError(f"the graph has no tensor {path!r} of shape {new.shape}")
+
+
+class _Trial:
+    """Picks the nodes to trace. One that repeats another on the same shapes can show nothing new.
+
+    A graph is long only because it repeats itself, and tracing a node takes fifty times as long as
+    reading it. So of all values with one shape and dtype, the first stands for the rest.
+    """
+
+    def __init__(self, tensors: dict[str, jax.Array], inputs: dict[str, jax.Array]) -> None:
+        self._values: dict[str, Value] = dict(inputs)
+        self._first_of_kind: dict[str, str] = {}
+        # An input stands only for itself, since a norm may update a value but not an input.
+        self._stand_ins: dict[str, Json] = {name: {"ref": name} for name in inputs}
+        """For each name so far, a reference to the value that stands for it."""
+        for path, tensor in tensors.items():
+            self._add(path, tensor)
+
+    def distinct(self, nodes: list[_WrittenNode]) -> Iterator[OpNode]:
+        seen: dict[bytes, Json] = {}
+        for written in nodes:
+            if written.name in self._stand_ins:
+                raise RecipeError(f"two values are called {reprlib.repr(written.name)}")
+            arguments = {name: self._replaced(value) for name, value in written.arguments.items()}
+            key = msgspec.json.encode((written.op, arguments))
+            if key not in seen:
+                node = _node(written, arguments)
+                check_node(node)
+                yield node
+                seen[key] = self._stand_ins[written.name]
+            self._stand_ins[written.name] = seen[key]
+
+    def note(self, node: OpNode, result: Value) -> None:
+        _check_result(node, result)
+        self._add(node.name, result)
+
+    def single(self, name: str) -> jax.Array:
+        value = self._values[self._replaced({"ref": name})["ref"]]
+        if isinstance(value, tuple):
+            raise RecipeError(f"{reprlib.repr(name)} is several results, where one is needed")
+        return jnp.asarray(value)
+
+    def _add(self, name: str, value: Value) -> None:
+        # A size is a plain number, and its value matters.
+        kind = jax.tree.map(lambda v: jax.typeof(v) if isinstance(v, jax.Array) else v, value)
+        self._values[name] = value
+        self._stand_ins[name] = {"ref": self._first_of_kind.setdefault(repr(kind), name)}
+
+    def _replaced(self, written: Json) -> Json:
+        if isinstance(written, list):
+            return [self._replaced(item) for item in written]
+        if not isinstance(written, dict) or len(written) != 1 or "ref" not in written:
+            return written
+        if written["ref"] not in self._stand_ins:
+            raise RecipeError(f"{reprlib.repr(written['ref'])} is used before it is defined")
+        return self._stand_ins[written["ref"]]
 
 
 def _check_result(node: OpNode, result: Value) -> None:

@@ -183,7 +183,7 @@ def _as_json(value: object) -> Json:
 def check_recipe(recipe: Recipe) -> None:
     """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
     if recipe["kind"] == "graph":
-        graphs.check_runs(graphs.definition_in(recipe))
+        graphs.check_graph(recipe)
     elif recipe["kind"] == "mlp":
         schema.check_options("the MLP", recipe["options"], schema.MLPOptions)
     else:

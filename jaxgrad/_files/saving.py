@@ -17,8 +17,16 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.types import FilePath, Json
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._files import container, recipes, schema
-from jaxgrad._files.arrays import MismatchError, Placer, Stored, fill, generators, repeated
+from jaxgrad._files import container, graphs, recipes, schema
+from jaxgrad._files.arrays import (
+    MismatchError,
+    Placer,
+    Stored,
+    check_shapes,
+    fill,
+    generators,
+    repeated,
+)
 from jaxgrad._files.container import LimitError, NamedArrays
 from jaxgrad._files.schema import Recipe
 from jaxgrad._models import origins
@@ -112,7 +120,7 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
 
 def load_metadata(path: FilePath) -> dict[str, Any]:
     """The `metadata` that was given to `save`, or an empty dict."""
-    return container.read(path).header.get("metadata", {})
+    return container.read(path, needs_metadata=True).header.get("metadata", {})
 
 
 def _as_json(metadata: object) -> Json:
@@ -159,6 +167,8 @@ def _restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Mod
         return model
     if kind == "custom":
         raise _needs_like(_ALTERED.get(recipe["class"], f"a {recipe['class']}"))
+    if kind == "graph":  # Its arrays are soon compared, and its operations may be many.
+        check_shapes(graphs.shapes_in(recipe), stored, "its header")
     recipes.check_recipe(recipe)
     _check_length(recipe, stored.tensors)
     return fill(recipes.blueprint(recipe), stored, "its header")
@@ -257,10 +267,9 @@ def _check_length(recipe: Recipe, tensors: NamedArrays) -> None:
     """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
     if recipe["kind"] == "mlp":
         layers = recipe["options"]["depth"]
-    elif recipe["kind"] == "graph":
-        layers = len(recipe["tensors"])
     else:  # A LayerNorm may have no arrays.
-        layers = len({s["name"] for s in recipe["steps"] if s["name"] and s["op"] != "layer_norm"})
+        steps = recipe.get("steps", ())
+        layers = len({s["name"] for s in steps if s["name"] and s["op"] != "layer_norm"})
     if layers > len(tensors):
         raise MismatchError(
             f"its header asks for {layers:,} layers, far more than the {len(tensors)} arrays that "
