@@ -17,6 +17,7 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._engine import keys
 from jaxgrad._engine.jaxprs import may_overflow
 from jaxgrad._losses.kinds import (
+    KINDS,
     MULTICLASS,
     NAMED,
     Criterion,
@@ -38,7 +39,7 @@ class ExampleLoss:
     trace: core.ClosedJaxpr | None = None
     """Of a function of the user's."""
     bind_sum: Callable[[Sequence[Array]], Callable[[jax.Array, jax.Array], Sum]] | None = None
-    """For PyTorch's losses, in whose mean over a batch the rows need not count alike."""
+    """For losses in whose mean over a batch the rows need not count alike."""
     is_summed: bool = False
     """Whether a training step descends the sum over its rows, and not their mean."""
 
@@ -61,7 +62,9 @@ class ExampleLoss:
 
 
 def named_loss(name: str) -> ExampleLoss:
-    return ExampleLoss(name, [], lambda _: NAMED[name])
+    sums = KINDS[name].sum_by_name
+    bind_sum = None if sums is None else lambda _: sums
+    return ExampleLoss(name, [], lambda _: NAMED[name], bind_sum=bind_sum)
 
 
 def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: bool) -> ExampleLoss:

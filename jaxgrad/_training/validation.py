@@ -36,6 +36,7 @@ from jaxgrad._losses.kinds import (
     Rule,
     Sum,
     class_axis,
+    ignored_label,
     kind_of,
 )
 from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
@@ -270,8 +271,7 @@ def _accuracy(loss: KnownLoss, job: Job) -> Metric:
 
     rule: _LargestIsRight | _SideIsRight
     if kind in MULTICLASS:
-        ignored = loss.rule.ignore_index if isinstance(loss, Criterion) else None
-        rule = _LargestIsRight(class_axis(loss), ignored)
+        rule = _LargestIsRight(class_axis(loss), ignored_label(loss))
     elif kind in BINARY:
         rule = _SideIsRight(0.5 if kind == "binary_probabilities" else 0.0)
     else:
@@ -289,11 +289,11 @@ class _LargestIsRight:
     """Counts the labels that the largest output names. A tie goes to the first class."""
 
     axis: int
-    ignored: int | None
+    ignored: int
 
     def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
         labels = target.argmax(self.axis) if target.shape == output.shape else target
-        is_kept = jnp.full(labels.shape, True) if self.ignored is None else labels != self.ignored
+        is_kept = labels != self.ignored
         return _counted(is_kept & (output.argmax(self.axis) == labels), is_kept)
 
 
