@@ -71,6 +71,7 @@ class Driver(Protocol):
         Every so often a call leaves all networks at the end of an epoch. With `one_by_one`, none
         takes more than one epoch between two such calls. If a network has an `on_epoch`, which may
         edit the data in place, no row of the next epoch is read until the next call is asked for.
+        If steps cannot be staged, every call before them is yielded before the error is raised.
         """
 
     def retire(self, slot: int) -> None:
@@ -144,7 +145,11 @@ class NetworkDriver:
                 steps = self._next_call(first, stretch.stop, one_by_one)
             # The next call's rows are staged on a thread while this one runs.
             self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
-            inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
+            try:
+                inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
+            except Exception:
+                yield from launched  # They may end epochs, which the model should keep.
+                raise
             program = self._compiled(state, inputs)
             started = time.perf_counter()
             state, report = program(state, self._job.operands, inputs)

@@ -5,7 +5,8 @@ over: the networks are validated, and each reports to its `Run`, which keeps its
 stopping, callback and checkpoint. A round has many epochs unless a run needs to see each one.
 
 The state at the start of a round is kept. If a network stops being finite somewhere in many epochs,
-the round is replayed an epoch at a time, so that its model is left with the last good one.
+the round is replayed an epoch at a time, so that its model is left with the last good one. If a
+network's rows or rates cannot be had, it ends, and the others go on from the start of the round.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from jaxgrad._engine.feed import EditWatch, Residence
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import Driver, NetworkDriver
+from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import warn_if_redefined
 from jaxgrad._training.plan import Plan, data_key
@@ -83,12 +85,26 @@ class _EpochLoop:
     """Is told that a run has ended, and by which error. It takes the run out of `active`."""
     bar: Bar
     cancelled: threading.Event
+    _suspects: set[int] = dataclasses.field(default_factory=set)
+    """They fail in an epoch that is yet to be found."""
+    _tally: "_Tally" = dataclasses.field(default_factory=lambda: _Tally())
 
     def train(self, make_driver: Callable[[Residence], Driver], residence: Residence) -> None:
         while self.active:
-            with contextlib.closing(make_driver(residence)) as driver:
-                self._train_until_edited(driver)
-            residence = Residence()  # The old one holds copies of the rows from before the edit.
+            try:
+                with contextlib.closing(make_driver(residence)) as driver:
+                    self._train_until_edited(driver)
+            except SlotError as failure:
+                slot, error = failure.slot, failure.error
+            else:
+                residence = Residence()  # The old one has copies of the rows from before the edit.
+                continue
+            # Outside the `except`, so that the user's error is not chained to ours.
+            if self._has_passed_an_epoch(slot):
+                self._suspects.add(slot)
+            elif slot in self.active:  # Its rows may have been read ahead of its end.
+                self.end(slot, error)
+            self._rewind()
 
     def _train_until_edited(self, driver: Driver) -> None:
         """Returns when every run is over, or when `on_epoch` has edited rows that were placed."""
@@ -120,33 +136,39 @@ class _EpochLoop:
         A network that diverges is ended here, and has no part in what is yielded.
         """
         per_epoch = [plan.batches.per_epoch for plan in self.plans]
-        suspects: set[int] = set()  # They stop being finite in an epoch that is yet to be found.
-
-        def needs_every_epoch() -> bool:
-            return any(run.needs_every_epoch or i in suspects for i, run in self.active.items())
-
         while self.active:
             self._raise_if_cancelled()
-            one_by_one = needs_every_epoch()
+            one_by_one = self._needs_every_epoch()
             done = {slot: run.steps_done for slot, run in self.active.items()}
-            tally = _Tally()
             for call in driver.calls(state, done, one_by_one=one_by_one):
+                tally = self._tally
                 self.bar.advance(tally.add(call.losses), **call.figures)
                 if unclear := [i for i in call.not_finite if tally.steps[i] > per_epoch[i]]:
-                    suspects.update(unclear)
-                    self.bar.advance(-sum(tally.steps.values()))
+                    self._suspects.update(unclear)
+                    self._rewind()
                     break  # To replay the round: `state` is still the one that it began with.
                 for slot in call.not_finite:  # In the first epoch after its last good one.
                     tally.drop(slot)
                     self._end(driver, slot, self.active[slot].divergence())
                 if tally.steps and all(n % per_epoch[i] == 0 for i, n in tally.steps.items()):
-                    state = call.state
+                    state, self._tally = call.state, _Tally()
                     yield state, tally.by_epoch(self.plans)
-                    tally = _Tally()
-                    if needs_every_epoch() != one_by_one:  # The last that did has ended.
+                    if self._needs_every_epoch() != one_by_one:  # The last that did has ended.
                         break
                 if self.active:
                     self._raise_if_cancelled()
+
+    def _has_passed_an_epoch(self, slot: int) -> bool:
+        """In a round that is not over. A stack's networks end their epochs at different steps."""
+        is_past = self._tally.steps.get(slot, 0) >= self.plans[slot].batches.per_epoch
+        return is_past and not self._needs_every_epoch()
+
+    def _needs_every_epoch(self) -> bool:
+        return any(run.needs_every_epoch or i in self._suspects for i, run in self.active.items())
+
+    def _rewind(self) -> None:
+        self.bar.advance(-sum(self._tally.steps.values()))
+        self._tally = _Tally()
 
     def _end(self, driver: Driver, slot: int, error: Exception | None) -> None:
         driver.retire(slot)
@@ -254,8 +276,10 @@ class Run:
     @property
     def needs_every_epoch(self) -> bool:
         """Whether epochs must be recorded one by one."""
+        plan = self.plan
         is_saved = self._checkpoint is not None and self._checkpoint.saves_every_epoch
-        return bool(self.plan.validator or self.plan.options.on_epoch or is_saved)
+        # An item that fails takes all the steps that were staged with it. It may not come again.
+        return bool(plan.validator or plan.options.on_epoch or is_saved or plan.reads_items)
 
     @property
     def kept(self) -> Leaves:

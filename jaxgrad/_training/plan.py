@@ -171,6 +171,11 @@ class Plan:
         rules = self.gradient.key, self.optimizer.key
         return "fit", self.step_job.key, self.model_key, self.wrt, self.batches.size, rules
 
+    @property
+    def reads_items(self) -> bool:
+        """Whether the user's code makes the rows, and so may fail in any epoch."""
+        return any(each.table.is_lazy for each in self.job.rows.tables)
+
     def start(self) -> State:
         """Made only now, so that the runs that wait their turn hold no optimizer's state."""
         params = self.wrt.get(self.job.network.leaves)

@@ -37,6 +37,7 @@ from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
 from jaxgrad._models.traits import label, wrapped_by
 from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._training.driver import StepsTaken, most_steps
+from jaxgrad._training.failure import blaming
 from jaxgrad._training.plan import Plan, data_key
 from jaxgrad._training.staging import BySlot, Stager, covering, real_dtype, shared_out
 from jaxgrad._training.step import (
@@ -309,7 +310,7 @@ class StackDriver:
             longest = per_epoch[is_active].max()
             if not one_by_one:  # About as many steps for each, so that few slots stand idle.
                 epochs = max(longest, _CALLS_PER_ROUND * capacity) // per_epoch
-            elif self._reads_ahead:
+            elif self._reads_ahead and not self._plans[0].reads_items:
                 epochs = max(capacity // longest, 1)
             else:
                 epochs = 1
@@ -438,7 +439,8 @@ class _StackFeed:
             wanted = positions[slot, : len(own)].reshape(-1)
             for typed, block in zip(self._rows.tables, arrays, strict=True):
                 if isinstance(block, np.ndarray):
-                    values = typed.read(wanted, check=typed.table.is_lazy)
+                    with blaming(slot):
+                        values = typed.read(wanted, check=typed.table.is_lazy)
                     block[slot, : len(own)] = values.reshape(*own.shape, *typed.field.shape)
         return self._layout.shard(tuple(arrays))
 
@@ -516,18 +518,20 @@ class _StackScorer:
         self._operands = Operands(
             layout.stacked(consts), layout.placement.replicate(first.rows.source)
         )
+        self._block_rows = layout.capacity * layout.batch_size
         longest = max(len(each.rows) for each in validators.values())
-        self._starts = range(0, longest, layout.capacity * layout.batch_size)
         # A dataset may give other items at each read, and a callback may edit an array.
         is_fixed = not may_change and not any(each.table.is_lazy for each in first.rows.tables)
+        self._keeps = is_fixed and longest <= _MOST_KEPT_BLOCKS * self._block_rows
         self._kept: list[_ValidationBlock] = []
-        if is_fixed and len(self._starts) <= _MOST_KEPT_BLOCKS:
-            self._kept = list(self._blocks())
         self._program: Program | None = None
 
     def __call__(self, leaves: Leaves, due: Mapping[int, StateLike]) -> dict[int, ValidationScores]:
         layout, added = self._layout, np.zeros(())
-        for block in self._kept or self._blocks():
+        validators = {slot: each for slot, each in self._validators.items() if slot in due}
+        if self._keeps and not self._kept:  # A network that is not due now never will be.
+            self._kept = list(self._blocks(validators))
+        for block in self._kept or self._blocks(validators):
             arguments = leaves, self._operands, block
             if self._program is None:
                 function = functools.partial(_sums_by_batch, self._first)
@@ -536,15 +540,16 @@ class _StackScorer:
             sums = layout.placement.fetch(self._program(*arguments))
             with np.errstate(invalid="ignore"):  # A network that has diverged is not due.
                 added = added + sums[:, : block.used].sum(axis=1, dtype=np.float64)
-        return {slot: v.scores(*added[slot]) for slot, v in self._validators.items() if slot in due}
+        return {slot: each.scores(*added[slot]) for slot, each in validators.items()}
 
-    def _blocks(self) -> Iterator[_ValidationBlock]:
+    def _blocks(self, validators: dict[int, Validator]) -> Iterator[_ValidationBlock]:
         layout, size = self._layout, self._layout.batch_size
-        for start in self._starts:
+        longest = max((len(each.rows) for each in validators.values()), default=0)
+        for start in range(0, longest, self._block_rows):
             batches: BySlot = {}
             weights = np.zeros(layout.shape, real_dtype(self._first.job))
-            for slot, validator in self._validators.items():
-                at = np.arange(start, min(start + self._starts.step, len(validator.rows)))
+            for slot, validator in validators.items():
+                at = np.arange(start, min(start + self._block_rows, len(validator.rows)))
                 if len(at) == 0:
                     continue
                 # The last batch is topped up with real rows, at weight zero.

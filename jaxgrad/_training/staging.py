@@ -17,6 +17,7 @@ from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.placement import Placement
 from jaxgrad._training.batches import Batches, Drawn, Shuffles
+from jaxgrad._training.failure import blaming
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.step import Steps
 
@@ -71,7 +72,10 @@ class Stager:
         drawn = self._draw(steps)
         at = {slot: each.at for slot, each in drawn.items()}
         sizes = {slot: each.sizes for slot, each in drawn.items()}
-        rates = {slot: plans[slot].rates.take(own.start, len(own)) for slot, own in steps.items()}
+        rates = {}
+        for slot, own in steps.items():
+            with blaming(slot):
+                rates[slot] = plans[slot].rates.take(own.start, len(own))
         span = {slot: np.array([own.start, len(own)]) for slot, own in steps.items()}
         weights = self._equal_weights
         return Steps(

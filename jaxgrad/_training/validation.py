@@ -42,6 +42,7 @@ from jaxgrad._losses.kinds import (
 from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.batches import read_weights
+from jaxgrad._training.failure import blaming
 from jaxgrad._training.step import StateLike
 from jaxgrad._windows.windows import Windows
 
@@ -184,7 +185,15 @@ class Validator:
 def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows]) -> Scorer:
     """Scores one network at a time. `rows` are each validator's own, wherever they now are."""
     scorers = {slot: each.scorer(rows[slot]) for slot, each in validators.items()}
-    return lambda _, due: {slot: scorers[slot](due[slot].leaves) for slot in due if slot in scorers}
+
+    def score(_: Leaves, due: Mapping[int, StateLike]) -> dict[int, ValidationScores]:
+        scores = {}
+        for slot in filter(scorers.__contains__, due):
+            with blaming(slot):
+                scores[slot] = scorers[slot](due[slot].leaves)
+        return scores
+
+    return score
 
 
 def _for_scores(job: Job, metrics: list[Metric]) -> Job:
