@@ -86,4 +86,5 @@ def axes_or_new(ax: External) -> External:
     """The matplotlib axes to draw on."""
     if ax is not None:
         return ax
-    return optional_import("matplotlib.pyplot", needed_by="plot()").subplots()[1]
+    pyplot = optional_import("matplotlib.pyplot", needed_by="plot()")
+    return pyplot.subplots(layout="constrained")[1]  # Or a saved figure may cut its labels off.
