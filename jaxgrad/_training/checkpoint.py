@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.cache import notes_on
 from jaxgrad._base.types import Array, FilePath, Json, Leaves
 from jaxgrad._engine.keys import digest
 from jaxgrad._files import container, graphs, recipes
@@ -130,7 +131,10 @@ class Checkpoint:
         contents = container.Contents(self._header, placement.fetch(tensors))
         with placement.processes.agreement():
             if placement.processes.is_leader:
-                container.write(self._path, contents)
+                self._write(contents)
+
+    def _write(self, contents: container.Contents) -> None:
+        container.write(self._path, contents)
 
     def _require_writable(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -255,7 +259,8 @@ def _is_complete(recipe: dict[str, Json]) -> bool:
 # not be of one moment, and a kill at any point leaves a folder that resumes.
 
 _CALL = "call.safetensors"
-_LOCK = f".{_CALL}.lock"
+_NO_USERS_FILE = re.compile(r"\..*|Thumbs\.db|desktop\.ini|lost\+found")
+"""Our own lock and drafts, and what systems and notebooks put into a folder that looks empty."""
 _DRAFT = re.compile(r"\.(call|network-\d+)\.safetensors\.[0-9a-f]+\.tmp")
 """What a kill in the middle of a write leaves."""
 
@@ -277,6 +282,10 @@ class NetworkFile(Checkpoint):
         self._index = plan.index
         self._interval = max(_SECONDS_BETWEEN_SAVES, _SECONDS_FOR_EACH_IN_A_STACK * slots)
         self._saved_at, self._saved_epochs = 0.0, 0
+        # A model is trained even if the disk is full, and is then ahead of its file. What could not
+        # be written stays with the model, by path, so that the same call goes on from there.
+        self._unwritten = notes_on(plan.model).setdefault("unwritten", {})
+        self._ahead: container.Contents | None = None
 
     def summary(self) -> dict[str, Json]:
         """What tells this run from others while it has no file."""
@@ -286,6 +295,9 @@ class NetworkFile(Checkpoint):
     def require_same(self, summary: dict[str, Json] | None) -> None:
         """Compares with the file, or without one with the `summary` of the call that began it."""
         with self._reading():
+            if summary is not None and self._path in self._unwritten:  # A new folder starts anew.
+                self._ahead = self._unwritten[self._path]
+                self._require_same_run(self._ahead)
             if self._path.exists():
                 self._require_same_run(container.read(self._path))
             elif summary is not None:
@@ -299,9 +311,12 @@ class NetworkFile(Checkpoint):
     @contextlib.contextmanager
     def opened(self, start: Snapshot) -> Iterator[Snapshot]:
         """The folder's lock covers this file."""
-        if self._path.exists():
+        if self._ahead is not None:
+            start = self._resumed(self._ahead, start)
+        elif self._path.exists():
             start = self._resumed(container.read(self._path), start)
-        self._saved_at, self._saved_epochs = time.monotonic(), len(start.history.seconds)
+            self._saved_epochs = len(start.history.seconds)
+        self._saved_at = time.monotonic()
         yield start
 
     def is_due(self) -> bool:
@@ -314,6 +329,11 @@ class NetworkFile(Checkpoint):
     def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
         super().save(snapshot, before=before)
         self._saved_at, self._saved_epochs = time.monotonic(), len(snapshot.history.seconds)
+
+    def _write(self, contents: container.Contents) -> None:
+        self._unwritten[self._path] = contents
+        super()._write(contents)
+        del self._unwritten[self._path]
 
     def _refusal(self, source: str, other_way: str = "") -> ValueError:
         return _of_another_call(self._path.parent, f"whose network {self._index} was {source}")
@@ -370,7 +390,7 @@ def locked_folder(given: FilePath | None, call: dict[str, Json]) -> Iterator[Fol
         raise ValueError(f"checkpoint must be a folder's path here, but got {given!r}.")
     path = Path(given).absolute()  # A callback may change the working folder.
     path.mkdir(parents=True, exist_ok=True)
-    others = sorted(n for n in os.listdir(path) if n != _LOCK and not _DRAFT.fullmatch(n))
+    others = sorted(n for n in os.listdir(path) if not _NO_USERS_FILE.fullmatch(n))
     if others and _CALL not in others:
         raise _of_other_files(path, others)
     with sole_writer(path / _CALL):

@@ -1,3 +1,5 @@
+import errno
+import itertools
 import os
 import shutil
 import signal
@@ -85,6 +87,37 @@ def test_after_ctrl_c_the_same_models_go_on(stack, tmp_path):
         jg.fit_many(models, X, Y, checkpoint=tmp_path, **options)
         for model, unbroken in zip(models, expected, strict=True):
             assert_same_model(model, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("stack", "writes"), slow_except([(False, 2)], itertools.product([False, True], [0, 1, 2, 5]))
+)
+def test_after_a_full_disk_the_same_models_go_on(stack, writes, moments, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if next(count) >= writes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    expected, models = ([make(seed) for seed in range(2)] for _ in range(2))
+    options = {"epochs": 3, "stack": stack, "batch_size": 32, "on_epoch": lambda epoch: None}
+    histories, count = jg.fit_many(expected, X, Y, **options), itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        for _ in range(2):
+            with pytest.raises(OSError, match="No space"):
+                jg.fit_many(models, X, Y, checkpoint=tmp_path, **options)
+    for i, history in enumerate(jg.fit_many(models, X, Y, checkpoint=tmp_path, **options)):
+        np.testing.assert_array_equal(history.train_loss, histories[i].train_loss)
+        assert_same_model(models[i], expected[i])
+        assert_same_model(jg.load(tmp_path / f"network-{i}.safetensors"), expected[i])
+
+
+def test_a_folder_that_looks_empty_is_taken(tmp_path):
+    (tmp_path / ".DS_Store").write_text("Finder's.")
+    (tmp_path / "Thumbs.db").touch()
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    jg.fit_many([model := make(0)], X, Y, epochs=1, batch_size=32, checkpoint=tmp_path)
+    assert_same_model(jg.load(tmp_path / "network-0.safetensors"), model)
+    assert (tmp_path / ".DS_Store").read_text() == "Finder's."
 
 
 @pytest.mark.parametrize("has_file", [False, True])
