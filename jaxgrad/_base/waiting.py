@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from jaxgrad._base import checks
 from jaxgrad._base.progress import Notice
 from jaxgrad._base.settings import plain_surroundings, with_settings
+from jaxgrad._base.threads import require_own_jax
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,6 +59,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        require_own_jax()
         for name in ("wrt", "frozen_stats"):  # `layer.parameters()` can be read only once.
             if isinstance(value := kwargs.get(name), Iterator):
                 kwargs[name] = list(value)

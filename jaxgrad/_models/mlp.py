@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, Shape
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._models import layers
@@ -85,6 +86,7 @@ class MLP(Described):
         bias: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
+        require_own_jax()
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
         if not callable(activation):

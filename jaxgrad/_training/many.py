@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.settings import with_settings
+from jaxgrad._base.threads import Pool, stop_if_abandoned
 from jaxgrad._base.types import ArrayData, FilePath, Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import spans
@@ -65,7 +65,7 @@ def fit_many(
         each: For each model, a dict of `fit`'s options, which override `fit_options`.
         stack: Whether to train the models in one program, which is what fills a GPU. They must
             have one architecture, batch size, loss and optimizer, and the results are `fit`'s up
-            to rounding. Otherwise each runs on a core of its own, with exactly `fit`'s result.
+            to rounding. Otherwise each runs on a core of its own, and on a CPU gets `fit`'s bits.
         checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
             there, and ends with the same models as an unbroken one.
         mesh: With `stack`, the devices to share the models among.
@@ -251,29 +251,23 @@ def _side_by_side(
     tasks: Sequence[Callable[[threading.Event], T]], placement: Placement
 ) -> list[Future[T]]:
     """Runs tasks on threads, to their end. Ctrl-C sets the event that each is given."""
-    cancelled = threading.Event()
     interrupts: list[BaseException] = []
 
     def run(task: Callable[[threading.Event], T]) -> T:
         try:
-            if cancelled.is_set():
-                raise KeyboardInterrupt
-            return task(cancelled)
+            stop_if_abandoned()
+            return task(pool.closing)
         except (KeyboardInterrupt, SystemExit) as interrupt:  # From `on_epoch`, it is for all.
             interrupts.append(interrupt)
-            cancelled.set()
+            pool.closing.set()
             raise
 
-    pool = ThreadPoolExecutor(placement.concurrent_runs, "jaxgrad")
-    try:
-        # JAX's settings, such as x64, belong to a thread, so they are carried over.
-        futures = [pool.submit(with_settings(run), task) for task in tasks]
+    pool = Pool(run, placement.concurrent_runs)
+    # After Ctrl-C, closing waits for the running tasks, which leave their models at a whole epoch.
+    with contextlib.closing(pool):
+        futures = [pool.submit(task) for task in tasks]
         while wait(futures, timeout=0.2).not_done:
             pass  # A wait without a limit would not see Ctrl-C on every system.
-    finally:
-        # After Ctrl-C this waits for the running tasks, which leave their models at a whole epoch.
-        cancelled.set()
-        pool.shutdown(cancel_futures=True)
     if interrupts:
         raise interrupts[0]
     return futures
