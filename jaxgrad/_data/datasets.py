@@ -1,5 +1,6 @@
 """A map-style Dataset as tables, read a chunk at a time. torch is never imported."""
 
+import contextlib
 import dataclasses
 import sys
 import threading
@@ -9,7 +10,9 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.threads import stop_if_abandoned
 from jaxgrad._base.types import External, Shape
+from jaxgrad._data import resident
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, library_of, to_numpy
 
@@ -42,11 +45,15 @@ def is_dataset(data: External) -> bool:
     if is_plain or not hasattr(data, "__len__") or len(data) == 0:
         return False
     first = _item("x", data, 0)
-    return isinstance(first, Mapping) or (isinstance(first, tuple) and _holds_arrays(first))
+    if isinstance(first, Mapping) or _is_pair(first):
+        return True
+    return isinstance(first, tuple) and _holds_arrays(first)
 
 
-def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Table], Table | None]:
-    """The inputs, and the targets if the items have any."""
+def dataset_tables(
+    name: str, dataset: External, subset: np.ndarray | None = None
+) -> tuple[Table | dict[str, Table], Table | None]:
+    """The inputs, and the targets if the items have any. Only items of `subset` are looked at."""
     if _is_torch(dataset, "IterableDataset", exactly=False) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{name} is a {type(dataset).__name__}, which has no length or cannot be indexed. Pass "
@@ -54,8 +61,15 @@ def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Tabl
         )
     if len(dataset) == 0:
         raise ValueError(f"{name} is an empty Dataset, so the shape of its rows is not known.")
-    reader = _ItemReader(name, dataset)
-    tables = {key: reader.table(key) for key in reader.first}
+    tables: dict[_Key, Table]
+    if tensors := _tensors_in_place(dataset):
+        pairs = zip((_X, _Y), tensors, strict=False)
+        tables = {key: resident.as_table_in_place(_label(key), tensor) for key, tensor in pairs}
+    else:
+        sample = spread_over(len(dataset), 16)
+        if subset is not None and len(subset):
+            sample = subset[spread_over(len(subset), 16)]
+        tables = _ItemReader(name, dataset, int(sample[0])).tables(sample[1:])
     targets = tables.pop(_Y, None)
     if _X in tables:
         return tables[_X], targets
@@ -63,7 +77,7 @@ def dataset_tables(name: str, dataset: External) -> tuple[Table | dict[str, Tabl
 
 
 def is_random(table: Table) -> bool:
-    """Whether reading a row twice gives two results, as augmentation does."""
+    """Whether a few rows already read differently a second time, as with heavy augmentation."""
     if not isinstance(table, _DatasetTable):
         return False
     sample = spread_over(len(table), 16)
@@ -98,39 +112,57 @@ class _DatasetTable(Table):
 class _ItemReader:
     """Reads each item once for all its parts, so that a random transform keeps x and y together."""
 
-    def __init__(self, name: str, dataset: External) -> None:
+    def __init__(self, name: str, dataset: External, first_index: int) -> None:
         self._name, self._dataset = name, dataset
         self._lock = threading.Lock()  # A Dataset may seek in an open file.
         self._latest = threading.local()  # Each worker reads a chunk of its own.
-        self.first = self._parts(0)
+        self._first_index, self._first = first_index, self._parts(first_index)
 
-    def table(self, key: _Key) -> Table:
-        try:
-            row = as_table(self._label(key), [self._array(key, self.first[key])]).values[0]
-        except TypeError:
-            if key != _Y:
-                raise
-            row = np.zeros(np.shape(self.first[key]))  # It is refused only if it is read.
-        # One zero, broadcast, has the shape and dtype of the whole and takes no memory.
-        outline = np.broadcast_to(np.zeros((), row.dtype), (len(self._dataset), *row.shape))
-        return _DatasetTable(self._label(key), outline, reader=self, key=key)
+    def tables(self, sample: np.ndarray) -> dict[_Key, Table]:
+        """The first item gives their shapes. The items at `sample` may widen their dtypes."""
+        rows = {key: self._first_row(key) for key in self._first}
+        dtypes = {key: row.dtype for key, row in rows.items()}
+        # Among floats, Python and JSON write 5000.0 as an integer, which would pass for a label.
+        if whole := [key for key in dtypes if dtypes[key].kind in "iub"]:
+            for index in sample:
+                with contextlib.suppress(Exception):  # A bad item is reported when it is used.
+                    item = self._copied(int(index))
+                    for key in whole:
+                        if np.isfinite(item[key]).all():  # NaN stands for a missing label too.
+                            dtypes[key] = np.promote_types(dtypes[key], item[key].dtype)
+
+        def table(key: _Key) -> Table:
+            # One zero, broadcast, has the shape and dtype of the whole and takes no memory.
+            shape = len(self._dataset), *rows[key].shape
+            outline = np.broadcast_to(np.zeros((), dtypes[key]), shape)
+            return _DatasetTable(_label(key), outline, reader=self, key=key)
+
+        return {key: table(key) for key in rows}
 
     def read(self, key: _Key, positions: np.ndarray, shape: Shape) -> np.ndarray:
-        held = _held_tensors(self._dataset, positions)
-        if held is not None:
-            tensor = held[1] if key == _Y else held[0]
-            return as_table(self._label(key), tensor).take(slice(None))
+        if held := _held_tensors(self._dataset, positions):
+            tensors, at = held
+            return as_table(_label(key), tensors[1 if key == _Y else 0][at]).take(slice(None))
         rows = self._rows(key, positions)
         for position, row in zip(positions, rows, strict=True):
             if row.shape != shape:
                 raise ValueError(
-                    f"In item {position}, {self._label(key)} has shape {row.shape}, but in item 0 "
-                    f"{shape}. Pad or resize all items to one shape."
+                    f"In item {position}, {_label(key)} has shape {row.shape}, but in item "
+                    f"{self._first_index} {shape}. Pad or resize all items to one shape."
                 )
-        return as_table(self._label(key), np.stack(rows)).take(slice(None))
+        return as_table(_label(key), np.stack(rows)).take(slice(None))
 
     def forget(self) -> None:
         vars(self._latest).clear()
+
+    def _first_row(self, key: _Key) -> np.ndarray:
+        try:
+            row = _array(key, self._first[key], self._first_index)
+            return np.asarray(as_table(_label(key), [row]).values[0])
+        except TypeError:
+            if key != _Y:
+                raise
+            return np.zeros(np.shape(self._first[key]))  # It is refused only if it is read.
 
     def _rows(self, key: _Key, positions: np.ndarray) -> list[np.ndarray]:
         """Each part is handed out once, so a later epoch reads its items anew."""
@@ -140,19 +172,18 @@ class _ItemReader:
             with self._lock:
                 items = [self._copied(int(position)) for position in positions]
             latest.at = positions.copy()
-            latest.parts = {each: [item[each] for item in items] for each in self.first}
+            latest.parts = {each: [item[each] for item in items] for each in self._first}
         return latest.parts.pop(key)
 
     def _copied(self, index: int) -> dict[_Key, np.ndarray]:
         """Copies, because a Dataset may fill one buffer again and again."""
         parts = self._parts(index)
-        if parts.keys() != self.first.keys():
-            ours, first = (checks.listing(map(self._label, each)) for each in (parts, self.first))
-            raise ValueError(f"Item {index} holds {ours}, but item 0 holds {first}.")
-        return {key: self._array(key, part, index).copy() for key, part in parts.items()}
-
-    def _array(self, key: _Key, part: External, index: int = 0) -> np.ndarray:
-        return to_numpy(f"{self._label(key)} in item {index}", part)
+        if parts.keys() != self._first.keys():
+            ours, first = (checks.listing(map(_label, each)) for each in (parts, self._first))
+            raise ValueError(
+                f"Item {index} holds {ours}, but item {self._first_index} holds {first}."
+            )
+        return {key: _array(key, part, index).copy() for key, part in parts.items()}
 
     def _parts(self, index: int) -> dict[_Key, External]:
         x = _item(self._name, self._dataset, index)
@@ -172,12 +203,18 @@ class _ItemReader:
         checks.input_names(f"item {index} of {self._name}", x)
         return {**{("x", name): x[name] for name in x}, **parts}
 
-    def _label(self, key: _Key) -> str:
-        side, name = key
-        return f"the Dataset's {side}" + ("" if name is None else f"[{name!r}]")
+
+def _label(key: _Key) -> str:
+    side, name = key
+    return f"the Dataset's {side}" + ("" if name is None else f"[{name!r}]")
+
+
+def _array(key: _Key, part: External, index: int) -> np.ndarray:
+    return to_numpy(f"{_label(key)} in item {index}", part)
 
 
 def _item(name: str, dataset: External, index: int) -> External:
+    stop_if_abandoned()  # A block of slow items can take minutes.
     try:
         return dataset[index]
     except Exception as error:
@@ -205,10 +242,26 @@ def _are_lists(item: Sequence[object]) -> bool:
     return all(isinstance(part, tuple | list) for part in item)
 
 
-def _held_tensors(dataset: External, positions: np.ndarray) -> list[External] | None:
-    """The rows of a TensorDataset, or of a part of one, in one read for each tensor."""
+def _tensors_in_place(dataset: External) -> Sequence[External]:
+    """The tensors that can stand for a Dataset, so that they stay on their device. Or none."""
+    held = _held_tensors(dataset, np.array([0]))
+    if held is None or len(held[0]) > 2:
+        return ()
     if _is_torch(dataset, "TensorDataset"):
-        return [tensor[positions] for tensor in dataset.tensors]
+        return dataset.tensors
+    # A part of one is gathered into a copy, which pays only where it saves a trip to the host.
+    if held[0][0].device.type in resident.HOST_PLATFORMS:
+        return ()
+    held = _held_tensors(dataset, np.arange(len(dataset)))
+    return [tensor[held[1]] for tensor in held[0]] if held else ()
+
+
+def _held_tensors(
+    dataset: External, positions: np.ndarray
+) -> tuple[Sequence[External], np.ndarray] | None:
+    """The tensors of a TensorDataset, or behind a part of one, and where `positions` lie there."""
+    if _is_torch(dataset, "TensorDataset"):
+        return dataset.tensors, positions
     if _is_torch(dataset, "Subset"):
         inner = np.array([int(dataset.indices[int(position)]) for position in positions])
         # Other indices are read item by item, which wraps a negative one and names one that fails.

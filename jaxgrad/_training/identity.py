@@ -6,14 +6,16 @@ import functools
 import hashlib
 import importlib.metadata
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Json
+from jaxgrad._data.datasets import is_random
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import ArrayRows, Rows
@@ -23,7 +25,7 @@ from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
 from jaxgrad._engine.losses import example_loss
 from jaxgrad._training.plan import Plan, Shared, data_key
 
-TRACE_VERSION = 1
+TRACE_VERSION = 2
 """Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.
 
 Under one version, another trace means that the user changed something, and the run is refused.
@@ -45,16 +47,16 @@ class RunIdentity:
     def header(self, shared: Shared) -> dict[str, Json]:
         """Its entries in a checkpoint's `training` header."""
 
-        def digest_once(rows: Rows) -> str:
+        def read_once(rows: Rows) -> _Digests:
             subset = None if rows.subset is None else digest(rows.subset)
             key = "digest", data_key(rows), subset
-            return shared.once(key, lambda: _digest_rows(rows), about=rows)
+            return shared.once(key, lambda: _digests(rows), about=rows)
 
-        data = {
-            name: None if rows is None else digest_once(rows) for name, rows in self.data.items()
-        }
+        found = {name: read_once(rows) for name, rows in self.data.items() if rows is not None}
+        data = dict.fromkeys(self.data) | {name: each.whole for name, each in found.items()}
         return {
             "identity": self.options | data,
+            "parts": {name: each.parts for name, each in found.items() if each.parts},
             "traced": {name: digest_key(key) for name, key in self.functions.items()},
             "versions": [*map(_version, _TRACING_LIBRARIES), TRACE_VERSION],
         }
@@ -63,7 +65,10 @@ class RunIdentity:
         """How the run of the header `theirs` differs from this one, whose header is `ours`."""
         for name, value in ours["identity"].items():
             other = theirs["identity"].get(name, _UNRECORDED.get(name, value))
-            if other == value or self._was_read_as_floats(name, other):
+            is_same = other == value
+            if name in self.data and None not in (value, other):
+                is_same = self._has_same_rows(name, ours, theirs, path)
+            if is_same:
                 continue
             # The message shows no digests, which would tell the user nothing.
             is_digest = name in (*self.data, "sample_weight", "validation weights")
@@ -78,6 +83,21 @@ class RunIdentity:
             warn_of_upgrade(path, changed)
         return None
 
+    def _has_same_rows(
+        self, name: str, ours: dict[str, Json], theirs: dict[str, Json], path: Path
+    ) -> bool:
+        own, other = ours["parts"].get(name, []), theirs.get("parts", {}).get(name, [])
+        # Rare augmentation may show itself to only one of the two calls.
+        if len(own) == len(other) and None in own + other:
+            return all(a == b or None in (a, b) for a, b in zip(own, other, strict=True))
+        recorded = theirs["identity"][name]
+        if recorded == ours["identity"][name] or self._was_read_as_floats(name, recorded):
+            return True
+        if None in own and "parts" not in theirs:  # A file without them may digest one such read.
+            warn_of_upgrade(path, [name])
+            return True
+        return False
+
     def _was_read_as_floats(self, name: str, recorded: Json) -> bool:
         """The first release read ids as floats, for any model that did not refuse those."""
         rows = self.data.get(name)
@@ -87,7 +107,7 @@ class RunIdentity:
             return False
         (table, field), *others = rows.tables
         floats = TypedTable(table, dataclasses.replace(field, dtype=np.dtype(np.float32)))
-        return recorded == _digest_rows(rows.with_tables([floats, *others], keep_positions=True))
+        return recorded == _digests(rows.with_tables([floats, *others], keep_positions=True)).whole
 
 
 def identity_of(plan: Plan) -> RunIdentity:
@@ -151,13 +171,35 @@ def digest_key(key: Hashable) -> str:
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(key)).encode()).hexdigest()
 
 
-def _digest_rows(rows: Rows) -> str:
-    """It does not depend on how the rows are cut into slabs."""
+class _Digests(NamedTuple):
+    whole: str
+    """Of the rows' values, or if those change from read to read, of their positions."""
+    parts: list[str | None]
+    """For a Dataset: of the positions, and then of each table, or None for one that changes."""
+
+
+def _digests(rows: Rows) -> _Digests:
+    if not any(table.is_lazy for table, _ in rows.tables):
+        return _Digests(_joined(_hashed(rows.contents())), [])
+    positions = _joined(_hashed([(rows.positions(),)]))
+    if any(is_random(table) for table, _ in rows.tables):  # This spares it two slow passes.
+        return _Digests(positions, [positions, *(None for _ in rows.tables)])
+    first, second = _hashed(rows.contents()), _hashed(rows.contents())
+    steady = [a.hex() if a == b else None for a, b in zip(first, second, strict=True)]
+    return _Digests(_joined(first) if first == second else positions, [positions, *steady])
+
+
+def _hashed(contents: Iterable[tuple[np.ndarray, ...]]) -> list[bytes]:
+    """A hash of each stream, which does not depend on how it is cut into slabs."""
     hashers: dict[int, hashlib._Hash] = collections.defaultdict(hashlib.sha256)
-    for slabs in rows.contents():
+    for slabs in contents:
         for stream, slab in enumerate(slabs):
             hashers[stream].update(raw_bytes(slab))
-    return hashlib.sha256(b"".join(each.digest() for each in hashers.values())).hexdigest()
+    return [each.digest() for each in hashers.values()]
+
+
+def _joined(hashes: list[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 @functools.cache

@@ -1,10 +1,18 @@
+import itertools
+import signal
+import threading
+import time
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._data.datasets import dataset_tables
+from jaxgrad._data.resident import ResidentTable
 from jaxgrad._engine.placement import Placement
+from jaxgrad._files import container
 from tests.helpers import assert_same_model, mlp, slow_except, table
 
 
@@ -101,6 +109,101 @@ def test_a_random_transform_keeps_x_and_y_together_and_resumes(tmp_path):
     for _ in range(2):
         history = jg.fit(model, data, epochs=1, checkpoint=tmp_path / "run")
     assert history.train_loss.tolist() == [0]
+
+
+def augmented(x, y, at_reads):
+    """Adds noise to an item at some of its reads, as a rare transform does."""
+    data = Items(len(x), lambda i: (x[i] + (i == 5 and next(reads) in at_reads), y[i]))
+    reads = itertools.count()
+    return data
+
+
+@pytest.mark.parametrize("first", [(), (0,), (1,)])
+@pytest.mark.parametrize("second", [(), (0,), (1,)])
+def test_a_rare_transform_resumes_whichever_read_it_strikes(first, second, tmp_path):
+    (x, y), options = table(), {"epochs": 1, "checkpoint": tmp_path / "run"}
+    trained, resumed = mlp(), mlp()
+    jg.fit(trained, augmented(x, y, first), **options)
+    jg.fit(resumed, augmented(x, y, second), **options)
+    assert_same_model(resumed, trained)
+    for other in (augmented(x, -y, second), augmented(x[:-1], y, second)):
+        with pytest.raises(ValueError, match="other data"):
+            jg.fit(mlp(), other, **options)
+
+
+def test_a_file_that_digests_one_read_of_a_rare_transform_resumes(tmp_path):
+    (x, y), options = table(), {"epochs": 1, "checkpoint": tmp_path / "run"}
+    trained, resumed = mlp(), mlp()
+    jg.fit(trained, x, y, **options)
+    contents = container.read(tmp_path / "run")
+    del contents.header["training"]["parts"]
+    container.write(tmp_path / "run", contents)
+    with pytest.warns(UserWarning, match="the data of this call cannot be shown"):
+        jg.fit(resumed, augmented(x, y, (0,)), **options)
+    assert_same_model(resumed, trained)
+    with pytest.raises(ValueError, match="other data"):
+        jg.fit(mlp(), augmented(-x, y, ()), **options)
+
+
+def test_an_integer_in_the_first_item_does_not_make_integers_of_the_rest():
+    x, y = table()
+    x[0], y = (1, 2, 3), np.append(5000, 5000 + 100 * y[1:])
+    data = Items(64, lambda i: (x[i], y[i]) if i else ([1, 2, 3], 5000))
+    ours, theirs = jg.standardized(mlp(), data), jg.standardized(mlp(), x, y)
+    np.testing.assert_array_equal(jg.predict(ours, x), jg.predict(theirs, x))
+    cubed = lambda prediction, target: target**3 + prediction
+    np.testing.assert_array_equal(
+        jg.losses(ours, data, loss=cubed), jg.losses(ours, x, y, loss=cubed)
+    )
+
+
+def test_missing_labels_do_not_make_floats_of_the_rest():
+    x, labels = table()[0], np.arange(64) % 2
+    data = Items(64, lambda i: (x[i], labels[i] if i < 20 else np.nan))
+    ours = jg.standardized(mlp(3, 2), data, subset=range(20))
+    theirs = jg.standardized(mlp(3, 2), x[:20], labels[:20])
+    np.testing.assert_array_equal(jg.predict(ours, x), jg.predict(theirs, x))
+
+
+@pytest.mark.parametrize("is_part", [False, True])
+def test_tensors_on_an_accelerator_stay_there(is_part, accelerator):
+    torch = pytest.importorskip("torch")
+    (x, y), at = table(), [9, 3, 40] if is_part else slice(None)
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    data = torch.utils.data.TensorDataset(*(torch.tensor(each, device=device) for each in (x, y)))
+    tables = dataset_tables("x", torch.utils.data.Subset(data, at) if is_part else data)
+    for found, expected in zip(tables, (x, y), strict=True):
+        assert isinstance(found, ResidentTable)
+        np.testing.assert_array_equal(found.values, expected[at])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda data: jg.grad_norms(mlp(), data),
+        lambda data: jg.select(mlp(), data, 2),
+        lambda data: jg.fit(mlp(), data, epochs=2),
+        lambda data: jg.fit(mlp(), *table(), epochs=2, validation=data),
+        lambda data: jg.fit_many([mlp(), mlp()], data, epochs=2),
+        lambda data: jg.fit_many([mlp(), mlp()], data, epochs=2, stack=True),
+    ],
+)
+def test_ctrl_c_waits_for_no_block_of_items(call, request):
+    def item(i):
+        if data.reads == 30_000:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if data.reads >= 30_000:
+            time.sleep(0.01)
+        return np.ones(3, np.float32), 0.0
+
+    data = Items(200_000, item)
+    # A job in the background starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    with pytest.raises(KeyboardInterrupt):
+        call(data)
+    assert data.reads < 30_500
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_a_released_folder_resumes(name, tmp_path):
         pytest.importorskip("torch")
     path, epochs = shutil.copytree(FOLDERS / name, tmp_path / name), []
     with warnings.catch_warnings():
-        if identity.TRACE_VERSION > 1 or jax.__version__ != "0.10.1" or name == "modules":
+        if jax.__version__ != "0.10.1" or name == "modules":
             warnings.filterwarnings("ignore", ".*written with other versions")
         models = CALLS[name](checkpoint=path, on_epoch=lambda e: epochs.append((e.index, e.epoch)))
     assert epochs and (0, 0) not in epochs
