@@ -98,10 +98,9 @@ class Checkpoint:
                 if processes.is_leader:  # The others may not see its disk.
                     self._require_writable()
                     stack.enter_context(sole_writer(self._path))
-                    # Behind one marker byte, so that an empty file differs from none.
-                    data = b"+" + self._path.read_bytes() if self._path.exists() else b""
+                    data = container.read_bytes(self._path) if self._path.exists() else b""
             data = processes.share(data)[0]
-            yield self._resumed(container.parse(data[1:], self._path), start) if data else start
+            yield self._resumed(container.parse(data, self._path), start) if data else start
 
     def is_due(self) -> bool:
         """Whether to save now that `on_epoch` has been called."""
