@@ -7,7 +7,6 @@ of its rows in the form that a program takes, checks them, and warns of what the
 import dataclasses
 import math
 import mmap
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,8 +14,11 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
+from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
+from jaxgrad._data.frames import Frame, require_no_loader  # noqa: F401
 from jaxgrad._data.indices import spread_over
+from jaxgrad._data.text import describe_text
 
 _CURE = "or enable float64 in JAX and give the model float64 weights."
 
@@ -137,61 +139,31 @@ class TypedTable(NamedTuple):
 
 def as_table(name: str, data: External) -> Table:
     """`name` is what errors call the data. An array of numbers is not copied."""
-    library = library_of(data)
-    columns = None
-    integer_columns: tuple[bool, ...] = ()
-    require_loaded(name, data)
-    if library in ("pandas", "polars") and hasattr(data, "columns"):
-        columns = tuple(str(column) for column in data.columns)
-        values, integer_columns = _from_frame(name, data)
-    else:
-        values = _numeric(name, to_numpy(name, data))
+    frame = Frame(name, data)
+    if frame.has_names:
+        return _from_frame(frame)
+    values = _numeric(name, to_numpy(name, frame.data))
     if values.ndim == 0:
         raise TypeError(f"{name} must have a row for each example, but got the scalar {data!r}.")
-    return Table(name, values, columns, integer_columns)
+    return Table(name, values)
 
 
-def to_numpy(name: str, data: External) -> np.ndarray:
-    """An array of any dtype. Missing numbers become NaN."""
-    library = library_of(data)
-    if library == "torch" and hasattr(data, "detach"):
-        data = data.detach().cpu()
-        if str(data.dtype) == "torch.bfloat16":  # NumPy has no such type of its own.
-            data = data.float()
-        return data.numpy(force=True)
-    if library == "pandas" and type(getattr(data, "dtype", None)).__name__ == "SparseDtype":
-        return np.asarray(data)
-    if library == "pandas" and data.ndim == 1 and data.dtype.kind in "iufb":
-        plain = getattr(data.dtype, "numpy_dtype", data.dtype)
-        is_nullable = plain is not data.dtype
-        if is_nullable and data.isna().any():
-            return data.to_numpy(np.float64, na_value=np.nan)
-        return data.to_numpy(plain)
-    if hasattr(data, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
-    # `np.asarray` would drop the mask, and give whatever lies under it.
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
-        return np.ma.filled(data.astype(np.float64), np.nan)
-    if isinstance(data, list | tuple) and data and library_of(data[0]) == "torch":
-        # NumPy cannot read a tensor that needs gradients or is on a GPU.
-        data = [to_numpy(name, row) for row in data]
-    try:
-        return np.asarray(data)
-    except ValueError as error:
-        raise ValueError(f"The rows of {name} must all have one shape: {error}") from error
-
-
-def _from_frame(name: str, frame: External) -> tuple[np.ndarray, tuple[bool, ...]]:
-    """The values, and which columns were integers."""
-    dtypes = set(frame.dtypes)
+def _from_frame(frame: Frame) -> Table:
+    name, labels = frame.name, tuple(str(label) for label in frame.columns)
+    dtypes = set(frame.data.dtypes) if frame.library == "pandas" else set()
     if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind in "iufb":
-        return frame.to_numpy(), ()
-    # Column by column, since pandas may make Python objects of a frame of mixed types, and so that
-    # an error can name the column.
-    series = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
-    columns = [_numeric(name, to_numpy(name, values), label) for label, values in series]
+        return Table(name, frame.data.to_numpy(), labels)
+    # Column by column, since a library may make Python objects of a frame of mixed types, and so
+    # that an error can name the column.
+    columns = [_numeric(name, column.numpy(), column.name) for column in frame.each_column()]
+    if len({column.shape for column in columns}) > 1:
+        widest = max(range(len(columns)), key=lambda i: columns[i].shape)
+        raise TypeError(
+            f"Column {labels[widest]!r} of {name} has shape {columns[widest].shape}, unlike the "
+            "rest. Give each of its values a column, or pass it as an input of its own."
+        )
     values = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
-    return values, tuple(column.dtype.kind in "iu" for column in columns)
+    return Table(name, values, labels, tuple(column.dtype.kind in "iu" for column in columns))
 
 
 def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray:
@@ -211,12 +183,7 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
     if kind in "OUST":
         text = next((item for item in values.flat if isinstance(item, str | bytes)), None)
         if text is not None:
-            raise TypeError(
-                f"{subject} holds text, such as {str(text)!r}. Encode labels with `classes, codes "
-                f"= np.unique({source}, return_inverse=True)`, and features with "
-                "`pandas.get_dummies` or Polars' `to_dummies`. If it marks a missing number, "
-                "give it to the reader as `na_values` or `null_values`."
-            )
+            raise TypeError(describe_text(subject, source, values, str(text)))
         try:
             # NumPy casts None to NaN, but not pandas' NA.
             items = [np.nan if type(item).__name__ == "NAType" else item for item in values.flat]
@@ -225,33 +192,8 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
         except (TypeError, ValueError):
             pass
     found = type(values.flat[0]).__name__ if values.size else values.dtype
-    raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.")
-
-
-def require_loaded(name: str, data: External) -> None:
-    """Refuses what stands for data but is not one array, which NumPy would misread."""
-    kind = type(data).__name__
-    if library_of(data) == "polars" and kind == "LazyFrame":
-        raise TypeError(f"{name} is a LazyFrame. Pass {name}.collect().")
-    require_no_loader(name, data)
-    if library_of(data) == "torch" and not hasattr(data, "detach"):
-        raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
-    if isinstance(data, Mapping):
-        raise TypeError(f"{name} must be one array here, but is a {kind}.")
-
-
-def require_no_loader(name: str, data: External) -> None:
-    if library_of(data) == "torch" and hasattr(data, "batch_sampler"):
-        raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass loader.dataset: batches are made for you."
-        )
-
-
-def library_of(data: External) -> str | None:
-    """Which library an object is from, told without importing any."""
-    # The base classes count too, since a user's Dataset or module is defined in their own file.
-    roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
-    return next((root for root in roots if root in ("pandas", "polars", "torch")), None)
+    cure = f" Join its rows with np.stack({source}.to_numpy())." if found == "ndarray" else ""
+    raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.{cure}")
 
 
 def warn_if_misaligned(name: str, data: External, other_name: str, other: External) -> None:

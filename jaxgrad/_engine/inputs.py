@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Subset
+from jaxgrad._data.arrow import is_arrow
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
@@ -36,7 +37,7 @@ def as_rows(
 
 def _array_rows(x: External, y: ArrayData | None, name: str) -> ArrayRows:
     y_name = name.removesuffix("x") + "y"
-    if is_dataset(x):
+    if not is_arrow(x) and is_dataset(x):
         inputs, own_targets = dataset_tables(name, x)
         if own_targets is not None and y is not None:
             raise TypeError(f"The items of {name} hold their own targets, so leave y out.")

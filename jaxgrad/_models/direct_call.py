@@ -29,7 +29,7 @@ def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, Ar
 
 def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:
     """An input of a direct call, checked as far as that costs a traced call nothing."""
-    if isinstance(x, jax.Array) or np.ndim(x) == 0:  # type: ignore[arg-type]
+    if isinstance(x, jax.Array) or np.isscalar(x) or getattr(x, "ndim", None) == 0:
         return jnp.asarray(x)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.
         return jnp.asarray(x)

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Shape
+from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import any_in_row
-from jaxgrad._data.tables import library_of, to_numpy
 from jaxgrad._windows.calendar import TimeType
 from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.storage import StoredWindows

@@ -18,9 +18,10 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._base.machine import require_room
 from jaxgrad._base.types import External
+from jaxgrad._data.columns import Column, library_of
 from jaxgrad._data.fields import any_in_row
+from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.tables import library_of
 from jaxgrad._windows.calendar import (
     Calendar,
     EvenTimeline,
@@ -30,7 +31,6 @@ from jaxgrad._windows.calendar import (
     UnevenTimeline,
     find_calendar,
 )
-from jaxgrad._windows.frames import Column, Frame
 from jaxgrad._windows.roles import Roles
 from jaxgrad._windows.times import Times, read_times, readings_of
 
@@ -115,7 +115,7 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
     if roles.time is not None:
         labels = dataclasses.replace(labels, time_name=roles.time.name)
         if freq is None and not roles.groups:
-            freq = roles.frame.business_days(roles.time.name)
+            freq = _freq_of_index(roles.frame, roles.time.name)
         return _by_time(roles, read_times(roles.time), freq, labels)
     if freq is not None:
         raise ValueError("freq is the step between times, so it needs time= to name them.")
@@ -129,6 +129,14 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
         layout = SeriesLayout(edges, edges[1:], None if is_together else _by_series(series))
         labels = dataclasses.replace(labels, ids=ids)
     return layout, _inspect_undated(roles, layout, labels)
+
+
+def _freq_of_index(frame: Frame, name: Hashable) -> Frequency:
+    """The `CustomBusinessDay` of the index with this name, which knows its holidays, if any."""
+    if frame.levels != [name] or name in frame.columns:
+        return None
+    index = frame.data.index
+    return index.freq if getattr(index, "freqstr", None) == "C" else None
 
 
 def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
@@ -436,7 +444,7 @@ def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labe
     dates_first = sorted(_candidates(roles, levels), key=lambda each: each.is_numeric)
     for column, readings in dates_first:
         labelled = dataclasses.replace(labels, time_name=column.name)
-        freq = None if roles.groups else frame.business_days(column.name)
+        freq = None if roles.groups else _freq_of_index(frame, column.name)
         findings = [_inspect(each, layout, labelled, freq) for each in readings]
         # Text may have several readings, and one that is in order clears the column.
         troubles = [trouble for _, trouble in findings]
@@ -501,9 +509,9 @@ def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
         # Plain row numbers are shuffled by any sort and thinned by any filter.
         is_named = frame.data.index.names[level] is not None or len(frame.levels) > 1
         columns.append((frame.level(level), is_named))
-    columns += [
-        (frame.column(name), False) for name in roles.unused if frame.columns.count(name) == 1
-    ]
+    for name in roles.unused:
+        with contextlib.suppress(TypeError, ValueError):  # Nothing else has to read it.
+            columns.append((frame.column(name), False))
     for column, may_be_numbers in columns:
         with contextlib.suppress(ValueError):
             readings_of(column.take(np.arange(2)))  # A column of other text fails fast.

@@ -7,15 +7,17 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External
+from jaxgrad._data.columns import Column, library_of
+from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.tables import Table, as_table, require_loaded, warn_if_misaligned
-from jaxgrad._windows.frames import Column, Frame, as_column
+from jaxgrad._data.tables import Table, as_table, warn_if_misaligned
+from jaxgrad._data.text import first_misfit, kind_of_text
 from jaxgrad._windows.times import readings_of
 
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
-_SAVED_INDEX = ("Unnamed: 0", "")
-"""What pandas and Polars call the index that `to_csv` writes by default."""
+_SAVED_INDEX = ("Unnamed: 0", "", "__index_level_0__")
+"""What readers call the index that `to_csv` and `to_parquet` write by default."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,14 @@ def assign_roles(
     is_labelled: bool,
 ) -> Roles:
     """`is_labelled` says that a window's target is its own last row."""
-    require_loaded("series", series)
-    frame = Frame(series)
-    group_names = frame.names("groups", groups) if frame.is_named_by(groups) else []
-    time_names = frame.names("time", time) if frame.is_named_by(time) else []
-    target_names = frame.names("targets", targets) if frame.is_named_by(targets) else []
-    future_names = [] if future is None else frame.names("future", future)
-    static_names = [] if static is None else frame.names("static", static)
+    frame = Frame("series", series)
+    if _is_list(groups) and not len(groups):  # As code that builds the list of ids may pass.
+        groups = None
+    group_names = _names(frame, "groups", groups) if _are_names(frame, groups) else []
+    time_names = _names(frame, "time", time) if _are_names(frame, time) else []
+    target_names = _names(frame, "targets", targets) if _are_names(frame, targets) else []
+    future_names = [] if future is None else _names(frame, "future", future)
+    static_names = [] if static is None else _names(frame, "static", static)
     _require_apart("future", future_names, "targets", target_names)
     _require_apart("static", static_names, "targets", target_names)
     _require_apart("time", time_names, "groups", group_names)
@@ -68,7 +71,7 @@ def assign_roles(
         set_aside = {*group_names, *time_names, *static_names}
         input_names = [name for name in frame.columns if name not in set_aside]
     else:
-        input_names = frame.names("inputs", inputs)
+        input_names = _names(frame, "inputs", inputs)
     if not input_names and (frame.columns or inputs is not None):
         raise ValueError("No column is left for the windows to hold. Name one or more in inputs=.")
     past = _table("series", frame, input_names, has_time=time is not None)
@@ -84,8 +87,8 @@ def assign_roles(
             raise ValueError("Every input is also in future, so name the column to forecast.")
     if isinstance(targets, str | int | np.integer):
         # One name gives a flat column, and a list of names an axis of columns.
-        y = as_table("targets", frame.column(targets).values)
-        y = dataclasses.replace(y, columns=(str(targets),))
+        y = as_table("targets", frame.column(target_names[0]).values)
+        y = dataclasses.replace(y, columns=(str(target_names[0]),))
     elif target_names:
         y = as_table("targets", frame.select(target_names))
     else:
@@ -114,6 +117,46 @@ def assign_roles(
         unused=[name for name in frame.columns if name not in used and frame.has_names],
         target_channels=tuple(channels.values()) if len(channels) == _width(y) else None,
         target_names=_names_of_values(y, series if targets is None else targets),
+    )
+
+
+def _is_list(given: External) -> bool:
+    is_index = library_of(given) == "pandas" and hasattr(given, "nlevels")
+    return is_index or isinstance(given, list | tuple)
+
+
+def _are_names(frame: Frame, given: External) -> bool:
+    """Whether an option names columns or levels, and does not hold a value for each row."""
+    if isinstance(given, str | int | np.integer):
+        return True
+    if not _is_list(given) or not len(given):
+        return False
+    is_one_per_row = len(given) == len(frame)
+    if isinstance(given, list | tuple) and isinstance(given[0], str):
+        # Text of another length can only be names, so a misspelt one is reported as such.
+        return not is_one_per_row or all(map(frame.has, given))
+    return frame.has_names and not is_one_per_row and all(map(frame.has, given))
+
+
+def _names(frame: Frame, option: str, given: External) -> list[Hashable]:
+    """The one or more columns or index levels that an option names."""
+    if isinstance(given, set | frozenset):
+        raise TypeError(f"{option} needs its columns in an order. Pass a list, not a set.")
+    # Under a MultiIndex of columns, one name is a tuple.
+    is_one = np.isscalar(given) or (isinstance(given, tuple) and frame.has(given))
+    names: list[External] = [given] if is_one else list(given)
+    if frame.library == "pyarrow":  # Arrow itself takes a position for a name.
+        by_position = dict(enumerate(frame.columns))
+        names = [by_position.get(name, name) for name in names]
+    unknown = [name for name in names if not frame.has(name)]
+    if not unknown:
+        return names
+    index = f" Its index has {checks.listing(frame.levels)}." if frame.levels else ""
+    if not frame.has_names and isinstance(unknown[0], str):
+        raise TypeError(f"{option} names a column, but the series is not a DataFrame.{index}")
+    raise ValueError(
+        f"{option} names {checks.listing(unknown, 8)}, but the series has the columns "
+        f"{checks.listing(frame.columns)}.{index}"
     )
 
 
@@ -146,11 +189,15 @@ def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bo
                     f"Column {name!r} of {option} holds dates or durations, not numbers. {cure}, "
                     f"or {leave_out}."
                 ) from None
-            if option == "series":
+            if option == "series" and _may_hold_ids(column.numpy()):
                 cure = f"If it tells series apart, name it in groups=. Or {leave_out}."
                 raise TypeError(f"{refusal} {cure}") from None
             break
     raise refusal
+
+
+def _may_hold_ids(values: np.ndarray) -> bool:
+    return kind_of_text(values) == "labels" or first_misfit(values) is None
 
 
 def _holds_times(column: Column) -> bool:
@@ -167,9 +214,18 @@ def _columns(
     """The columns that an option names, or the values that it holds."""
     if given is None or names:
         return [frame.column(name) for name in names]
-    if option == "groups" and hasattr(given, "columns"):
-        return [as_column(option, given[name], total, "series") for name in given.columns]
-    return [as_column(option, given, total, "series" if option == "groups" else "time")]
+    beside = Frame(option, given)
+    if option == "groups" and beside.has_names:
+        columns, shape = list(beside.each_column()), beside.shape[:1]
+    else:
+        name = getattr(given, "name", None) or ("series" if option == "groups" else "time")
+        columns, shape = [Column(name, beside.data)], beside.shape
+    if shape != (total,):
+        what = "a series id" if option == "groups" else "a time"
+        raise ValueError(
+            f"{option} must give {what} for each of the {total} rows, but has shape {shape}."
+        )
+    return [Column.of(*column) for column in columns]
 
 
 def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:

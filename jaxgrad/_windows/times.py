@@ -9,16 +9,14 @@ import datetime
 import functools
 import numbers
 import re
-import zoneinfo
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgrad._base.types import External
-from jaxgrad._data.tables import library_of, to_numpy
+from jaxgrad._data.columns import Column, library_of, plain_value, plain_zone
 from jaxgrad._windows.calendar import TimeType, microseconds
-from jaxgrad._windows.frames import Column
 
 _ParsedDates = list[datetime.datetime | None]
 """What one spelling makes of some texts. None stands for a text that does not fit it."""
@@ -67,14 +65,14 @@ def readings_of(column: Column) -> list[Times]:
     """Every way to read the whole column as times. There is at least one, or an error."""
     codes = None
     try:
-        if (times := _from_typed(column.values)) is not None:
+        if (times := _from_typed(column)) is not None:
             return [times]
         # Text and objects are read in Python, so each distinct one is read only once.
         try:
             codes, distinct = column.factorize()
         except TypeError:
             raise ValueError(f"{column.name!r} holds times of mixed types. {_CURE}") from None
-        typed = _from_typed(distinct)
+        typed = _from_typed(Column(column.name, distinct))
         readings = _from_objects(distinct.tolist()) if typed is None else [typed]
     except _Unreadable as error:
         row = error.place if codes is None else int(np.argmax(codes == error.place))
@@ -88,6 +86,7 @@ def readings_of(column: Column) -> list[Times]:
 
 def read_moment(cut: object, wanted: TimeType) -> int:
     """A cut, on the scale of the series' times. One without a zone is in theirs."""
+    cut = plain_value(cut)
     if isinstance(cut, float):
         raise TypeError(f"Cuts must be all times or all fractions, but one is {cut}.")
     values = np.array([cut], None if isinstance(cut, np.generic) else object)
@@ -126,21 +125,11 @@ def _place(column: Column, row: int) -> str:
     return f"The time {column.name!r} has {value!r} at row {row}"
 
 
-def _from_typed(values: External) -> Times | None:
+def _from_typed(column: Column) -> Times | None:
     """None where the values are text or Python objects."""
-    library, dtype, zone = library_of(values), values.dtype, None
-    if library == "pandas" and type(dtype).__name__ == "PeriodDtype":
-        values = values.dt.to_timestamp()
-    elif library == "pandas" and getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None):
-        zone, values = _plain_zone(values.dt.tz), values.dt.tz_convert(None)
-    elif library == "pandas" and dtype.kind not in "iufMm":
+    if not column.is_typed:
         return None
-    elif library == "polars" and not (dtype.is_numeric() or dtype.is_temporal()):
-        return None
-    elif library == "polars" and getattr(dtype, "time_zone", None):
-        # Polars gives NumPy the times in UTC by itself.
-        zone = zoneinfo.ZoneInfo(dtype.time_zone)
-    array = to_numpy("time", values)
+    array = column.numpy()
     if array.dtype.kind in "iuf":
         return _from_numbers(array)
     if array.dtype.kind not in "Mm":
@@ -152,8 +141,8 @@ def _from_typed(values: External) -> Times | None:
     time_type = TimeType(
         kind="date" if is_date else "duration",
         unit="ns" if is_fine else "us",
-        zone=zone,
-        dtype=dtype if library else None,
+        zone=column.zone,
+        dtype=column.values.dtype if library_of(column.values) in ("pandas", "polars") else None,
     )
     return Times((array if is_fine else coarse).view(np.int64), is_missing, time_type)
 
@@ -226,19 +215,14 @@ def _from_datetimes(found: Sequence[datetime.datetime | None]) -> Times:
     if any(is_aware) and not all(is_aware):
         why = "but some times have a zone and some have none. Give one to all, or to none."
         raise _Unreadable(is_aware.index(not is_aware[0]), why)
-    zone = _plain_zone(items[0].tzinfo)
-    if all(_plain_zone(item.tzinfo) == zone for item in items):
+    zone = plain_zone(items[0].tzinfo)
+    if all(plain_zone(item.tzinfo) == zone for item in items):
         kind = TimeType("date", zone=zone)
     elif len({item.time() for item in items}) == 1:  # Local days, saved across a clock change.
         items, kind = [item.replace(tzinfo=None) for item in items], TimeType("date")
     else:
         kind = TimeType("date", zone=datetime.UTC, is_zone_known=False)
     return Times(np.array([microseconds(item) for item in items]), np.zeros(len(items), bool), kind)
-
-
-def _plain_zone(zone: External) -> datetime.tzinfo | None:
-    """The zones of pytz, which pandas 2 uses, give wrong offsets through `replace`."""
-    return zoneinfo.ZoneInfo(zone.zone) if getattr(zone, "zone", None) else zone
 
 
 def _best_readings(texts: Sequence[str]) -> list[_ParsedDates]:

@@ -23,10 +23,11 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.indices import in_ranges, slabs
 from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
-from jaxgrad._data.tables import Table, TypedTable, to_numpy
+from jaxgrad._data.tables import Table, TypedTable
 from jaxgrad._windows.calendar import Frequency
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.layout import Labels, arrange
