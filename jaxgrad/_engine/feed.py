@@ -175,7 +175,8 @@ class Residence:
         if is_whole:  # A resident table is then used as it is. A subset is always copied.
             moving = [each for each in moving if not isinstance(each.table, ResidentTable)]
         needed = sum(_room(rows, each) * _page_rows(each) * each.row_bytes for each in moving)
-        if needed > _SHARE_OF_FREE_MEMORY * placement.free_bytes() / placement.size:
+        free = placement.free_bytes() / placement.size
+        if needed > _SHARE_OF_FREE_MEMORY * free or math.isinf(free):  # Streaming always fits.
             return rows
 
         def resident(typed: TypedTable) -> TypedTable:

@@ -119,6 +119,14 @@ def _unstacked(outside: Sequence[Atom], inside: Sequence[Atom]) -> int:
     return sum(shape_of(a) == shape_of(b) for a, b in zip(outside, inside, strict=True))
 
 
+def coarsest_rounding(jaxpr: core.Jaxpr) -> float:
+    """The machine epsilon of the narrowest float that a function computes, or 0 without any."""
+    dtypes = {dtype_of(var) for eqn in jaxpr.eqns for var in eqn.outvars}
+    own = [float(jnp.finfo(each).eps) for each in dtypes if jnp.issubdtype(each, jnp.inexact)]
+    inner = [coarsest_rounding(f) for eqn in jaxpr.eqns for f in core.jaxprs_in_params(eqn.params)]
+    return max(own + inner, default=0.0)
+
+
 # How much memory a function takes.
 
 

@@ -7,6 +7,7 @@ rows in use, so a new number of rows compiles nothing.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ _LARGE_PROGRAM_BYTES = 2**28
 _WORST_MISS = 4
 """A program that holds this many times its budget, against the estimate, is compiled again."""
 _LIGHT_SHARED_ROWS = 4096
+_MAY_BE_TOO_LARGE = re.compile("RESOURCE_EXHAUSTED|out of memory|Autotuning failed", re.IGNORECASE)
+"""A GPU's compiler tries its kernels out at full size. If none fits, it may not say why."""
 
 
 class Chunk(NamedTuple):
@@ -281,7 +284,7 @@ class _BlockProgram:
     total: PyTree
     """The shapes and dtypes of the sum."""
     moved_bytes: int
-    """The size of a block's rows and results, on each device."""
+    """The size of a block's rows, results and sum, on each device."""
     held_bytes: int
     """That, and what the compiler says that a call needs besides."""
     fewest_shared_rows: int
@@ -318,6 +321,9 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
             continue
 
         chunks = max(1, min(limits.block_rows // per_device, limits.block_bytes // moved))
+        # Each block's sum is fetched, so one that outweighs a chunk's rows is still worth a loop.
+        if limits.loops_wait and chunk_size is None and nbytes(results.total) <= moved:
+            chunks = 1
         expected = chunks * moved + working_bytes(traced.jaxpr) // placement.size
         if expected > budget and not is_settled:
             per_device = power_of_two_within(per_device * budget // expected)
@@ -329,18 +335,16 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
         try:
             run = compile_now(program, job.leaves, job.operands, block, count, out=out)
         except jax.errors.JaxRuntimeError as error:
-            # A GPU's compiler tries its kernels out at full size, and can itself run out of memory.
-            if is_settled or "RESOURCE_EXHAUSTED" not in str(error):
+            if is_settled or not _MAY_BE_TOO_LARGE.search(str(error)):
                 raise
             per_device = power_of_two_within(per_device // 16)
             continue
-        held = chunks * moved + run.working_bytes()
+        in_and_out = chunks * moved + nbytes(results.total)
+        held = in_and_out + run.working_bytes()
         if is_settled or held <= _WORST_MISS * budget:
             row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), results.rows)
             shared = _LIGHT_SHARED_ROWS if _is_light(job) else 1
-            return _BlockProgram(
-                run, size, chunks, row, results.total, chunks * moved, held, shared
-            )
+            return _BlockProgram(run, size, chunks, row, results.total, in_and_out, held, shared)
         per_device = power_of_two_within(per_device * budget // held)
 
 

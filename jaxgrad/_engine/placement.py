@@ -46,6 +46,8 @@ class Limits:
     block_rows: int
     block_bytes: int
     """The size of a block's rows and results, unless one chunk alone is larger."""
+    loops_wait: bool
+    """Whether each turn of a loop with a traced count waits for the host. Separate calls do not."""
     training_rows: int
     """The rows of all the steps in one call."""
     training_bytes: int
@@ -63,6 +65,8 @@ class Limits:
     stack_block_bytes: int
     """The rows of a call's steps."""
 
+    sums_repeat: bool
+    """Whether the same sum always has the same bits. A GPU's scatter-add has no fixed order."""
     workers: int
     """The programs to keep running."""
     staging_threads: int
@@ -78,6 +82,7 @@ CPU = Limits(
     chunk_moved_bytes=2**25,
     block_rows=2**14,
     block_bytes=2**22,
+    loops_wait=False,
     training_rows=2**20,
     training_bytes=2**24,
     light_model_bytes=2**17,
@@ -86,13 +91,12 @@ CPU = Limits(
     stack_step_bytes=2**23,  # A step then stays in cache, and several stacks run side by side.
     stack_call_bytes=2**30,
     stack_block_bytes=2**22,
+    sums_repeat=True,
     workers=8,  # On one small program XLA cannot keep several cores busy.
     staging_threads=0,  # They would take their cores from the steps.
     picks_per_call=0,
 )
 
-# A block is one chunk unless the caller asks for smaller ones: a GPU reads a loop's traced count
-# back to the host at every turn, where separate calls queue up.
 ACCELERATOR = Limits(
     chunk_rows=2**17,
     chunk_bytes=2**30,
@@ -100,6 +104,7 @@ ACCELERATOR = Limits(
     chunk_moved_bytes=2**26,
     block_rows=2**17,
     block_bytes=2**26,
+    loops_wait=True,
     training_rows=2**20,
     training_bytes=2**26,
     light_model_bytes=-1,  # Not even a model without weights.
@@ -108,12 +113,15 @@ ACCELERATOR = Limits(
     stack_step_bytes=2**31,
     stack_call_bytes=2**37,
     stack_block_bytes=2**28,
+    sums_repeat=False,
     workers=2,
     staging_threads=8,  # It steps through rows faster than one core shuffles and copies them.
     picks_per_call=32,
 )
 
 _CORE_FLOPS, _ACCELERATOR_FLOPS = 3e10, 1e13
+_SHARE_OF_CARD = 0.75
+"""What JAX takes of a card by default. The driver and other libraries need the rest."""
 
 
 @dataclasses.dataclass
@@ -316,10 +324,9 @@ class Placement:
         return tree
 
     def free_bytes(self) -> float:
-        """The room that is left on all the devices together."""
-        stats = None if self.on_host else self.devices[0].memory_stats()
-        if stats and "bytes_limit" in stats:
-            return (stats["bytes_limit"] - stats["bytes_in_use"]) * self.size
+        """The room that is left on all the devices together. Infinite if they do not say."""
+        if self.devices[0].platform != "cpu":
+            return min(map(_free_on_card, self.devices)) * self.size
         # This process's devices share the host's memory, and every other process has as much.
         return machine.free_bytes() * self.size / len(self.devices)
 
@@ -402,6 +409,20 @@ def place(mesh: Mesh | None) -> Placement:
             f"The mesh spans {processes} of {jax.process_count()} processes. Use one, or all."
         )
     return _OnMesh(flat) if processes == 1 else _AcrossProcesses(flat)
+
+
+def _free_on_card(device: jax.Device) -> float:
+    stats = device.memory_stats() or {}
+    if stats.get("bytes_limit"):
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    # An allocator such as XLA_PYTHON_CLIENT_ALLOCATOR=platform keeps no account, so we count.
+    in_use = sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.live_arrays(device.platform)
+        if device in array.sharding.device_set
+    )
+    whole = getattr(device, "device_memory_bytes_limit", 0) or math.inf
+    return max(_SHARE_OF_CARD * whole - in_use, 0)
 
 
 def _to_numpy(leaf: Array) -> Array:

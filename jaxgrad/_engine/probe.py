@@ -17,6 +17,7 @@ from jaxgrad._data.fields import row_count
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Payload, Source
 from jaxgrad._engine.feed import Feed
+from jaxgrad._engine.jaxprs import coarsest_rounding
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 
@@ -83,8 +84,8 @@ def _probe(
             return network.apply(leaves, x).reshape(row_count(x), -1)
 
         x = rows.x_field.conform(source.gather(*(array[0, :_ROWS] for array in block))[0])
-        # Half the rows change, and the others' outputs must stay bit for bit. One loop runs all
-        # three batches, so there is no rounding to allow for.
+        # Half the rows change, and the others' outputs must stay. One loop runs all three batches,
+        # so where sums repeat there is no rounding to allow for.
         odd = np.arange(_ROWS) % 2 == 1
         changed = np.stack([np.zeros(_ROWS, bool), odd, ~odd])
 
@@ -94,6 +95,9 @@ def _probe(
         trials = jax.lax.map(outputs, jax.tree.map(three_ways, x))
         # NaN differs from itself, which would look like mixing.
         is_same = (trials == trials[:1]) | (jnp.isnan(trials) & jnp.isnan(trials[:1]))
+        if not placement.limits.sums_repeat and jnp.issubdtype(trials.dtype, jnp.inexact):
+            eps = coarsest_rounding(jax.make_jaxpr(outputs)(x).jaxpr)
+            is_same |= jnp.abs(trials - trials[:1]) <= _reordering_error(trials, eps)
 
         # The last rows again, at other places in a smaller batch.
         plain = trials[0, -_SMALLER_BATCH:].astype(jnp.float32)
@@ -120,6 +124,18 @@ def _probe(
     else:  # It must be compiled first, which can go on beside the call's own work.
         with waiting.deferring():
             waiting.require(lambda: waiting.Verdict(compute, judge))
+
+
+def _reordering_error(trials: jax.Array, eps: float) -> jax.Array:
+    """How far outputs may move if the sums behind them are only added up in another order.
+
+    Half the digits of their spread, since later layers magnify the error. Of their size it is less,
+    or an offset that all rows share would hide a mixing.
+    """
+    values = jnp.where(jnp.isfinite(trials), trials, jnp.nan)
+    largest = jnp.nanmax(jnp.abs(values), initial=0)
+    spread = jnp.nanmax(jnp.abs(values - jnp.nanmean(values, axis=(0, 1))), initial=0)
+    return jnp.minimum(eps**0.5 * spread + eps**0.75 * largest, _TOLERANCE * largest)
 
 
 def _neighbours(x: jax.Array) -> jax.Array:

@@ -34,6 +34,8 @@ GROUP_ROWS = 256
 
 _FEWEST_ROWS = 64
 _GROUP_BYTES = 2**26
+_PRODUCT_BYTES = 2**29
+"""Of a block with a group, on each device. XLA may hold those of all the layers at once."""
 _MOST_EXPANDED_BYTES = 2**32
 
 
@@ -153,8 +155,12 @@ class Embedding:
         """Of the squared norms that `blocks` has given."""
 
     def group_size(self, most: int) -> int:
-        """The rows to put in a group: fewer than `most` where each holds a large dense gradient."""
-        return max(1, min(most, self.block_rows, _GROUP_BYTES // self.group_row_bytes))
+        """The rows to put in a group: fewer than `most` where they or their products are large."""
+        # Two rows have a product for each of their vectors, however short those are.
+        vectors = sum(math.prod(each.shape[:-1]) for each in self._pass.row.factors.arrays)
+        products = self.block_rows // self.placement.size * vectors * self.dtype.itemsize
+        fitting = min(_GROUP_BYTES // self.group_row_bytes, _PRODUCT_BYTES // max(products, 1))
+        return max(1, min(most, self.block_rows, fitting))
 
     def warn_if_vanished(self, what: str) -> None:
         """Warns if the squares of all the gradients so far were too small for their dtype."""
