@@ -19,6 +19,7 @@ from jaxgrad._data.fields import InputForm
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import keys
 from jaxgrad._engine.stock import read_stock
+from jaxgrad._engine.watch import watched_call
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.origins import StandIn, stand_ins, write_back
@@ -98,6 +99,8 @@ class Network:
                 leaves, _ = without_keys(leaves)
             self.parts = blank.holding(leaves)
         self.leaves = self.parts.leaves
+        self._unwatched = set() if self.is_stock else {False, True}
+        """The modes, by `training`, in which no call has yet been watched for hidden state."""
 
     def indices(self, kind: type | tuple[type, ...]) -> list[int]:
         """The leaves that belong to a kind of variable."""
@@ -105,7 +108,7 @@ class Network:
 
     def apply(self, leaves: Leaves, x: ModelInput) -> jax.Array:
         """The model in evaluation mode."""
-        return call(self.parts.evaluating(leaves), x)
+        return self._call(self.parts.evaluating(leaves), leaves, x, training=False)
 
     def train(self, leaves: Leaves, x: ModelInput, key: jax.Array) -> tuple[jax.Array, list[Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
@@ -121,7 +124,7 @@ class Network:
             for path, layer in nnx.iter_modules(model):
                 if path in held_layers:
                     layer.set_attributes(use_running_average=True, raise_if_not_found=False)
-        y = call(model, x)
+        y = self._call(model, seeded, x, training=True)
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
         after = dict(zip(parts.names, parts.leaves, strict=True))
@@ -136,6 +139,15 @@ class Network:
                     "it though its use_running_average is True. Take that argument out of its call."
                 )
         return y, updated
+
+    def _call(
+        self, model: nnx.Module, leaves: Leaves, x: ModelInput, *, training: bool
+    ) -> jax.Array:
+        if training not in self._unwatched:
+            return call(model, x)
+        y = watched_call(model, x, self.parts.holding(leaves), training=training)
+        self._unwatched.discard(training)  # Not before: a trial may fail on its form of rows.
+        return y
 
     def running_state(self) -> list[int]:
         """The leaves that a forward pass in training mode may change."""

@@ -6,7 +6,7 @@ Unlike a graph, a chain needs no example, and converts on an older torch too.
 import functools
 import inspect
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -15,12 +15,19 @@ import torch
 from flax import nnx
 from torch import fx, nn
 
+from jaxgrad._base import checks
 from jaxgrad._base.types import External
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._models.chain import Step
+from jaxgrad._models.hidden_state import MOST_ITEMS, Snapshot, doubt_about
 from jaxgrad._torch import compat, modules
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.modules import refuse_overflow, warn_of_shared_memory
+from jaxgrad._torch.modules import (
+    attributes_of,
+    refuse_kept,
+    refuse_overflow,
+    warn_of_shared_memory,
+)
 from jaxgrad._torch.sandbox import PrivateDraws
 
 Layers: TypeAlias = Mapping[str, nnx.Module]
@@ -94,6 +101,8 @@ def read(module: nn.Module) -> TracedChain:
                 "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
             )
     _refuse_unusable(module, training.steps)
+    if doubts := training.doubts + evaluation.doubts:
+        checks.warn(doubt_about(doubts))
 
     # Of the layers that `train()` holds in evaluation mode, dropout goes and a norm is held too.
     steps = []
@@ -151,8 +160,12 @@ class _Trace:
         self.is_attached = False
         self._tracer = _Tracer(self.module)
 
+        before = self._snapshot()
+        graph = self._graph(self._tracer)
+        self.doubts = self._refuse_state(before)
+
         # In a chain, each node takes the result of the one before, and the first is the input.
-        first, *nodes = self._graph().nodes
+        first, *nodes = graph.nodes
         latest = {first}
         for node in nodes:
             # `x.size(0)` is no step. The reshape that takes it looks back at it.
@@ -173,11 +186,27 @@ class _Trace:
         layer = self._layers.get(step.name or "")
         return self._training if layer is None else layer.training
 
-    def _graph(self) -> fx.Graph:
+    def _snapshot(self) -> Snapshot:
+        """With the buffers, since a chain keeps none but BatchNorm's."""
+        attributes = attributes_of(self._layers) | dict(self.module.named_buffers())
+        return Snapshot(attributes, self._layers.values(), _small_content)
+
+    def _refuse_state(self, before: Snapshot) -> list[str]:
+        """Returns what may be state, though no call has shown that it is."""
+        after = self._snapshot()
+        doubts = after.unseen() if self._training else []
+        if after.changed_since(before):
+            self._graph(_Tracer(self.module))
+            kept = self._snapshot().kept_since(after)
+            refuse_kept(self.module, kept)
+            doubts += kept.growing
+        return doubts
+
+    def _graph(self, tracer: "_Tracer") -> fx.Graph:
         try:
             # The forward may switch gradients off for good.
             with torch.enable_grad(), PrivateDraws() as draws:
-                graph = self._tracer.trace()
+                graph = tracer.trace()
         except Exception as error:
             raise refusal(f"a forward that torch.fx cannot trace ({error})") from error
         # fx has made a constant of the draw, or has taken one side of a branch on it.
@@ -222,6 +251,11 @@ class _Trace:
         if node.op == "call_module":
             return bool(getattr(self._layers[name], "inplace", False))
         return name.endswith("_") or bool(node.kwargs.get("inplace"))
+
+
+def _small_content(value: object) -> Hashable:
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
+    return repr(value.tolist()) if is_dense and value.numel() <= MOST_ITEMS else None
 
 
 def _without_detach(trace: _Trace) -> list[Step]:

@@ -34,8 +34,8 @@ from jaxgrad._torch.comparison import (
     full_float64,
 )
 from jaxgrad._torch.errors import refusal, state_refusal
-from jaxgrad._torch.modules import UserModule, copy_of, replicate
-from jaxgrad._torch.record import attributes_of
+from jaxgrad._torch.modules import UserModule, attributes_of, copy_of, refuse_kept, replicate
+from jaxgrad._torch.record import snapshot_of
 from jaxgrad._torch.sandbox import PrivateDraws, Sandbox, Tensors, TorchFunction
 
 _NamedJaxArrays = dict[str, jax.Array]
@@ -184,20 +184,36 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
     used, fresh = (
         Sandbox(source, _leaves(source, values), source.dtype, training=training) for _ in range(2)
     )
+
+    def require_same(actual: np.ndarray, expected: np.ndarray, suspects: Sequence[str]) -> None:
+        if actual.shape != expected.shape or not np.allclose(actual, expected, 1e-6, 0, True):
+            name = repr(suspects[0]) if suspects else f"something in {type(source.module).__name__}"
+            raise state_refusal(f"{name}, which forward keeps from one call to the next")
+
     # The same rows must give the same, in a module that has seen a batch and in one that has not.
-    start = attributes_of(used)
+    start = snapshot_of(used)
     call(used, batch)
-    first = attributes_of(used)
+    changed = snapshot_of(used).changed_since(start)
     expected = call(fresh, other)
-    is_same = np.allclose(call(used, other), expected, rtol=1e-6, atol=0, equal_nan=True)
-    second = attributes_of(used)
-    # A count changes no result yet, but a warm-up schedule would.
-    kept = [p for p, v in second.items() if type(v) in (int, float) and v != first.get(p)]
-    if not is_same:
-        kept += [path for path, value in first.items() if value != start.get(path)]
-    if kept or not is_same:
-        name = repr(kept[0]) if kept else f"something in {type(source.module).__name__}"
-        raise state_refusal(f"{name}, which forward keeps from one call to the next")
+    require_same(call(used, other), expected, changed)
+
+    # A count in a tensor changes no result yet, but a warm-up would.
+    before = snapshot_of(used, with_tensors=True)
+    call(used, other)
+    kept = snapshot_of(used, with_tensors=True).kept_since(before)
+    refuse_kept(source.module, kept)
+    # So would the length of a list, which is tried as it is after many calls.
+    for path in kept.growing:
+        items = attributes_of(used.layers).get(path)
+        if type(items) is list and len(items) < modules.LONGEST:  # A longer one is the user's own.
+            items += items[-1:] * modules.LONGEST
+            require_same(call(used, other), expected, [path])
+    # Statistics that training gathers in an attribute are read only in evaluation mode.
+    if training and changed:
+        untrained = Sandbox(source, _leaves(source, values), source.dtype, training=False)
+        with used.draws, used:
+            modules.set_mode(used.module, training=False)
+        require_same(call(used, other), call(untrained, other), changed)
 
 
 def refuse_mixing_rows(source: UserModule, batch: TorchBatch) -> None:

@@ -6,7 +6,7 @@ Trained weights go back the same way, into the module itself or into a copy.
 import dataclasses
 import functools
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,10 +17,11 @@ from jaxgrad._aten.ir import Definition, GraphInput
 from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with
 from jaxgrad._aten.ops.dtypes import narrowed
 from jaxgrad._aten.traits import changing, id_limits
-from jaxgrad._base import waiting
+from jaxgrad._base import checks, waiting
 from jaxgrad._base.cache import Cache, LastingCache
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._engine.keys import digest
+from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
@@ -111,17 +112,24 @@ def graph_of(
     for mode, premises in conversion.premises.items():
         decided = source.with_answers(premises.answers)
         check = ModeCheck(decided, recordings[mode].batch, conversion.definition, constants, mode)
-        _require_passed(check, (outline, mode, conversion.evidence[mode], check.key))
+        # Evaluation mode may read what a call in training mode has left behind.
+        evidence = conversion.evidence[mode], conversion.evidence[False]
+        _require_passed(check, (outline, mode, evidence, check.key))
+    if doubts := [path for each in recordings.values() for path in each.doubts]:
+        checks.warn(doubt_about(doubts))
     trained = [(p, t) for p, t in source.tensors.items() if t.requires_grad and t.numel()]
     warn_of_shared_memory(trained, "To tie them, assign one Parameter to both.")
     return graph_with(conversion.definition, arrays)
 
 
-def write_back(graph: Graph, module: nn.Module) -> None:
-    """Copies what training changed into the module's own tensors, so that its optimizer works."""
-    source = source_of(module)
+def write_back(graph: Graph, module: nn.Module, trained: Collection[str] = ()) -> None:
+    """Copies what training changed into the module's own tensors, so that its optimizer works.
+
+    `trained` adds the paths that the graph no longer trains, and did earlier in the run.
+    """
+    source, paths = source_of(module), {*changing(definition_of(graph)), *trained}
     with modules.isolated():
-        _write(graph, source, changing(definition_of(graph)))
+        _write(graph, source, [path for path in arrays_of(graph) if path in paths])
 
 
 def copy_like(graph: Graph, like: nn.Module) -> nn.Module:

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -17,12 +17,14 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from jaxgrad._base import checks
+from jaxgrad._models.hidden_state import Kept
 from jaxgrad._torch import compat
-from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.errors import refusal, state_refusal
 
 # These hooks of torch's own only compute a weight from other tensors.
 _REPARAMETRISATIONS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 Answers = tuple[tuple[int, bool], ...]
 """What a forward is told when it asks of a tensor's values, by the question's place in the call."""
@@ -131,6 +133,28 @@ def first_hooks(module: nn.Module) -> str | None:
     return None
 
 
+def attributes_of(layers: Mapping[str, nn.Module]) -> dict[str, object]:
+    """By path, without those in which torch keeps tensors, children and hooks."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, layer in layers.items()
+        for name, value in vars(layer).items()
+        if name not in _ATTRIBUTES_OF_EVERY_MODULE
+    }
+
+
+def refuse_kept(module: nn.Module, kept: Kept) -> None:
+    if kept.draws:
+        raise refusal(
+            f"a {type(module).__name__} that does something else each time it is called, as it "
+            f"draws from {kept.draws[0]!r}",
+            "A graph would keep one draw for good. Draw with torch, only in training mode, and "
+            "choose with torch.where.",
+        )
+    if kept.values:
+        raise state_refusal(f"{kept.values[0]!r}, which forward keeps from one call to the next")
+
+
 def warn_of_shared_memory(named: Iterable[tuple[str, torch.Tensor]], cure: str) -> None:
     """Two tensors at one address each have a gradient of their own, but one value."""
     owners: dict[tuple[torch.device, int], str] = {}
@@ -214,7 +238,7 @@ T = TypeVar("T")
 
 _PLAIN = (bool, int, float, str, type(None))
 _CONTAINERS = (collections.OrderedDict, set)
-_LONGEST = 10_000
+LONGEST = 10_000
 """A longer list or dict is data, such as a vocabulary, and is shared."""
 
 
@@ -245,7 +269,7 @@ class _Replicator:
         """A copy is noted before it is filled, since its contents may lead back to it."""
         if isinstance(value, nn.Module):
             return self._module(value)
-        if isinstance(value, dict | list | tuple | set) and len(value) > _LONGEST:
+        if isinstance(value, dict | list | tuple | set) and len(value) > LONGEST:
             return value
         if isinstance(value, dict) and type(value) in (dict, collections.OrderedDict):
             self._copies[id(value)] = mapping = type(value)()

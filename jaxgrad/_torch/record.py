@@ -14,7 +14,6 @@ import dataclasses
 import dis
 import functools
 import hashlib
-import math
 import random
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -22,15 +21,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from jaxgrad._base.types import External, Shape
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._engine.keys import digest
+from jaxgrad._models.hidden_state import Snapshot
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.modules import UserModule, tensors_of
+from jaxgrad._torch.modules import UserModule, attributes_of, refuse_kept, tensors_of
 from jaxgrad._torch.sandbox import (
     QUESTIONS,
     Caller,
@@ -53,7 +52,6 @@ VALUE_READS = frozenset(
 _NUMBERS = (int, float, tuple, list, np.ndarray)
 _NOT_SIZES = ("dim", "ndim", "ndimension", "element_size", "get_device")
 _PLAIN = (type(None), bool, int, float, complex, torch.dtype, torch.device, type(...))
-_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SMALL_BATCH = 128
 _MT19937_BYTES = 4 * (624 + 1)
 """Its words, and its position among them."""
@@ -129,7 +127,9 @@ class Recording:
     suspects: frozenset[int] | None
     """If the user's own code read a size, the integers that it could compare that with."""
     second_call: Hashable
-    """If the forward set an attribute, and so may keep a state, the key of what it does next."""
+    """If the forward changed something in Python, the key of what it does next."""
+    doubts: tuple[str, ...]
+    """What may be state, though no call has shown that it is."""
 
     @property
     def reads_values(self) -> bool:
@@ -146,7 +146,8 @@ class Recording:
         form = batches.form_of(self.batch)
         suspects = None if self.suspects is None else sorted(self.suspects)
         skipped = [place for place, caller in self.callers.items() if caller.may_be_skipped]
-        return key_of(self.script, form, sorted(self.reached), suspects, self.second_call, skipped)
+        afterwards = self.second_call, self.doubts
+        return key_of(self.script, form, sorted(self.reached), suspects, afterwards, skipped)
 
 
 class Precedent(NamedTuple):
@@ -217,7 +218,7 @@ class _Recorder(Sandbox):
     def __init__(
         self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
     ) -> None:
-        self._own, self._batch = tensors, batch
+        self._own, self._batch, self._training = tensors, batch, training
         # The run's own size is always a suspect, though the forward's code may not name it.
         self._batch_sizes = [source.batch_size] if training and source.batch_size else []
         self.inputs = batches.each(torch.clone, batch)
@@ -239,23 +240,32 @@ class _Recorder(Sandbox):
             norms[path].momentum = 0.0  # Its forward would read its count into Python.
 
     def record(self) -> Recording:
-        before = attributes_of(self)
+        before = snapshot_of(self)
         output = self.call_on(self.inputs)
         script, leaves = self.script(output), _leaves(output)
         reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
         suspects = None
         if self._suspects:
             suspects = frozenset(self._batch_sizes).union(*self._suspects.values())
-        after = attributes_of(self)
-        again = None if after == before else self._second_call(after)
-        return Recording(self._batch, script, self._arrays, reached, self._callers, suspects, again)
+        after = snapshot_of(self)
+        again, growing = self._second_call(after) if after.changed_since(before) else (None, [])
+        # Code that draws mostly does so in training mode alone.
+        doubts = (*growing, *after.unseen()) if self._training else tuple(growing)
+        return Recording(
+            self._batch, script, self._arrays, reached, self._callers, suspects, again, doubts
+        )
 
-    def _second_call(self, before: dict[str, Hashable]) -> Hashable:
+    def _second_call(self, before: Snapshot) -> tuple[Hashable, list[str]]:
+        """Its key, and the containers that it adds to and reads. Refuses any other state."""
         output = None
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
             output = self.call(self._batch)
-        changed = [path for path, now in attributes_of(self).items() if now != before.get(path)]
-        return key_of(self.script(output), changed)
+        after, attributes = snapshot_of(self), attributes_of(self.layers)
+        kept = after.kept_since(before)
+        # A layer's own count is there for others to read, such as a loss or a schedule.
+        counts = [p for p in after.changed_since(before) if type(attributes.get(p)) in (int, float)]
+        refuse_kept(self.source.module, kept._replace(values=[*kept.values, *counts]))
+        return key_of(self.script(output)), kept.growing
 
     def script(self, output: torch.Tensor | None) -> Script:
         """Of the calls so far."""
@@ -369,20 +379,18 @@ def _blanks() -> Iterator[torch.Tensor]:
         yield from torch.empty(64, 0, dtype=torch.complex64).unbind()
 
 
-def attributes_of(sandbox: Sandbox) -> dict[str, Hashable]:
-    """By path, each as much as shows that a call has changed it."""
-    return {
-        f"{path}.{name}".lstrip("."): _summary(value)
-        for path, layer in sandbox.layers.items()
-        for name, value in vars(layer).items()
-        if name not in _ATTRIBUTES_OF_EVERY_MODULE
-    }
+def snapshot_of(sandbox: Sandbox, *, with_tensors: bool = False) -> Snapshot:
+    """Tensors count by their identity, unless `with_tensors`. A rehearsal's have no values."""
 
+    def content(value: object) -> Hashable:
+        if not (with_tensors and isinstance(value, torch.Tensor)):
+            return None
+        own = sandbox.stand_in_for(value)
+        return None if own is None else digest(to_numpy("a tensor", own))
 
-def _summary(value: object) -> Hashable:
-    if isinstance(value, int | float):
-        return None if math.isnan(value) else value  # NaN would differ from itself.
-    return id(value), len(value) if isinstance(value, list | dict) else None
+    # Any thread may move the global generators, so `_draws_in_python` judges those.
+    shared = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    return Snapshot(attributes_of(sandbox.layers), sandbox.layers.values(), content, shared)
 
 
 def keep_array(tensor: torch.Tensor, arrays: dict[str, np.ndarray]) -> str:

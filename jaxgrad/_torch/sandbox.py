@@ -96,6 +96,10 @@ class Sandbox(TorchFunctionMode):
             state[path] = self._swap(tensor)
         return state
 
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """None if no call has used or made it."""
+        return self._known.get(id(tensor), (None, None))[1]
+
     def run(
         self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
