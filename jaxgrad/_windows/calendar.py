@@ -1,24 +1,18 @@
 """Numbers the moments at which a series can have a row.
 
 A moment is an int64, whose meaning a `TimeType` gives. A `Calendar` counts moments in days, months
-or another unit, and `find_calendar` picks the one that some moments keep to. A `Timeline` then
-tells when each row of each series is.
+or another unit. A `Timeline` then tells when each row of each series is.
 """
 
 import dataclasses
 import datetime
-import re
-from collections.abc import Callable, Iterator
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal, Protocol, Self
 
 import numpy as np
 
-from jaxgrad._base import checks
 from jaxgrad._base.types import External
 from jaxgrad._data.indices import in_ranges
-
-Frequency = str | int | datetime.timedelta | np.timedelta64 | External
-"""The step between rows. The last kind is an offset of pandas."""
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _PYTHONS_RANGE = np.array(["0002", "9999"], "M8[us]")
@@ -26,25 +20,8 @@ _PYTHONS_RANGE = np.array(["0002", "9999"], "M8[us]")
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _A_MONDAY = np.datetime64("1970-01-05")
 _UNITS = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6, "microsecond": 1.0}
-_SAMPLE = 20_000
-_HOLES_PER_STRAY = 4
-"""A calendar that leaves out a row must close this many holes to be the likelier one."""
-_FREQ = re.compile(r"([1-9]\d*)? ?([A-Za-z]+)(-[A-Z]{3})?")
-"""A count, a unit, and an anchor such as the "-TUE" of "W-TUE", which is not used."""
-_SECOND = 10**9
-_NANOSECONDS = {
-    "ns N": 1,
-    "us U": 10**3,
-    "ms L": 10**6,
-    "s S": _SECOND,
-    "min T m": 60 * _SECOND,
-    "h H": 3600 * _SECOND,
-    "D d": 86_400 * _SECOND,
-    "W w": 7 * 86_400 * _SECOND,
-}
-"""The length of each unit of `freq`, by its names in pandas, Polars and NumPy."""
-_MONTHS = {r"B?M[SE]?|mo": 1, r"B?Q[SE]?|q": 3, r"B?[YA][SE]?|y": 12}
-"""The same in months, by a pattern for the names."""
+_MOST_LISTED = 500_000
+"""Listing an offset's steps takes Python some microseconds for each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +43,10 @@ class TimeType:
     @property
     def day(self) -> int:
         return 86_400_000_000 * self.microsecond
+
+    @property
+    def is_in_utc(self) -> bool:
+        return self.zone is not None and self.zone.utcoffset(None) == datetime.timedelta()
 
     def to_wall(self, moments: np.ndarray) -> np.ndarray:
         """What the local clock shows at these moments."""
@@ -125,11 +106,13 @@ class Calendar:
     """
 
     times: TimeType
-    unit: Literal["elapsed", "wall", "day", "business day", "month"]
+    unit: Literal["elapsed", "wall", "day", "business day", "half month", "month", "offset"]
     step: int = 1
     time_of_day: int = 0
     day_of_month: int = 1
     """In a month that is too short for it, the last day."""
+    earlier_day: int = 1
+    """The other day of the month, if the unit is half a month."""
     roll: Literal["forward", "backward"] | None = None
     """Which way the day of the month moves if it is no business day."""
     weekmask: str = "1111100"
@@ -167,6 +150,9 @@ class Calendar:
             # Counting backwards from a day off, NumPy would give the business day before it.
             days = np.busday_offset(days, 0, "forward", busdaycal=self._business_days())
             return np.busday_count(self._origin(), days, busdaycal=self._business_days())
+        if self.unit == "half month":
+            is_later = day_of_month(days) > self.earlier_day
+            return 2 * days.astype("M8[M]").astype(np.int64) + is_later
         return (days.astype("M8[M]") if self.unit == "month" else days).astype(np.int64)
 
     def _moments(self, counts: np.ndarray) -> np.ndarray:
@@ -174,11 +160,11 @@ class Calendar:
             return self.times.from_wall(counts)
         if self.unit == "business day":
             days = np.busday_offset(self._origin(), counts, busdaycal=self._business_days())
+        elif self.unit == "half month":
+            day = np.where(counts % 2, self.day_of_month, self.earlier_day)
+            days = _date_in(counts // 2, day)
         elif self.unit == "month":
-            first = counts.astype("M8[M]").astype("M8[D]")
-            after = (counts + 1).astype("M8[M]").astype("M8[D]")
-            one = np.timedelta64(1, "D")
-            days = np.minimum(first + (self.day_of_month - 1) * one, after - one)
+            days = _date_in(counts, self.day_of_month)
             if self.roll:
                 days = np.busday_offset(days, 0, self.roll)
         else:
@@ -192,129 +178,64 @@ class Calendar:
         return np.busday_offset(_A_MONDAY, 0, "forward", busdaycal=self._business_days())
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListedCalendar(Calendar):
+    """The steps of any offset of pandas, such as business hours, found by adding it repeatedly."""
+
+    offset: External
+    walls: np.ndarray
+    """The local time of each count, from the first of the data to past the last."""
+
+    @classmethod
+    def covering(cls, moments: np.ndarray, times: TimeType, offset: External, step: int) -> Self:
+        ends = np.array([moments.min(), moments.max()])
+        first, last = (times.to_wall(ends) // times.microsecond).astype("M8[us]").tolist()
+        listed = [offset.rollforward(first)]
+        while listed[-1] <= last:
+            listed.append(listed[-1] + offset)
+            if listed[-1] <= listed[-2]:
+                raise ValueError(f"freq={offset!r} does not move {listed[-2]} forward.")
+            if len(listed) > max(_MOST_LISTED, 2 * step * len(moments)):
+                raise ValueError(
+                    f"The times run from {first} to {last}, which is far more steps of "
+                    f"{offset.freqstr} than there are rows. Correct or drop stray times."
+                )
+        walls = np.array(listed, "M8[us]").astype(np.int64) * times.microsecond
+        return cls(times, "offset", step, offset=offset, walls=walls)
+
+    def describe_step(self) -> str:
+        return (self.step * self.offset).freqstr
+
+    def _counts(self, moments: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.walls, self.times.to_wall(moments))
+
+    def _moments(self, counts: np.ndarray) -> np.ndarray:
+        return self.times.from_wall(self._through(counts.max(initial=0))[counts])
+
+    def _through(self, count: int) -> np.ndarray:
+        """`walls`, and as many more as reach this count, for a forecast past the data."""
+        more = [np.datetime64(int(self.walls[-1]) // self.times.microsecond, "us").item()]
+        for _ in range(len(self.walls), count + 1):
+            more.append(more[-1] + self.offset)
+        beyond = np.array(more[1:], "M8[us]").astype(np.int64) * self.times.microsecond
+        return np.concatenate([self.walls, beyond])
+
+
+def day_of_month(dates: np.ndarray) -> np.ndarray:
+    return (dates - dates.astype("M8[M]")).astype(np.int64) + 1
+
+
+def _date_in(months: np.ndarray, day: np.ndarray | int) -> np.ndarray:
+    """This day of each month, or its last if it has too few."""
+    first, after = (each.astype("M8[M]").astype("M8[D]") for each in (months, months + 1))
+    one = np.timedelta64(1, "D")
+    return np.minimum(first + (day - 1) * one, after - one)
+
+
 def _by_distinct(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
     """An elementwise function, computed once for each value. Series share most of their times."""
     distinct = np.unique(values)
     return function(distinct)[np.searchsorted(distinct, values)]
-
-
-def find_calendar(
-    moments: np.ndarray, follows: np.ndarray, times: TimeType, freq: Frequency
-) -> Calendar:
-    """The calendar with the fewest stray rows and holes.
-
-    `moments` rise within each series, and follows[i] says that rows i and i + 1 are of one series.
-    The choice rests on a sample, so the caller checks every row against it.
-    """
-    at = np.flatnonzero(follows)
-    if len(at) > _SAMPLE:  # At random, since an even stride could skip every weekend.
-        at = at[np.random.default_rng(0).integers(len(at), size=_SAMPLE)]
-    pairs = np.stack([moments[at], moments[at + 1]])
-    if freq is not None:
-        candidates = _named(freq, times, pairs.ravel() if len(at) else moments[:_SAMPLE])
-    elif len(at):
-        candidates = _plausible(times, pairs)
-    else:
-        raise ValueError("No series has two rows to infer the step between rows from. Pass freq=.")
-    fits = [_fit(each, pairs, infer_step=freq is None) for each in candidates]
-    # Of equal fits, `min` takes the first, which is the preferred one.
-    return min(fits, key=lambda fit: fit[0])[1]
-
-
-def _plausible(times: TimeType, pairs: np.ndarray) -> Iterator[Calendar]:
-    """In order of preference."""
-    # The usual gap rules out longer units. The bounds leave room for short months and for the hour
-    # that a clock change takes.
-    days = np.median(pairs[1] - pairs[0]) / times.day if times.kind == "date" else 0
-    if days > 25:
-        yield from _monthly(times, pairs.ravel(), 1)
-    if days > 0.9:
-        yield Calendar(times, "day", 1, _time_of_day(times, pairs))
-    yield Calendar(times, "elapsed")
-    if days > 0.08 and times.zone is not None:
-        yield Calendar(times, "wall")
-    if days > 0.9:
-        yield Calendar(times, "business day", 1, _time_of_day(times, pairs))
-
-
-def _named(freq: External, times: TimeType, moments: np.ndarray) -> Iterator[Calendar]:
-    """The calendars that `freq` can mean. The day on which weeks or months fall is the data's."""
-    if times.kind == "number":
-        name = "The times are whole numbers, not dates, so freq"
-        yield Calendar(times, "elapsed", checks.integer(name, freq))
-        return
-    if isinstance(freq, datetime.timedelta | np.timedelta64):
-        freq = _as_text(freq)
-    text = getattr(freq, "freqstr", freq)
-    match = _FREQ.fullmatch(text) if isinstance(text, str) else None
-    count, unit = (int(match[1] or 1), match[2]) if match else (0, "")
-    months = [size for names, size in _MONTHS.items() if re.fullmatch(names, unit)]
-    # A bare "m" is refused below, since it could mean minutes or months.
-    lengths = [size for names, size in _NANOSECONDS.items() if unit in names.split()]
-    if months and times.kind == "date":
-        yield from _monthly(times, moments, count * months[0])
-    elif unit in ("B", "C") and times.kind == "date":
-        calendar = Calendar(times, "business day", count, _time_of_day(times, moments))
-        if unit == "C" and hasattr(freq, "holidays"):
-            calendar = dataclasses.replace(calendar, weekmask=freq.weekmask, holidays=freq.holidays)
-        yield calendar
-    elif lengths and text != "m" and count * lengths[0] * times.microsecond % 1000 == 0:
-        step = count * lengths[0] * times.microsecond // 1000
-        if step % times.day == 0 and times.kind == "date":
-            yield Calendar(times, "day", step // times.day, _time_of_day(times, moments))
-        yield Calendar(times, "elapsed", step)
-        if times.zone is not None:
-            yield Calendar(times, "wall", step)
-    else:
-        raise ValueError(
-            f"freq={freq!r} is not a step between these times. Pass a timedelta, or text such as "
-            '"15min", "h", "D", "B" (business days), "W", "MS" (months), "QS" or "YS".'
-        )
-
-
-def _as_text(length: datetime.timedelta | np.timedelta64) -> str:
-    # `asm8` keeps the nanoseconds of a pandas Timedelta.
-    exact = np.timedelta64(getattr(length, "asm8", length))
-    unit, multiple = np.datetime_data(exact.dtype)
-    return f"{exact.astype(np.int64) * multiple}{unit}"
-
-
-def _monthly(times: TimeType, moments: np.ndarray, step: int) -> Iterator[Calendar]:
-    dates = (times.to_wall(moments) // times.day).astype("M8[D]")
-    days = (dates - dates.astype("M8[M]")).astype(np.int64) + 1
-    monthly = Calendar(times, "month", step, _time_of_day(times, moments))
-    # Short months cut a late day short, so the latest day seen is a candidate too.
-    for day in (31, _commonest(days), int(days.max())):
-        yield dataclasses.replace(monthly, day_of_month=day)
-    yield dataclasses.replace(monthly, day_of_month=1, roll="forward")
-    yield dataclasses.replace(monthly, day_of_month=31, roll="backward")
-
-
-def _fit(
-    calendar: Calendar, pairs: np.ndarray, *, infer_step: bool
-) -> tuple[tuple[int, float], Calendar]:
-    """How badly pairs of neighbours fit, then how many steps they span, and the calendar."""
-    counts = calendar.counts(pairs)
-    is_on = (calendar.moments(counts) == pairs).all(axis=0)
-    gaps = (counts[1] - counts[0])[is_on]
-    if infer_step and len(gaps):
-        # A few short gaps are stray rows. Many are the step, and the longer ones holes.
-        lengths, seen = np.unique(gaps, return_counts=True)
-        divides = lengths[seen.argmax()] % lengths == 0
-        step = lengths[divides & (_HOLES_PER_STRAY * seen >= seen.max())][0]
-        calendar = dataclasses.replace(calendar, step=int(step))
-    fitting = gaps[gaps % calendar.step == 0]
-    strays, holes = pairs.shape[1] - len(fitting), int(np.sum(fitting > calendar.step))
-    return (_HOLES_PER_STRAY * strays + holes, np.sum(fitting / calendar.step)), calendar
-
-
-def _time_of_day(times: TimeType, moments: np.ndarray) -> int:
-    return _commonest(times.to_wall(moments) % times.day)
-
-
-def _commonest(values: np.ndarray) -> int:
-    distinct, seen = np.unique(values, return_counts=True)
-    return int(distinct[seen.argmax()])
 
 
 class Timeline(Protocol):

@@ -9,7 +9,8 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Hashable, Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -25,12 +26,12 @@ from jaxgrad._data.indices import spread_over
 from jaxgrad._windows.calendar import (
     Calendar,
     EvenTimeline,
-    Frequency,
     Timeline,
     TimeType,
     UnevenTimeline,
-    find_calendar,
 )
+from jaxgrad._windows.frequency import Frequency, find_calendar
+from jaxgrad._windows.ids import number_series
 from jaxgrad._windows.roles import Roles
 from jaxgrad._windows.times import Times, read_times, readings_of
 
@@ -39,6 +40,12 @@ _LONG_HOLE = 100
 _MOST_STEPS_PER_ROW = 20
 _FEW_STEPS = 2**22
 """So many steps cost little, however few of them have a row."""
+_FIRST_YEAR, _LAST_YEAR = 1500, 2200
+_TIME_NAME = re.compile(r"(?i)year|yr|(.*[ _])?(date|timestamp)|(date)?time|period|step|t")
+"""Not "month" or "hour", which fall whenever they start again."""
+_TO_ZONE = (
+    "convert it to its time zone, with pandas' dt.tz_convert or Polars' dt.convert_time_zone."
+)
 _AS_THEY_ARE = "To take the rows as they are, pass frame.reset_index(drop=True)."
 
 
@@ -123,7 +130,7 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
     total = len(roles.targets)
     layout = SeriesLayout(np.array([0, total]), np.array([total]))
     if roles.groups and total:
-        series, ids = _number_series(roles.groups, slice(None), total, is_strict=False)
+        series, ids = number_series(roles.groups, slice(None), total, is_strict=False)
         edges = _edges(np.bincount(series))
         is_together = np.all(series[1:] >= series[:-1])
         layout = SeriesLayout(edges, edges[1:], None if is_together else _by_series(series))
@@ -132,11 +139,14 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
 
 
 def _freq_of_index(frame: Frame, name: Hashable) -> Frequency:
-    """The `CustomBusinessDay` of the index with this name, which knows its holidays, if any."""
+    """The `freq` of the index of dates with this name, if any. It may know of holidays."""
     if frame.levels != [name] or name in frame.columns:
         return None
     index = frame.data.index
-    return index.freq if getattr(index, "freqstr", None) == "C" else None
+    # The `freq` of periods is their length, and they may lie further apart.
+    if type(index).__name__ != "DatetimeIndex" or index.freq is None:
+        return None
+    return index.freq if index.freq.n > 0 else -index.freq
 
 
 def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
@@ -145,105 +155,18 @@ def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
     assert isinstance(timeline, EvenTimeline)
     moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
     is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
-    days_off = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
+    closed = ""
+    if is_daily:
+        closed = " For days off, freq takes a pandas CustomBusinessDay(holidays=, weekmask=)."
+    elif timeline.calendar.describe_step() == "1 hour":
+        closed = " For opening hours, freq takes a pandas CustomBusinessHour(start=, end=)."
     return (
         f"There is no row for {moment} in {labels.listing(series)}, after row "
         f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
         'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
-        f"inputs, or freq= if the step is another.{days_off if is_daily else ''} To count only "
-        "the rows that there are, as for trading hours, sort them and leave out time=."
+        f"inputs, or freq= if the step is another.{closed} To count only "
+        "the rows that there are, sort them and leave out time=."
     )
-
-
-def _number_series(
-    columns: Sequence[Column], rows: np.ndarray | slice, total: int, *, is_strict: bool
-) -> tuple[np.ndarray, list[Column]]:
-    """The series of each of `rows`, in order of first appearance, and the ids of each series.
-
-    Ids that look like a slip in a file are refused if `is_strict`, and otherwise warned of.
-    """
-    positions = np.arange(total, dtype=np.int32)[rows]
-    series, firsts = np.zeros(len(positions), np.int32), np.zeros(1, np.int32)
-    for column in columns:
-        try:
-            codes, distinct = column.factorize()
-            if distinct.dtype == object:
-                np.sort(distinct)  # 1 and "1" would be two series.
-        except TypeError:
-            raise ValueError(
-                f"groups has missing ids, or ids of mixed types, in {column.name!r}. Give every "
-                "row an id, all of one type."
-            ) from None
-        codes = codes[rows]
-        if np.any(codes < 0):
-            raise ValueError(
-                f"groups has missing ids: {column.name!r} has none at row "
-                f"{positions[codes.argmin()]}. Give every row an id."
-            )
-        if len(distinct) and isinstance(distinct[0], str):
-            _check_spelling(column, distinct, codes, positions, is_strict=is_strict)
-        # Each column splits the series so far. Numbering them anew keeps the product small.
-        pairs = series * np.int64(len(distinct)) + codes
-        series, firsts = _by_first_appearance(pairs, len(firsts) * len(distinct))
-    return series, [column.take(positions[firsts]) for column in columns]
-
-
-def _by_first_appearance(codes: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
-    """Codes below `bound`, numbered again from 0, and where each first appears."""
-    # A table of every possible code would be larger than the data.
-    if bound > len(codes):
-        distinct, codes = np.unique(codes, return_inverse=True)
-        bound = len(distinct)
-    first = np.full(bound, len(codes), np.int32)
-    np.minimum.at(first, codes, np.arange(len(codes), dtype=np.int32))
-    numbers = np.argsort(np.argsort(first)).astype(np.int32)
-    return numbers[codes], np.sort(first[first < len(codes)])
-
-
-def _check_spelling(
-    column: Column,
-    distinct: np.ndarray,
-    codes: np.ndarray,
-    positions: np.ndarray,
-    *,
-    is_strict: bool,
-) -> None:
-    """Looks for an id that is blank, or that is another one written differently."""
-    # An id that only empty rows have, which were dropped, does no harm.
-    used = np.flatnonzero(np.bincount(codes, minlength=len(distinct)))
-
-    def place(i: int) -> str:
-        return f"{str(distinct[used[i]])!r} at row {positions[np.argmax(codes == used[i])]}"
-
-    def about(twins: np.ndarray, how: str) -> str:
-        return (
-            f"The ids in {column.name!r} include {place(twins[0])} and {place(twins[1])}, which "
-            f"differ only by {how} and would be two series. Write them alike, or if they are two, "
-            "rename one."
-        )
-
-    stripped = np.char.strip(distinct[used].astype(str))
-    # A spreadsheet turns "007" into "7".
-    bare = np.where(np.char.isdigit(stripped), np.char.lstrip(stripped, "0"), stripped)
-    if np.any(stripped == ""):
-        blank = place(int(np.argmax(stripped == "")))
-        slip = f"groups has missing ids: {column.name!r} has {blank}. Give every row an id."
-    elif len(twins := _first_twins(bare)):
-        slip = about(twins, "padding")
-    elif len(twins := _first_twins(np.char.lower(bare))):
-        slip, is_strict = about(twins, "case"), False  # Generated ids can differ only so.
-    else:
-        return
-    if is_strict:
-        raise ValueError(slip)
-    checks.warn(slip)
-
-
-def _first_twins(values: np.ndarray) -> np.ndarray:
-    """The places of two equal values, or none."""
-    order = np.argsort(values, kind="stable")
-    repeats = np.flatnonzero(values[order][1:] == values[order][:-1])
-    return order[repeats[0] :][:2] if len(repeats) else repeats
 
 
 def _by_time(
@@ -251,7 +174,7 @@ def _by_time(
 ) -> tuple[SeriesLayout, Labels]:
     total = len(roles.targets)
     kept = _dated_rows(roles, times.is_missing)
-    series, ids = _number_series(roles.groups, kept, total, is_strict=True)
+    series, ids = number_series(roles.groups, kept, total, is_strict=True)
     labels = dataclasses.replace(labels, ids=ids)
     moments = times.moments[kept]
     order = _by_series_and_time(series, moments)
@@ -389,18 +312,41 @@ class _SortedTimes:
         if is_off.any():
             i = int(is_off.argmax())
             before = f", after {self.place(i - 1)}" if i and self.follows[i - 1] else ""
-            in_utc = (
-                " These are in UTC, since the column has several offsets and no zone. If its steps "
-                "follow the local clock, convert it to its time zone."
-            )
+            cure = "Correct or round the times, resample the series, or pass freq= if the step is "
+            cure += "another."
+            if self.times.is_in_utc:
+                cure += f" The column is in UTC. If its steps follow a local clock, {_TO_ZONE}"
             raise ValueError(
                 f"The times of {self.series_at(i)} do not keep to steps of "
-                f"{calendar.describe_step()}: it has {self.place(i)}{before}. Correct or round "
-                "the times, resample the series, or pass freq= if the step is another."
-                + ("" if self.times.is_zone_known else in_utc)
+                f"{calendar.describe_step()}: it has {self.place(i)}{before}. "
+                + (self.clock_change() or cure)
             )
         steps //= calendar.step
         return steps
+
+    def clock_change(self) -> str | None:
+        """Advice for times that are uneven only as local ones are when they are shown in UTC."""
+        at = np.flatnonzero(self.follows)
+        if self.times.kind != "date" or not len(at):
+            return None
+        gaps, day = self.moments[at + 1] - self.moments[at], self.times.day
+        usual, hour = int(np.median(gaps)), day // 24
+        # Steps of a day or more keep their time of day, whatever their length.
+        period = day if usual >= day - hour else usual
+        slips = gaps % period
+        moved, slips = at[slips != 0], slips[slips != 0]
+        if period <= hour or not len(moved) or not np.isin(slips, (hour, period - hour)).all():
+            return None
+        # A stray row slips by an hour and straight back, but clocks stay changed for months.
+        # Only rows a quarter or more apart can have a change on each side.
+        series = np.searchsorted(self.edges, moved, side="right")
+        if np.any((np.diff(moved) == 1) & (np.diff(series) == 0)) and usual < 80 * day:
+            return None
+        mark = "mark it as UTC and " if self.times.zone is None else ""
+        return (
+            f"The times move by an hour after {self.place(moved[0])}, as when clocks change, so "
+            f"the column may hold local times that were stored in UTC. If so, {mark}{_TO_ZONE}"
+        )
 
     def refuse_vast_holes(self, steps: np.ndarray, calendar: Calendar, row_bytes: int) -> None:
         """Every absent step is stored, so one mistyped year could fill memory."""
@@ -442,6 +388,8 @@ def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labe
         _require_rising_dates(frame, layout)
         levels = _varying_levels(frame.data.index, layout)
     dates_first = sorted(_candidates(roles, levels), key=lambda each: each.is_numeric)
+    if all(each.is_numeric for each in dates_first):
+        _warn_of_falling_numbers(roles, layout, [each.column.name for each in dates_first])
     for column, readings in dates_first:
         labelled = dataclasses.replace(labels, time_name=column.name)
         freq = None if roles.groups else _freq_of_index(frame, column.name)
@@ -546,11 +494,57 @@ def _inspect(
     if not jumps.any():
         return EvenTimeline(calendar, counts[layout.edges[:-1]]), None
     i = int(jumps.argmax())
+    cure = rows.clock_change() or f"Pass time={name!r}, so that absent steps count as missing rows."
     return uneven, (
         f"Windows count rows, but {name!r} is not evenly spaced: {rows.place(i + 1)} follows "
-        f"{rows.place(i)}, where the usual step is {calendar.describe_step()}. Pass time={name!r}, "
-        "so that absent steps count as missing rows."
+        f"{rows.place(i)}, where the usual step is {calendar.describe_step()}. {cure}"
     )
+
+
+def _warn_of_falling_numbers(roles: Roles, layout: SeriesLayout, inspected: list[Hashable]) -> None:
+    """Numbers may be anything, so they count as times only by their name or by being years."""
+    frame, past = roles.frame, roles.inputs["past"]
+    names = [*roles.unused, *frame.levels]
+    if past.values.ndim == 2:
+        targets = () if roles.targets is past else roles.target_names
+        # The first row rules out most of a wide frame.
+        for name, first in zip(roles.input_names, past.take(slice(1))[0].tolist(), strict=True):
+            may_be_time = _TIME_NAME.fullmatch(str(name)) or _FIRST_YEAR <= first <= _LAST_YEAR
+            if may_be_time and str(name) not in targets:
+                names.append(name)
+    for name in (name for name in names if name not in inspected):
+        try:
+            column = frame.column(name)
+            column.take(np.arange(2)).numpy().astype(float)  # A column of other text fails fast.
+            values = _in_stored_order(column.numpy().astype(float, copy=False), layout)
+        except (TypeError, ValueError):
+            continue
+        if (i := _first_fall(str(name), values, layout.edges)) is not None:
+            before, row = layout.given(i + np.arange(2))
+            checks.warn(
+                f"Rows are taken to be in time order, but in {name!r}, {column.item(row)} at row "
+                f"{row} follows {column.item(before)} at row {before}. If that is the time, sort "
+                f"the rows or pass time={name!r}, and groups= if they hold several series."
+            )
+            return
+
+
+def _first_fall(name: str, values: np.ndarray, edges: np.ndarray) -> int | None:
+    """The stored row after which these numbers first go back, if they seem to be times."""
+    named = _TIME_NAME.fullmatch(name)
+    are_years = not np.any((values < _FIRST_YEAR) | (values > _LAST_YEAR))
+    if not named and not are_years:
+        return None
+    with np.errstate(invalid="ignore"):
+        changes = np.where(_within_series(edges), np.diff(values), 0)
+    falls = changes[changes < 0]
+    if not len(falls):
+        return None
+    # With one sign of the two, they must never rise. Unnamed years must fall by a steady count too,
+    # unlike an amount that dwindles.
+    is_steady = np.median(falls) == falls.max() and falls.max() % 1 == 0
+    is_backwards = not np.any(changes > 0) and (named or is_steady)
+    return int(np.argmax(changes < 0)) if is_backwards or (named and are_years) else None
 
 
 def _warn_of_several_levels(frame: Frame, levels: list[int]) -> None:

@@ -27,6 +27,8 @@ class Roles:
     frame: Frame
     inputs: dict[str, Table]
     """Always "past", and "future" and "static" if there are any."""
+    input_names: list[Hashable]
+    """The columns of "past", as the frame names them."""
     targets: Table
     groups: list[Column]
     time: Column | None
@@ -111,6 +113,7 @@ def assign_roles(
     return Roles(
         frame=frame,
         inputs=tables,
+        input_names=input_names,
         targets=y,
         groups=_columns(frame, "groups", groups, group_names, len(past)),
         time=times[0] if times else None,

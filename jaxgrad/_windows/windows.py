@@ -28,8 +28,8 @@ from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.indices import in_ranges, slabs
 from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
 from jaxgrad._data.tables import Table, TypedTable
-from jaxgrad._windows.calendar import Frequency
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
+from jaxgrad._windows.frequency import Frequency
 from jaxgrad._windows.layout import Labels, arrange
 from jaxgrad._windows.roles import Names, assign_roles
 from jaxgrad._windows.splits import folds, split

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._windows import calendar
 from jaxgrad._windows.windows import WindowRows
 from tests.helpers import slow_except
 
@@ -247,3 +248,82 @@ def test_weekly_series_may_fall_on_different_days():
     windows = jg.Windows(frame, length=2, horizon=1, groups="id", time="day")
     assert windows.split("2024-01-30")[1].target_rows.ravel().tolist() == [5, 10, 11]
     assert windows.folds(1)[0][1].target_rows.ravel().tolist() == [5, 11]
+
+
+HOLIDAYS = ["2024-01-15", "2024-02-29", "2024-04-01"]
+OFFSETS = [
+    *(pd.DateOffset(**{unit: 2}) for unit in ("n", "years", "months", "weeks", "hours")),
+    pd.DateOffset(months=1),
+    pd.DateOffset(n=2, years=1, months=1),
+    pd.DateOffset(hours=1, minutes=30),
+    pd.DateOffset(months=1, days=3),
+    pd.DateOffset(months=1, day=20),
+    pd.offsets.SemiMonthEnd(day_of_month=10),
+    pd.offsets.BusinessHour(start=["08:00", "14:00"], end=["12:00", "18:00"]),
+    pd.offsets.BusinessHour(start="22:00", end="06:00"),
+    pd.offsets.CustomBusinessHour(weekmask="1111110", holidays=["2024-02-01"]),
+    pd.offsets.CustomBusinessDay(calendar=np.busdaycalendar("1111001", HOLIDAYS)),
+    pd.offsets.CustomBusinessMonthBegin(holidays=HOLIDAYS),
+    pd.offsets.FY5253Quarter(),
+    pd.offsets.Easter(),
+    *("SMS", "SME", "2SMS", "SMS-20", "bh", "3bh", "WOM-3FRI", "LWOM-MON", "1h30min", "1.5h"),
+]
+
+
+@pytest.mark.parametrize("freq", OFFSETS, ids=str)
+def test_any_offset_steps_as_it_does_in_pandas(freq):
+    rng = np.random.default_rng(OFFSETS.index(freq))
+    zone = rng.choice([None, BERLIN])
+    times = pd.date_range("2024-01-31 10:00", periods=60, freq=freq).tz_localize(zone)
+    kept = np.delete(np.arange(45), rng.integers(5, 40, 2))
+    frame = pd.DataFrame({"when": times[kept], "v": kept, "id": 0})
+    frame = pd.concat([frame, frame[3:].assign(id=1)]).sample(frac=1, random_state=rng)
+    options = {"length": 1, "horizon": 15, "groups": "id", "time": "when", "on_nan": "skip"}
+    windows = jg.Windows(frame, freq=freq, **options)
+    assert windows.ahead().to_frame(np.ones((2, 15))).when.tolist() == times[45:].tolist() * 2
+
+    windows = jg.Windows(frame, freq=freq, **options | {"horizon": 1})
+    for cut in (times[20], times[19] + pd.Timedelta(seconds=1)):
+        later = windows.split(cut)[1]
+        table = later.to_frame(np.ones(len(later)))
+        assert set(table.v) == {i for i in kept if i >= 20 and i - 1 in kept}
+        assert table.when.tolist() == times[table.v].tolist()
+
+
+@pytest.mark.parametrize("freq", [*OFFSETS, "B"], ids=str)
+def test_an_index_brings_its_own_freq(freq):
+    times = pd.date_range("2024-01-29", periods=20, freq=freq, name="when")[:12]
+    series = pd.Series(0.0, times[:4], name="v")
+    for data, time in ((series, None), (series[::-1], "when")):
+        ahead = jg.Windows(data, length=2, horizon=8, time=time).ahead()
+        assert ahead.to_frame(np.ones((1, 8))).when.tolist() == times[4:].tolist()
+
+
+@pytest.mark.parametrize("freq", ["SMS", "SME", "SMS-16", "2W", "15D"])
+def test_half_months_are_told_from_fortnights(freq):
+    times = pd.date_range("2023-12-01", periods=30, freq=freq)
+    windows = jg.Windows(np.zeros(20), length=2, horizon=10, time=list(times[:20]))
+    assert windows.ahead().to_frame(np.ones((1, 10))).time.tolist() == times[20:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("freq", "message"),
+    [
+        ("bh", "steps of bh: it has 2024-01-01 17:00 at row 8"),
+        ("SMS", "steps of 1 half month"),
+        (pd.DateOffset(day=1), "does not move"),
+        (pd.DateOffset(months=-1), "does not move"),
+        *((each, "not a step") for each in ("m", "0h", "-1h", "-1bh")),
+    ],
+)
+def test_a_freq_that_does_not_fit(freq, message):
+    hours = pd.date_range("2024-01-01 09:00", periods=12, freq="h")
+    with pytest.raises(ValueError, match=message):
+        jg.Windows(np.zeros(12), length=2, horizon=1, time=hours, freq=freq)
+
+
+def test_a_stray_year_is_not_reached_step_by_step(monkeypatch):
+    monkeypatch.setattr(calendar, "_MOST_LISTED", 100)
+    hours = ["2024-01-01 09:00", "2024-01-01 10:00", "9024-01-01 11:00"]
+    with pytest.raises(ValueError, match=r"to 9024-01-01.*stray"):
+        jg.Windows(np.zeros(3), length=1, horizon=1, time=hours, freq="bh")

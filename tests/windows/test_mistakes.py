@@ -397,3 +397,107 @@ def test_local_steps_saved_without_their_zone_are_refused_with_that_cause():
 def test_a_list_of_cuts_is_refused(cuts):
     with pytest.raises(TypeError, match=r"split\(\*cuts\)"):
         jg.Windows(daily(), **ONE_STEP, time="date").split(cuts)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Europe/London", "America/New_York"])
+@pytest.mark.parametrize("freq", ["6h", "D", "B", "W", "SMS", "MS", "QS"])
+def test_local_midnights_in_utc_are_not_to_be_rounded(freq, zone):
+    local = pd.date_range("2024-03-01", periods=130 if freq == "6h" else 40, freq=freq)
+    local = local.tz_localize(zone)
+    values, utc = np.zeros(len(local)), local.tz_convert("UTC")
+    for times in (utc, utc.tz_localize(None)):
+        with pytest.raises(ValueError, match=r"stored in UTC.*to its time zone") as info:
+            jg.Windows(values, time=times, **ONE_STEP)
+        assert "round" not in str(info.value)
+    with pytest.warns(UserWarning, match="stored in UTC"):
+        jg.Windows(pd.Series(values, utc), **ONE_STEP)
+    assert len(jg.Windows(values, time=utc.tz_convert(zone), **ONE_STEP)) == len(local) - 2
+
+
+def test_one_row_an_hour_late_is_no_change_of_clocks():
+    days = DAYS.to_series()
+    days.iloc[7] += pd.Timedelta(hours=1)
+    with pytest.raises(ValueError, match=r"at row 7.*Correct or round"):
+        jg.Windows(np.zeros(40), time=days, **ONE_STEP)
+    tokyo = pd.bdate_range("2024-01-01", periods=40, tz="Asia/Tokyo").tz_convert("UTC")
+    with pytest.raises(ValueError, match=r"in UTC.*to its time zone"):
+        jg.Windows(np.zeros(40), time=tokyo, freq="B", **ONE_STEP)
+
+
+@pytest.mark.parametrize("options", [{}, {"time": "date"}])
+@pytest.mark.parametrize(
+    ("usual", "slip"),
+    [
+        ("New York", "New\xa0York"),
+        ("New York", "New  York"),
+        ("New York", "\ufeffNew York"),
+        ("New York", "New York\u200b"),
+        ("Malm\xf6", "Malmo\u0308"),
+        ("O'Hare A-1", "O\u2019Hare A\u20131"),
+        ("12", "\uff10\uff11\uff12"),
+    ],
+)
+def test_ids_that_only_look_alike_warn_and_show_how_they_differ(usual, slip, options):
+    frame = pd.DataFrame({"shop": [usual] * 30 + [slip] * 10, "v": 0.0}, DAYS)
+    with pytest.warns(UserWarning, match="look alike") as caught:
+        jg.Windows(frame, groups="shop", **options, **ONE_STEP)
+    assert f"{usual!a} at row 0 and {slip!a} at row 30" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("groups", [[], (), pd.Index([])])
+def test_no_groups_are_one_series(groups):
+    assert len(jg.Windows(daily(), groups=groups, time="date", **ONE_STEP)) == 38
+
+
+YEARS = np.arange(2024, 2012, -1)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("year", YEARS),
+        ("Jahr", YEARS),
+        ("census", 2020.0 - 10 * np.arange(12)),
+        ("fiscal", np.repeat(YEARS[:3], 4)),
+        ("Year", np.tile(YEARS[5::-1], 2)),
+        ("trade_date", 202412 - np.arange(12)),
+        ("time", np.linspace(1, 0, 12)),
+    ],
+)
+def test_numbers_that_are_times_warn_if_they_run_backwards(name, times, library):
+    frame = pytest.importorskip(library).DataFrame({name: times, "v": np.arange(12.0)})
+    order = np.argsort(times)
+    rising = frame[order] if library == "polars" else frame.iloc[order]
+    for options in ({"inputs": "v"}, {"targets": "v"}, {}):
+        with pytest.warns(UserWarning, match=f"time order.*time='{name}'") as caught:
+            jg.Windows(frame, **options, **ONE_STEP)
+        assert len(caught) == 1
+        jg.Windows(rising, **options, **ONE_STEP)
+
+
+def test_years_in_an_array_an_unnamed_index_or_several_series():
+    array = np.stack([YEARS, np.arange(12)], axis=1)
+    with pytest.warns(UserWarning, match="2023 at row 1 follows 2024 at row 0.*time=0"):
+        jg.Windows(array, **ONE_STEP)
+    assert jg.Windows(array, time=0, **ONE_STEP).latest().tolist() == [[[1], [0]]]
+    with pytest.warns(UserWarning, match="time='index'"):
+        jg.Windows(pd.Series(0.0, YEARS), **ONE_STEP)
+    frame = pd.DataFrame({"id": [0, 1] * 12, "year": np.repeat(YEARS, 2), "v": 0.0})
+    with pytest.warns(UserWarning, match="2023 at row 2 follows 2024 at row 0"):
+        jg.Windows(frame, groups="id", **ONE_STEP)
+    jg.Windows(frame.sort_values(["id", "year"]), groups="id", **ONE_STEP)
+
+
+def test_other_numbers_may_fall():
+    columns = {
+        "cycles_left": np.arange(12)[::-1],
+        "time_to_failure": np.arange(12)[::-1],
+        "month": [12] * 6 + [1] * 6,
+        "staff": 2100 - np.arange(12) ** 2,
+        "pressure": np.linspace(2000, 1990, 12),
+        "built": np.resize([1990, 1975, 2001], 12),
+        "time": np.linspace(10, 9.6, 12),
+    }
+    assert len(jg.Windows(pd.DataFrame(columns), "time", **ONE_STEP)) == 10
+    assert len(jg.Windows(pd.DataFrame({"year": YEARS}, DAYS[:12]), **ONE_STEP)) == 10
