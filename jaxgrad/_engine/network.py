@@ -19,7 +19,7 @@ from jaxgrad._data.fields import InputForm
 from jaxgrad._data.tables import library_of
 from jaxgrad._engine import keys
 from jaxgrad._engine.stock import read_stock
-from jaxgrad._engine.watch import watched_call
+from jaxgrad._engine.stray_state import watched_call
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.origins import StandIn, stand_ins, write_back

@@ -90,7 +90,9 @@ class Snapshot:
         for layer in layers:
             self._seen[id(layer)] = layer
             self._enter_layer(type(layer))
-        self._pending = [(path, each, (path.rpartition(".")[2],)) for path, each in roots.items()]
+        self._pending: list[tuple[str, object, tuple[str, ...]]] = [
+            (path, value, (path.rpartition(".")[2],)) for path, value in roots.items()
+        ]
         # A name leads to a method, whose code has more names.
         while True:
             while self._pending:
@@ -144,7 +146,7 @@ class Snapshot:
 
     def _visit_container(self, path: str, value: External, names: tuple[str, ...]) -> None:
         base = next(each for each in (dict, set, *_SEQUENCES) if issubclass(type(value), each))
-        length = base.__len__(value)  # type: ignore[arg-type]
+        length = base.__len__(value)
         self._notes[path] = _Note("length", length, names)
         # Under each name, since one layer may count in a list that another reads.
         if length > MOST_ITEMS or not self._is_new(value, (id(value), names[0])):
@@ -157,14 +159,14 @@ class Snapshot:
                     shown = key if type(key) in _SCALARS else hash(key)
                     self._pending.append((f"{path}[{shown}]", item, names))
         elif base is not set:
-            items = enumerate(list(base.__iter__(value)))  # type: ignore[arg-type]
+            items = enumerate(list(base.__iter__(value)))
             self._pending += [(f"{path}[{place}]", item, names) for place, item in items]
         if type(value) is not base:
             self._enter_object(path, value)
 
     def _summary(self, value: External) -> tuple[External, Hashable]:
         kind = type(value)
-        if issubclass(kind, random.SystemRandom | itertools.cycle):  # type: ignore[operator]
+        if issubclass(kind, random.SystemRandom | itertools.cycle):
             return "unseen", None
         if issubclass(kind, _GENERATORS) and id(value) not in self._ignored:
             return "draws", _state_of(value)
@@ -287,7 +289,7 @@ def _state_of(generator: External) -> Hashable:
         return random.Random.getstate(generator)
     if isinstance(generator, np.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
-    bits = getattr(generator, "bit_generator", generator)
+    bits: External = getattr(generator, "bit_generator", generator)
     return pickle.dumps(bits.state), getattr(bits.seed_seq, "n_children_spawned", None)
 
 

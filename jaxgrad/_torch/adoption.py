@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from jaxgrad._aten.model import definition_of
-from jaxgrad._aten.traits import changing
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Model, Wrt
 from jaxgrad._data.tables import library_of
@@ -101,8 +99,6 @@ class _Module:
     example: ExampleInput
     is_trained: bool = False
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
-    trained: set[str] = dataclasses.field(default_factory=set)
-    """What a run may have changed. A layer that `on_epoch` freezes stays among them."""
 
     def current(self, *, training: bool, batch_size: int | None) -> origins.MayStandIn:
         require_graphs()
@@ -112,14 +108,12 @@ class _Module:
             self.module, self.example, training=training or self.is_trained, batch_size=batch_size
         )
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
-        if training:
-            self.trained.update(changing(definition_of(graph)))
         return graph
 
     def write_back(self, model: External) -> None:
         from jaxgrad._torch import live
 
-        live.write_back(model, self.module, self.trained)
+        live.write_back(model, self.module)
         self.module.eval()
 
     def paths(self, part: External) -> set[str]:

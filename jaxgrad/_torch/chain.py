@@ -253,7 +253,7 @@ class _Trace:
         return name.endswith("_") or bool(node.kwargs.get("inplace"))
 
 
-def _small_content(value: object) -> Hashable:
+def _small_content(value: External) -> Hashable:
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
     return repr(value.tolist()) if is_dense and value.numel() <= MOST_ITEMS else None
 

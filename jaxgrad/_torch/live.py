@@ -6,7 +6,7 @@ Trained weights go back the same way, into the module itself or into a copy.
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import nn
 from jaxgrad._aten.ir import Definition, GraphInput
 from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with
 from jaxgrad._aten.ops.dtypes import narrowed
-from jaxgrad._aten.traits import changing, id_limits
+from jaxgrad._aten.traits import id_limits
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.cache import Cache, LastingCache
 from jaxgrad._data.tables import to_numpy
@@ -122,14 +122,12 @@ def graph_of(
     return graph_with(conversion.definition, arrays)
 
 
-def write_back(graph: Graph, module: nn.Module, trained: Collection[str] = ()) -> None:
-    """Copies what training changed into the module's own tensors, so that its optimizer works.
-
-    `trained` adds the paths that the graph no longer trains, and did earlier in the run.
-    """
-    source, paths = source_of(module), {*changing(definition_of(graph)), *trained}
+def write_back(graph: Graph, module: nn.Module) -> None:
+    """Copies what training changed into the module's own tensors, so that its optimizer works."""
+    source, arrays = source_of(module), arrays_of(graph)
     with modules.isolated():
-        _write(graph, source, [path for path in arrays_of(graph) if path in paths])
+        # Not only what this graph trains: `on_epoch` may have frozen a layer in mid-run.
+        _write(graph, source, [path for path in source.tensors if path in arrays])
 
 
 def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
