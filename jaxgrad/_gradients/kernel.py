@@ -108,13 +108,19 @@ class Embedded(NamedTuple):
 
     def take(self, numbers: jax.Array) -> "Embedded":
         """The rows with these numbers, from arrays of shape (chunks, rows of a chunk, ...)."""
-        chunk, row = jnp.divmod(numbers, self.squared_norms.shape[1])
-        return jax.tree.map(lambda array: array[chunk, row], self)
+        return jax.tree.map(lambda array: take_rows(array, numbers), self)
 
     def group(self, numbers: jax.Array) -> "Embedded":
         """`take`, for rows that many others will be measured against."""
         factors, squared_norms = self.take(numbers)
         return Embedded(factors.expanded(), squared_norms)
+
+
+def take_rows(array: jax.Array, numbers: jax.Array) -> jax.Array:
+    """The rows with these numbers, from an array of shape (chunks, rows of a chunk, ...)."""
+    # XLA makes a slice of a lone row, for which a mesh would send the whole array to every device.
+    chunk, row = jnp.divmod(jnp.resize(numbers, max(len(numbers), 2)), array.shape[1])
+    return array[chunk, row][: len(numbers)]
 
 
 class Embedding:
