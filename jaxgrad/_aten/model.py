@@ -137,13 +137,17 @@ def _conformed(tensor: Tensor, array: Array) -> jax.Array:
     return _as_dtype(array, dtype_named(tensor.dtype))
 
 
-def graph_with(definition: Definition, arrays: Mapping[str, np.ndarray]) -> Graph:
+def graph_with(definition: Definition, arrays: Mapping[str, Array]) -> Graph:
     """`Graph(definition, arrays)` in a fraction of the time: a module needs one for each call.
 
     Flax inspects every attribute as it is set. Here they are copied from a graph that has passed.
     """
-    tensors = {t.path: narrowed(arrays[t.path], dtype_named(t.dtype)) for t in definition.tensors}
-    values = jax.device_put(tensors)
+
+    def own(tensor: Tensor) -> Array:
+        array, dtype = arrays[tensor.path], dtype_named(tensor.dtype)
+        return array.astype(dtype) if isinstance(array, jax.Array) else narrowed(array, dtype)
+
+    values = jax.device_put({tensor.path: own(tensor) for tensor in definition.tensors})
 
     def filled(blank: External, prefix: str) -> External:
         node = object.__new__(type(blank))

@@ -22,8 +22,10 @@ from jaxgrad._engine.stock import read_stock
 from jaxgrad._engine.stray_state import watched_call
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
+from jaxgrad._models.modes import flax_modes, unwrapped, warn_if_undone
 from jaxgrad._models.origins import StandIn, stand_ins, write_back
 from jaxgrad._models.structure import (
+    EVALUATION_FLAGS,
     AttributePath,
     Parts,
     set_mode,
@@ -89,6 +91,10 @@ class Network:
             described = self._describe(self.parts, outline)
             key = described.paths, described.kinds, outline
             self.architecture = _ARCHITECTURES.get(key, lambda: described)
+            attributes = self.parts.graphdef.attributes
+            flags = [
+                getattr(a, "value", None) for name, a in attributes if name in EVALUATION_FLAGS
+            ]
         else:
             # Flax's slow walk is made once for an architecture. Later only the arrays are read.
             describe = functools.partial(self._blank, model, reading.key)
@@ -98,6 +104,8 @@ class Network:
             if any(blank.key_kinds):  # Most have no random key, and this runs on every call.
                 leaves, _ = without_keys(leaves)
             self.parts = blank.holding(leaves)
+            flags = [getattr(layer, flag) for layer, flag in reading.modes]
+        self._has_mixed_modes = len({flag for flag in flags if type(flag) is bool}) > 1
         self.leaves = self.parts.leaves
         self._unwatched = set() if self.is_stock else {False, True}
         """The modes, by `training`, in which no call has yet been watched for hidden state."""
@@ -192,6 +200,16 @@ class Network:
                         f"The model's {path!r} holds integers that do not fit in {dtype}, so its "
                         "calls see other values. Enable 64 bits with jax_enable_x64."
                     )
+
+    def warn_if_modes_are_undone(self, model: nnx.Module, *, training: bool) -> None:
+        """For `model`, which this was made of."""
+        held = {self.architecture.paths[i].rpartition(".")[0] for i in self.held}
+        for prefix, _, origin in self._stand_ins:
+            warn_if_undone(prefix, origin.modes, training=training, held=held)
+        # Flax's walks are slow, and most models are in one mode throughout.
+        for prefix, inner in unwrapped(model) if self._has_mixed_modes else ():
+            modes_of = functools.partial(flax_modes, inner)
+            warn_if_undone(prefix, modes_of, training=training, held=held)
 
     def trace_forward(self, x: InputForm, rows: int) -> tuple[core.ClosedJaxpr, PyTree]:
         """The trace of `apply` on a batch, and the shape of what it returns."""

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, Self
 from flax import nnx
 
 from jaxgrad._base.cache import notes_on
+from jaxgrad._models.modes import Modes
 from jaxgrad._models.traits import Described, wrapped_by
 
 
@@ -31,6 +32,9 @@ class Origin(Protocol):
         """
 
     def write_back(self, model: nnx.Module) -> None: ...
+
+    def modes(self, training: bool | None) -> Modes:
+        """See `ModesOf`. Its own mode is under the empty path."""
 
     def paths(self, part: object) -> set[str]:
         """The paths of the arrays in one of its own layers or tensors, or under a path."""

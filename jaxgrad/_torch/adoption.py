@@ -10,6 +10,7 @@ from jaxgrad._base.types import External, Model, Wrt
 from jaxgrad._data.tables import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
+from jaxgrad._models.modes import Modes
 from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.example import EXAMPLE_ROWS, ExampleInput
@@ -115,6 +116,11 @@ class _Module:
 
         live.write_back(model, self.module)
         self.module.eval()
+
+    def modes(self, training: bool | None) -> Modes:
+        from jaxgrad._torch import modules
+
+        return modules.modes_of(self.module, training)
 
     def paths(self, part: External) -> set[str]:
         return _paths(self.module, part)

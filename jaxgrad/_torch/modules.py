@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -18,6 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from jaxgrad._base import checks
 from jaxgrad._models.hidden_state import Kept
+from jaxgrad._models.modes import Modes
 from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal, state_refusal
 
@@ -197,6 +199,36 @@ def set_mode(module: nn.Module, *, training: bool) -> None:
         module.eval()
 
 
+def modes_of(module: nn.Module, training: bool | None) -> Modes:
+    """See `ModesOf`. It is empty for a module that is now in one mode throughout."""
+    if all(layer.training == module.training for layer in module.modules()):
+        return {}
+    if training is not None:
+        # On tensors of its own, since an overridden `train` may freeze parameters.
+        module = _Replicator({id(p): _alias(p) for p in module.parameters()}).copy(module)
+        set_mode(module, training=training)
+    layers = module.named_modules()
+    return {path: layer.training for path, layer in layers if not path or _has_two_modes(layer)}
+
+
+def _alias(parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.detach(), parameter.requires_grad)
+
+
+def _has_two_modes(layer: nn.Module) -> bool:
+    """A new head on a module in evaluation mode is in training mode, which mostly means nothing."""
+    if is_layer(layer):
+        rates = [vars(layer).get(name) for name in ("p", "dropout", "upper")]
+        reads_mode = "training" in inspect.unwrap(type(layer).forward).__code__.co_names
+        is_random = reads_mode and any(type(rate) in (int, float) and rate > 0 for rate in rates)
+        return is_random or bool(vars(layer).get("track_running_stats"))
+    classes = [each for each in type(layer).__mro__ if each is not nn.Module]
+    methods = [
+        inspect.unwrap(m) for c in classes for m in vars(c).values() if inspect.isfunction(m)
+    ]
+    return any("training" in m.__code__.co_names for m in methods if inspect.isfunction(m))
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Sets aside the caller's gradient mode, autocast and default device, in this thread alone."""
@@ -248,12 +280,12 @@ def replicate(module: nn.Module) -> nn.Module:
     `deepcopy` would copy every weight, fail on a lock or an open file, and leave a closure pointing
     at the original. A replica shares the tensors, which its sandbox swaps as they are used.
     """
-    return _Replicator().copy(module)
+    return _Replicator({}).copy(module)
 
 
 class _Replicator:
-    def __init__(self) -> None:
-        self._copies: dict[int, object] = {}
+    def __init__(self, copies: dict[int, object]) -> None:
+        self._copies = copies
 
     def copy(self, value: T) -> T:
         if type(value) in _PLAIN:

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -140,3 +141,16 @@ def test_cross_entropy_ignores_the_label_of_padding():
     scores = jg.grad_norms(Shift(3), x, y, loss="cross_entropy")
     assert_close(scores.loss, each.sum(1) / np.maximum(np.arange(6), 1))
     assert scores.norm[0] == 0
+
+
+@pytest.mark.slow
+def test_a_step_and_the_metrics_are_means_over_the_labels_that_count():
+    x, y, each = padded_tokens()
+    is_kept, model = y >= 0, Shift(3)
+    options = {"loss": "cross_entropy", "epochs": 1, "validation": (x, y), "metrics": ["accuracy"]}
+    history = jg.fit(model, x, y, optimizer=optax.sgd(1), **options)
+    assert_close(history.train_loss, [each.sum() / is_kept.sum()])
+    slopes = np.exp(x) / np.exp(x).sum(-1, keepdims=True) - (y[..., None] == np.arange(3))
+    assert_close(model.bias[...], -slopes[is_kept].mean(0))
+    is_right = (x + model.bias[...]).argmax(-1) == y
+    assert_close(history.metrics["accuracy"], [is_right[is_kept].mean()])
