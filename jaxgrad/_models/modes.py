@@ -64,6 +64,5 @@ def flax_modes(model: nnx.Module, training: bool | None) -> Modes:
         ".".join(map(str, path)): not flag
         for path, layer in nnx.iter_modules(model, graph=True)
         for flag in map(vars(layer).get, EVALUATION_FLAGS)
-        # The model's own flag says nothing of how it is meant, since Flax gives most models none.
-        if path and type(flag) is bool and getattr(layer, "rate", getattr(layer, "dropout_rate", 1))
+        if type(flag) is bool and getattr(layer, "rate", getattr(layer, "dropout_rate", 1))
     }

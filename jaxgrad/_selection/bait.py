@@ -24,7 +24,7 @@ from jaxgrad._base.types import Array
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import joined
 from jaxgrad._engine.programs import call_compiled
-from jaxgrad._gradients.kernel import Embedding
+from jaxgrad._gradients.kernel import Embedding, take_rows
 from jaxgrad._selection.loops import room_for
 
 _DEFAULT_SKETCH = 512
@@ -204,4 +204,4 @@ def _with_best(pool: jax.Array, scores: _Gains) -> tuple[_Gains, _Best]:
     gains = per_variance(scores.reach)
     slot = gains.argmax()
     is_stale = per_variance(scores.first_reach).max() > _MOST_SHRINKAGE * gains.max()
-    return scores, _Best(slot, pool[jnp.divmod(slot, pool.shape[1])], is_stale)
+    return scores, _Best(slot, take_rows(pool, slot[None])[0], is_stale)

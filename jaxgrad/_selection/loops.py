@@ -195,7 +195,9 @@ class _DeviceLoop:
     def __init__(self, embedding: Embedding, rows: Rows, rule: GreedyRule, bar: Bar) -> None:
         self._embedding, self._rule, self._count = embedding, rule, len(rows)
         room = room_for(embedding, len(rows))
-        embedding.require_room(len(rows), room * embedding.block_rows)
+        # On a mesh, XLA copies each device's share of the pool into another layout for the picks.
+        copies = 1 if embedding.placement.size == 1 else 2
+        embedding.require_room(len(rows), copies * room * embedding.block_rows)
 
         def blocks() -> Iterator[Embedded]:
             for part, block, _ in embedding.blocks(rows):
