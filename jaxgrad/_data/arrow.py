@@ -15,21 +15,29 @@ import numpy as np
 from jaxgrad._base.types import External
 
 
+def offers_arrow(data: External) -> bool:
+    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+
+
 def is_arrow(data: External) -> bool:
-    """Whether it offers the Arrow interface, and is best read through that."""
-    if not (hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")):
-        return False
-    return not hasattr(data, "__array__") or importlib.util.find_spec("pyarrow") is not None
+    """Whether to read it as Arrow. Without pyarrow, its own way into NumPy will have to do."""
+    return offers_arrow(data) and (not hasattr(data, "__array__") or _has_pyarrow())
+
+
+def _has_pyarrow() -> bool:
+    return importlib.util.find_spec("pyarrow") is not None
 
 
 def read_arrow(name: str, data: External) -> External:
     """A `Table` if its values have named fields, and otherwise a `ChunkedArray`."""
-    if importlib.util.find_spec("pyarrow") is None:
+    if not _has_pyarrow():
         raise ImportError(f"{name} is Arrow data, which needs pyarrow: `pip install pyarrow`.")
     pyarrow = importlib.import_module("pyarrow")
     if isinstance(data, pyarrow.Table):
         return data
-    if hasattr(data, "__arrow_c_stream__"):
+    if isinstance(data, pyarrow.ChunkedArray):
+        values = data
+    elif hasattr(data, "__arrow_c_stream__"):
         values = pyarrow.chunked_array(data)
     else:
         values = pyarrow.chunked_array([pyarrow.array(data)])

@@ -118,6 +118,7 @@ class Column(NamedTuple):
         if library == "polars":
             return cls(name, values)
         if is_arrow(values):
+            # A column of records stays one column, where `read_arrow` would give a table.
             values = values if hasattr(values, "chunks") else read_arrow(subject, values)
             return cls(name, decoded(subject, values))
         return cls(name, to_numpy(subject, values))

@@ -7,11 +7,13 @@ import numpy as np
 
 from jaxgrad._data.indices import spread_over
 
-_SIGNS = r"[-+\u2212(\s$€£¥₹]*"
 _AMOUNT = re.compile(
-    rf"{_SIGNS}(\d+([,.'\u2019\s]\d\d\d?)*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?[-)\s%$€£¥₹]*"
+    r"""[-+\u2212(\s$€£¥₹]*
+        (\d+ ([,.'\u2019\s]\d\d\d?)* ([.,]\d*)? | [.,]\d+) ([eE][-+]?\d+)?
+        [-)\s%$€£¥₹]* (\s[A-Za-z°µ/]{1,4})?""",
+    re.VERBOSE,
 )
-"""A number as people write it, such as 1,200.5 or (1.200,50 €)."""
+"""A number as people write it, such as 1,200.5, (1.200,50 €) or 12 kg."""
 _DATE = re.compile(r"\s*\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1(\d{4}|\d\d?)\b")
 
 
@@ -22,7 +24,7 @@ def kind_of_text(values: np.ndarray) -> Literal["dates", "amounts", "labels"]:
     if 2 * sum(bool(_DATE.match(text)) for text in sample) > len(sample):
         return "dates"
     amounts = sum(bool(_AMOUNT.fullmatch(text)) for text in sample)
-    return "amounts" if 2 * amounts >= len(sample) else "labels"
+    return "amounts" if amounts and 2 * amounts >= len(sample) else "labels"
 
 
 def first_misfit(values: np.ndarray) -> tuple[int, str] | None:
@@ -57,7 +59,7 @@ def describe_text(subject: str, source: str, values: np.ndarray, example: str) -
     if _AMOUNT.fullmatch(text):
         cure = (
             "Tell the reader how they are written, as with `thousands=` and `decimal=` in pandas "
-            "or `decimal_comma=` in Polars, or remove the signs and separators and convert them."
+            "or `decimal_comma=` in Polars, or remove the signs and units and convert them."
         )
     else:
         cure = (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Subset
-from jaxgrad._data.arrow import is_arrow
+from jaxgrad._data.arrow import offers_arrow
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
@@ -31,14 +31,17 @@ def as_rows(
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
     else:
-        rows = _array_rows(x, y, name)
+        rows = _array_rows(x, y, subset, name)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
 
 
-def _array_rows(x: External, y: ArrayData | None, name: str) -> ArrayRows:
+def _array_rows(x: External, y: ArrayData | None, subset: Subset | None, name: str) -> ArrayRows:
     y_name = name.removesuffix("x") + "y"
-    if not is_arrow(x) and is_dataset(x):
-        inputs, own_targets = dataset_tables(name, x)
+    if not offers_arrow(x) and is_dataset(x):
+        used = None
+        if subset is not None and hasattr(x, "__len__"):  # `dataset_tables` refuses the rest.
+            used = as_positions("subset", subset, len(x))
+        inputs, own_targets = dataset_tables(name, x, used)
         if own_targets is not None and y is not None:
             raise TypeError(f"The items of {name} hold their own targets, so leave y out.")
         return ArrayRows(inputs, own_targets if y is None else as_table_in_place(y_name, y))

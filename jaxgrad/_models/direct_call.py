@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, ModelInput
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import joined_columns
@@ -29,6 +30,7 @@ def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, Ar
 
 def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:
     """An input of a direct call, checked as far as that costs a traced call nothing."""
+    require_own_jax()
     if isinstance(x, jax.Array) or np.isscalar(x) or getattr(x, "ndim", None) == 0:
         return jnp.asarray(x)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):  # A list of tracers, say.

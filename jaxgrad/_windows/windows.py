@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
@@ -68,8 +69,8 @@ class Windows:
             hold them. No window crosses two series.
         time: The column or index level that holds each row's time, or the times themselves: dates,
             their text, durations or whole numbers. A step with no row counts as a missing row.
-        freq: The step between rows, such as `"h"`, `"B"`, `"MS"` or a `timedelta`. By default it
-            is inferred.
+        freq: The step between rows, such as `"h"`, `"B"`, `"MS"`, a `timedelta` or an offset of
+            pandas. By default it is inferred.
         inputs: The columns of `x`. By default all but those of `time`, `groups` and `static`.
         future: Columns that are known ahead. `x["future"]` holds them at the target steps.
         static: Columns that are constant within a series. `x["static"]` holds them once. With
@@ -175,6 +176,7 @@ class Windows:
         An index out of range is refused. Where it is traced and so cannot be, it gives NaN, or
         for integer data the dtype's smallest value. The targets of `ahead()` are None.
         """
+        require_own_jax()
         self._require_some()
         is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
         if is_traced:

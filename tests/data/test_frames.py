@@ -260,6 +260,7 @@ def test_records_as_numpy_reads_them_from_a_file():
         (["900.5", None, "1,200.5", "7"], "the text '1,200.5' at row 2.*thousands="),
         (["1.200,5", "12,5", "3", "4"], "the text '1.200,5' at row 0.*decimal="),
         (["$12", "$1,300.00", "($4)", "$5"], r"the text '\$12' at row 0.*remove the signs"),
+        (["12 kg", "1.5 kg", "3 kg", "4 kg"], "the text '12 kg' at row 0.*units"),
         (["1.5", "1.5", "#DIV/0!", "1.5"], "the text '#DIV/0!' at row 2.*na_values"),
         (["-", "-", "-", "2"], "the text '-' at row 0.*na_values"),
     ],
@@ -279,6 +280,7 @@ def test_amounts_with_text_among_them_are_not_called_labels(kind, cells, message
         (["31.01.2024", "01.02.2024"], "dates as text"),
         (["2024-01-31 10:00"], "dates as text"),
         (["1st", "2nd", "3"], "Encode labels"),
+        ([None, "checked"] + [None] * 2000, "Encode labels"),
         ([[1.0, 2.0], [3.0, "n/a"]], "'n/a' at row 1"),
     ],
 )
