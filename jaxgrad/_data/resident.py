@@ -75,7 +75,7 @@ class ResidentTable(Table):
 
 def as_table_in_place(name: str, data: ArrayData) -> Table:
     """`as_table`, except that an array or tensor on an accelerator is left there."""
-    array = _shared_with_jax(data) if library_of(data) == "torch" else data
+    array = shared_with_jax(data) if library_of(data) == "torch" else data
     if not (isinstance(array, jax.Array) and _is_resident(array)):
         return as_table(name, data)
     sharding = array.sharding
@@ -125,7 +125,7 @@ def _is_resident(array: jax.Array) -> bool:
     return is_real and is_in_reach and not platforms <= HOST_PLATFORMS
 
 
-def _shared_with_jax(tensor: External) -> jax.Array | None:
+def shared_with_jax(tensor: External) -> jax.Array | None:
     """A tensor's own memory as a JAX array, or None if JAX cannot reach it."""
     if not hasattr(tensor, "detach") or tensor.device.type in HOST_PLATFORMS:
         return None
