@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, S
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from jax._src import xla_bridge
+from jax.extend.backend import get_backend
 
 from jaxgrad._base.settings import with_settings
 
@@ -118,7 +118,8 @@ def require_own_jax() -> None:
 
 def _note_jax_process() -> None:
     global _jax_process
-    if _jax_process is None and xla_bridge.backends_are_initialized():
+    # Asking for the backend would start it. Its cache shows whether anybody has.
+    if _jax_process is None and get_backend.cache_info().misses:
         _jax_process = os.getpid()
 
 
