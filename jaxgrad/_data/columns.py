@@ -27,8 +27,10 @@ _LIBRARIES = ("pandas", "polars", "pyarrow", "torch")
 def library_of(data: External) -> str | None:
     """Which library an object is from, told without importing any."""
     # The base classes count too, since a user's Dataset or module is defined in their own file.
-    roots = (cls.__module__.partition(".")[0] for cls in type(data).__mro__)
-    return next((root for root in roots if root in _LIBRARIES), None)
+    for cls in type(data).__mro__:
+        if (root := cls.__module__.partition(".")[0]) in _LIBRARIES:
+            return root
+    return None
 
 
 def to_numpy(name: str, data: External) -> np.ndarray:

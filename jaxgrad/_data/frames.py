@@ -1,6 +1,7 @@
 """The one door for frames: their names, and each column as a `Column`, whatever their library."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
@@ -58,21 +59,21 @@ class Frame:
             return self.level(self.levels.index(name))
         if self.columns.count(name) > 1:
             raise ValueError(f"{self.name} has several columns named {name!r}. Rename or drop one.")
-        return self.column_at(self.columns.index(name))
+        return self._column_at(self.columns.index(name))
 
-    def column_at(self, position: int) -> Column:
+    def _column_at(self, position: int) -> Column:
         name = self.columns[position]
         if not self.has_names:
             return Column.of(name, self.data[:, position])
-        if self.library == "pandas":
-            return Column.of(name, self.data.iloc[:, position])
         values = self.data[position if self.library == "pyarrow" else name]
         if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # Text in a record.
             values = np.char.decode(to_numpy(self.name, values), errors="backslashreplace")
         return Column.of(name, values)
 
     def each_column(self) -> Iterator[Column]:
-        return map(self.column_at, range(len(self.columns)))
+        if self.library == "pandas":  # Quicker, and it tells columns of one name apart.
+            return itertools.starmap(Column.of, self.data.items())
+        return map(self._column_at, range(len(self.columns)))
 
     def level(self, number: int) -> Column:
         return Column.of(self.levels[number], self.data.index.get_level_values(number))

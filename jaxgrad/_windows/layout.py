@@ -459,7 +459,9 @@ def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
         columns.append((frame.level(level), is_named))
     for name in roles.unused:
         with contextlib.suppress(TypeError, ValueError):  # Nothing else has to read it.
-            columns.append((frame.column(name), False))
+            column = frame.column(name)
+            if not isinstance(column.item(0), int | float):  # Those are no dates.
+                columns.append((column, False))
     for column, may_be_numbers in columns:
         with contextlib.suppress(ValueError):
             readings_of(column.take(np.arange(2)))  # A column of other text fails fast.
@@ -504,18 +506,20 @@ def _inspect(
 def _warn_of_falling_numbers(roles: Roles, layout: SeriesLayout, inspected: list[Hashable]) -> None:
     """Numbers may be anything, so they count as times only by their name or by being years."""
     frame, past = roles.frame, roles.inputs["past"]
-    names = [*roles.unused, *frame.levels]
+    names = list(roles.unused)
+    if len(frame.levels) == 1 and not frame.data.index.is_monotonic_increasing:
+        names += frame.levels
     if past.values.ndim == 2:
         targets = () if roles.targets is past else roles.target_names
-        # The first row rules out most of a wide frame.
-        for name, first in zip(roles.input_names, past.take(slice(1))[0].tolist(), strict=True):
-            may_be_time = _TIME_NAME.fullmatch(str(name)) or _FIRST_YEAR <= first <= _LAST_YEAR
-            if may_be_time and str(name) not in targets:
-                names.append(name)
+        firsts = zip(roles.input_names, past.take(slice(1))[0].tolist(), strict=True)
+        names += [
+            name for name, at in firsts if _may_be_time(name, at) and str(name) not in targets
+        ]
     for name in (name for name in names if name not in inspected):
         try:
             column = frame.column(name)
-            column.take(np.arange(2)).numpy().astype(float)  # A column of other text fails fast.
+            if not _may_be_time(name, column.item(0)):
+                continue
             values = _in_stored_order(column.numpy().astype(float, copy=False), layout)
         except (TypeError, ValueError):
             continue
@@ -527,6 +531,11 @@ def _warn_of_falling_numbers(roles: Roles, layout: SeriesLayout, inspected: list
                 f"the rows or pass time={name!r}, and groups= if they hold several series."
             )
             return
+
+
+def _may_be_time(name: Hashable, first: External) -> bool:
+    """A column's first value rules out most of a wide frame."""
+    return bool(_TIME_NAME.fullmatch(str(name))) or _FIRST_YEAR <= float(first) <= _LAST_YEAR
 
 
 def _first_fall(name: str, values: np.ndarray, edges: np.ndarray) -> int | None:
