@@ -16,10 +16,10 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ModelInput, Shape, Subset
-from jaxgrad._data.datasets import is_random
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
-from jaxgrad._data.tables import Table, TypedTable, flattened_column, to_numpy
+from jaxgrad._data.tables import Table, TypedTable, flattened_column
 
 _SAMPLE_VALUES = 2**15
 
@@ -165,9 +165,6 @@ class ArrayRows(Rows):
         return arrays[0] if self._names is None else dict(zip(self._names, arrays, strict=True))
 
     def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
-        if any(is_random(table) for table, _ in self.tables):
-            yield (self.positions(),)  # Augmented rows are never the same twice.
-            return
         for part in slabs(len(self), sum(table.row_size for table in self._x)):
             positions = self.positions(part)
             yield tuple(each.read(positions, check=False) for each in self.tables)

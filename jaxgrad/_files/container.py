@@ -27,8 +27,8 @@ import safetensors.numpy
 
 from jaxgrad._base.types import FilePath, Json
 
-FORMAT_VERSION = 2
-"""The newest. Version 2 adds kinds of recipe, so a file of version 1 needs no migration."""
+FORMAT_VERSION = 3
+"""The newest. Each version only adds to what a recipe can say, so no file needs a migration."""
 
 _STEPS_OF_VERSION_2 = ("detach", "held_batch_norm")
 
@@ -292,7 +292,8 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
     text = json.dumps(header, default=_plain_scalar)
     HEADER_BYTES.check(len(text))
     # A file gets the oldest version that holds its model, so that older releases read it.
-    version = 1 if _fits_version_1(contents.header.get("model")) else 2
+    recipe = contents.header.get("model")
+    version = 1 if _fits_version_1(recipe) else 2 if _fits_version_2(recipe) else 3
     entries = {
         "jaxgrad.format": str(version),
         "jaxgrad.header": text,
@@ -318,6 +319,18 @@ def _fits_version_1(recipe: Json) -> bool:
         case {"kind": "custom"}:
             return True
     return False
+
+
+def _fits_version_2(recipe: Json) -> bool:
+    match recipe:
+        case {"kind": "standardized", "model": inner}:
+            has_axis = any("axis" in each for each in recipe.get("inputs", ()))
+            return not has_axis and "target_axis" not in recipe and _fits_version_2(inner)
+        case {"kind": "tree", "networks": inner}:
+            return _fits_version_2(inner)
+        case {"kind": "ensemble", "members": members}:
+            return all(map(_fits_version_2, members))
+    return True
 
 
 def _storable(name: str, values: np.ndarray, path: FilePath) -> np.ndarray:

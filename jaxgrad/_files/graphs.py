@@ -39,7 +39,7 @@ _TRIAL_ROWS = 2
 _MOST_ELEMENTS = 2**32
 """Of any one result, on the trial's rows."""
 _LONGEST_LIST = 10_000
-_LONG_LISTS = ("tensors", "params", "split_sizes")
+_LONG_LISTS = ("tensors", "params", "split_sizes", "numbers")
 """Any other list has an item or two for each axis."""
 
 _PASSED = Cache(16)

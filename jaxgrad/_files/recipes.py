@@ -21,6 +21,7 @@ from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._scaling.model import Standardized, plan_of
+from jaxgrad._scaling.plan import LAST, InputScaling
 
 BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError
 """What the constructors, and JAX under them, raise on options that they cannot take."""
@@ -89,12 +90,21 @@ def _scaling_recipe(model: Standardized) -> Recipe:
     plan = plan_of(model)
     recipe: Recipe = {"kind": "standardized", "columns": model.columns}
     if plan.inputs:
-        recipe["inputs"] = [each._asdict() for each in plan.inputs]
+        recipe["inputs"] = [_input_recipe(each) for each in plan.inputs]
     if plan.window is not None:
         recipe["window"] = plan.window._asdict()
     if plan.target_shape is not None:
         recipe["target_shape"] = plan.target_shape
+    if plan.target_axis != LAST:
+        recipe["target_axis"] = plan.target_axis
     return _as_json(recipe)
+
+
+def _input_recipe(input: InputScaling) -> Recipe:
+    recipe = input._asdict()
+    if input.axis == LAST:  # Format 2 has no such key.
+        del recipe["axis"]
+    return recipe
 
 
 def _claimed_recipe(model: nnx.Module) -> Recipe | None:

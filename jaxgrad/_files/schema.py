@@ -21,7 +21,7 @@ from jaxgrad._data.rows import Columns
 from jaxgrad._files import container
 from jaxgrad._models import tree
 from jaxgrad._models.layers import ACTIVATIONS
-from jaxgrad._scaling.plan import InputScaling, ScalingPlan, WindowUnits
+from jaxgrad._scaling.plan import LAST, InputScaling, ScalingPlan, WindowUnits
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ _Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 # PyTorch takes a bool for a number, as in the common slip `nn.LeakyReLU(True)`.
 _Number: TypeAlias = _Integer | float | bool
 _Axes: TypeAlias = Annotated[list[_Integer], Meta(max_length=MOST_AXES)]
+_Axis: TypeAlias = Annotated[int, Meta(ge=1, le=MOST_AXES)]
 BoundedShape: TypeAlias = Annotated[tuple[_Count, ...], Meta(max_length=MOST_AXES)]
 
 
@@ -175,6 +176,7 @@ class _WrittenInput(Strict):
     name: str | None
     channels: _Count
     skipped: tuple[_Count, ...]
+    axis: _Axis = LAST
 
 
 class _WrittenWindow(Strict):
@@ -190,6 +192,7 @@ class _WrittenScaling(Strict):
     inputs: list[_WrittenInput] | UnsetType = UNSET
     window: _WrittenWindow | UnsetType = UNSET
     target_shape: tuple[_Count, ...] | UnsetType = UNSET
+    target_axis: _Axis = LAST
 
 
 def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape) -> ScalingPlan:
@@ -200,6 +203,7 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape)
         () if written.inputs is UNSET else _checked_inputs(written.inputs),
         None if window is UNSET else WindowUnits(window.floors, window.targets),
         None if written.target_shape is UNSET else written.target_shape,
+        written.target_axis,
     )
     if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
         raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
@@ -216,6 +220,8 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape)
     shape = plan.target_shape
     if shape is not None and (not outputs or 0 in shape or outputs not in (1, *shape[-1:])):
         raise RecipeError(f"{outputs} outputs are scaled, for targets of shape {shape}")
+    if plan.target_axis != LAST and (not outputs or shape is not None):
+        raise RecipeError("the targets have an axis, but also a shape, or no statistics")
     return plan
 
 
@@ -249,11 +255,13 @@ def _checked_inputs(written: list[_WrittenInput]) -> tuple[InputScaling, ...]:
     in_order = sorted({name for name in names if name is not None})
     if not names or names not in ([None], in_order):
         raise RecipeError(f"the inputs are called {reprlib.repr(names)}")
-    return tuple(InputScaling(each.name, each.channels, each.skipped) for each in written)
+    return tuple(
+        InputScaling(each.name, each.channels, each.skipped, each.axis) for each in written
+    )
 
 
 def _check_window(plan: ScalingPlan, window: WindowUnits, *, has_statistics: bool) -> None:
-    channels = [each.channels for each in plan.inputs if plan.is_window(each)]
+    channels = [each.channels for each in plan.inputs if plan.is_window(each) and each.axis == LAST]
     if channels != [len(window.floors)] or max(window.targets, default=0) >= channels[0]:
         raise RecipeError("the window's floors and targets are not those of its past")
     if has_statistics or (window.targets and plan.target_shape is None):

@@ -13,12 +13,18 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field
 from jaxgrad._models.direct_call import call
-from jaxgrad._models.layers import default_float
+from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.model import Standardized, as_given, plan_of
-from jaxgrad._scaling.plan import RESOLUTION, InputName, InputScaling, by_input
+from jaxgrad._scaling.plan import (
+    LAST,
+    RESOLUTION,
+    InputName,
+    by_input,
+    require_channels,
+)
 from jaxgrad._torch import modules
 from jaxgrad._torch.batches import sole_output
 from jaxgrad._torch.chain_check import layout_of
@@ -58,6 +64,8 @@ def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
 class StandardizedModule(nn.Module):
     """`model` on raw inputs, with outputs in raw units. The statistics are buffers.
 
+    Several inputs come by keyword, or as one dict, which torch.export needs for dynamic shapes.
+
     Args:
         model: Stands for the model inside `source`.
         source: Gives the plan and the statistics.
@@ -81,17 +89,22 @@ class StandardizedModule(nn.Module):
         super().__init__()
         self.model, self._plan = model, plan_of(source)
         self._row_shape, self._output_shape = row_shape, output_shape
-        x, y = (source.x_mean, source.x_scale), (source.y_mean, source.y_scale)
-        for side, (mean, scale) in {"x": x, "y": y}.items():
-            pair: list[torch.Tensor | None] = [None, None]
-            if mean is not None and scale is not None:
-                # A file of format 1 may hold one scale for all channels.
-                pair = [torch.tensor(each) for each in np.broadcast_arrays(mean[...], scale[...])]
-            self.register_buffer(f"{side}_mean", pair[0])
-            self.register_buffer(f"{side}_scale", pair[1])
-        window, dtype = self._plan.window, self.x_mean.dtype
-        floors = None if window is None else torch.tensor(window.floors, dtype=dtype)
-        self.register_buffer("floors", floors)
+        self._hold("x", source.x_mean, source.x_scale)
+        # What is absent is no buffer, since torch.export miscounts buffers that are None.
+        if source.y_mean is None or source.y_scale is None:
+            self.y_mean = self.y_scale = None
+        else:
+            self._hold("y", source.y_mean, source.y_scale)
+        if (window := self._plan.window) is None:
+            self.floors = None
+        else:
+            self.register_buffer("floors", torch.tensor(window.floors, dtype=self.x_mean.dtype))
+
+    def _hold(self, side: str, mean: Constant, scale: Constant) -> None:
+        # A file of format 1 may hold one scale for all channels.
+        means, scales = np.broadcast_arrays(mean[...], scale[...])
+        self.register_buffer(f"{side}_mean", torch.tensor(means))
+        self.register_buffer(f"{side}_scale", torch.tensor(scales))
 
     def forward(self, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
         raw = self._by_name(x, inputs)
@@ -100,7 +113,12 @@ class StandardizedModule(nn.Module):
             if input.channels == 0:
                 continue
             batch = raw[input.name]
-            values = self._by_channel(input, batch)
+            require_channels("input", batch.shape[1:], input.channels, input.axis)
+            moved = batch.movedim(input.axis, LAST)
+            values = moved if moved.is_floating_point() else moved.to(self.x_mean.dtype)
+            values = values.reshape(
+                values.shape[0], math.prod(values.shape[1:]) // input.channels, input.channels
+            )
             if self._plan.window is not None and self._plan.is_window(input):
                 result, mean, deviation = self._by_window(values)
                 if targets := list(self._plan.window.targets):
@@ -110,6 +128,9 @@ class StandardizedModule(nn.Module):
             if input.skipped:
                 is_skipped = [channel in input.skipped for channel in range(input.channels)]
                 result = torch.where(torch.tensor(is_skipped, device=batch.device), values, result)
+            if result.dtype == torch.float64:  # It is narrowed only now, when its offset is gone.
+                result = result.to(next(self.model.parameters(), self.x_mean).dtype)
+            result = result.reshape(moved.shape).movedim(LAST, input.axis)
             scaled[input.name] = result.reshape(-1, *(self._row_shape or batch.shape[1:]))
 
         given = as_given(scaled)
@@ -136,27 +157,19 @@ class StandardizedModule(nn.Module):
             raise TypeError(f"The model takes {wanted}.")
         return given
 
-    def _by_channel(self, input: InputScaling, batch: torch.Tensor) -> torch.Tensor:
-        if input.channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (input.channels,):
-            raise ValueError(
-                f"The model was standardized on {input.channels} channels, but rows have shape "
-                f"{tuple(batch.shape[1:])}."
-            )
-        values = batch if batch.is_floating_point() else batch.to(self.x_mean.dtype)
-        return values.reshape(
-            batch.shape[0], batch.shape[1:].numel() // input.channels, input.channels
-        )
-
     def _by_window(self, past: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """What `WindowUnits.measure` computes."""
         assert self.floors is not None
-        floors, last = self.floors, past[:, -1:]
-        values = (past - last) / floors
-        mean = values.mean(1, keepdim=True)
-        variance = (values - mean).square().mean(1, keepdim=True)
-        least = RESOLUTION * (last / floors + mean).abs()
-        deviation = torch.maximum(variance.clamp(min=1).sqrt(), least)
-        return (values - mean) / deviation, last + floors * mean, floors * deviation
+        floors = self.floors.clamp(min=torch.finfo(self.floors.dtype).tiny)
+        unit = torch.maximum(past.detach().abs().amax(1, keepdim=True), floors)
+        first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
+        typical = middle.clamp(first.minimum(last), first.maximum(last))
+        values = (past - typical) / unit
+        shift = values.mean(1, keepdim=True)
+        variance, mean = (values - shift).square().mean(1, keepdim=True), typical + unit * shift
+        least = torch.maximum(floors, RESOLUTION * mean.abs()) / unit
+        deviation = torch.maximum(variance, least.square()).sqrt()
+        return (values - shift) / deviation, mean, unit * deviation
 
     def _unscale(self, y: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         by_target = y.reshape(y.shape[0], *self._plan.output_axes(y.shape[1:], mean.shape[-1]))
@@ -185,7 +198,8 @@ def _forms(model: Standardized) -> Iterator[dict[InputName, Field]]:
         channels = max(len(model.x_mean[...]), 1)
         for shape in layout_of(model.model).rows:
             # A chain that flattens its input does not tell which axes that had.
-            for each in (shape, (math.prod(shape) // channels, channels)):
+            steps = math.prod(shape) // channels
+            for each in (shape, (steps, channels), (channels, steps)):
                 yield {None: Field(each, default_float())}
 
 
@@ -204,7 +218,9 @@ def _made_up(model: Standardized, fields: dict[InputName, Field]) -> _NamedInput
             mean = scale = 30 * np.array(plan.window.floors)  # Well clear of the floors.
         values = mean + scale * generator.normal(size=(math.prod(shape), input.channels))
         values[:, list(input.skipped)] = 0  # They may be an embedding's codes.
-        rows[input.name] = np.resize(values, shape).astype(field.dtype)
+        moved = np.moveaxis(np.empty(shape), input.axis, LAST).shape
+        values = np.moveaxis(np.resize(values, moved), LAST, input.axis)
+        rows[input.name] = values.astype(field.dtype)
     return rows
 
 

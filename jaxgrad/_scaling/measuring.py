@@ -2,18 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Rows, by_channel
 from jaxgrad._models.layers import default_float
 from jaxgrad._scaling.model import as_given
 from jaxgrad._scaling.plan import (
+    LAST,
     PAST,
     RESOLUTION,
     InputName,
@@ -26,9 +28,16 @@ from jaxgrad._windows.windows import WindowRows
 
 _SAMPLE_WINDOWS, _SAMPLE_VALUES = 2048, 2**21
 """About as many windows set the floors, or fewer if they hold more values than this."""
-
+_SAMPLE_ROWS = 64
+_ROUNDING = 1e-10
+"""Values that differ by a smaller share are one value, as float64 has rounded it."""
+_TOLERANCE = 1e-3
+"""The share of a typical difference between two values that rounding may change unremarked."""
+_HUGE = 1e30
+"""The gradient of a loss by a raw output is about the inverse, and float32 ends at 1e-38."""
 
 Skip: TypeAlias = str | int | Iterable[str | int]
+Axis: TypeAlias = int | Mapping[str, int]
 
 
 class ScaledInput(NamedTuple):
@@ -38,17 +47,25 @@ class ScaledInput(NamedTuple):
     field: Field
     columns: tuple[str, ...]
     """A name for each channel: its column's, or else its position."""
+    axis: int
 
 
 class Planner:
     """It may plan twice, before and after a PyTorch module is read, but measures inputs once."""
 
     def __init__(
-        self, rows: Rows, *, outputs: bool | None, per_window: bool, skip: Skip | None
+        self,
+        rows: Rows,
+        *,
+        outputs: bool | None,
+        per_window: bool,
+        skip: Skip | None,
+        axis: Axis | None,
     ) -> None:
-        self.given = _given_inputs(rows)
+        self.given = _given_inputs(rows, axis)
         self.skipped = _skipped_channels(skip, self.given)
         self.scales_outputs = _scales_outputs(rows, outputs, per_window)
+        self._target_axis = _target_axis(rows, axis) if self.scales_outputs else LAST
         self._rows = rows
         self._measured: dict[InputName, tuple[np.ndarray, np.ndarray]] = {}
         self._window = self._window_units() if per_window else None
@@ -58,16 +75,19 @@ class Planner:
         fields = {} if declared is None else by_input(declared)
         inputs = tuple(self._input(each, fields.get(each.name)) for each in self.given)
         if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
-            return ScalingPlan()  # It means the same, and a file of format 1 can hold it.
-        return ScalingPlan(inputs, self._window)
+            inputs = ()  # It means the same, and a file of format 1 can hold it.
+        outputs = (
+            1 if self._target_axis == LAST else (self._rows.y_shape or ())[self._target_axis - 1]
+        )
+        return ScalingPlan(inputs, self._window, target_axis=_kept(self._target_axis, outputs))
 
     def input_statistics(self, plan: ScalingPlan) -> list[np.ndarray]:
         """`x_mean` and `x_scale`."""
         spans = plan.spans(len(self.given[0].columns))
         mean, scale = np.zeros(spans[-1][1].stop), np.ones(spans[-1][1].stop)
-        for input, span in spans:
+        for given, (input, span) in zip(self.given, spans, strict=True):
             if input.channels and not plan.is_window(input):
-                mean[span], scale[span] = self._moments(input.name)
+                mean[span], scale[span] = self._moments(given)
                 skipped = span.start + np.array(input.skipped, int)
                 mean[skipped], scale[skipped] = 0, 1
         return [mean.astype(default_float()), scale.astype(default_float())]
@@ -76,10 +96,26 @@ class Planner:
         """`y_mean` and `y_scale`, if the model has them."""
         if not self.scales_outputs or self._window is not None:
             return []
-        return [
-            each.astype(default_float())
-            for each in _mean_and_scale(self._rows.channels(targets=True))
-        ]
+        moments = _mean_and_scale(self._targets(self._rows))
+        return [each.astype(default_float()) for each in moments]
+
+    def sample(self, input: ScaledInput) -> np.ndarray:
+        """Some rows from all over an input that is no window, in float64."""
+        slabs = self._sampled_rows().channels(targets=False, name=input.name)
+        return np.concatenate(list(slabs)).reshape(-1, *input.field.shape)
+
+    def warn_if_rounded(self, plan: ScalingPlan, y_mean: np.ndarray | None) -> None:
+        """A program gets raw values in its own floats, and takes the mean from them there."""
+        rows = self._sampled_rows()
+        for given, (input, _) in zip(self.given, plan.spans(1), strict=True):
+            if input.channels and not plan.is_window(input):
+                values = np.concatenate(list(self._inputs(rows, given)), dtype=np.float64)
+                values[:, list(input.skipped)] = 0
+                _warn_if_rounded(given.label, given.columns, values, self._moments(given)[0])
+        if y_mean is not None:
+            values = np.concatenate(list(self._targets(rows)), dtype=np.float64)
+            columns = rows.target_columns or tuple(map(str, range(len(y_mean))))
+            _warn_if_rounded("y", columns, values, y_mean)
 
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         """Some rows, as a model that has declared nothing would get them."""
@@ -96,7 +132,9 @@ class Planner:
                 f"The model takes {given.label!r} as {declared.dtype}, so it cannot be scaled. "
                 f"Pass skip={given.label!r}."
             )
-        return InputScaling(given.name, channels, tuple(sorted(skipped)))
+        return InputScaling(
+            given.name, channels, tuple(sorted(skipped)), _kept(given.axis, channels)
+        )
 
     def _is_code(self, given: ScaledInput, declared: Field | None) -> bool:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
@@ -108,10 +146,21 @@ class Planner:
         slabs = self._rows.channels(targets=False, name=given.name)
         return all(((slab == 0) | (slab == 1)).all() for slab in slabs)
 
-    def _moments(self, name: InputName) -> tuple[np.ndarray, np.ndarray]:
-        if name not in self._measured:
-            self._measured[name] = _mean_and_scale(self._rows.channels(targets=False, name=name))
-        return self._measured[name]
+    def _moments(self, input: ScaledInput) -> tuple[np.ndarray, np.ndarray]:
+        if input.name not in self._measured:
+            self._measured[input.name] = _mean_and_scale(self._inputs(self._rows, input))
+        return self._measured[input.name]
+
+    def _inputs(self, rows: Rows, input: ScaledInput) -> Iterator[np.ndarray]:
+        return _along(input.axis, input.field.shape, rows.channels(targets=False, name=input.name))
+
+    def _targets(self, rows: Rows) -> Iterator[np.ndarray]:
+        return _along(self._target_axis, rows.y_shape or (), rows.channels(targets=True))
+
+    def _sampled_rows(self) -> Rows:
+        rows, size = self._rows, sum(math.prod(each.field.shape) for each in self.given)
+        count = min(_SAMPLE_ROWS, 1 + _SAMPLE_VALUES // max(size, 1))
+        return rows.at(rows.positions(spread_over(len(rows), count)))
 
     def _window_units(self) -> WindowUnits:
         rows = self._rows
@@ -134,7 +183,9 @@ class Planner:
         windows = _select(sample.example(len(sample)), past.name)
         windows = windows.reshape(len(windows), -1, len(past.columns))
         least = _least_deviations(rows.past_by_series(), (rows.series_count, len(past.columns)))
-        return WindowUnits(_deviation_floors(windows, self._moments(past.name)[1], least), targets)
+        overall = self._moments(past)[1]
+        _warn_if_huge(past, overall, targets)
+        return WindowUnits(_deviation_floors(windows, overall, least), targets)
 
     def _target_channels(self, rows: WindowRows, past: ScaledInput) -> tuple[int, ...]:
         if rows.target_channels is None:
@@ -165,11 +216,16 @@ def _select(x: np.ndarray | dict[str, np.ndarray], name: InputName) -> np.ndarra
     return x[str(name)] if isinstance(x, dict) else x
 
 
-# The inputs that `standardized` is given, and the channels of them that `skip` names.
+# The inputs that `standardized` is given, and their channels, as `axis` and `skip` name them.
 
 
-def _given_inputs(rows: Rows) -> list[ScaledInput]:
-    is_windows = isinstance(rows, WindowRows)
+def _given_inputs(rows: Rows, axis: Axis | None) -> list[ScaledInput]:
+    is_windows, fields = isinstance(rows, WindowRows), by_input(rows.x_given)
+    if is_windows and axis is not None:
+        raise ValueError("A Windows has its channels on the last axis, so leave axis out.")
+    if isinstance(axis, Mapping) and (unknown := [name for name in axis if name not in fields]):
+        names = "x is no dict" if None in fields else f"the inputs are {checks.listing(fields)}"
+        raise ValueError(f"axis names the input {unknown[0]!r}, but {names}.")
 
     def describe(name: InputName, field: Field) -> ScaledInput:
         label = name
@@ -181,11 +237,47 @@ def _given_inputs(rows: Rows) -> list[ScaledInput]:
         ]
         # The windows of a plain series have one axis, which is time and not channels.
         is_series = is_windows and label == PAST and len(field.shape) == 1
-        count = 1 if is_series or not field.shape else field.shape[-1]
+        asked = axis.get(str(name)) if isinstance(axis, Mapping) else axis
+        count, place = (1, LAST) if is_series else _channels_in(label, field.shape, asked)
         names = columns if len(columns) == count else map(str, range(count))
-        return ScaledInput(name, label, field, tuple(names))
+        return ScaledInput(name, label, field, tuple(names), place)
 
-    return [describe(name, field) for name, field in by_input(rows.x_given).items()]
+    return [describe(name, field) for name, field in fields.items()]
+
+
+def _channels_in(label: str, shape: Shape, axis: int | None) -> tuple[int, int]:
+    """Their number, and their axis."""
+    if axis is None or not shape:
+        return shape[-1] if shape else 1, LAST
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise TypeError(f"axis must be an integer, or a dict of them by input, but got {axis!r}.")
+    if not 0 < abs(axis) <= len(shape):
+        raise ValueError(
+            f"axis={axis} is no axis of channels in {label!r}, whose rows have shape {shape}. "
+            "Axis 0 counts the rows, so for (rows, channels, time) pass axis=1."
+        )
+    axis = int(axis) % (len(shape) + 1)
+    return shape[axis - 1], LAST if axis == len(shape) else axis
+
+
+def _target_axis(rows: Rows, axis: Axis | None) -> int:
+    """Targets with as many axes as the inputs are taken to be laid out like them."""
+    shape, fields = rows.y_shape or (), by_input(rows.x_given).values()
+    if isinstance(axis, Mapping) or len(shape) != max(len(each.shape) for each in fields):
+        return LAST
+    return _channels_in("y", shape, axis)[1]
+
+
+def _kept(axis: int, channels: int) -> int:
+    """A single channel is scaled alike along any axis, and older formats hold only the last."""
+    return LAST if channels == 1 else axis
+
+
+def _along(axis: int, shape: Shape, slabs: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Slabs of whole rows of this shape, with their channels taken from another axis."""
+    if axis == LAST:
+        return slabs
+    return (by_channel(np.moveaxis(slab.reshape(-1, *shape), axis, LAST)) for slab in slabs)
 
 
 def _skipped_channels(
@@ -237,9 +329,6 @@ def _matches(item: str | int, given: ScaledInput) -> set[int]:
 
 # What `standardized` measures on the training rows, in float64.
 
-_SMALLEST_FLOOR = 1e-30
-"""Its inverse is still a float32."""
-
 
 def _mean_and_scale(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's mean and scale, passing over NaN. Slabs merge by Chan's update."""
@@ -255,7 +344,7 @@ def _mean_and_scale(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray
         raise ValueError("There are no rows to take statistics from.")
     scale = np.sqrt(squares / count)
     # Summing a constant leaves a spread of rounding error, not of zero.
-    return mean, np.where(scale > 1e-10 * np.abs(mean), scale, 1.0)
+    return mean, np.where(scale > _ROUNDING * np.abs(mean), scale, 1.0)
 
 
 def _least_deviations(
@@ -302,5 +391,48 @@ def _deviation_floors(
         np.quantile(own[keep], 0.1, method="lower") if keep.any() else fallback
         for own, keep, fallback in zip(deviations.T, varies.T, overall, strict=True)
     ]
-    floors = np.minimum(np.array(quiet) / 10, ceilings)
-    return tuple(np.maximum(floors, _SMALLEST_FLOOR).tolist())
+    return tuple(np.minimum(np.array(quiet) / 10, ceilings).tolist())
+
+
+# What float32 cannot scale.
+
+_IF_MISSING = "If that marks a missing value, make it NaN, and fill it in or leave its rows out."
+
+
+def _warn_if_rounded(
+    label: str, columns: Sequence[str], values: np.ndarray, mean: np.ndarray
+) -> None:
+    """Compares a sample's distances from its median before and after the mean is taken away."""
+    dtype = default_float()
+    middle = np.argsort(values, axis=0)[np.sum(~np.isnan(values), axis=0) // 2, range(len(mean))]
+    with np.errstate(all="ignore"):  # Values out of range are refused when they are read.
+        centred = (values.astype(dtype) - mean.astype(dtype)).astype(np.float64)
+        exact, found = (each - each[middle, range(len(mean))] for each in (values, centred))
+        differs = np.abs(exact) > _ROUNDING * np.abs(values)
+        is_changed = differs & (np.abs(found - exact) > _TOLERANCE * np.abs(exact))
+    is_lost = 2 * is_changed.sum(axis=0) > differs.sum(axis=0)
+    if not is_lost.any():
+        return
+    i = int(is_lost.argmax())
+    median, spread = values[middle[i], i], np.median(np.abs(exact[differs[:, i], i]))
+    subject = f"Column {columns[i]!r} of {label} varies by about {spread:.3g} around {median:.6g}"
+    if abs(mean[i]) > 10 * abs(median):
+        checks.warn(
+            f"{subject}, but a far larger value takes its mean to {mean[i]:.3g}, beside which "
+            f"{dtype} rounds the others together. {_IF_MISSING}"
+        )
+    else:
+        checks.warn(
+            f"{subject}, and is cast to {dtype} before it is scaled, which rounds it to steps of "
+            f"{np.spacing(dtype.type(abs(median))):.3g}. Subtract its offset (for timestamps, the "
+            "first one), or enable float64 in JAX and give the model float64 weights."
+        )
+
+
+def _warn_if_huge(past: ScaledInput, scales: np.ndarray, targets: Sequence[int]) -> None:
+    huge = [channel for channel in targets if scales[channel] > _HUGE]
+    if huge and default_float() == np.float32:
+        checks.warn(
+            f"The target {past.columns[huge[0]]!r} has a value beyond {_HUGE:.0e}, where float32 "
+            f"may round the gradients of a window to 0. {_IF_MISSING} Otherwise rescale it."
+        )

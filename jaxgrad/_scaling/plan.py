@@ -7,7 +7,7 @@ window by its own mean and deviation.
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,12 @@ from jaxgrad._base.types import Batch, ModelInput, Shape
 from jaxgrad._data.fields import Field, Fields, InputForm
 from jaxgrad._models.layers import default_float
 
+T = TypeVar("T")
+
 PAST = "past"
 """The input that holds the window, where there are several."""
+LAST = -1
+"""The usual axis of channels. Any other is counted from that of the rows, which is 0."""
 RESOLUTION = 1e-6
 """A deviation under this share of the mean is little more than float32's rounding."""
 FAR = 20.0
@@ -43,21 +47,24 @@ class WindowUnits(NamedTuple):
 
     def measure(self, past: Batch) -> Measured[Batch]:
         """`past` has the axes (windows, steps, channels)."""
-        xp = past.__array_namespace__()
-        floors = np.array(self.floors, past.dtype).reshape(1, 1, -1)
+        xp, tiny = past.__array_namespace__(), float(jnp.finfo(past.dtype).tiny)
+        floors = np.maximum(self.floors, tiny).astype(past.dtype).reshape(1, 1, -1)
+        # Counted in the window's largest value, squares stay in range whatever the data's unit.
+        unit = xp.clip(xp.abs(past).max(axis=1, keepdims=True), floors, 1 / tiny)
+        if not isinstance(past, np.ndarray):  # It cancels, and so has no part in a derivative.
+            unit = jax.lax.stop_gradient(unit)
         # Counted from a typical value, the median of three, squares do not cancel, and a flat
-        # window has no rounding error. Counted in floors, they stay in range whatever the unit.
+        # window has no rounding error.
         first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
         typical = xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last))
-        shift, square = _means_of_powers((past - typical) * (1 / floors))
-        mean = typical + floors * shift
+        per_unit = _once(1 / unit)
+        shift, square = _means_of_powers((past - typical) * per_unit)
+        mean = typical + unit * shift
+        least = xp.maximum(floors, xp.abs(mean) * RESOLUTION) * per_unit
         # The floor comes before the square root, which has no derivative at 0.
-        deviation = xp.sqrt(xp.maximum(square - shift * shift, 1))
-        deviation = xp.maximum(deviation, xp.abs(mean) * (RESOLUTION / floors))
-        centre, gain = mean, (1 / floors) * (1 / deviation)
-        if not isinstance(past, np.ndarray):  # Or XLA works them out again for each step.
-            centre, gain = jax.lax.optimization_barrier((centre, gain))
-        return Measured((past - centre) * gain, mean, floors * deviation)
+        deviation = xp.sqrt(xp.maximum(square - shift * shift, least * least))
+        centre, gain = _once((mean, 1 / deviation))
+        return Measured((past - centre) * per_unit * gain, mean, unit * deviation)
 
     def of_targets(self, past: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean and deviation of the targets' channels, with shape (windows, 1, targets, 1)."""
@@ -79,6 +86,8 @@ class InputScaling(NamedTuple):
     """Its share of `x_mean` and `x_scale`. With 0 it reaches the model as it is, in its dtype."""
     skipped: tuple[int, ...] = ()
     """The channels that keep their values."""
+    axis: int = LAST
+    """Where a batch has its channels."""
 
 
 class ScalingPlan(NamedTuple):
@@ -89,6 +98,8 @@ class ScalingPlan(NamedTuple):
     window: WindowUnits | None = None
     target_shape: Shape | None = None
     """If given, an output has this shape and maybe one more axis, such as of quantiles."""
+    target_axis: int = LAST
+    """Where a batch of targets has its channels. If it is another, no shape is needed."""
 
     @property
     def takes_keywords(self) -> bool:
@@ -128,11 +139,15 @@ class ScalingPlan(NamedTuple):
         if input.skipped:
             is_skipped = np.isin(np.arange(input.channels), input.skipped).reshape(1, 1, -1)
             scaled = values.__array_namespace__().where(is_skipped, values, scaled)
-        return scaled.reshape(batch.shape)
+        if input.axis == LAST:
+            return scaled.reshape(batch.shape)
+        xp = scaled.__array_namespace__()
+        moved = xp.moveaxis(batch, input.axis, LAST)
+        return xp.moveaxis(scaled.reshape(moved.shape), LAST, input.axis)
 
     def unscale(self, y: Batch, mean: Batch, scale: Batch) -> Batch:
         """By the targets' overall statistics."""
-        if self.target_shape is None:
+        if self.target_shape is None and self.target_axis == LAST:
             hint = " For a classifier, pass outputs=False to standardized."
             return (_last_axis("output", y, len(mean), hint) * scale + mean).reshape(y.shape)
         by_target = self._by_target(y, len(mean))
@@ -145,11 +160,14 @@ class ScalingPlan(NamedTuple):
     def loss_units(self, x: ModelInput, y: jax.Array) -> jax.Array:
         """Outputs or targets, from raw units to those of their windows."""
         mean, deviation = self._target_moments(x)
-        z = (self._by_target(y, mean.shape[2]) - mean) / deviation
-        return _compressed(z).reshape(y.shape)
+        return _compressed(self._by_target(y, mean.shape[2]) - mean, deviation).reshape(y.shape)
 
     def output_axes(self, shape: Shape, channels: int) -> Shape:
-        """One output, or one target, as (steps, channels, quantiles)."""
+        """One output, or one target, as (steps, channels, quantiles or further steps)."""
+        if self.target_axis != LAST:
+            require_channels("output", shape, channels, self.target_axis)
+            before, after = shape[: self.target_axis - 1], shape[self.target_axis :]
+            return math.prod(before), channels, math.prod(after)
         size = math.prod(shape)
         if channels == 1 or self.target_shape is None:  # Then no axis needs to be told apart.
             return size // channels, channels, 1
@@ -194,17 +212,33 @@ def _part(scale: Batch, span: slice, mean: Batch) -> Batch:
 def _by_channel(input: InputScaling, batch: Batch) -> Batch:
     """As floats, with the axes (rows, steps, channels)."""
     what = "input" if input.name is None else f"{input.name!r}"
+    if input.axis != LAST:
+        require_channels(what, batch.shape[1:], input.channels, input.axis)
+        batch = batch.__array_namespace__().moveaxis(batch, input.axis, LAST)
     values = _last_axis(what, batch, input.channels)
     return values.astype(default_float()) if values.dtype.kind in "iub" else values
 
 
 def _last_axis(what: str, batch: Batch, channels: int, hint: str = "") -> Batch:
-    if channels > 1 and checks.squeezed(batch.shape[1:])[-1:] != (channels,):
-        raise ValueError(
-            f"The model was standardized on {channels} {what} channels, but each {what} has "
-            f"shape {batch.shape[1:]}.{hint}"
-        )
+    require_channels(what, batch.shape[1:], channels, LAST, hint)
     return batch.reshape(len(batch), math.prod(batch.shape[1:]) // channels, channels)
+
+
+def require_channels(what: str, shape: Shape, channels: int, axis: int, hint: str = "") -> None:
+    """`shape` is that of one row. After the last axis there may be more, of size 1."""
+    found = checks.squeezed(shape)[-1:] if axis == LAST else tuple(shape[axis - 1 : axis])
+    if channels > 1 and found != (channels,):
+        place = "" if axis == LAST else f" along axis {axis}"
+        raise ValueError(
+            f"The model was standardized on {channels} {what} channels{place}, but each {what} has "
+            f"shape {tuple(shape)}.{hint}"
+        )
+
+
+def _once(values: T) -> T:
+    """What is the same for a whole window, which XLA would work out again for each step."""
+    is_on_host = isinstance(jax.tree.leaves(values)[0], np.ndarray)
+    return values if is_on_host else jax.lax.optimization_barrier(values)
 
 
 def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
@@ -218,11 +252,16 @@ def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
     return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
 
 
-def _compressed(z: jax.Array) -> jax.Array:
-    """`z` up to `FAR`, and beyond it a logarithm that joins smoothly.
+def _compressed(offset: jax.Array, deviation: jax.Array) -> jax.Array:
+    """`offset / deviation` up to `FAR`, and beyond it a logarithm that joins smoothly.
 
     No floor bounds the jump that may follow a flat window, unless it is so high that it hides
     the small series. This does, and it keeps the order, so medians and quantiles stay in place.
     """
-    near = jnp.clip(z, -FAR, FAR)
-    return near + jnp.sign(z) * jnp.log1p(jnp.abs(z - near))
+    is_far = jnp.abs(offset) > FAR * deviation
+    # As a difference of logarithms, because the quotient may overflow.
+    beyond = jnp.where(is_far, jnp.abs(offset) - (FAR - 1) * deviation, 1)
+    far = jnp.sign(offset) * (FAR + jnp.log(beyond) - _once(jnp.log(deviation)))
+    # XLA multiplies by the inverse, which is 0 for the largest quarter of the floats.
+    shrink = jnp.where(deviation > 1, 0.25, 1)
+    return jnp.where(is_far, far, jnp.where(is_far, 0, offset) * shrink / (deviation * shrink))

@@ -1,31 +1,35 @@
 """Measures the training rows, and wraps a model so that it takes and gives raw units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.extend import core
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.fields import InputForm
-from jaxgrad._data.rows import Rows
+from jaxgrad._data.rows import Rows, by_channel
 from jaxgrad._engine.forms import Forms, find_forms
 from jaxgrad._engine.inputs import Inputs, as_rows
-from jaxgrad._engine.jaxprs import IntegerUse, integer_use
+from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._models.traits import traits_of
-from jaxgrad._scaling.measuring import Planner, ScaledInput, Skip
+from jaxgrad._scaling.measuring import Axis, Planner, ScaledInput, Skip
 from jaxgrad._scaling.model import Standardized, plan_of
-from jaxgrad._scaling.plan import InputName
+from jaxgrad._scaling.plan import LAST, InputName
 from jaxgrad._torch.adoption import adopted, require_model
+from jaxgrad._windows.windows import WindowRows
 
 _SAMPLE_ROWS = 16
 _LARGE = 100
 """Integers beyond this would slow training down, if they are quantities."""
+_HIDDEN = 0.02
+"""A channel whose scaled deviation is smaller than this has not been standardized."""
 
 
 @entry_point
@@ -38,10 +42,11 @@ def standardized(
     subset: Subset | None = None,
     per_window: bool = False,
     skip: Skip | None = None,
+    axis: Axis | None = None,
 ) -> Standardized:
     """Wraps a model so that it takes raw inputs, and predicts in raw units.
 
-    Each channel (the last axis) is centred and scaled by its mean and standard deviation,
+    Each channel (a position along `axis`) is centred and scaled by its mean and standard deviation,
     computed in float64 on the given rows alone. A constant channel gets scale 1. The statistics
     are saved with the model and never trained. The wrapper shares the model, as `.model`, and
     leaves its parameter paths as they were. It keeps a DataFrame's column names, as `.columns`,
@@ -61,7 +66,10 @@ def standardized(
         per_window: For a `Windows`, scale each window's past by its own mean and deviation, and
             the outputs by those of the target's column. Losses are then in the window's units.
         skip: What reaches the model unscaled, as an embedding's codes must: names of columns or
-            of inputs, "input.column", or positions along the last axis.
+            of inputs, "input.column", or positions along the axis.
+        axis: The axis of `x` that holds the channels, where 0 counts the rows. It is the last by
+            default, and 1 for PyTorch's convolutions. Targets with as many axes as `x` follow it.
+            A dict gives it for some of the inputs, by name.
 
     Example:
         >>> raw = 1000 * x + 5000
@@ -73,7 +81,7 @@ def standardized(
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
     rows = as_rows(x, y, subset)
-    planner = Planner(rows, outputs=outputs, per_window=per_window, skip=skip)
+    planner = Planner(rows, outputs=outputs, per_window=per_window, skip=skip, axis=axis)
     inner = _inner(model, planner)
     traits = traits_of(inner)
     traits.check_columns(rows.columns)
@@ -81,15 +89,19 @@ def standardized(
         raise ValueError("The model is already scaled for each window, so it needs no wrapper.")
 
     plan = planner.plan(traits.inputs)
-    of_x, of_y = jax.device_put((planner.input_statistics(plan), planner.output_statistics()))
+    statistics = planner.input_statistics(plan), planner.output_statistics()
+    planner.warn_if_rounded(plan, statistics[1][0] if statistics[1] else None)
+    of_x, of_y = jax.device_put(statistics)
     # The model with its outputs as they are, to trace.
     bare = Standardized(inner, rows.columns, *of_x, plan=plan._replace(window=None))
     # With skip=[] the caller says that there are no codes.
     if skip is None or any(planner.skipped.values()):
         unnamed = [each for each in planner.given if not planner.skipped[each.name]]
         _warn_of_misread_integers(bare, rows, unnamed)
+    if axis is None and not isinstance(rows, WindowRows):
+        _warn_of_channels_first(bare, rows, planner)
     # The targets' shape is kept only where it is needed, since format 1 cannot hold it.
-    has_channels = bool(of_y) and len(of_y[0]) > 1
+    has_channels = bool(of_y) and len(of_y[0]) > 1 and plan.target_axis == LAST
     if plan.scales_outputs_by_window or (has_channels and _has_extra_axis(bare, rows)):
         plan = plan._replace(target_shape=rows.y_shape)
 
@@ -115,7 +127,7 @@ def _inner(model: Model, planner: Planner) -> nnx.Module:
         raise
 
 
-# What is learnt by tracing a model: its output's shape, and how it uses integers.
+# What is learnt by tracing a model: its output's shape, its channels, and how it uses integers.
 
 
 def _has_extra_axis(model: Standardized, rows: Rows) -> bool:
@@ -124,6 +136,57 @@ def _has_extra_axis(model: Standardized, rows: Rows) -> bool:
     if forms is None or rows.y_shape is None:
         return False
     return checks.squeezed(forms.output.shape)[:-1] == checks.squeezed(rows.y_shape)
+
+
+def _warn_of_channels_first(model: Standardized, rows: Rows, planner: Planner) -> None:
+    """Finds an input whose last axis is time or space, by the model or else by the data."""
+    for given, (input, _) in zip(planner.given, plan_of(model).spans(1), strict=True):
+        shape = given.field.shape
+        if len(shape) < 2 or shape[-1] == 1 or input.channels == 0:
+            continue
+        channels = _convolved_channels(model, rows)
+        if channels == shape[-1]:
+            continue
+        if channels in shape:
+            axis, sign = shape.index(channels) + 1, "the model convolves it with its channels along"
+        elif shape[0] < shape[-1] and _has_units_first(planner.sample(given)):
+            axis, sign = 1, "its values differ far more in size along"
+        else:
+            continue
+        cure = axis if given.name is None else {given.name: axis}
+        checks.warn(
+            f"standardized scales {given.label!r}, with rows of shape {shape}, for each position "
+            f"along its last axis, but {sign} axis {axis}. Pass axis={cure}, or axis=-1 if you "
+            "mean the last."
+        )
+
+
+def _convolved_channels(model: Standardized, rows: Rows) -> int | None:
+    """Those that the model's first layer takes, if it is a convolution."""
+    forms = None if type(model.model) is MLP else _forms(model, rows)
+    if forms is None:
+        return None
+    for eqn in _equations(Network(model).trace_forward(forms.x, 2)[0].jaxpr):
+        if eqn.primitive.name == "dot_general":
+            break
+        if eqn.primitive.name == "conv_general_dilated":
+            return shape_of(eqn.invars[0])[eqn.params["dimension_numbers"].lhs_spec[1]]
+    return None
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _has_units_first(sample: np.ndarray) -> bool:
+    """Whether positions along the last axis are alike, and their scale hides a first channel."""
+    overall = by_channel(sample).std(axis=0)
+    first = by_channel(np.moveaxis(sample, 1, LAST)).std(axis=0)
+    is_hidden = (first > 0) & (first < _HIDDEN * overall.min())
+    return len(sample) >= _SAMPLE_ROWS and overall.max() < 2 * overall.min() and is_hidden.any()
 
 
 def _warn_of_misread_integers(
@@ -136,7 +199,9 @@ def _warn_of_misread_integers(
     unchanged = {each.name for each in plan_of(model).inputs if each.channels == 0}
     for given in inputs:
         values = sample[str(given.name)] if isinstance(sample, dict) else sample
-        values = values.reshape(-1, len(given.columns)).astype(np.float64)
+        values = (
+            np.moveaxis(values, given.axis, LAST).reshape(-1, len(given.columns)).astype(np.float64)
+        )
         whole = np.flatnonzero((values % 1 == 0).all(axis=0))
         if given.name in unchanged:
             largest = np.abs(values).max(initial=0)

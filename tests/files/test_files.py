@@ -105,7 +105,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data.replace(b"leaky_relu", b"leaky_rule"), "checksum"),
         (lambda data: (2**60).to_bytes(8, "little") + data[8:], "cut short"),
-        (lambda data: data.replace(b'format":"1"', b'format":"3"'), "version 3.*Upgrade"),
+        (lambda data: data.replace(b'format":"1"', b'format":"9"'), "version 9.*Upgrade"),
         (lambda data: pickle.dumps(print), "not a jaxgrad file"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "jaxgrad did not write"),
     ],

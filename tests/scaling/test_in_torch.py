@@ -114,3 +114,46 @@ def test_to_torch_takes_and_gives_raw_units(kind, per_window):
     found = jg.to_torch(model, like=like)(batch)
     np.testing.assert_allclose(found.detach(), jg.predict(model, x), 2e-3)
     assert torch.autograd.grad(found.sum(), batch)[0].isfinite().all()
+
+
+def exported(module, x):
+    """The exported module's outputs, for another number of rows."""
+    shapes = jax.tree.map(lambda _: {0: torch.export.Dim.DYNAMIC}, x)
+    program = torch.export.export(module, (x,), dynamic_shapes=(shapes,))
+    return program.module()(jax.tree.map(lambda a: a[:3], x)).detach().numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["window", "inputs", "overall", "dict", "chain", "graph"])
+def test_every_result_of_to_torch_can_be_exported(kind):
+    windows = windows_of(shops(), future=["weekday"] if kind == "dict" else None)
+    x, like = every_window(windows)[0], nn.Sequential(nn.Flatten(), nn.Linear(24, 3))
+    batch = tensors(x)
+    if kind == "dict":
+        like, batch["future"] = Forecaster(), batch["future"].long()
+    if kind == "graph":
+        like = nn.Conv1d(8, 2, 3)
+    if kind in ("chain", "graph"):
+        model = jg.from_torch(like, x)
+    else:
+        options = {"per_window": kind != "overall", "outputs": kind != "inputs"}
+        model = jg.standardized(like, windows, skip="weekday", **options)
+    assert_close(exported(jg.to_torch(model, like=like), batch), jg.predict(model, windows)[:3])
+
+
+@pytest.mark.slow
+def test_the_module_scales_the_whole_range_of_floats():
+    like, noise = nn.Linear(8, 2), np.random.default_rng(0).normal(size=40)
+    windows = jg.Windows(1e-30 * noise, length=8, horizon=2)
+    module = jg.to_torch(jg.standardized(like, windows, per_window=True), like=like)
+    rows = np.stack([1e-30 * noise[:8], noise[:8], np.where(np.arange(8) == 7, 9.97e36, noise[:8])])
+    mean, deviation = rows.mean(axis=1, keepdims=True), rows.std(axis=1, keepdims=True)
+    expected = like(tensors((rows - mean) / deviation)).detach()
+    assert_close((module(tensors(rows)).detach().numpy() - mean) / deviation, expected)
+
+    # A tensor of float64 is narrowed only after it is scaled.
+    seconds = 1.7e9 + 4000 * noise.reshape(5, 8)
+    with pytest.warns(match="Subtract its offset"):
+        module = jg.to_torch(jg.standardized(like, seconds), like=like)
+    scaled = (seconds - module.x_mean.numpy()) / module.x_scale.numpy()
+    assert_close(module(torch.tensor(seconds)).detach(), like(tensors(scaled)).detach())

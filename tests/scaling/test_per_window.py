@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import numpy as np
 import pandas as pd
@@ -71,7 +73,7 @@ def with_flat_stretches():
 @pytest.mark.slow
 def test_flat_windows_have_a_floor_and_no_result_depends_on_the_unit():
     inner, results = mlp(8, 2, batch_norm=False), []
-    for unit in (1, 1e-20, 3e20):
+    for unit in (1, 1e-20, 1e-30, 3e20):
         windows = jg.Windows(unit * with_flat_stretches(), length=8, horizon=2)
         model = jg.standardized(inner, windows, per_window=True)
         scores = jg.grad_norms(model, windows, subset=np.arange(290))
@@ -89,6 +91,40 @@ def test_flat_windows_have_a_floor_and_no_result_depends_on_the_unit():
     assert_close(results[0][2][122], floor * at_rest)
     far = 20 + np.log1p(y[122] / floor - 20)
     assert_close(results[0][0][122], np.mean((at_rest - far) ** 2))
+
+
+def in_float64(inner, series):
+    """Predictions and squared errors for windows of 8 and 2, none of which is flat."""
+    rows = np.lib.stride_tricks.sliding_window_view(series.astype("f4").astype("f8"), 10)
+    x, y = rows[:, :8], rows[:, 8:]
+    mean, deviation = x.mean(axis=1, keepdims=True), x.std(axis=1, keepdims=True)
+    outputs, z = jg.predict(inner, (x - mean) / deviation), (y - mean) / deviation
+    z = np.clip(z, -20, 20) + np.sign(z) * np.log1p(np.maximum(np.abs(z) - 20, 0))
+    return outputs, np.mean((outputs - z) ** 2, axis=1), mean, deviation
+
+
+@pytest.mark.parametrize(
+    ("unit", "fill"),
+    [
+        (1e-30, None),
+        (1e-3, 9.97e36),
+        pytest.param(1e-34, None, marks=pytest.mark.slow),
+        pytest.param(1e-30, 1.0, marks=pytest.mark.slow),
+        pytest.param(1, -1e20, marks=pytest.mark.slow),
+        pytest.param(1, -3e38, marks=pytest.mark.slow),
+    ],
+)
+def test_the_whole_range_of_float32_is_scaled(unit, fill):
+    series = unit * (5 + np.random.default_rng(0).normal(size=40))
+    series[20] = fill or series[20]
+    windows, inner = jg.Windows(series, length=8, horizon=2), mlp(8, 2, depth=0)
+    inner.head.kernel[...] *= 0.1  # So that no prediction is beyond float32.
+    is_huge = abs(fill or 0) > 1e30
+    with pytest.warns(match="marks a missing value") if is_huge else contextlib.nullcontext():
+        model = jg.standardized(inner, windows, per_window=True)
+    outputs, losses, mean, deviation = in_float64(inner, series)
+    np.testing.assert_allclose((jg.predict(model, windows) - mean) / deviation, outputs, atol=1e-3)
+    np.testing.assert_allclose(jg.losses(model, windows), losses, 1e-3, 1e-4)
 
 
 def test_a_rare_small_series_keeps_its_own_scale():

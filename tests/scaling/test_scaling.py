@@ -1,3 +1,6 @@
+import warnings
+
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,6 +72,46 @@ def test_filled_inputs_do_not_enter_the_targets_statistics():
     windows = jg.Windows([0, 0, 9, np.nan, np.nan, 3], length=1, horizon=1, on_nan="ffill")
     model = jg.standardized(mlp(1), windows)
     assert (model.x_mean[...], model.y_mean[...]) == (5, 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_a_cast_that_comes_before_the_scaling_is_reported(dtype):
+    seconds = (1_700_000_000 + np.arange(14_400)).astype(dtype)
+    frame = pd.DataFrame({"noise": np.random.default_rng(0).random(14_400), "time": seconds})
+    for x, y, subject in (
+        (frame, None, "'time' of x"),
+        ({"a": frame["noise"], "b": seconds.astype(float)}, None, "'0' of b"),
+        (frame["noise"], frame[["time"]], "'time' of y"),
+    ):
+        with pytest.warns(match=f"{subject} .* steps of 128. Subtract its offset") as caught:
+            jg.standardized(nnx.Dropout(0), x, y, outputs=y is not None)
+        assert len(caught) == 1
+    jg.standardized(mlp(2), frame, skip="time")
+    jg.standardized(mlp(2), frame - [0, seconds[0]])
+    with jax.enable_x64():
+        jg.standardized(mlp(2), frame)
+
+
+def test_a_fill_value_that_swamps_the_mean_is_reported():
+    x, y = table(1000)
+    for row in (0, 1):  # In the sample, and not in it.
+        filled = x.copy()
+        filled[row, 1] = 9.97e36
+        with pytest.warns(match="'1' of x .* marks a missing value"):
+            jg.standardized(mlp(), filled, y)
+
+
+def test_rounding_is_reported_only_where_it_leaves_few_levels():
+    rng, model = np.random.default_rng(0), mlp(1)
+    for _ in range(40):
+        offset = 10 ** rng.uniform(-20, 20)
+        levels = rng.choice([3, 30, 300, 10**4, 10**7])
+        x = offset + np.spacing(np.float32(offset)) * levels * rng.random((300, 1))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            jg.standardized(model, x)
+        assert len(caught) == (levels < 1000)
+    exact = [2**23 + np.arange(64.0) % 5, np.full(64, 1.7e9 + 1), np.arange(64) == 7]
+    jg.standardized(mlp(), np.column_stack(exact))
 
 
 def test_other_columns_are_refused():
