@@ -34,7 +34,7 @@ GROUP_ROWS = 256
 
 _FEWEST_ROWS = 64
 _GROUP_BYTES = 2**26
-_PRODUCT_BYTES = 2**29
+_PRODUCT_BYTES = 2**28
 """Of a block with a group, on each device. XLA may hold those of all the layers at once."""
 _MOST_EXPANDED_BYTES = 2**32
 
