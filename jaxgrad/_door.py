@@ -6,25 +6,30 @@ Whatever is PyTorch's is settled here, so that the engine behind it sees only Fl
 import dataclasses
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
-from jaxgrad._base import waiting
+from jaxgrad._base import checks, waiting
 from jaxgrad._base.types import ArrayData, Model, Subset, Wrt
-from jaxgrad._data.fields import Fields
+from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows
+from jaxgrad._data.tables import library_of
 from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import example_loss, warn_if_loss_overflows
+from jaxgrad._engine.losses import ExampleLoss, arrays_in, example_loss, warn_if_loss_overflows
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
-from jaxgrad._losses.kinds import KnownLoss, Loss
+from jaxgrad._engine.watch import reach_of
+from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
 from jaxgrad._losses.targets import fit_targets, require_targets
+from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
-from jaxgrad._torch.adoption import adopted, require_model, require_parts
+from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts
 from jaxgrad._torch.losses import known_loss
+from jaxgrad._torch.noting import storage_of, storages_read
 
 _NO_LOSS: Loss = lambda prediction, target: prediction
 """Stands for a `loss` that was not passed. None would hide a user's `loss=None` from its error."""
@@ -42,6 +47,7 @@ def prepare(
     wrt: Wrt = None,
     gradient: bool = True,
     batch_size: int | None = None,
+    validates: bool = False,
 ) -> Job:
     """Checks a model, its rows and its loss against each other. The cheap checks come first.
 
@@ -53,9 +59,10 @@ def prepare(
         subset: The rows to work on.
         mesh: The devices to work on.
         name: What errors call `x`.
-        wrt: Is only checked, so that a wrong name is reported before a module is read.
+        wrt: Is checked first, so that a wrong name is reported before a module is read.
         gradient: Whether the loss will be differentiated.
         batch_size: Is given by a job that will train, and by no other.
+        validates: Whether the rows are a run's validation. The run has looked at the model's modes.
     """
     placement = place(mesh)
     # With several processes, an error in one is raised in all, or the others would wait for it.
@@ -68,10 +75,12 @@ def prepare(
             require_targets(rows)
 
         job = _fitted_to_inputs(model, rows, placement, batch_size)
+        if batch_size is None and not validates:
+            job.network.warn_if_modes_are_undone(job.model, training=False)
         if known is None:
             job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         else:
-            job = _with_loss(job, known, gradient=gradient)
+            job = _with_loss(job, known, wrt, gradient=gradient)
         agreement.view = _describe(job)
     return job
 
@@ -91,12 +100,50 @@ def _fitted_to_inputs(
     return Job(model, network, rows, output, placement, trace_key)
 
 
-def _with_loss(job: Job, known: KnownLoss, *, gradient: bool) -> Job:
+def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
     y_field = fit_targets(job.network.traits, known, job.output, job.rows)
-    loss = example_loss(known, job.output, y_field, gradient=gradient)
+    loss, read = traced_loss(known, job, y_field, wrt, gradient=gradient)
+    if read and gradient:
+        checks.warn(
+            f"The loss reads the model's own {checks.listing(read, 3)}, but only its prediction is "
+            "differentiated. So those are constants: a penalty on them shows in the loss, and "
+            "changes no gradient. To train with an L2 penalty, pass "
+            "optimizer=optax.chain(optax.add_decayed_weights(2 * strength), optax.adam(1e-3))."
+        )
     warn_if_loss_overflows(loss, job.rows)
     rows = job.rows.typed(job.rows.x_field, y_field)
     return dataclasses.replace(job, rows=rows, known_loss=known, loss=loss)
+
+
+def traced_loss(
+    known: KnownLoss, job: Job, target: Field, wrt: Wrt, *, gradient: bool
+) -> tuple[ExampleLoss, list[str]]:
+    """With the paths, among `wrt`, of the model's parameters that it read as it was traced."""
+    if isinstance(known, str | Criterion):
+        return example_loss(known, job.output, target, gradient=gradient), []
+    with storages_read() as storages:
+        loss = example_loss(known, job.output, target, gradient=gradient)
+    assert loss.trace is not None
+    network, arrays = job.network, set(map(id, arrays_in(loss.trace)))
+    held = {id(leaf) for leaf in network.leaves} & arrays
+    if not (held or storages):
+        return loss, []
+
+    own = {id(each): each for each in parameters_of(job.model)}
+    # A clone, such as a teacher, has variables of its own that hold the model's very arrays.
+    variables = [each for each in reach_of(known).holders if isinstance(each, nnx.Param)]
+    held -= {id(v.get_raw_value()) for v in variables if id(v) not in own} - {
+        id(v.get_raw_value()) for v in variables if id(v) in own
+    }
+    tensors = [t for t in own.values() if library_of(t) == "torch" and storage_of(t) in storages]
+    in_torch = {
+        prefix + path
+        for prefix, _, origin in stand_ins(job.model)
+        for tensor in tensors
+        for path in origin.paths(tensor)
+    }
+    params = network.parameters(wrt).get(network.leaves) if own else {}
+    return loss, [path for path, leaf in params.items() if id(leaf) in held or path in in_torch]
 
 
 def _describe(job: Job) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +96,16 @@ def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: boo
         return _with_traced_gradient(run)
 
     return ExampleLoss(keys.of_jaxpr(closed), list(closed.consts), bind, closed)
+
+
+def arrays_in(trace: core.ClosedJaxpr | core.Jaxpr) -> Iterator[object]:
+    """The arrays that a traced function has read, also inside the functions that it calls."""
+    yield from getattr(trace, "consts", ())
+    for eqn in trace.eqns:
+        yield from (each.val for each in eqn.invars if isinstance(each, core.Literal))
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
+                yield from arrays_in(inner)
 
 
 def criterion_loss(criterion: Criterion, output: Field) -> ExampleLoss:

@@ -26,7 +26,7 @@ from jaxgrad._files.arrays import generators, repeated
 from jaxgrad._files.container import BEST, TRAINING
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
-from jaxgrad._training.identity import RunIdentity, traced_model, warn_of_upgrade
+from jaxgrad._training.identity import RunIdentity, identity_of, traced_model, warn_of_upgrade
 from jaxgrad._training.optimizer import rescaled_adam
 from jaxgrad._training.plan import Plan, Shared
 from jaxgrad._training.step import State, StateLike
@@ -58,29 +58,55 @@ class Checkpoint:
     saves_every_epoch = True
 
     def __init__(self, path: FilePath, plan: Plan, identity: RunIdentity, shared: Shared) -> None:
-        job = plan.job
-        self._path, self._network, self._placement = Path(path), job.network, job.placement
-        self._names = job.network.parts.names
+        self._path, self._placement = Path(path), plan.job.placement
+        self._is_behind = False
+        """Whether `on_epoch` has changed the run since it was saved."""
+        self._identity, self._header = self._described(plan, identity, shared)
+        self._network, self._names = plan.job.network, plan.job.network.parts.names
+
+    def follow(self, plan: Plan, *, are_arrays_edited: bool = False) -> None:
+        """`on_epoch` has changed the run. Its file is then that of the call as it would be now."""
+        before, identity = self._header, dataclasses.replace(identity_of(plan), data={})
+        _, header = self._described(plan, identity, Shared())
+        old, new = before["training"], header["training"]
+        header["training"] = old | {
+            "identity": old["identity"] | new["identity"],
+            "traced": new["traced"],
+        }
+        if are_arrays_edited or self._digest(header) != self._digest(before):
+            header["training"].setdefault("first", self._digest(before))
+            self._header, self._is_behind = header, True
+        self._network, self._names = plan.job.network, plan.job.network.parts.names
+
+    def _digest(self, header: dict[str, Json]) -> str:
+        """Of all in a header that `on_epoch` can change."""
+        training = header["training"]
+        options = [training["identity"].get(name) for name in self._identity.options]
+        text = json.dumps(
+            [header["model"], options, training["traced"]], sort_keys=True, default=str
+        )
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _described(
+        self, plan: Plan, identity: RunIdentity, shared: Shared
+    ) -> tuple[RunIdentity, dict[str, Json]]:
+        job, names = plan.job, plan.job.network.parts.names
         # A file names each array once, and keeps one prefix for the arrays of the run.
-        clashes = [
-            *repeated(self._names),
-            *(n for n in self._names if n.startswith(TRAINING)),
-        ]
+        clashes = [*repeated(names), *(n for n in names if n.startswith(TRAINING))]
         if clashes:
             raise container.unwritable(
-                path, f"the model's path {clashes[0]!r} is taken. Rename it."
+                self._path, f"the model's path {clashes[0]!r} is taken. Rename it."
             )
         recipe = recipes.describe(job.model)
         if not (job.network.is_stock and _is_complete(recipe)):
             functions = {"model": traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
-        self._identity = identity
         training = {
             "start": digest(*job.network.leaves),
             # It is in the gradients that the default Adam's moments are made of.
             "loss_weight": plan.units.function_weight,
         } | identity.header(shared)
-        self._header: dict[str, Json] = {
+        return identity, {
             "model": recipe,
             "metadata": {},
             "keys": generators(job.network.parts),
@@ -104,10 +130,12 @@ class Checkpoint:
 
     def is_due(self) -> bool:
         """Whether to save now that `on_epoch` has been called."""
-        return False
+        return self._is_behind
 
     def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
-        """Saves what has not been saved yet, at the end of a run. Here nothing is left."""
+        """Saves what has not been saved yet. A stopped run goes on if it is called again."""
+        if self._is_behind:
+            self.save(dataclasses.replace(snapshot, is_stopped=False), before=before)
 
     def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
         """`before` is what the model keeps if this is interrupted. Either file then resumes."""
@@ -131,6 +159,7 @@ class Checkpoint:
         with placement.processes.agreement():
             if placement.processes.is_leader:
                 self._write(contents)
+        self._is_behind = False
 
     def _write(self, contents: container.Contents) -> None:
         container.write(self._path, contents)
@@ -197,7 +226,9 @@ class Checkpoint:
                 f"{str(self._path)!r} was written by save, not by fit. Pass another path as the "
                 "checkpoint. To train that model further, load it first."
             )
-        if contents.header["model"] != self._header["model"]:
+        if theirs.get("first") == self._digest(self._header) != self._digest(contents.header):
+            theirs = self._without_changes(contents)
+        elif contents.header["model"] != self._header["model"]:
             self._require_same_graphs(contents.header["model"], theirs)
         # After Ctrl-C, or a finished run, the same model is passed again with its later weights.
         later = [
@@ -205,6 +236,25 @@ class Checkpoint:
             for prefix in ("", BEST)
         ]
         self._require_same_call(theirs, later)
+        if "first" in theirs:  # So that the original call can still resume, later on.
+            self._header["training"]["first"] = theirs["first"]
+
+    def _without_changes(self, contents: container.Contents) -> dict[str, Json]:
+        """For the call that began a run, whose variables lack what `on_epoch` did to them."""
+        ours, theirs = self._header["training"], contents.header["training"]
+        lost = (
+            f"on_epoch had changed the run in {str(self._path)!r}, but this call has the model, "
+            "loss and options that it began with."
+        )
+        cure = "Make the callback's changes so far before you call fit."
+        is_fitting = ours["identity"]["wrt"] == theirs["identity"]["wrt"]
+        if not (is_fitting and set(self._names) <= contents.tensors.keys()):
+            raise ValueError(f"{lost} With those it has other arrays to train. {cure}")
+        checks.warn(f"{lost} It resumes with those, until on_epoch changes them again. {cure}")
+        return theirs | {
+            "identity": theirs["identity"] | self._identity.options,
+            "traced": ours["traced"],
+        }
 
     def _require_same_graphs(self, recipe: Json, theirs: dict[str, Json]) -> None:
         """For a recipe that is not this run's. Another release may read a module as other nodes."""
@@ -322,7 +372,7 @@ class NetworkFile(Checkpoint):
         return time.monotonic() - self._saved_at >= self._interval
 
     def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
-        if len(snapshot.history.seconds) > self._saved_epochs:
+        if self._is_behind or len(snapshot.history.seconds) > self._saved_epochs:
             self.save(snapshot, before=before)
 
     def save(self, snapshot: Snapshot, *, before: Leaves) -> None:

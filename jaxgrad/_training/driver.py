@@ -197,7 +197,7 @@ class NetworkDriver:
             return compile_now(function, *arguments, out=job.placement.whole, split_loops=is_large)
 
         if self._program is None:  # The checks of the model that were put off compile beside it.
-            self._program = waiting.alongside(lambda: PROGRAMS.get(plan.step_key, build))
+            self._program = waiting.alongside(lambda: PROGRAMS.get(plan.program_key, build))
         return self._program
 
 

@@ -77,7 +77,8 @@ def fit(
             "accuracy" or anything that `loss` takes, and sees predictions in raw units.
         patience: Stop after this many epochs without a better validation loss, and in any case
             keep the best epoch's weights.
-        on_epoch: Called with an `Epoch` after each one. Returning True stops the run.
+        on_epoch: Called with an `Epoch` after each one. Returning True stops the run. What it
+            changes of the schedule, the loss or the model takes effect from the next epoch.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
             the same model as an unbroken run. One run at a time may use it.
         seed: Decides the shuffles and dropout.
@@ -121,5 +122,5 @@ def fit(
     file = None if checkpoint is None else Checkpoint(checkpoint, plan, identity_of(plan), shared)
     with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
         # Ctrl-C is raised right in this thread, so nothing ever sets the event.
-        train_network(run, Residence(), bar, cancelled=threading.Event())
+        train_network(run, Residence(), bar, cancelled=threading.Event(), is_alone=True)
     return run.now.history

@@ -22,7 +22,6 @@ from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
-from jaxgrad._engine.losses import example_loss
 from jaxgrad._training.plan import Plan, Shared, data_key
 
 TRACE_VERSION = 2
@@ -130,21 +129,6 @@ def identity_of(plan: Plan) -> RunIdentity:
     validation = plan.validator.rows if plan.validator else None
     data = {"data": plan.job.rows, "validation": validation}
     return RunIdentity(plan.plain_options, data, functions)
-
-
-def warn_if_redefined(plan: Plan) -> None:
-    """A run keeps the program that it began with, so `on_epoch` cannot anneal a global."""
-    job = plan.job
-    assert job.rows.y_field is not None
-    loss = example_loss(plan.options.loss, job.output, job.rows.y_field, gradient=True)
-    before = plan.model_key, plan.loss_key
-    after = plan.trace_model(), (loss.key, digest(*loss.consts))
-    # As digests, because the keys of two traces with a callback are never equal.
-    if before != after and digest_key(before) != digest_key(after):
-        checks.warn(
-            "What the model or the loss computes was changed during the run, which went on "
-            "with what they computed at its start. Call fit once for each setting."
-        )
 
 
 def warn_of_upgrade(path: Path, changed: list[str]) -> None:

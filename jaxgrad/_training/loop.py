@@ -11,11 +11,10 @@ network's rows or rates cannot be had, it ends, and the others go on from the st
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,16 +25,19 @@ from jaxgrad._base.types import Leaves
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import EditWatch, Residence
 from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._training.changes import Follower, Revision
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import Driver, NetworkDriver
 from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History
-from jaxgrad._training.identity import warn_if_redefined
 from jaxgrad._training.plan import Plan, data_key
-from jaxgrad._training.stack import StackDriver, StackLayout
+from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
 from jaxgrad._training.step import State, StateLike
 from jaxgrad._training.validation import ValidationScores
+
+_End = Callable[[int, Exception | None], None]
+"""Is told that the run in a slot has ended, and by which error. The run is then active no more."""
 
 
 class Ending(NamedTuple):
@@ -45,8 +47,15 @@ class Ending(NamedTuple):
     error: Exception | None = None
 
 
-def train_network(run: "Run", residence: Residence, bar: Bar, cancelled: threading.Event) -> None:
-    """Raises whatever ends the run early."""
+def train_network(
+    run: "Run",
+    residence: Residence,
+    bar: Bar,
+    cancelled: threading.Event,
+    *,
+    is_alone: bool = False,
+) -> None:
+    """Raises whatever ends the run early. `is_alone` says that no other runs beside it."""
 
     def end(slot: int, error: Exception | None) -> None:
         del active[slot]
@@ -55,8 +64,8 @@ def train_network(run: "Run", residence: Residence, bar: Bar, cancelled: threadi
 
     bar.advance(run.steps_done)
     active = {} if run.is_over else {0: run}
-    loop = _EpochLoop([run.plan], active, end, bar, cancelled)
-    loop.train(functools.partial(NetworkDriver, run.plan), residence)
+    loop = _EpochLoop([run.plan], active, end, bar, cancelled, is_alone)
+    loop.train(lambda plans, residence: NetworkDriver(plans[0], residence), residence)
 
 
 def train_stack(
@@ -72,7 +81,7 @@ def train_stack(
         for plan, checkpoint in zip(plans, checkpoints, strict=True):
             bar.advance(runs.start(plan, checkpoint))
         loop = _EpochLoop(plans, runs.active, runs.end, bar, cancelled)
-        loop.train(functools.partial(StackDriver, plans, layout), residence)
+        loop.train(lambda plans, residence: StackDriver(plans, layout, residence), residence)
     return [runs.outcomes[slot] for slot in range(len(plans))]
 
 
@@ -81,23 +90,30 @@ class _EpochLoop:
     plans: Sequence[Plan]
     """By slot, with those that have ended."""
     active: dict[int, "Run"]
-    end: Callable[[int, Exception | None], None]
-    """Is told that a run has ended, and by which error. It takes the run out of `active`."""
+    end: _End
     bar: Bar
     cancelled: threading.Event
+    is_alone: bool = False
     _suspects: set[int] = dataclasses.field(default_factory=set)
     """They fail in an epoch that is yet to be found."""
     _tally: "_Tally" = dataclasses.field(default_factory=lambda: _Tally())
 
-    def train(self, make_driver: Callable[[Residence], Driver], residence: Residence) -> None:
+    def train(
+        self, make_driver: Callable[[Sequence[Plan], Residence], Driver], residence: Residence
+    ) -> None:
+        if not self.is_alone:  # Others may have been trained since these were planned.
+            self._for_each(self.end, self.active, Run.look_for_others)
+            self._follow_changes(self.end)
         while self.active:
+            edits = _edit_watch(self.plans)
             try:
-                with contextlib.closing(make_driver(residence)) as driver:
-                    self._train_until_edited(driver)
+                with contextlib.closing(make_driver(self.plans, residence)) as driver:
+                    are_rows_edited = self._train_until_changed(driver, edits)
             except SlotError as failure:
                 slot, error = failure.slot, failure.error
             else:
-                residence = Residence()  # The old one has copies of the rows from before the edit.
+                if are_rows_edited:  # The old one has copies from before that.
+                    residence = Residence()
                 continue
             # Outside the `except`, so that the user's error is not chained to ours.
             if self._has_passed_an_epoch(slot):
@@ -106,9 +122,15 @@ class _EpochLoop:
                 self.end(slot, error)
             self._rewind()
 
-    def _train_until_edited(self, driver: Driver) -> None:
-        """Returns when every run is over, or when `on_epoch` has edited rows that were placed."""
-        edits = _edit_watch(self.plans)
+    def _train_until_changed(self, driver: Driver, edits: EditWatch) -> bool:
+        """Until every run is over, or `on_epoch` has changed a plan or rows that were placed.
+
+        Gives whether it has changed such rows.
+        """
+
+        def end(slot: int, error: Exception | None) -> None:
+            self._end(driver, slot, error)
+
         states = {slot: run.now.state for slot, run in self.active.items()}
         rounds = self._rounds(driver, driver.join(states))
         del states  # They would stay in memory beside every later state.
@@ -117,18 +139,54 @@ class _EpochLoop:
             due = driver.split(state, losses)
             scores = driver.score(state.leaves, due)
             seconds = time.perf_counter() - started
-            for slot, own in due.items():
-                run = self.active[slot]
-                try:
-                    run.record(own, losses[slot], scores.get(slot), seconds)
-                except Exception as error:  # It is this network's alone.
-                    self._end(driver, slot, error)
-                else:
-                    if run.is_over:
-                        self._end(driver, slot, None)
-            if not self.active or edits.has_changed():
-                return
+            if not self.is_alone:
+                self._for_each(end, due, Run.look_for_others)
+            for slot in [slot for slot in due if slot in self.active]:
+                with _own_error(end, slot):
+                    self.active[slot].record(due[slot], losses[slot], scores.get(slot), seconds)
+            # Only now, since one callback may change what all networks of a stack compute.
+            is_revised = self._follow_changes(end)
+            self._for_each(end, due, Run.save_if_due)
+            for slot in [slot for slot, run in self.active.items() if run.is_over]:
+                end(slot, None)
+            if not self.active:
+                break
+            if (are_rows_edited := edits.has_changed()) or is_revised:
+                return are_rows_edited
             started = time.perf_counter()
+        return False
+
+    def _follow_changes(self, end: _End) -> bool:
+        """Gives whether the networks that go on have new plans."""
+        revisions: dict[int, Revision] = {}
+        for slot, run in list(self.active.items()):
+            with _own_error(end, slot):
+                if revision := run.revision():
+                    revisions[slot] = revision
+        if not revisions:
+            return False
+        plans = [
+            revisions[slot].plan if slot in revisions else run.plan
+            for slot, run in self.active.items()
+            if not run.is_over
+        ]
+        clash = next(filter(None, (difference_between(plans[0], p) for p in plans[1:])), None)
+        for slot, revision in revisions.items():
+            with _own_error(end, slot):
+                self.active[slot].follow(revision, clash, is_alone=self.is_alone)
+        if clash or not self.active:
+            return False
+        # A slot that has ended is never stepped again, but must fit the program.
+        going_on = {slot: run.plan for slot, run in self.active.items() if not run.is_over}
+        if going_on:
+            filler = next(iter(going_on.values()))
+            self.plans = [going_on.get(slot, filler) for slot in range(len(self.plans))]
+        return True
+
+    def _for_each(self, end: _End, slots: Iterable[int], action: Callable[["Run"], None]) -> None:
+        for slot in [slot for slot in slots if slot in self.active]:
+            with _own_error(end, slot):
+                action(self.active[slot])
 
     def _rounds(self, driver: Driver, state: State) -> Iterator[tuple[State, BySlot]]:
         """Yields the state after each round, and the mean loss of each network's epochs in it.
@@ -177,6 +235,15 @@ class _EpochLoop:
     def _raise_if_cancelled(self) -> None:
         if self.cancelled.is_set():  # Ctrl-C itself reaches only the main thread.
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _own_error(end: _End, slot: int) -> Iterator[None]:
+    """An error in the block is this network's alone."""
+    try:
+        yield
+    except Exception as error:
+        end(slot, error)
 
 
 class _Tally:
@@ -255,6 +322,7 @@ class Run:
 
     def __init__(self, plan: Plan, now: Snapshot, checkpoint: Checkpoint | None) -> None:
         self.plan, self.now, self._checkpoint = plan, now, checkpoint
+        self._follower = Follower(plan, now.state) if plan.options.on_epoch else None
 
     @property
     def epochs_done(self) -> int:
@@ -304,8 +372,35 @@ class Run:
         self.now = snapshot  # One assignment, which Ctrl-C cannot split.
         if self._is_told_to_stop():
             self.now = dataclasses.replace(snapshot, is_stopped=True)
-        if checkpoint and checkpoint.is_due():
-            checkpoint.save(self.now, before=self.kept)
+
+    def save_if_due(self) -> None:
+        if self._checkpoint and self._checkpoint.is_due():
+            self._checkpoint.catch_up(self.now, before=self.kept)
+
+    def look_for_others(self) -> None:
+        if self._follower:
+            self._follower.look_for_others()
+
+    def revision(self) -> Revision | None:
+        """What `on_epoch` has changed. New rates are data, and so are taken at once."""
+        follower, epoch, is_last = self._follower, self.epochs_done, self.is_over
+        if follower is None:
+            return None
+        if follower.new_rates(epoch, is_last=is_last) and self._checkpoint:
+            self._checkpoint.follow(self.plan)
+        return follower.revision(self.now.state, epoch, is_last=is_last)
+
+    def follow(self, revision: Revision, clash: str | None, *, is_alone: bool) -> None:
+        """`clash` is what the networks of its stack would differ in."""
+        assert self._follower is not None
+        if clash and not self.is_over:
+            reason = f"The networks of a stack would differ in {clash} Pass stack=False."
+            self._follower.decline(self.epochs_done, reason)
+            return
+        now = self._follower.accept(revision, self.now, is_alone=is_alone)
+        self.plan, self.now = revision.plan, now
+        if self._checkpoint:
+            self._checkpoint.follow(self.plan, are_arrays_edited=bool(revision.edits))
 
     def divergence(self, what: str = "The loss or a weight") -> FloatingPointError:
         epoch = self.epochs_done
@@ -353,8 +448,6 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         if checkpoint:
             stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))
         yield run
-    if plan.options.on_epoch is not None:
-        warn_if_redefined(plan)
 
 
 def _hand_back(run: Run) -> None:

@@ -249,10 +249,12 @@ _BLOCK = 512
 class Rates:
     """The rates of a run of `total` steps."""
 
-    def __init__(self, rate: float | optax.Schedule, decay: str | None, total: int) -> None:
+    def __init__(
+        self, rate: float | optax.Schedule, decay: str | None, total: int, first: int = 0
+    ) -> None:
         self._schedule = _Schedule(rate, total) if callable(rate) else None
         self._rate, self._decay, self.total = rate, decay, total
-        self.take(0, 1)  # A bad schedule fails before any work.
+        self.take(first, 1)  # A bad schedule fails before any work.
 
     def take(self, first: int, count: int) -> np.ndarray:
         if self._schedule is None:
@@ -266,6 +268,15 @@ class Rates:
             return rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
         return rates
 
+    def are_outdated(self) -> bool:
+        """Whether the schedule would now give other rates than it last did."""
+        if self._schedule is None:
+            return False
+        number, rates = self._schedule.latest
+        return not np.array_equal(
+            _Schedule(self._schedule.function, self.total).block(number), rates
+        )
+
 
 class _Schedule:
     """A function of the step, with the values that it has in exact arithmetic.
@@ -276,8 +287,8 @@ class _Schedule:
     """
 
     def __init__(self, function: optax.Schedule, total: int) -> None:
-        self._function, self._total = function, total
-        self._latest: tuple[int, np.ndarray] = -1, np.empty(0)
+        self.function, self._total = function, total
+        self.latest: tuple[int, np.ndarray] = -1, np.empty(0)
         self._trace: core.ClosedJaxpr | None
         try:
             self._trace = jax.make_jaxpr(lambda step: function(step))(np.int32(0))
@@ -285,12 +296,12 @@ class _Schedule:
             self._trace = None
 
     def block(self, number: int) -> np.ndarray:
-        latest, rates = self._latest
+        latest, rates = self.latest
         if latest == number:
             return rates
         steps = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, self._total))
         if self._trace is None:
-            rates = np.array([self._function(int(step)) for step in steps], np.float64)
+            rates = np.array([self.function(int(step)) for step in steps], np.float64)
         else:
             rates = self._mapped(self._trace, steps)
         if rates.shape != steps.shape or not _is_valid(rates).all():
@@ -298,13 +309,13 @@ class _Schedule:
                 "The learning_rate schedule must give one finite number, not negative, for each "
                 f"step, but from step {steps[0]} it gives {rates}."
             )
-        self._latest = number, rates
+        self.latest = number, rates
         return rates
 
     def _mapped(self, trace: core.ClosedJaxpr, steps: np.ndarray) -> np.ndarray:
         # A short last block is padded, so that it compiles nothing new.
         padded = jnp.asarray(np.resize(steps, _BLOCK).astype(np.int32))
-        rates = np.asarray(jax.vmap(self._function)(padded), np.float64)[: len(steps)]
+        rates = np.asarray(jax.vmap(self.function)(padded), np.float64)[: len(steps)]
         if rates.shape != steps.shape:
             return rates  # For `block` to refuse.
         if may_overflow(trace, [steps[-1]]):
@@ -331,7 +342,7 @@ class _Schedule:
         rates = np.full(len(steps), np.nan)
         for i, step in enumerate(steps):
             with contextlib.suppress(ArithmeticError, AttributeError, TypeError, ValueError):
-                rates[i] = self._function(int(step))
+                rates[i] = self.function(int(step))
         return np.where(_is_valid(rates), rates, np.nan)
 
 

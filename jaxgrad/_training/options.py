@@ -41,8 +41,12 @@ class Options:
     subset: Subset | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
+    as_given: dataclasses.InitVar[dict[str, Any] | None] = None
+    """No option: the user's own loss and metrics, from before PyTorch's among them were read."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, as_given: dict[str, Any] | None) -> None:
+        # As an attribute, it is passed on by `dataclasses.replace`.
+        self._set("as_given", as_given or {"loss": self.loss, "metrics": self.metrics})
         if (self.epochs is None) == (self.steps is None):
             raise TypeError("Give either epochs or steps, to say how long to train.")
         for name in ("epochs", "steps", "patience"):
@@ -81,6 +85,17 @@ class Options:
     @property
     def known_metrics(self) -> dict[str, KnownLoss]:
         return known_metrics(self.metrics)
+
+    @property
+    def changeable(self) -> tuple[object, ...]:
+        """The user's objects that decide what a step or a score computes."""
+        is_held_out = self.validation is not None and own_data(self.validation) is None
+        rows = self.subset, self.validation if is_held_out else None
+        return vars(self)["as_given"], self.optimizer, self.wrt, self.frozen_stats, rows
+
+    def again(self) -> "Options":
+        """With PyTorch's losses as they are now."""
+        return dataclasses.replace(self, **vars(self)["as_given"])
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)  # The class is frozen, except to its own checks.

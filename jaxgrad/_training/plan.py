@@ -26,8 +26,10 @@ from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
+from jaxgrad._engine.watch import Watch
 from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_of
 from jaxgrad._losses.targets import require_targets
+from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training.batches import Batches, read_weights
 from jaxgrad._training.optimizer import (
@@ -50,6 +52,7 @@ from jaxgrad._training.validation import (
 
 T = TypeVar("T")
 
+_WEIGHTS = "sample_weight", "validation weights"
 _EXTREME_SCALE = 1e15
 """Beyond this, either way, the square of an error is near the end of float32's range."""
 _SAFE_GRADIENTS = 1e-5, 1e15
@@ -59,7 +62,8 @@ _SAFE_GRADIENTS = 1e-5, 1e15
 class Shared:
     """What the networks of one call have in common, so that it is worked out for the first alone.
 
-    It serves the planning of that call, during which the user's objects cannot change.
+    It serves the planning of that call, during which the user's objects cannot change. A plan that
+    is made again takes only the checks of the data from it.
     """
 
     def __init__(self) -> None:
@@ -95,6 +99,9 @@ def data_key(rows: Rows) -> Hashable:
 class Plan:
     """Making one checks the model, the data and the options, and changes nothing."""
 
+    rates: Rates
+    rate_watch: Watch
+
     def __init__(
         self,
         model: Model,
@@ -103,9 +110,13 @@ class Plan:
         options: Options,
         shared: Shared,
         index: int = 0,
+        *,
+        earlier: "Plan | None" = None,
     ) -> None:
         self.model, self.options, self.index = model, options, index
-        rows, given = _divided(x, y, options, shared)
+        self.owner: object = earlier.owner if earlier else None
+        """If set, the step's program serves no plan with another."""
+        every, rows, given = _divided(x, y, options, shared)
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
         if given:
@@ -124,10 +135,17 @@ class Plan:
         validation = None
         if given:
             validation = prepare(
-                job.model, given.x, None, options.loss, gradient=False, mesh=options.mesh
+                job.model,
+                given.x,
+                None,
+                options.loss,
+                gradient=False,
+                mesh=options.mesh,
+                validates=True,
             )
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
+            network.warn_if_modes_are_undone(job.model, training=True)
             self.job = job = dataclasses.replace(job, network=network)
             _check_rows(job, validation, options.batch_size, shared)
             _warn_if_unscaled(job, options)
@@ -147,19 +165,52 @@ class Plan:
             else:
                 self.epochs = options.epochs
             self.steps = self.epochs * per_epoch
-            # The rate multiplies the updates, and an optimizer of the user's has its own.
-            default_rate = 1e-3 if options.optimizer is None else 1.0
-            rate = default_rate if options.learning_rate is None else options.learning_rate
-            self.rates = Rates(rate, options.decay, self.steps)
+            if earlier is None:
+                self.read_rates(first=0)
+            else:
+                self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
 
             # The two parts of a step. Everything else knows them through `step` and `step_key`.
             self.gradient = loss_gradient(self.step_job, self.wrt)
-            self.optimizer = self._optimizer(shared)
-            self.model_key = self.trace_model()
+            optimizers = earlier._optimizers_now() if earlier else shared
+            self.optimizer = self._optimizer(optimizers)
+            self.model_key = network.training_key(job.rows.x_field, self.batches.size, self.wrt)
             self.loss_key = job.loss.key, digest(*job.loss.consts)
             self.plain_options = self._summarize(weights)
             # Processes that were given other options would take other steps, or hang.
             agreement.view = repr(self.plain_options)
+        if options.on_epoch is not None:
+            self._every, self._shared, self._optimizers = every, shared, optimizers
+            self._optimizer_watch = Watch(options.optimizer)
+            self.readings = self._readings()
+            """What `on_epoch` can change, by the name that a warning has for it."""
+            arrays = zip(network.parts.names, network.leaves, strict=True)
+            self.given_arrays = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays}
+            """Those of the user's model, safe from edits in place."""
+            self.watch_again()
+
+    def again(self) -> "Plan":
+        """The plan for what the user's objects compute now. It has the same rates."""
+        options = self.options.again()
+        return Plan(self.model, self._every, None, options, self._shared, self.index, earlier=self)
+
+    def read_rates(self, first: int) -> None:
+        options = self.options
+        # The rate multiplies the updates, and an optimizer of the user's has its own.
+        default_rate = 1e-3 if options.optimizer is None else 1.0
+        rate = default_rate if options.learning_rate is None else options.learning_rate
+        self.rates = Rates(rate, options.decay, self.steps, first)
+        if options.on_epoch is not None:
+            self.rate_watch = Watch(rate)
+
+    def watch_again(self) -> None:
+        origins = [each.origin for each in stand_ins(self.job.model)]
+        self.watch = Watch(self.model, origins, self.options.changeable)
+
+    def may_be_outdated(self) -> bool:
+        # The weights of many networks are often one long array, so each looks only at its own part.
+        weights = _weight_digests(self.weights(), self.validator)
+        return self.watch.has_changed() or not weights.items() <= self.readings.items()
 
     def step(self) -> StepFunction:
         size = self.batches.size
@@ -170,6 +221,10 @@ class Plan:
         """All that the program of `step` depends on."""
         rules = self.gradient.key, self.optimizer.key
         return "fit", self.step_job.key, self.model_key, self.wrt, self.batches.size, rules
+
+    @property
+    def program_key(self) -> Hashable:
+        return self.step_key if self.owner is None else (self.owner, self.step_key)
 
     @property
     def reads_items(self) -> bool:
@@ -189,14 +244,29 @@ class Plan:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
         return read_weights(self.options.sample_weight, self.job.rows)
 
-    def trace_model(self) -> Hashable:
-        """What the model computes in training mode, as of now."""
-        return self.job.network.training_key(self.job.rows.x_field, self.batches.size, self.wrt)
+    def _optimizers_now(self) -> Shared:
+        """An optimizer is slow to trace, and is seldom what has changed."""
+        return Shared() if self._optimizer_watch.has_changed() else self._optimizers
+
+    def _readings(self) -> dict[str, Hashable]:
+        job, options, validator = self.job, self.plain_options, self.validator
+        scores = [each.score for each in validator.metrics.values()] if validator else []
+        subsets = [each.rows.subset for each in (job, validator) if each]
+        return {
+            "subset": digest(*(each for each in subsets if each is not None)),
+            "set of metrics": tuple(options["metrics"]),
+            "model": (self.model_key, job.trace_key),
+            "loss": self.loss_key,
+            "optimizer": self.optimizer.key,
+            "metrics": tuple((each.key, digest(*each.consts)) for each in scores),
+            "wrt": self.wrt.paths,
+            "frozen_stats": job.network.held,
+        } | {name: options[name] for name in _WEIGHTS}
 
     def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
         loss, metrics = self.options.loss, {}
         for name, each in self.options.known_metrics.items():
-            metrics[name] = metric = prepare_metric(name, each, loss, job)
+            metrics[name] = metric = prepare_metric(name, each, loss, job, self.options.wrt)
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))
         return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw)
@@ -221,7 +291,6 @@ class Plan:
         """The options that decide the result, apart from functions."""
         options, network = self.options, self.job.network
         rate = options.learning_rate
-        held_weights = self.validator.weights() if self.validator else None
         summary = {
             "epochs": self.epochs,
             "batch_size": options.batch_size,
@@ -234,8 +303,7 @@ class Plan:
             "patience": options.patience,
             "wrt": list(self.wrt.paths),
             "frozen_stats": list(network.param_set(network.held).paths),
-            "sample_weight": None if weights is None else digest(weights),
-            "validation weights": None if held_weights is None else digest(held_weights),
+            **_weight_digests(weights, self.validator),
             "metrics": {
                 name: each if isinstance(each, str) else "a function"
                 for name, each in options.known_metrics.items()
@@ -246,21 +314,27 @@ class Plan:
         return summary
 
 
+def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:
+    both = zip(_WEIGHTS, (weights, validator.weights() if validator else None), strict=True)
+    return {name: None if each is None else digest(each) for name, each in both}
+
+
 def _divided(
     x: Inputs | Rows, y: ArrayData | None, options: Options, shared: Shared
-) -> tuple[Rows, ValidationData | None]:
-    """The rows to train on, and those to validate on."""
+) -> tuple[Rows, Rows, ValidationData | None]:
+    """All rows of `x`, those to train on, and those to validate on."""
     validation = options.validation
     with place(options.mesh).processes.agreement():
-        rows = as_rows(x, y, options.subset)
+        every = as_rows(x, y)
+        rows = as_rows(every, subset=options.subset)
         if validation is None:
-            return rows, None
+            return every, rows, None
         given = own_data(validation)
         if given is None:
-            return hold_out(rows, validation, options.sample_weight)
+            return every, *hold_out(rows, validation, options.sample_weight)
         key = "validation", id(given.x), id(given.y)
         own = shared.once(key, lambda: rows_of(given), about=given)
-        return rows, ValidationData(own, None, given.weights)
+        return every, rows, ValidationData(own, None, given.weights)
 
 
 # Checks of a run's data against each other and against the model.

@@ -158,14 +158,14 @@ def _require_alike(plans: Sequence[Plan]) -> None:
             "than alone. Build them with JAX's default keys, or pass stack=False."
         )
     for other in plans[1:]:
-        if difference := _difference(first, other):
+        if difference := difference_between(first, other):
             raise ValueError(
                 f"Networks {first.index} and {other.index} cannot be stacked, because they differ "
                 f"in {difference} {_CURE}"
             )
 
 
-def _difference(a: Plan, b: Plan) -> str | None:
+def difference_between(a: Plan, b: Plan) -> str | None:
     """The last line decides. Those before it name the part of `step_key` that differs."""
     ours, theirs = a.step_job, b.step_job
     if ours.network.architecture is not theirs.network.architecture:
@@ -329,7 +329,7 @@ class StackDriver:
         if self._program is None:
             function = functools.partial(_advance, plan)
             build = functools.partial(compile_now, function, *arguments, out=layout.by_slots)
-            self._program = PROGRAMS.get((layout, plan.step_key), build)
+            self._program = PROGRAMS.get((layout, plan.program_key), build)
         state, report = self._program(*arguments)
         losses, is_finite = layout.placement.fetch(report)  # The one wait of a call.
         own = {slot: losses[slot, :count] for slot, count in enumerate(counts.tolist()) if count}

@@ -17,14 +17,15 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
+from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset, Wrt
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._data.tables import require_no_loader
+from jaxgrad._door import traced_loss
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import ExampleLoss, example_loss, warn_if_loss_overflows
+from jaxgrad._engine.losses import ExampleLoss, warn_if_loss_overflows
 from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss
 from jaxgrad._losses.kinds import (
     BINARY,
@@ -236,16 +237,21 @@ def _known(name: str, metric: Loss) -> KnownLoss:
     return known_loss(metric)
 
 
-def prepare_metric(name: str, metric: KnownLoss, loss: KnownLoss, job: Job) -> Metric:
+def prepare_metric(name: str, metric: KnownLoss, loss: KnownLoss, job: Job, wrt: Wrt) -> Metric:
     """`metric`, checked against the outputs and targets of a job whose loss is `loss`."""
     try:
         if metric == "accuracy":
             return _accuracy(loss, job)
         metric = _in_the_terms_of(loss, metric)
         target = fit_targets(job.network.traits, metric, job.output, job.rows)
-        score = example_loss(metric, job.output, target, gradient=False)
+        score, read = traced_loss(metric, job, target, wrt, gradient=False)
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
+    if read:
+        checks.warn(
+            f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
+            "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
+        )
     warn_if_loss_overflows(score, job.rows)
     if kind_of(metric):
         warn_if_loss_underflows(metric, job.network.traits, job.output, job.rows)

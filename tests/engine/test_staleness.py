@@ -132,15 +132,6 @@ def test_a_model_with_dropout_and_remat_still_compiles_once():
     assert not seen
 
 
-@pytest.mark.parametrize("reader", ["model", "loss"])
-def test_a_change_during_a_run_is_reported(reader):
-    config.w = 1.0
-    model = Scaled(lambda m, x: config.w if reader == "model" else 1.0)
-    loss = lambda p, t: (config.w if reader == "loss" else 1.0) * (p - t) ** 2
-    with pytest.warns(UserWarning, match="changed during the run"):
-        jg.fit(model, X, Y, epochs=2, loss=loss, on_epoch=lambda e: setattr(config, "w", 2.0))
-
-
 def test_a_tree_refuses_nodes_that_compute_other_things():
     gains = iter(range(1, 9))
     make = lambda rngs: Scaled(lambda m, x, gain=next(gains): gain)  # noqa: B008

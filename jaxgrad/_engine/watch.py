@@ -1,0 +1,141 @@
+"""What a user's functions and objects can reach, and whether any of it has changed since.
+
+Only a trace shows what code computes, but one takes longer than a short epoch. A watch takes
+microseconds, and says when a trace is worth making. It errs towards yes. What it cannot see is
+what Python does not hold, such as a file, and what the libraries keep in their own globals.
+"""
+
+import collections
+import dataclasses
+import gc
+import operator
+import sys
+import types
+import zlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgrad._aten.ir import Definition
+from jaxgrad._base.types import External
+from jaxgrad._data.tables import to_numpy
+
+_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxgrad", "flax", "optax", "torch", "numpy"}
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes, types.CodeType, Definition])
+_MOST_OBJECTS = 30_000
+_MOST_BYTES = 2**24
+"""Beyond either, looking takes about as long as tracing."""
+_BORDER = (object(),)
+
+
+@dataclasses.dataclass
+class Reach:
+    holders: list[object] = dataclasses.field(default_factory=list)
+    """Objects that refer to others."""
+    arrays: list[External] = dataclasses.field(default_factory=list)
+    """Those that can be edited in place."""
+    names: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
+    """Globals, and attributes of modules, that the user's code names."""
+    has_code: bool = False
+    """Whether any of the user's code is among them. Without it, nothing is out of sight."""
+    is_whole: bool = True
+    """False if there was too much to follow."""
+
+
+def reach_of(*roots: object) -> Reach:
+    """Breadth first, by the references that the garbage collector follows."""
+    reach, pending = Reach(), collections.deque(roots)
+    seen: set[int] = set()
+    modules: list[types.ModuleType] = []
+    words: set[str] = set()
+    mutable = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
+
+    def follow(namespace: dict[str, Any], names: set[str]) -> None:
+        for name in names & namespace.keys():
+            reach.names.append((namespace, name))
+            pending.append(namespace.get(name))
+
+    for _ in range(_MOST_OBJECTS):
+        if not pending:
+            return reach
+        each: Any = pending.popleft()
+        kind = type(each)  # `isinstance` would run a proxy's own code.
+        if kind in _PLAIN or id(each) in seen or issubclass(kind, jax.Array):
+            continue
+        seen.add(id(each))
+        if issubclass(kind, mutable):
+            reach.arrays.append(each)
+        elif issubclass(kind, jax.Ref):
+            break
+        elif issubclass(kind, types.ModuleType):
+            # It may have been passed around, so the code that names its attributes can be any.
+            modules.append(each)
+            follow(vars(each), words)
+        elif kind is types.FunctionType:
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__, vars(each)
+            if _is_users(each.__globals__.get("__name__")):
+                reach.has_code, names = True, set(_names_in(each.__code__))
+                follow(each.__globals__, names)
+                follow(sys.modules, names)  # For an import inside the function.
+                for module in modules:
+                    follow(vars(module), names - words)
+                words |= names
+        elif not issubclass(kind, type) or _is_users(each.__module__):
+            reach.holders.append(each)
+            pending += gc.get_referents(each)[:_MOST_OBJECTS]
+    reach.is_whole = False
+    return reach
+
+
+class Watch:
+    def __init__(self, *roots: object) -> None:
+        reach = reach_of(*roots)
+        self._is_blind = not reach.is_whole or sum(map(_size, reach.arrays)) > _MOST_BYTES
+        self.has_code = reach.has_code
+        self._reach = Reach() if self._is_blind else reach
+        # With borders, or an item that moves from one list to the next would look the same.
+        self._holders = [part for each in self._reach.holders for part in (each, _BORDER)]
+        self._held, self._contents = self._references(), self._checksums()
+
+    def has_changed(self) -> bool:
+        if self._is_blind:
+            return True
+        held = self._references()
+        is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+        return not is_same or self._checksums() != self._contents
+
+    def _references(self) -> list[object]:
+        named = [namespace.get(name) for namespace, name in self._reach.names]
+        return gc.get_referents(*self._holders) + named
+
+    def _checksums(self) -> list[Hashable]:
+        return [
+            (zlib.crc32(to_numpy("An array", each).tobytes()), getattr(each, "requires_grad", None))
+            for each in self._reach.arrays
+        ]
+
+
+def _is_users(module: object) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that it names, and the strings that it may pass to `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _size(array: External) -> float:
+    """Infinite for one that cannot be read, such as a sparse tensor."""
+    try:
+        if array.nbytes <= _MOST_BYTES:
+            to_numpy("An array", array)
+        return array.nbytes
+    except (TypeError, ValueError, RuntimeError):
+        return np.inf
