@@ -12,7 +12,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
-from jaxgrad._models.seen_columns import remember_columns, seen_columns
+from jaxgrad._models.seen_columns import seen_columns
 from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
 
@@ -43,12 +43,11 @@ class Ensemble(origins.MayStandIn):
             raise ValueError("An Ensemble needs at least one model.")
         _require_same_columns(models)
         self.members = nnx.List([_as_member(model) for model in models])
-        for seen in map(seen_columns, models):
-            if seen.x or seen.y:
-                remember_columns(self, seen)
-                break
+        seen_columns(self)  # It refuses targets in different orders.
+        _warn_of_other_targets(models)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+        seen_columns(self)  # Members may have been trained since.
         if inputs or isinstance(x, Mapping):
             outputs = [member(**by_name(x, inputs)) for member in self.members]
         else:
@@ -164,6 +163,16 @@ def _require_same_columns(models: Sequence[Model]) -> None:
         raise ValueError(
             f"All members get the same rows, but model {i} was made for the columns "
             f"{checks.listing(first)} and model {j} for {checks.listing(second)}."
+        )
+
+
+def _warn_of_other_targets(models: Sequence[Model]) -> None:
+    """It may be meant, as where members learn from several raters' labels."""
+    known = list(dict.fromkeys(seen.y for seen in map(seen_columns, models) if seen.y))
+    if len(known) > 1:
+        checks.warn(
+            f"The Ensemble averages a model of the targets {checks.listing(known[0])} with one of "
+            f"{checks.listing(known[1])}. If those are one quantity, give them one name."
         )
 
 

@@ -17,7 +17,7 @@ from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._models.seen_columns import columns_of, remember_columns, warn_if_reordered
 from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.measuring import Axis, Planner, ScaledInput, Skip
 from jaxgrad._scaling.model import Standardized, plan_of
@@ -85,6 +85,7 @@ def standardized(
     inner = _inner(model, planner)
     traits = traits_of(inner)
     traits.check_columns(rows.columns)
+    warn_if_reordered(model, columns_of(rows))
     if traits.loss_units is not None:
         raise ValueError("The model is already scaled for each window, so it needs no wrapper.")
 
@@ -108,7 +109,7 @@ def standardized(
     wrapper = Standardized(
         inner, rows.columns, *of_x, *of_y, outputs_were_chosen=outputs is not None, plan=plan
     )
-    remember_columns(wrapper, columns_of(rows))
+    remember_columns(wrapper, columns_of(rows), inside_too=False)
     return wrapper
 
 

@@ -98,3 +98,45 @@ def test_an_ensemble_that_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch
     with pytest.raises(ValueError, match=r"Cannot save.*members of an ensemble"):
         jg.save(jg.Ensemble(members()), tmp_path / "m")
     assert not list(tmp_path.iterdir())
+
+
+TARGETS = pd.DataFrame(table(24, 2, seed=1)[0], columns=["a", "b"])
+
+
+def made_for(names):
+    return jg.standardized(mlp(3, 2, depth=0), X, TARGETS.set_axis(list(names), axis=1))
+
+
+def test_members_must_have_their_targets_in_one_order(tmp_path):
+    jg.save(jg.Ensemble([mlp(3, 2), made_for("ba")]), tmp_path / "m")
+    for other in (made_for("ba"), made_for("bc"), jg.load(tmp_path / "m")):
+        with pytest.raises(ValueError, match=r"Member 1 .* target columns 'a', 'b', but member 2"):
+            jg.Ensemble([mlp(3, 2), made_for("ab"), other])
+    with pytest.warns(match="targets 'a', 'b' with one of 'c', 'd'"):
+        jg.Ensemble([made_for("ab"), made_for("cd")])
+
+    # One member knows the inputs' names, and another the targets'.
+    named = jg.standardized(mlp(3, 2), pd.DataFrame(X, columns=list("uvw")))
+    with pytest.warns(match="target columns 'a', 'b', but got them in another order"):
+        jg.standardized(jg.Ensemble([named, made_for("ab")]), X, TARGETS[["b", "a"]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["flax", "torch"])
+def test_members_that_are_trained_after_they_have_joined_are_compared_too(library):
+    if library == "torch":
+        models = [pytest.importorskip("torch").nn.Linear(3, 2) for _ in range(2)]
+    else:
+        models = [mlp(3, 2, seed, depth=0) for seed in range(2)]
+    ensemble = jg.Ensemble(models)
+    jg.fit(ensemble, X, TARGETS, steps=1)
+    with pytest.warns(match="target columns 'a', 'b', but got them in another order"):
+        jg.fit(models[1], X, TARGETS[["b", "a"]], steps=1)
+    for use in (
+        lambda: jg.Ensemble(models),
+        lambda: ensemble(X),
+        lambda: jg.predict(ensemble, X),
+        lambda: jg.predict(ensemble, X, each=True),
+    ):
+        with pytest.raises(ValueError, match="train all members on one order"):
+            use()
