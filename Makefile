@@ -6,7 +6,7 @@ DATA ?= data
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu test test-all test-without-torch lint notebooks bench bench-quality
+.PHONY: demo gpu h100 test test-all test-newest test-oldest-torch check-install lint notebooks bench bench-quality
 .SECONDARY:
 
 demo: $(VENV)/.demo
@@ -20,8 +20,16 @@ test: $(VENV)/.dev $(VENV)/.vision
 test-all: $(VENV)/.dev $(VENV)/.vision
 	$(PYTEST) $(TEST_FLAGS)
 
-test-without-torch: $(VENV)/.test
-	$(PYTEST) $(TEST_FLAGS)
+# Each of these two needs a VENV of its own, and a PYTHON of 3.12 or later.
+test-newest: $(VENV)/.newest
+	$(PYTEST) -m "not slow" --optimized
+	$(PYTEST) -m slow tests/pytorch tests/aten
+
+test-oldest-torch: $(VENV)/.oldest-torch
+	$(PYTEST) -m "not slow" tests/pytorch tests/aten
+
+check-install:
+	bash .ci/check-install
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,6 +47,14 @@ bench: $(VENV)/.notebooks $(VENV)/.peers
 # For a GPU, install JAX's CUDA build into the environment first: see docs/devices.md.
 gpu: $(VENV)/.dev $(VENV)/.vision $(VENV)/.notebooks $(VENV)/.peers
 	bash benchmarks/gpu.sh $(BIN)/python
+
+# XLA's CUDA plugin must have JAX's version. It gets a folder of its own, since where there is no
+# card it prints a traceback in every process that finds it.
+JAXLIB = $(shell $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+h100: $(VENV)/.dev
+	test -d $(VENV)/cuda-$(JAXLIB) || $(BIN)/python -m pip install --quiet --no-deps \
+		--target $(VENV)/cuda-$(JAXLIB) jax-cuda13-plugin==$(JAXLIB) jax-cuda13-pjrt==$(JAXLIB)
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-$(JAXLIB) $(BIN)/pytest tests/h100.py
 
 bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.forecasts $(DATA)

@@ -9,6 +9,8 @@ import tomllib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import jaxgrad as jg
 from docs import make_api
@@ -128,11 +130,23 @@ def public_api():
             yield path if isinstance(value, property) else make_api.signature(path, value)
 
 
-def test_the_oldest_versions_that_ci_pins_are_the_declared_ones():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    floors = dict(re.match(r"(\w+)>=([\d.]+)", each).groups() for each in declared)
-    pins = re.findall(r"^(\w+)==(.+)$", (ROOT / "requirements" / "oldest.txt").read_text(), re.M)
-    assert dict(pins) == {name: floors[name] for name in ("jax", "jaxlib", "flax", "optax")}
+def pins_in(file):
+    text = (ROOT / "requirements" / file).read_text()
+    return dict(re.findall(r"^(\w+)==(.+)$", text, re.M))
+
+
+def test_ci_pins_the_ends_of_the_declared_ranges():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    for each in map(Requirement, [*project["dependencies"], *extras["plot"], *extras["torch"]]):
+        file = "oldest-torch.txt" if each.marker or each.name == "torch" else "oldest.txt"
+        (floor,) = (bound.version for bound in each.specifier if bound.operator == ">=")
+        assert Version(pins_in(file)[each.name]) == Version(floor), each
+    allowed, newest = (
+        Requirement(*extras["torch"]).specifier,
+        Version(pins_in("newest.txt")["torch"]),
+    )
+    assert newest in allowed and f"{newest.major}.{newest.minor + 1}" not in allowed
 
 
 @pytest.mark.slow
