@@ -156,7 +156,7 @@ import sys, jax, flax.nnx, optax
 before = dict(jax.config.values)
 import jaxgrad
 assert before == dict(jax.config.values)
-assert not {"torch", "pandas", "polars", "matplotlib"} & set(sys.modules)
+assert not {"torch", "pandas", "polars", "pyarrow", "matplotlib"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 

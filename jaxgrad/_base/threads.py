@@ -27,10 +27,10 @@ class Pool(Generic[T, R]):
     """Threads that call one function, with the JAX settings of the thread that made the pool."""
 
     def __init__(self, function: Callable[[T], R], workers: int) -> None:
-        self.closing = threading.Event()
+        self.closing = closing = threading.Event()
 
-        def call(item: T) -> R:
-            _CLOSINGS.set((*_CLOSINGS.get(), self.closing))
+        def call(item: T) -> R:  # It must not hold `self`, or a cycle would keep results alive.
+            _CLOSINGS.set((*_CLOSINGS.get(), closing))
             return function(item)
 
         self._call = with_settings(call)

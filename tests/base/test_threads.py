@@ -26,4 +26,4 @@ def test_closing_a_pool_stops_the_threads_of_its_threads():
 @pytest.mark.slow
 def test_a_forked_process_runs_or_is_refused_and_never_hangs():
     lines = finish(start("forked"))[0].splitlines()
-    assert lines == ["ran", "refused", "refused", "ran", "(64, 1)"]
+    assert lines == ["ran", *["refused"] * 4, "ran", "(64, 1)"]
