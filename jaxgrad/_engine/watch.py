@@ -22,7 +22,7 @@ from jaxgrad._aten.ir import Definition
 from jaxgrad._base.types import External
 from jaxgrad._data.tables import to_numpy
 
-_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxgrad", "flax", "optax", "torch", "numpy"}
+_LIBRARIES = frozenset(["jax", "jaxgrad", "flax", "optax", "torch", "numpy"])
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, types.CodeType, Definition])
 _MOST_OBJECTS = 30_000
 _MOST_BYTES = 2**24
@@ -71,8 +71,9 @@ def reach_of(*roots: object) -> Reach:
             break
         elif issubclass(kind, types.ModuleType):
             # It may have been passed around, so the code that names its attributes can be any.
-            modules.append(each)
-            follow(vars(each), words)
+            if _package(vars(each).get("__name__")) not in _LIBRARIES:
+                modules.append(each)
+                follow(vars(each), words)
         elif kind is types.FunctionType:
             pending += each.__closure__, each.__defaults__, each.__kwdefaults__, vars(each)
             if _is_users(each.__globals__.get("__name__")):
@@ -118,7 +119,11 @@ class Watch:
 
 
 def _is_users(module: object) -> bool:
-    return str(module).partition(".")[0] not in _LIBRARIES
+    return _package(module) not in _LIBRARIES and _package(module) not in sys.stdlib_module_names
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

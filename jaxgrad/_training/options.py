@@ -42,11 +42,12 @@ class Options:
     mesh: Mesh | None = None
     progress: bool | None = None
     as_given: dataclasses.InitVar[dict[str, Any] | None] = None
-    """No option: the user's own loss and metrics, from before PyTorch's among them were read."""
+    """No option: the user's own objects for those that are read here, such as PyTorch's losses."""
 
     def __post_init__(self, as_given: dict[str, Any] | None) -> None:
         # As an attribute, it is passed on by `dataclasses.replace`.
-        self._set("as_given", as_given or {"loss": self.loss, "metrics": self.metrics})
+        names = ["loss", "metrics"] + ([] if callable(self.learning_rate) else ["learning_rate"])
+        self._set("as_given", as_given or {name: getattr(self, name) for name in names})
         if (self.epochs is None) == (self.steps is None):
             raise TypeError("Give either epochs or steps, to say how long to train.")
         for name in ("epochs", "steps", "patience"):
@@ -94,7 +95,7 @@ class Options:
         return vars(self)["as_given"], self.optimizer, self.wrt, self.frozen_stats, rows
 
     def again(self) -> "Options":
-        """With PyTorch's losses as they are now."""
+        """With the user's objects read as they are now."""
         return dataclasses.replace(self, **vars(self)["as_given"])
 
     def _set(self, name: str, value: object) -> None:

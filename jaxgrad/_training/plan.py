@@ -165,7 +165,7 @@ class Plan:
             else:
                 self.epochs = options.epochs
             self.steps = self.epochs * per_epoch
-            if earlier is None:
+            if earlier is None or not callable(options.learning_rate):
                 self.read_rates(first=0)
             else:
                 self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
@@ -190,7 +190,7 @@ class Plan:
             self.watch_again()
 
     def again(self) -> "Plan":
-        """The plan for what the user's objects compute now. It has the same rates."""
+        """The plan for what the user's objects compute now. It keeps a schedule's rates."""
         options = self.options.again()
         return Plan(self.model, self._every, None, options, self._shared, self.index, earlier=self)
 
@@ -258,6 +258,7 @@ class Plan:
             "model": (self.model_key, job.trace_key),
             "loss": self.loss_key,
             "optimizer": self.optimizer.key,
+            "learning_rate": options["learning_rate"],
             "metrics": tuple((each.key, digest(*each.consts)) for each in scores),
             "wrt": self.wrt.paths,
             "frozen_stats": job.network.held,

@@ -250,11 +250,15 @@ class _LevelFitter:
         if not candidates:
             return []
         plans = self._plans(candidates)
+        if self.options.on_epoch is None:
+            self._require_alike(candidates)
         layout = lay_out(plans, self.stacks_on) if self.stacks_on else None
         outcomes = train_together(plans, layout, self.folder, f"depth {depth}", _without_data)
         # A child that diverged holds its last good epoch, and is judged like any other.
         if error := first_failure(outcomes, may_diverge=depth > 0):
             raise error
+        if self.options.on_epoch is not None:  # It may change a node, so only the end counts.
+            self._require_alike(candidates)
         pairs = list(zip(candidates, outcomes, strict=True))
         judged = ordered_map(lambda pair: _judged(*pair), pairs, Placement().workers)
         return [each for each in judged if each is not None]
@@ -280,13 +284,13 @@ class _LevelFitter:
         models = [self.make_model(nnx.Rngs(seed)) for seed in seeds]
         require_separate(models)
         example = first.region.local(first.points.x[:EXAMPLE_ROWS])
-        # Copies, which are cut loose from a PyTorch module that they came from.
-        return [
-            nnx.clone(adopted(model, lambda _: example, training=True))
-            if is_torch_module(model)
-            else model
-            for model in models
-        ]
+
+        def converted(module: Model) -> nnx.Module:
+            graph = adopted(module, lambda _: example, training=True)
+            # A copy is cut loose from the module, and so is spared reading it again at each use.
+            return nnx.clone(graph) if self.options.on_epoch is None else graph
+
+        return [converted(model) if is_torch_module(model) else model for model in models]
 
     def _plans(self, candidates: list[_Candidate]) -> list[Plan]:
         """The level's points are one table, in which each node has a range."""
@@ -296,21 +300,21 @@ class _LevelFitter:
         rows, shared = as_rows(x, y.reshape(len(x), *self.y_shape)), Shared()
         plans, start = [], 0
         for each in candidates:
-            if self._outline is not None:
-                self._require_alike(each.model, x)
             part = slice(start, start + len(each.box.points.x))
             own = dataclasses.replace(
                 self.options, seed=each.seed, subset=part, sample_weight=weights
             )
             plans.append(Plan(each.model, rows, None, own, shared, each.number))
             start = part.stop
-        self._outline = self._outline or _outline_of(candidates[0].model, x)
         return plans
 
-    def _require_alike(self, model: nnx.Module, x: np.ndarray) -> None:
+    def _require_alike(self, candidates: list[_Candidate]) -> None:
         """A tree keeps only its root's structure, and each node's arrays."""
-        if _outline_of(model, x) != self._outline:
-            raise ValueError("make_model must build the same architecture every time.")
+        outlines = [_outline_of(each.model, each.box.points.x) for each in candidates]
+        self._outline = self._outline or outlines[0]
+        if any(each != self._outline for each in outlines):
+            cure = ", and on_epoch must leave all nodes alike" if self.options.on_epoch else ""
+            raise ValueError(f"make_model must build the same architecture every time{cure}.")
 
 
 def _outline_of(model: nnx.Module, x: np.ndarray) -> Hashable:

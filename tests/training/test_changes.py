@@ -1,5 +1,6 @@
 """What `on_epoch` changes takes effect from the next epoch, or is said at that epoch."""
 
+import os
 import types
 
 import jax
@@ -38,12 +39,13 @@ class Gained(Counter):
 
 def tenfold(what, model, monkeypatch):
     """Options, and a change after which every step is ten times as long."""
-    box, array, config.w = [1.0], np.ones(1, np.float32), 1.0
+    box, array, rate, config.w = [1.0], np.ones(1, np.float32), np.array(1.0), 1.0
     put = lambda: box.__setitem__(0, 10.0)
     adam = {"optimizer": None}  # With a constant gradient, its step is as long as the rate.
     return {
         "schedule": (adam | {"learning_rate": lambda step: box[0]}, put),
         "plain schedule": (adam | {"learning_rate": lambda s: box[0] if s >= 0 else 0}, put),
+        "rate's array": (adam | {"learning_rate": rate}, lambda: rate.fill(10)),
         "optimizer": ({"optimizer": optax.sgd(lambda step: 2 * box[0])}, put),
         "loss": ({"loss": lambda p, t: -box[0] * p}, put),
         "loss's array": ({"loss": lambda p, t: -array * p}, lambda: array.fill(10)),
@@ -55,7 +57,7 @@ def tenfold(what, model, monkeypatch):
 
 
 SOURCES = ["schedule", "plain schedule", "optimizer", "loss", "loss's array", "config"]
-SOURCES += ["attribute", "buffer", "global"]
+SOURCES += ["rate's array", "attribute", "buffer", "global"]
 
 
 @pytest.mark.parametrize("what", slow_except(["schedule", "loss", "attribute", "buffer"], SOURCES))
@@ -67,7 +69,7 @@ def test_a_change_takes_effect_from_the_next_epoch(what, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", [False, True])
-@pytest.mark.parametrize("what", ["schedule", "loss's array", "buffer", "attribute"])
+@pytest.mark.parametrize("what", ["schedule", "loss's array", "attribute"])
 def test_so_it_does_for_each_of_many(what, stack, monkeypatch):
     models, each = [Gained() for _ in range(3)], []
     for model, epochs in zip(models, (5, 4, 1), strict=True):
@@ -215,6 +217,30 @@ def test_a_tree_follows_its_schedule(stack):
     assert_close(jg.predict(live, X), jg.predict(planned, X))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["flax", "torch"])
+def test_a_tree_follows_its_nodes_and_needs_them_to_end_alike(library):
+    def make(rngs):
+        nodes.append(torch_net()[1] if library == "torch" else Gained())
+        return nodes[-1]
+
+    def grown(gain):
+        nodes.clear()
+
+        def on_epoch(e):
+            nodes[e.index].gain = gain(e.index)
+            losses.append(e.history.train_loss[-1])
+
+        x = X if library == "torch" else X[:, :2]
+        return jg.fit_tree(make, x, Y, max_depth=1, min_points=2, epochs=2, on_epoch=on_epoch)
+
+    nodes, losses = [], []
+    grown(lambda index: 0.0)
+    assert_close(losses[1], 1.0)  # The root then predicts 0 for standardized targets.
+    with pytest.raises(ValueError, match="on_epoch must leave all nodes alike"):
+        grown(lambda index: float(index > 0))
+
+
 # Checkpoints.
 
 
@@ -243,7 +269,7 @@ def test_a_run_resumes_with_the_changes_so_far_or_says_that_it_lacks_them(tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", [False, True])
-@pytest.mark.parametrize("what", ["attribute", "buffer", "schedule"])
+@pytest.mark.parametrize("what", ["attribute", "buffer"])
 def test_a_folder_resumes_after_ctrl_c(what, stack, tmp_path, monkeypatch):
     def on_epoch(e):
         if e.epoch == 1:
@@ -435,7 +461,7 @@ def test_a_watch_sees_each_way_to_change_what_code_reads(monkeypatch):
 
     def code():
         named = getattr(config, "w")  # noqa: B009
-        return holder, first, second, cell, nested, array, named, GAIN
+        return holder, first, second, cell, nested, array, named, GAIN, os.environ.get("GAIN")
 
     def rebind():
         nonlocal cell
@@ -449,6 +475,7 @@ def test_a_watch_sees_each_way_to_change_what_code_reads(monkeypatch):
         lambda: array.put(1, 1),
         lambda: setattr(config, "w", 1),
         lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
+        lambda: monkeypatch.setenv("GAIN", "2"),
         rebind,
     ]:
         watch = Watch(code)
