@@ -106,7 +106,11 @@ class _Module:
         from jaxgrad._torch import live
 
         graph = live.graph_of(
-            self.module, self.example, training=training or self.is_trained, batch_size=batch_size
+            self.module,
+            self.example,
+            training=training or self.is_trained,
+            batch_size=batch_size,
+            stands_in=True,
         )
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         return graph

@@ -3,12 +3,14 @@
 Trained weights go back the same way, into the module itself or into a copy.
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
 from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 import torch
 from torch import nn
@@ -19,6 +21,8 @@ from jaxgrad._aten.ops.dtypes import narrowed
 from jaxgrad._aten.traits import id_limits
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.cache import Cache, LastingCache
+from jaxgrad._base.types import Array
+from jaxgrad._data import resident
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
@@ -72,7 +76,12 @@ _PASSED = LastingCache(128, doing="checking the module")
 
 
 def graph_of(
-    module: nn.Module, example: ExampleInput, *, training: bool, batch_size: int | None = None
+    module: nn.Module,
+    example: ExampleInput,
+    *,
+    training: bool,
+    batch_size: int | None = None,
+    stands_in: bool = False,
 ) -> Graph:
     """The module with a copy of its present weights, in evaluation mode.
 
@@ -81,6 +90,8 @@ def graph_of(
         example: Any number of rows, as an array or as a dict of forward's keywords.
         training: Whether to read training mode too.
         batch_size: What it will be trained at, if that is known.
+        stands_in: Whether it is made anew for each call. Its weights then stay on the module's
+            accelerator. That pins them there, which a model of the user's own must not be.
     """
     source = dataclasses.replace(source_of(module), batch_size=batch_size)
     refuse_opaque(source)
@@ -107,7 +118,10 @@ def graph_of(
                 latest[mode] = Precedent(each.script, each.reached, each.key)
         # What is kept holds only digests of the user's constants. Their values are this call's.
         constants = conversion.literals | {p: recorded[d] for p, d in conversion.digests.items()}
-        arrays = constants | _arrays_in(source)
+        arrays: dict[str, Array] = {**constants}
+        for path, tensor in source.tensors.items():
+            copied = _copy_on_device(tensor) if stands_in else None
+            arrays[path] = _on_host(path, tensor) if copied is None else copied
     # Outside `isolated()`, which a check enters for itself, since it may be put off.
     for mode, premises in conversion.premises.items():
         decided = source.with_answers(premises.answers)
@@ -328,24 +342,51 @@ def _made_up_batch(definition: Definition, source: UserModule) -> TorchBatch:
     return named if definition.takes_keywords else named[definition.inputs[0].name]
 
 
-def _arrays_in(source: UserModule) -> dict[str, np.ndarray]:
-    """They may share the module's memory. A graph makes its own copies."""
-    arrays = {path: to_numpy(path, tensor) for path, tensor in source.tensors.items()}
-    for path, array in arrays.items():
-        if array.dtype == np.float64:
-            rounded = narrowed(array, default_float())
-            refuse_overflow(path, array, rounded, "float32", "Turn on jax_enable_x64.")
-    return arrays
+def _on_host(path: str, tensor: torch.Tensor) -> np.ndarray:
+    """It may share the module's memory. A graph makes its own copy."""
+    array = to_numpy(path, tensor)
+    if array.dtype == np.float64:
+        rounded = narrowed(array, default_float())
+        refuse_overflow(path, array, rounded, "float32", "Turn on jax_enable_x64.")
+    return array
+
+
+def _copy_on_device(tensor: torch.Tensor) -> jax.Array | None:
+    """None if it must go through the host, where whatever is narrowed is checked."""
+    if tensor.device.type in resident.HOST_PLATFORMS or not tensor.is_floating_point():
+        return None
+    dtype = getattr(torch, default_float().name)
+    if tensor.dtype.itemsize > dtype.itemsize:
+        return None
+    try:  # A copy, since JAX takes its arrays never to change, and an optimizer writes in place.
+        return resident.shared_with_jax(tensor.detach().to(dtype, copy=True))
+    except RuntimeError:  # JAX has left PyTorch too little of the card.
+        return None
+
+
+def _as_tensor_like(tensor: torch.Tensor, array: Array) -> torch.Tensor | None:
+    """A copy on the accelerator that `tensor` is on, if the values need no rounding."""
+    if tensor.device.type in resident.HOST_PLATFORMS or not isinstance(array, jax.Array):
+        return None
+    if str(tensor.dtype) == f"torch.{array.dtype}":
+        with contextlib.suppress(RuntimeError, BufferError):  # torch cannot reach it, or is full.
+            # A copy, since JAX may free its array before PyTorch's stream has come to the write.
+            return torch.from_dlpack(array).to(tensor.device, copy=True)
+    return None
 
 
 def _write(graph: Graph, source: UserModule, paths: Iterable[str]) -> None:
     """All or nothing. An element that still equals the module's own keeps its full precision."""
     arrays, changes = arrays_of(graph), []
     for path in paths:
-        new, tensor = np.array(arrays[path]), source.tensors.get(path)
-        if tensor is None or tensor.shape != new.shape:
-            raise ValueError(f"The module has no tensor {path!r} of shape {new.shape}.")
-        old = to_numpy(path, tensor)
+        tensor, shape = source.tensors.get(path), arrays[path].shape
+        if tensor is None or tensor.shape != shape:
+            raise ValueError(f"The module has no tensor {path!r} of shape {shape}.")
+        if (values := _as_tensor_like(tensor, arrays[path])) is not None:
+            if not torch.equal(values, tensor):  # This also waits for the copy.
+                changes.append((tensor, values))
+            continue
+        new, old = np.array(arrays[path]), to_numpy(path, tensor)
         is_same = narrowed(old, new.dtype) == new
         if is_same.all():
             continue

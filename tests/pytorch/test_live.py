@@ -6,7 +6,9 @@ import gc
 import threading
 import weakref
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxgrad as jg
@@ -147,3 +149,37 @@ def test_parameters_that_share_memory_warn():
     net.c.weight.data = net.a.weight.data.t()
     with pytest.warns(UserWarning, match=r"'c\.weight', which shares its memory with 'a\.weight'"):
         assert_is_current(net)
+
+
+def on_the_default_device(net):
+    return net.to("cuda" if jax.default_backend() == "gpu" else "cpu")
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_the_weights_of_a_module_on_an_accelerator_stay_there(monkeypatch):
+    net = on_the_default_device(Net(skip))
+    twin, address = copy.deepcopy(net).cpu(), net.b.weight.data_ptr()
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    nn.functional.mse_loss(twin(floats(3)), floats(2)).backward()
+    optimizer.step()
+
+    fetched, to_numpy = [], live.to_numpy
+    monkeypatch.setattr(live, "to_numpy", lambda p, t: fetched.append(p) or to_numpy(p, t))
+    jg.fit(net, X, Y, epochs=1, optimizer=optax.sgd(0.1))
+    assert_close(jg.predict(net, X), twin(floats(3)).detach())
+    assert not fetched
+    assert net.b.weight.data_ptr() == address
+    assert_close(net.a.weight.detach().cpu(), twin.a.weight.detach())
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_graph_has_its_own_copy_of_weights_on_an_accelerator(dtype):
+    net = on_the_default_device(Net(skip, buffers={"count": torch.tensor(3)})).to(dtype)
+    net.a.weight.data = net.a.weight.data.t().contiguous().t()
+    before = copy.deepcopy(net.state_dict())
+    graph = live.graph_of(net, X, training=False, stands_in=True)
+    zeros = {path: torch.zeros_like(tensor) for path, tensor in before.items()}
+    net.load_state_dict(zeros)
+    live.write_back(graph, net)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
