@@ -31,7 +31,9 @@ FORMAT_VERSION = 3
 """The newest. Each version only adds to what a recipe can say, so no file needs a migration."""
 
 _STEPS_OF_VERSION_2 = ("detach", "held_batch_norm")
-
+_OPERATIONS_OF_VERSION_3 = frozenset(["binary_cross_entropy", "listed", "special_xlog1py"])
+_ARGUMENTS_OF_VERSION_3: frozenset[str] = frozenset()
+"""Those that older operations have gained."""
 
 _SAFETENSORS_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
@@ -330,6 +332,12 @@ def _fits_version_2(recipe: Json) -> bool:
             return _fits_version_2(inner)
         case {"kind": "ensemble", "members": members}:
             return all(map(_fits_version_2, members))
+        case {"kind": "graph", "evaluation": evaluation, "training": training}:
+            return not any(
+                node["op"] in _OPERATIONS_OF_VERSION_3
+                or not _ARGUMENTS_OF_VERSION_3.isdisjoint(node["arguments"])
+                for node in evaluation["nodes"] + (training["nodes"] if training else [])
+            )
     return True
 
 

@@ -67,7 +67,7 @@ class _WrittenTensor(Strict):
 class _WrittenNode(Strict, gc=False):  # There may be so many that the collector's visits count.
     name: str
     op: str
-    arguments: dict[str, Json]
+    arguments: Json  # A dict, which msgspec would copy if it knew.
     layer: str
 
 

@@ -11,6 +11,7 @@ import safetensors
 
 import jaxgrad as jg
 from jaxgrad._aten.model import definition_of
+from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._files import container, graphs
 from jaxgrad._models.traits import traits_of
 from tests.files.forging import FORMAT1, forge, mutated, opened
@@ -30,6 +31,17 @@ def test_a_graph_comes_back_alone(definition, tmp_path):
         loaded = jg.load(path, like=like)
         assert definition_of(loaded) == definition
         assert_same_model(loaded, graph)
+
+
+def test_a_graph_gets_format_3_just_for_what_format_2_lacks():
+    """The fixture has each operation of format 2 with its arguments, and is never edited."""
+    lines = map(str.split, (FORMAT2 / "operations.txt").read_text().splitlines())
+    old = {op: arguments for op, *arguments in lines}
+    assert all(set(old[op]) <= set(OPERATIONS[op].parameters) for op in old)
+    for op, operation in OPERATIONS.items():
+        for name in operation.parameters:
+            recipe = graphs.recipe_of(definition_with(node("y", op, **{name: None})))
+            assert container._fits_version_2(recipe) == (name in old.get(op, ())), (op, name)
 
 
 def test_every_kind_of_number_comes_back(tmp_path):
