@@ -65,7 +65,9 @@ class Planner:
         self.given = _given_inputs(rows, axis)
         self.skipped = _skipped_channels(skip, self.given)
         self.scales_outputs = _scales_outputs(rows, outputs, per_window)
-        self._target_axis = _target_axis(rows, axis) if self.scales_outputs else LAST
+        self._target_count, self._target_axis = _channels_in_y(
+            rows, axis if self.scales_outputs else None
+        )
         self._rows = rows
         self._measured: dict[InputName, tuple[np.ndarray, np.ndarray]] = {}
         self._window = self._window_units() if per_window else None
@@ -76,10 +78,8 @@ class Planner:
         inputs = tuple(self._input(each, fields.get(each.name)) for each in self.given)
         if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
             inputs = ()  # It means the same, and a file of format 1 can hold it.
-        outputs = (
-            1 if self._target_axis == LAST else (self._rows.y_shape or ())[self._target_axis - 1]
-        )
-        return ScalingPlan(inputs, self._window, target_axis=_kept(self._target_axis, outputs))
+        target_axis = _kept(self._target_axis, self._target_count)
+        return ScalingPlan(inputs, self._window, target_axis=target_axis)
 
     def input_statistics(self, plan: ScalingPlan) -> list[np.ndarray]:
         """`x_mean` and `x_scale`."""
@@ -221,7 +221,7 @@ def _select(x: np.ndarray | dict[str, np.ndarray], name: InputName) -> np.ndarra
 
 def _given_inputs(rows: Rows, axis: Axis | None) -> list[ScaledInput]:
     is_windows, fields = isinstance(rows, WindowRows), by_input(rows.x_given)
-    if is_windows and axis is not None:
+    if is_windows and axis not in (None, LAST):
         raise ValueError("A Windows has its channels on the last axis, so leave axis out.")
     if isinstance(axis, Mapping) and (unknown := [name for name in axis if name not in fields]):
         names = "x is no dict" if None in fields else f"the inputs are {checks.listing(fields)}"
@@ -260,12 +260,12 @@ def _channels_in(label: str, shape: Shape, axis: int | None) -> tuple[int, int]:
     return shape[axis - 1], LAST if axis == len(shape) else axis
 
 
-def _target_axis(rows: Rows, axis: Axis | None) -> int:
+def _channels_in_y(rows: Rows, axis: Axis | None) -> tuple[int, int]:
     """Targets with as many axes as the inputs are taken to be laid out like them."""
     shape, fields = rows.y_shape or (), by_input(rows.x_given).values()
     if isinstance(axis, Mapping) or len(shape) != max(len(each.shape) for each in fields):
-        return LAST
-    return _channels_in("y", shape, axis)[1]
+        axis = None
+    return _channels_in("y", shape, axis)
 
 
 def _kept(axis: int, channels: int) -> int:
