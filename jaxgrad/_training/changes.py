@@ -73,7 +73,6 @@ class Follower:
             if not is_last:
                 self.decline(epoch, f"fit would now raise {error!r}.")
             return None
-        self.plan.watch = plan.watch
         changed = _differences(self.plan, plan)
         if not is_seen:
             if changed:
@@ -83,6 +82,7 @@ class Follower:
         elif (edits := self._edits(plan, state, epoch)) or changed:
             return Revision(plan, edits)
         self._restore()
+        self.plan.watch_again()
         return None
 
     def accept(self, revision: Revision, now: Snapshot, *, is_alone: bool) -> Snapshot:

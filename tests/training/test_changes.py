@@ -113,9 +113,15 @@ def test_a_metric_follows_too():
     assert_close(history.metrics["mine"], [1, 2, 30, 40, 50])
 
 
-def test_a_callback_that_changes_nothing_costs_no_trace(monkeypatch):
-    plans, planned_again = [], changes._planned_again
-    monkeypatch.setattr(changes, "_planned_again", lambda p: plans.append(p) or planned_again(p))
+@pytest.fixture
+def plans(monkeypatch):
+    """Gains each plan that is made again."""
+    seen, planned_again = [], changes._planned_again
+    monkeypatch.setattr(changes, "_planned_again", lambda p: seen.append(p) or planned_again(p))
+    return seen
+
+
+def test_a_callback_that_changes_nothing_costs_no_trace(plans):
     jg.fit(mlp(), X, Y, epochs=20, on_epoch=[].append)
     assert not plans
     jg.fit(Gained(), EYE, ZEROS, on_epoch=[].append, **COUNTING | {"epochs": 20})
@@ -361,6 +367,13 @@ def test_adam_starts_afresh_when_a_layer_joins_and_a_checkpoint_needs_that_layer
         jg.fit(jg.standardized(fresh, X), X, Y, **options)
     jg.fit(jg.standardized(thaw(fresh), X), X, Y, **options)
     assert_close(fresh.body.bias.detach(), ours.body.bias.detach())
+
+
+@pytest.mark.slow
+def test_a_wrapped_module_is_read_again_only_after_it_was_touched(plans):
+    _, net, _ = torch_net()
+    jg.fit(jg.standardized(net, X), X, Y, epochs=9, on_epoch=after(1, net.eval))
+    assert 1 <= len(plans) <= 3
 
 
 @pytest.mark.slow
