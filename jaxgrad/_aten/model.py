@@ -14,6 +14,7 @@ from jaxgrad._aten.run import is_random, owner, run
 from jaxgrad._aten.traits import traits_of_graph
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, ArrayData, External
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._models import layers, origins
 from jaxgrad._models.chain import Group, at_path
 from jaxgrad._models.direct_call import as_batch, by_name
@@ -82,7 +83,7 @@ class Graph(origins.MayStandIn):
             keyword = input.name if self._definition.takes_keywords else None
             batch: Array = as_batch(self, x, keyword)
         else:  # Ids stay integers, and on the host until they are known to fit.
-            batch = x if isinstance(x, jax.Array) else np.asarray(x)
+            batch = x if isinstance(x, jax.Array) else to_numpy(input.name, x)
         if batch.ndim == 0 or batch.shape[1:] != input.shape:
             raise ValueError(
                 f"{what} takes rows of shape {input.shape}, as it was converted with, but got "

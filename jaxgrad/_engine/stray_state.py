@@ -10,15 +10,15 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._engine.jaxprs import last_used
 from jaxgrad._models.direct_call import call
-from jaxgrad._models.hidden_state import Kept, Snapshot, doubt_about
+from jaxgrad._models.hidden_state import Inventory, Kept, doubt_about
 from jaxgrad._models.structure import Parts
 
 
 def watched_call(model: nnx.Module, x: ModelInput, parts: Parts, *, training: bool) -> jax.Array:
     """`parts` are what `model` was made of. Nothing is added to the trace that this runs in."""
-    before = Snapshot({"": model})
+    before = Inventory({"": model})
     y = call(model, x)
-    after = Snapshot({"": model})
+    after = Inventory({"": model})
     state, doubts = [], after.unseen() if training else []
     if changed := after.changed_since(before):
         kept = _kept_by_a_second_call(parts, x, training=training)
@@ -37,17 +37,17 @@ def watched_call(model: nnx.Module, x: ModelInput, parts: Parts, *, training: bo
 
 
 def _kept_by_a_second_call(parts: Parts, x: ModelInput, *, training: bool) -> Kept:
-    snapshots = []
+    inventories = []
 
     def call_twice() -> None:
         model = parts.in_mode(parts.leaves, training=training)
         for _ in range(2):
             with contextlib.suppress(Exception):  # No program calls one copy twice.
                 call(model, x)
-            snapshots.append(Snapshot({"": model}))
+            inventories.append(Inventory({"": model}))
 
     jax.eval_shape(call_twice)
-    first, second = snapshots
+    first, second = inventories
     return second.kept_since(first)
 
 

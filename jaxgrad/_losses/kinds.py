@@ -142,7 +142,8 @@ def _absolute(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.A
 
 def _huber(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:
     size, delta = jnp.abs(output - target), rule.delta
-    return jnp.where(size < delta, 0.5 * jnp.square(size), delta * (size - 0.5 * delta)), 1
+    small = jnp.where(size < delta, size, 0)  # The slope of a huge one's square would give NaN.
+    return jnp.where(size < delta, 0.5 * jnp.square(small), delta * (size - 0.5 * delta)), 1
 
 
 def _smooth_l1(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.Array) -> _Elements:

@@ -61,7 +61,7 @@ class Kept(NamedTuple):
     """Containers. Reading one is often harmless, as when a log is cut to a length."""
 
 
-class Snapshot:
+class Inventory:
     """What a model's code can reach by the names that it uses. It runs none of that code.
 
     Args:
@@ -104,12 +104,12 @@ class Snapshot:
             if not self._pending:
                 break
 
-    def changed_since(self, earlier: "Snapshot") -> list[str]:
+    def changed_since(self, earlier: "Inventory") -> list[str]:
         if self._notes == earlier._notes:
             return []
         return [path for path, note in self._notes.items() if note != earlier._notes.get(path)]
 
-    def kept_since(self, earlier: "Snapshot") -> Kept:
+    def kept_since(self, earlier: "Inventory") -> Kept:
         """For a call that was not the first, and had the same rows as the one before."""
         paths = collections.defaultdict(list)
         for path in self.changed_since(earlier):
@@ -234,7 +234,10 @@ class Snapshot:
     def _enter_object(self, path: str, value: object) -> None:
         """Of another library's object, such as a logger, only the function that it wraps."""
         kind = type(value)
-        space = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        try:  # `vars` would run a proxy's own code.
+            space = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            space = {}
         if not (self._is_own(kind.__module__) or issubclass(kind, _RECORDS)):
             if "__wrapped__" in space:
                 self._pending.append((f"{path}.__wrapped__", space["__wrapped__"], ("",)))

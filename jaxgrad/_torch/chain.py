@@ -19,7 +19,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import External
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._models.chain import Step
-from jaxgrad._models.hidden_state import MOST_ITEMS, Snapshot, doubt_about
+from jaxgrad._models.hidden_state import MOST_ITEMS, Inventory, doubt_about
 from jaxgrad._torch import compat, modules
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.modules import (
@@ -160,7 +160,7 @@ class _Trace:
         self.is_attached = False
         self._tracer = _Tracer(self.module)
 
-        before = self._snapshot()
+        before = self._inventory()
         graph = self._graph(self._tracer)
         self.doubts = self._refuse_state(before)
 
@@ -186,18 +186,18 @@ class _Trace:
         layer = self._layers.get(step.name or "")
         return self._training if layer is None else layer.training
 
-    def _snapshot(self) -> Snapshot:
+    def _inventory(self) -> Inventory:
         """With the buffers, since a chain keeps none but BatchNorm's."""
         attributes = attributes_of(self._layers) | dict(self.module.named_buffers())
-        return Snapshot(attributes, self._layers.values(), _small_content)
+        return Inventory(attributes, self._layers.values(), _small_content)
 
-    def _refuse_state(self, before: Snapshot) -> list[str]:
+    def _refuse_state(self, before: Inventory) -> list[str]:
         """Returns what may be state, though no call has shown that it is."""
-        after = self._snapshot()
+        after = self._inventory()
         doubts = after.unseen() if self._training else []
         if after.changed_since(before):
             self._graph(_Tracer(self.module))
-            kept = self._snapshot().kept_since(after)
+            kept = self._inventory().kept_since(after)
             refuse_kept(self.module, kept)
             doubts += kept.growing
         return doubts

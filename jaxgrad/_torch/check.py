@@ -35,7 +35,7 @@ from jaxgrad._torch.comparison import (
 )
 from jaxgrad._torch.errors import refusal, state_refusal
 from jaxgrad._torch.modules import UserModule, attributes_of, copy_of, refuse_kept, replicate
-from jaxgrad._torch.record import snapshot_of
+from jaxgrad._torch.record import inventory_of
 from jaxgrad._torch.sandbox import PrivateDraws, Sandbox, Tensors, TorchFunction
 
 _NamedJaxArrays = dict[str, jax.Array]
@@ -191,16 +191,16 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
             raise state_refusal(f"{name}, which forward keeps from one call to the next")
 
     # The same rows must give the same, in a module that has seen a batch and in one that has not.
-    start = snapshot_of(used)
+    start = inventory_of(used)
     call(used, batch)
-    changed = snapshot_of(used).changed_since(start)
+    changed = inventory_of(used).changed_since(start)
     expected = call(fresh, other)
     require_same(call(used, other), expected, changed)
 
     # A count in a tensor changes no result yet, but a warm-up would.
-    before = snapshot_of(used, with_tensors=True)
+    before = inventory_of(used, with_tensors=True)
     call(used, other)
-    kept = snapshot_of(used, with_tensors=True).kept_since(before)
+    kept = inventory_of(used, with_tensors=True).kept_since(before)
     refuse_kept(source.module, kept)
     # So would the length of a list, which is tried as it is after many calls.
     for path in kept.growing:

@@ -37,6 +37,8 @@ HANDING_ON = ("torch.overrides", "torch._tensor")
 """torch's modules that lie between a call and the mode that sees it."""
 STACK_LEVEL = "_stacklevel"
 """An argument of `softmax` and its like, which only places a warning."""
+SAVER_OF_A_CHECKPOINT = "_NoopSaveInputs"
+"""In torch 2.11, an autograd function that only keeps the inputs. No gradient passes through it."""
 HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -195,6 +197,11 @@ def hold_parameters_in(layer: nn.Module, parameters: dict[str, External]) -> Non
 def divert_calls(layer: nn.Module, function: Callable[..., External] | None) -> None:
     """`layer(...)` then calls this, and no hook. None undoes that, and `layer.compile()` too."""
     vars(layer)["_compiled_call_impl"] = function
+
+
+def is_scripted(layer: nn.Module) -> bool:
+    """TorchScript is on its way out of torch."""
+    return isinstance(layer, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
 
 
 def wrapped_child(module: nn.Module) -> str | None:

@@ -1,5 +1,6 @@
 """Weights to and from PyTorch. The modules that import torch are imported only when called."""
 
+import functools
 from collections.abc import Mapping
 
 from flax import nnx
@@ -10,6 +11,8 @@ from jaxgrad._base.types import ArrayData, External
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
+from jaxgrad._models.modes import warn_if_undone
+from jaxgrad._models.seen_columns import remember_columns, seen_columns
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import Refusal, require_graphs
 from jaxgrad._torch.example import first_rows
@@ -46,6 +49,22 @@ def from_torch(
     from jaxgrad._torch import modules
 
     modules.with_names(module)  # Refuses what is not a module.
+    model = _converted(module, example)
+    remember_columns(model, seen_columns(module))
+    modes_of = functools.partial(modules.modes_of, module)
+    warn_if_undone("", modes_of, training=False)
+    if module.training:  # A layer that was held by hand stays so, and `fit` can then tell.
+        now, trained = modes_of(None), modes_of(True)
+        for path, layer in nnx.iter_modules(model) if now != trained else ():
+            name = ".".join(map(str, path))
+            if trained.get(name) and not now[name]:
+                layer.eval()
+    return model
+
+
+def _converted(
+    module: External, example: ArrayData | Mapping[str, ArrayData] | None
+) -> Chain | Graph:
     if not isinstance(example, Mapping):  # A chain takes no keywords.
         try:
             return _chain_of(module)
@@ -90,6 +109,12 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
             unless the model was converted with an example and is not a chain.
     """
     optional_import("torch", needed_by="to_torch")
+    result = _copy_like(model, like)
+    remember_columns(result, seen_columns(model))
+    return result
+
+
+def _copy_like(model: nnx.Module, like: External) -> External:
     from jaxgrad._scaling.in_torch import wrap_like
     from jaxgrad._torch import modules
     from jaxgrad._torch.chain import copy_to_torch, read

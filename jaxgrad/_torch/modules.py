@@ -108,7 +108,7 @@ def refuse_opaque(source: UserModule) -> None:
     """Refuses hooks, which a graph cannot run, and layers that cannot be looked into."""
     hooked = first_hooks(source.module)
     for path, layer in source.layers.items():
-        if isinstance(layer, torch.jit.ScriptModule):
+        if compat.is_scripted(layer):
             raise refusal(
                 f"{source.describe(path)}, which is TorchScript",
                 "Use the module as it was before torch.jit.script or torch.jit.trace.",
@@ -220,7 +220,7 @@ def _has_two_modes(layer: nn.Module) -> bool:
     if is_layer(layer):
         rates = [vars(layer).get(name) for name in ("p", "dropout", "upper")]
         reads_mode = "training" in inspect.unwrap(type(layer).forward).__code__.co_names
-        is_random = reads_mode and any(type(rate) in (int, float) and rate > 0 for rate in rates)
+        is_random = reads_mode and any(isinstance(rate, int | float) and rate > 0 for rate in rates)
         return is_random or bool(vars(layer).get("track_running_stats"))
     classes = [each for each in type(layer).__mro__ if each is not nn.Module]
     methods = [

@@ -25,7 +25,7 @@ import torch
 from jaxgrad._base.types import External, Shape
 from jaxgrad._data.tables import to_numpy
 from jaxgrad._engine.keys import digest
-from jaxgrad._models.hidden_state import Snapshot
+from jaxgrad._models.hidden_state import Inventory
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.errors import refusal
@@ -240,14 +240,14 @@ class _Recorder(Sandbox):
             norms[path].momentum = 0.0  # Its forward would read its count into Python.
 
     def record(self) -> Recording:
-        before = snapshot_of(self)
+        before = inventory_of(self)
         output = self.call_on(self.inputs)
         script, leaves = self.script(output), _leaves(output)
         reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
         suspects = None
         if self._suspects:
             suspects = frozenset(self._batch_sizes).union(*self._suspects.values())
-        after = snapshot_of(self)
+        after = inventory_of(self)
         again, growing = self._second_call(after) if after.changed_since(before) else (None, [])
         # Code that draws mostly does so in training mode alone.
         doubts = (*growing, *after.unseen()) if self._training else tuple(growing)
@@ -255,12 +255,12 @@ class _Recorder(Sandbox):
             self._batch, script, self._arrays, reached, self._callers, suspects, again, doubts
         )
 
-    def _second_call(self, before: Snapshot) -> tuple[Hashable, list[str]]:
+    def _second_call(self, before: Inventory) -> tuple[Hashable, list[str]]:
         """Its key, and the containers that it adds to and reads. Refuses any other state."""
         output = None
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
             output = self.call(self._batch)
-        after, attributes = snapshot_of(self), attributes_of(self.layers)
+        after, attributes = inventory_of(self), attributes_of(self.layers)
         kept = after.kept_since(before)
         # A layer's own count is there for others to read, such as a loss or a schedule.
         counts = [p for p in after.changed_since(before) if type(attributes.get(p)) in (int, float)]
@@ -379,7 +379,7 @@ def _blanks() -> Iterator[torch.Tensor]:
         yield from torch.empty(64, 0, dtype=torch.complex64).unbind()
 
 
-def snapshot_of(sandbox: Sandbox, *, with_tensors: bool = False) -> Snapshot:
+def inventory_of(sandbox: Sandbox, *, with_tensors: bool = False) -> Inventory:
     """Tensors count by their identity, unless `with_tensors`. A rehearsal's have no values."""
 
     def content(value: object) -> Hashable:
@@ -390,7 +390,7 @@ def snapshot_of(sandbox: Sandbox, *, with_tensors: bool = False) -> Snapshot:
 
     # Any thread may move the global generators, so `_draws_in_python` judges those.
     shared = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
-    return Snapshot(attributes_of(sandbox.layers), sandbox.layers.values(), content, shared)
+    return Inventory(attributes_of(sandbox.layers), sandbox.layers.values(), content, shared)
 
 
 def keep_array(tensor: torch.Tensor, arrays: dict[str, np.ndarray]) -> str:

@@ -219,7 +219,8 @@ class Sandbox(TorchFunctionMode):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")
         if compat.is_in_autograd_function():
             name = compat.autograd_function_in(calling_frame())
-            raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
+            if name != compat.SAVER_OF_A_CHECKPOINT:
+                raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
 
     def _swap(self, value: External) -> External:
         """What stands for an argument here."""

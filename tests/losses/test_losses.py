@@ -154,3 +154,7 @@ def test_a_step_and_the_metrics_are_means_over_the_labels_that_count():
     assert_close(model.bias[...], -slopes[is_kept].mean(0))
     is_right = (x + model.bias[...]).argmax(-1) == y
     assert_close(history.metrics["accuracy"], [is_right[is_kept].mean()])
+
+
+def test_huber_has_its_slope_at_a_fill_value():
+    assert jg.grad_norms(Shift(1), [[0.0]], [3e38], loss="huber").norm == 1

@@ -87,3 +87,17 @@ def test_each_member_of_an_ensemble_is_judged_by_itself():
     dropout.train()
     with pytest.warns(UserWarning, match=r"has 'members\.2\.1' in training mode"):
         jg.predict(ensemble, X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [None, {"input": X}])
+def test_a_conversion_does_not_hide_a_layers_mode(example):
+    net, norm, dropout, *_ = torch_module()
+    norm.eval()
+    model = jg.from_torch(net, example)
+    with pytest.warns(UserWarning, match="has '0' in evaluation mode"):
+        jg.fit(model, example or X, Y, epochs=1)
+    net.eval()
+    dropout.train()
+    with pytest.warns(UserWarning, match="has '1' in training mode"):
+        jg.from_torch(net, example)

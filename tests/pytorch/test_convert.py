@@ -210,3 +210,14 @@ def test_mistakes_between_the_libraries():
         jg.from_torch(nn.Linear(1, 1).state_dict())
     with pytest.raises(TypeError, match=r"loader\.dataset"):
         jg.predict(mlp(), torch.utils.data.DataLoader([0]))
+
+
+@pytest.mark.slow
+def test_a_conversion_keeps_the_columns_that_a_model_was_trained_on():
+    x = np.random.default_rng(0).normal(size=(8, 3))
+    y, net = pytest.importorskip("pandas").DataFrame(x[:, :2], columns=["a", "b"]), nn.Linear(3, 2)
+    jg.fit(net, x, y, epochs=1)
+    model = jg.from_torch(net)
+    for converted in (model, jg.to_torch(model, like=nn.Linear(3, 2))):
+        with pytest.warns(UserWarning, match="another order"):
+            jg.losses(converted, x, y[["b", "a"]])

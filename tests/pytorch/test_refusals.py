@@ -130,7 +130,7 @@ CASES = {
     r"torch\.autocast, in '1\.a'": lambda: inner(casting),
     "a tuple with 2 tensors": lambda: inner(lambda m, x: (x, m.a(x))),
     "not one for each row": lambda: inner(lambda m, x: x.sum()),
-    r"fails on a batch of input \(3, 3\): mat1": lambda: nn.Linear(4, 1),
+    r"fails on a batch of input \(3, 3\): .*mat1": lambda: nn.Linear(4, 1),
     "'weight', which a lazy layer": lambda: nn.LazyLinear(1),
     "'weight', which does not hold": lambda: nn.Linear(3, 1, device="meta"),
     r"'a' \(RecursiveScriptModule\), which is TorchScript": lambda: changed(
@@ -157,6 +157,8 @@ CASES = {
 
 @pytest.mark.parametrize("message", CASES)
 def test_what_cannot_be_read_is_refused_by_name(message, capfd):
+    if "TorchScript" in message and not hasattr(getattr(torch, "jit", None), "script"):
+        pytest.skip("This torch has no TorchScript.")
     with pytest.raises(ValueError, match=message):
         live.graph_of(CASES[message](), floats(3).numpy(), training=True)
     assert capfd.readouterr() == ("", "")

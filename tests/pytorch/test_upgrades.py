@@ -12,6 +12,7 @@ from tests.helpers import ROOT
 
 torch = pytest.importorskip("torch")
 
+from jaxgrad._torch.errors import torch_version  # noqa: E402
 from tests.scripts.released_modules import MODULES, OPTIONS, X, Y, made  # noqa: E402
 
 FOLDER = ROOT / "tests" / "fixtures" / "format2" / "modules"
@@ -19,7 +20,8 @@ LOSSES = json.loads((FOLDER / "losses.json").read_text())
 
 
 def expecting(name):
-    if name == "attending":
+    # Its fixture was written with torch 2.13. An older one makes attention of other operations.
+    if name == "attending" and torch_version() >= (2, 13):
         return contextlib.nullcontext()
     return pytest.warns(UserWarning, match="the model of this call cannot be shown")
 
