@@ -1,6 +1,7 @@
 """Fast, exact per-example gradients, sliding windows and many small networks, on JAX."""
 
 from jaxgrad._base.cache import clear_cache
+from jaxgrad._files import pickles as _pickles  # noqa: F401 (Importing it is its use.)
 from jaxgrad._files.saving import load, load_metadata, save
 from jaxgrad._gradients.influence import influence
 from jaxgrad._gradients.kernel import grad_kernel
