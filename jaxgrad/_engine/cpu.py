@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxgrad._engine.jaxprs import AnyJaxpr, bind, dtype_of, interpret, jaxpr_of, shape_of
+from jaxgrad._base.interpreter import AnyJaxpr, bind, interpret, jaxpr_of
+from jaxgrad._engine.jaxprs import dtype_of, shape_of
 from jaxgrad._engine.patches import padded, patches, patches_fit, sides_of
 
 T = TypeVar("T")

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxgrad._base.interpreter import AnyJaxpr, bind, callee, interpret, jaxpr_of
 from jaxgrad._base.types import PyTree
-from jaxgrad._engine.jaxprs import AnyJaxpr, Scan, bind, callee, interpret, jaxpr_of, trace
+from jaxgrad._engine.jaxprs import Scan, trace
 from jaxgrad._gradients.rules import Factor, Maker, Move, Product, rule_for, total
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
 
