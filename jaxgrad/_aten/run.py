@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._aten.exact import exact_nodes, exactly
 from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._aten.ops.dtypes import is_float, missing
+from jaxgrad._aten.ops.floats import settled
 from jaxgrad._aten.ops.norms import TRACKING
 from jaxgrad._aten.ops.table import Value
 from jaxgrad._base.types import Array
@@ -21,6 +23,7 @@ _STATISTICS = ("running_mean", "running_var")
 _READS = frozenset("index _unsafe_index index_select gather take_along_dim".split())
 _GROWING = frozenset("add sub rsub mul pow sum prod cumsum cumprod _to_copy".split())
 _SHIFTS = frozenset(["bitwise_left_shift", "__lshift__"])
+_DIVISIONS = frozenset("div floor_divide fmod remainder".split())
 _BEYOND_ROUNDING = 2.0**16
 """float32 rounds an int32 by at most 64, and an overflow changes it by far more."""
 
@@ -47,6 +50,8 @@ def run(
     known: dict[str, Value] = {name: jnp.asarray(array) for name, array in values.items()}
     changed: dict[str, Value] = {}
     faults = []
+    # The trial of a file hands over one node at a time, and asks only for shapes.
+    exact = exact_nodes(program.nodes) if isinstance(program.nodes, tuple) else set()
     for place, node in enumerate(program.nodes):
         try:
             arguments = _arguments(node, known)
@@ -58,7 +63,11 @@ def run(
             is_drawn = needs_key(node) if dropout else is_draw(node)
             # Keys go by the node's place, so a graph with other nodes draws other numbers.
             own_key = _key_for(place, key) if is_drawn else None
-            known[node.name] = OPERATIONS[node.op](arguments, own_key)
+            if node.name in exact:
+                result = exactly(node.op, arguments)
+            else:
+                result = OPERATIONS[node.op](arguments, own_key)
+            known[node.name] = _rounded_if_half(result)
             if (fault := _fault_in(node.op, arguments, known[node.name])) is not None:
                 faults.append(fault)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
@@ -151,14 +160,25 @@ def _track(node: OpNode, arguments: dict, held: Container[str]) -> dict[str, jax
     return statistics
 
 
+def _rounded_if_half(result: Value) -> Value:
+    """XLA would carry on in 32 bits, and on a GPU drops `x.bfloat16().float()` altogether."""
+    is_half = isinstance(result, jax.Array) and result.dtype in (jnp.float16, jnp.bfloat16)
+    return settled(result) if is_half else result  # type: ignore[arg-type]
+
+
 def _fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
     """A mask of the integers or booleans that are not PyTorch's, or None if there can be none.
 
-    PyTorch raises for an index out of range, and its integers have 64 bits. A float shows such a
-    fault by itself, as NaN, but an integer or a boolean cannot. So the operation is repeated in
-    floats.
+    PyTorch raises for an index out of range or a divisor of 0, and its integers have 64 bits. A
+    float shows such a fault by itself, as NaN, but an integer or a boolean cannot. So the operation
+    is repeated in floats.
     """
-    if not isinstance(result, jax.Array) or is_float(result.dtype) or result.ndim == 0:
+    if not isinstance(result, jax.Array) or is_float(result.dtype):
+        return None
+    if op in _DIVISIONS:
+        is_zero = arguments["other"] == 0
+        return None if is_zero is False else jnp.broadcast_to(is_zero, result.shape or (1,))
+    if result.ndim == 0:
         return None
     if op in _READS:
         # The same read of floats gives NaN exactly where an index is out of range.

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from jaxgrad._aten.exact import exact_nodes
 from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import check_node
 from jaxgrad._aten.run import is_draw, needs_key, updates_statistics
@@ -57,6 +58,9 @@ _KEEP_ORDER = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach"
 """Views that hold all of their parent, in its order. Dropout is one when it is off."""
 _SCATTERED = ("select", "slice", "diagonal")
 """Views that the table has an inverse for."""
+_RANGES = ("arange", "linspace", "logspace")
+_LONGEST_LISTED = 10_000
+"""As many numbers as a node of a file may hold."""
 _IRRELEVANT = frozenset(
     "device layout pin_memory memory_format non_blocking implicit requires_grad cudnn_enabled "
     "cudnn_enable".split()
@@ -143,8 +147,12 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
         return known.get(value, value) if isinstance(value, Ref | Formula) else value
 
     # Nodes are numbered anew, since those for a formula go in before its first use.
+    exact = exact_nodes([OpNode(*each) for each in draft.nodes])
     for name, op, arguments, layer in draft.nodes:
-        known[Ref(name)] = add(op, arguments, layer)
+        if op == "listed" and name not in exact:  # Its last bits decide nothing.
+            known[Ref(name)] = write(dict(arguments)["input"], layer)
+        else:
+            known[Ref(name)] = add(op, arguments, layer)
     output, updates = write((draft.output, draft.updates), "")
 
     # A draw stays though nothing reads it, since the check pairs them with torch's one by one. A
@@ -233,6 +241,23 @@ class _Player:
         elif instances_in(Placeholder, call.result) or _writes_in_place(call):
             self._lowering.settle(call.name, _read_as_numbers(call, args))
             self._lower(call, *self._as_lowered(func, args, kwargs, in_general))
+            if call.name in _RANGES and not instances_in(Formula, in_general):
+                self._list_range(call, func, args, kwargs)
+
+    def _list_range(
+        self, call: Call, func: TorchFunction, args: list[External], kwargs: dict[str, External]
+    ) -> None:
+        """Keeps torch's own numbers, so that a value on the edge of a bin falls on torch's side."""
+        if tensors_in(*args, *kwargs.values()):  # Its ends may vary.
+            return
+        numbers = func(*args, **kwargs)
+        if not numbers.is_floating_point() or len(numbers) > _LONGEST_LISTED:
+            return
+        if call.name != "arange" or numbers.frac().any():  # Whole numbers are exact anyway.
+            (slot,) = instances_in(Placeholder, call.result)
+            tensor, widens = self._tensors[slot], kwargs.get("dtype") == torch.float32
+            given = {"input": self._ref_of(tensor), "numbers": numbers.tolist(), "widens": widens}
+            self._lowering[tensor] = _LiveTensor(self._writer.add("listed", **given), tensor.shape)
 
     def _tensor_in(self, slot: Placeholder, *, is_fresh: bool = False) -> torch.Tensor:
         """One that no call has made is a constant. `_Lowering` copies a fresh one by itself."""
@@ -577,6 +602,9 @@ class _Lowering(compat.DispatchMode):
             self[result] = self[args[0]]
         elif name == "squeeze":  # By its shape, so that a batch of one keeps its axis.
             self._keep("view", {"input": args[0], "size": tuple(result.shape)}, result)
+        elif name == "clamp_min" and aten.multi_margin_loss.default in self._decomposing:
+            # The loss has no slope on the margin itself, unlike torch's decomposition of it.
+            self._keep("relu", {"input": args[0]}, result)
         elif _has_other_ties(op, args, kwargs) and op not in self._decomposing:
             self._decompose(op, args, kwargs, result)
         else:
@@ -650,6 +678,8 @@ class _Lowering(compat.DispatchMode):
         result: torch.Tensor,
     ) -> None:
         with self:
+            if pure is aten.copy and tensors_in(args[1]) and not result.is_floating_point():
+                args = [args[0], args[1].to(result.dtype)]  # The graph must show that it rounds.
             # A write keeps the dtype of its target, where the pure operation would promote.
             new = pure(*args, **kwargs).to(result.dtype)
         self.memory.write(target, self.memory.read(self[new]), is_tracked=self.is_tracked)

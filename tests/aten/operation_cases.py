@@ -51,6 +51,7 @@ POINTWISE = [
     *each("sinc i0 special_i0e special_i1e special_log_ndtr _neg_view", KINKS),
     call("special_ndtri", np.array([1e-9, 0.5, 0.8])),
     *each("fmax fmin", np.array([NAN, 1, 2, 3]), np.array([0, NAN, 2, 4])),
+    *each("digamma lgamma", np.array([-88.5, -10.2, -0.3])),
     *each("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__", WHOLE, 2),
     call("acosh", POSITIVE + 1),
     call("round", real(5) * 10, decimals=1),
@@ -70,7 +71,7 @@ POINTWISE = [
     call("add", ints(200, 3).astype("u1"), ints(1, -1).astype("i1")),
     call("mul", KINKS.astype("f2"), np.array(2.0)),
     call("mul", real(0, 3), real(3)),
-    call("xlogy", np.array([0, 0.5, 2]), POSITIVE),
+    *each("xlogy special_xlog1py", np.array([0, 0, 0, 0.5, 2]), np.array([-2, 0.5, 2, 0.3, 7])),
     *[
         call("div", x, y, rounding_mode=mode)
         for x, y in ((WHOLE, DIVISORS), (KINKS, 2.0))
@@ -80,6 +81,7 @@ POINTWISE = [
     *[call("pow", POSITIVE, exponent) for exponent in (0.5, -2, -1.5)],
     call("pow", -POSITIVE, -1),
     call("pow", WHOLE, 2),
+    call("pow", ints(-3, -1, -1, 1, 2, 2), ints(-1, -2, -3, -2, -1, 3)),
     call("pow", WHOLE, 2.0),
     call("pow", 10.0, WHOLE),
     call("pow", 2, UNIT),
@@ -232,6 +234,11 @@ REDUCTIONS = [
     *[call("searchsorted", ORDERED, tied(2, 3), right=right) for right in (True, False)],
     call("searchsorted", ORDERED[0], 0, side="right"),
     call("bucketize", TIES, UNIT),
+    call("logcumsumexp", np.array([0, -INF, -INF, 1]), 0),
+    *[
+        call("binary_cross_entropy", np.array([1e-30, 0.4, 1 - 1e-15]), POSITIVE / 7, *options)
+        for options in ((), (real(3), 0), (None, 2))
+    ],
 ]
 
 
@@ -334,6 +341,10 @@ POOLING = [
     call("max_pool2d", tied(1, 2, 7, 6), [3, 2], [1], [1], [2]),
     call("max_pool1d", tied(2, 5), [2], [2], [1], [1], True),
     call("max_pool2d_with_indices", np.array([[[1, NAN, 0, -INF], [2, 0, -INF, -INF]]]), [2, 2]),
+    *[
+        call("max_pool2d_with_indices", np.zeros((1, 1, 9), "u1"), [1, size], [], [0, 1])
+        for size in (2, 9)
+    ],
     call("avg_pool1d", real(2, 22), [10], [4], [3], True),
     call("avg_pool1d", real(2, 6), [6]),
     call("avg_pool2d", X, [2], [], [1], False, True, 3),
@@ -438,3 +449,27 @@ RANDOM = [
         *(False, 2, 0.3, True, False, True),
     ),
 ]
+
+EDGES = {
+    "zeros": [0],
+    "ones": [1],
+    "ties": [-1, 0, 1],
+    "bounds": [-6, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 6],
+    "saturation": [-800, -40, 0, 40, 800],
+}
+"""Each case is also run with all its floats drawn from one of these."""
+
+
+def at_edge(case, values, rng):
+    """The case with other floats, in the same shapes."""
+
+    def drawn(value):
+        if isinstance(value, list):
+            return list(map(drawn, value))
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fc":
+            return value
+        array = np.asarray(rng.choice(values, value.shape), value.dtype)
+        return np.sort(array) if case.op in ("searchsorted", "bucketize") else array
+
+    kwargs = {name: drawn(value) for name, value in case.kwargs.items()}
+    return Case(case.op, tuple(map(drawn, case.args)), kwargs)

@@ -54,6 +54,19 @@ def test_a_fault_in_integers_or_booleans_spoils_its_row_alone():
         assert_close(jg.predict(net, x[5:]), expected(net, x[5:]))
 
 
+def test_a_divisor_of_zero_spoils_its_row_alone():
+    def features(m, x):
+        a, b, c, d = x.unbind(1)
+        return torch.stack([6 // a, 7 % b + c.fmod(c), a.div(d, rounding_mode="trunc")], 1)
+
+    net, x = Of(features), np.arange(1, 33).reshape(8, 4)
+    right = expected(net, x)
+    x[[4, 5, 6, 7], [0, 1, 2, 3]], right[4:] = 0, np.nan
+    np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
+    with pytest.raises(FloatingPointError, match="row 4"):
+        jg.grad_norms(net, x, np.zeros(8))
+
+
 @pytest.mark.parametrize("dtype", slow_except([np.float32], [np.int64, np.float32]))
 def test_an_id_out_of_range_in_a_column_is_named(dtype):
     def features(m, x):

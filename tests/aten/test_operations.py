@@ -13,7 +13,7 @@ from jaxgrad._aten.ops import OPERATIONS, check_node
 from jaxgrad._aten.ops.dtypes import DType
 from jaxgrad._aten.run import run
 from jaxgrad._torch.errors import torch_version
-from tests.aten.operation_cases import FAMILIES, RANDOM
+from tests.aten.operation_cases import EDGES, FAMILIES, RANDOM, at_edge
 from tests.helpers import slow_except
 
 torch = pytest.importorskip("torch")
@@ -24,6 +24,8 @@ UNUSED |= {"cudnn_enabled", "cudnn_enable"}
 QUICK_FAMILIES = "pointwise activations creation views products norms pooling spectra".split()
 """The others take seconds to compile. A quick run still traces each case, for its shapes."""
 FIRST_RESULT_ONLY = ("embedding_bag", "native_dropout")
+CHOOSING_FREELY = "topk kthvalue linalg_eigvalsh linalg_svdvals".split()
+"""ATen does not say which of equal elements these take, so only their values are compared."""
 ON_SIZES = {
     **{name: getattr(operator, name) for name in "add sub mul floordiv truediv mod pow".split()},
     **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")},
@@ -45,6 +47,8 @@ def _clamp(x, low=None, high=None):
 ORACLES = {
     "copy": lambda x, src: x.clone().copy_(src),
     "as_strided_scatter": _written_through_strides,
+    "clamp": _clamp,  # Up to torch 2.13, a lower bound that equals the upper loses its gradient.
+    "polar": lambda radius, angle: radius * (1j * angle).exp(),  # Wrong for a radius up to 0.
 }
 """What these stand for in a model. Their own gradients in ATen are missing or wrong."""
 
@@ -52,7 +56,6 @@ if torch_version() >= (2, 14):
     # The table keeps the gradients that these had at ties up to 2.13, since saved models use it.
     # test_graphs.py checks that a module gets those of the torch that is installed.
     ORACLES |= {
-        "clamp": _clamp,
         "fmax": lambda x, y: torch.where((x >= y) | y.isnan(), x, y),
         "fmin": lambda x, y: torch.where((x <= y) | y.isnan(), x, y),
     }
@@ -79,7 +82,12 @@ class Trial:
         self.node = self._node(case.op, function._schema.arguments, args, kwargs)
         check_node(self.node)
         results = ORACLES.get(case.op, function)(*args, **kwargs)
-        if case.op in ("clamp", "fmax", "fmin"):  # Only a gradient may differ from ATen's own.
+        if case.op in (
+            "clamp",
+            "fmax",
+            "fmin",
+            "polar",
+        ):  # Only a gradient may differ from ATen's own.
             assert_equal("oracle", plain(results), plain(function(*args, **kwargs)))
         results = list(results) if isinstance(results, tuple | list) else [results]
         self.results = results[:1] if any(op in case.op for op in FIRST_RESULT_ONLY) else results
@@ -102,9 +110,10 @@ class Trial:
             value = given.get(each.name, each.default_value)
             if each.name == "dtype" and isinstance(value, int):  # The schema's code for int64.
                 value = torch.int64
-            is_statistic = each.name.startswith("running_")
+            is_loss_weight = op == "binary_cross_entropy" and each.name == "weight"
+            is_fixed = each.name.startswith("running_") or is_loss_weight
             for tensor in value if isinstance(value, list) else [value]:
-                if torch.is_tensor(tensor) and not is_statistic:
+                if torch.is_tensor(tensor) and not is_fixed:
                     tensor.requires_grad_(tensor.dtype in (torch.float64, torch.complex128))
             if each.name not in UNUSED:
                 arguments["input" if each.name == "self" else each.name] = self._argument(value)
@@ -143,34 +152,51 @@ class Trial:
         _, vjp, (results, updates) = jax.vjp(outputs, floats, has_aux=True)
         return results, updates, vjp(cotangents)[0]
 
-    def check(self, results, updates, gradients):
+    def check(self, results, updates, gradients, *, at_edge):
         for place, cotangent in self.cotangents().items():
             if self.results[place].requires_grad:
                 self.results[place].backward(torch.tensor(cotangent), retain_graph=True)
+        if at_edge and self.node.op in CHOOSING_FREELY:
+            return assert_equal("value", results[0], plain(self.results[0]), at_edge)
         for ours, theirs in zip(results, self.results, strict=True):
-            assert_equal("value", ours, plain(theirs))
+            assert_equal("value", ours, plain(theirs), at_edge)
         for name, tensor in self.tensors.items():
             assert_equal("argument", updates.get(name, self.arrays[name]), plain(tensor))
         for name, ours in gradients.items():
             theirs = self.tensors[name].grad
             # For a complex array, JAX's gradient is the conjugate of PyTorch's.
             theirs = np.zeros_like(ours) if theirs is None else plain(theirs).conj()
-            assert_equal(f"gradient by {name}", ours, theirs)
+            if at_edge:  # Where ATen has no gradient, or is at a pole, any will do.
+                largest = 1e20 if self.node.op == "digamma" else np.inf
+                ours = np.where(np.abs(theirs) < largest, ours, theirs)
+            assert_equal(f"gradient by {name}", ours, theirs, at_edge)
 
 
 def plain(tensor):
     return tensor.detach().resolve_conj().resolve_neg().numpy()
 
 
-def assert_equal(what, ours, theirs):
-    # ATen keeps a few constants, such as a sixth, in 32 bits.
-    np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-11, err_msg=what, strict=True)
+def assert_equal(what, ours, theirs, at_edge=False):
+    # ATen keeps a few constants, such as a sixth, in 32 bits. At an edge, large terms cancel.
+    atol = 1e-9 * float(np.abs(theirs[np.isfinite(theirs)]).max(initial=1)) if at_edge else 1e-11
+    np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=atol, err_msg=what, strict=True)
+
+
+def trial_at(edge, case, rng):
+    if edge == "saturation" and case.op.endswith(("matrix_exp", "householder_product")):
+        return Trial(case)  # The first overflows, and ATen's gradient of the second loses digits.
+    try:
+        return Trial(at_edge(case, EDGES[edge], rng))
+    except RuntimeError:  # It is outside the operation's domain, as a singular matrix is.
+        assert case.op.startswith(("linalg_", "binary_cross_entropy"))
+        return Trial(case)
 
 
 def test_every_operation_has_a_case():
     cases = [*RANDOM, *(case for family in FAMILIES.values() for case in family)]
     on_sizes = {f"size_{name}" for name in ON_SIZES} | {"sym_size", "sym_numel", "getitem"}
-    assert {case.op for case in cases} | on_sizes == set(OPERATIONS)
+    # ATen has no "listed", which test_rounding.py covers.
+    assert {case.op for case in cases} | on_sizes | {"listed"} == set(OPERATIONS)
 
 
 @pytest.mark.parametrize("family", slow_except(QUICK_FAMILIES, FAMILIES))
@@ -180,14 +206,17 @@ def test_values_and_gradients_are_pytorchs(family):
     def everything(operands):
         return [trial.with_gradients(*each) for trial, each in zip(trials, operands, strict=True)]
 
-    with jax.enable_x64():
-        found = jax.jit(everything)([(trial.arrays, trial.cotangents()) for trial in trials])
-    failures = []
-    for trial, outcome in zip(trials, jax.device_get(found), strict=True):
-        try:
-            trial.check(*outcome)
-        except AssertionError as error:
-            failures.append(f"{trial.node.op}{dict(trial.node.arguments)}{error}")
+    # The shapes stay, so one program serves every edge.
+    program, failures, rng = jax.jit(everything), [], np.random.default_rng(0)
+    for edge in (None, *EDGES):
+        tried = [trial_at(edge, case, rng) for case in FAMILIES[family]] if edge else trials
+        with jax.enable_x64():
+            found = program([(trial.arrays, trial.cotangents()) for trial in tried])
+        for trial, outcome in zip(tried, jax.device_get(found), strict=True):
+            try:
+                trial.check(*outcome, at_edge=edge is not None)
+            except AssertionError as error:
+                failures.append(f"{trial.node.op}{dict(trial.node.arguments)} at {edge}{error}")
     assert not failures, "\n\n".join(failures)
 
 

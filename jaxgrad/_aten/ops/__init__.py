@@ -11,7 +11,8 @@ To add one, write a function in the file of its family, under `@operation("its n
 - It gets a random key by taking `rng`, or `dropout_rng` if it is a kind of dropout.
 
 Then give it a case in tests/aten/operation_cases.py, which compares it with ATen. Nothing else has
-to know of it, unless it can give a wrong integer: see `_fault_in` in run.py.
+to know of it, unless it can give a wrong integer (see `_fault_in` in run.py) or its result jumps
+(see `_STEPS` in exact.py).
 
 Saved models name these operations, so none may go or change its meaning.
 """

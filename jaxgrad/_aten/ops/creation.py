@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgrad._aten.ops.dtypes import (
     DType,
@@ -70,6 +71,17 @@ def scalar_tensor(s: Scalar, dtype: DType | None = None) -> jax.Array:
 def arange(end: float, start: float = 0, step: float = 1, dtype: DType | None = None) -> jax.Array:
     count, kind = max(math.ceil((end - start) / step), 0), result_type(start, end, step)
     return as_named(cast(start, kind) + cast(step, kind) * jax.lax.iota(kind, count), dtype)
+
+
+@operation("listed")
+def listed(input: jax.Array, numbers: tuple[float, ...], widens: bool) -> jax.Array:
+    """A range, as the `numbers` that PyTorch made of it. Their last bits depend on its kernel.
+
+    One that `widens` was asked for in the model's own dtype, so in 64 bits it has other numbers.
+    """
+    if widens and input.dtype == np.float64:
+        return input
+    return jnp.asarray(np.array(numbers, input.dtype).reshape(input.shape))
 
 
 # Dropout and random arrays. They have PyTorch's distributions, but not its numbers.

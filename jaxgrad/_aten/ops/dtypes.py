@@ -60,6 +60,8 @@ def cast(x: Operand, dtype: np.dtype) -> jax.Array:
     if x.dtype == default_int() and is_float(dtype):
         # An integer that was read out of range becomes NaN, which shows in the result.
         return jnp.where(x == missing(x.dtype), np.nan, x.astype(dtype))
+    if is_float(x.dtype) and dtype in (np.uint8, np.int8, np.int16):
+        x = x.astype(np.int32)  # PyTorch wraps around, where XLA would stop at the bounds.
     return x.astype(dtype)
 
 

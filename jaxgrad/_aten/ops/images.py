@@ -136,8 +136,8 @@ def _maxima(x: jax.Array, windows: Sequence[_AnyWindows]) -> _Maxima:
         parts = map(_first_maximum, each.elements(x, lowest), each.elements(places, -1))
         x, places = next(parts)
         for later, later_places in parts:
-            # Strictly greater, so that a tie stays with the earlier element.
-            wins = (later > x) | jnp.isnan(later)
+            # Strictly greater, so that a tie stays with the earlier element, if that is no padding.
+            wins = (later > x) | jnp.isnan(later) | (places < 0)
             x, places = jnp.where(wins, later, x), jnp.where(wins, later_places, places)
     return x, places
 
@@ -152,7 +152,8 @@ def _plain_maxima(x: jax.Array, windows: list[_PoolAxis]) -> jax.Array:
 def _first_maximum(values: jax.Array, places: jax.Array) -> _Maxima:
     if len(values) == 1:
         return values[0], places[0]
-    is_first = lax.broadcasted_iota(int, values.shape, 0) == values.argmax(0, keepdims=True)
+    is_largest = ((values == values.max(0, keepdims=True)) | jnp.isnan(values)) & (places >= 0)
+    is_first = lax.broadcasted_iota(int, values.shape, 0) == is_largest.argmax(0, keepdims=True)
     return values.sum(0, values.dtype, where=is_first), places.sum(0, where=is_first)
 
 

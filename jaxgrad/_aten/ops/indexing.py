@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgrad._aten.ops.dtypes import Operand, cast, default_int, is_float, missing, promoted
+from jaxgrad._aten.ops.floats import with_slope
 from jaxgrad._aten.ops.pointwise import times
 from jaxgrad._aten.ops.table import Value, operation
 from jaxgrad._aten.ops.views import along, axis_of, slice_
@@ -70,9 +71,12 @@ def embedding_bag(
     if per_sample_weights is not None:
         rows *= per_sample_weights[:, None]
     if mode == 2:
-        largest = jax.ops.segment_max(rows, bags, count)
-        # An empty bag gives zeros.
-        return (jnp.where(largest == -jnp.inf, 0, largest),)
+        # The first of a tie takes the gradient. An empty bag has no first, and gives zeros.
+        largest = jax.ops.segment_max(lax.stop_gradient(rows), bags, count)
+        wins = (rows == largest[bags]) | jnp.isnan(rows)
+        first = jax.ops.segment_min(jnp.where(wins, places[:, None], len(rows)), bags, count)
+        first = jnp.minimum(first, len(rows))  # JAX 0.12 would narrow the largest int64 to -1.
+        return (jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0),)
     sums = jax.ops.segment_sum(rows, bags, count)
     sizes = jax.ops.segment_sum(jnp.ones_like(rows[:, :1]), bags, count)
     return (sums / jnp.maximum(sizes, 1) if mode == 1 else sums,)
@@ -225,8 +229,7 @@ def _shared_by_ties(
     ties = input_ties.astype(best.dtype).at[places].add(values_tie.astype(best.dtype))
     own = jnp.where(input_ties & (include_self | (counts == 0)), input, 0)
     mean = own.at[places].add(jnp.where(values_tie, values, 0)) / jnp.maximum(ties, 1)
-    # The value stays `best`, and the slope is that of the mean of the ties.
-    return jnp.where(jnp.isfinite(mean), best + (mean - lax.stop_gradient(mean)), best)
+    return with_slope(best, mean)
 
 
 @operation("masked_scatter")

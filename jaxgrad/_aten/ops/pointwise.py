@@ -13,6 +13,7 @@ from jax import lax
 from jax.scipy import special
 
 from jaxgrad._aten.ops.dtypes import Operand, as_floats, cast, is_float, promoted
+from jaxgrad._aten.ops.floats import settled, with_slope
 from jaxgrad._aten.ops.table import operation
 from jaxgrad._models import layers
 
@@ -40,7 +41,43 @@ def absolute(x: jax.Array) -> jax.Array:
 
 
 def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.stop_gradient(jnp.floor_divide(x, y))
+    quotient = jnp.floor_divide(x, y)
+    if is_float(x.dtype):  # JAX's own gives NaN for the infinities.
+        quotient = jnp.where(y == 0, x / y, quotient)
+    return lax.stop_gradient(quotient)
+
+
+@jax.custom_jvp
+def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x / y
+
+
+@_divide.defjvp
+def _divide_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """JAX's own squares y. That overflows from 2e19 on, and gives e / (1 + e) a slope of 1 / e."""
+    (x, y), (dx, dy) = primals, tangents
+    quotient = _divide(x, y)
+    return quotient, dx / y - dy * (settled(quotient) / y)
+
+
+def _times_log(log: _Elementwise, pole: int) -> _Elementwise:
+    def apply(x: jax.Array, y: jax.Array) -> jax.Array:
+        # A weight of 0 hides a logarithm that is not finite, from the gradient too.
+        return x * log(jnp.where((x == 0) & ((y <= pole) | (y == jnp.inf)), pole + 1, y))
+
+    return apply
+
+
+def _digamma(x: jax.Array) -> jax.Array:
+    """By reflection, since JAX's own has a wrong slope below about -10."""
+    is_reflected = x <= 0
+    left = jnp.where(is_reflected, x, 0.5)
+    cotangent = 1 / jnp.tan(jnp.pi * (left - jnp.round(left)))
+    y = lax.digamma(jnp.where(is_reflected, 1 - x, x))
+    y = jnp.where(is_reflected, y - jnp.pi * cotangent, y)
+    return with_slope(jnp.where(x == 0, -1 / x, lax.digamma(x)), y)
 
 
 def atan2(y: jax.Array, x: jax.Array) -> jax.Array:
@@ -53,9 +90,10 @@ def _copysign(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(jnp.signbit(y), -absolute(x), absolute(x))
 
 
-_SAME_NAME = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 expm1 log log2"
+_SAME_NAME = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp expm1 log log2"
 _OF_A_FLOAT: dict[str, _Elementwise] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
+    "exp2": lambda x: 2**x,  # JAX's own is not exact at whole numbers.
     "log10": jnp.log10,
     "log1p": jnp.log1p,
     "sqrt": jnp.sqrt,
@@ -66,7 +104,7 @@ _OF_A_FLOAT: dict[str, _Elementwise] = {
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
-    "digamma": lax.digamma,
+    "digamma": _digamma,
     "sinc": jnp.sinc,
     "i0": lambda x: special.i0e(x) * jnp.exp(absolute(x)),
     "special_i0e": special.i0e,
@@ -92,7 +130,8 @@ _OF_TWO_FLOATS: dict[str, _Elementwise] = {
     "copysign": _copysign,
     "hypot": jnp.hypot,
     "logaddexp": jnp.logaddexp,
-    "xlogy": special.xlogy,
+    "xlogy": _times_log(jnp.log, pole=0),
+    "special_xlog1py": _times_log(jnp.log1p, pole=-1),
 }
 _OF_TWO: dict[str, _Elementwise] = {
     "mul": jnp.multiply,
@@ -150,7 +189,8 @@ def div(
     input: Operand, other: Operand, rounding_mode: Literal["floor", "trunc", None] = None
 ) -> jax.Array:
     if rounding_mode is None:
-        return jnp.divide(*as_floats(input, other))
+        divide = _divide if isinstance(other, jax.Array) else jnp.divide
+        return divide(*as_floats(input, other))
     x, y = promoted(input, other)
     if rounding_mode == "floor":
         return _floor_divide(x, y)
@@ -164,6 +204,8 @@ def power(input: Operand, exponent: Operand) -> jax.Array:
     # A small whole power is a few products, which are quicker and also work on integers.
     if isinstance(exponent, int | float) and 0 <= exponent <= 64 and exponent == int(exponent):
         return lax.integer_pow(x, int(exponent))
+    if not is_float(x.dtype):  # A negative power is a fraction, and so 0, unless of 1 or -1.
+        return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, x ** jnp.abs(y))
     return jnp.where((x == 0) & (y == 0), 1, x) ** y  # The gradient of 0 ** 0 is 0.
 
 

@@ -1,4 +1,4 @@
-"""Sums, extremes, moments, norms and softmaxes along axes."""
+"""Sums, extremes, moments, norms, softmaxes and losses along axes."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -50,6 +50,11 @@ def _running(scan: _Reduce) -> _Reduce:
     return apply
 
 
+def _cumulative_logsumexp(x: jax.Array, axis: int) -> jax.Array:
+    # What is masked gets no gradient. Two masked neighbours would give each other NaN.
+    return lax.cumlogsumexp(jnp.where(x == -jnp.inf, -jnp.inf, x), axis)
+
+
 for _name in ("amax", "amin", "argmax", "argmin", "any", "all"):
     operation(_name)(_plain(getattr(jnp, _name)))
 for _name in ("sum", "prod", "mean"):
@@ -57,7 +62,7 @@ for _name in ("sum", "prod", "mean"):
 operation("logsumexp")(_plain(jax.nn.logsumexp))
 operation("cumsum")(_running(lax.cumsum))
 operation("cumprod")(_running(lax.cumprod))
-operation("logcumsumexp")(_running(lax.cumlogsumexp))
+operation("logcumsumexp")(_running(_cumulative_logsumexp))
 
 
 def _root(x: jax.Array, degree: float = 2) -> jax.Array:
@@ -146,3 +151,37 @@ def safe_softmax(input: jax.Array, dim: int, dtype: DType | None = None) -> jax.
     """Where everything is masked it gives zeros, and not NaN."""
     is_masked = jnp.all(input == -jnp.inf, dim, keepdims=True)
     return jnp.where(is_masked, 0, softmax(jnp.where(is_masked, 0, input), dim, dtype))
+
+
+@operation("binary_cross_entropy")
+def binary_cross_entropy(
+    input: jax.Array,
+    target: jax.Array,
+    weight: jax.Array | None = None,
+    reduction: Literal[0, 1, 2] = 1,
+) -> jax.Array:
+    """PyTorch's decomposition has the same values, but not the same gradient near 0 and 1."""
+    losses = _binary_losses(*as_floats(input, target))
+    if weight is not None:
+        losses *= jnp.broadcast_to(weight, losses.shape)
+    return (jnp.positive, jnp.mean, jnp.sum)[reduction](losses)
+
+
+def _bounded_logs(p: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
+
+
+@jax.custom_jvp
+def _binary_losses(p: jax.Array, target: jax.Array) -> jax.Array:
+    of_one, of_zero = _bounded_logs(p)
+    return -target * of_one - (1 - target) * of_zero
+
+
+@_binary_losses.defjvp
+def _binary_losses_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    p, target = primals
+    of_one, of_zero = _bounded_logs(p)
+    slope = (p - target) / jnp.maximum(p * (1 - p), 1e-12)
+    return _binary_losses(p, target), tangents[0] * slope + tangents[1] * (of_zero - of_one)
