@@ -139,7 +139,7 @@ TRACING = threading.local()
 
 def named_sharding(mesh, spec):
     """A placement's sharding, which within a program's trace must be that of the cards."""
-    return NamedSharding(cards(mesh.size) if vars(TRACING) else mesh, spec)
+    return NamedSharding(cards(mesh.size) if getattr(TRACING, "is_on", False) else mesh, spec)
 
 
 class InsteadOfTheCpu:
@@ -153,7 +153,7 @@ class InsteadOfTheCpu:
         try:
             return self._jitted.trace(*on_cards(args))
         finally:
-            del TRACING.is_on
+            TRACING.is_on = False
 
 
 class BesideTheCpu:

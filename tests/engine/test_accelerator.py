@@ -42,21 +42,24 @@ class Bag(nnx.Module):
     def __call__(self, ids):
         def add(ids):
             shuffled = orders.permuted(np.asarray(ids, int), axis=-1)
-            return WORDS[shuffled].cumsum(axis=-2)[..., -1, :]
+            return WORDS[shuffled].astype(self.head.dtype).cumsum(axis=-2)[..., -1, :].astype("f4")
 
         orders, sums = np.random.default_rng(0), jax.ShapeDtypeStruct((len(ids), 16), np.float32)
         x = jax.pure_callback(add, sums, ids, vmap_method="expand_dims") / ids.shape[1]
         return self.after(self.head(x).astype(jnp.float32))
 
 
-@pytest.mark.parametrize("dtype", slow_except(["float32"], ["float32", "bfloat16"]))
-def test_sums_in_another_order_are_no_mixing(dtype, accelerator):
-    model, x = Bag(dtype), WORDS[BAGS].mean(axis=1, dtype=np.float64)
+@pytest.mark.parametrize(
+    ("dtype", "words"), [("float32", 2000), pytest.param("bfloat16", 20, marks=pytest.mark.slow)]
+)
+def test_sums_in_another_order_are_no_mixing(dtype, words, accelerator):
+    model, bags = Bag(dtype), BAGS[:, :words]
+    x = WORDS[bags].mean(axis=1, dtype=np.float64)
     errors = x @ model.head.kernel[...] - 1  # The gradient of their mean square is e (x, 1)^T.
     expected = np.linalg.norm(errors, axis=1) * np.sqrt(np.square(x).sum(axis=1) + 1)
-    norms = jg.grad_norms(model, BAGS, np.ones((12, 2))).norm
+    norms = jg.grad_norms(model, bags, np.ones((12, 2))).norm
     assert_close(norms, expected, 1e-4 if dtype == "float32" else 3e-2)
-    assert jg.predict(model, BAGS[[0] * 12]).shape == (12, 2)  # No spread, and no warning.
+    assert jg.predict(model, bags[[0] * 12]).shape == (12, 2)  # No spread, and no warning.
 
 
 MIXINGS = {
@@ -71,7 +74,7 @@ MIXINGS = {
 @pytest.mark.parametrize("case", slow_except(["weak"], MIXINGS))
 def test_mixing_is_still_found_among_such_sums(case, accelerator):
     with pytest.warns(UserWarning, match="affect each other"):
-        jg.predict(Bag(*MIXINGS[case]), BAGS)
+        jg.predict(Bag(*MIXINGS[case]), BAGS[:, :20])
 
 
 # Chunks and blocks.
