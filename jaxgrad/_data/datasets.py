@@ -86,6 +86,16 @@ def is_random(table: Table) -> bool:
     return first.tobytes() != table.take(sample).tobytes()
 
 
+def runs_users_code(table: Table) -> bool:
+    """Whether a read may fail though the same rows were read before."""
+    if not isinstance(table, _DatasetTable):
+        return False
+    dataset = table.reader.dataset
+    while _is_torch(dataset, "Subset"):
+        dataset = dataset.dataset
+    return not (type(dataset) is list or _is_torch(dataset, "TensorDataset"))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _DatasetTable(Table):
     """One part of every item. `values` has only the shape and dtype of the whole."""
@@ -113,7 +123,7 @@ class _ItemReader:
     """Reads each item once for all its parts, so that a random transform keeps x and y together."""
 
     def __init__(self, name: str, dataset: External, first_index: int) -> None:
-        self._name, self._dataset = name, dataset
+        self._name, self.dataset = name, dataset
         self._lock = threading.Lock()  # A Dataset may seek in an open file.
         self._latest = threading.local()  # Each worker reads a chunk of its own.
         self._first_index, self._first = first_index, self._parts(first_index)
@@ -133,14 +143,14 @@ class _ItemReader:
 
         def table(key: _Key) -> Table:
             # One zero, broadcast, has the shape and dtype of the whole and takes no memory.
-            shape = len(self._dataset), *rows[key].shape
+            shape = len(self.dataset), *rows[key].shape
             outline = np.broadcast_to(np.zeros((), dtypes[key]), shape)
             return _DatasetTable(_label(key), outline, reader=self, key=key)
 
         return {key: table(key) for key in rows}
 
     def read(self, key: _Key, positions: np.ndarray, shape: Shape) -> np.ndarray:
-        if held := _held_tensors(self._dataset, positions):
+        if held := _held_tensors(self.dataset, positions):
             tensors, at = held
             return as_table(_label(key), tensors[1 if key == _Y else 0][at]).take(slice(None))
         rows = self._rows(key, positions)
@@ -186,7 +196,7 @@ class _ItemReader:
         return {key: _array(key, part, index).copy() for key, part in parts.items()}
 
     def _parts(self, index: int) -> dict[_Key, External]:
-        x = _item(self._name, self._dataset, index)
+        x = _item(self._name, self.dataset, index)
         parts: dict[_Key, External] = {}
         # A list may be the parts of an item, or one row of numbers.
         if isinstance(x, tuple) or (isinstance(x, list) and (_holds_arrays(x) or _is_pair(x))):

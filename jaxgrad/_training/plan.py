@@ -17,6 +17,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, Json, Leaves, Model
+from jaxgrad._data.datasets import runs_users_code
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
 from jaxgrad._engine.feed import check_every_row
@@ -229,7 +230,7 @@ class Plan:
     @property
     def reads_items(self) -> bool:
         """Whether the user's code makes the rows, and so may fail in any epoch."""
-        return any(each.table.is_lazy for each in self.job.rows.tables)
+        return any(runs_users_code(each.table) for each in self.job.rows.tables)
 
     def start(self) -> State:
         """Made only now, so that the runs that wait their turn hold no optimizer's state."""

@@ -49,6 +49,13 @@ def test_a_dataset_that_fails_leaves_the_epochs_before(fault, epoch):
     assert model.w[...].tolist() == [epoch - 1] * ROWS
 
 
+def test_so_does_a_part_of_one():
+    part = pytest.importorskip("torch.utils.data").Subset(Failing(7), range(ROWS))
+    with pytest.raises(RuntimeError, match="disk is gone"):
+        jg.fit(model := Counter(ROWS), part, **COUNTING)
+    assert model.w[...].tolist() == [6] * ROWS
+
+
 def failing_after(epoch):
     """With the `on_epoch` that breaks it. Validation rows are also read before the first epoch."""
     data = Failing(np.inf)
