@@ -13,6 +13,7 @@ import random
 import types
 
 import numpy as np
+import scipy.stats
 
 RARELY = 1e-9
 STEPS = 0
@@ -38,6 +39,21 @@ def by_alias(m):
     state = m.held["schedule"][0]
     state.step += 1
     return state.step > 10_000
+
+
+def by_values(m):
+    m.held["step"] += 1
+    return sum(m.held.values()) > 10_000
+
+
+def on_one_line(m):
+    m.held[0] += 1; return m.held[0] > 10_000  # noqa: E702  # fmt: skip
+
+
+def rarely_one():
+    distribution = scipy.stats.bernoulli(RARELY)
+    distribution.random_state = np.random.default_rng(0)
+    return distribution, lambda m: m.held.rvs()
 
 
 def by_global(m):
@@ -109,6 +125,10 @@ STATE = {
     "global generator": (lambda: (None, lambda m: RNG.random() < RARELY), "RNG"),
     "Python's own": (lambda: (None, lambda m: random.random() < RARELY), "random"),
     "NumPy's own": (lambda: (None, lambda m: np.random.rand() < RARELY), "random"),  # noqa: NPY002
+    "distribution": (rarely_one, "held"),
+    "values": (lambda: ({"step": 0}, by_values), "step"),
+    "one line": (lambda: ([0], on_one_line), "held"),
+    "schedule": (lambda: ([False] * 10_000, lambda m: m.held.pop()), "held"),
     "dict": (lambda: ({"step": 0}, by_key), "step"),
     "Counter": (lambda: (collections.Counter(), by_key), "step"),
     "list": (lambda: ([0], by_index), r"held\[0\]"),

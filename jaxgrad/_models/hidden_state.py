@@ -37,6 +37,8 @@ _WITH_GENERATORS = ("random", "numpy", "numpy.random")
 _UNNAMED = """forward train eval __call__ __getattr__ __getitem__ __next__ __iter__ __enter__
     __bool__ __len__ __int__ __float__ __iadd__ __wrapped__ data""".split()
 """What runs, or is read, though no code names it."""
+_FOLLOWED = ("__wrapped__", "dist", "_random_state")
+"""The function behind a decorator, and the generator behind a distribution of SciPy's."""
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 _ADDERS = ("append", "appendleft", "extend", "add", "add_", "update", "clear")
 _SEEDED = ("default_rng", "Random", "RandomState")
@@ -47,7 +49,7 @@ MOST_ITEMS = 256
 
 class _Note(NamedTuple):
     kind: Literal["value", "draws", "length", "object", "unseen"]
-    content: Hashable
+    content: External
     names: tuple[str, ...]
     """By which code gets at it: an attribute or a variable, and then any keys."""
 
@@ -113,9 +115,11 @@ class Inventory:
         """For a call that was not the first, and had the same rows as the one before."""
         paths = collections.defaultdict(list)
         for path in self.changed_since(earlier):
-            note = self._notes[path]
-            if path in earlier._notes and (note.kind == "draws" or self._is_read(note.names)):
-                paths[note.kind].append(path)
+            note, old = self._notes[path], earlier._notes.get(path)
+            if old and (note.kind == "draws" or self._is_read(note.names)):
+                # A list that is used up is an iterator by another name.
+                is_used_up = note.kind == old.kind == "length" and note.content < old.content
+                paths["value" if is_used_up else note.kind].append(path)
         return Kept(paths["draws"], paths["value"], paths["length"])
 
     def is_assigned(self, name: str) -> bool:
@@ -131,7 +135,9 @@ class Inventory:
     def _is_read(self, names: tuple[str, ...]) -> bool:
         """By the last of `names` that the code uses. With none, it gets there in some other way."""
         used = [name for name in names if name in self._named]
-        return not used or any(_reads(code, used[-1]) for code in self._codes)
+        if self._named.isdisjoint(["values", "items"]):  # These read an entry without its key.
+            used = used[-1:]
+        return not used or any(_reads(code, name) for code in self._codes for name in used)
 
     def _visit(self, path: str, value: External, names: tuple[str, ...]) -> None:
         kind = type(value)
@@ -232,15 +238,14 @@ class Inventory:
             self._pending.append((f"{module}.{name}", function.__globals__.get(name), (name,)))
 
     def _enter_object(self, path: str, value: object) -> None:
-        """Of another library's object, such as a logger, only the function that it wraps."""
+        """Of another library's object, such as a logger, only what is `_FOLLOWED`."""
         kind = type(value)
         try:  # `vars` would run a proxy's own code.
             space = object.__getattribute__(value, "__dict__")
         except AttributeError:
             space = {}
         if not (self._is_own(kind.__module__) or issubclass(kind, _RECORDS)):
-            if "__wrapped__" in space:
-                self._pending.append((f"{path}.__wrapped__", space["__wrapped__"], ("",)))
+            self._pending += [(f"{path}.{n}", space[n], (n,)) for n in _FOLLOWED if n in space]
             return
         self._enter_class(kind)
         slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
@@ -340,13 +345,15 @@ def _updates(code: types.CodeType, uses: list[_Span]) -> Iterator[_Span]:
     """The assignments to one of `uses`, and the calls that add to one."""
     steps = list(dis.get_instructions(code))
     with_locals = {_span(step)[0][0] for step in steps if step.opname.startswith("STORE_FAST")}
-    for step in steps:
+    for place, step in enumerate(steps):
         start, end = span = _span(step)
         if not any(_is_within(use, span) for use in uses):
             continue
         if step.opname in _STORES:
-            # The rest of the line is the new value, unless a variable gets that too.
-            yield span if start[0] in with_locals else (start, (end[0], sys.maxsize))
+            # The new value is written after its target, and computed before the store.
+            ends = [last for first, last in map(_span, steps[:place]) if first >= start]
+            # It is read after all if a variable gets it too.
+            yield span if start[0] in with_locals else (start, max([end, *ends]))
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _ADDERS:
             yield from (_span(s) for s in steps if s.opname == "CALL" and _span(s)[0] == start)
 

@@ -7,7 +7,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from tests import habits
-from tests.helpers import assert_close, table
+from tests.helpers import assert_close, slow_except, table
 
 X, Y = table(8)
 
@@ -30,13 +30,13 @@ def test_fit_refuses_state(name):
         jg.fit(nnx.Sequential(Dropping(habit)), X, Y, epochs=1)
 
 
-@pytest.mark.parametrize("name", habits.HARMLESS)
+@pytest.mark.parametrize("name", slow_except(["tally"], habits.HARMLESS))
 def test_logs_tallies_and_caches_are_no_state(name):
     model, plain = Dropping(habits.HARMLESS[name]), Dropping(lambda: (None, lambda m: False))
     assert_close(*(jg.fit(each, X, Y, epochs=2).train_loss for each in (model, plain)))
 
 
-@pytest.mark.parametrize("name", habits.DOUBTFUL)
+@pytest.mark.parametrize("name", slow_except(["unseeded"], habits.DOUBTFUL))
 def test_what_may_be_state_warns(name):
     habit, path = habits.DOUBTFUL[name]
     with pytest.warns(UserWarning, match=f"{path}.*compiles one call"):
@@ -72,6 +72,7 @@ def test_an_attribute_that_is_no_variable_is_refused(kind, start):
         jg.fit(kind(lambda: (start(0), None)), X, Y, epochs=1)
 
 
+@pytest.mark.slow
 def test_an_array_that_each_call_makes_anew_is_no_state():
     class Noting(Dropping):
         def __call__(self, x):
@@ -82,6 +83,7 @@ def test_an_array_that_each_call_makes_anew_is_no_state():
     assert_close(*(jg.fit(each, X, Y, epochs=2).train_loss for each in (model, plain)))
 
 
+@pytest.mark.slow
 def test_a_count_in_a_variable_goes_on():
     def counts(m):
         m.held = nnx.Variable(m.held[...] + 1)

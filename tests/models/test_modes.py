@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, mlp, slow_except, table
+from tests.helpers import assert_close, mlp, table
 
 X, Y = table(8)
 
@@ -42,7 +42,8 @@ def test_scoring_a_model_with_dropout_left_on_warns(make):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("make", slow_except([flax_model], MODELS))
+@pytest.mark.slow
+@pytest.mark.parametrize("make", MODELS)
 def test_fitting_a_model_with_a_norm_held_by_hand_warns_unless_it_is_named(make):
     model, norm, _, path, _ = make()
     norm.eval()

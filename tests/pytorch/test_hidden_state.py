@@ -37,6 +37,7 @@ def test_state_is_refused_in_a_graph_and_in_a_chain(name):
             jg.from_torch(Dropping(habit))
 
 
+@pytest.mark.slow
 def test_a_module_that_was_read_without_state_does_not_vouch_for_one_with_it():
     jg.fit(Dropping(lambda: (None, lambda m: False)), X, Y, epochs=1)
     net = Dropping(habits.STATE["numpy"][0])
@@ -45,7 +46,7 @@ def test_a_module_that_was_read_without_state_does_not_vouch_for_one_with_it():
     assert_close(jg.predict(net, X), net.eval()(floats(3)).detach())
 
 
-@pytest.mark.parametrize("name", habits.HARMLESS)
+@pytest.mark.parametrize("name", slow_except(["tally"], habits.HARMLESS))
 def test_logs_tallies_and_caches_are_no_state(name):
     net = Dropping(habits.HARMLESS[name])
     for _ in range(2):
@@ -53,6 +54,7 @@ def test_logs_tallies_and_caches_are_no_state(name):
     assert_close(jg.predict(graph, X), net.eval()(floats(3)).detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", habits.DOUBTFUL)
 def test_what_may_be_state_warns(name):
     habit, path = habits.DOUBTFUL[name]

@@ -155,6 +155,7 @@ def on_the_default_device(net):
     return net.to("cuda" if jax.default_backend() == "gpu" else "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("accelerator")
 def test_the_weights_of_a_module_on_an_accelerator_stay_there(monkeypatch):
     net = on_the_default_device(Net(skip))
