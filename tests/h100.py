@@ -352,6 +352,10 @@ def test_picking_does_not_copy_the_pool(name):
     assert picker.working_bytes < picker.argument_bytes / 2
 
 
+def test_a_cast_to_bfloat16_and_back_is_kept():
+    assert "bf16[" in made_by("passes._compile", "rounding").text
+
+
 def test_the_work_reaches_every_place_that_compiles(helpers):
     """A new kind of program needs a line in `WORK`."""
     callers = [frame for name in WORK for each in programs_of(name) for frame in each.callers]

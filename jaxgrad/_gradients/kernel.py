@@ -119,7 +119,7 @@ class Embedded(NamedTuple):
 def take_rows(array: jax.Array, numbers: jax.Array) -> jax.Array:
     """The rows with these numbers, from an array of shape (chunks, rows of a chunk, ...)."""
     # XLA makes a slice of a lone row, for which a mesh would send the whole array to every device.
-    chunk, row = jnp.divmod(jnp.resize(numbers, [max(len(numbers), 2)]), array.shape[1])
+    chunk, row = jnp.divmod(jnp.resize(numbers, (max(len(numbers), 2),)), array.shape[1])
     return array[chunk, row][: len(numbers)]
 
 
