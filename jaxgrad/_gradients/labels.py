@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxgrad._base import checks
+from jaxgrad._base.interpreter import AnyJaxpr, callee, interpret
 from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field, fields_of
 from jaxgrad._engine.forms import TRIAL_ROWS
-from jaxgrad._engine.jaxprs import AnyJaxpr, callee, interpret, shape_of
+from jaxgrad._engine.jaxprs import shape_of
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import criterion_loss
 from jaxgrad._engine.programs import FACTS

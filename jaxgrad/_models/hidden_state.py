@@ -31,7 +31,7 @@ _SCALARS = frozenset([type(None), bool, int, float, str])
 _SEQUENCES = (list, tuple, collections.deque)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_FRAMEWORKS = ("torch", "flax", "jax", "numpy", "jaxgrad")
+FRAMEWORKS = ("torch", "flax", "jax", "numpy", "jaxgrad")
 _LIBRARIES = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
 _WITH_GENERATORS = ("random", "numpy", "numpy.random")
 _UNNAMED = """forward train eval __call__ __getattr__ __getitem__ __next__ __iter__ __enter__
@@ -225,7 +225,7 @@ class Inventory:
         if not self._is_own(module):
             return
         code = function.__code__
-        uses = _uses_of(code)
+        uses = uses_of(code)
         self._codes += uses.codes
         self._named |= uses.names
         arguments = reversed(code.co_varnames[: code.co_argcount])
@@ -254,7 +254,7 @@ class Inventory:
 
     def _enter_layer(self, kind: type) -> None:
         package = kind.__module__.partition(".")[0]
-        if package not in _FRAMEWORKS:
+        if package not in FRAMEWORKS:
             self._packages.add(package)
             self._enter_class(kind)
 
@@ -286,8 +286,8 @@ def doubt_about(paths: Iterable[str]) -> str:
 @functools.lru_cache(1024)
 def _is_library(module: str) -> bool:
     package = module.partition(".")[0]
-    if package in _FRAMEWORKS or package == "__main__":
-        return package in _FRAMEWORKS
+    if package in FRAMEWORKS or package == "__main__":
+        return package in FRAMEWORKS
     file = getattr(sys.modules.get(package), "__file__", None)
     return any(each in file for each in _LIBRARIES) if file else package in sys.stdlib_module_names
 
@@ -304,7 +304,7 @@ def _state_of(generator: External) -> Hashable:
 # What a function's bytecode shows. A notebook or a prompt may have kept no source.
 
 
-class _Uses(NamedTuple):
+class Uses(NamedTuple):
     codes: list[types.CodeType]
     """Its own, and those of its lambdas and comprehensions."""
     names: set[str]
@@ -313,12 +313,12 @@ class _Uses(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _uses_of(code: types.CodeType) -> _Uses:
-    inner = [_uses_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+def uses_of(code: types.CodeType) -> Uses:
+    inner = [uses_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     strings = [each for each in code.co_consts if type(each) is str]
     names = {*code.co_names, *code.co_freevars, *code.co_varnames[: code.co_argcount], *strings}
     globals_ = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
-    return _Uses(
+    return Uses(
         [code, *(each for uses in inner for each in uses.codes)],
         names.union(*(uses.names for uses in inner)),
         sorted(globals_.union(*(uses.globals_ for uses in inner))),
