@@ -3,6 +3,9 @@
 Only a trace shows what code computes, but one takes longer than a short epoch. A watch takes
 microseconds, and says when a trace is worth making. It errs towards yes. What it cannot see is
 what Python does not hold, such as a file, and what the libraries keep in their own globals.
+
+`hidden_state` walks too, but it refuses models and so errs towards no. It skips long arrays and
+the libraries' objects, where a schedule inside an optimizer or a criterion's weights are kept.
 """
 
 import collections
@@ -12,7 +15,7 @@ import operator
 import sys
 import types
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -21,8 +24,9 @@ import numpy as np
 from jaxgrad._aten.ir import Definition
 from jaxgrad._base.types import External
 from jaxgrad._data.tables import to_numpy
+from jaxgrad._models.hidden_state import FRAMEWORKS, uses_of
 
-_LIBRARIES = frozenset(["jax", "jaxgrad", "flax", "optax", "torch", "numpy"])
+_LIBRARIES = frozenset([*FRAMEWORKS, "optax"])
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, types.CodeType, Definition])
 _MOST_OBJECTS = 30_000
 _MOST_BYTES = 2**24
@@ -77,7 +81,7 @@ def reach_of(*roots: object) -> Reach:
         elif kind is types.FunctionType:
             pending += each.__closure__, each.__defaults__, each.__kwdefaults__, vars(each)
             if _is_users(each.__globals__.get("__name__")):
-                reach.has_code, names = True, set(_names_in(each.__code__))
+                reach.has_code, names = True, uses_of(each.__code__).names
                 follow(each.__globals__, names)
                 follow(sys.modules, names)  # For an import inside the function.
                 for module in modules:
@@ -124,16 +128,6 @@ def _is_users(module: object) -> bool:
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it names, and the strings that it may pass to `getattr`."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _size(array: External) -> float:
