@@ -1,8 +1,4 @@
-"""Reading and running traced functions.
-
-`interpret` runs one an equation at a time, so that each can be read or replaced on the way. The
-rest answers questions from the trace alone, before anything is compiled.
-"""
+"""What the trace of a function shows, before anything is compiled."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxgrad._base.interpreter import AnyJaxpr, Atom, callee, jaxpr_of
 from jaxgrad._base.types import Array, PyTree
 
 T = TypeVar("T")
-Atom = core.Var | core.Literal
-AnyJaxpr = core.ClosedJaxpr | core.Jaxpr
 _Fact = TypeVar("_Fact", bool, "_Footprint")
 """Something known of an array. None stands for nothing, and of two facts the larger holds."""
 
-_CALLS = ("jit", "remat2", "checkpoint", "closed_call")
 _MOVES = ("slice", "dynamic_slice", "gather", "squeeze", "reshape", "transpose", "rev", "split")
 """The result of these holds entries of their first operand, which the others only point to."""
 _NO_LARGER = ("add", "sub", "max", "neg", "abs", "select_n", "concatenate", "broadcast_in_dim")
@@ -34,44 +28,6 @@ def trace(function: Callable[[], PyTree]) -> tuple[core.ClosedJaxpr, jax.tree_ut
     # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
     closed, shapes = jax.make_jaxpr(lambda: function(), return_shape=True)()
     return closed, jax.tree.structure(shapes)
-
-
-def jaxpr_of(function: AnyJaxpr) -> core.Jaxpr:
-    return function.jaxpr if isinstance(function, core.ClosedJaxpr) else function
-
-
-def interpret(
-    function: AnyJaxpr,
-    arguments: Sequence[T],
-    apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
-    constant: Callable[[jax.Array], T],
-) -> list[T]:
-    """The outputs, where `apply` gives an equation's results from its operands."""
-    jaxpr = jaxpr_of(function)
-    consts = map(constant, getattr(function, "consts", ()))
-    values = dict(zip(jaxpr.constvars, consts, strict=True))
-    values.update(zip(jaxpr.invars, arguments, strict=True))
-
-    def read(var: Atom) -> T:
-        return constant(var.val) if isinstance(var, core.Literal) else values[var]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, apply(eqn, [read(var) for var in eqn.invars]), strict=True))
-    return [read(var) for var in jaxpr.outvars]
-
-
-def bind(eqn: core.JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The equation's own results."""
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
-
-
-def callee(eqn: core.JaxprEqn) -> AnyJaxpr | None:
-    """The function that an equation does nothing but call."""
-    if eqn.primitive.name not in _CALLS:
-        return None
-    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
 
 
 def shape_of(var: Atom) -> tuple[int, ...]:
