@@ -28,6 +28,8 @@ _STEPS = frozenset(
     "sort topk kthvalue".split()
 )
 """Operations whose result jumps."""
+_BOUNDED = frozenset("sqrt rsqrt log log2 log10 xlogy acos asin acosh atanh".split())
+"""Functions whose domain has an edge, beyond which they are NaN."""
 _WIDE = (None, "float32", "float64", "complex64", "complex128")
 _COPIES = ("alias", "clone", "detach", "_to_copy", "neg")
 _LONG_SUMS = (linalg.__name__, norms.__name__, products.__name__)
@@ -41,11 +43,16 @@ def exact_nodes(nodes: Sequence[OpNode]) -> set[str]:
     exact = set()
     stepped: set[Ref] = set()  # The values that lead to a step.
     shifted: set[Ref] = set()  # The values that a number is added to.
+    bounded: set[Ref] = set()  # The values that must stay within a domain.
     for node in reversed(nodes):
         ref, operation = Ref(node.name), OPERATIONS[node.op]
         family = operation.function.__module__
         is_view, is_sum = family == views.__name__, node.op in ("add", "sub")
-        if (ref in stepped or _is_step(node)) and family not in _LONG_SUMS:
+        if _is_bounded(node):
+            bounded.update(node.refs)
+        # A difference may be just on the edge, as in sqrt(1 - x / 10).
+        is_on_edge = ref in bounded and node.op == "sub"
+        if (ref in stepped or _is_step(node) or is_on_edge) and family not in _LONG_SUMS:
             stepped.update(node.refs)
             if not (is_view or operation.key_name):
                 exact.add(node.name)
@@ -62,6 +69,11 @@ def _is_step(node: OpNode) -> bool:
     if node.op == "_to_copy":
         return node.given.get("dtype") not in _WIDE
     return node.op in _STEPS or node.given.get("rounding_mode") is not None
+
+
+def _is_bounded(node: OpNode) -> bool:
+    exponent = node.given["exponent"] if node.op == "pow" else None
+    return node.op in _BOUNDED or (isinstance(exponent, float) and not exponent.is_integer())
 
 
 def exactly(op: str, arguments: Mapping[str, Value]) -> Value:

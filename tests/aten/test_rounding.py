@@ -56,6 +56,8 @@ RARE = [
     lambda n: torch.bucketize(n % 101 / 100, torch.arange(0, 1, 0.01)),
     lambda n: torch.bucketize(n % 101 / 100, torch.linspace(0, 1, 101, dtype=n.dtype)),
     lambda n: torch.bucketize(n, torch.logspace(0, 3, 4)),
+    lambda n: (1 - n % 11 / 10).sqrt().isnan(),
+    lambda n: ((1 - n % 11 * 0.1) ** 0.5).isnan(),
     lambda n: (n * 7).byte(),
     lambda n: (n / 7).bfloat16(),
     lambda n: (n / 2**30).half().float() * 2**24,
