@@ -82,7 +82,7 @@ FUNCTIONS = {
         "normalize": lambda a, b: F.normalize(pair(a, b)),
         "glu": lambda a, b: F.glu(pair(a, b)),
         "renorm": lambda a, b: pair(a, b).renorm(2, 0, 1),
-        "aminmax": lambda a, b: pair(a, b).aminmax(dim=1)[0],
+        "amin": lambda a, b: pair(a, b).amin(1),
         "softmax": lambda a, b: pair(a, b).softmax(1),
         "logsumexp": lambda a, b: pair(a, b).logsumexp(1),
         "logcumsumexp": lambda a, b: pair(a, b).logcumsumexp(1),
