@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.types import ArrayData, Model, Subset, Wrt
+from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows
-from jaxgrad._data.tables import library_of
 from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job

@@ -12,7 +12,7 @@ PyTree: TypeAlias = Any
 """Arrays nested in tuples, lists, dicts and registered records."""
 
 External: TypeAlias = Any
-"""An object of a library that jaxgrad does not import: pandas, Polars, PyTorch or matplotlib."""
+"""An object of a library that jaxgrad does not import, such as pandas, pyarrow or PyTorch."""
 
 Json: TypeAlias = Any
 """What `json.loads` can return."""

@@ -13,8 +13,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.threads import stop_if_abandoned
 from jaxgrad._base.types import External, Shape
 from jaxgrad._data import resident
+from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.tables import Table, as_table, library_of, to_numpy
+from jaxgrad._data.tables import Table, as_table
 
 
 class Dataset(Protocol):

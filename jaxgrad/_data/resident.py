@@ -15,9 +15,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxgrad._base.types import ArrayData, External
+from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._data.indices import power_of_two_above
-from jaxgrad._data.tables import Table, as_table, library_of
+from jaxgrad._data.tables import Table, as_table
 
 HOST_PLATFORMS = {"cpu"}
 """Devices whose memory is the host's. NumPy reads their arrays in place, and faster than XLA."""

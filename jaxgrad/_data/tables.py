@@ -16,7 +16,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
-from jaxgrad._data.frames import Frame, require_no_loader  # noqa: F401
+from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.text import describe_text
 

@@ -15,8 +15,8 @@ from jaxgrad._base import checks
 from jaxgrad._base.cache import Cache
 from jaxgrad._base.settings import full_precision, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree, Wrt
+from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import InputForm
-from jaxgrad._data.tables import library_of
 from jaxgrad._engine import keys
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._engine.stray_state import watched_call

@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxgrad._aten.ir import Definition
 from jaxgrad._base.types import External
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._models.hidden_state import FRAMEWORKS, uses_of
 
 _LIBRARIES = frozenset([*FRAMEWORKS, "optax"])

@@ -21,9 +21,9 @@ from jaxgrad._base.threads import run_ahead
 from jaxgrad._base.types import Array, ArrayData, Leaves, Model, PyTree, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import Dataset, is_dataset
+from jaxgrad._data.frames import require_no_loader
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Payload, Rows, require_same_order
-from jaxgrad._data.tables import require_no_loader
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs
 from jaxgrad._engine.job import Job, Operands

@@ -14,7 +14,7 @@ from flax import nnx
 from flax.typing import Key
 
 from jaxgrad._base.types import Array, Leaves
-from jaxgrad._data.tables import library_of
+from jaxgrad._data.columns import library_of
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Model, Wrt
-from jaxgrad._data.tables import library_of
+from jaxgrad._data.columns import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import unconverted
 from jaxgrad._models.modes import Modes

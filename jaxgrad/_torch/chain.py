@@ -17,7 +17,7 @@ from torch import fx, nn
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._models.chain import Step
 from jaxgrad._models.hidden_state import MOST_ITEMS, Inventory, doubt_about
 from jaxgrad._torch import compat, modules

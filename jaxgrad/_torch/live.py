@@ -23,7 +23,7 @@ from jaxgrad._base import checks, waiting
 from jaxgrad._base.cache import Cache, LastingCache
 from jaxgrad._base.types import Array
 from jaxgrad._data import resident
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External
-from jaxgrad._data.tables import library_of, to_numpy
+from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
 
 _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "weight", "pos_weight")

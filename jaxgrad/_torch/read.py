@@ -15,7 +15,7 @@ import torch
 from jaxgrad._aten.ir import Definition, GraphInput, Ref, Subgraph, Tensor
 from jaxgrad._aten.run import needs_key, refs_in, statistics_of, updates_statistics
 from jaxgrad._aten.traits import changing
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._torch import batches, comparison
 from jaxgrad._torch.batches import TorchBatch

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from jaxgrad._base.types import External, Shape
-from jaxgrad._data.tables import to_numpy
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import Inventory
 from jaxgrad._torch import batches, compat

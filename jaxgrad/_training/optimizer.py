@@ -22,7 +22,7 @@ from jaxgrad._base.cache import Cache
 from jaxgrad._base.machine import nbytes
 from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, Params, PyTree
-from jaxgrad._data.tables import library_of
+from jaxgrad._data.columns import library_of
 from jaxgrad._engine import keys
 from jaxgrad._engine.jaxprs import may_overflow
 from jaxgrad._engine.placement import Placement

@@ -20,8 +20,8 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset, Wrt
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import Field, row_count
+from jaxgrad._data.frames import require_no_loader
 from jaxgrad._data.rows import Rows, as_positions
-from jaxgrad._data.tables import require_no_loader
 from jaxgrad._door import traced_loss
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
