@@ -108,8 +108,8 @@ def test_wrt_takes_the_modules_own_objects_and_any_name_of_a_tied_weight():
 
 def test_the_next_round_sees_new_weights_and_neither_reads_nor_compiles(monkeypatch):
     net = Net()
-    jg.grad_norms(net, POOL, loss=LOSS)
-    jg.select(net, POOL, 2, method="badge", loss=LOSS)
+    jg.grad_norms(net, POOL, loss=LOSS, subset=[0, 1])
+    jg.select(net, POOL, 2, method="badge", loss=LOSS, labeled=[0])
     train(net)
     with monkeypatch.context() as patch, compiles() as seen:
         patch.delattr("jaxgrad._torch.read.read")
