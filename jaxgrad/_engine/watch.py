@@ -2,7 +2,7 @@
 
 Only a trace shows what code computes, but one takes longer than a short epoch. A watch takes
 microseconds, and says when a trace is worth making. It errs towards yes. What it cannot see is
-what Python does not hold, such as a file, and what the libraries keep in their own globals.
+what Python does not hold, such as a file, and what libraries keep in their classes and globals.
 
 `hidden_state` walks too, but it refuses models and so errs towards no. It skips long arrays and
 the libraries' objects, where a schedule inside an optimizer or a criterion's weights are kept.
@@ -54,12 +54,22 @@ def reach_of(*roots: object) -> Reach:
     seen: set[int] = set()
     modules: list[types.ModuleType] = []
     words: set[str] = set()
+    # One progress bar or DataFrame leads to thousands of functions, which take seconds to read.
+    # So an installed package's code is followed only if the roots themselves are from it.
+    homes = {_package(_module_of(root)) for root in roots}
     mutable = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
 
     def follow(namespace: dict[str, Any], names: set[str]) -> None:
         for name in names & namespace.keys():
             reach.names.append((namespace, name))
             pending.append(namespace.get(name))
+
+    def enters(module: object) -> bool:
+        package = _package(module)
+        if package in _LIBRARIES or package in sys.stdlib_module_names:
+            return False
+        reach.has_code = True
+        return package in homes or not _is_installed(module)
 
     for _ in range(_MOST_OBJECTS):
         if not pending:
@@ -80,14 +90,14 @@ def reach_of(*roots: object) -> Reach:
                 follow(vars(each), words)
         elif kind is types.FunctionType:
             pending += each.__closure__, each.__defaults__, each.__kwdefaults__, vars(each)
-            if _is_users(each.__globals__.get("__name__")):
-                reach.has_code, names = True, uses_of(each.__code__).names
+            if enters(each.__globals__.get("__name__")):
+                names = uses_of(each.__code__).names
                 follow(each.__globals__, names)
                 follow(sys.modules, names)  # For an import inside the function.
                 for module in modules:
                     follow(vars(module), names - words)
                 words |= names
-        elif not issubclass(kind, type) or _is_users(each.__module__):
+        elif not issubclass(kind, type) or enters(each.__module__):
             reach.holders.append(each)
             pending += gc.get_referents(each)[:_MOST_OBJECTS]
     reach.is_whole = False
@@ -97,15 +107,15 @@ def reach_of(*roots: object) -> Reach:
 class Watch:
     def __init__(self, *roots: object) -> None:
         reach = reach_of(*roots)
-        self._is_blind = not reach.is_whole or sum(map(_size, reach.arrays)) > _MOST_BYTES
+        self.is_blind = not reach.is_whole or sum(map(_size, reach.arrays)) > _MOST_BYTES
         self.has_code = reach.has_code
-        self._reach = Reach() if self._is_blind else reach
+        self._reach = Reach() if self.is_blind else reach
         # With borders, or an item that moves from one list to the next would look the same.
         self._holders = [part for each in self._reach.holders for part in (each, _BORDER)]
         self._held, self._contents = self._references(), self._checksums()
 
     def has_changed(self) -> bool:
-        if self._is_blind:
+        if self.is_blind:
             return True
         held = self._references()
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
@@ -122,8 +132,14 @@ class Watch:
         ]
 
 
-def _is_users(module: object) -> bool:
-    return _package(module) not in _LIBRARIES and _package(module) not in sys.stdlib_module_names
+def _module_of(root: object) -> object:
+    is_function = type(root) in (types.FunctionType, types.MethodType)
+    return (root if is_function else type(root)).__module__
+
+
+def _is_installed(module: object) -> bool:
+    file = str(getattr(sys.modules.get(str(module)), "__file__", ""))
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _package(module: object) -> str:

@@ -92,7 +92,7 @@ class Options:
         """The user's objects that decide what a step or a score computes."""
         is_held_out = self.validation is not None and own_data(self.validation) is None
         rows = self.subset, self.validation if is_held_out else None
-        return vars(self)["as_given"], self.optimizer, self.wrt, self.frozen_stats, rows
+        return *vars(self)["as_given"].values(), self.optimizer, self.wrt, self.frozen_stats, rows
 
     def again(self) -> "Options":
         """With the user's objects read as they are now."""

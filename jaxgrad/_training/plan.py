@@ -188,6 +188,7 @@ class Plan:
             arrays = zip(network.parts.names, network.leaves, strict=True)
             self.given_arrays = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays}
             """Those of the user's model, safe from edits in place."""
+            self.watch = earlier.watch if earlier else Watch()
             self.watch_again()
 
     def again(self) -> "Plan":
@@ -205,8 +206,9 @@ class Plan:
             self.rate_watch = Watch(rate)
 
     def watch_again(self) -> None:
-        origins = [each.origin for each in stand_ins(self.job.model)]
-        self.watch = Watch(self.model, origins, self.options.changeable)
+        if not self.watch.is_blind:  # It would walk as far again, only to give up.
+            origins = [each.origin for each in stand_ins(self.job.model)]
+            self.watch = Watch(self.model, origins, *self.options.changeable)
 
     def may_be_outdated(self) -> bool:
         # The weights of many networks are often one long array, so each looks only at its own part.

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._engine.watch import Watch
+from jaxgrad._engine.watch import Watch, reach_of
 from jaxgrad._training import changes
 from tests.helpers import assert_close, assert_same_model, compiles, mlp, slow_except, table
 from tests.training.counter import Counter, downhill
@@ -461,6 +461,13 @@ def test_a_modules_shapes_and_frozen_weights_may_be_read():
 
 
 # The watch.
+
+
+def test_a_watch_stays_out_of_installed_code_unless_it_is_given_that_code():
+    frame = pytest.importorskip("pandas").DataFrame(X)
+    reach = reach_of(lambda: frame)
+    assert reach.is_whole and len(reach.holders) < 500
+    assert "ApproxScalar" in {name for _, name in reach_of(pytest.approx).names}
 
 
 def test_a_watch_sees_each_way_to_change_what_code_reads(monkeypatch):
