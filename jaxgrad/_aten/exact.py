@@ -7,6 +7,7 @@ is harmless until it is rounded or compared: `ceil(21 / 7)` is then 4.
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -28,6 +29,8 @@ _STEPS = frozenset(
     "sort topk kthvalue".split()
 )
 """Operations whose result jumps."""
+_CHOICES = re.compile(r"(cum)?(max|min)|median|.*max_pool.*")
+"""Their second result is a place, which jumps."""
 _BOUNDED = frozenset("sqrt rsqrt log log2 log10 xlogy acos asin acosh atanh".split())
 """Functions whose domain has an edge, beyond which they are NaN."""
 _WIDE = (None, "float32", "float64", "complex64", "complex128")
@@ -44,6 +47,7 @@ def exact_nodes(nodes: Sequence[OpNode]) -> set[str]:
     stepped: set[Ref] = set()  # The values that lead to a step.
     shifted: set[Ref] = set()  # The values that a number is added to.
     bounded: set[Ref] = set()  # The values that must stay within a domain.
+    choices = {Ref(node.name) for node in nodes if _CHOICES.fullmatch(node.op)}
     for node in reversed(nodes):
         ref, operation = Ref(node.name), OPERATIONS[node.op]
         family = operation.function.__module__
@@ -52,7 +56,12 @@ def exact_nodes(nodes: Sequence[OpNode]) -> set[str]:
             bounded.update(node.refs)
         # A difference may be just on the edge, as in sqrt(1 - x / 10).
         is_on_edge = ref in bounded and node.op == "sub"
-        if (ref in stepped or _is_step(node) or is_on_edge) and family not in _LONG_SUMS:
+        is_place = (
+            node.op == "getitem" and node.given["index"] == 1 and node.given["input"] in choices
+        )
+        if (
+            ref in stepped or _is_step(node) or is_place or is_on_edge
+        ) and family not in _LONG_SUMS:
             stepped.update(node.refs)
             if not (is_view or operation.key_name):
                 exact.add(node.name)

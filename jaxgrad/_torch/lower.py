@@ -730,9 +730,22 @@ def _in_parts(op: Overload, args: Sequence[External], kwargs: Mapping[str, Exter
     if op.overloadpacket is aten.eye:  # torch's own counts in the least dtype that this size needs.
         rows, columns = (torch.arange(size) for size in (args[0], args[-1]))
         return (rows.unsqueeze(-1) == columns).to(kwargs.get("dtype") or torch.get_default_dtype())
+    if op is aten.multilabel_margin_loss_forward.default:
+        return _multilabel_margin_loss(*args)
     if _has_other_ties(op, args, kwargs):
         return _with_new_ties(op, *_bind(op, args, kwargs).values())
     return compat.in_parts(op, args, kwargs)
+
+
+def _multilabel_margin_loss(x: torch.Tensor, labels: torch.Tensor, reduction: int) -> External:
+    """torch's own rule takes the padding for class 0, and has a slope on the margin itself."""
+    is_label = (labels < 0).cumsum(-1) == 0  # The first -1 ends them.
+    is_class = labels.unsqueeze(-1) == torch.arange(x.shape[-1])
+    is_target = (is_class & is_label.unsqueeze(-1)).any(-2)
+    margins = 1 - x.gather(-1, labels * is_label).unsqueeze(-1) + x.unsqueeze(-2)
+    counts = is_label.unsqueeze(-1) & ~is_target.unsqueeze(-2)
+    losses = torch.where(counts, margins.relu(), 0).sum((-2, -1)) / x.shape[-1]
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses), is_target.to(x.dtype)
 
 
 def _has_other_ties(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> bool:

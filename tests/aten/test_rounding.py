@@ -24,6 +24,12 @@ def written_into_integers(n):
     return bins
 
 
+def uneven(n):
+    """An image whose mean is n, though that of no row or column is a whole number."""
+    ramp = torch.tensor([1.0, 2, 3, 4, 5, 6, -21]).diag()
+    return n[:, :, None, None] + ramp + ramp.flip(0) * 7
+
+
 COMMON = [
     lambda n: (n / 7).ceil(),
     lambda n: (n / 41).long(),
@@ -47,6 +53,10 @@ RARE = [
     lambda n: torch.exp2(n % 9 * 2).rsqrt() == torch.exp2(-(n % 9)),
     lambda n: n.expand(-1, 41).mean(1, keepdim=True).floor(),
     lambda n: F.avg_pool1d(n.expand(-1, 41)[:, None], 41)[:, 0].floor(),
+    lambda n: F.avg_pool2d(uneven(n), 7).flatten(1).floor(),
+    lambda n: F.adaptive_avg_pool2d(uneven(n).repeat(1, 1, 2, 1), (2, 1))[:, 0, 0].ceil(),
+    lambda n: torch.cat([n / 41, torch.ones_like(n)], 1).max(1, keepdim=True).indices,
+    lambda n: torch.cat([torch.ones_like(n), n / 41], 1).cummin(1).indices[:, 1:],
     lambda n: F.hardsigmoid(n % 7 - 3) * 6 >= n % 7,
     lambda n: torch.cat([n / 41, torch.ones_like(n)], 1).argmax(1, keepdim=True),
     lambda n: (2 ** (n % 21) + 1).log2().ceil(),

@@ -74,6 +74,9 @@ FUNCTIONS = {
     "losses and rows": {
         **of_two(F, "mse_loss l1_loss smooth_l1_loss huber_loss kl_div", reduction="none"),
         **of_two(F, "hinge_embedding_loss binary_cross_entropy_with_logits", reduction="none"),
+        "multilabel_margin_loss": lambda a, b: F.multilabel_margin_loss(
+            pair(a, b), torch.stack([labels(a), labels(a) * 0 - 1], 1), reduction="none"
+        ),
         "soft_margin_loss": lambda a, b: F.soft_margin_loss(a, b.detach().sign(), reduction="none"),
         "margin_ranking_loss": lambda a, b: F.margin_ranking_loss(a, b, a * 0 + 1) * len(a),
         "cross_entropy": lambda a, b: F.cross_entropy(pair(a, b), labels(a), reduction="none"),

@@ -194,29 +194,35 @@ def _enter(ndim: int) -> None:
         windows = _sliding(input, ndim, kernel_size, stride, padding, (1,), ceil_mode)
         if divisor_override is not None:
             return _sums(input, windows) / divisor_override
+        sizes = []
         for each in windows:
             # What a window overhangs beyond the padding, with ceil_mode, never counts.
             starts = jnp.arange(each.count) * each.stride - each.padding
             margin = each.padding if count_include_pad else 0
             ends = jnp.minimum(starts + each.size, input.shape[each.axis] + margin)
-            input = _divided(_sums(input, [each]), ends - jnp.maximum(starts, -margin), each.axis)
-        return input
+            sizes.append(ends - jnp.maximum(starts, -margin))
+        return _means(input, windows, sizes)
 
     @operation(f"adaptive_avg_pool{ndim}d")
     def adaptive_avg_pool(input: jax.Array, output_size: Ints) -> jax.Array:
-        for each in _adaptive(input, per_axis(output_size, ndim)):
-            # Pooling ones counts the elements of each window.
-            sizes = _sums(jnp.ones(input.shape[each.axis]), [dataclasses.replace(each, axis=0)])
-            input = _divided(_sums(input, [each]), sizes, each.axis)
-        return input
+        windows = _adaptive(input, per_axis(output_size, ndim))
+        # Pooling ones counts the elements of each window.
+        sizes = [
+            _sums(jnp.ones(input.shape[each.axis]), [dataclasses.replace(each, axis=0)])
+            for each in windows
+        ]
+        return _means(input, windows, sizes)
 
     @operation(f"adaptive_max_pool{ndim}d")
     def adaptive_max_pool(input: jax.Array, output_size: Ints) -> _Maxima:
         return _maxima(input, _adaptive(input, per_axis(output_size, ndim)))
 
 
-def _divided(sums: jax.Array, sizes: jax.Array, axis: int) -> jax.Array:
-    return sums / lax.broadcast_in_dim(sizes.astype(sums.dtype), sums.shape, (axis,))
+def _means(x: jax.Array, windows: Sequence[_AnyWindows], sizes: list[jax.Array]) -> jax.Array:
+    """By one division. One for each axis would round, and so miss a mean that is a whole number."""
+    sums = _sums(x.astype(jnp.promote_types(x.dtype, "float32")), windows)  # float16 overflows.
+    counts = functools.reduce(jnp.multiply, jnp.meshgrid(*sizes, indexing="ij"))
+    return (sums / jnp.broadcast_to(counts.astype(sums.dtype), sums.shape)).astype(x.dtype)
 
 
 for _ndim in (1, 2, 3):
