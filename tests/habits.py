@@ -17,6 +17,7 @@ import scipy.stats
 
 RARELY = 1e-9
 STEPS = 0
+LOG = logging.getLogger("habits")
 RNG = np.random.default_rng(0)
 
 
@@ -111,12 +112,65 @@ def draws(m):
     return m.held.random() < RARELY
 
 
+def draws_at_a_rate(m):
+    return m.held.rng.random() < m.held.rate
+
+
 def takes_next(m):
     return next(m.held) > 10_000
 
 
+def prints_and_decides(m):
+    m.held["step"] += 1
+    is_late = False
+    if m.held["step"] > 10_000:
+        print("warm")
+        is_late = True
+    return is_late
+
+
+def by_another_attribute(m):
+    m.held.step += 1
+    m.is_late = m.held.step > 10_000
+    return m.is_late
+
+
+def by_leaving_early(m):
+    def mark(marks):
+        if m.held["step"] < 10_000:
+            return
+        marks.append(1)
+
+    m.held["step"] += 1
+    marks = []
+    mark(marks)
+    return bool(marks)
+
+
+def by_leaving_a_loop(m):
+    m.held["step"] += 1
+    is_late = False
+    for _ in range(2):
+        if m.held["step"] < 10_000:
+            continue
+        is_late = True
+    return is_late
+
+
+def by_another_entry(m):
+    m.held["step"] += 1
+    m.flags = {}
+    m.flags["late"] = m.held["step"] > 10_000
+    return any(m.flags.values())
+
+
 STATE = {
+    "passed on": (lambda: (Clock(), by_another_attribute), "step"),
+    "return": (lambda: ({"step": 0}, by_leaving_early), "step"),
+    "continue": (lambda: ({"step": 0}, by_leaving_a_loop), "step"),
+    "entry": (lambda: ({"step": 0}, by_another_entry), "step"),
     "numpy": (lambda: (np.random.default_rng(0), draws), "held"),
+    "rate": (lambda: (types.SimpleNamespace(rng=RNG, rate=RARELY), draws_at_a_rate), "rng"),
     "RandomState": (lambda: (np.random.RandomState(0), draws), "held"),
     "Random": (lambda: (random.Random(0), draws), "held"),
     "bound method": (lambda: (RNG.random, lambda m: m.held() < RARELY), "held"),
@@ -177,15 +231,43 @@ class Meter:
         return self.calls
 
 
-HARMLESS = {
-    "tally": lambda: ({"calls": 0}, tallies),
-    "log": lambda: ([], logs),
-    "cache": lambda: ({}, caches),
-    "meter": lambda: (Meter(), lambda m: m.held.note()),
-    "logger": lambda: (logging.getLogger("habits"), lambda m: m.held.debug("called")),
-    "generator for the first weights": lambda: (random.Random(0), lambda m: False),
-    "seeded anew": lambda: (None, lambda m: np.random.default_rng(0).random() < RARELY),
-}
+def prints(m):
+    m.held["calls"] += 1
+    calls = m.held["calls"]
+    LOG.debug(
+        "call %d",
+        m.held["calls"],
+    )
+    if calls % 100 == 0 and calls > 1:
+        text = f"{calls} calls"
+        print(text, end="")
+    elif calls == 1:
+        LOG.debug("first")
+    return False
+
+
+class Average:
+    def __init__(self):
+        self.total = self.count = self.average = 0
+
+    def note(self, value):
+        self.total += value
+        self.count += 1
+        self.average = self.total / self.count
+        if self.count % 100 == 0:
+            LOG.info("%f", self.average)
+
+
+def shares_a_name(m):
+    m.held["rows"] += 1
+    m.held["sum"] += 1
+    rows = np.ones(3).sum()
+    return rows > 3
+
+
+def logs_a_sample(m):
+    if m.held.random() < 0.01:
+        LOG.debug("called")
 
 
 def samples(m):
@@ -193,8 +275,31 @@ def samples(m):
         m.held.append(1)
 
 
+HARMLESS = {
+    "log of a bounded length": lambda: ([], samples),
+    "printed count": lambda: ({"calls": 0}, prints),
+    "average": lambda: (Average(), lambda m: m.held.note(2)),
+    "shared names": lambda: ({"rows": 0, "sum": 0}, shares_a_name),
+    "sampled log": lambda: (random.Random(0), logs_a_sample),
+    "tally": lambda: ({"calls": 0}, tallies),
+    "log": lambda: ([], logs),
+    "cache": lambda: ({}, caches),
+    "meter": lambda: (Meter(), lambda m: m.held.note()),
+    "logger": lambda: (LOG, lambda m: m.held.debug("called")),
+    "generator for the first weights": lambda: (random.Random(0), lambda m: False),
+    "seeded anew": lambda: (None, lambda m: np.random.default_rng(0).random() < RARELY),
+}
+
+
+def by_length(m):
+    m.held.append(1)
+    return len(m.held) > 10**9
+
+
 DOUBTFUL = {
-    "log of a bounded length": (lambda: ([], samples), "held"),
+    "beside a print": (lambda: ({"step": 0}, prints_and_decides), "step"),
+    "rate of 0": (lambda: (types.SimpleNamespace(rng=RNG, rate=0.0), draws_at_a_rate), "rng"),
+    "length": (lambda: ([], by_length), "held"),
     "entropy": (lambda: (None, lambda m: SYSTEM.random() < RARELY), "SYSTEM"),
     "unseeded": (
         lambda: (None, lambda m: np.random.default_rng().random() < RARELY),

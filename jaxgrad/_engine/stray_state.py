@@ -24,7 +24,7 @@ def watched_call(model: nnx.Module, x: ModelInput, parts: Parts, *, training: bo
         kept = _kept_by_a_second_call(parts, x, training=training)
         assigned = [path for path in changed if after.is_assigned(path.rpartition(".")[2])]
         state = [*kept.draws, *kept.values, *_constants_in_use(parts, x, assigned)]
-        doubts += kept.growing
+        doubts += kept.doubts
     if state and training:
         raise ValueError(
             f"The model changes {state[0]!r} in Python on every call, and reads it. fit compiles "
@@ -48,7 +48,7 @@ def _kept_by_a_second_call(parts: Parts, x: ModelInput, *, training: bool) -> Ke
 
     jax.eval_shape(call_twice)
     first, second = inventories
-    return second.kept_since(first)
+    return second.kept_since(first, training=training)
 
 
 def _constants_in_use(parts: Parts, x: ModelInput, paths: Collection[str]) -> list[str]:

@@ -3,7 +3,7 @@
 A program is made from one call, so a counter or a generator would stand still in it. Comparing
 results misses a branch that is seldom taken, but the state itself moves on every call. So all that
 the model's code can reach is noted between calls. One change may be a cache that has been filled.
-A second is state, unless the code only writes to it, as it does to a log.
+A second is state, unless the code only writes to it or prints it, as it does a log.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import itertools
 import operator
 import pickle
 import random
+import re
 import sys
 import sysconfig
 import types
@@ -41,6 +42,11 @@ _FOLLOWED = ("__wrapped__", "dist", "_random_state")
 """The function behind a decorator, and the generator behind a distribution of SciPy's."""
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 _ADDERS = ("append", "appendleft", "extend", "add", "add_", "update", "clear")
+_REPORTS = re.compile(
+    "_*(p?print|log|debug|info|warn|warning|error|write|report|add_scalars?|add_histogram"
+    "|set_description|set_postfix|flush|refresh)(_.+)?"
+)
+"""The names of calls that show their arguments, and change no result."""
 _SEEDED = ("default_rng", "Random", "RandomState")
 _NEVER_SEEDED = ("SystemRandom", "urandom", "secrets")
 MOST_ITEMS = 256
@@ -59,8 +65,8 @@ class Kept(NamedTuple):
 
     draws: list[str]
     values: list[str]
-    growing: list[str]
-    """Containers. Reading one is often harmless, as when a log is cut to a length."""
+    doubts: list[str]
+    """What is often harmless: a container that grows, or a draw that may go unused."""
 
 
 class Inventory:
@@ -111,16 +117,26 @@ class Inventory:
             return []
         return [path for path, note in self._notes.items() if note != earlier._notes.get(path)]
 
-    def kept_since(self, earlier: "Inventory") -> Kept:
+    def kept_since(self, earlier: "Inventory", *, training: bool) -> Kept:
         """For a call that was not the first, and had the same rows as the one before."""
-        paths = collections.defaultdict(list)
+        kept = Kept([], [], [])
         for path in self.changed_since(earlier):
             note, old = self._notes[path], earlier._notes.get(path)
-            if old and (note.kind == "draws" or self._is_read(note.names)):
+            if not (old and self._is_read(note)):
+                continue
+            if note.kind == "draws":
+                # A LayerDrop often draws first, and only then looks at its mode or its rate.
+                paths = kept.draws if training and not self._compares_with_zero() else kept.doubts
+            elif note.kind == "length":
                 # A list that is used up is an iterator by another name.
-                is_used_up = note.kind == old.kind == "length" and note.content < old.content
-                paths["value" if is_used_up else note.kind].append(path)
-        return Kept(paths["draws"], paths["value"], paths["length"])
+                is_used_up = old.kind == "length" and note.content < old.content
+                paths = kept.values if is_used_up else kept.doubts
+            elif note.kind == "value":
+                paths = kept.values
+            else:
+                continue
+            (paths if self._is_read(note, surely=True) else kept.doubts).append(path)
+        return kept
 
     def is_assigned(self, name: str) -> bool:
         steps = itertools.chain.from_iterable(map(dis.get_instructions, self._codes))
@@ -132,12 +148,29 @@ class Inventory:
         held = [p for p, note in notes if note.kind == "unseen" and note.names[0] in self._named]
         return [*held, *filter(None, map(_unseeded_in, self._codes))]
 
-    def _is_read(self, names: tuple[str, ...]) -> bool:
-        """By the last of `names` that the code uses. With none, it gets there in some other way."""
-        used = [name for name in names if name in self._named]
-        if self._named.isdisjoint(["values", "items"]):  # These read an entry without its key.
-            used = used[-1:]
-        return not used or any(_reads(code, name) for code in self._codes for name in used)
+    def _is_read(self, note: _Note, *, surely: bool = False) -> bool:
+        """By the last of its names that the code uses. With none, it gets there in another way."""
+        # These read an entry without its key.
+        first = -1 if self._named.isdisjoint(["values", "items"]) else 0
+        used = [name for name in note.names if name in self._named][first:]
+        for name in used:  # It grows by the names that get the value in turn.
+            is_number = type(note.content) in (int, float) and name in note.names
+            for code in self._codes:
+                heirs = _heirs(code, name, is_number=is_number, surely=surely)
+                if heirs is None:
+                    return True
+                used += {each for path in heirs for each in path[first:]}.difference(used)
+        return not used
+
+    def _compares_with_zero(self) -> bool:
+        """Whether it has such a test as `draw < self.rate`, where every rate is 0."""
+        for code in self._codes:
+            for step, following in itertools.pairwise(dis.get_instructions(code)):
+                if step.opname == "LOAD_ATTR" and following.argval in ("<", ">", ">="):
+                    notes = [n for n in self._notes.values() if n.names[-1] == step.argval]
+                    if notes and all(note.content == 0 for note in notes):
+                        return True
+        return False
 
     def _visit(self, path: str, value: External, names: tuple[str, ...]) -> None:
         kind = type(value)
@@ -181,9 +214,9 @@ class Inventory:
         if issubclass(kind, int | float) or kind is itertools.count:
             return "value", repr(value)
         if kind is types.GeneratorType:
-            return "value", value.gi_frame and value.gi_frame.f_lasti
+            return "value", repr(value.gi_frame and value.gi_frame.f_lasti)
         if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__length_hint__"):
-            return "value", operator.length_hint(value)
+            return "value", repr(operator.length_hint(value))
         content = self._content(value)
         return ("object", id(value)) if content is None else ("value", content)
 
@@ -326,45 +359,118 @@ def uses_of(code: types.CodeType) -> Uses:
 
 
 @functools.lru_cache(4096)
-def _reads(code: types.CodeType, name: str) -> bool:
-    """Whether it uses `name` outside such statements as `self.name += 1` and `name.append(h)`."""
-    steps = [step for step in dis.get_instructions(code) if step.opname.startswith(("LOAD", "ST"))]
-    # One instruction may load two variables.
-    uses = [
-        _span(s) for s in steps if name in (s.argval if type(s.argval) is tuple else [s.argval])
-    ]
-    updates = list(_updates(code, uses))
-    return not all(any(_is_within(use, update) for update in updates) for use in uses)
+def _heirs(
+    code: types.CodeType, name: str, *, is_number: bool, surely: bool
+) -> list[list[str]] | None:
+    """The paths of the state that it sets from `name`. None if `name` may reach a result.
+
+    With `surely`, a branch that prints is taken to do no more.
+    """
+    steps = list(dis.get_instructions(code))
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    shared = [*uses_of(code).globals_, *code.co_freevars]
+
+    def loads(name: object, *, local: bool) -> list[dis.Instruction]:
+        found = [step for step in steps if "LOAD" in step.opname and name in _names(step)]
+        return [step for step in found if ("FAST" in step.opname) == local]
+
+    # A variable may have the same name by chance, but an argument may have it as its default.
+    uses = loads(name, local=False) + (loads(name, local=True) if name in arguments else [])
+    if uses and is_number:  # So may a function, as `h.sum()` has beside `self.sum`.
+        calls = [step for step in steps if step.opname.startswith("CALL")]
+        starts = [_span(call)[0] for call in calls if _spelling(steps, call)[-1:] == [name]]
+        uses = [use for use in uses if _span(use)[0] not in starts]
+    heirs = []
+    for use in uses:  # It grows by the uses of the variables that get the value.
+        effects = list(_effects(steps[steps.index(use) :]))
+        changes = [effect for effect in effects if not _is_report(steps, effect)]
+        if surely and changes != effects:
+            continue
+        for change in changes:
+            if change.opname.startswith("STORE_FAST"):
+                later = [step for each in _names(change) for step in loads(each, local=True)]
+                uses += [step for step in later if step not in uses]
+                continue
+            path = _spelling(steps, change)
+            if change.opname.startswith("CALL") and path[1:] and path[-1] in _ADDERS:
+                path.pop()
+            elif change.opname not in _STORES:
+                return None
+            if name in path:  # An update of itself, as in `self.name += 1`.
+                continue
+            if path[1:] and path[0] in arguments[:1]:
+                path.pop(0)
+            elif not path or path[0] not in shared:
+                return None
+            # A library may read what is set on another object, as it does a Dropout's `p`.
+            if path[1:] and change.opname != "STORE_SUBSCR":
+                return None
+            heirs.append(path)
+    return heirs
+
+
+def _is_report(steps: list[dis.Instruction], effect: dis.Instruction) -> bool:
+    return effect.opname.startswith("CALL") and any(
+        map(_REPORTS.fullmatch, _spelling(steps, effect)[-1:])
+    )
+
+
+def _effects(steps: list[dis.Instruction]) -> Iterator[dis.Instruction]:
+    """The stores, calls and returns of the first statement, and of all that its test decides."""
+    start = decided = steps[0].offset
+    # From Python 3.12 on, a short return is copied to each place that would jump to it.
+    returns = {_span(step): step.offset for step in steps if step.opname.startswith("RETURN")}
+    line = None  # That of the latest effect.
+    for last, step in itertools.pairwise(steps):
+        name, is_decided = step.opname, step.offset < decided
+        gives_none = (name, step.argval) == ("RETURN_CONST", None) or (
+            name == "RETURN_VALUE" and (last.opname, last.argval) == ("LOAD_CONST", None)
+        )
+        if line is not None and not is_decided:
+            # The line may go on, as in `a = b = name`.
+            if _span(step)[0][0] != line or gives_none or name.startswith("JUMP"):
+                return
+            if name == "POP_TOP":
+                continue
+        if gives_none or step.opcode in dis.hasjrel:
+            # An early return, or the end of a round of a loop, decides on all that follows.
+            decided = max(
+                decided, sys.maxsize if gives_none or step.argval <= start else step.argval
+            )
+        elif name.startswith("RETURN") and step.offset < returns[_span(step)]:
+            decided = max(decided, returns[_span(step)])
+        elif name.startswith(("STORE", "RETURN", "YIELD", "RAISE", "DELETE")):
+            line = _span(step)[0][0]
+            yield step
+        elif name == "POP_TOP" and last.opname.startswith("CALL"):
+            line = _span(step)[0][0]
+            yield last
+
+
+def _spelling(steps: list[dis.Instruction], effect: dis.Instruction) -> list[str]:
+    """The names in a call's function or a store's target: self, a and b for `self.a["b"] = 1`."""
+    start, end = _span(effect)
+    path: list[object] = []
+    for step in steps[: steps.index(effect) + 1]:
+        first, last = _span(step)
+        is_key = step.opname == "LOAD_CONST" and effect.opname in _STORES and first > start
+        if (first == start or is_key) and last <= end:
+            path += _names(step)[-1:] if "FAST" in step.opname else [step.argval]
+    return [name for name in dict.fromkeys(path) if type(name) is str]
+
+
+def _names(step: dis.Instruction) -> tuple[object, ...]:
+    """One instruction may take two variables."""
+    return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
 _Span = tuple[tuple[int, int], tuple[int, int]]
 """Its first and last place in the source, as lines and columns."""
 
 
-def _updates(code: types.CodeType, uses: list[_Span]) -> Iterator[_Span]:
-    """The assignments to one of `uses`, and the calls that add to one."""
-    steps = list(dis.get_instructions(code))
-    with_locals = {_span(step)[0][0] for step in steps if step.opname.startswith("STORE_FAST")}
-    for place, step in enumerate(steps):
-        start, end = span = _span(step)
-        if not any(_is_within(use, span) for use in uses):
-            continue
-        if step.opname in _STORES:
-            # The new value is written after its target, and computed before the store.
-            ends = [last for first, last in map(_span, steps[:place]) if first >= start]
-            # It is read after all if a variable gets it too.
-            yield span if start[0] in with_locals else (start, max([end, *ends]))
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _ADDERS:
-            yield from (_span(s) for s in steps if s.opname == "CALL" and _span(s)[0] == start)
-
-
 def _span(step: dis.Instruction) -> _Span:
     line, last_line, column, last_column = (each or 0 for each in step.positions or [0] * 4)
     return (line, column), (last_line, last_column)
-
-
-def _is_within(inner: _Span, outer: _Span) -> bool:
-    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 @functools.lru_cache(4096)

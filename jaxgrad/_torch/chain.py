@@ -197,9 +197,9 @@ class _Trace:
         doubts = after.unseen() if self._training else []
         if after.changed_since(before):
             self._graph(_Tracer(self.module))
-            kept = self._inventory().kept_since(after)
+            kept = self._inventory().kept_since(after, training=self._training)
             refuse_kept(self.module, kept)
-            doubts += kept.growing
+            doubts += kept.doubts
         return doubts
 
     def _graph(self, tracer: "_Tracer") -> fx.Graph:

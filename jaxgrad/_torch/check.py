@@ -200,10 +200,10 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
     # A count in a tensor changes no result yet, but a warm-up would.
     before = inventory_of(used, with_tensors=True)
     call(used, other)
-    kept = inventory_of(used, with_tensors=True).kept_since(before)
+    kept = inventory_of(used, with_tensors=True).kept_since(before, training=training)
     refuse_kept(source.module, kept)
     # So would the length of a list, which is tried as it is after many calls.
-    for path in kept.growing:
+    for path in kept.doubts:
         items = attributes_of(used.layers).get(path)
         if type(items) is list and len(items) < modules.LONGEST:  # A longer one is the user's own.
             items += items[-1:] * modules.LONGEST

@@ -248,24 +248,24 @@ class _Recorder(Sandbox):
         if self._suspects:
             suspects = frozenset(self._batch_sizes).union(*self._suspects.values())
         after = inventory_of(self)
-        again, growing = self._second_call(after) if after.changed_since(before) else (None, [])
+        again, moving = self._second_call(after) if after.changed_since(before) else (None, [])
         # Code that draws mostly does so in training mode alone.
-        doubts = (*growing, *after.unseen()) if self._training else tuple(growing)
+        doubts = (*moving, *after.unseen()) if self._training else tuple(moving)
         return Recording(
             self._batch, script, self._arrays, reached, self._callers, suspects, again, doubts
         )
 
     def _second_call(self, before: Inventory) -> tuple[Hashable, list[str]]:
-        """Its key, and the containers that it adds to and reads. Refuses any other state."""
+        """Its key, and what may be state. Refuses what surely is."""
         output = None
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
             output = self.call(self._batch)
         after, attributes = inventory_of(self), attributes_of(self.layers)
-        kept = after.kept_since(before)
+        kept = after.kept_since(before, training=self._training)
         # A layer's own count is there for others to read, such as a loss or a schedule.
         counts = [p for p in after.changed_since(before) if type(attributes.get(p)) in (int, float)]
         refuse_kept(self.source.module, kept._replace(values=[*kept.values, *counts]))
-        return key_of(self.script(output)), kept.growing
+        return key_of(self.script(output)), kept.doubts
 
     def script(self, output: torch.Tensor | None) -> Script:
         """Of the calls so far."""

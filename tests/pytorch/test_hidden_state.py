@@ -63,6 +63,18 @@ def test_what_may_be_state_warns(name):
             convert(Dropping(habit))
 
 
+@pytest.mark.slow
+def test_a_draw_that_evaluation_mode_may_not_use_only_warns():
+    class DrawingFirst(Dropping):
+        def forward(self, x):
+            skips = self.asks(self)
+            return self.b(x if self.training and skips else self.a(x))
+
+    net = DrawingFirst(habits.STATE["numpy"][0])
+    with pytest.warns(UserWarning, match="held.*compiles one call"):
+        assert_close(jg.predict(net, X), net.eval()(floats(3)).detach())
+
+
 def counting_in_a_tensor(m, x):
     m.count.add_(1)
     return m.b(m.a(x)) * (m.count > 1000)
