@@ -31,6 +31,12 @@ from jaxgrad._torch.adoption import adopted, parameters_of, require_model, requi
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.noting import storage_of, storages_read
 
+CONSTANT_WEIGHTS = (
+    "but only its prediction is differentiated. So those are constants: a penalty on them shows in "
+    "the loss, and changes no gradient. To train with an L2 penalty, pass "
+    "optimizer=optax.chain(optax.add_decayed_weights(2 * strength), optax.adam(1e-3))."
+)
+
 _NO_LOSS: Loss = lambda prediction, target: prediction
 """Stands for a `loss` that was not passed. None would hide a user's `loss=None` from its error."""
 
@@ -104,12 +110,7 @@ def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
     y_field = fit_targets(job.network.traits, known, job.output, job.rows)
     loss, read = traced_loss(known, job, y_field, wrt, gradient=gradient)
     if read and gradient:
-        checks.warn(
-            f"The loss reads the model's own {checks.listing(read, 3)}, but only its prediction is "
-            "differentiated. So those are constants: a penalty on them shows in the loss, and "
-            "changes no gradient. To train with an L2 penalty, pass "
-            "optimizer=optax.chain(optax.add_decayed_weights(2 * strength), optax.adam(1e-3))."
-        )
+        checks.warn(f"The loss reads the model's own {checks.listing(read, 3)}, {CONSTANT_WEIGHTS}")
     warn_if_loss_overflows(loss, job.rows)
     rows = job.rows.typed(job.rows.x_field, y_field)
     return dataclasses.replace(job, rows=rows, known_loss=known, loss=loss)

@@ -97,6 +97,11 @@ def runs_users_code(table: Table) -> bool:
     return not (type(dataset) is list or _is_torch(dataset, "TensorDataset"))
 
 
+def is_resized(table: Table) -> bool:
+    """Whether it is of a Dataset whose length has changed since."""
+    return isinstance(table, _DatasetTable) and len(table.reader.dataset) != len(table)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _DatasetTable(Table):
     """One part of every item. `values` has only the shape and dtype of the whole."""

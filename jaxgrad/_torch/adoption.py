@@ -115,11 +115,12 @@ class _Module:
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         return graph
 
-    def write_back(self, model: External) -> None:
+    def write_back(self, model: External, *, evaluate: bool = True) -> None:
         from jaxgrad._torch import live
 
         live.write_back(model, self.module)
-        self.module.eval()
+        if evaluate:
+            self.module.eval()
 
     def modes(self, training: bool | None) -> Modes:
         from jaxgrad._torch import modules

@@ -58,7 +58,7 @@ class Epoch:
     epoch: int
     """The epoch that has just ended, from 0."""
     model: Any
-    """A copy of the model in evaluation mode, safe to keep."""
+    """A copy of the model in evaluation mode, safe to keep. Changes to it do not reach the run."""
     history: History
     index: int
     """0 in `fit`, the model's place in `fit_many`'s list, or a node's in the order of training."""
