@@ -327,7 +327,8 @@ class _SortedTimes:
     def clock_change(self) -> str | None:
         """Advice for times that are uneven only as local ones are when they are shown in UTC."""
         at = np.flatnonzero(self.follows)
-        if self.times.kind != "date" or not len(at):
+        is_local = self.times.zone is not None and not self.times.is_in_utc
+        if self.times.kind != "date" or is_local or not len(at):
             return None
         gaps, day = self.moments[at + 1] - self.moments[at], self.times.day
         usual, hour = int(np.median(gaps)), day // 24

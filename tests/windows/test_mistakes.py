@@ -501,3 +501,9 @@ def test_other_numbers_may_fall():
     }
     assert len(jg.Windows(pd.DataFrame(columns), "time", **ONE_STEP)) == 10
     assert len(jg.Windows(pd.DataFrame({"year": YEARS}, DAYS[:12]), **ONE_STEP)) == 10
+
+
+def test_times_in_their_own_zone_are_not_said_to_be_in_utc():
+    fridays = pd.date_range("2021-03-01", periods=20, freq="WOM-3FRI", tz="America/New_York")
+    with pytest.raises(ValueError, match="pass freq= if the step is another"):
+        jg.Windows(np.arange(20.0), time=fridays, length=2, horizon=1)
