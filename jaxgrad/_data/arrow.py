@@ -51,38 +51,33 @@ def read_arrow(name: str, data: External) -> External:
     return pyarrow.Table.from_arrays(values.flatten(), [field.name for field in values.type])
 
 
-def decoded(name: str, values: External) -> External:
+def decoded(values: External) -> External:
     """A `ChunkedArray` with a plain value or a null in each row."""
     pyarrow, kind = sys.modules["pyarrow"], values.type
     if pyarrow.types.is_dictionary(kind):
         # Each chunk has a dictionary of its own, which may be encoded in its turn.
-        plain = decoded(name, pyarrow.chunked_array([], kind.value_type)).type
+        plain = decoded(pyarrow.chunked_array([], kind.value_type)).type
         chunks = []
         for chunk in values.chunks:
-            dictionary = decoded(name, pyarrow.chunked_array([chunk.dictionary]))
+            dictionary = decoded(pyarrow.chunked_array([chunk.dictionary]))
             chunks += dictionary.take(chunk.indices).chunks
         return pyarrow.chunked_array(chunks, plain)
     if pyarrow.types.is_run_end_encoded(kind):
-        return decoded(name, importlib.import_module("pyarrow.compute").run_end_decode(values))
+        return decoded(importlib.import_module("pyarrow.compute").run_end_decode(values))
     if isinstance(kind, pyarrow.BaseExtensionType):
-        # Only Arrow's own mean what they store. A period of pandas is stored as a count.
-        if not kind.extension_name.startswith("arrow."):
-            raise TypeError(
-                f"{name} has the extension type {kind.extension_name}, which Arrow alone cannot "
-                "read. Convert it first, as with to_pandas()."
-            )
+        # As pyarrow reads it where the type is not registered. A period of pandas is a count.
         stored = [chunk.storage for chunk in values.chunks]
-        return decoded(name, pyarrow.chunked_array(stored, kind.storage_type))
+        return decoded(pyarrow.chunked_array(stored, kind.storage_type))
     if str(kind) in ("string_view", "binary_view"):  # pyarrow cannot take rows of these.
         return values.cast("large_" + str(kind).removesuffix("_view"))
     return values
 
 
-def arrow_to_numpy(name: str, data: External) -> np.ndarray:
+def arrow_to_numpy(data: External) -> np.ndarray:
     """Of what `read_arrow` gives. A null is NaN, NaT or None, and times with a zone are in UTC."""
     if hasattr(data, "column_names"):
-        return np.stack([arrow_to_numpy(name, column) for column in data.columns], axis=1)
-    return decoded(name, data).to_numpy()
+        return np.stack([arrow_to_numpy(column) for column in data.columns], axis=1)
+    return decoded(data).to_numpy()
 
 
 def arrow_zone(kind: External) -> datetime.tzinfo | None:

@@ -44,9 +44,9 @@ def to_numpy(name: str, data: External) -> np.ndarray:
             data = data.float()
         return data.numpy(force=True)
     if library == "pandas" and getattr(data, "ndim", 0) == 1:
-        return _from_pandas(name, data)
+        return _from_pandas(data)
     if library not in ("pandas", "polars") and is_arrow(data):
-        return arrow_to_numpy(name, read_arrow(name, data))
+        return arrow_to_numpy(read_arrow(name, data))
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     # `np.asarray` would drop the mask, and give whatever lies under it.
@@ -65,10 +65,10 @@ def _needs_reading(row: External) -> bool:
     return library_of(row) in ("torch", "pyarrow") or isinstance(row, np.ma.MaskedArray)
 
 
-def _from_pandas(name: str, values: External) -> np.ndarray:
+def _from_pandas(values: External) -> np.ndarray:
     dtype = values.dtype
     if _is_arrow_backed(values):
-        return arrow_to_numpy(name, _arrow_of(values))
+        return arrow_to_numpy(_arrow_of(values))
     if type(dtype).__name__ == "PeriodDtype":
         return np.asarray(_bare(values).to_timestamp())
     if getattr(dtype, "tz", None):
@@ -115,14 +115,14 @@ class Column(NamedTuple):
         if library == "pandas":
             pandas = sys.modules["pandas"]
             if _is_arrow_backed(values):
-                values = pandas.arrays.ArrowExtensionArray(decoded(subject, _arrow_of(values)))
+                values = pandas.arrays.ArrowExtensionArray(decoded(_arrow_of(values)))
             return cls(name, values if hasattr(values, "iloc") else pandas.Series(values))
         if library == "polars":
             return cls(name, values)
         if is_arrow(values):
             # A column of records stays one column, where `read_arrow` would give a table.
             values = values if hasattr(values, "chunks") else read_arrow(subject, values)
-            return cls(name, decoded(subject, values))
+            return cls(name, decoded(values))
         return cls(name, to_numpy(subject, values))
 
     def numpy(self) -> np.ndarray:

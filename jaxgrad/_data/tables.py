@@ -21,6 +21,8 @@ from jaxgrad._data.indices import spread_over
 from jaxgrad._data.text import describe_text
 
 _CURE = "or enable float64 in JAX and give the model float64 weights."
+_SAVED_INDEX = ("Unnamed: 0", "", "__index_level_0__")
+"""What readers call the index that `to_csv` and `to_parquet` write by default."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +143,13 @@ def as_table(name: str, data: External) -> Table:
     """`name` is what errors call the data. An array of numbers is not copied."""
     frame = Frame(name, data)
     if frame.has_names:
-        return _from_frame(frame)
+        table = _from_frame(frame)
+        if saved := [label for label in _SAVED_INDEX if label in frame.columns]:
+            checks.warn(
+                f"Column {saved[0]!r} of {name} looks like an index that was saved with the file, "
+                "but is read as data. Drop it, or if it is data, rename it."
+            )
+        return table
     values = _numeric(name, to_numpy(name, frame.data))
     if values.ndim == 0:
         raise TypeError(f"{name} must have a row for each example, but got the scalar {data!r}.")
@@ -248,7 +256,8 @@ def flattened_column(table: Table, positions: np.ndarray, dtype: np.dtype) -> st
         spread = np.fmax.reduce(exact) - np.fmin.reduce(exact)
         error = np.fmax.reduce(np.abs(_as_computed(exact, dtype) - exact))
         # A column that varies only by float64's own rounding is a constant one.
-        is_lost = (error > 0.01 * spread) & (spread > 1e-6 * error) & np.isfinite(error)
+        varies = spread > 1e-14 * np.fmax.reduce(np.abs(exact))
+        is_lost = (error > 0.01 * spread) & varies & np.isfinite(error)
     if not is_lost.any():
         return None
     column = int(is_lost.argmax())

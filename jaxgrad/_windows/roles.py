@@ -16,8 +16,6 @@ from jaxgrad._windows.times import readings_of
 
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
-_SAVED_INDEX = ("Unnamed: 0", "", "__index_level_0__")
-"""What readers call the index that `to_csv` and `to_parquet` write by default."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +98,6 @@ def assign_roles(
 
     for option, values in (("targets", targets), ("groups", groups), ("time", time)):
         warn_if_misaligned(option, values, "series", series)
-    if inputs is None:
-        _warn_of_saved_index(frame, input_names)
     # By value, since targets that are passed as an array have no names to go by.
     channels = _channels_of(y, past)
     if is_labelled and inputs is None:
@@ -229,14 +225,6 @@ def _columns(
             f"{option} must give {what} for each of the {total} rows, but has shape {shape}."
         )
     return [Column.of(*column) for column in columns]
-
-
-def _warn_of_saved_index(frame: Frame, input_names: Sequence[Hashable]) -> None:
-    if frame.has_names and input_names[0] in _SAVED_INDEX:
-        checks.warn(
-            f"The column {input_names[0]!r} looks like an index that was saved with the file, and "
-            "the model would take it as an input. Drop it, or name the columns in inputs=."
-        )
 
 
 def _names_of_values(y: Table, given: External) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._data.columns import Column
-from jaxgrad._data.tables import as_table
+from jaxgrad._data.tables import as_table, flattened_column
 from tests.helpers import mlp, slow_except
 
 pa = pytest.importorskip("pyarrow")
@@ -237,12 +237,34 @@ def test_what_cannot_be_read_says_why(monkeypatch):
         as_table("x", reader)
     with pytest.raises(TypeError, match=r"x\.to_table\(\)"):
         as_table("x", pytest.importorskip("pyarrow.dataset").dataset(table))
-    months = pa.table(pd.DataFrame({"month": pd.period_range("2024-01", periods=2, freq="M")}))
-    with pytest.raises(TypeError, match=r"'month' has the extension type pandas\.period"):
-        as_table("x", months)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
         as_table("x", Stream(table))
+
+
+def test_periods_in_arrow_are_counts():
+    months = pd.period_range("2024-11", periods=4, freq="M")[::-1]
+    table = pa.table(pd.DataFrame({"month": months, "v": [3.0, 2.0, 1.0, 0.0]}))
+    np.testing.assert_array_equal(as_table("x", table).values[:, 0], months.asi8)
+    x, y = jg.Windows(table["v"], time=table["month"], **ONE_STEP).batch([0, 1])
+    assert (x.tolist(), y.tolist()) == ([[0, 1], [1, 2]], [[2], [3]])
+
+
+def test_an_index_that_was_saved_as_a_column_is_pointed_out():
+    frame = pd.DataFrame({"v": [0.0, 1.0, 2.0, 3.0]}, index=[0, 1, 5, 7])
+    for saved in (pa.table(frame), pd.read_csv(io.StringIO(frame.to_csv()))):
+        with pytest.warns(UserWarning, match="an index that was saved"):
+            assert jg.Windows(saved, **ONE_STEP).input_shape == (2, 2)
+        with pytest.warns(UserWarning, match="of x looks like an index that was saved"):
+            assert as_table("x", saved).values.shape == (4, 2)
+        assert jg.Windows(saved, inputs=["v"], **ONE_STEP).input_shape == (2, 1)
+
+
+def test_shares_that_sum_to_one_are_a_constant_column():
+    amounts = np.random.default_rng(0).random((200, 5))
+    total = (amounts / amounts.sum(axis=1, keepdims=True)).sum(axis=1)
+    assert np.ptp(total) > 0
+    assert flattened_column(as_table("x", total), np.arange(200), np.dtype("float32")) is None
 
 
 def test_records_as_numpy_reads_them_from_a_file():
