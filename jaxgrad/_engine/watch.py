@@ -9,14 +9,13 @@ the libraries' objects, where a schedule inside an optimizer or a criterion's we
 """
 
 import collections
-import contextlib
 import dataclasses
 import gc
 import operator
 import sys
 import types
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -121,14 +120,6 @@ class Watch:
         held = self._references()
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         return not is_same or self._checksums() != self._contents
-
-    @contextlib.contextmanager
-    def excusing(self) -> Iterator[None]:
-        """What the block changes does not count."""
-        has_changed = self.has_changed()
-        yield
-        if not has_changed:
-            self._held, self._contents = self._references(), self._checksums()
 
     def _references(self) -> list[object]:
         named = [namespace.get(name) for namespace, name in self._reach.names]

@@ -31,8 +31,7 @@ class Origin(Protocol):
         `batch_size` is that of the run that it is meant for, if there is one.
         """
 
-    def write_back(self, model: nnx.Module, *, evaluate: bool = True) -> None:
-        """Takes the weights of its stand-in. With `evaluate`, it goes into evaluation mode."""
+    def write_back(self, model: nnx.Module) -> None: ...
 
     def modes(self, training: bool | None) -> Modes:
         """See `ModesOf`. Its own mode is under the empty path."""
@@ -81,6 +80,6 @@ def refresh_for_copy(model: nnx.Module) -> None:
         refresh(model, training=False)
 
 
-def write_back(model: nnx.Module, *, evaluate: bool = True) -> None:
+def write_back(model: nnx.Module) -> None:
     for _, stand_in, origin in stand_ins(model):
-        origin.write_back(stand_in, evaluate=evaluate)
+        origin.write_back(stand_in)

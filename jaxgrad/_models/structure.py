@@ -95,21 +95,14 @@ def take_apart(model: nnx.Module) -> Parts:
 def write_leaves(model: nnx.Module, parts: Parts, leaves: Leaves) -> None:
     """Gives new values to the variables of the model that `parts` came from."""
     values = dict(nnx.to_flat_state(parts.state_of(leaves)))
-    for path, variable in variables_of(model).items():
-        set_value(variable, values[path].get_raw_value())
-
-
-def variables_of(model: nnx.Module) -> dict[AttributePath, nnx.Variable]:
-    """Without the bare arrays, which are constants."""
-    flat = nnx.to_flat_state(nnx.state(model, graph=True))
-    return {path: each for path, each in flat if _is_variable(each)}
-
-
-def set_value(variable: nnx.Variable, value: object) -> None:
-    if isinstance(variable.get_raw_value(), jax.Ref):
-        variable.get_raw_value()[...] = value
-    else:
-        variable.set_raw_value(value)
+    for path, variable in nnx.to_flat_state(nnx.state(model, graph=True)):
+        if not _is_variable(variable):
+            continue  # A bare array is a constant.
+        value = values[path].get_raw_value()
+        if isinstance(variable.get_raw_value(), jax.Ref):
+            variable.get_raw_value()[...] = value
+        else:
+            variable.set_raw_value(value)
 
 
 def _is_variable(part: object) -> bool:

@@ -115,12 +115,11 @@ class _Module:
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         return graph
 
-    def write_back(self, model: External, *, evaluate: bool = True) -> None:
+    def write_back(self, model: External) -> None:
         from jaxgrad._torch import live
 
         live.write_back(model, self.module)
-        if evaluate:
-            self.module.eval()
+        self.module.eval()
 
     def modes(self, training: bool | None) -> Modes:
         from jaxgrad._torch import modules

@@ -4,34 +4,29 @@ A program holds what the user's code computed when it was traced. So once a plan
 a change, the plan is made again from the user's objects, and the run's state moves over to it.
 What cannot take effect is warned of.
 
-The user's model is given the run's weights before each callback, as it would have them in a loop of
-the user's own. Whatever it holds otherwise afterwards is an edit.
+The user's model keeps its starting weights until the run ends. So an edit there can only be meant
+for an array that training leaves alone.
 """
 
-import contextlib
 import dataclasses
-import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, Leaves, Model, Params
+from jaxgrad._base.types import Array, Leaves, Params
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import is_resized
 from jaxgrad._door import CONSTANT_WEIGHTS, traced_loss
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.watch import reach_of
-from jaxgrad._models.origins import stand_ins, write_back
-from jaxgrad._models.structure import AttributePath, set_value, variables_of
-from jaxgrad._torch.adoption import parameters_of
+from jaxgrad._models.origins import stand_ins
 from jaxgrad._training.checkpoint import Snapshot
 from jaxgrad._training.identity import digest_key
-from jaxgrad._training.plan import Plan, safe_from_edits
+from jaxgrad._training.plan import Plan
 from jaxgrad._training.step import State, StateLike, masters_of
 
 _FIT_AGAIN = "Stop the run by returning True from on_epoch, make the change, and call fit again."
@@ -40,40 +35,25 @@ _FIT_AGAIN = "Stop the run by returning True from on_epoch, make the change, and
 class Revision(NamedTuple):
     plan: Plan
     edits: Params
-    """The arrays that the user has set."""
+    """The arrays that the user has set, and that training had left alone."""
 
 
 class Follower:
     """Keeps the plan of a run with an `on_epoch` up to date. `epoch` is the one that is next."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, start: StateLike) -> None:
         self.plan = plan
-        self._seen = dict(plan.given_arrays)
-        """The arrays of the user's model, as they were last read or written."""
-        self._variables: dict[AttributePath, nnx.Variable] | None = None
-        """The model's. Finding them takes longer than a short epoch."""
+        self._trained = set(_trained_by(plan))
+        """In any epoch so far."""
+        self._seen = plan.given_arrays
+        """The arrays of the user's model, at the last look."""
+        self._start = {
+            n: a for n, a in _named(plan, start.leaves).items() if n not in self._trained
+        }
+        """The run's own before it could change them. In a resumed run they are not the model's."""
         self._told: set[str] = set()
         self._has_declined = False
         self._stand_ins = _stand_ins_of(plan)
-
-    def lend(self, state: StateLike) -> None:
-        """Gives the user's model what training has moved. All else stays the user's own object."""
-        job, parts = self.plan.job, self.plan.job.network.parts
-        if self._variables is None:
-            self._variables = variables_of(job.model)
-        leaves = job.placement.release(state.leaves)
-        trained, generators = set(self.plan.wrt.indices), _generators_of(self.plan)
-        for path, group in itertools.groupby(range(len(leaves)), lambda i: parts.owners[i][0]):
-            at, variable = list(group), self._variables.get(path)
-            arrays = {parts.names[i]: leaves[i] for i in at}
-            if variable is None or generators & arrays.keys():
-                continue
-            if at[0] in trained or not all(_are_equal(a, self._seen[n]) for n, a in arrays.items()):
-                form = jax.tree.structure(variable.get_raw_value())
-                lent = {n: _in_form_of(self._seen[n], a) for n, a in arrays.items()}
-                set_value(variable, jax.tree.unflatten(form, lent.values()))
-                self._seen |= safe_from_edits(lent)
-        write_back(job.model, evaluate=False)
 
     def new_rates(self, epoch: int, *, is_last: bool) -> bool:
         """Whether the schedule may now give other rates. The plan then has those."""
@@ -85,10 +65,12 @@ class Follower:
             self._tell_unseen(["learning_rate"])
         return False
 
-    def revision(self, epoch: int, *, is_last: bool) -> Revision | None:
+    def revision(self, state: StateLike, epoch: int, *, is_last: bool) -> Revision | None:
         """None if the run goes on as it is. Any other must be accepted or declined."""
-        jobs = [each for each in (self.plan.job, self.plan.validator) if each]
-        if not is_last and any(is_resized(t.table) for job in jobs for t in job.rows.tables):
+        tables = [
+            t for each in (self.plan.job, self.plan.validator) if each for t in each.rows.tables
+        ]
+        if not is_last and any(is_resized(table) for table, _ in tables):
             self._tell(
                 "length",
                 f"The length of a Dataset changed before epoch {epoch}, but the run goes on with "
@@ -99,7 +81,7 @@ class Follower:
         if not (is_seen or may_be_unseen):
             return None
         try:
-            plan = self._planned_again()
+            plan = _planned_again(self.plan)
         except Exception as error:  # Such as a hook that was only meant for looking at the model.
             if not is_last:
                 self.decline(epoch, f"fit would now raise {error!r}.")
@@ -110,7 +92,7 @@ class Follower:
                 self._tell_unseen(changed)
         elif fixed := [name for name in changed if name in ("subset", "set of metrics")]:
             self.decline(epoch, f"A run cannot change its {fixed[0]}. {_FIT_AGAIN}")
-        elif (edits := self._edits(plan)) or changed:
+        elif (edits := self._edits(plan, state, epoch)) or changed:
             return Revision(plan, edits)
         self._restore()
         self.plan.watch_again()
@@ -125,26 +107,20 @@ class Follower:
             new.optimizer.key,
         ):
             new.owner = object()
-        self.plan, self._seen, self._stand_ins = new, dict(new.given_arrays), _stand_ins_of(new)
-        edits, names = new.job.placement.replicate(revision.edits), new.job.network.parts.names
-        latest = _named(old, now.state.leaves) | edits
-        leaves = [latest[name] for name in names]
-        # The best epoch keeps the weights that were validated, unless they no longer fit.
-        best = _named(old, now.best_leaves)
-        learned = {old.job.network.parts.names[i] for i in _learned_by(old)}
-        best |= {n: a for n, a in edits.items() if not (n in learned and _are_alike(a, best[n]))}
-        has_best = now.best is not None or (new.validator and learned & edits.keys())
+        self.plan, self._seen, self._stand_ins = new, new.given_arrays, _stand_ins_of(new)
+        self._trained |= set(_trained_by(new))
+        self._start |= revision.edits
 
-        unedited = {
-            p for p, i in zip(new.wrt.paths, new.wrt.indices, strict=True) if names[i] not in edits
-        }
-        kept = {path: a for path, a in now.state.masters.items() if path in unedited}
+        def moved(leaves: Leaves) -> list[Array]:
+            arrays = _named(old, leaves) | new.job.placement.replicate(revision.edits)
+            return [arrays[name] for name in new.job.network.parts.names]
+
+        leaves = moved(now.state.leaves)
+        kept = {path: a for path, a in now.state.masters.items() if path in new.wrt.paths}
         masters = masters_of(new.wrt.get(leaves))
         masters |= {path: a for path, a in kept.items() if _are_alike(a, masters.get(path))}
         state = State(leaves, _moments(old, now.state.optimizer, new), masters)
-        return dataclasses.replace(
-            now, state=state, best=[best[name] for name in names] if has_best else None
-        )
+        return dataclasses.replace(now, state=state, best=now.best and moved(now.best))
 
     def decline(self, epoch: int, reason: str) -> None:
         self._restore()
@@ -165,8 +141,7 @@ class Follower:
             changed = ["learning_rate"]
         elif plan.watch.has_changed():
             try:
-                new = self._planned_again()
-                changed = _differences(plan, new) + (["weights"] if self._edits(new) else [])
+                changed = _differences(plan, _planned_again(plan))
             except Exception:  # `revision` reports it.
                 return
             finally:
@@ -179,42 +154,29 @@ class Follower:
                 "with each=, and let on_epoch change only that of epoch.index.",
             )
 
-    @contextlib.contextmanager
-    def copy_of(self, state: StateLike) -> Iterator[nnx.Module]:
-        """`epoch.model`, for the time of the callback."""
-        job = self.plan.job
-        leaves = job.placement.release(state.leaves)
-        model = job.network.parts.evaluating(leaves)
-        weights = set(map(id, self.plan.wrt.get(leaves).values()))
-        weights &= set(map(id, jax.tree.leaves(model)))  # Not every module is a pytree.
-        yield model
-        if weights - set(map(id, jax.tree.leaves(model))):
+    def _edits(self, plan: Plan, state: StateLike, epoch: int) -> Params:
+        network, own = plan.job.network, _named(self.plan, state.leaves)
+        generators = {network.parts.names[i] for i in network.indices(nnx.RngState)}
+        edits, lost = {}, []
+        for name, array in plan.given_arrays.items():
+            if not _are_alike(array, self._seen.get(name)):
+                edits[name] = array
+            elif name in generators or _are_equal(array, self._seen[name]):
+                continue
+            elif name not in self._trained and _are_equal(own[name], self._start[name]):
+                edits[name] = array
+            else:
+                self._seen[name] = array
+                if not _are_equal(own[name], array):  # They may be copied from `epoch.model`.
+                    lost.append(name)
+        if lost:
             self._tell(
-                "copy",
-                "on_epoch changed weights of epoch.model, which is a copy, so the run goes on "
-                "without that change. Make it on the model that is being trained. If it is only "
-                "meant for a copy, make it on nnx.clone(epoch.model).",
+                "edits",
+                f"on_epoch edited the model's {checks.listing(lost, 3)} before epoch {epoch}, "
+                "which does not take effect: until the run ends the model holds its starting "
+                f"values, and then it is given the trained ones. {_FIT_AGAIN}",
             )
-
-    def _planned_again(self) -> Plan:
-        self._variables = None  # The callback may have replaced some.
-        return _planned_again(self.plan)
-
-    def _edits(self, plan: Plan) -> Params:
-        generators, halves = _generators_of(plan), _halves_in(plan.model)
-
-        def is_as_seen(array: Array, seen: Array | None) -> bool:
-            if seen is None or not _are_alike(array, seen):
-                return False
-            rounded = (np.asarray(seen).astype(each) for each in halves)
-            return _are_equal(array, seen) or any(_are_equal(array, each) for each in rounded)
-
-        return {
-            name: array
-            for name, array in plan.given_arrays.items()
-            if not (name in generators and name in self._seen)
-            and not is_as_seen(array, self._seen.get(name))
-        }
+        return edits
 
     def _restore(self) -> None:
         """Planning has refreshed a wrapper's stand-ins, but the run will write to the old ones."""
@@ -224,8 +186,8 @@ class Follower:
     def _tell_unseen(self, changed: list[str]) -> None:
         checks.warn(
             f"The {changed[0]} was changed during the run in a way that fit cannot follow, as "
-            "through a file, a random generator or the weights being trained, so the run went on "
-            "with the old one. Keep a setting in a variable, a list or an attribute of your own."
+            "through a file or a random generator, so the run went on with the old one. Keep the "
+            "setting in a variable, a list or an attribute."
         )
 
     def _tell(self, about: str, message: str) -> None:
@@ -237,7 +199,7 @@ class Follower:
 def warn_if_loss_has_moved(plan: Plan) -> None:
     """Once the model is trained. A trace does not show which weights a loss read through NumPy."""
     job = plan.job
-    if job.loss.trace is None or plan.options.on_epoch:  # A `Follower` has looked.
+    if job.loss.trace is None:
         return
     if not any(isinstance(each, nnx.Param) for each in reach_of(job.known_loss).holders):
         return
@@ -292,31 +254,12 @@ def _named(plan: Plan, leaves: Leaves) -> Params:
     return dict(zip(plan.job.network.parts.names, leaves, strict=True))
 
 
-def _learned_by(plan: Plan) -> list[int]:
-    return [*plan.wrt.indices, *plan.job.network.indices(nnx.BatchStat)]
-
-
-def _generators_of(plan: Plan) -> set[str]:
-    """A run has its own, so the model's are neither written nor read."""
-    network = plan.job.network
-    return {network.parts.names[i] for i in network.indices(nnx.RngState)}
-
-
-def _halves_in(model: Model) -> list[np.dtype]:
-    """A PyTorch module of such a dtype rounds the float32 weights that it is given."""
-    dtypes = {str(getattr(each, "dtype", None)) for each in parameters_of(model)}
-    return [jnp.dtype(name) for name in ("float16", "bfloat16") if f"torch.{name}" in dtypes]
+def _trained_by(plan: Plan) -> list[str]:
+    return [plan.job.network.parts.names[i] for i in plan.wrt.indices]
 
 
 def _stand_ins_of(plan: Plan) -> list[tuple[nnx.Module, dict[str, object]]]:
     return [(each.model, vars(each.model)) for each in stand_ins(plan.job.model)]
-
-
-def _in_form_of(old: Array, new: Array) -> Array:
-    """With another dtype, or without a weak type, the model would count as another."""
-    if isinstance(old, jax.Array):
-        return old.at[...].set(new) if old.weak_type else new
-    return np.array(new, old.dtype)
 
 
 def _are_alike(a: Array, b: Array | None) -> bool:

@@ -77,9 +77,8 @@ def fit(
             "accuracy" or anything that `loss` takes, and sees predictions in raw units.
         patience: Stop after this many epochs without a better validation loss, and in any case
             keep the best epoch's weights.
-        on_epoch: Called with an `Epoch` after each one. Returning True stops the run. `model` then
-            has that epoch's weights. What the callback changes of the schedule, the loss or
-            `model` takes effect from the next epoch.
+        on_epoch: Called with an `Epoch` after each one. Returning True stops the run. What it
+            changes of the schedule, the loss or the model takes effect from the next epoch.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
             the same model as an unbroken run. One run at a time may use it.
         seed: Decides the shuffles and dropout.

@@ -141,7 +141,6 @@ class _EpochLoop:
             seconds = time.perf_counter() - started
             if not self.is_alone:
                 self._for_each(end, due, Run.look_for_others)
-            self._lend(end, due)
             for slot in [slot for slot in due if slot in self.active]:
                 with _own_error(end, slot):
                     self.active[slot].record(due[slot], losses[slot], scores.get(slot), seconds)
@@ -156,16 +155,6 @@ class _EpochLoop:
                 return are_rows_edited
             started = time.perf_counter()
         return False
-
-    def _lend(self, end: _End, states: dict[int, StateLike]) -> None:
-        """To all models before any callback, which may read or edit the others of its stack."""
-        followers = {slot: run.follower for slot, run in self.active.items() if run.follower}
-        with contextlib.ExitStack() as watches:
-            for follower in followers.values():
-                watches.enter_context(follower.plan.watch.excusing())
-            for slot in followers.keys() & states.keys():
-                with _own_error(end, slot):
-                    followers[slot].lend(states[slot])
 
     def _follow_changes(self, end: _End) -> bool:
         """Gives whether the networks that go on have new plans."""
@@ -333,7 +322,7 @@ class Run:
 
     def __init__(self, plan: Plan, now: Snapshot, checkpoint: Checkpoint | None) -> None:
         self.plan, self.now, self._checkpoint = plan, now, checkpoint
-        self.follower = Follower(plan) if plan.options.on_epoch else None
+        self._follower = Follower(plan, now.state) if plan.options.on_epoch else None
 
     @property
     def epochs_done(self) -> int:
@@ -389,26 +378,26 @@ class Run:
             self._checkpoint.catch_up(self.now, before=self.kept)
 
     def look_for_others(self) -> None:
-        if self.follower:
-            self.follower.look_for_others()
+        if self._follower:
+            self._follower.look_for_others()
 
     def revision(self) -> Revision | None:
         """What `on_epoch` has changed. New rates are data, and so are taken at once."""
-        follower, epoch, is_last = self.follower, self.epochs_done, self.is_over
+        follower, epoch, is_last = self._follower, self.epochs_done, self.is_over
         if follower is None:
             return None
         if follower.new_rates(epoch, is_last=is_last) and self._checkpoint:
             self._checkpoint.follow(self.plan)
-        return follower.revision(epoch, is_last=is_last)
+        return follower.revision(self.now.state, epoch, is_last=is_last)
 
     def follow(self, revision: Revision, clash: str | None, *, is_alone: bool) -> None:
         """`clash` is what the networks of its stack would differ in."""
-        assert self.follower is not None
+        assert self._follower is not None
         if clash and not self.is_over:
             reason = f"The networks of a stack would differ in {clash} Pass stack=False."
-            self.follower.decline(self.epochs_done, reason)
+            self._follower.decline(self.epochs_done, reason)
             return
-        now = self.follower.accept(revision, self.now, is_alone=is_alone)
+        now = self._follower.accept(revision, self.now, is_alone=is_alone)
         self.plan, self.now = revision.plan, now
         if self._checkpoint:
             self._checkpoint.follow(self.plan, are_arrays_edited=bool(revision.edits))
@@ -428,11 +417,12 @@ class Run:
 
     def _is_told_to_stop(self) -> bool:
         on_epoch, job = self.plan.options.on_epoch, self.plan.job
-        if on_epoch is None or self.follower is None:
+        if on_epoch is None:
             return False
-        # If it raises in one process, all end.
-        with self.follower.copy_of(self.now.state) as model, job.placement.processes.agreement():
-            answer = on_epoch(Epoch(self.epochs_done - 1, model, self.now.history, self.plan.index))
+        model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
+        epoch = Epoch(self.epochs_done - 1, model, self.now.history, self.plan.index)
+        with job.placement.processes.agreement():  # If it raises in one process, all end.
+            answer = on_epoch(epoch)
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
         # If one process stops, all must, or the others would wait for it in their next step.

@@ -16,7 +16,7 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, Json, Leaves, Model, Params
+from jaxgrad._base.types import ArrayData, Json, Leaves, Model
 from jaxgrad._data.datasets import runs_users_code
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
@@ -186,9 +186,9 @@ class Plan:
             self._optimizer_watch = Watch(options.optimizer)
             self.readings = self._readings()
             """What `on_epoch` can change, by the name that a warning has for it."""
-            arrays = dict(zip(network.parts.names, network.leaves, strict=True))
-            self.given_arrays = safe_from_edits(arrays)
-            """Those of the user's model."""
+            arrays = zip(network.parts.names, network.leaves, strict=True)
+            self.given_arrays = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays}
+            """Those of the user's model, safe from edits in place."""
             self.watch = earlier.watch if earlier else Watch()
             self.watch_again()
 
@@ -317,10 +317,6 @@ class Plan:
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
         return summary
-
-
-def safe_from_edits(arrays: Params) -> Params:
-    return {name: a.copy() if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
 
 
 def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:

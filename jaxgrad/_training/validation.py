@@ -249,8 +249,8 @@ def prepare_metric(name: str, metric: KnownLoss, loss: KnownLoss, job: Job, wrt:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
     if read:
         checks.warn(
-            f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will not "
-            "follow them from epoch to epoch. Compute it in on_epoch."
+            f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
+            "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
         )
     warn_if_loss_overflows(score, job.rows)
     if kind_of(metric):

@@ -161,60 +161,33 @@ def test_a_change_that_cannot_be_seen_is_said_at_the_end(reader, tmp_path):
         jg.fit(Counter(2), EYE, ZEROS, on_epoch=lambda e: file.write_text("2"), **options)
 
 
-def test_the_model_has_each_epochs_weights_and_an_edit_of_them_takes_effect():
-    model, seen = Gained(), []
-
-    def on_epoch(e):
-        seen.append(float(model.w[0]))
-        if e.epoch == 1:
-            nnx.update(model, nnx.state(e.model))  # This is no edit.
-        if e.epoch >= 3:
-            model.w[...] *= 0.5
-
-    jg.fit(model, EYE, ZEROS, on_epoch=on_epoch, **COUNTING)
-    assert seen == [1, 2, 3, 4, 3] and model.w[...].tolist() == [1.5, 1.5]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("start", [jnp.array(1.0), np.ones(()), 1.0], ids=["weak", "64", "float"])
-def test_a_model_that_is_given_its_weights_is_still_the_same_model(start):
-    models = Scalar(), Scalar()
-    for model, on_epoch in zip(models, ([].append, None), strict=True):
-        model.w.set_raw_value(start)
-        jg.fit(model, X, Y, epochs=3, on_epoch=on_epoch)
-    assert_same_model(*models)
-
-
-def test_an_edit_of_the_copy_is_said():
-    with pytest.raises(UserWarning, match=r"weights of epoch\.model, which is a copy"):
-        on_epoch = lambda e: e.model.w.set_value(jnp.zeros(2))
-        jg.fit(Counter(2), EYE, ZEROS, on_epoch=on_epoch, **COUNTING)
-
-
-@pytest.mark.slow
-def test_the_best_epoch_keeps_the_weights_that_were_validated():
-    model = Counter(2)
-    on_epoch = after(1, lambda: model.w.set_value(jnp.full(2, -9.0)))
-    jg.fit(model, EYE, ZEROS, validation=(EYE, ZEROS), patience=2, on_epoch=on_epoch, **COUNTING)
-    assert model.w[...].tolist() == [2, 2]
-
-
-@pytest.mark.slow
-def test_one_network_of_a_stack_can_be_given_the_weights_of_another():
-    def on_epoch(e):
-        if (e.epoch, e.index) == (1, 0):
-            models[1].w[...] += 10 * models[0].w[...]
-
-    models = [Counter(2), Counter(2)]
-    jg.fit_many(models, EYE, ZEROS, stack=True, on_epoch=on_epoch, **COUNTING)
-    assert [model.w[0] for model in models] == [5, 25]
-
-
 @pytest.mark.slow
 def test_a_dataset_that_grows_is_said():
     items = list(zip(EYE, ZEROS, strict=True))
-    with pytest.raises(UserWarning, match="length of a Dataset changed before epoch 2"):
+    with pytest.warns(UserWarning, match="length of a Dataset changed before epoch 2"):
         jg.fit(Counter(2), items, on_epoch=after(1, lambda: items.append(items[0])), **COUNTING)
+
+
+def test_the_model_keeps_its_starting_weights_until_the_run_ends():
+    model, moved = Counter(2), []
+    on_epoch = lambda e: moved.append(float(e.model.w[0] - model.w[0]))
+    jg.fit(model, EYE, ZEROS, on_epoch=on_epoch, **COUNTING)
+    assert moved == [1, 2, 3, 4, 5]
+
+
+def test_an_edit_of_trained_weights_is_said_at_that_epoch():
+    model, epochs = Gained(), []
+
+    def on_epoch(e):
+        epochs.append(e.epoch)
+        if e.epoch == 1:
+            nnx.update(model, nnx.state(e.model))  # This is no edit.
+        if e.epoch == 3:
+            model.w[...] *= 0.5
+
+    with pytest.raises(UserWarning, match="edited the model's 'w' before epoch 4"):
+        jg.fit(model, EYE, ZEROS, on_epoch=on_epoch, **COUNTING)
+    assert epochs == [0, 1, 2, 3] and model.w[...].tolist() == [4, 4]
 
 
 @pytest.mark.slow
@@ -359,7 +332,6 @@ IN_TORCH = {
     "global": lambda net, loss, patch: patch.setitem(globals(), "GAIN", 3.0),
     "buffer": lambda net, loss, patch: net.mask[:2].zero_(),
     "frozen weight": lambda net, loss, patch: net.body.bias.data.fill_(0.5),
-    "clipping": lambda net, loss, patch: net.body.weight.data.clamp_(-0.1, 0.1),
     "unfreeze": lambda net, loss, patch: net.body.bias.requires_grad_(True),
     "freeze": lambda net, loss, patch: net.head.requires_grad_(False),
     "dropout": lambda net, loss, patch: setattr(net.drop, "p", 1.0),
@@ -389,21 +361,6 @@ def test_a_module_trains_as_in_pytorch(what, monkeypatch):
     assert_close(history.val_loss, expected)
     for name, tensor in theirs.state_dict().items():
         assert_close(ours.state_dict()[name], tensor)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-def test_a_module_can_be_evaluated_in_its_callback_which_changes_nothing(dtype):
-    def on_epoch(e):
-        assert net.training
-        np.testing.assert_allclose(jg.predict(net, X), jg.predict(e.model, X), atol=0.02)
-        net.log = e.epoch  # So that its weights are read back.
-
-    torch, net, _ = torch_net()
-    net, plain = (each.to(getattr(torch, dtype)) for each in (net, torch_net()[1]))
-    options = {"epochs": 3, "learning_rate": 0.1}
-    history = jg.fit(net, X, Y, on_epoch=on_epoch, **options)
-    np.testing.assert_array_equal(history.train_loss, jg.fit(plain, X, Y, **options).train_loss)
 
 
 @pytest.mark.slow
@@ -477,10 +434,12 @@ def test_a_loss_that_reads_the_weights_is_told(reader, make):
 
 
 @pytest.mark.slow
-def test_so_is_one_that_reads_them_through_numpy_once_they_have_moved():
+@pytest.mark.parametrize("on_epoch", [None, [].append])
+def test_so_is_one_that_reads_them_through_numpy_once_they_have_moved(on_epoch):
     model = Counter(3)
+    loss = lambda p, t: p + np.square(np.array(model.w[...])).sum()
     with pytest.warns(UserWarning, match="seems to read the model's own weights"):
-        jg.fit(model, X, Y, epochs=1, loss=lambda p, t: p + np.square(np.array(model.w[...])).sum())
+        jg.fit(model, X, Y, epochs=1, loss=loss, on_epoch=on_epoch)
 
 
 def test_so_are_a_score_and_a_metric():
