@@ -53,6 +53,8 @@ class Follower:
         """The run's own before it could change them. In a resumed run they are not the model's."""
         self._told: set[str] = set()
         self._has_declined = False
+        self._revised_before = 0
+        """The epoch in which the latest change took effect."""
         self._stand_ins = _stand_ins_of(plan)
 
     def new_rates(self, epoch: int, *, is_last: bool) -> bool:
@@ -110,6 +112,7 @@ class Follower:
         self.plan, self._seen, self._stand_ins = new, new.given_arrays, _stand_ins_of(new)
         self._trained |= set(_trained_by(new))
         self._start |= revision.edits
+        self._revised_before = len(now.history.seconds)
 
         def moved(leaves: Leaves) -> list[Array]:
             arrays = _named(old, leaves) | new.job.placement.replicate(revision.edits)
@@ -119,8 +122,32 @@ class Follower:
         kept = {path: a for path, a in now.state.masters.items() if path in new.wrt.paths}
         masters = masters_of(new.wrt.get(leaves))
         masters |= {path: a for path, a in kept.items() if _are_alike(a, masters.get(path))}
-        state = State(leaves, _moments(old, now.state.optimizer, new), masters)
+        moments, has_restarted = _moments(old, now.state.optimizer, new)
+        if has_restarted and self._revised_before < new.epochs:
+            self._tell(
+                "moments",
+                f"Parameters join the run in epoch {self._revised_before}, so the optimizer's "
+                "moments start afresh for all of them, as in a new call of fit. PyTorch's Adam "
+                "would keep those of the others.",
+            )
+        state = State(leaves, moments, masters)
         return dataclasses.replace(now, state=state, best=now.best and moved(now.best))
+
+    def warn_if_best_has_changed(self, now: Snapshot) -> None:
+        """`patience` brings back the best epoch's weights, but not the settings of that epoch."""
+        validator, history = self.plan.validator, now.history
+        if validator is None or history.val_loss is None or not self.plan.options.patience:
+            return
+        if history.best_epoch >= self._revised_before:
+            return
+        then = history.val_loss[history.best_epoch]
+        loss = validator.scorer(validator.rows)(now.best_leaves).loss
+        if not np.isclose(loss, then, rtol=1e-3, atol=0):
+            checks.warn(
+                f"The model has the weights of epoch {history.best_epoch}, whose validation loss "
+                f"was {then:.4g}. With what on_epoch has changed since, it is {loss:.4g}. Undo "
+                "those changes to get that epoch's model."
+            )
 
     def decline(self, epoch: int, reason: str) -> None:
         self._restore()
@@ -233,8 +260,8 @@ def _differ(a: Hashable, b: Hashable) -> bool:
     return a != b and digest_key(a) != digest_key(b)
 
 
-def _moments(old: Plan, state: Leaves, new: Plan) -> list[Array]:
-    """The optimizer's state for a new plan. Each array that has a place there keeps its value."""
+def _moments(old: Plan, state: Leaves, new: Plan) -> tuple[list[Array], bool]:
+    """The optimizer's state for a new plan, and whether any of the old had to be dropped."""
 
     def by_place(plan: Plan, arrays: Leaves) -> dict[tuple, Array]:
         places = jax.tree.leaves_with_path(plan.optimizer.nested(arrays))
@@ -242,12 +269,13 @@ def _moments(old: Plan, state: Leaves, new: Plan) -> list[Array]:
 
     before, fresh = by_place(old, state), by_place(new, new.start().optimizer)
     kept = {at: before[at] for at, array in fresh.items() if _are_alike(array, before.get(at))}
+    fitting = len(kept)
     # Adam corrects all its moments by one count of steps, which would make a new parameter's
     # steps up to six times too long. So whatever shares such a count with one starts afresh.
     for owner in {at[:-2] for at in fresh if at not in kept}:
         if (*owner, jax.tree_util.GetAttrKey("count")) in fresh:
             kept = {at: array for at, array in kept.items() if owner not in (at[:-1], at[:-2])}
-    return list((fresh | kept).values())
+    return list((fresh | kept).values()), len(kept) < fitting
 
 
 def _named(plan: Plan, leaves: Leaves) -> Params:

@@ -402,6 +402,12 @@ class Run:
         if self._checkpoint:
             self._checkpoint.follow(self.plan, are_arrays_edited=bool(revision.edits))
 
+    def warn_of_changes(self) -> None:
+        """Of those that show only once the model has been handed back."""
+        warn_if_loss_has_moved(self.plan)
+        if self._follower:
+            self._follower.warn_if_best_has_changed(self.now)
+
     def divergence(self, what: str = "The loss or a weight") -> FloatingPointError:
         epoch = self.epochs_done
         if epoch == 0:
@@ -448,7 +454,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         if checkpoint:
             stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))
         yield run
-    warn_if_loss_has_moved(run.plan)
+    run.warn_of_changes()
 
 
 def _hand_back(run: Run) -> None:

@@ -175,6 +175,21 @@ def test_the_model_keeps_its_starting_weights_until_the_run_ends():
     assert moved == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", [False, True])
+def test_a_best_epoch_from_before_a_change_is_said_if_it_now_scores_otherwise(stack):
+    def train(change):
+        model, rate = Gained(), [2.0]
+        options = COUNTING | {"optimizer": optax.sgd(lambda step: rate[0]), "patience": 2}
+        options |= {"validation": (EYE, ZEROS), "on_epoch": after(1, lambda: change(model, rate))}
+        jg.fit_many([model], EYE, ZEROS, stack=stack, **options)
+        assert model.w[0] == 2
+
+    with pytest.warns(UserWarning, match=r"epoch 1, whose validation loss was -2\. .* it is -0\.2"):
+        train(lambda model, rate: setattr(model, "gain", 0.1))
+    train(lambda model, rate: rate.__setitem__(0, -2.0))
+
+
 def test_an_edit_of_trained_weights_is_said_at_that_epoch():
     model, epochs = Gained(), []
 
@@ -369,7 +384,8 @@ def test_adam_starts_afresh_when_a_layer_joins_and_a_checkpoint_needs_that_layer
     _, theirs, _ = torch_net()
     options = {"epochs": 4, "learning_rate": 0.1, "checkpoint": tmp_path / "run"}
     thaw = lambda net: net.requires_grad_(True)
-    jg.fit(jg.standardized(ours, X), X, Y, on_epoch=after(1, lambda: thaw(ours)), **options)
+    with pytest.warns(UserWarning, match="join the run in epoch 2"):
+        jg.fit(jg.standardized(ours, X), X, Y, on_epoch=after(1, lambda: thaw(ours)), **options)
     for _ in range(2):
         jg.fit(jg.standardized(theirs, X), X, Y, epochs=2, learning_rate=0.1)
         thaw(theirs)
