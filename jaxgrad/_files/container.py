@@ -32,8 +32,6 @@ FORMAT_VERSION = 3
 
 _STEPS_OF_VERSION_2 = ("detach", "held_batch_norm")
 _OPERATIONS_OF_VERSION_3 = frozenset(["binary_cross_entropy", "listed", "special_xlog1py"])
-_ARGUMENTS_OF_VERSION_3: frozenset[str] = frozenset()
-"""Those that older operations have gained."""
 
 _SAFETENSORS_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
@@ -333,11 +331,8 @@ def _fits_version_2(recipe: Json) -> bool:
         case {"kind": "ensemble", "members": members}:
             return all(map(_fits_version_2, members))
         case {"kind": "graph", "evaluation": evaluation, "training": training}:
-            return not any(
-                node["op"] in _OPERATIONS_OF_VERSION_3
-                or not _ARGUMENTS_OF_VERSION_3.isdisjoint(node["arguments"])
-                for node in evaluation["nodes"] + (training["nodes"] if training else [])
-            )
+            nodes = evaluation["nodes"] + (training["nodes"] if training else [])
+            return not any(node["op"] in _OPERATIONS_OF_VERSION_3 for node in nodes)
     return True
 
 
