@@ -62,7 +62,11 @@ class Checkpoint:
         self._is_behind = False
         """Whether `on_epoch` has changed the run since it was saved."""
         self._identity, self._header = self._described(plan, identity, shared)
-        self._network, self._names = plan.job.network, plan.job.network.parts.names
+        self._network = plan.job.network
+
+    @property
+    def _names(self) -> list[str]:
+        return self._network.parts.names
 
     def follow(self, plan: Plan, *, are_arrays_edited: bool = False) -> None:
         """`on_epoch` has changed the run. Its file is then that of the call as it would be now."""
@@ -76,7 +80,7 @@ class Checkpoint:
         if are_arrays_edited or self._digest(header) != self._digest(before):
             header["training"].setdefault("first", self._digest(before))
             self._header, self._is_behind = header, True
-        self._network, self._names = plan.job.network, plan.job.network.parts.names
+        self._network = plan.job.network
 
     def _digest(self, header: dict[str, Json]) -> str:
         """Of all in a header that `on_epoch` can change."""
