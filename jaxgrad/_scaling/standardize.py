@@ -1,5 +1,6 @@
 """Measures the training rows, and wraps a model so that it takes and gives raw units."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -141,11 +142,13 @@ def _has_extra_axis(model: Standardized, rows: Rows) -> bool:
 
 def _warn_of_channels_first(model: Standardized, rows: Rows, planner: Planner) -> None:
     """Finds an input whose last axis is time or space, by the model or else by the data."""
+    # It takes a trace, which one input may need and the next can share.
+    convolved_channels = functools.cache(lambda: _convolved_channels(model, rows))
     for given, (input, _) in zip(planner.given, plan_of(model).spans(1), strict=True):
         shape = given.field.shape
         if len(shape) < 2 or shape[-1] == 1 or input.channels == 0:
             continue
-        channels = _convolved_channels(model, rows)
+        channels = convolved_channels()
         if channels == shape[-1]:
             continue
         if channels in shape:
