@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import full_precision
-from jaxgrad._base.types import Array
+from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine import keys
@@ -42,6 +42,13 @@ class ExampleLoss:
     """For losses in whose mean over a batch the rows need not count alike."""
     is_summed: bool = False
     """Whether a training step descends the sum over its rows, and not their mean."""
+    of_batch: Callable[[Sequence[Array], PyTree, PyTree], jax.Array] | None = None
+    """From `consts`, predictions and targets to the loss of a batch, if rows have no part each."""
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a batch must hold exactly its own rows, since none can be given a weight of 0."""
+        return self.of_batch is not None
 
     def sums(self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array) -> Sum:
         """Each row's part in the loss of a batch."""
@@ -54,6 +61,8 @@ class ExampleLoss:
         self, consts: Sequence[Array], predictions: jax.Array, targets: jax.Array, weights: Array
     ) -> jax.Array:
         """The loss of a batch, times the sum of its rows' `weights`."""
+        if self.of_batch is not None:
+            return self.of_batch(consts, predictions, targets) * jnp.sum(weights)
         totals, counts = self.sums(consts, predictions, targets)
         total = jnp.sum(weights * totals)
         if self.bind_sum is None:  # Every row counts for 1, so the division would cancel.
