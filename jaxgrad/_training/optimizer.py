@@ -38,7 +38,7 @@ _SMALL_ADAMS = Cache(8)
 
 
 class Update(Protocol):
-    """Gives the updates and the next state. The updates are then multiplied by the step's rate."""
+    """Gives the updates and the next state. `rates` is the step's, or None for a rate of 1."""
 
     def __call__(
         self,
@@ -47,6 +47,7 @@ class Update(Protocol):
         params: Params,
         value: jax.Array,
         value_fn: BatchLoss,
+        rates: Array | None,
     ) -> tuple[Params, list[Array]]: ...
 
 
@@ -135,11 +136,18 @@ def _flattened(
         return jax.tree.unflatten(treedef, with_keys(state, kinds))
 
     def update(
-        gradients: Params, state: Leaves, params: Params, value: jax.Array, value_fn: BatchLoss
+        gradients: Params,
+        state: Leaves,
+        params: Params,
+        value: jax.Array,
+        value_fn: BatchLoss,
+        rates: Array | None,
     ) -> tuple[Params, list[Array]]:
         updates, next_state = transformation.update(
             gradients, nested(state), params, value=value, grad=gradients, value_fn=value_fn
         )
+        if rates is not None:
+            updates = jax.tree.map(lambda each: rates * each, updates)
         after = without_keys(jax.tree.leaves(next_state))[0]
         # The state is carried through a loop, so it must keep the dtypes that it began with.
         return updates, [jnp.asarray(b, a.dtype) for a, b in zip(state, after, strict=True)]
@@ -155,7 +163,7 @@ def _trial_update(
     def stand_in(params: Params) -> jax.Array:
         return jnp.sum(jnp.sin(next(iter(params.values()))))
 
-    return optimizer.update(gradients, state, params, stand_in(gradients), stand_in)
+    return optimizer.update(gradients, state, params, stand_in(gradients), stand_in, None)
 
 
 def _culprit(given: optax.GradientTransformation, error: Exception) -> str:
@@ -248,6 +256,9 @@ _BLOCK = 512
 
 class Rates:
     """The rates of a run of `total` steps."""
+
+    shape: tuple[int, ...] = ()
+    """Of one step's."""
 
     def __init__(
         self, rate: float | optax.Schedule, decay: str | None, total: int, first: int = 0

@@ -82,7 +82,7 @@ class Stager:
             payload=feed.batches(at),
             weights=feed.weights(self._weights, at) if weights is None else weights,
             sizes=feed.padded(sizes, (feed.capacity,), np.int32),
-            rates=feed.padded(rates, (feed.capacity,), self._real),
+            rates=feed.padded(rates, (feed.capacity, *plans[0].rates.shape), self._real),
             seed=self._seeds,
             span=feed.padded(span, (2,), np.uint32),
         )

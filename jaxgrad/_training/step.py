@@ -1,8 +1,8 @@
 """A training step, as a pure function: a gradient function, and then an update rule.
 
     gradients      = gradient(params, leaves, batch)
-    updates, state = update(gradients, state, params)
-    params         = params + rate * updates
+    updates, state = update(gradients, state, params, rates)
+    params         = params + updates
 
 `Plan` chooses the two. Whoever stages, stacks, compiles or paces steps sees only a `StepFunction`.
 """
@@ -59,6 +59,7 @@ class Steps(NamedTuple):
     sizes: Array
     """The rows that count in each step. The rest top the batch up, and only BatchNorm sees them."""
     rates: Array
+    """What the update rule takes as data: a learning rate, or an array of such numbers."""
     seed: Array
     """The bits of the run's random key."""
     span: Array
@@ -119,9 +120,9 @@ def make_step(
         params = wrt.get(state.leaves) | state.masters
         slope = gradient.compute(params, state.leaves, batch)
         updates, moments = update(
-            slope.gradients, state.optimizer, params, slope.value, slope.value_fn
+            slope.gradients, state.optimizer, params, slope.value, slope.value_fn, steps.rates[i]
         )
-        params = optax.apply_updates(params, jax.tree.map(lambda u: steps.rates[i] * u, updates))
+        params = optax.apply_updates(params, updates)
         masters = {path: params[path] for path in state.masters}
         return State(_with_params(wrt, slope.leaves, params), moments, masters), slope.loss
 
@@ -155,14 +156,15 @@ def take_steps(
     steps: Steps,
     count: Array,
 ) -> tuple[State, jax.Array]:
-    """Calls `step` for the places from 0 to `count`. The losses have the shape of the rates."""
+    """Calls `step` for the places from 0 to `count`. The losses have the shape of the sizes."""
 
     def body(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, losses = carry
         state, loss = step(state, i)
         return state, losses.at[..., i].set(loss)
 
-    return looped(body, (state, jnp.zeros_like(steps.rates)), count, most=steps.rates.shape[-1])
+    losses = jnp.zeros_like(steps.sizes, steps.rates.dtype)
+    return looped(body, (state, losses), count, most=steps.sizes.shape[-1])
 
 
 def looped(
