@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxgrad._base.interpreter import AnyJaxpr, bind, callee, interpret, jaxpr_of
 from jaxgrad._base.types import PyTree
 from jaxgrad._engine.jaxprs import Scan, trace
+from jaxgrad._gradients.rows import Layout, Rearrangement, RowGradients
 from jaxgrad._gradients.rules import Factor, Maker, Move, Product, rule_for, total
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
 
@@ -31,19 +32,31 @@ def factorize(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, Fa
 
     The whole gradient is still traced. Under `jit`, XLA drops the arrays that no term holds.
     """
+    value, gradient = _read(function)
+    held: dict[Hashable, jax.Array] = {}
+    return value, Factors.of([_term(leaf, held) for leaf in jax.tree.leaves(gradient)])
+
+
+def row_gradient(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, RowGradients]:
+    """`factorize`, with terms that know where their entries belong, for sums over rows."""
+    value, gradient = _read(function)
+    leaves, structure = jax.tree.flatten(gradient)
+    terms, layouts = zip(*map(_placed_term, leaves), strict=True)
+    return value, RowGradients(Factors.of(terms), layouts, structure)
+
+
+def _read(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, PyTree]:
+    """The value, and the gradient with a `_Traced` for each leaf."""
     closed, structure = trace(function)
     value, gradient = jax.tree.unflatten(structure, _run(closed, []))
-    held: dict[Hashable, jax.Array] = {}
-    terms = [_term(leaf, held) for leaf in jax.tree.leaves(gradient)]
-    return jax.tree.map(lambda each: each.array, value), Factors.of(terms)
+    return jax.tree.map(lambda each: each.array, value), gradient
 
 
 def _term(leaf: "_Traced", held: dict[Hashable, jax.Array]) -> Term:
     """`held` has the arrays of the terms so far, by what they were made from."""
 
     def hold(key: Hashable, array: jax.Array) -> jax.Array:
-        # At least float32, since a sum of squares in 16 bits would keep few digits.
-        return held.setdefault(key, array.astype(jnp.promote_types(array.dtype, jnp.float32)))
+        return held.setdefault(key, _widened(array))
 
     def vector(origin: jax.Array) -> jax.Array:
         # The order of the entries is free, so leaves that rearrange one array can share it.
@@ -58,6 +71,34 @@ def _term(leaf: "_Traced", held: dict[Hashable, jax.Array]) -> Term:
     if groups == 1 and steps == 1:
         return Outer(vector(inputs.origin), vector(errors.origin))
     return OuterSum(hold(inputs.key, inputs.array), hold(errors.key, errors.array))
+
+
+def _placed_term(leaf: "_Traced") -> tuple[Term, Layout]:
+    """Unlike `_term`, this may not reorder entries to share them. Nor are these terms kept."""
+    if leaf.product is None:
+        vector = _widened(jnp.ravel(leaf.array))
+        layout = Layout((Rearrangement(jnp.reshape, jnp.shape(leaf.array)),))
+        if leaf.is_zero and len(vector):  # An unused leaf is a table with one entry, of 0.
+            zero = jnp.zeros((1, 1), vector.dtype)
+            return ScatteredRows(jnp.zeros(1, jnp.int32), zero, len(vector)), layout
+        return Dense(vector), layout
+
+    errors, inputs = leaf.product.matrices()
+    e, a = _widened(errors.array), _widened(inputs.array)
+    groups, steps, m = a.shape
+    if groups == 1 and inputs.ids is not None:
+        layout = leaf.product.layout_of_matrices(errors_first=False)
+        return ScatteredRows.summing(inputs.ids, e[0], m), layout
+    layout = leaf.product.layout_of_matrices(errors_first=e.shape[-1] < m)
+    narrow, wide = (e, a) if e.shape[-1] < m else (a, e)
+    if groups == 1 and steps == 1:
+        return Outer(narrow.ravel(), wide.ravel()), layout
+    return OuterSum(narrow, wide), layout
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    """To at least float32, since a sum of squares in 16 bits would keep few digits."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 class _Traced:

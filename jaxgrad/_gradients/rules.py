@@ -20,6 +20,7 @@ from jax.extend import core
 from jaxgrad._base.types import Shape
 from jaxgrad._engine.jaxprs import dtype_of, shape_of
 from jaxgrad._engine.patches import patches, patches_fit
+from jaxgrad._gradients.rows import Layout, Rearrangement
 
 _MOST_PADDING = 4
 """A sum over steps multiplies its zeros too, so it may only grow so many times as large."""
@@ -64,11 +65,6 @@ def _keeps_entries(eqn: core.JaxprEqn) -> bool:
 # Products, and what can be done to one without forming it.
 
 
-class _Rearrangement(NamedTuple):
-    function: Callable[[jax.Array, Shape], jax.Array]
-    argument: Shape
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
     """`array` is `source` after `moves`. Factors with one source can share their memory."""
@@ -77,7 +73,7 @@ class Factor:
     source: jax.Array
     origin: jax.Array
     """An earlier array with the same entries, in any order."""
-    moves: tuple[_Rearrangement, ...] = ()
+    moves: tuple[Rearrangement, ...] = ()
     ids: jax.Array | None = None
     """Where each step has its 1, if `array` is one-hot. It then need never be computed."""
     ranks: Shape | None = None
@@ -98,12 +94,15 @@ class Factor:
     def transpose(self, axes: Sequence[int]) -> "Factor":
         if list(axes) == sorted(axes):
             return self
-        return self._moved(_Rearrangement(jnp.transpose, tuple(axes)), tuple(map(self.rank, axes)))
+        return self._moved(Rearrangement(jnp.transpose, tuple(axes)), tuple(map(self.rank, axes)))
 
     def reshape(self, shape: Sequence[int]) -> "Factor":
         if tuple(shape) == self.array.shape:
             return self
-        return self._moved(_Rearrangement(jnp.reshape, tuple(shape)), None)
+        reshaped = self._moved(Rearrangement(jnp.reshape, tuple(shape)), None)
+        # Ids count the entries in the order that they were made in, which only `ranks` recalls.
+        ranks = [self.rank(axis) for axis, size in enumerate(self.array.shape) if size > 1]
+        return reshaped if ranks == sorted(ranks) else dataclasses.replace(reshaped, ids=None)
 
     def over_turns(self, stack_of: Callable[[jax.Array], jax.Array]) -> "Factor":
         """From one turn of a scan to all of them, given the stack of any array of its body."""
@@ -118,7 +117,7 @@ class Factor:
                 whole = whole.reshape((turns, *argument))
         return whole.reshape((-1, *self.array.shape[1:]))
 
-    def _moved(self, move: _Rearrangement, ranks: Shape | None) -> "Factor":
+    def _moved(self, move: Rearrangement, ranks: Shape | None) -> "Factor":
         array = move.function(self.array, move.argument)
         return dataclasses.replace(self, array=array, moves=(*self.moves, move), ranks=ranks)
 
@@ -134,9 +133,14 @@ class Product:
 
     errors: Factor
     inputs: Factor
-    is_aligned: bool = True
-    """False once a reshape has mixed the factors' axes. The entries are then in another order than
-    the array's, but the same one for every example, so norms and inner products still agree."""
+    pending: tuple[Rearrangement, ...] = ()
+    """Once a reshape has mixed the factors' axes, the moves that still lead to the array. The
+    entries are then in another order than the array's, but the same one for every example, so norms
+    and inner products still agree."""
+
+    @property
+    def is_aligned(self) -> bool:
+        return not self.pending
 
     @property
     def steps(self) -> int:
@@ -152,19 +156,26 @@ class Product:
 
     def transpose(self, permutation: Sequence[int]) -> "Product":
         if not self.is_aligned:
-            return self
+            return self.then(jnp.transpose, permutation)
         axes = [0, *(axis + 1 for axis in permutation)]
         return Product(self.errors.transpose(axes), self.inputs.transpose(axes))
 
     def reshape(self, shape: Shape) -> "Product":
         if not self.is_aligned:
-            return self
+            return self.then(jnp.reshape, shape)
         errors, inputs = (_reshaped(own, self.shape, shape) for own in self.layout)
         if errors is None or inputs is None:
-            return dataclasses.replace(self, is_aligned=False)
+            return self.then(jnp.reshape, shape)
         return Product(
             self.errors.reshape((self.steps, *errors)), self.inputs.reshape((self.steps, *inputs))
         )
+
+    def then(
+        self, function: Callable[[jax.Array, Shape], jax.Array], argument: Sequence[int]
+    ) -> "Product":
+        """With a move that the factors cannot follow."""
+        move = Rearrangement(function, tuple(argument))
+        return dataclasses.replace(self, pending=(*self.pending, move))
 
     def along(self, axis: int, function: Callable[[jax.Array, int], jax.Array]) -> "Product":
         """Applies `function(array, axis)`, which picks entries along an axis or pads with zeros."""
@@ -182,9 +193,7 @@ class Product:
 
     def matrices(self) -> tuple[Factor, Factor]:
         """The errors and the inputs, each with shape (groups, steps, features)."""
-        sizes = list(enumerate(zip(*self.layout, strict=True), start=1))
-        groups = [axis for axis, (one, other) in sizes if one > 1 and other > 1]
-        others = [axis for axis, _ in sizes if axis not in groups]
+        groups, others = self._axes()
         shape = math.prod(self.errors.array.shape[axis] for axis in groups), self.steps, -1
 
         def matrix(factor: Factor) -> Factor:
@@ -192,6 +201,22 @@ class Product:
             return factor.transpose([*groups, 0, *sorted(others, key=factor.rank)]).reshape(shape)
 
         return matrix(self.errors), matrix(self.inputs)
+
+    def layout_of_matrices(self, *, errors_first: bool) -> Layout:
+        """For the product of `matrices`: the groups, one factor's features, then the other's."""
+        axes, others = self._axes()
+        for factor in (self.errors, self.inputs) if errors_first else (self.inputs, self.errors):
+            axes += [a for a in sorted(others, key=factor.rank) if factor.array.shape[a] > 1]
+        axes += [axis for axis in others if axis not in axes]  # Those of size 1.
+        split = Rearrangement(jnp.reshape, tuple(self.shape[axis - 1] for axis in axes))
+        ordered = Rearrangement(jnp.transpose, tuple(map(axes.index, sorted(axes))))
+        return Layout((split, ordered, *self.pending))
+
+    def _axes(self) -> tuple[list[int], list[int]]:
+        """The factors' axes of groups, and their others but for the steps."""
+        sizes = list(enumerate(zip(*self.layout, strict=True), start=1))
+        groups = [axis for axis, (one, other) in sizes if one > 1 and other > 1]
+        return groups, [axis for axis, _ in sizes if axis not in groups]
 
 
 def total(products: Sequence[Product]) -> Product | None:
@@ -291,9 +316,12 @@ def _convolution(eqn: core.JaxprEqn, operands: Sequence[Factor]) -> Product | No
     if groups > 1:  # The kernel has its groups inside the axis of features, not on their own.
         inputs = Factor.of(windows.reshape(-1, *kernel, groups, channels, 1))
         errors = errors.reshape([-1, *ones, groups, 1, features // groups])
-        return Product(errors, inputs, is_aligned=False)
-    inputs = Factor.of(windows.reshape(-1, *kernel, channels, 1))
-    product = Product(errors.reshape([-1, *ones, 1, features]), inputs)
+        sides = len(kernel)
+        product = Product(errors, inputs).transpose([*range(sides), sides + 1, sides, sides + 2])
+        product = product.then(jnp.reshape, (*kernel, channels, features))
+    else:
+        inputs = Factor.of(windows.reshape(-1, *kernel, channels, 1))
+        product = Product(errors.reshape([-1, *ones, 1, features]), inputs)
     # The product is (*kernel, channels, features), and goes to the equation's own layout.
     held = [*result_axes[2:], *result_axes[:2]]
     return product.transpose([held.index(axis) for axis in range(len(held))])
@@ -342,8 +370,8 @@ def _reshape(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
 
 
 def _reverse(eqn: core.JaxprEqn, product: Product, _: int) -> Product:
-    if not product.is_aligned:  # Its entries are in another order than the array's anyway.
-        return product
+    if not product.is_aligned:
+        return product.then(jnp.flip, eqn.params["dimensions"])
     for axis in eqn.params["dimensions"]:
         product = product.along(axis, jnp.flip)
     return product

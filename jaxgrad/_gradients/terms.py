@@ -105,6 +105,17 @@ class Term(Protocol):
     def compact(self) -> "Term":
         """The same gradient, in the form that is best kept for many inner products."""
 
+    # The rest serves `RowGradients`. There is one axis of rows, a product's narrower factor is its
+    # first, and the entries of a sum are one vector, in the order that a `Layout` starts from.
+
+    def measurable(self) -> "Term":
+        """The same gradient, in the form that its norm is taken from."""
+
+    def largest_square(self) -> jax.Array:
+        """The largest sum of squares that `squared_norm` takes on its way."""
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array: ...
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +138,15 @@ class Dense:
 
     def compact(self) -> Term:
         return self
+
+    def measurable(self) -> Term:
+        return self
+
+    def largest_square(self) -> jax.Array:
+        return self.squared_norm()
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array:
+        return weights.astype(self.vector.dtype) @ self.vector
 
 
 @jax.tree_util.register_dataclass
@@ -154,6 +174,15 @@ class Outer:
 
     def compact(self) -> Term:
         return self
+
+    def measurable(self) -> Term:
+        return self
+
+    def largest_square(self) -> jax.Array:
+        return jnp.maximum(_sum_of_squares(self.inputs), _sum_of_squares(self.errors))
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array:
+        return jnp.einsum("rm,rn->mn", _weighted(self.inputs, weights), self.errors).ravel()
 
 
 @jax.tree_util.register_dataclass
@@ -190,6 +219,26 @@ class OuterSum:
         # An inner product of two sums takes every pair of steps, so a small saving does not pay.
         return self.orthogonal() if self.saving >= 2 else self.dense()
 
+    def measurable(self) -> Term:
+        if self.saving >= _WORTH_ORTHOGONALIZING:
+            return self.orthogonal()
+        return self.dense() if self._slabs == 1 else self
+
+    def largest_square(self) -> jax.Array:
+        return self.bound() ** 2
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array:
+        return jnp.einsum("rgtm,rgtn->gmn", _weighted(self.inputs, weights), self.errors).ravel()
+
+    def careful_sum(self, weights: jax.Array) -> jax.Array:
+        """A row's steps are added up first, so those that cancel leave other rows their digits."""
+        return self._joined(self._by_slab(lambda slab: Dense(slab).weighted_sum(weights)))
+
+    def bound(self) -> jax.Array:
+        """On the norm, however the steps cancel."""
+        inputs, errors = (_sum_of_squares(_flat(each, 3)) for each in (self.inputs, self.errors))
+        return jnp.sqrt(inputs * errors)
+
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The groups, the steps, and the features of the inputs and of the errors."""
@@ -216,17 +265,29 @@ class OuterSum:
         basis, r = _orthonormalized(narrow)
         return OrthogonalSum(basis, r @ wide)
 
+    @property
+    def _slabs(self) -> int:
+        groups, _, m, n = self.sizes
+        return min(-(-groups * m * n // _SLAB), max(m, n))
+
     def _by_slab(self, measure: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`measure` of each part of the product, on a last axis."""
-        groups, _, m, n = self.sizes
-        count = min(-(-groups * m * n // _SLAB), max(m, n))
+        count = self._slabs
         if count == 1:
             return measure(self.dense().vector)[..., None]
         narrow, wide = _by_width(self.inputs, self.errors)
         # Zeros make the slabs equal in size, and add nothing to a norm.
-        wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, -max(m, n) % count)])
+        wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, -wide.shape[-1] % count)])
         slabs = jnp.moveaxis(wide.reshape(*wide.shape[:-1], count, -1), -2, 0)
         return jnp.moveaxis(jax.lax.map(lambda slab: measure(_product(narrow, slab)), slabs), 0, -1)
+
+    def _joined(self, slabs: jax.Array) -> jax.Array:
+        """The product's entries, from those of each slab on a last axis."""
+        groups, _, m, n = self.sizes
+        width = -(-n // self._slabs)
+        if width < m:  # `_product` has put the slab's side first.
+            slabs = slabs.reshape(groups, width, m, -1).swapaxes(1, 2)
+        return _flat(slabs.reshape(groups * m, width, -1).mT, 2)[:, :n].ravel()
 
 
 @jax.tree_util.register_dataclass
@@ -267,6 +328,15 @@ class OrthogonalSum:
 
     def compact(self) -> Term:
         return self
+
+    def measurable(self) -> Term:
+        return self
+
+    def largest_square(self) -> jax.Array:
+        return self.squared_norm()
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array:
+        return OuterSum(self.basis, self.weights).weighted_sum(weights)
 
 
 @jax.tree_util.register_dataclass
@@ -324,6 +394,17 @@ class ScatteredRows:
         one_hot = jax.nn.one_hot(self.ids, self.count, dtype=self.values.dtype)
         return Dense(_flat(one_hot.mT @ self.values, 2))
 
+    def measurable(self) -> Term:
+        return self
+
+    def largest_square(self) -> jax.Array:
+        return self.squared_norm()
+
+    def weighted_sum(self, weights: jax.Array) -> jax.Array:
+        table = jnp.zeros((self.count, self.values.shape[-1]), self.values.dtype)
+        values = _weighted(self.values, weights)
+        return table.at[self.ids].add(values, mode="promise_in_bounds").ravel()
+
 
 def _quickest(term: Term) -> Term:
     is_thin = isinstance(term, OuterSum) and term.saving >= _WORTH_ORTHOGONALIZING
@@ -337,6 +418,15 @@ def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
 def _product(inputs: jax.Array, errors: jax.Array) -> jax.Array:
     narrow, wide = _by_width(inputs, errors)  # The quicker order on a CPU.
     return _flat(jnp.einsum("...tm,...tn->...mn", narrow, wide), 3)
+
+
+def _weighted(array: jax.Array, weights: jax.Array) -> jax.Array:
+    return array * by_row(weights, array).astype(array.dtype)
+
+
+def by_row(values: jax.Array, array: jax.Array) -> jax.Array:
+    """A value for each row, shaped to broadcast against `array`."""
+    return values.reshape(-1, *[1] * (array.ndim - 1))
 
 
 def _by_width(*factors: jax.Array) -> list[jax.Array]:

@@ -1,0 +1,114 @@
+"""The gradients of a batch's rows, as terms that know their leaves, and sums over those rows.
+
+`Factors` is enough to compare rows with each other. A sum has the shape of the parameters, so here
+each term also has a `Layout`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._base.types import PyTree, Shape
+from jaxgrad._gradients.terms import Factors, OuterSum, Term, by_row
+
+_LARGEST_SQUARE = 1e16
+_SMALLEST_CLIP = 1e-6
+"""Between these two, no square overflows, and those that vanish are far below the clip."""
+_MOST_CANCELLING = 256
+"""Factors up to this many times the clip are rounded by far less than it."""
+
+
+class Rearrangement(NamedTuple):
+    """A reshape, a transposition or a flip."""
+
+    function: Callable[[jax.Array, Shape], jax.Array]
+    argument: Shape
+
+
+class Layout(NamedTuple):
+    """How a term's entries, as one vector, become its leaf."""
+
+    moves: tuple[Rearrangement, ...]
+
+    def to_leaf(self, vector: jax.Array) -> jax.Array:
+        for function, argument in self.moves:
+            vector = function(vector, argument)
+        return vector
+
+    def to_vector(self, leaf: jax.Array) -> jax.Array:
+        # The inverse of a permutation is its transpose.
+        vector = jax.ShapeDtypeStruct((leaf.size,), leaf.dtype)
+        return jax.linear_transpose(self.to_leaf, vector)(leaf)[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowGradients:
+    """`row_gradient` makes one row's, and `vmap` gives it the axis of rows that the sums take.
+
+    A sum is a pytree like the gradient, of at least float32.
+    """
+
+    factors: Factors
+    layouts: tuple[Layout, ...] = dataclasses.field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
+
+    def weighted_sum(self, weights: jax.Array) -> PyTree:
+        """A row that is not finite spoils it, even with a weight of 0."""
+        return self._as_leaves(term.weighted_sum(weights) for term in self.factors.terms)
+
+    def clipped_sum(self, clip: jax.Array | float, weights: jax.Array) -> tuple[PyTree, jax.Array]:
+        """The sum of weight * `clipping_scale` * gradient, and each row's norm before clipping.
+
+        Whatever a row holds, it moves the sum by at most its weight times `clip`, up to the sum's
+        own rounding. One whose norm is not finite adds nothing.
+        """
+        # The norms and the sum read the same arrays, so what is measured is what is added.
+        factors = Factors.of([term.measurable() for term in self.factors.terms])
+        norms = jnp.sqrt(factors.squared_norm())
+        scales = clipping_scale(norms, clip)
+
+        def quickly() -> tuple[list[jax.Array], jax.Array]:
+            return [term.weighted_sum(weights * scales) for term in factors.terms], norms
+
+        def carefully() -> tuple[list[jax.Array], jax.Array]:
+            norms = factors.norms(careful=True)[1]
+            # A huge row's scale would vanish, so it is applied in two parts. The first is exact.
+            first = jnp.where(norms * 2.0**-60 > clip, 2.0**-60, 1).astype(norms.dtype)
+            scales = weights * clipping_scale(norms * first, clip)
+            terms = [_scaled(t, first) for t in _zeroed(factors, ~jnp.isfinite(norms)).terms]
+            sums = [
+                t.careful_sum(scales) if isinstance(t, OuterSum) else t.weighted_sum(scales)
+                for t in terms
+            ]
+            return sums, norms
+
+        is_ordinary = jnp.isfinite(norms) & (clip >= _SMALLEST_CLIP)
+        for term in factors.terms:
+            is_ordinary &= term.largest_square() <= _LARGEST_SQUARE
+            if isinstance(term, OuterSum):
+                is_ordinary &= scales * term.bound() <= _MOST_CANCELLING * clip
+        sums, norms = jax.lax.cond(is_ordinary.all(), quickly, carefully)
+        return self._as_leaves(sums), norms
+
+    def _as_leaves(self, vectors: Iterable[jax.Array]) -> PyTree:
+        pairs = zip(self.layouts, vectors, strict=True)
+        return jax.tree.unflatten(self.structure, [layout.to_leaf(v) for layout, v in pairs])
+
+
+def clipping_scale(norms: jax.Array, clip: jax.Array | float) -> jax.Array:
+    """min(1, clip / norm), which is 1 for a norm of 0. It is 0 for a norm that is not finite."""
+    return jnp.where(jnp.isfinite(norms), jnp.where(norms > clip, clip / norms, 1), 0)
+
+
+def _zeroed(factors: Factors, where: jax.Array) -> Factors:
+    return jax.tree.map(lambda a: jnp.where(by_row(where, a), 0, a), factors)
+
+
+def _scaled(term: Term, scales: jax.Array) -> Term:
+    """Every term is linear in its last array."""
+    (*others, last), structure = jax.tree.flatten(term)
+    return jax.tree.unflatten(structure, [*others, last * by_row(scales, last).astype(last.dtype)])
