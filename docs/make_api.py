@@ -27,7 +27,7 @@ def signature(name: str, function: Any) -> str:
 
 def is_record(item: Any) -> bool:
     """Whether it is a result, which users read and never make."""
-    return dataclasses.is_dataclass(item) and item is not jg.Quantiles
+    return dataclasses.is_dataclass(item) and item not in (jg.Quantiles, jg.WholeSet)
 
 
 def entry(name: str, item: Any, level: int = 3) -> str:
@@ -37,7 +37,9 @@ def entry(name: str, item: Any, level: int = 3) -> str:
         text += f"```text\n{textwrap.fill(call, 96, subsequent_indent='    ')}\n```\n\n"
     text += _markdown(inspect.getdoc(item) or "") + "\n\n"
     if dataclasses.is_dataclass(item):
-        fields = re.findall(r'^    (\w+): (.+)(?:\n    """(.+)""")?', inspect.getsource(item), re.M)
+        fields = re.findall(
+            r'^    ([a-z]\w*): (.+)(?:\n    """(.+)""")?', inspect.getsource(item), re.M
+        )
         text += (
             "".join(f"- `{n}: {kind}`{f'. {doc}' if doc else ''}\n" for n, kind, doc in fields)
             + "\n"

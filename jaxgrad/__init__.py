@@ -24,6 +24,7 @@ from jaxgrad._torch.convert import from_torch, to_torch
 from jaxgrad._training.fit import fit
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.many import fit_many
+from jaxgrad._training.whole_set import WholeSet
 from jaxgrad._tree.fitting import fit_tree
 from jaxgrad._windows.windows import Windows
 
@@ -37,6 +38,7 @@ __all__ = [
     "History",
     "Quantiles",
     "ResidualTree",
+    "WholeSet",
     "Windows",
     "clear_cache",
     "expected_grad_norms",

@@ -122,7 +122,8 @@ def public_api():
     for name in jg.__all__:
         item = getattr(jg, name)
         if dataclasses.is_dataclass(item):
-            yield from (f"{name}.{field.name}" for field in dataclasses.fields(item))
+            fields = [field.name for field in dataclasses.fields(item)]
+            yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
         if not make_api.is_record(item) and item is not jg.ResidualTree:
             yield make_api.signature(name, item.__init__ if inspect.isclass(item) else item)
         for member, value in make_api.members(item).items():

@@ -226,7 +226,7 @@ def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
     return _forward_pass(
-        job, "predict", lambda chunk: Results(_predictions(job, chunk)), chunk_size
+        job, "predict", lambda chunk: Results(predictions_of(job, chunk)), chunk_size
     )
 
 
@@ -262,11 +262,11 @@ def _forward_pass(job: Job, name: str, function: _ChunkFunction, chunk_size: int
 
 
 def _sums(job: Job, chunk: Chunk) -> Sum:
-    predictions = job.for_loss(chunk.x, _predictions(job, chunk))
+    predictions = job.for_loss(chunk.x, predictions_of(job, chunk))
     return job.loss.sums(chunk.loss_consts, predictions, jnp.asarray(chunk.y))
 
 
-def _predictions(job: Job, chunk: Chunk) -> jax.Array:
+def predictions_of(job: Job, chunk: Chunk) -> jax.Array:
     return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.is_real), *job.output.shape)
 
 

@@ -152,8 +152,8 @@ class Checkpoint:
         self._header["training"]["before"] = digest(*named("", before).values())
         self._header["training"]["is_stopped"] = snapshot.is_stopped
         tensors = named("", state.leaves)
-        curves = dict(vars(snapshot.history))
-        tensors |= {_METRIC + name: values for name, values in curves.pop("metrics").items()}
+        curves = {n: getattr(snapshot.history, n) for n in ("train_loss", "val_loss", "seconds")}
+        tensors |= {_METRIC + name: values for name, values in snapshot.history.metrics.items()}
         tensors |= {TRAINING + name: v for name, v in curves.items() if v is not None}
         tensors |= {f"{_OPTIMIZER}{i}": array for i, array in enumerate(state.optimizer)}
         tensors |= {_MASTER + path: array for path, array in state.masters.items()}
@@ -212,7 +212,8 @@ class Checkpoint:
         }
         has_best = BEST + self._names[0] in tensors
         best = [tensors[BEST + name] for name in self._names] if has_best else None
-        history = History(
+        history = dataclasses.replace(
+            start.history,
             train_loss=tensors[f"{TRAINING}train_loss"],
             val_loss=tensors.get(f"{TRAINING}val_loss"),
             seconds=tensors[f"{TRAINING}seconds"],

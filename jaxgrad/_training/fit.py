@@ -15,9 +15,10 @@ from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import identity_of
 from jaxgrad._training.loop import running, train_network
+from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan, Shared
-from jaxgrad._training.validation import Metrics, Validation
+from jaxgrad._training.validation import Validation
 
 
 @entry_point
@@ -39,6 +40,7 @@ def fit(
     sample_weight: ArrayData | None = None,
     validation: Validation | None = None,
     metrics: Metrics | None = None,
+    monitor: str | None = None,
     patience: int | None = None,
     on_epoch: Callable[[Epoch], object] | None = None,
     checkpoint: FilePath | None = None,
@@ -73,10 +75,13 @@ def fit(
         validation: What is scored after each epoch: `(x, y)`, `(x, y, weights)`, a `Windows`, a
             `Dataset`, or rows of `x` as indices or a mask. Those rows are left out of training,
             and keep their `sample_weight`.
-        metrics: More means over `validation`, for `history.metrics`, as a dict by name. Each is
-            "accuracy" or anything that `loss` takes, and sees predictions in raw units.
-        patience: Stop after this many epochs without a better validation loss, and in any case
-            keep the best epoch's weights.
+        metrics: More scores of `validation`, for `history.metrics`, as a dict by name. Each is
+            "accuracy", "f1", "auc", a `WholeSet`, or anything that `loss` takes, whose mean over
+            the rows is reported. They see predictions in raw units.
+        monitor: The name of the metric that says which epoch is best. By default the validation
+            loss does. Of anything that `loss` takes, less is better.
+        patience: Stop after this many epochs without a better `monitor`, and in any case keep the
+            best epoch's weights.
         on_epoch: Called with an `Epoch` after each one. Returning True stops the run. What it
             changes of the schedule, the loss or the model takes effect from the next epoch.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
@@ -109,6 +114,7 @@ def fit(
         sample_weight=sample_weight,
         validation=validation,
         metrics=metrics,
+        monitor=monitor,
         patience=patience,
         on_epoch=on_epoch,
         checkpoint=checkpoint,

@@ -1,12 +1,19 @@
 """What training reports."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxgrad._base.checks import axes_or_new
 from jaxgrad._base.types import External
+
+
+class Monitor(NamedTuple):
+    """The metric that decides which epoch is best."""
+
+    name: str
+    best: Literal["max", "min"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -20,12 +27,16 @@ class History:
     seconds: np.ndarray
     """Epochs that ran in one compiled call share its time evenly."""
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """The mean of each of `fit`'s `metrics` on `validation` after the epoch, by name."""
+    """Each of `fit`'s `metrics` on `validation` after the epoch, by name."""
+    _monitor: Monitor | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def best_epoch(self) -> int:
-        """The epoch, from 0, with the least validation loss, or without any, training loss."""
-        return int(np.argmin(self.train_loss if self.val_loss is None else self.val_loss))
+        """The epoch, from 0, with the best `monitor`, or else validation loss, or training loss."""
+        values = monitored(self)
+        if self._monitor is not None and self._monitor.best == "max":
+            values = -values
+        return int(np.argmin(np.where(np.isnan(values), np.inf, values)))
 
     def plot(self, ax: External = None) -> External:
         """Draws the losses against the epoch. Returns the matplotlib axes."""
@@ -47,8 +58,16 @@ class History:
         text = f"{count:,} {'epoch' if count == 1 else 'epochs'} in {self.seconds.sum():.3g} s"
         text += f", train_loss {self.train_loss[-1]:.4g}"
         if self.val_loss is not None:
-            text += f", best val_loss {self.val_loss.min():.4g} at epoch {self.best_epoch}"
+            name, best = self._monitor.name if self._monitor else "val_loss", self.best_epoch
+            text += f", best {name} {monitored(self)[best]:.4g} at epoch {best}"
         return f"History({text})"
+
+
+def monitored(history: History) -> np.ndarray:
+    """The values that `patience` follows."""
+    if history._monitor is not None:
+        return history.metrics[history._monitor.name]
+    return history.train_loss if history.val_loss is None else history.val_loss
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

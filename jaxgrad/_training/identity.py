@@ -30,7 +30,12 @@ TRACE_VERSION = 2
 Under one version, another trace means that the user changed something, and the run is refused.
 Across versions it may be jaxgrad's doing, so the run resumes with a warning.
 """
-_UNRECORDED: dict[str, Json] = {"frozen_stats": [], "metrics": {}, "validation weights": None}
+_UNRECORDED: dict[str, Json] = {
+    "frozen_stats": [],
+    "metrics": {},
+    "monitor": None,
+    "validation weights": None,
+}
 """What a run had, if its file is older than the option. Other such entries are not compared."""
 _TRACING_LIBRARIES = ("jaxgrad", "jax", "optax", "flax", "numpy", "torch")
 
@@ -123,7 +128,7 @@ def identity_of(plan: Plan) -> RunIdentity:
         functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
     metrics = plan.validator.metrics if plan.validator else {}
     for name, given in options.known_metrics.items():
-        if not isinstance(given, str):
+        if name in metrics and not isinstance(given, str):  # A `WholeSet` cannot be traced.
             score = metrics[name].score
             functions[f"metric {name!r}"] = score.key, digest(*score.consts)
     validation = plan.validator.rows if plan.validator else None

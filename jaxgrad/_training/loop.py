@@ -30,6 +30,7 @@ from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import Driver, NetworkDriver
 from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History
+from jaxgrad._training.metrics import warn_if_upside_down
 from jaxgrad._training.plan import Plan, data_key
 from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
@@ -405,6 +406,7 @@ class Run:
     def warn_of_changes(self) -> None:
         """Of those that show only once the model has been handed back."""
         warn_if_loss_has_moved(self.plan)
+        warn_if_upside_down(self.now.history, self.plan.monitor, self.plan.options.known_metrics)
         if self._follower:
             self._follower.warn_if_best_has_changed(self.now)
 
@@ -440,8 +442,9 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
     """Starts or resumes a run. Whatever is raised, the model is left with a good epoch."""
     nothing = np.empty(0)
     metrics = dict.fromkeys(plan.options.known_metrics, nothing)
+    val_loss = nothing if plan.validator else None
     start = Snapshot(
-        plan.start(), History(nothing, nothing if plan.validator else None, nothing, metrics)
+        plan.start(), History(nothing, val_loss, nothing, metrics, _monitor=plan.monitor)
     )
     with contextlib.ExitStack() as stack:
         if checkpoint:
@@ -473,6 +476,9 @@ def _extended(
     val_loss, metrics = past.val_loss, past.metrics
     if scores is not None and val_loss is not None:
         val_loss = np.append(val_loss, scores.loss)
-        metrics = {name: np.append(metrics[name], each) for name, each in scores.metrics.items()}
+        metrics = {name: np.append(old, scores.metrics[name]) for name, old in metrics.items()}
     times = np.append(past.seconds, np.full(len(losses), seconds / len(losses)))
-    return History(np.append(past.train_loss, losses), val_loss, times, metrics)
+    train_loss = np.append(past.train_loss, losses)
+    return dataclasses.replace(
+        past, train_loss=train_loss, val_loss=val_loss, seconds=times, metrics=metrics
+    )

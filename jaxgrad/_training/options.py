@@ -10,11 +10,12 @@ from jax.sharding import Mesh
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, FilePath, Subset, Wrt
-from jaxgrad._losses.kinds import KnownLoss, Loss
+from jaxgrad._losses.kinds import Loss
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
+from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
 from jaxgrad._training.optimizer import require_optax
-from jaxgrad._training.validation import Metrics, Validation, known_metrics, own_data
+from jaxgrad._training.validation import Validation, own_data
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Options:
     sample_weight: ArrayData | None = None
     validation: Validation | None = None
     metrics: Metrics | None = None
+    monitor: str | None = None
     patience: int | None = None
     on_epoch: Callable[[Epoch], object] | None = None
     checkpoint: FilePath | None = None
@@ -71,20 +73,17 @@ class Options:
 
         if self.validation is not None:
             own_data(self.validation)  # It raises for what is neither data nor rows of x.
-        self._set("metrics", known_metrics(self.metrics) or None)
-        if self.metrics and self.validation is None:
-            raise ValueError(
-                "metrics are means over the validation rows, so they need validation=."
-            )
-        if self.patience is not None and self.validation is None:
-            raise ValueError("patience watches the validation loss, so it needs validation=.")
+        self._set("metrics", known_metrics(self.metrics, self.monitor) or None)
+        for name in ("monitor", "metrics", "patience"):
+            if getattr(self, name) is not None and self.validation is None:
+                raise ValueError(f"{name} is about the validation rows, so it needs validation=.")
         if self.checkpoint is not None and not _names_a_file(self.checkpoint):
             raise ValueError(f"checkpoint must be a file's path, but got {self.checkpoint!r}.")
         if self.on_epoch is not None and not callable(self.on_epoch):
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
 
     @property
-    def known_metrics(self) -> dict[str, KnownLoss]:
+    def known_metrics(self) -> dict[str, KnownMetric]:
         return known_metrics(self.metrics)
 
     @property

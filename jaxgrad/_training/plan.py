@@ -33,6 +33,7 @@ from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._training.batches import Batches, read_weights
+from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
     Optimizer,
     Rates,
@@ -47,7 +48,6 @@ from jaxgrad._training.validation import (
     Validator,
     hold_out,
     own_data,
-    prepare_metric,
     rows_of,
 )
 
@@ -116,6 +116,7 @@ class Plan:
         earlier: "Plan | None" = None,
     ) -> None:
         self.model, self.options, self.index = model, options, index
+        self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
         """If set, the step's program serves no plan with another."""
         every, rows, given = _divided(x, y, options, shared)
@@ -271,7 +272,9 @@ class Plan:
     def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
         loss, metrics = self.options.loss, {}
         for name, each in self.options.known_metrics.items():
-            metrics[name] = metric = prepare_metric(name, each, loss, job, self.options.wrt)
+            metrics[name] = metric = prepare_metric(
+                name, each, loss, job, self.options.wrt, is_weighted=given.weights is not None
+            )
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))
         return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw)
@@ -305,6 +308,7 @@ class Plan:
             "optimizer": "Adam" if options.optimizer is None else "optax",
             "learning_rate": "a schedule" if callable(rate) else rate,
             "decay": options.decay,
+            "monitor": self.monitor and list(self.monitor),
             "patience": options.patience,
             "wrt": list(self.wrt.paths),
             "frozen_stats": list(network.param_set(network.held).paths),

@@ -15,50 +15,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset, Wrt
+from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
-from jaxgrad._data.fields import Field, row_count
+from jaxgrad._data.fields import row_count
 from jaxgrad._data.frames import require_no_loader
 from jaxgrad._data.rows import Rows, as_positions
-from jaxgrad._door import traced_loss
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import ExampleLoss, warn_if_loss_overflows
-from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss
-from jaxgrad._losses.kinds import (
-    BINARY,
-    MULTICLASS,
-    NAMED,
-    Criterion,
-    KnownLoss,
-    Loss,
-    Rule,
-    Sum,
-    class_axis,
-    ignored_label,
-    kind_of,
-)
-from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
-from jaxgrad._torch.losses import known_loss
+from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss, predictions_of
+from jaxgrad._losses.kinds import Sum
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.failure import blaming
+from jaxgrad._training.metrics import Metric, WholeMetric
 from jaxgrad._training.step import StateLike
 from jaxgrad._windows.windows import Windows
 
 Validation: TypeAlias = Windows | Dataset | Sequence[Inputs] | Subset
 """What users pass: a `Windows`, a `Dataset`, (x, y), (x, y, weights), or some rows of `x`."""
-Metrics: TypeAlias = Mapping[str, Loss] | Sequence[str]
-"""What users pass as `metrics`. In a list, each is reported under its own name."""
-
-_NAMES = ("accuracy", *NAMED)
-
-
-class Metric(NamedTuple):
-    score: ExampleLoss
-    target: Field
-    """The form in which it takes a target, which need not be the loss's."""
 
 
 class ValidationData(NamedTuple):
@@ -118,11 +92,17 @@ class Validator:
     """`job` has the loss that training computes, and `to_raw` takes it to the reported units."""
 
     def __init__(
-        self, job: Job, given: ValidationData, metrics: dict[str, Metric], to_raw: float
+        self,
+        job: Job,
+        given: ValidationData,
+        metrics: Mapping[str, Metric | WholeMetric],
+        to_raw: float,
     ) -> None:
         self._plain, self._given, self._to_raw = job, given, to_raw
-        self.rows, self.metrics = job.rows, metrics
-        self.job = _for_scores(job, list(metrics.values()))
+        self.rows = job.rows
+        self.metrics = {name: m for name, m in metrics.items() if isinstance(m, Metric)}
+        self.whole_metrics = {name: m for name, m in metrics.items() if isinstance(m, WholeMetric)}
+        self.job = _for_scores(job, list(self.metrics.values()))
         """Its targets stay in raw units, and its loss has the arrays of the metrics too."""
 
     def weights(self) -> np.ndarray | None:
@@ -158,27 +138,39 @@ class Validator:
 
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         weights = self.weights()
-        if weights is None and not self.metrics:  # Then the device can add up the rows itself.
+        is_whole = bool(self.whole_metrics)
+        if weights is None and not (self.metrics or is_whole):  # The device can add up the rows.
             losses = loss_pass(self._plain)
             return lambda leaves: ValidationScores(
                 mean_loss(losses, rows, leaves) * self._to_raw, {}
             )
 
         def of_chunk(chunk: Chunk) -> Results:
-            return Results(
-                self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
-            )
+            sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
+            # XLA sees that the model has run on these rows already.
+            return Results((sums, (predictions_of(self.job, chunk), chunk.y) if is_whole else None))
 
         placement = self.job.placement
-        sums = Pass(self.job, self.key(placement.limits.chunk_rows * placement.size), of_chunk)
+        key = self.key(placement.limits.chunk_rows * placement.size), is_whole
+        scoring = Pass(self.job, key, of_chunk)
 
         def score(leaves: Leaves) -> ValidationScores:
-            added = np.zeros((2, 1 + len(self.metrics)))
-            for part, block in sums.blocks(rows, leaves):
+            added, pairs = np.zeros((2, 1 + len(self.metrics))), []
+            for part, (sums, pair) in scoring.blocks(rows, leaves):
                 weight = np.ones((1, 1)) if weights is None else weights[part, None]
                 # Selected first, since a row of weight 0 may have an infinite loss.
-                added += (np.where(weight > 0, np.stack(block), 0) * weight).sum(axis=1)
-            return self.scores(*added)
+                added += (np.where(weight > 0, np.stack(sums), 0) * weight).sum(axis=1)
+                pairs.append(pair)
+            scores = self.scores(*added)
+            if not np.isfinite(scores.loss):  # The run says so, better than a user's metric would.
+                return scores
+            for name, metric in self.whole_metrics.items():
+                # Joined anew for each, since a function may write to its arguments.
+                predictions, y = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
+                scores.metrics[name] = metric.compute(
+                    predictions, metric.target.conform(y), weights
+                )
+            return scores
 
         return score
 
@@ -208,122 +200,3 @@ def _for_scores(job: Job, metrics: list[Metric]) -> Job:
         bind=lambda consts: own.bind(consts[: len(own.consts)]),
     )
     return dataclasses.replace(job, network=network, loss=loss)
-
-
-# What `fit` reports on the validation rows besides the loss.
-
-
-def known_metrics(given: Metrics | None) -> dict[str, KnownLoss]:
-    if given is None:
-        return {}
-    is_list = isinstance(given, list | tuple)
-    if not (is_list or isinstance(given, Mapping)) or not all(isinstance(n, str) for n in given):
-        raise TypeError(
-            'metrics must be a dict by name, such as {"mae": "mae", "mine": f}, or a list of '
-            f"names, but got {given!r}."
-        )
-    by_name = given if isinstance(given, Mapping) else {name: name for name in given}
-    return {name: _known(name, metric) for name, metric in by_name.items()}
-
-
-def _known(name: str, metric: Loss) -> KnownLoss:
-    if isinstance(metric, str):
-        return checks.choice(f"metrics[{name!r}]", metric, _NAMES)
-    if not (callable(metric) or isinstance(metric, Criterion)):
-        raise TypeError(
-            f"metrics[{name!r}] must be one of {checks.listing(_NAMES)}, one of PyTorch's losses, "
-            f"or a JAX function f(prediction, target) of one example, but got {metric!r}."
-        )
-    return known_loss(metric)
-
-
-def prepare_metric(name: str, metric: KnownLoss, loss: KnownLoss, job: Job, wrt: Wrt) -> Metric:
-    """`metric`, checked against the outputs and targets of a job whose loss is `loss`."""
-    try:
-        if metric == "accuracy":
-            return _accuracy(loss, job)
-        metric = _in_the_terms_of(loss, metric)
-        target = fit_targets(job.network.traits, metric, job.output, job.rows)
-        score, read = traced_loss(metric, job, target, wrt, gradient=False)
-    except ValueError as error:
-        raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
-    if read:
-        checks.warn(
-            f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
-            "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
-        )
-    warn_if_loss_overflows(score, job.rows)
-    if kind_of(metric):
-        warn_if_loss_underflows(metric, job.network.traits, job.output, job.rows)
-    return Metric(score, target)
-
-
-def _in_the_terms_of(loss: KnownLoss, metric: KnownLoss) -> KnownLoss:
-    """PyTorch's losses say where the classes are, what is ignored, and what the outputs mean."""
-    if not isinstance(loss, Criterion):
-        return metric
-    if metric == "cross_entropy" and loss.rule.kind in MULTICLASS:
-        return Criterion(metric, Rule(metric, ignore_index=loss.rule.ignore_index))
-    if metric == "binary_cross_entropy" and loss.rule.kind in BINARY:
-        return Criterion(metric, Rule(loss.rule.kind))
-    return metric
-
-
-def _accuracy(loss: KnownLoss, job: Job) -> Metric:
-    traits, kind = job.network.traits, kind_of(loss)
-    target = job.rows.y_field
-    assert target is not None
-    if kind is None:  # A function does not say what it is for, so the shapes must.
-        outputs, targets = (checks.squeezed(field.shape) for field in (job.output, target))
-        if outputs == targets == ():
-            kind = "binary_probabilities" if traits.last_op == "sigmoid" else "binary_cross_entropy"
-        elif outputs[:-1] == targets:
-            kind = "cross_entropy"
-        if kind is not None:  # Any rising function of the logits has the same largest entry.
-            as_loss = "cross_entropy" if kind in MULTICLASS else "binary_cross_entropy"
-            plain = dataclasses.replace(traits, last_op=None)
-            target = fit_targets(plain, as_loss, job.output, job.rows)
-
-    rule: _LargestIsRight | _SideIsRight
-    if kind in MULTICLASS:
-        rule = _LargestIsRight(class_axis(loss), ignored_label(loss))
-    elif kind in BINARY:
-        rule = _SideIsRight(0.5 if kind == "binary_probabilities" else 0.0)
-    else:
-        raise ValueError(
-            f"Accuracy needs to know the classes, and loss={loss!r} does not show them for a "
-            f"prediction of shape {job.output.shape} and a target of shape {target.shape}. Use a "
-            "classification loss, or pass a function f(prediction, target) as the metric."
-        )
-    score = ExampleLoss(rule, [], lambda _: lambda p, y: rule(p, y).mean, bind_sum=lambda _: rule)
-    return Metric(score, target)
-
-
-@dataclasses.dataclass(frozen=True)
-class _LargestIsRight:
-    """Counts the labels that the largest output names. A tie goes to the first class."""
-
-    axis: int
-    ignored: int
-
-    def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
-        labels = target.argmax(self.axis) if target.shape == output.shape else target
-        is_kept = labels != self.ignored
-        return _counted(is_kept & (output.argmax(self.axis) == labels), is_kept)
-
-
-@dataclasses.dataclass(frozen=True)
-class _SideIsRight:
-    """A vector of labels is right only if all are, as in scikit-learn. Pixels count one by one."""
-
-    threshold: float
-
-    def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
-        is_right = (output > self.threshold) == (target > 0.5)
-        if len(checks.squeezed(output.shape)) <= 1:
-            is_right = is_right.all()
-        return _counted(is_right, jnp.ones_like(is_right))
-
-
-def _counted(is_right: jax.Array, is_kept: jax.Array) -> Sum:
-    return Sum(is_right.sum(dtype=jnp.float32), is_kept.sum(dtype=jnp.float32))

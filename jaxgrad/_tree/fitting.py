@@ -79,7 +79,7 @@ def fit_tree(
         checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
             there, and gives the same tree as an unbroken one.
         mesh: With `stack`, the devices to share a level's nodes among.
-        **fit_options: Those of `fit`, for each node, except `validation`, `metrics` and `patience`.
+        **fit_options: Those of `fit`, for each node, except `validation` and those that need it.
 
     Example:
         >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
@@ -87,7 +87,7 @@ def fit_tree(
         >>> tree.nodes[0].n_points, jg.predict(tree, x).shape
         (512, (512, 1))
     """
-    without = ("validation", "metrics", "patience")
+    without = ("validation", "metrics", "monitor", "patience")
     options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
     placement = stack_placement(stack, mesh)
     if kind_of(options.loss):  # A user's own function has no kind, and is taken on trust.

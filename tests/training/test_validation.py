@@ -147,12 +147,12 @@ def test_a_checkpoint_keeps_the_metrics_and_knows_them(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"validation": None, "metrics": ["mae"]}, "need validation="),
+        ({"validation": None, "metrics": ["mae"]}, "needs validation="),
         ({"metrics": "mae"}, "must be a dict by name"),
         ({"metrics": ["rmse"]}, r"metrics\['rmse'\] must be one of 'accuracy'"),
         ({"metrics": {"mine": 3}}, r"metrics\['mine'\] must be one of"),
         ({"metrics": {"mine": lambda p, t: np.abs(p - t)}}, "(?s)'mine'.*written in JAX"),
-        ({"metrics": ["accuracy"]}, "Accuracy needs to know the classes"),
+        ({"metrics": ["accuracy"]}, "'accuracy' needs to know the classes"),
         ({"metrics": ["binary_cross_entropy"]}, "between 0 and 1"),
         ({"validation": (X, Y, WEIGHTS[:5])}, "validation weights must have one number"),
         ({"validation": (X, Y, 0 * WEIGHTS)}, "validation weights is 0 for every row"),

@@ -1,0 +1,299 @@
+"""What `fit` reports on the validation rows besides the loss, and which value it follows."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.machine import nbytes, require_room
+from jaxgrad._base.types import Wrt
+from jaxgrad._data.fields import Field
+from jaxgrad._door import traced_loss
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.losses import ExampleLoss, warn_if_loss_overflows
+from jaxgrad._losses.kinds import (
+    BINARY,
+    MULTICLASS,
+    NAMED,
+    Criterion,
+    KnownLoss,
+    Loss,
+    Rule,
+    Sum,
+    class_axis,
+    ignored_label,
+    kind_of,
+)
+from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
+from jaxgrad._torch.losses import known_loss
+from jaxgrad._training import whole_set
+from jaxgrad._training.history import History, Monitor
+from jaxgrad._training.whole_set import WholeSet
+
+Metrics: TypeAlias = Mapping[str, Loss | WholeSet] | Sequence[str]
+"""What users pass as `metrics`. In a list, each is reported under its own name."""
+KnownMetric: TypeAlias = KnownLoss | WholeSet
+
+_OF_CLASSES = ("accuracy", "auc", "f1")
+_NAMES = (*_OF_CLASSES, *NAMED)
+_NO_MEAN = re.compile(
+    r"(?<![a-z])(f1|fbeta|(ro|pr)?auc|auroc|precision|recall|mcc|kappa|r2|rmse|corr)(?![a-z])",
+    re.IGNORECASE,
+)
+"""Names of metrics that no mean over single rows can give."""
+
+
+class Metric(NamedTuple):
+    """A mean over the rows, which a device adds up."""
+
+    score: ExampleLoss
+    target: Field
+    """The form in which it takes a target, which need not be the loss's."""
+
+
+class WholeMetric(NamedTuple):
+    """A metric for which all the rows' predictions come to the host."""
+
+    compute: Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
+    """It takes the predictions, the targets and any weights."""
+    target: Field
+
+
+def known_metrics(given: Metrics | None, monitor: str | None = None) -> dict[str, KnownMetric]:
+    """A metric that has a name of its own need not be listed to be monitored."""
+    given = {} if given is None else given
+    is_list = isinstance(given, list | tuple)
+    if not (is_list or isinstance(given, Mapping)) or not all(isinstance(n, str) for n in given):
+        raise TypeError(
+            'metrics must be a dict by name, such as {"mae": "mae", "mine": f}, or a list of '
+            f"names, but got {given!r}."
+        )
+    by_name = dict(given) if isinstance(given, Mapping) else {name: name for name in given}
+    if monitor is not None:
+        checks.choice("monitor", monitor, list(dict.fromkeys(["val_loss", *by_name, *_NAMES])))
+        if monitor != "val_loss":
+            by_name.setdefault(monitor, monitor)
+    return {name: _known(name, metric) for name, metric in by_name.items()}
+
+
+def _known(name: str, metric: Loss | WholeSet) -> KnownMetric:
+    if isinstance(metric, str):
+        return checks.choice(f"metrics[{name!r}]", metric, _NAMES)
+    if isinstance(metric, WholeSet):
+        return metric
+    if str(getattr(metric, "__module__", "")).startswith("sklearn."):
+        raise TypeError(
+            f"metrics[{name!r}] is scikit-learn's, and needs all the rows at once. Pass it as "
+            "WholeSet(f)."
+        )
+    if not (callable(metric) or isinstance(metric, Criterion)):
+        raise TypeError(
+            f"metrics[{name!r}] must be one of {checks.listing(_NAMES)}, a WholeSet, or anything "
+            f"that loss takes, but got {metric!r}."
+        )
+    return known_loss(metric)
+
+
+def monitor_of(name: str | None, metrics: Mapping[str, KnownMetric]) -> Monitor | None:
+    """None stands for the validation loss."""
+    if name is None or name not in metrics:
+        return None
+    metric = metrics[name]
+    if isinstance(metric, WholeSet):
+        return Monitor(name, metric.best)
+    return Monitor(name, "max" if metric in _OF_CLASSES else "min")
+
+
+def warn_if_upside_down(
+    history: History, monitor: Monitor | None, metrics: Mapping[str, KnownMetric]
+) -> None:
+    """A function of the user's is taken for a loss, though it may be a score such as accuracy."""
+    if monitor is None or history.val_loss is None or not callable(metrics[monitor.name]):
+        return
+    values = history.metrics[monitor.name]
+    if history.best_epoch == 0 and values[history.val_loss.argmin()] > values[0]:
+        checks.warn(
+            f"monitor={monitor.name!r} rose as the validation loss fell, and since less is taken "
+            "as better, the first epoch is the best. If more is better, pass a WholeSet."
+        )
+
+
+def prepare_metric(
+    name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
+) -> Metric | WholeMetric:
+    """`metric`, checked against the outputs and targets of a job whose loss is `loss`."""
+    try:
+        if isinstance(metric, WholeSet):
+            return _of_the_user(metric, job, is_weighted=is_weighted)
+        if metric in _OF_CLASSES:
+            return _of_classes(str(metric), loss, job)
+        metric = _in_the_terms_of(loss, metric)
+        target = fit_targets(job.network.traits, metric, job.output, job.rows)
+        score, read = traced_loss(metric, job, target, wrt, gradient=False)
+    except ValueError as error:
+        raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
+    if read:
+        checks.warn(
+            f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
+            "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
+        )
+    warn_if_loss_overflows(score, job.rows)
+    if kind_of(metric):
+        warn_if_loss_underflows(metric, job.network.traits, job.output, job.rows)
+    elif math.prod(target.shape) == 1 and _NO_MEAN.search(name):
+        checks.warn(
+            f"metrics[{name!r}] is given one row at a time, and the results are averaged. That is "
+            'not the value on all the rows. For that, pass "f1", "auc" or WholeSet(f).'
+        )
+    return Metric(score, target)
+
+
+def _in_the_terms_of(loss: KnownLoss, metric: KnownLoss) -> KnownLoss:
+    """PyTorch's losses say where the classes are, what is ignored, and what the outputs mean."""
+    if not isinstance(loss, Criterion):
+        return metric
+    if metric == "cross_entropy" and loss.rule.kind in MULTICLASS:
+        return Criterion(metric, Rule(metric, ignore_index=loss.rule.ignore_index))
+    if metric == "binary_cross_entropy" and loss.rule.kind in BINARY:
+        return Criterion(metric, Rule(loss.rule.kind))
+    return metric
+
+
+def _of_the_user(metric: WholeSet, job: Job, *, is_weighted: bool) -> WholeMetric:
+    if is_weighted and not whole_set.takes_weights(metric):
+        raise ValueError(
+            "The validation rows have weights, so its function needs an argument sample_weight."
+        )
+    target = job.rows.y_field
+    assert target is not None
+    dtype = jax.dtypes.canonicalize_dtype(int) if job.rows.y_is_integer else target.dtype
+    as_given = Field(job.rows.y_shape or (), dtype)
+    return _whole(functools.partial(whole_set.value_of, metric), as_given, job)
+
+
+def _whole(compute: Callable[..., float], target: Field, job: Job) -> WholeMetric:
+    rows = len(job.rows)
+    require_room(
+        nbytes((job.output.batch(rows), target.batch(rows))),
+        f"The predictions for {rows:,} validation rows",
+        "Validate on fewer rows, or take only metrics that are means over rows.",
+    )
+    return WholeMetric(compute, target)
+
+
+# The metrics of a classifier.
+
+
+def _of_classes(name: str, loss: KnownLoss, job: Job) -> Metric | WholeMetric:
+    rule, target = _reading(name, loss, job)
+    if name == "accuracy":
+        mean = lambda _: lambda output, target: rule(output, target).mean
+        return Metric(ExampleLoss(rule, [], mean, bind_sum=lambda _: rule), target)
+
+    def compute(outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
+        weights = np.ones(len(outputs)) if weights is None else weights
+        table = rule.table(outputs.astype(np.float64), targets, weights)
+        if name == "f1":
+            return whole_set.f1(table.is_predicted, table.is_true, table.weights)
+        return whole_set.auc(table.scores, table.is_true, table.weights)
+
+    return _whole(compute, target, job)
+
+
+def _reading(
+    name: str, loss: KnownLoss, job: Job
+) -> "tuple[_LargestIsRight | _SideIsRight, Field]":
+    """How outputs name classes, and the form of a target."""
+    traits, kind = job.network.traits, kind_of(loss)
+    target = job.rows.y_field
+    assert target is not None
+    if kind is None:  # A function does not say what it is for, so the shapes must.
+        outputs, targets = (checks.squeezed(field.shape) for field in (job.output, target))
+        if outputs == targets == ():
+            kind = "binary_probabilities" if traits.last_op == "sigmoid" else "binary_cross_entropy"
+            loss = "binary_cross_entropy"
+        elif outputs[:-1] == targets:
+            kind = loss = "cross_entropy"
+        elif outputs[1:] == targets:  # The classes come first, as PyTorch has them.
+            kind, loss = "cross_entropy", Criterion("cross_entropy", Rule("cross_entropy"))
+        if kind is not None:  # Any rising function of the logits has the same largest entry.
+            plain = dataclasses.replace(traits, last_op=None)
+            target = fit_targets(plain, loss, job.output, job.rows)
+
+    if kind in MULTICLASS:
+        return _LargestIsRight(class_axis(loss), ignored_label(loss)), target
+    if kind in BINARY:
+        return _SideIsRight(0.5 if kind == "binary_probabilities" else 0.0), target
+    raise ValueError(
+        f"{name!r} needs to know the classes, and loss={loss!r} does not show them for a "
+        f"prediction of shape {job.output.shape} and a target of shape {target.shape}. Use a "
+        "classification loss, or pass a function of your own as the metric."
+    )
+
+
+class _Table(NamedTuple):
+    """A row for each label of the validation set, and a column for each class that is averaged."""
+
+    scores: np.ndarray
+    is_predicted: np.ndarray
+    is_true: np.ndarray
+    weights: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _LargestIsRight:
+    """Counts the labels that the largest output names. A tie goes to the first class."""
+
+    axis: int
+    ignored: int
+
+    def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
+        labels = target.argmax(self.axis) if target.shape == output.shape else target
+        is_kept = labels != self.ignored
+        return _counted(is_kept & (output.argmax(self.axis) == labels), is_kept)
+
+    def table(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Table:
+        axis = 1 if self.axis == 0 else -1  # The rows now come first.
+        labels = (targets.argmax(axis) if targets.shape == outputs.shape else targets).ravel()
+        is_kept = labels != self.ignored
+        weights = np.repeat(weights, len(labels) // len(weights))[is_kept]
+        outputs = np.moveaxis(outputs, axis, -1).reshape(len(labels), -1)[is_kept]
+        labels, guesses = labels[is_kept, None], outputs.argmax(axis=1)[:, None]
+        if outputs.shape[1] == 2:  # Class 1 is the positive one.
+            return _Table(np.diff(outputs), guesses == 1, labels == 1, weights)
+        classes = np.union1d(labels, guesses)
+        is_softmax = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-3)
+        if not is_softmax:  # A logit says nothing until it is set against the row's others.
+            outputs = outputs - np.logaddexp.reduce(outputs, axis=1, keepdims=True)
+        return _Table(outputs[:, classes], guesses == classes, labels == classes, weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SideIsRight:
+    """A vector of labels is right only if all are, as in scikit-learn. Pixels count one by one."""
+
+    threshold: float
+
+    def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
+        is_right = (output > self.threshold) == (target > 0.5)
+        if len(checks.squeezed(output.shape)) <= 1:
+            is_right = is_right.all()
+        return _counted(is_right, jnp.ones_like(is_right))
+
+    def table(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Table:
+        row = checks.squeezed(outputs.shape[1:])
+        classes = row[0] if len(row) == 1 else 1
+        outputs, targets = outputs.reshape(-1, classes), targets.reshape(-1, classes)
+        weights = np.repeat(weights, len(outputs) // len(weights))
+        return _Table(outputs, outputs > self.threshold, targets > 0.5, weights)
+
+
+def _counted(is_right: jax.Array, is_kept: jax.Array) -> Sum:
+    return Sum(is_right.sum(dtype=jnp.float32), is_kept.sum(dtype=jnp.float32))

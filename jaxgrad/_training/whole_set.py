@@ -1,0 +1,85 @@
+"""Metrics that are no mean over rows, and so are computed from all predictions, in NumPy."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import External
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeSet:
+    """A metric of the whole validation set, such as a correlation, for `fit`'s `metrics`.
+
+    Args:
+        f: `f(predictions, targets)` gives a number. Both are NumPy arrays of all the rows, the
+            first as `predict` returns it. If its first argument is called `y_true`, as in
+            scikit-learn, it gets the targets first. Weighted rows need it to take `sample_weight`.
+        best: Whether "max" or "min" is its best value, for `monitor`.
+
+    Example:
+        >>> worst = jg.WholeSet(lambda p, y: np.abs(p.ravel() - y.ravel()).max(), best="min")
+        >>> history = jg.fit(model, x, y, epochs=2, validation=range(64), metrics={"worst": worst})
+        >>> history.metrics["worst"].shape
+        (2,)
+    """
+
+    f: Callable[..., float]
+    _: dataclasses.KW_ONLY
+    best: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise TypeError(f"WholeSet takes a function f(predictions, targets), not {self.f!r}.")
+        checks.choice("best", self.best, ["max", "min"])
+
+
+def value_of(
+    metric: WholeSet, predictions: External, targets: np.ndarray, weights: np.ndarray | None
+) -> float:
+    # In the wrong order, an R2 or a precision would be another number, with no error.
+    is_reversed = _arguments(metric)[:1] == ["y_true"]
+    pair = (targets, predictions) if is_reversed else (predictions, targets)
+    value = metric.f(*pair) if weights is None else metric.f(*pair, sample_weight=weights)
+    if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+        raise TypeError(f"The function of a WholeSet must give one number, but gave {value!r}.")
+    return float(np.asarray(value).item())
+
+
+def takes_weights(metric: WholeSet) -> bool:
+    return "sample_weight" in _arguments(metric)
+
+
+def _arguments(metric: WholeSet) -> list[str]:
+    try:
+        return list(inspect.signature(metric.f).parameters)
+    except ValueError:  # A function in C may not say.
+        return []
+
+
+# Both take a column for each class, and average over the classes as scikit-learn's "macro" does.
+
+
+def f1(is_predicted: np.ndarray, is_true: np.ndarray, weights: np.ndarray) -> float:
+    """2 TP / (2 TP + FP + FN). It is 0 for a class that is neither predicted nor true."""
+    hits = weights @ (is_predicted & is_true)
+    both = weights @ is_predicted + weights @ is_true
+    return float(np.mean(2 * hits / np.where(both > 0, both, 1))) if len(both) else np.nan
+
+
+def auc(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray) -> float:
+    """The chance that a row of the class scores above a row of another. A tie counts half."""
+    areas = []
+    for score, is_member in zip(scores.T, is_true.T, strict=True):
+        ranks = np.unique(score, return_inverse=True)[1]
+        members, others = (np.bincount(ranks, weights * side) for side in (is_member, ~is_member))
+        if members.any() and others.any():  # Otherwise there is no pair to compare.
+            below = np.cumsum(others) - others / 2
+            areas.append(members @ below / (members.sum() * others.sum()))
+    if not areas:
+        checks.warn('"auc" is NaN, since all the validation rows have the same label.')
+    return float(np.mean(areas)) if areas else np.nan
