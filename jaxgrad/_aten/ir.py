@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -60,6 +61,11 @@ class GraphInput:
     shape: tuple[int, ...]
     """Of one row."""
     dtype: str
+
+
+def is_constant(path: str) -> bool:
+    """Whether a graph, or a model around one, keeps at this path what its forward brought along."""
+    return re.search(r"(^|\.)_constant\d+$", path) is not None
 
 
 @dataclasses.dataclass(frozen=True)

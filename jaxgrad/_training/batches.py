@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,18 +14,59 @@ from jaxgrad._base.types import ArrayData
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import as_table
 
+_MOST_ROWS_AHEAD = 2**26
+
 
 class Drawn(NamedTuple):
-    """The batches of consecutive steps."""
+    """The batches of some steps that one program takes."""
 
+    steps: np.ndarray
+    """Their numbers in the run, ascending."""
     at: np.ndarray
-    """The numbers of their rows, with shape (steps, batch size)."""
+    """The numbers of their rows, with shape (steps, rows that the program takes)."""
     sizes: np.ndarray
     """How many rows at the start of each batch count. The rest have weight zero."""
+    rows: Rows | None = None
+    """What `at` counts among, if not the job's own rows. Their shapes may be other ones."""
+
+    def by_size(self) -> list["Drawn"]:
+        """The same steps with nothing to top them up."""
+        places = {size: self.sizes == size for size in np.unique(self.sizes).tolist()}
+        return [
+            Drawn(self.steps[here], self.at[here, :size], self.sizes[here], self.rows)
+            for size, here in places.items()
+        ]
+
+
+class Draws(Protocol):
+    """The batches of one run, while it lasts."""
+
+    def draw(self, steps: range) -> list[Drawn]:
+        """Each step is in one of them. It may be asked for again, and on any thread."""
+
+    def close(self) -> None: ...
+
+
+class Batches(Protocol):
+    """Which rows each step sees. Networks of a stack whose `Batches` are equal share the draws."""
+
+    @property
+    def size(self) -> int:
+        """The rows that the usual step takes."""
+
+    @property
+    def per_epoch(self) -> int: ...
+
+    @property
+    def share(self) -> float:
+        """What a row's loss is multiplied by."""
+
+    def draws(self, steps: int, threads: int) -> Draws:
+        """For a run of `steps`. So many `threads` are free to draw ahead."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Batches:
+class EvenBatches:
     """A function of the seed and the step alone, so a run can be cut anywhere and resumed.
 
     An epoch's steps differ by at most one row, because one short batch makes a noisy update.
@@ -45,6 +86,11 @@ class Batches:
         return -(-self.rows // self.size)
 
     @property
+    def share(self) -> float:
+        """A row's share of an average step, so that every row of an epoch counts alike."""
+        return self.per_epoch / self.rows
+
+    @property
     def epochs_per_group(self) -> int:
         """Short epochs are shuffled many at a time, from one seed."""
         return min(max(2**15 // self.rows, 1), 512)
@@ -53,10 +99,8 @@ class Batches:
     def steps_per_group(self) -> int:
         return self.epochs_per_group * self.per_epoch
 
-    @property
-    def key_bits(self) -> np.ndarray:
-        """The bits of the key that dropout's masks come from."""
-        return np.random.SeedSequence(self.seed).generate_state(2)
+    def draws(self, steps: int, threads: int) -> Draws:
+        return _Shuffles(self, steps, ahead=min(threads, _MOST_ROWS_AHEAD // self.rows))
 
     def orders(self, group: int, steps: int | None = None) -> np.ndarray:
         """The order of each epoch in a group, followed by its start again for the last top-up.
@@ -81,7 +125,8 @@ class Batches:
 
     def draw(self, steps: range, orders: Callable[[int], np.ndarray]) -> Drawn:
         """The batches of `steps`. `orders` is `self.orders`, or a function that remembers it."""
-        groups, within = np.divmod(np.arange(steps.start, steps.stop), self.steps_per_group)
+        numbers = np.arange(steps.start, steps.stop)
+        groups, within = np.divmod(numbers, self.steps_per_group)
         epochs, batches = np.divmod(within, self.per_epoch)
         # Rounded down from even shares, which spreads the remainder over the epoch.
         starts = batches * self.rows // self.per_epoch
@@ -91,7 +136,7 @@ class Batches:
             # A batch is a slice of its epoch's order, so drawing it is one copy.
             slices, here = sliding_window_view(orders(group), self.size, axis=1), groups == group
             at[here] = slices[epochs[here], starts[here]]
-        return Drawn(at, stops - starts)
+        return Drawn(numbers, at, stops - starts)
 
 
 def read_weights(
@@ -115,13 +160,13 @@ def read_weights(
     return weights.reshape(-1) / weights.mean()
 
 
-class Shuffles:
+class _Shuffles:
     """Draws the batches of a run of `steps`. Each group of epochs is shuffled once.
 
     Up to `ahead` groups are shuffled on threads, before they are needed.
     """
 
-    def __init__(self, batches: Batches, steps: int, ahead: int) -> None:
+    def __init__(self, batches: EvenBatches, steps: int, ahead: int) -> None:
         self._batches = batches
         self._ahead = ahead if batches.shuffle else 0
         self._groups = -(-steps // batches.steps_per_group)
@@ -131,8 +176,8 @@ class Shuffles:
         self._latest: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
 
-    def draw(self, steps: range) -> Drawn:
-        return self._batches.draw(steps, self._orders)
+    def draw(self, steps: range) -> list[Drawn]:
+        return [self._batches.draw(steps, self._orders)]
 
     def close(self) -> None:
         self._shuffler.close()

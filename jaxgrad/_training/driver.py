@@ -1,11 +1,13 @@
-"""Cuts a run into calls of one compiled program, and keeps that program fed.
+"""Cuts a run into calls of a compiled program, and keeps that program fed.
 
 `NetworkDriver` does so for one network, and `stack.StackDriver` for many at once. Neither's
-results depend on where the cuts fall.
+results depend on where the cuts fall. Most runs have one program. One whose batches differ in
+shape, or in a size that cannot be topped up, has a program for each: see `Plan.variant`.
 """
 
 import collections
 import functools
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,13 +19,14 @@ from jaxgrad._base import waiting
 from jaxgrad._base.machine import aligned_zeros, nbytes
 from jaxgrad._base.threads import Prefetcher
 from jaxgrad._base.types import Array, Shape
-from jaxgrad._data.rows import Payload
+from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.feed import Feed, Residence
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import activation_bytes
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
+from jaxgrad._training.batches import Drawn
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.staging import BySlot, Stager
+from jaxgrad._training.staging import Block, BySlot, Stager
 from jaxgrad._training.step import Report, State, StateLike, Steps, report_on, state_of, take_steps
 from jaxgrad._training.validation import Scorer, separate_scorer
 
@@ -82,11 +85,13 @@ class Driver(Protocol):
 
 
 class _Launch(NamedTuple):
-    """A call that a device may still be working on."""
+    """Steps that a device may still be working on."""
 
     steps: range
     state: State
-    report: Report
+    reports: list[Report]
+    """One for each call. Steps are in one call as long as they have one program."""
+    counts: list[int]
     launched_at: float
 
 
@@ -94,13 +99,14 @@ class NetworkDriver:
     """Times its calls, and gives each as many steps as fit into `_SECONDS_PER_CALL`."""
 
     def __init__(self, plan: Plan, residence: Residence) -> None:
-        feed = _NetworkFeed(plan, residence)
+        rows = residence.place(plan.job.rows, plan.job.placement)
+        feed = _NetworkFeed(plan, rows, _capacity(plan, rows), plan.size)
         self._plan, self._job, self._capacity = plan, plan.step_job, feed.capacity
-        self._stager = stager = Stager([plan], feed)
-        self._staged = Prefetcher[range, Steps](lambda steps: stager.stage({0: steps}))
+        self._stager = stager = Stager([plan], feed, feed.like)
+        self._staged = Prefetcher[range, list[Block]](lambda steps: stager.stage({0: steps}))
         self._upcoming = range(0)
         """The steps that are being staged."""
-        self._program: Program | None = None
+        self._programs: dict[Plan, Program] = {}
         self._pace = min(_FIRST_PACE, feed.capacity)
         self._calls_ahead, self._last_wait = 0, 0.0
         validators = {0: plan.validator} if plan.validator else {}
@@ -146,18 +152,33 @@ class NetworkDriver:
             # The next call's rows are staged on a thread while this one runs.
             self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
             try:
-                inputs = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
+                blocks = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
             except Exception:
                 yield from launched  # They may end epochs, which the model should keep.
                 raise
-            program = self._compiled(state, inputs)
-            started = time.perf_counter()
-            state, report = program(state, self._job.operands, inputs)
-            launched.append(_Launch(steps, state, report, started))
-            first = steps.stop
+            launched.append(self._launch(state, steps, blocks))
+            state, first = launched[-1].state, steps.stop
             while len(launched) > self._calls_ahead:
                 yield launched.popleft()
         yield from launched
+
+    def _launch(self, state: State, steps: range, blocks: list[Block]) -> _Launch:
+        plan, drawn = self._plan, [block.drawn[0] for block in blocks]
+        variants = [plan.variant(each.at.shape[1], each.rows) for each in drawn]
+        programs = [
+            self._compiled(variant, variant.adapted(state), block.inputs)
+            for variant, block in zip(variants, blocks, strict=True)
+        ]
+        started, reports, counts = time.perf_counter(), [], []
+        for i, first, count in _turns(steps, drawn):
+            variant, span = variants[i], np.array([first, count], np.uint32)
+            after, report = programs[i](
+                variant.adapted(state), variant.step_job.operands, blocks[i].inputs, span
+            )
+            state = variant.restored(after, state)
+            reports.append(report)
+            counts.append(count)
+        return _Launch(steps, state, reports, counts, started)
 
     def _next_call(self, first: int, last: int, one_by_one: bool) -> range:
         """The steps from `first` on. A call that passes an epoch's end also ends with one."""
@@ -169,13 +190,14 @@ class NetworkDriver:
         return range(first, stop)
 
     def _wait_for(self, launch: _Launch) -> StepsTaken:
-        losses, is_finite = self._job.placement.fetch(launch.report)
+        reports = self._job.placement.fetch(launch.reports)
         # A call that was launched ahead could not begin until the one before it had ended.
         started = max(launch.launched_at, self._last_wait)
         self._last_wait = time.perf_counter()
         self._keep_pace(len(launch.steps), self._last_wait - started)
-        losses = losses[: len(launch.steps)]
-        if not is_finite:
+        parts = zip(reports, launch.counts, strict=True)
+        losses = np.concatenate([report.losses[:count] for report, count in parts])
+        if not all(report.is_finite for report in reports):
             return StepsTaken(launch.state, {0: losses}, not_finite=[0], figures={})
         figures = {"loss": self._plan.units.reported(losses).mean()}
         return StepsTaken(launch.state, {0: losses}, not_finite=[], figures=figures)
@@ -188,17 +210,33 @@ class NetworkDriver:
         is_short = seconds / steps * self._pace < _SHORT_CALL_SECONDS
         self._calls_ahead = 1 if is_short and placement.workers > 1 else 0
 
-    def _compiled(self, state: State, inputs: Steps) -> Program:
-        plan, job = self._plan, self._job
+    def _compiled(self, plan: Plan, state: State, inputs: Steps) -> Program:
+        job = plan.step_job
 
         def build() -> Program:
-            is_large = plan.batches.size >= _LARGE_BATCH or nbytes(job.leaves) >= _LARGE_MODEL_BYTES
-            function, arguments = functools.partial(_advance, plan), (state, job.operands, inputs)
+            is_large = plan.size >= _LARGE_BATCH or nbytes(state.leaves) >= _LARGE_MODEL_BYTES
+            function = functools.partial(_advance, plan)
+            arguments = state, job.operands, inputs, np.zeros(2, np.uint32)
             return compile_now(function, *arguments, out=job.placement.whole, split_loops=is_large)
 
-        if self._program is None:  # The checks of the model that were put off compile beside it.
-            self._program = waiting.alongside(lambda: PROGRAMS.get(plan.program_key, build))
-        return self._program
+        if plan not in self._programs:  # The model's checks that were put off compile beside it.
+            key = plan.program_key, self._capacity
+            self._programs[plan] = waiting.alongside(lambda: PROGRAMS.get(key, build))
+        return self._programs[plan]
+
+
+def _turns(steps: range, drawn: list[Drawn]) -> Iterator[tuple[int, int, int]]:
+    """For each call in order: which of `drawn` it takes, from which place, and how many steps."""
+    if len(drawn) == 1:
+        yield 0, 0, len(steps)
+        return
+    owners, places = np.empty(len(steps), int), [0] * len(drawn)
+    for i, each in enumerate(drawn):
+        owners[each.steps - steps.start] = i
+    for i, neighbours in itertools.groupby(owners.tolist()):
+        count = len(list(neighbours))
+        yield i, places[i], count
+        places[i] += count
 
 
 def most_steps(job: Job) -> int:
@@ -208,11 +246,23 @@ def most_steps(job: Job) -> int:
     return 1 if is_heavy else _MOST_STEPS
 
 
-def _advance(plan: Plan, state: State, operands: Operands, steps: Steps) -> tuple[State, Report]:
-    """The program of one network."""
+def _capacity(plan: Plan, rows: Rows) -> int:
+    """The steps that a block has room for."""
+    limits, size = plan.job.placement.limits, plan.size
+    row_bytes = 4 + sum(each.row_bytes for each in rows.tables)  # With its weight.
+    # A block may outgrow its usual size, if it would otherwise hold only a few steps.
+    enough = min(_ENOUGH_STEPS * size, limits.training_bytes // row_bytes)
+    block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
+    return min(max(block_rows // size, 1), most_steps(plan.step_job))
+
+
+def _advance(
+    plan: Plan, state: State, operands: Operands, steps: Steps, span: Array
+) -> tuple[State, Report]:
+    """The program of one network. `span` has the place of its first step, and their count."""
     step = plan.step()
     state, losses = take_steps(
-        lambda state, i: step(state, operands, steps, i), state, steps, count=steps.span[1]
+        lambda state, i: step(state, operands, steps, span[0] + i), state, steps, count=span[1]
     )
     return state, report_on(plan.step_job, plan.wrt, state, losses)
 
@@ -220,16 +270,17 @@ def _advance(plan: Plan, state: State, operands: Operands, steps: Steps) -> tupl
 class _NetworkFeed:
     """The `StepFeed` of one network. A mesh shares out the rows of each batch."""
 
-    def __init__(self, plan: Plan, residence: Residence) -> None:
-        self.placement = placement = plan.job.placement
-        rows = residence.place(plan.job.rows, placement)
-        limits, size = placement.limits, plan.batches.size
-        row_bytes = 4 + sum(each.row_bytes for each in rows.tables)  # With its weight.
-        # A block may outgrow its usual size, if it would otherwise hold only a few steps.
-        enough = min(_ENOUGH_STEPS * size, limits.training_bytes // row_bytes)
-        block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
-        self.capacity = min(max(block_rows // size, 1), most_steps(plan.step_job))
-        self._feed = Feed(rows, (self.capacity, placement.round_up(size)), placement)
+    def __init__(self, plan: Plan, rows: Rows, capacity: int, size: int) -> None:
+        self._plan, self.placement, self.capacity = plan, plan.job.placement, capacity
+        self._feed = Feed(rows, (capacity, self.placement.round_up(size)), self.placement)
+
+    def like(self, drawn: Drawn) -> "_NetworkFeed":
+        """The feed of these batches."""
+        rows, size = self._feed.rows, drawn.at.shape[1]
+        if drawn.rows is not None:
+            form = self._plan.variant(size, drawn.rows).job.rows
+            rows = drawn.rows.typed(form.x_field, form.y_field)
+        return _NetworkFeed(self._plan, rows, self.capacity, size)
 
     def batches(self, at: BySlot) -> Payload:
         return self._feed.batches(at[0])

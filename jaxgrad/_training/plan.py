@@ -4,6 +4,7 @@ A `Plan` is made for each network, and nothing is trained until all of a call's 
 chooses the two parts of a step, `gradient` and `optimizer`, and keys the step's program by theirs.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxgrad._aten.ir import is_constant
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, Json, Leaves, Model
@@ -32,7 +34,7 @@ from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
-from jaxgrad._training.batches import Batches, read_weights
+from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
     Optimizer,
@@ -42,7 +44,14 @@ from jaxgrad._training.optimizer import (
     make_optimizer,
 )
 from jaxgrad._training.options import Options
-from jaxgrad._training.step import State, StepFunction, loss_gradient, make_step, masters_of
+from jaxgrad._training.step import (
+    GradientFunction,
+    State,
+    StepFunction,
+    loss_gradient,
+    make_step,
+    masters_of,
+)
 from jaxgrad._training.validation import (
     ValidationData,
     Validator,
@@ -160,7 +169,16 @@ class Plan:
                 self.validator = self._validator(validation, given, shared)
             self.wrt = job.network.parameters(options.wrt)
 
-            self.batches = Batches(len(job.rows), options.batch_size, options.shuffle, options.seed)
+            self.batches: Batches = EvenBatches(
+                len(job.rows), options.batch_size, options.shuffle, options.seed
+            )
+            self.size = self.batches.size
+            """The rows that the program of `step` takes."""
+            self.tops_up = not job.loss.mixes_rows
+            """Whether a smaller batch may be filled up to `size` with rows of weight 0."""
+            self._variants: dict[Hashable, Plan] = {}
+            self._places: list[int | None] | None = None
+            """In a variant of other shapes, where the run's state has each leaf, if it does."""
             per_epoch = self.batches.per_epoch
             if options.epochs is None:
                 assert options.steps is not None
@@ -174,10 +192,10 @@ class Plan:
                 self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
 
             # The two parts of a step. Everything else knows them through `step` and `step_key`.
-            self.gradient = loss_gradient(self.step_job, self.wrt)
+            self.gradient = self._gradient()
             optimizers = earlier._optimizers_now() if earlier else shared
             self.optimizer = self._optimizer(optimizers)
-            self.model_key = network.training_key(job.rows.x_field, self.batches.size, self.wrt)
+            self.model_key = network.training_key(job.rows.x_field, self.size, self.wrt)
             self.loss_key = job.loss.key, digest(*job.loss.consts)
             self.plain_options = self._summarize(weights)
             # Processes that were given other options would take other steps, or hang.
@@ -218,14 +236,47 @@ class Plan:
         return self.watch.has_changed() or not weights.items() <= self.readings.items()
 
     def step(self) -> StepFunction:
-        size = self.batches.size
-        return make_step(self.step_job, self.wrt, size, self.gradient, self.optimizer.update)
+        return make_step(self.step_job, self.wrt, self.size, self.gradient, self.optimizer.update)
+
+    def variant(self, size: int, rows: Rows | None = None) -> "Plan":
+        """The plan for steps that take `size` rows like these. It serves only to compile them.
+
+        A PyTorch module is read again for new shapes, which must be in the caller's own thread.
+        """
+        form = _form_of(self.job.rows if rows is None else rows)
+        is_like_own = form == _form_of(self.job.rows)
+        if size == self.size and is_like_own:
+            return self
+        if (size, form) not in self._variants:
+            variant = copy.copy(self)
+            variant.size, variant._variants = size, {}
+            # What a forward does with a single row is checked only for a run that has one.
+            if not is_like_own or size == 1:
+                variant._take_up(self.job.rows if rows is None else rows)
+            job = variant.job
+            variant.model_key = job.network.training_key(job.rows.x_field, size, variant.wrt)
+            self._variants[size, form] = variant
+        return self._variants[size, form]
+
+    def adapted(self, state: State) -> State:
+        """The run's state as this variant's program takes it."""
+        if self._places is None:
+            return state
+        pairs = zip(self._places, self._constants, strict=True)
+        return state._replace(leaves=[own if i is None else state.leaves[i] for i, own in pairs])
+
+    def restored(self, after: State, before: State) -> State:
+        """The inverse of `adapted`, for the state `after` this variant's steps."""
+        if self._places is None:
+            return after
+        moved = dict(zip(self._places, after.leaves, strict=True))
+        return after._replace(leaves=[moved.get(i, leaf) for i, leaf in enumerate(before.leaves)])
 
     @property
     def step_key(self) -> Hashable:
         """All that the program of `step` depends on."""
         rules = self.gradient.key, self.optimizer.key
-        return "fit", self.step_job.key, self.model_key, self.wrt, self.batches.size, rules
+        return "fit", self.step_job.key, self.model_key, self.wrt, self.size, rules
 
     @property
     def program_key(self) -> Hashable:
@@ -248,6 +299,32 @@ class Plan:
     def weights(self) -> np.ndarray | None:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
         return read_weights(self.options.sample_weight, self.job.rows)
+
+    def _gradient(self) -> GradientFunction:
+        return loss_gradient(self.step_job, self.wrt)
+
+    def _take_up(self, rows: Rows) -> None:
+        """Makes a copy of a plan the variant for these rows."""
+        options, usual = self.options, self.job.network
+        job = prepare(self.model, rows, None, options.loss, mesh=options.mesh, batch_size=self.size)
+        network = job.network.holding(options.frozen_stats)
+        wrt = network.parameters(options.wrt)
+        if unlike := {*wrt.paths} ^ {*self.wrt.paths}:
+            raise ValueError(
+                f"The model uses {checks.listing(sorted(unlike))} for only one of the shapes "
+                f"{self.job.rows.x_given.shape} and {rows.x_given.shape}. Pad all rows to one."
+            )
+        # A graph's constants, such as a causal mask, belong to the shape that it was read at.
+        places = {name: i for i, name in enumerate(usual.parts.names)}
+        self._places = [None if is_constant(name) else places[name] for name in network.parts.names]
+        pairs = list(zip(self._places, network.leaves, strict=True))
+        self._constants = job.placement.replicate([own if i is None else None for i, own in pairs])
+        # Each variant would otherwise keep a copy of all the weights.
+        network.leaves = [own if i is None else usual.leaves[i] for i, own in pairs]
+        network.parts = network.parts.holding(network.leaves)
+        self.job = dataclasses.replace(job, model=self.job.model, network=network)
+        self.step_job, self.wrt = self.units.applied_to(self.job), wrt
+        self.gradient = self._gradient()
 
     def _optimizers_now(self) -> Shared:
         """An optimizer is slow to trace, and is seldom what has changed."""
@@ -321,6 +398,10 @@ class Plan:
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
         return summary
+
+
+def _form_of(rows: Rows) -> Hashable:
+    return rows.x_given, rows.y_shape
 
 
 def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:

@@ -44,6 +44,7 @@ from jaxgrad._training.step import (
     Report,
     State,
     StateLike,
+    StepFunction,
     Steps,
     looped,
     report_on,
@@ -261,7 +262,10 @@ class StackDriver:
         self._operands = Operands(layout.stacked(consts), layout.placement.replicate(source))
         rows = {slot: plan.job.rows for slot, plan in enumerate(plans)}
         self._stager = stager = Stager(plans, _StackFeed(rows, layout, residence))
-        self._staged = Prefetcher[_StepRanges, Steps](lambda block: stager.stage(block.by_slot()))
+        self._staged = Prefetcher[_StepRanges, Steps](
+            lambda block: stager.stage(block.by_slot())[0].inputs
+        )
+        self._sizes = _exact_sizes(plans)
         self._program: Program | None = None
         self.score = _stack_scorer(plans, layout, residence)
 
@@ -327,9 +331,9 @@ class StackDriver:
         turn = layout.shard(_Turn(first.astype(np.uint32), counts.astype(np.uint32)))
         arguments = state, self._operands, steps, turn, np.uint32(counts.max())
         if self._program is None:
-            function = functools.partial(_advance, plan)
+            function = functools.partial(_advance, plan, self._sizes)
             build = functools.partial(compile_now, function, *arguments, out=layout.by_slots)
-            self._program = PROGRAMS.get((layout, plan.program_key), build)
+            self._program = PROGRAMS.get((layout, plan.program_key, self._sizes), build)
         state, report = self._program(*arguments)
         losses, is_finite = layout.placement.fetch(report)  # The one wait of a call.
         own = {slot: losses[slot, :count] for slot, count in enumerate(counts.tolist()) if count}
@@ -338,13 +342,19 @@ class StackDriver:
 
 
 def _advance(
-    plan: Plan, state: State, operands: Operands, steps: Steps, turn: _Turn, count: Array
+    plan: Plan,
+    sizes: tuple[int, ...],
+    state: State,
+    operands: Operands,
+    steps: Steps,
+    turn: _Turn,
+    count: Array,
 ) -> tuple[State, Report]:
     """The program of a stack.
 
     `count` is the largest of `turn.counts`. Given apart, it leaves devices nothing to exchange.
     """
-    step = plan.step()
+    step = plan.step() if plan.tops_up else _exact_step(plan, sizes)
 
     @functools.partial(jax.vmap, in_axes=(0, _OWN_LOSS, 0, 0, None))
     def step_or_wait(
@@ -360,6 +370,23 @@ def _advance(
         lambda state, i: step_or_wait(state, operands, steps, turn, i), state, steps, count
     )
     return state, jax.vmap(functools.partial(report_on, plan.step_job, plan.wrt))(state, losses)
+
+
+def _exact_sizes(plans: Sequence[Plan]) -> tuple[int, ...]:
+    """The sizes of the batches that may not be topped up, ascending."""
+    means = [len(plan.job.rows) / plan.batches.per_epoch for plan in plans if not plan.tops_up]
+    return tuple(sorted({*map(math.floor, means), *map(math.ceil, means)}))
+
+
+def _exact_step(plan: Plan, sizes: tuple[int, ...]) -> StepFunction:
+    """Networks are at different steps, so `vmap` makes each compute all the sizes and keep one."""
+    branches = [plan.variant(size).step() for size in sizes]
+
+    def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:
+        which = jnp.sum(jnp.asarray(steps.sizes)[i] > np.array(sizes))
+        return jax.lax.switch(which, branches, state, operands, steps, i)
+
+    return step
 
 
 class _StackState:

@@ -4,7 +4,7 @@ Networks are known by their slots. One that is trained alone has slot 0.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.placement import Placement
-from jaxgrad._training.batches import Batches, Drawn, Shuffles
+from jaxgrad._training.batches import Batches, Drawn, Draws
 from jaxgrad._training.failure import blaming
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.step import Steps
@@ -25,8 +25,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 BySlot: TypeAlias = dict[int, np.ndarray]
-
-_MOST_ROWS_AHEAD = 2**26
 
 
 class StepFeed(Protocol):
@@ -51,53 +49,82 @@ class StepFeed(Protocol):
         """Each network's part, filled up with zeros along its first axis to `shape`."""
 
 
+class Block(NamedTuple):
+    """Staged steps that one program takes."""
+
+    drawn: dict[int, Drawn]
+    inputs: Steps
+
+
 class Stager:
     """A network gets the same batches, weights, rates and keys, alone or in any stack."""
 
-    def __init__(self, plans: Sequence[Plan], feed: StepFeed) -> None:
-        self._plans, self._feed = plans, feed
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        feed: StepFeed,
+        feed_for: Callable[[Drawn], StepFeed] | None = None,
+    ) -> None:
+        """`feed_for` gives each size and shape of batch its feed. A stack has only `feed`."""
+        self._plans, self._feed, self._feed_for = plans, feed, feed_for
         self._real = real_dtype(plans[0].job)
-        self._shuffles = _shuffles(plans)
-        seeds = {slot: plan.batches.key_bits for slot, plan in enumerate(plans)}
-        self._seeds = feed.padded(seeds, (2,), np.uint32)
-
+        self._draws = _draws(plans)
+        # The bits of the keys that dropout's masks come from.
+        seeds = [np.random.SeedSequence(plan.options.seed).generate_state(2) for plan in plans]
+        self._seeds = feed.padded(dict(enumerate(seeds)), (2,), np.uint32)
         self._weights = {slot: _row_weights(plan) for slot, plan in enumerate(plans)}
-        self._equal_weights: Array | None = None
-        if all(each.ndim == 0 for each in self._weights.values()):  # One block serves every call.
-            self._equal_weights = feed.equal_weights(self._weights)
+        self._are_weights_equal = all(each.ndim == 0 for each in self._weights.values())
+        self._equal_weights: dict[Shape, Array] = {}
+        """One block then serves every call of its shape."""
 
-    def stage(self, steps: dict[int, range]) -> Steps:
-        """A slot that is not in `steps` gets none."""
-        feed, plans = self._feed, self._plans
-        drawn = self._draw(steps)
-        at = {slot: each.at for slot, each in drawn.items()}
-        sizes = {slot: each.sizes for slot, each in drawn.items()}
+    def stage(self, steps: dict[int, range]) -> list[Block]:
+        """A block for each program that is needed. A slot that is not in `steps` gets no step."""
         rates = {}
         for slot, own in steps.items():
             with blaming(slot):
-                rates[slot] = plans[slot].rates.take(own.start, len(own))
-        span = {slot: np.array([own.start, len(own)]) for slot, own in steps.items()}
-        weights = self._equal_weights
-        return Steps(
-            payload=feed.batches(at),
-            weights=feed.weights(self._weights, at) if weights is None else weights,
-            sizes=feed.padded(sizes, (feed.capacity,), np.int32),
-            rates=feed.padded(rates, (feed.capacity, *plans[0].rates.shape), self._real),
-            seed=self._seeds,
-            span=feed.padded(span, (2,), np.uint32),
-        )
+                rates[slot] = self._plans[slot].rates.take(own.start, len(own))
+        draws, blocks = self._draw(steps), []
+        for parts in zip(*draws.values(), strict=True):
+            drawn = dict(zip(draws, parts, strict=True))
+            own_rates = {i: rates[i][each.steps - steps[i].start] for i, each in drawn.items()}
+            feed = self._feed_for(parts[0]) if self._feed_for else self._feed
+            blocks.append(Block(drawn, self._inputs(feed, drawn, own_rates)))
+        return blocks
 
     def close(self) -> None:
-        for each in self._shuffles.values():
+        for each in self._draws.values():
             each.close()
 
-    def _draw(self, steps: dict[int, range]) -> dict[int, Drawn]:
+    def _inputs(self, feed: StepFeed, drawn: dict[int, Drawn], rates: BySlot) -> Steps:
+        at = {slot: each.at for slot, each in drawn.items()}
+        sizes = {slot: each.sizes for slot, each in drawn.items()}
+        numbers = {slot: each.steps for slot, each in drawn.items()}
+        return Steps(
+            payload=feed.batches(at),
+            weights=self._weights_at(feed, at),
+            sizes=feed.padded(sizes, (feed.capacity,), np.int32),
+            rates=feed.padded(rates, (feed.capacity, *self._plans[0].rates.shape), self._real),
+            numbers=feed.padded(numbers, (feed.capacity,), np.uint32),
+            seed=self._seeds,
+        )
+
+    def _weights_at(self, feed: StepFeed, at: BySlot) -> Array:
+        if not self._are_weights_equal:
+            return feed.weights(self._weights, at)
+        shape = next(iter(at.values())).shape[1:]
+        if shape not in self._equal_weights:
+            self._equal_weights[shape] = feed.equal_weights(self._weights)
+        return self._equal_weights[shape]
+
+    def _draw(self, steps: dict[int, range]) -> dict[int, list[Drawn]]:
         """Networks that are at the same steps of the same shuffles share one draw."""
         wanted = {slot: (self._plans[slot].batches, own) for slot, own in steps.items()}
         distinct = list(dict.fromkeys(wanted.values()))
         draws = shared_out(
-            lambda each: self._shuffles[each[0]].draw(each[1]), distinct, self._feed.placement
+            lambda each: self._draws[each[0]].draw(each[1]), distinct, self._feed.placement
         )
+        if self._feed_for and not self._plans[0].tops_up:
+            draws = [[part for each in own for part in each.by_size()] for own in draws]
         found = dict(zip(distinct, draws, strict=True))
         return {slot: found[each] for slot, each in wanted.items()}
 
@@ -128,23 +155,21 @@ def shared_out(function: Callable[[T], R], items: Sequence[T], placement: Placem
     return [result for part in results for result in part]
 
 
-def _shuffles(plans: Sequence[Plan]) -> dict[Batches, Shuffles]:
+def _draws(plans: Sequence[Plan]) -> dict[Batches, Draws]:
     """Networks with one seed and as many rows have the same shuffles."""
     longest: dict[Batches, int] = {}
     for plan in plans:
         longest[plan.batches] = max(plan.steps, longest.get(plan.batches, 0))
-    ahead = 0
+    threads = 0
     # At large batches a GPU steps through an epoch faster than one core shuffles it. A stack
     # keeps the cores busy already, with its networks' shuffles side by side.
     if len(plans) == 1:
         threads = min(cores() - 1, plans[0].job.placement.limits.staging_threads)
-        ahead = min(threads, _MOST_ROWS_AHEAD // plans[0].batches.rows)
-    return {batches: Shuffles(batches, steps, ahead) for batches, steps in longest.items()}
+    return {batches: batches.draws(steps, threads) for batches, steps in longest.items()}
 
 
 def _row_weights(plan: Plan) -> np.ndarray:
     """What each row's loss is multiplied by. Without sample weights it is one number for all."""
-    # Each row's share of an average step, so that every row of an epoch counts alike.
-    share, weights = plan.batches.per_epoch / plan.batches.rows, plan.weights()
+    share, weights = plan.batches.share, plan.weights()
     shares = share if weights is None else share * weights
     return np.asarray(shares * plan.units.weight, real_dtype(plan.job))

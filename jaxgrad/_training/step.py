@@ -51,7 +51,7 @@ class StateLike(Protocol):
 
 
 class Steps(NamedTuple):
-    """The inputs of consecutive steps. The first four have room for a fixed number of them."""
+    """The inputs of some steps. All but the last have room for a fixed number of them."""
 
     payload: Payload
     weights: Array
@@ -60,10 +60,10 @@ class Steps(NamedTuple):
     """The rows that count in each step. The rest top the batch up, and only BatchNorm sees them."""
     rates: Array
     """What the update rule takes as data: a learning rate, or an array of such numbers."""
+    numbers: Array
+    """Of the steps in the run. Each step's key is made from its number."""
     seed: Array
     """The bits of the run's random key."""
-    span: Array
-    """The number of the first step in the run, and the count of steps to take."""
 
 
 class StepBatch(NamedTuple):
@@ -203,7 +203,7 @@ def _batch_at(
     x, y = job.gather(operands.source, payload)
     # The kind of key is named, so that JAX's default kind does not decide the masks.
     root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
-    key = jax.random.fold_in(root, steps.span[0] + i)
+    key = jax.random.fold_in(root, jnp.asarray(steps.numbers)[i])
     return StepBatch(x, y, weights, size, key, operands.loss)
 
 

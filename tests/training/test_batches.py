@@ -3,17 +3,17 @@ import functools
 import numpy as np
 import pytest
 
-from jaxgrad._training.batches import Batches
+from jaxgrad._training.batches import EvenBatches
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_batches_are_even_and_cover_each_row_once(seed):
     rng = np.random.default_rng(seed)
     n, size = int(rng.integers(1, 300)), int(rng.integers(1, 70))
-    batches = Batches(n, size, True, seed)
+    batches = EvenBatches(n, size, True, seed)
     steps = -(-n // size)
     for epoch in (0, 1, 9999):
-        at, sizes = batches.draw(range(epoch * steps, (epoch + 1) * steps), batches.orders)
+        _, at, sizes, _ = batches.draw(range(epoch * steps, (epoch + 1) * steps), batches.orders)
         assert at.shape == (steps, size) and at.min() >= 0 and at.max() < n
         assert sorted(at[np.arange(size) < sizes[:, None]]) == list(range(n))
         assert np.ptp(sizes) <= 1
@@ -21,7 +21,7 @@ def test_batches_are_even_and_cover_each_row_once(seed):
 
 @pytest.mark.parametrize(("n", "size"), [(1, 3), (7, 7), (50, 8), (20_000, 999), (70_000, 4096)])
 def test_a_short_run_draws_the_batches_that_a_long_one_begins_with(n, size):
-    batches = Batches(n, size, True, 5)
+    batches = EvenBatches(n, size, True, 5)
     for total in (batches.per_epoch, batches.steps_per_group + 2 * batches.per_epoch):
         short = batches.draw(range(total), functools.partial(batches.orders, steps=total))
         np.testing.assert_array_equal(short.at, batches.draw(range(total), batches.orders).at)
@@ -32,8 +32,8 @@ def test_batches_are_drawn_as_checkpoints_assume(n, size):
     """The definition, a step at a time: epochs are shuffled in groups, each from its own seed."""
     per_epoch, per_group = -(-n // size), min(max(2**15 // n, 1), 512)
     steps = range(per_epoch * per_group - 1, per_epoch * (per_group + 2))  # Across two groups.
-    batches = Batches(n, size, True, 5)
-    for step, at, count in zip(steps, *batches.draw(steps, batches.orders), strict=True):
+    batches = EvenBatches(n, size, True, 5)
+    for step, at, count in zip(steps, *batches.draw(steps, batches.orders)[1:3], strict=True):
         epoch, batch = divmod(step, per_epoch)
         rng = np.random.default_rng([5, epoch // per_group])
         order = rng.permuted(np.tile(np.arange(n), (per_group, 1)), axis=1)[epoch % per_group]

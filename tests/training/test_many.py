@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._training.batches import Batches
+from jaxgrad._training.batches import EvenBatches
 from tests.helpers import assert_same_model, mlp, slow_except, table
 
 X, Y = table(300)
@@ -90,8 +90,8 @@ def test_a_finished_run_keeps_no_shuffle(monkeypatch):
     def count_live(epoch):
         live.append(sum(each() is not None for each in made))
 
-    made, live, real_orders = [], [], Batches.orders
-    monkeypatch.setattr(Batches, "orders", orders)
+    made, live, real_orders = [], [], EvenBatches.orders
+    monkeypatch.setattr(EvenBatches, "orders", orders)
     monkeypatch.setattr("jaxgrad._engine.placement.Placement.concurrent_runs", 2)
     jg.fit_many([mlp() for _ in range(8)], X, Y, epochs=1, on_epoch=count_live)
     assert len(made) == 8 and 1 <= max(live) <= 2
