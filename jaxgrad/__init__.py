@@ -13,6 +13,7 @@ from jaxgrad._gradients.norms import (
     iter_grads,
     value_and_grad_norm,
 )
+from jaxgrad._gradients.sums import GradMoments, grad_dot, grad_moments, grad_sum
 from jaxgrad._losses.kinds import Quantiles
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.mlp import MLP
@@ -34,6 +35,7 @@ __all__ = [
     "MLP",
     "Ensemble",
     "Epoch",
+    "GradMoments",
     "GradNorms",
     "History",
     "Quantiles",
@@ -46,8 +48,11 @@ __all__ = [
     "fit_many",
     "fit_tree",
     "from_torch",
+    "grad_dot",
     "grad_kernel",
+    "grad_moments",
     "grad_norms",
+    "grad_sum",
     "grads",
     "influence",
     "iter_grads",

@@ -10,6 +10,7 @@ that looks for a card it prints a traceback in every process.
 
 import ast
 import collections
+import dataclasses
 import functools
 import sys
 import threading
@@ -30,7 +31,7 @@ import jaxgrad as jg
 from jaxgrad._data import resident
 from jaxgrad._door import prepare
 from jaxgrad._engine import placement, probe, programs
-from jaxgrad._gradients import influence
+from jaxgrad._gradients import influence, sums
 from tests.helpers import ROOT, table
 
 nn = pytest.importorskip("torch").nn
@@ -287,6 +288,13 @@ def careful_norms():
     influence._norm_pass(prepare(mlp(), X, Y, "mse"), None, None)
 
 
+def variance():
+    """Nor do they agree so closely that the noise scale takes a second pass."""
+    job = prepare(mlp(), X, Y, "mse")
+    mean = job.network.parameters(None).get(job.network.leaves)
+    sums._variance(dataclasses.replace(job, argument=mean), None, None)
+
+
 WORK = {
     "predict, many outputs": lambda: jg.predict(mlp(outputs=50_000), X),
     "losses, many classes": lambda: jg.losses(mlp(outputs=50_000), X, LABELS, **CLASSES),
@@ -295,6 +303,12 @@ WORK = {
     "careful norms": careful_norms,
     "expected norms": lambda: jg.expected_grad_norms(mlp(), X, loss=nn.BCELoss()),
     "grads": lambda: jg.grads(mlp(), X, Y),
+    "sum": lambda: jg.grad_sum(mlp(), X, Y),
+    "clipped sum": lambda: jg.grad_sum(cnn(), IMAGES, LABELS, clip=1.0, **CLASSES),
+    "moments": lambda: jg.grad_moments(narrow_words(), TOKENS, Y),
+    "true Fisher": lambda: jg.grad_moments(mlp(outputs=40), X, **CLASSES),
+    "variance": variance,
+    "dot": lambda: jg.grad_dot(mlp(), X, Y, direction=jg.grad_sum(mlp(), X, Y)),
     "kernel, embeddings": lambda: jg.grad_kernel(narrow_words(), TOKENS),
     "kernel, large images": lambda: jg.grad_kernel(large_images(), np.ones((3, 256, 256, 1))),
     "influence": lambda: jg.influence(mlp(), X, Y, on=(X, Y)),
@@ -359,7 +373,8 @@ def test_a_cast_to_bfloat16_and_back_is_kept():
 def test_the_work_reaches_every_place_that_compiles(helpers):
     """A new kind of program needs a line in `WORK`."""
     callers = [frame for name in WORK for each in programs_of(name) for frame in each.callers]
-    compilers = {"compile_now", "call_compiled", "check_program", "example_pass", "Pass"}
+    compilers = {"compile_now", "call_compiled", "check_program", "Pass"}
+    compilers |= {"example_pass", "examples_pass"}
     missed = [name for name, helper in helpers.items() if not helper.seen]
     for path in set((ROOT / "jaxgrad").rglob("*.py")) - {Path(programs.__file__)}:
         reached = {frame.lineno for frame in callers if frame.filename == str(path)}

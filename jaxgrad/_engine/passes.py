@@ -38,6 +38,8 @@ _LARGE_PROGRAM_BYTES = 2**28
 _WORST_MISS = 4
 """A program that holds this many times its budget, against the estimate, is compiled again."""
 _LIGHT_SHARED_ROWS = 4096
+_MOST_SUMMED_CHUNKS = 256
+"""A device adds them one by one, so more would cost a sum in float32 its fifth digit."""
 _MAY_BE_TOO_LARGE = re.compile("RESOURCE_EXHAUSTED|out of memory|Autotuning failed", re.IGNORECASE)
 """A GPU's compiler tries its kernels out at full size. If none fits, it may not say why."""
 
@@ -53,6 +55,8 @@ class Chunk(NamedTuple):
     """False for the copies that fill the last chunk. A sum must leave them out."""
     argument: PyTree
     """See `Job`."""
+    weights: jax.Array | None = None
+    """See `Rows`."""
 
 
 class Results(NamedTuple):
@@ -140,11 +144,13 @@ class Pass:
                 bar.advance(part.stop - part.start)
         return results
 
-    def fold(self, rows: Rows, leaves: Leaves | None = None) -> PyTree:
+    def fold(self, rows: Rows, leaves: Leaves | None = None, *, bar: Bar | None = None) -> PyTree:
         """The sum over all rows. A device sums each block, and the blocks add up in float64."""
         total = jax.tree.map(lambda a: np.zeros(a.shape), self._program.total)
-        for _, results in self._finished(rows, leaves, fetch_rows=False):
+        for part, results in self._finished(rows, leaves, fetch_rows=False):
             total = jax.tree.map(np.add, total, results.total)
+            if bar:
+                bar.advance(part.stop - part.start)
         return total
 
     def blocks(self, rows: Rows, leaves: Leaves | None = None) -> Iterator[tuple[slice, PyTree]]:
@@ -189,7 +195,10 @@ class Pass:
             return part, Results(jax.block_until_ready(results.rows), fetched.total)
 
         share = max(-(-len(rows) // self._workers), program.fewest_shared_rows)
-        parts = placement.cut(len(rows), feed.shape, share)
+        chunks = program.chunks
+        if program.total is not None and not fetch_rows:
+            chunks = min(chunks, _MOST_SUMMED_CHUNKS)
+        parts = placement.cut(len(rows), (chunks, program.chunk_size), share)
         senders = 2 if feed.streams else 1  # One reads the next block while the other sends.
         # Each queued block holds its rows and results on the device until it is finished.
         depth = min(max(_MOST_QUEUED_BYTES // program.moved_bytes, 1), _MOST_QUEUED_BLOCKS)
@@ -301,9 +310,12 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
 
     @jax.jit  # So that the measuring and the program share one trace.
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
+        weights = None
+        if job.rows.weights is not None:
+            payload, weights = payload[:-1], payload[-1]
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
-        return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument))
+        return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument, weights))
 
     per_device = _first_chunk(job) if chunk_size is None else chunk_size // placement.size
     # Each turn tests a size in three ways, the cheapest first: by the bytes that go in and out, by
@@ -315,6 +327,7 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
         with full_precision():
             traced = chunk.trace(job.leaves, job.operands, payload, count)
         results = traced.out_info
+        budget = max(budget, 4 * nbytes(results.total))  # No chunk is small enough to shrink a sum.
         moved = max(1, nbytes((results.rows, payload)) // placement.size)
         if moved > allowed and not is_settled:
             per_device = power_of_two_within(per_device * allowed // moved)

@@ -1,7 +1,8 @@
 """The derivatives of a job's model at one row, and passes that map them over all rows."""
 
+import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
-from jaxgrad._gradients.jaxpr import factorize
+from jaxgrad._gradients.jaxpr import factorize, row_gradient
+from jaxgrad._gradients.rows import RowGradients
 from jaxgrad._gradients.terms import Factors
 
 
@@ -28,11 +30,23 @@ class Example:
         """The prediction, as the loss sees it."""
         return self._job.forward(self._wrt.set(self._leaves, params), self._x)
 
+    def loss_at(self, params: Params) -> jax.Array:
+        return self.loss(self.forward(params), self._y)
+
     def value_and_grad(self) -> tuple[jax.Array, Params]:
-        return jax.value_and_grad(lambda p: self.loss(self.forward(p), self._y))(self.params)
+        return jax.value_and_grad(self.loss_at)(self.params)
 
     def loss_gradient(self) -> Factors:
         return factorize(self.value_and_grad)[1]
+
+    def loss_row_gradient(self) -> RowGradients:
+        return row_gradient(self.value_and_grad)[1]
+
+    def pulled_back_apart(self, cotangents: Callable[[jax.Array], jax.Array]) -> RowGradients:
+        """A gradient for each row of `cotangents(flat output)`."""
+        output, vjp = self._vjp()
+        gradient = lambda cotangent: row_gradient(lambda: (None, vjp(cotangent)[0]))[1]
+        return jax.vmap(gradient)(cotangents(output).astype(output.dtype))
 
     def jacobian(self, gain: float = 1.0) -> Factors:
         """The gradients of all the outputs together, times `gain`. They share layers' inputs."""
@@ -62,6 +76,25 @@ class Example:
         return jax.vjp(lambda p: self.forward(p).reshape(-1), self.params)
 
 
+class Examples:
+    """The rows of a chunk, for a sum over them. It lives inside a trace."""
+
+    def __init__(self, job: Job, wrt: ParamSet, chunk: Chunk) -> None:
+        self._example, self._chunk = functools.partial(Example, job, wrt, chunk), chunk
+        self.params, self.argument = wrt.get(chunk.leaves), chunk.argument
+        self.is_real = chunk.is_real
+
+    @property
+    def weights(self) -> jax.Array:
+        """The rows' own or 1, and 0 for the copies that fill the last chunk."""
+        own = self._chunk.weights
+        return jnp.where(self.is_real, 1.0 if own is None else own, 0)
+
+    def map(self, function: Callable[[Example], PyTree]) -> PyTree:
+        """`function` of each row alone."""
+        return jax.vmap(lambda x, y: function(self._example(x, y)))(self._chunk.x, self._chunk.y)
+
+
 class Gradient(Hashable, Protocol):
     """A gradient of one row. Equal ones share their programs."""
 
@@ -80,15 +113,23 @@ def example_pass(
 
     `name` must tell `function` from every other, since it finds the compiled program.
     """
+
+    def each_row(examples: Examples) -> Results:
+        rows = examples.map(function)
+        return Results(rows) if fold is None else Results(total=fold(rows, examples.is_real))
+
+    return examples_pass(job, name, each_row, wrt, chunk_size)
+
+
+def examples_pass(
+    job: Job,
+    name: Hashable,
+    function: Callable[[Examples], Results],
+    wrt: Wrt,
+    chunk_size: int | None,
+) -> Pass:
+    """`example_pass`, for a function that sees a chunk's rows together."""
     params = job.network.parameters(wrt)
     require_independent_rows(job)
-
-    def each_row(chunk: Chunk) -> Results:
-        def one(x: ModelInput, y: Any) -> PyTree:
-            return function(Example(job, params, chunk, x, y))
-
-        rows = jax.vmap(one)(chunk.x, chunk.y)
-        return Results(rows) if fold is None else Results(total=fold(rows, chunk.is_real))
-
     key = name, params, job.network.gradient_key(job.rows.x_field, params)
-    return Pass(job, key, each_row, chunk_size)
+    return Pass(job, key, lambda chunk: function(Examples(job, params, chunk)), chunk_size)

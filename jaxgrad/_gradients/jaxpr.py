@@ -56,7 +56,7 @@ def _term(leaf: "_Traced", held: dict[Hashable, jax.Array]) -> Term:
     """`held` has the arrays of the terms so far, by what they were made from."""
 
     def hold(key: Hashable, array: jax.Array) -> jax.Array:
-        return held.setdefault(key, _widened(array))
+        return held.setdefault(key, widened(array))
 
     def vector(origin: jax.Array) -> jax.Array:
         # The order of the entries is free, so leaves that rearrange one array can share it.
@@ -76,7 +76,7 @@ def _term(leaf: "_Traced", held: dict[Hashable, jax.Array]) -> Term:
 def _placed_term(leaf: "_Traced") -> tuple[Term, Layout]:
     """Unlike `_term`, this may not reorder entries to share them. Nor are these terms kept."""
     if leaf.product is None:
-        vector = _widened(jnp.ravel(leaf.array))
+        vector = widened(jnp.ravel(leaf.array))
         layout = Layout((Rearrangement(jnp.reshape, jnp.shape(leaf.array)),))
         if leaf.is_zero and len(vector):  # An unused leaf is a table with one entry, of 0.
             zero = jnp.zeros((1, 1), vector.dtype)
@@ -84,7 +84,7 @@ def _placed_term(leaf: "_Traced") -> tuple[Term, Layout]:
         return Dense(vector), layout
 
     errors, inputs = leaf.product.matrices()
-    e, a = _widened(errors.array), _widened(inputs.array)
+    e, a = widened(errors.array), widened(inputs.array)
     groups, steps, m = a.shape
     if groups == 1 and inputs.ids is not None:
         layout = leaf.product.layout_of_matrices(errors_first=False)
@@ -96,7 +96,7 @@ def _placed_term(leaf: "_Traced") -> tuple[Term, Layout]:
     return OuterSum(narrow, wide), layout
 
 
-def _widened(array: jax.Array) -> jax.Array:
+def widened(array: jax.Array) -> jax.Array:
     """To at least float32, since a sum of squares in 16 bits would keep few digits."""
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 

@@ -100,7 +100,7 @@ def grad_norms(
         scores = _score_rows(job, ("norms", bool(by_param)), norms, wrt, chunk_size, bar)
     require_finite("The loss or gradient norm", scores, job.rows, slice(0, len(job.rows)))
     norm, (value, each) = scores
-    return GradNorms(value, norm, _in_model_order(job, each) if by_param else None)
+    return GradNorms(value, norm, in_model_order(job, each) if by_param else None)
 
 
 @entry_point
@@ -207,7 +207,7 @@ def grads(
     )
     gradients = _gradient_pass(job, wrt, chunk_size)
     result = gradients.run("grads", progress, finite="The gradient", way_out=way_out)
-    return _in_model_order(job, result)
+    return in_model_order(job, result)
 
 
 @entry_point
@@ -240,7 +240,7 @@ def iter_grads(
     def chunks() -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         with job.bar(progress, "iter_grads", len(job.rows)) as bar:
             for part, block in gradients.blocks(job.rows):
-                positions, block = job.rows.positions(part), _in_model_order(job, block)
+                positions, block = job.rows.positions(part), in_model_order(job, block)
                 for start in range(0, len(positions), gradients.chunk_size):
                     chunk = slice(start, start + gradients.chunk_size)
                     # Copies, so that a chunk which the caller keeps does not keep its block.
@@ -259,13 +259,13 @@ def expected_norms(
     labels = None
     if kind_of(loss) in CLASSIFICATION:
         job, labels = with_labels(job, loss, chunk_size)
-        _require_separate_labels(loss, labels)
+        require_separate_labels(loss, labels)
 
     def score(example: Example, careful: bool) -> _Scores:
         if labels is None:
             return _Scores(example.jacobian().norms(careful=careful)[1])
         if labels.count > 1:  # The mean norm would take every combination of their classes.
-            spread = functools.partial(_mean_and_deviations, labels, example)
+            spread = functools.partial(mean_and_deviations, labels, example)
             return _Scores(example.pulled_back(spread).norms(careful=careful)[1])
         # One forward pass, and a backward pass for each class.
         output, gradient = example.linearized()
@@ -278,7 +278,7 @@ def expected_norms(
     return norms
 
 
-def _mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array) -> jax.Array:
+def mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array) -> jax.Array:
     """Cotangents whose gradients' squared norms add up to the expected squared norm.
 
     The labels are independent, so E |g|^2 = |E g|^2 + the variance that each label adds.
@@ -293,7 +293,7 @@ def _mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array
     return jax.vmap(labels.flat)(jnp.concatenate([mean[None], each_alone.reshape(-1, *mean.shape)]))
 
 
-def _require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
+def require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
     if labels.count == 1 or labels.class_axis is None or not isinstance(loss, Criterion):
         return
     ignores_a_class = 0 <= loss.rule.ignore_index < labels.output_shape[labels.class_axis]
@@ -344,7 +344,7 @@ def _gradient_pass(job: Job, wrt: Wrt, chunk_size: int | None) -> Pass:
     return example_pass(job, "grads", lambda example: example.value_and_grad()[1], wrt, chunk_size)
 
 
-def _in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def in_model_order(job: Job, by_path: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """JAX sorts a dict's keys as text, which puts `blocks.10` before `blocks.2`."""
     order = *job.network.traits.path_order, *job.network.architecture.paths
     return {path: by_path[path] for path in order if path in by_path}

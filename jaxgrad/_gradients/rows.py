@@ -94,6 +94,18 @@ class RowGradients:
         sums, norms = jax.lax.cond(is_ordinary.all(), quickly, carefully)
         return self._as_leaves(sums), norms
 
+    def moments(self, weights: jax.Array) -> tuple[PyTree, PyTree]:
+        """The weighted sums of the gradients, and of their entries' squares."""
+        sums, squares = zip(*(term.moments(weights) for term in self.factors.terms), strict=True)
+        return self._as_leaves(sums), self._as_leaves(squares)
+
+    def dot(self, direction: PyTree) -> jax.Array:
+        """Of one row's gradient, with a pytree like it."""
+        leaves = zip(self.layouts, self.structure.flatten_up_to(direction), strict=True)
+        vectors = [layout.to_vector(leaf) for layout, leaf in leaves]
+        dots = [term.dot(vector) for term, vector in zip(self.factors.terms, vectors, strict=True)]
+        return jnp.stack(dots).sum().real
+
     def _as_leaves(self, vectors: Iterable[jax.Array]) -> PyTree:
         pairs = zip(self.layouts, vectors, strict=True)
         return jax.tree.unflatten(self.structure, [layout.to_leaf(v) for layout, v in pairs])

@@ -116,6 +116,12 @@ class Term(Protocol):
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array: ...
 
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`weighted_sum`, and that of the entries' squares."""
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        """Of one row, which has no axis of rows, with entries in that order."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +153,12 @@ class Dense:
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         return weights.astype(self.vector.dtype) @ self.vector
+
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.weighted_sum(weights), Dense(_square(self.vector)).weighted_sum(weights)
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        return self.vector @ vector
 
 
 @jax.tree_util.register_dataclass
@@ -183,6 +195,13 @@ class Outer:
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         return jnp.einsum("rm,rn->mn", _weighted(self.inputs, weights), self.errors).ravel()
+
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        squares = Outer(_square(self.inputs), _square(self.errors))
+        return self.weighted_sum(weights), squares.weighted_sum(weights)
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        return self.inputs @ (vector.reshape(len(self.inputs), -1) @ self.errors)
 
 
 @jax.tree_util.register_dataclass
@@ -229,6 +248,14 @@ class OuterSum:
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         return jnp.einsum("rgtm,rgtn->gmn", _weighted(self.inputs, weights), self.errors).ravel()
+
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        sums, squares = self._by_slab(lambda slab: jnp.stack(Dense(slab).moments(weights)))
+        return self._joined(sums), self._joined(squares).real
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        groups, _, m, n = self.sizes
+        return jnp.sum(self.inputs * (self.errors @ vector.reshape(groups, m, n).mT))
 
     def careful_sum(self, weights: jax.Array) -> jax.Array:
         """A row's steps are added up first, so those that cancel leave other rows their digits."""
@@ -338,6 +365,12 @@ class OrthogonalSum:
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         return OuterSum(self.basis, self.weights).weighted_sum(weights)
 
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return OuterSum(self.basis, self.weights).moments(weights)
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        return OuterSum(self.basis, self.weights).dot(vector)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -405,6 +438,13 @@ class ScatteredRows:
         values = _weighted(self.values, weights)
         return table.at[self.ids].add(values, mode="promise_in_bounds").ravel()
 
+    def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        squares = dataclasses.replace(self, values=_square(self.values))
+        return self.weighted_sum(weights), squares.weighted_sum(weights)
+
+    def dot(self, vector: jax.Array) -> jax.Array:
+        return jnp.sum(vector.reshape(self.count, -1)[self.ids] * self.values)
+
 
 def _quickest(term: Term) -> Term:
     is_thin = isinstance(term, OuterSum) and term.saving >= _WORTH_ORTHOGONALIZING
@@ -452,8 +492,12 @@ def _sum_over(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
 
 
 def _sum_of_squares(vector: jax.Array) -> jax.Array:
+    return _total(_square(vector))
+
+
+def _square(array: jax.Array) -> jax.Array:
     # With the conjugate, so that a complex parameter has a real norm too.
-    return _total((vector * vector.conj()).real)
+    return (array * array.conj()).real
 
 
 def _scaled_norm(vector: jax.Array) -> jax.Array:
