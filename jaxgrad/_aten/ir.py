@@ -6,6 +6,8 @@ import hashlib
 import re
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from jaxgrad._models.outputs import Bundle
+
 T = TypeVar("T")
 
 
@@ -45,9 +47,15 @@ class Subgraph:
     """One mode of a model. No node changes a value in place."""
 
     nodes: tuple[OpNode, ...]
-    output: Ref
+    output: Ref | tuple[Ref, ...]
     updates: tuple[tuple[str, Ref], ...] = ()
     """The path of each tensor that a call changes, and its new value."""
+    form: Bundle | None = None
+    """If the output is a tuple, what its arrays are returned in."""
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return instances_in(Ref, self.output)
 
     @functools.cached_property
     def digest(self) -> str:

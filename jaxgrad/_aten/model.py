@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -13,11 +14,12 @@ from jaxgrad._aten.ops.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._aten.run import is_random, owner, run
 from jaxgrad._aten.traits import traits_of_graph
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, ArrayData, External
+from jaxgrad._base.types import Array, ArrayData, External, PyTree
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._models import layers, origins
 from jaxgrad._models.chain import Group, at_path
 from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.outputs import places_in, together
 from jaxgrad._models.structure import EVALUATION_FLAGS
 from jaxgrad._models.traits import Traits
 
@@ -34,11 +36,10 @@ class Graph(origins.MayStandIn):
         for tensor in definition.tensors:
             kind = _KINDS.get(tensor.kind, layers.Constant)
             self._attach(tensor, kind(_conformed(tensor, arrays[tensor.path])))
-        programs = definition.evaluation, definition.training
-        if any(is_random(program) for program in programs if program is not None):
+        if definition.training is not None and is_random(definition.training):
             self._stream = nnx.RngStream(0, tag="dropout")
 
-    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
+    def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> PyTree:
         # The module may now compute something else. A traced call has the weights it was given.
         if not any(isinstance(each, jax.core.Tracer) for each in by_name(x, inputs).values()):
             origins.refresh(self, training=False)
@@ -47,17 +48,22 @@ class Graph(origins.MayStandIn):
         if program is None:
             raise ValueError("The model was converted for evaluation alone. Call model.eval().")
         # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
-        values = self._inputs(x, inputs) | {
+        batch = self._inputs(x, inputs)
+        values = batch | {
             each.path: _conformed(each, at_path(self, each.path)[...])
             for each in definition.tensors
         }
-        key = self._stream() if is_random(program) else None
+        key = None
+        if is_random(program):
+            key = _key_of(batch.values()) if self.deterministic else self._stream()
         held = () if self.deterministic else self._held_layers()
         y, updates = run(program, values, key, held=held)
         for path, value in updates.items():
             variable = at_path(self, path)
             variable.set_value(value.astype(variable.dtype))
-        return y
+        if program.form is None:
+            return y
+        return together(program.form, dict(zip(places_in(program.form), y, strict=True)).get)
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle holds the weights that the module has now."""
@@ -117,6 +123,18 @@ class Graph(origins.MayStandIn):
     def _summary(self) -> str:
         inputs = ", ".join(f"{each.name}{list(each.shape)}" for each in self._definition.inputs)
         return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
+
+
+def _key_of(arrays: Iterable[jax.Array]) -> jax.Array:
+    """A hash, so that the same inputs always get the same draws, and others get others."""
+    key = jax.random.key(0, impl="threefry2x32")
+    for array in arrays:
+        values = jax.lax.stop_gradient(array).astype(np.float32).ravel()
+        bits = jax.lax.bitcast_convert_type(values, np.uint32)
+        # A sum of integers is the same in any order. Small whole numbers differ in their top bits.
+        factors = np.random.default_rng(0).integers(2**32, size=bits.size, dtype=np.uint32) | 1
+        key = jax.random.fold_in(key, jnp.sum((bits ^ bits >> 16) * factors, dtype=np.uint32))
+    return key
 
 
 def _add(owner: nnx.Module, key: str, child: nnx.Module | nnx.Variable, path: str) -> None:

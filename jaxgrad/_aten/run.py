@@ -13,7 +13,7 @@ from jaxgrad._aten.ops.dtypes import is_float, missing
 from jaxgrad._aten.ops.floats import settled
 from jaxgrad._aten.ops.norms import TRACKING
 from jaxgrad._aten.ops.table import Value
-from jaxgrad._base.types import Array
+from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data.fields import any_in_row
 
 _RATES = ("p", "dropout", "dropout_p")
@@ -36,8 +36,8 @@ def run(
     dropout: bool = True,
     held: Container[str] = (),
     watch: Callable[[OpNode, Value], None] | None = None,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The output, and the new value of each tensor that changed.
+) -> tuple[PyTree, dict[str, jax.Array]]:
+    """The output or a tuple of them, and the new value of each tensor that changed.
 
     Args:
         program: What to compute.
@@ -80,7 +80,8 @@ def run(
         path: _single(new, known) for path, new in program.updates if owner(path) not in held
     }
     updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
-    return _marked(jnp.asarray(_single(program.output, known)), faults), updates
+    outputs = [_marked(jnp.asarray(_single(each, known)), faults) for each in program.outputs]
+    return outputs[0] if isinstance(program.output, Ref) else tuple(outputs), updates
 
 
 def owner(path: str) -> str:
@@ -201,12 +202,12 @@ def _fault_in(op: str, arguments: Mapping, result: Value) -> jax.Array | None:
 
 def _marked(output: jax.Array, faults: Sequence[jax.Array]) -> jax.Array:
     """`output`, with `missing` in the rows at fault. A fault that has no rows spoils them all."""
-    if not faults or output.ndim == 0:
+    if not faults:
         return output
-    rows = jnp.zeros(len(output), bool)
+    rows = jnp.zeros(output.shape[:1], bool)
     for fault in faults:
-        rows |= any_in_row(fault) if len(fault) == len(output) else fault.any()
-    rows = rows.reshape(len(output), *[1] * (output.ndim - 1))
+        rows |= any_in_row(fault) if fault.shape[:1] == rows.shape else fault.any()
+    rows = rows.reshape(rows.shape + (1,) * (output.ndim - 1))
     if not is_float(output.dtype):
         return jnp.where(rows, missing(output.dtype), output)
     return output * jnp.where(rows, np.nan, 1).astype(output.dtype)  # Its gradient is NaN too.

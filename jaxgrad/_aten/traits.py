@@ -10,9 +10,10 @@ import numpy as np
 from jaxgrad._aten.ir import Definition, GraphInput, OpNode, Ref, Subgraph
 from jaxgrad._aten.ops import OPERATIONS, pointwise
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float
-from jaxgrad._aten.run import refs_in, statistics_of, updates_statistics
+from jaxgrad._aten.run import is_draw, refs_in, statistics_of, updates_statistics
 from jaxgrad._base.types import Batch
 from jaxgrad._data.fields import Constraint, Field, Fields, Ids
+from jaxgrad._models.outputs import Place, places_in
 from jaxgrad._models.traits import Traits
 
 _RESHAPES = frozenset(
@@ -93,6 +94,7 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
         may_mix_rows=not _keeps_rows_apart(definition),
         path_order=tuple(tensor.path for tensor in definition.tensors),
         last_op=_last_op(definition.evaluation),
+        draws=_draws(definition.evaluation),
     )
 
 
@@ -139,10 +141,20 @@ def _makes_integers(program: Subgraph, name: str) -> bool:
 
 
 def _last_op(program: Subgraph) -> str | None:
-    """The last operation that changes values."""
+    """The last operation that changes the values of the `logits`, or of the first output."""
     nodes = {node.name: node for node in program.nodes}
-    name = _source(program.output, nodes, _KEEPS_VALUES)
+    outputs = dict(zip(places_in(program.form), program.outputs, strict=False))
+    name = _source(outputs.get(Place(("logits",)), program.outputs[0]), nodes, _KEEPS_VALUES)
     return nodes[name].op.removeprefix("_") if name in nodes else None
+
+
+def _draws(program: Subgraph) -> bool:
+    """Whether a random array reaches an output."""
+    random: set[Ref] = set()
+    for node in program.nodes:
+        if is_draw(node) or not random.isdisjoint(node.refs):
+            random.add(Ref(node.name))
+    return not random.isdisjoint(program.outputs)
 
 
 def _column_ids(definition: Definition, input: GraphInput) -> _ColumnIds | None:
@@ -217,7 +229,7 @@ def _keeps_rows_apart(definition: Definition) -> bool:
             with_rows[Ref(node.name)] = rank
         else:
             return False
-    return definition.evaluation.output in with_rows
+    return all(each in with_rows for each in definition.evaluation.outputs)
 
 
 def _rank_of(

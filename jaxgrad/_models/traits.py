@@ -46,6 +46,8 @@ class Traits:
     """The form in which it takes a row, where it says. Otherwise that is found by tracing."""
     may_mix_rows: bool = False
     """Whether it runs operations that could mix rows, though it is a model of jaxgrad's own."""
+    draws: bool = False
+    """Whether it samples in evaluation mode too, by a key that it makes of its input."""
     path_order: tuple[str, ...] = ()
     """The order in which results list its parameters, if that is not Flax's."""
     is_standardized: bool = False

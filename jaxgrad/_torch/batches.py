@@ -3,13 +3,14 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from jaxgrad._torch.errors import refusal
+from jaxgrad._models.outputs import Chosen, Form, Place, apart
+from jaxgrad._torch.errors import SeveralOutputs
 from jaxgrad._torch.example import ExampleInput
 
 TorchBatch: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
@@ -109,19 +110,33 @@ def _rows(array: np.ndarray) -> np.ndarray:
     return rows
 
 
-def sole_output(output: object) -> torch.Tensor:
-    """The tensor in what a forward returned: its `logits`, or the only one."""
+def taken_apart(output: object) -> tuple[Form, dict[Place, torch.Tensor]]:
+    return apart(output, lambda value: isinstance(value, torch.Tensor))
+
+
+def picked(output: object, chosen: Chosen | None) -> list[torch.Tensor]:
+    """Of what a forward returned. Without a choice, its `logits` or its only tensor."""
+    if chosen is not None:
+        _, by_place = taken_apart(output)
+        return [by_place[each.place] for each in chosen.outputs]
     logits = (
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     )
     tensors = list(_tensors_in(output if logits is None else logits))
     if len(tensors) != 1:
-        raise refusal(
-            f"a forward that returns a {type(output).__name__} with {len(tensors)} tensors",
-            "Return one tensor, or a dict or record with `logits`. A small module around yours "
-            "can pick it.",
+        raise SeveralOutputs(
+            f"Cannot convert a forward that returns a {type(output).__name__} with {len(tensors)} "
+            "tensors, where one was expected. It must return the same kind of thing for any batch."
         )
-    return tensors[0]
+    return tensors
+
+
+def joined(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """What checks compare, row by row. Several outputs are a row each, filled up with zeros."""
+    if len(outputs) == 1:
+        return torch.atleast_1d(outputs[0])
+    rows = [each.double().flatten() for each in outputs]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

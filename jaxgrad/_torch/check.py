@@ -12,6 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
@@ -21,6 +22,7 @@ from jaxgrad._aten.ops.dtypes import is_float
 from jaxgrad._aten.ops.table import Value
 from jaxgrad._aten.run import is_draw, run
 from jaxgrad._base.types import External, Params
+from jaxgrad._models.outputs import places_in
 from jaxgrad._torch import batches, modules
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.comparison import (
@@ -33,6 +35,7 @@ from jaxgrad._torch.comparison import (
     first_difference,
     full_float64,
 )
+from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.errors import refusal, state_refusal
 from jaxgrad._torch.modules import UserModule, attributes_of, copy_of, refuse_kept, replicate
 from jaxgrad._torch.record import inventory_of
@@ -165,7 +168,10 @@ class ModeCheck:
         # An output differs, so both run again under watch to name the layer.
         program = _with_given_draws(self._program)
         layer = _first_to_differ(self.source, trial, program, self._given(result))
-        return f"the output for row {found.row}, from {self.source.describe(layer)} on"
+        what = f"the output for row {found.row}"
+        if len(program.outputs) > 1:
+            what = str(list(places_in(program.form))[found.row])
+        return f"{what}, from {self.source.describe(layer)} on"
 
 
 def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> None:
@@ -213,27 +219,36 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
         untrained = Sandbox(source, _leaves(source, values), source.dtype, training=False)
         with used.draws, used:
             modules.set_mode(used.module, training=False)
+        used.chosen = untrained.chosen
         require_same(call(used, other), call(untrained, other), changed)
 
 
 def refuse_mixing_rows(source: UserModule, batch: TorchBatch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
+    axes = [each.axis for each in source.chosen[False].outputs] if source.chosen else [0]
+    if all(axis is None for axis in axes):  # Such an output is always taken on a batch of one.
+        return
     batch, dtype = widest(source, batch, training=False)
     values = random_values(source, dtype)
     last = batches.each(lambda x: x[-1:], batch)
 
-    def call(rows: TorchBatch, kind: type[Sandbox] = Sandbox) -> tuple[np.ndarray, External]:
+    def call(rows: TorchBatch, kind: type[Sandbox] = Sandbox) -> tuple[list[np.ndarray], External]:
+        """The outputs for the last row."""
         sandbox = kind(source, _leaves(source, values), dtype, training=False)
-        return sandbox.call(rows).numpy(force=True), sandbox
+        sandbox.draws = _EvenDraws()
+        outputs = zip(sandbox.call_on(batches.each(torch.clone, rows)), axes, strict=True)
+        is_alone = batches.row_count(rows) == 1  # A bare `squeeze()` may have taken its axis.
+        own = [y if is_alone else y.select(axis, -1) for y, axis in outputs if axis is not None]
+        return [each.numpy(force=True) for each in own], sandbox
 
-    together = call(batch)[0][-1]
+    together = call(batch)[0]
     try:
         alone = call(last)[0]
     except (RuntimeError, IndexError, ValueError):
         # As after a bare `squeeze()`, where a graph keeps the axis. Copies of the row stand in.
         last = batches.each(lambda x: x[[-1, -1]], batch)
-        alone = call(last)[0][:1]
-    if not _differ(alone, together):
+        alone = call(last)[0]
+    if not any(map(_differ, alone, together)):
         return
     # Both run again under watch, to name the layer in which they part.
     (_, in_batch), (_, by_itself) = call(batch, _Watcher), call(last, _Watcher)
@@ -264,7 +279,7 @@ def refuse_fast_path(source: UserModule, batch: TorchBatch) -> None:
     rows = batches.each(lambda x: copy_of(x, weight.dtype).to(weight.device), batch)
     module = replicate(source.module)
     modules.set_mode(module, training=False)
-    output = batches.sole_output(batches.forward(module, rows))
+    output = batches.joined(batches.picked(batches.forward(module, rows), sandbox.chosen))
     # The two paths use other kernels, perhaps in half precision, so only a gross gap counts.
     tolerance = torch.finfo(weight.dtype).eps ** (1 / 3)
     if differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
@@ -316,13 +331,22 @@ def _run(
     program: Subgraph, trained: Params, others: Params
 ) -> tuple[jax.Array, _NamedJaxArrays, _NamedJaxArrays]:
     def forward(trained: Params) -> tuple[jax.Array, _NamedJaxArrays]:
-        return run(program, {**trained, **others}, dropout=False)
+        output, updates = run(program, {**trained, **others}, dropout=False)
+        return _joined(jax.tree.leaves(output)), updates
 
     output, backward, updates = jax.vjp(forward, trained, has_aux=True)
     if not is_float(output.dtype):
         return output, {}, updates
     (gradients,) = backward(_output_weights(output.shape).astype(output.dtype))
     return output, gradients, updates
+
+
+def _joined(outputs: Sequence[jax.Array]) -> jax.Array:
+    """As `batches.joined` does."""
+    if len(outputs) == 1:
+        return jnp.atleast_1d(outputs[0])
+    longest = max(each.size for each in outputs)
+    return jnp.stack([jnp.pad(y.astype(float).ravel(), (0, longest - y.size)) for y in outputs])
 
 
 def _with_given_draws(program: Subgraph) -> Subgraph:
@@ -406,6 +430,15 @@ class _Repeatable(Sandbox):
             return wide
         # Whole numbers are exact in both, and may be masks or counts.
         return torch.where(wide == wide.round(), wide, _nudged(wide, 1e-8))
+
+
+class _EvenDraws(PrivateDraws):
+    """Every draw is one number throughout, so that a row gets the same in any batch."""
+
+    def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
+        count, result = len(self.drawn), super().dispatch(op, args, kwargs)
+        is_drawn = len(self.drawn) > count and isinstance(result, torch.Tensor)
+        return result.fill_(0.5) if is_drawn else result
 
 
 class _Watcher(_Repeatable):

@@ -15,6 +15,10 @@ class Refusal(ValueError):
     """Tells jaxgrad's own verdict from an error in the user's forward."""
 
 
+class SeveralOutputs(Refusal):
+    """A forward returns neither `logits` nor just one tensor, so a choice must be made."""
+
+
 def refusal(what: str, cure: str = _ONLY_CHAINS) -> Refusal:
     return Refusal(f"Cannot convert {what}. {cure}")
 

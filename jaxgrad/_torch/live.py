@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Hashable, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float
+from jaxgrad._models.outputs import Choice, Chosen, Returned, prediction, predictions
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.check import (
@@ -38,7 +39,7 @@ from jaxgrad._torch.check import (
     refuse_state,
 )
 from jaxgrad._torch.comparison import Outcome
-from jaxgrad._torch.errors import Refusal, refusal
+from jaxgrad._torch.errors import Refusal, SeveralOutputs, refusal
 from jaxgrad._torch.example import ExampleInput
 from jaxgrad._torch.modules import (
     UserModule,
@@ -48,7 +49,9 @@ from jaxgrad._torch.modules import (
     warn_of_shared_memory,
 )
 from jaxgrad._torch.read import Evidence, Premises, naming_mode
-from jaxgrad._torch.record import Precedent, Recording, record, repeated
+from jaxgrad._torch.record import Precedent, Recording, record, repeated, returned_by
+
+T = TypeVar("T")
 
 _Recordings = dict[bool, Recording]
 """Of the example, by `training`."""
@@ -82,6 +85,7 @@ def graph_of(
     training: bool,
     batch_size: int | None = None,
     stands_in: bool = False,
+    choose: Choice = predictions,
 ) -> Graph:
     """The module with a copy of its present weights, in evaluation mode.
 
@@ -92,21 +96,43 @@ def graph_of(
         batch_size: What it will be trained at, if that is known.
         stands_in: Whether it is made anew for each call. Its weights then stay on the module's
             accelerator. That pins them there, which a model of the user's own must not be.
+        choose: Picks the outputs that the graph computes.
     """
     source = dataclasses.replace(source_of(module), batch_size=batch_size)
     refuse_opaque(source)
+    # For most modules these come to the same tensor, which is known without more calls of forward.
+    if choose in (prediction, predictions):
+        with contextlib.suppress(SeveralOutputs):
+            return _graph_of(source, example, training=training, stands_in=stands_in)
+    with modules.isolated(), waiting.stage("reading the module"):
+        returned = _in_each_mode(returned_by, source, example, training=training)
+    chosen = {mode: Chosen.of(each, choose) for mode, each in returned.items()}
+    source = dataclasses.replace(source, chosen=chosen)
+    return _graph_of(source, example, training=training, stands_in=stands_in)
+
+
+def returned_of(module: nn.Module, example: ExampleInput, *, training: bool) -> Returned:
+    """All that the module returns in one mode, in its own classes."""
+    source = source_of(module)
+    with modules.isolated():
+        return _in_each_mode(returned_by, source, example, training=training)[training]
+
+
+def _graph_of(
+    source: UserModule, example: ExampleInput, *, training: bool, stands_in: bool
+) -> Graph:
     with modules.isolated(), waiting.stage("reading the module"):
         outline, likeliest = _outline(source), next(batches.forms(example, source.dtype))
         latest = _LATEST.get((outline, batches.form_of(likeliest)), dict[bool, Precedent])
         for _ in range(2):  # The first call may fill a cache of the forward's own.
             # Even a known module runs again, since anything that it reads may have changed.
             recordings = _repeat(source, likeliest, latest, training=training)
-            recordings = recordings or _record(source, example, training=training)
+            recordings = recordings or _in_each_mode(record, source, example, training=training)
             if found := _conversion_of(source, outline, recordings):
                 break
         else:
             raise refusal(
-                f"a {type(module).__name__} that does something else each time it is called",
+                f"a {type(source.module).__name__} that does something else each time it is called",
                 "A graph would keep one call for good. Draw with torch, and only in training mode.",
             )
         conversion, recorded = found
@@ -160,8 +186,11 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
         _write(graph, source, paths)
         batch = _made_up_batch(definition, source)
         # `like` keeps its own dropout and momentum, so training mode is not compared.
-        check = ModeCheck(source, batch, definition, constants, training=False)
         try:
+            if definition.evaluation.form is not None:
+                chosen = Chosen.of(returned_by(source, batch, training=False), predictions)
+                source = dataclasses.replace(source, chosen={False: chosen})
+            check = ModeCheck(source, batch, definition, constants, training=False)
             runs = check.in_torch()
             found = check.difference(runs, check.in_jax(runs))
         except (RuntimeError, TypeError, IndexError) as error:
@@ -219,7 +248,7 @@ def _outline(source: UserModule) -> Hashable:
         for path, t in source.tensors.items()
     ]
     layers = list(source.layers), source.aliases, encoders_with_fast_paths(source)
-    return repr((tensors, layers, torch.__version__, torch.get_default_dtype()))
+    return repr((tensors, layers, source.chosen, torch.__version__, torch.get_default_dtype()))
 
 
 def _require_passed(check: ModeCheck, key: Hashable) -> None:
@@ -266,17 +295,20 @@ def _repeat(
     return recordings
 
 
-def _record(source: UserModule, example: ExampleInput, *, training: bool) -> _Recordings:
-    recordings = {False: _record_first_form(source, example)}
-    if training:
-        with naming_mode(training=True):
-            recordings[True] = _record_training(source, recordings[False].batch)
-    return recordings
+def _in_each_mode(
+    run: Callable[..., T], source: UserModule, example: ExampleInput, *, training: bool
+) -> dict[bool, T]:
+    """What `run(source, batch, training=)` gives, by `training`."""
+    batch, result = _on_first_form(run, source, example)
+    if not training:
+        return {False: result}
+    with naming_mode(training=True):
+        return {False: result, True: _in_training(run, source, batch)}
 
 
-def _record_training(source: UserModule, batch: TorchBatch) -> Recording:
+def _in_training(run: Callable[..., T], source: UserModule, batch: TorchBatch) -> T:
     try:
-        return record(source, batch, training=True)
+        return run(source, batch, training=True)
     except Refusal:
         raise
     except Exception as error:  # The user's forward may raise anything.
@@ -284,12 +316,14 @@ def _record_training(source: UserModule, batch: TorchBatch) -> Recording:
         raise refusal(what, "Its forward must run on x alone.") from error
 
 
-def _record_first_form(source: UserModule, example: ExampleInput) -> Recording:
+def _on_first_form(
+    run: Callable[..., T], source: UserModule, example: ExampleInput
+) -> tuple[TorchBatch, T]:
     """The first form of `example` that the module runs on, in evaluation mode."""
     failures: list[tuple[TorchBatch, Exception]] = []
     for batch in batches.forms(example, source.dtype):
         try:
-            return record(source, batch, training=False)
+            return batch, run(source, batch, training=False)
         except Refusal:
             raise
         except Exception as error:  # The user's forward may raise anything.

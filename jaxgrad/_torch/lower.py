@@ -23,6 +23,7 @@ from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import check_node
 from jaxgrad._aten.run import is_draw, needs_key, updates_statistics
 from jaxgrad._base.types import External
+from jaxgrad._models.outputs import Bundle
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.errors import Refusal, refusal, state_refusal, torch_version
@@ -82,7 +83,7 @@ class Draft(NamedTuple):
     """A program as plain tuples, with every node that was written. Its sizes may be formulas."""
 
     nodes: tuple[tuple[str, str, tuple[tuple[str, External], ...], str], ...]
-    output: Ref
+    output: Ref | tuple[Ref, ...]
     updates: tuple[tuple[str, Ref], ...]
 
 
@@ -93,6 +94,11 @@ class Request(NamedTuple):
     training: bool
     trained: Collection[str]
     """The parameters that get a gradient in some mode."""
+
+    @property
+    def form(self) -> Bundle | None:
+        chosen = self.source.chosen.get(self.training)
+        return None if chosen is None else chosen.form
 
 
 class Branch(NamedTuple):
@@ -157,7 +163,7 @@ def finished(draft: Draft, batch: Ref, names: Mapping[str, str]) -> Subgraph:
 
     # A draw stays though nothing reads it, since the check pairs them with torch's one by one. A
     # norm stays for its statistics.
-    needed, kept = {output, *(ref for _, ref in updates)}, []
+    needed, kept = set(instances_in(Ref, output, updates)), []
     for node in reversed(nodes):
         if Ref(node.name) in needed or is_draw(node) or updates_statistics(node):
             kept.append(node)
@@ -184,6 +190,7 @@ class _DependsOnData(Exception):
 class _Player:
     def __init__(self, request: Request, recording: Recording) -> None:
         self._source, self._recording = request.source, recording
+        self._form = request.form
         source, inputs = request.source, batches.named(recording.batch)
         self._writer = _Writer(varying={*inputs, *source.parameters})
         self._writer.attached.update(map(Ref, [*inputs, *request.trained]))
@@ -223,8 +230,8 @@ class _Player:
                 if self._tensor_in(slot).shape != own[path].shape:
                     raise state_refusal(f"{path!r}, to which forward gives another shape")
                 updates[path] = self._ref_of(self._tensors[slot])
-        assert script.output is not None
-        draft = self._writer.draft(self._ref_of(self._tensor_in(script.output)), updates)
+        refs = tuple(self._ref_of(self._tensor_in(each)) for each in script.outputs)
+        draft = self._writer.draft(refs if self._form else refs[0], updates)
         settled = frozenset(lowering.settled & own.keys())
         return Replayed(draft, lowering.arrays, settled, self._branches, self._failures)
 
@@ -439,7 +446,7 @@ class _Writer:
                     pending += [ref.name for ref in self._nodes[name].refs]
         return frozenset(found)
 
-    def draft(self, output: Ref, updates: Mapping[str, Ref]) -> Draft:
+    def draft(self, output: Ref | tuple[Ref, ...], updates: Mapping[str, Ref]) -> Draft:
         nodes = tuple((n.name, n.op, n.arguments, n.layer) for n in self._nodes.values())
         return Draft(nodes, output, tuple(updates.items()))
 

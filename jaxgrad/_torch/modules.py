@@ -20,6 +20,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from jaxgrad._base import checks
 from jaxgrad._models.hidden_state import Kept
 from jaxgrad._models.modes import Modes
+from jaxgrad._models.outputs import Chosen
 from jaxgrad._torch import compat
 from jaxgrad._torch.errors import refusal, state_refusal
 
@@ -49,6 +50,8 @@ class UserModule:
     answers: Answers = ()
     batch_size: int | None = None
     """Of the run that it is read for. Training mode must be right at this size above all."""
+    chosen: Mapping[bool, Chosen] = dataclasses.field(default_factory=dict)
+    """The outputs to read, by `training`, where they are not the `logits` or the only tensor."""
 
     def with_answers(self, answers: Answers) -> "UserModule":
         return dataclasses.replace(self, answers=answers)

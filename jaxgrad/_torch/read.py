@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from jaxgrad._aten.ir import Definition, GraphInput, Ref, Subgraph, Tensor
-from jaxgrad._aten.run import needs_key, refs_in, statistics_of, updates_statistics
+from jaxgrad._aten.run import is_draw, needs_key, refs_in, statistics_of, updates_statistics
 from jaxgrad._aten.traits import changing
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
@@ -98,7 +98,8 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
             for key, array in replayed.arrays.items():
                 path = paths.setdefault(key, f"_constant{len(paths)}")  # Both modes share it.
                 constants[path] = array
-            programs[training] = program = finished(replayed.draft, Ref(inputs[0].name), paths)
+            program = finished(replayed.draft, Ref(inputs[0].name), paths)
+            programs[training] = dataclasses.replace(program, form=request.form)
             # An operation that could not be written matters only if the program still reads it.
             needed = [node.refs for node in program.nodes], program.output, program.updates
             for ref in refs_in(needed):
@@ -184,11 +185,11 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
                 f"{where}, which stays in training mode after eval()",
                 "jaxgrad scores in evaluation mode. Let eval() reach that layer.",
             )
-        if needs_key(node):
+        # A draw is part of some models, such as a VAE. Dropout that stays on is a slip.
+        if needs_key(node) and not is_draw(node):
             raise refusal(
                 f"the random operation {node.op!r}, in {where}, in evaluation mode",
-                "Scores must be repeatable. Draw only if self.training, and pass "
-                "training=self.training to F.dropout.",
+                "Scores are taken without dropout. Pass training=self.training to F.dropout.",
             )
     if program.updates:
         path, _ = program.updates[0]

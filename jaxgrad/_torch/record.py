@@ -26,6 +26,7 @@ from jaxgrad._base.types import External, Shape
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import Inventory
+from jaxgrad._models.outputs import Place, Returned
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.errors import refusal
@@ -105,7 +106,7 @@ class Script(NamedTuple):
     calls: tuple[Call, ...]
     constants: tuple[tuple[Placeholder, str], ...]
     """The tensors that it used and has not registered, with their digests."""
-    output: Placeholder | None
+    outputs: tuple[Placeholder, ...]
     state: tuple[Placeholder, ...]
     """The module's tensors after the call. They start in the first slots, and the inputs follow."""
     cumulative: tuple[str, ...]
@@ -163,10 +164,12 @@ def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recordin
     before = _random_states()
     recorder = _Recorder(source, tensors_of(source), batch, training=training)
     recording = recorder.record()
-    shape = tuple(decode(recording.script.output, recorder.tensor_in).shape)
+    shape = tuple(recorder.tensor_in(recording.script.outputs[0]).shape)
     # Only at the example's size: on one row, a bare `squeeze()` rightly drops the axis.
-    if batches.row_count(batch) == batches.ROWS and shape[:1] != (batches.ROWS,):
-        raise ValueError(f"it gives an output of shape {shape}, not one for each row")
+    is_example = batches.row_count(batch) == batches.ROWS
+    if recorder.chosen is None and is_example and shape[:1] != (batches.ROWS,):
+        hint = "" if shape else ' (if that is its loss, pass the module with loss="model")'
+        raise ValueError(f"it gives an output of shape {shape}, not one for each row{hint}")
     # Another thread may have moved the states, so that alone is only a suspicion.
     if _random_states() != before and _draws_in_python(source, batch, training=training):
         raise refusal(
@@ -178,10 +181,24 @@ def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recordin
 
 def rehearsed(source: UserModule, batch: TorchBatch, script: Script, *, training: bool) -> Script:
     """What the forward does if torch answers as in `script`, up to where it departs from that."""
-    rehearsal, output = _Rehearsal(source, batch, script, training=training), None
+    rehearsal, outputs = _Rehearsal(source, batch, script, training=training), []
     with contextlib.suppress(Exception):  # The user's forward may raise anything.
-        output = rehearsal.call_on(rehearsal.inputs)
-    return rehearsal.script(output)
+        outputs = rehearsal.call_on(rehearsal.inputs)
+    return rehearsal.script(outputs)
+
+
+def returned_by(source: UserModule, batch: TorchBatch, *, training: bool) -> Returned:
+    """All that the forward returns, with the parameters behind each tensor."""
+    tensors, trials = tensors_of(source), {}
+    for rows in (batches.ROWS, batches.ROWS + 1):
+        sandbox = Sandbox(source, tensors, source.dtype, training=training)
+        trials[rows] = batches.taken_apart(sandbox.forward(batches.resized(batch, rows)))
+
+    def weights(place: Place) -> frozenset[object]:
+        leaves = _leaves([trials[rows][1][place]])
+        return frozenset(path for path in source.parameters if id(tensors[path]) in leaves)
+
+    return Returned.of(trials, weights)
 
 
 def repeated(
@@ -241,8 +258,8 @@ class _Recorder(Sandbox):
 
     def record(self) -> Recording:
         before = inventory_of(self)
-        output = self.call_on(self.inputs)
-        script, leaves = self.script(output), _leaves(output)
+        outputs = self.call_on(self.inputs)
+        script, leaves = self.script(outputs), _leaves(outputs)
         reached = frozenset(p for p in self.source.parameters if id(self._own[p]) in leaves)
         suspects = None
         if self._suspects:
@@ -257,21 +274,21 @@ class _Recorder(Sandbox):
 
     def _second_call(self, before: Inventory) -> tuple[Hashable, list[str]]:
         """Its key, and what may be state. Refuses what surely is."""
-        output = None
+        outputs = []
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
-            output = self.call(self._batch)
+            outputs = self.call_on(batches.each(torch.clone, self._batch))
         after, attributes = inventory_of(self), attributes_of(self.layers)
         kept = after.kept_since(before, training=self._training)
         # A layer's own count is there for others to read, such as a loss or a schedule.
         counts = [p for p in after.changed_since(before) if type(attributes.get(p)) in (int, float)]
         refuse_kept(self.source.module, kept._replace(values=[*kept.values, *counts]))
-        return key_of(self.script(output)), kept.doubts
+        return key_of(self.script(outputs)), kept.doubts
 
-    def script(self, output: torch.Tensor | None) -> Script:
+    def script(self, outputs: Sequence[torch.Tensor]) -> Script:
         """Of the calls so far."""
         state = list(self.state().values())
         self._note_constants()
-        results = self.encode(output), tuple(map(self.encode, state))
+        results = tuple(map(self.encode, outputs)), tuple(map(self.encode, state))
         return Script(tuple(self.calls), tuple(self._constants), *results, self._cumulative)
 
     def perform(
@@ -416,16 +433,17 @@ def _named(func: External) -> _Opaque:
     return _Opaque(f"{module}.{func.__qualname__}.{func.__name__}", func)
 
 
-def _leaves(output: torch.Tensor) -> set[int]:
-    """The ids of the tensors that a backward pass from `output` would reach."""
-    seen, pending = set(), [output.grad_fn]
+def _leaves(outputs: Sequence[torch.Tensor]) -> set[int]:
+    """The ids of the tensors that a backward pass from `outputs` would reach."""
+    seen, pending = set(), [each.grad_fn for each in outputs]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     # Only the nodes that accumulate a leaf's gradient have a `variable`.
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    return {id(each) for each in (*leaves, *outputs)}  # A parameter may be returned as it is.
 
 
 def _integers_in(frame: types.FrameType) -> Iterator[int]:

@@ -53,6 +53,7 @@ class Sandbox(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.source, self.dtype = source, dtype
+        self.chosen = source.chosen.get(training)
         self.module = replicate(source.module)
         self.layers = dict(self.module.named_modules())
         self.constants: list[torch.Tensor] = []
@@ -73,17 +74,19 @@ class Sandbox(TorchFunctionMode):
         self._asked_by_train = len(self.asked)
 
     def call(self, batch: TorchBatch) -> torch.Tensor:
-        """The output for a copy of `batch`, since a forward may write into its input."""
-        return self.call_on(batches.each(torch.clone, batch))
+        """The joined outputs for a copy of `batch`, since a forward may write into its input."""
+        return batches.joined(self.call_on(batches.each(torch.clone, batch)))
 
-    def call_on(self, batch: TorchBatch) -> torch.Tensor:
+    def call_on(self, batch: TorchBatch) -> list[torch.Tensor]:
+        return self._swap(batches.picked(self.forward(batch), self.chosen))
+
+    def forward(self, batch: TorchBatch) -> object:
         inputs = self._admit(list(batches.named(batch).values()))
         self._varying.update(map(id, inputs))
         # Questions are numbered anew in each call.
         del self.asked[self._asked_by_train :]
         with torch.enable_grad(), self.draws, self:
-            output = batches.forward(self.module, batch)
-        return self._swap(batches.sole_output(output))
+            return batches.forward(self.module, batch)
 
     def state(self) -> Tensors:
         """The parameters and buffers as they are now. A call may have replaced some."""

@@ -111,7 +111,6 @@ CASES = {
     ),
     r"changes the parameter '1\.a\.weight'": lambda: inner(constraining),
     rf"random operation 'dropout', {IN_INNER}": lambda: inner(lambda m, x: F.dropout(x)),
-    rf"random operation 'randn_like', {IN_INNER}": lambda: inner(lambda m, x: torch.randn_like(x)),
     "Python's or NumPy's random": lambda: inner(lambda m, x: x if random.random() < 2 else -x),
     r"'0' \(BatchNorm1d\), which stays in training": lambda: AlwaysTraining(nn.BatchNorm1d(3)),
     r"'0' \(BatchNorm1d\), whose result for a row": lambda: nn.Sequential(
@@ -128,7 +127,7 @@ CASES = {
     ),
     "something else for 4 rows": lambda: inner(lambda m, x: torch.stack([m.a(row) for row in x])),
     r"torch\.autocast, in '1\.a'": lambda: inner(casting),
-    "a tuple with 2 tensors": lambda: inner(lambda m, x: (x, m.a(x))),
+    "it returns no such array": lambda: inner(lambda m, x: (None, "text")),
     "not one for each row": lambda: inner(lambda m, x: x.sum()),
     r"fails on a batch of input \(3, 3\): .*mat1": lambda: nn.Linear(4, 1),
     "'weight', which a lazy layer": lambda: nn.LazyLinear(1),
