@@ -49,8 +49,6 @@ class Rows(abc.ABC):
     target_columns: Columns
     source: Source
     subset: np.ndarray | None = None
-    weights: TypedTable | None = None
-    """A number for each row, for a pass that sums. It is the payload's last array."""
     hint: str = ""
     """Another way to read what the user passed, for errors about its shape."""
     x_field: InputForm
@@ -83,12 +81,6 @@ class Rows(abc.ABC):
         rows.x_field, rows.y_field = x, y
         rows.tables = rows._typed_tables()
         rows._check_up_front()
-        return rows if self.weights is None else rows.weighted(self.weights)
-
-    def weighted(self, weights: TypedTable) -> Self:
-        """For typed rows. `weights` has an entry for each row of the whole of the data."""
-        rows = self.with_tables([*self.tables, weights], keep_positions=True)
-        rows.weights = weights
         return rows
 
     def with_tables(self, tables: Sequence[TypedTable], *, keep_positions: bool = False) -> Self:

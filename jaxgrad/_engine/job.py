@@ -14,6 +14,7 @@ from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.rows import Payload, Rows, Source
+from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.losses import ExampleLoss, named_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement
@@ -45,6 +46,8 @@ class Job:
     loss: ExampleLoss = named_loss("mse")  # noqa: RUF009 (It is frozen.)
     argument: PyTree = None
     """Arrays for the function of a pass, such as a seed. New values compile nothing."""
+    weights: TypedTable | None = None
+    """A number for each row of the whole of the data, which a pass reads after the payload."""
 
     @functools.cached_property
     def leaves(self) -> Leaves:
@@ -88,8 +91,14 @@ class Job:
         """A payload with these leading axes, as shapes and dtypes."""
         return tuple(
             jax.ShapeDtypeStruct((*lead, *field.shape), field.dtype, sharding=sharding)
-            for _, field in self.rows.tables
+            for _, field in self.with_weights(self.rows).tables
         )
+
+    def with_weights(self, rows: Rows) -> Rows:
+        """Some of the job's rows, as a pass reads them."""
+        if self.weights is None:
+            return rows
+        return rows.with_tables([*rows.tables, self.weights], keep_positions=True)
 
     def gather(self, source: Source, payload: Payload) -> tuple[ModelInput, jax.Array | None]:
         """Inside a program, the batch that a payload stands for, with `y` in the loss's units."""

@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
     argument: PyTree
     """See `Job`."""
     weights: jax.Array | None = None
-    """See `Rows`."""
+    """See `Job`."""
 
 
 class Results(NamedTuple):
@@ -171,7 +171,7 @@ class Pass:
     ) -> Iterator[tuple[slice, Results]]:
         job, program, placement = self.job, self._program, self.job.placement
         leaves = job.leaves if leaves is None else leaves
-        feed = Feed(rows, (program.chunks, program.chunk_size), placement)
+        feed = Feed(job.with_weights(rows), (program.chunks, program.chunk_size), placement)
 
         # The three stages of a block. The placement says which threads run them.
         def stage(part: slice) -> tuple[slice, FedBlock]:
@@ -311,7 +311,7 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
     @jax.jit  # So that the measuring and the program share one trace.
     def chunk(leaves: Leaves, operands: Operands, payload: Payload, count: jax.Array) -> Results:
         weights = None
-        if job.rows.weights is not None:
+        if job.weights is not None:
             payload, weights = payload[:-1], payload[-1]
         x, y = job.gather(operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count

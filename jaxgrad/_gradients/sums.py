@@ -93,10 +93,9 @@ def grad_sum(
     job.warn_if_loss_underflows()
     dtype = _real_dtype(job, wrt)
     with job.placement.processes.agreement() as agreement:
-        rows = job.rows.weighted(_weights(table, job.rows, dtype))
+        job = dataclasses.replace(job, weights=_weights(table, job.rows, dtype))
         if job.placement.processes.are_several:
             agreement.view = f"clip={clip}, weights {table and digest(table.values)[:8]}"
-    job = dataclasses.replace(job, rows=rows)
 
     if clip is None:
         total = _fold(job, "grad_sum", _plain_sum, wrt, chunk_size, progress)

@@ -1,9 +1,12 @@
 """`grad_sum`, `grad_moments` and `grad_dot`, against each row's own gradient in float64."""
 
 import numpy as np
+import pytest
+from flax import nnx
 
 import jaxgrad as jg
 from tests.gradients.test_rules import normal
+from tests.gradients.zoo import ZOO
 from tests.helpers import assert_close, flat, mlp, plain_grads, table
 
 
@@ -41,3 +44,10 @@ def assert_sums(gradients, model, *data, **options):
 def test_an_mlp():
     model, (x, y) = mlp(), table(70)
     assert_sums(plain_grads(model, x, y)[1], model, x, y, chunk_size=32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tied, transposed", "masked", "embedding", "custom_vjp", "scan"])
+def test_models_that_break_hooks(name):
+    model, x, y = ZOO[name](nnx.Rngs(0)), normal(9, 4), normal(9, 4, seed=1)
+    assert_sums(plain_grads(model, x, y)[1], model, x, y)
