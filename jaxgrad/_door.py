@@ -10,13 +10,13 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks, waiting
-from jaxgrad._base.types import ArrayData, Model, Subset, Wrt
+from jaxgrad._base.types import Model, Subset, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forms import find_forms
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import ExampleLoss, arrays_in, example_loss, warn_if_loss_overflows
@@ -26,10 +26,11 @@ from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
-from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
+from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
 from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.noting import storage_of, storages_read
+from jaxgrad._torch.signatures import signature_of
 
 CONSTANT_WEIGHTS = (
     "but only its prediction is differentiated. So those are constants: a penalty on them shows in "
@@ -44,7 +45,7 @@ _NO_LOSS: Loss = lambda prediction, target: prediction
 def prepare(
     model: Model,
     x: Inputs | Rows,
-    y: ArrayData | None = None,
+    y: Targets = None,
     loss: Loss = _NO_LOSS,
     *,
     subset: Subset | None = None,
@@ -60,7 +61,7 @@ def prepare(
     Args:
         model: The user's.
         x: The inputs, or rows that have been read already.
-        y: The targets, unless `x` holds them.
+        y: The targets, or their name in `x`, unless it holds them in their usual place.
         loss: Without it, the job reads no targets.
         subset: The rows to work on.
         mesh: The devices to work on.
@@ -76,7 +77,7 @@ def prepare(
         require_model(model)
         require_parts(model, "wrt", wrt)
         known = None if loss is _NO_LOSS else known_loss(loss)
-        rows = as_rows(x, y, subset, name=name)
+        rows = as_rows(x, y, subset, name=name, signature=signature_of(model))
         if known is not None:
             require_targets(rows)
 
@@ -87,6 +88,8 @@ def prepare(
             job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         else:
             job = _with_loss(job, known, wrt, gradient=gradient)
+        if batch_size is not None:
+            remember_target(model, rows)
         agreement.view = _describe(job)
     return job
 

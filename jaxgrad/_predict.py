@@ -7,10 +7,10 @@ from jax.sharding import Mesh
 
 from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.types import ArrayData, Model, Subset
+from jaxgrad._base.types import Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
@@ -19,6 +19,7 @@ from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._torch.adoption import adopted
+from jaxgrad._torch.signatures import signature_of
 from jaxgrad._tree import routing
 
 _MOST_MEMBERS_IN_A_PROGRAM = 16
@@ -63,7 +64,7 @@ def predict(
             raise TypeError(
                 f"each=True takes an Ensemble, but the model is a {type(model).__name__}."
             )
-        rows = as_rows(x, None, subset)
+        rows = as_rows(x, None, subset, signature=signature_of(model))
         warn_if_reordered(model, columns_of(rows))
         members = members_of(adopted(model, rows.example, training=False)) or []
         agreement.view = f"{len(members)} members, each={each}"
@@ -107,7 +108,7 @@ def _mean(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:
 def losses(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     loss: Loss = "mse",
     subset: Subset | None = None,

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import sys
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,11 +14,24 @@ from jaxgrad._base.types import External, Shape
 from jaxgrad._data import resident
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import spread_over
+from jaxgrad._data.loaders import LoadedItems, is_torch
+from jaxgrad._data.roles import (
+    Path,
+    Roles,
+    Signature,
+    TargetName,
+    entries_of,
+    find_roles,
+    has_parts,
+    holds_arrays,
+    is_numbers,
+    part_at,
+)
 from jaxgrad._data.tables import Table, as_table
 
 
 class Dataset(Protocol):
-    """Items are `x` or `(x, y)`, where `x` is one row or a dict of them."""
+    """Each item is one row, or a tuple or a dict that holds a row of each input and the target."""
 
     def __len__(self) -> int: ...
 
@@ -32,49 +44,74 @@ _Key: TypeAlias = tuple[str, str | None]
 _X, _Y = ("x", None), ("y", None)
 
 
-def is_dataset(data: External) -> bool:
-    """Whether it is to be read item by item, and not as one array."""
+class DatasetTables(NamedTuple):
+    x: Table | dict[str, Table]
+    y: Table | None
+    roles: Roles
+
+
+def is_dataset(data: External, *, of_parts: bool = False) -> bool:
+    """Whether it is to be read item by item, and not as one array.
+
+    `of_parts` says that a row of numbers would be of no use, as to a model of several inputs.
+    """
     if hasattr(data, "__array__") or not hasattr(data, "__getitem__"):
         return False
     if library_of(data) == "torch":
         return True
-    if isinstance(data, list):  # Such as `list(zip(x, y))`.
-        return bool(data) and _is_pair(data[0])
+    if isinstance(data, list):  # Such as `list(zip(x, y))`. But `[{"a": a}, y]` is a pair.
+        ends = data[:1] + data[-1:]
+        if of_parts and ends and isinstance(ends[0], tuple | list):
+            return True
+        is_pair = len(data) <= 3 and len({entries_of(each) is None for each in ends}) > 1
+        return bool(ends) and has_parts(ends[0]) and not is_pair
     # A DataLoader takes any class with these two methods. One whose items are plain rows is
     # read as the array that it also is.
     is_plain = isinstance(data, Sequence | Mapping) or library_of(data) or hasattr(data, "toarray")
-    if is_plain or not hasattr(data, "__len__") or len(data) == 0:
-        return False
+    return (
+        not is_plain and hasattr(data, "__len__") and len(data) > 0 and _has_items(data, of_parts)
+    )
+
+
+def _has_items(data: External, of_parts: bool) -> bool:
     first = _item("x", data, 0)
-    if isinstance(first, Mapping) or _is_pair(first):
+    if has_parts(first) or (of_parts and isinstance(first, tuple | list)):
         return True
-    return isinstance(first, tuple) and _holds_arrays(first)
+    return isinstance(first, tuple) and holds_arrays(first)
 
 
 def dataset_tables(
-    name: str, dataset: External, subset: np.ndarray | None = None
-) -> tuple[Table | dict[str, Table], Table | None]:
+    name: str,
+    dataset: External,
+    subset: np.ndarray | None = None,
+    y: TargetName | None = None,
+    signature: Signature = Signature(),  # noqa: B008 (It is frozen.)
+) -> DatasetTables:
     """The inputs, and the targets if the items have any. Only items of `subset` are looked at."""
-    if _is_torch(dataset, "IterableDataset", exactly=False) or not hasattr(dataset, "__len__"):
+    if is_torch(dataset, "IterableDataset", exactly=False) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{name} is a {type(dataset).__name__}, which has no length or cannot be indexed. Pass "
-            "a map-style Dataset, with __len__ and __getitem__."
+            "a map-style Dataset, with __len__ and __getitem__, or a DataLoader."
         )
     if len(dataset) == 0:
         raise ValueError(f"{name} is an empty Dataset, so the shape of its rows is not known.")
+    at = spread_over(len(dataset), 16)
+    if subset is not None and len(subset):
+        at = subset[spread_over(len(subset), 16)]
+    sample = _Sample(name, dataset, at)
+    roles = find_roles(name, sample, y, signature, _numberings(dataset, at))
+    paths = _paths(roles)
     tables: dict[_Key, Table]
-    if tensors := _tensors_in_place(dataset):
-        pairs = zip((_X, _Y), tensors, strict=False)
-        tables = {key: resident.as_table_in_place(_label(key), tensor) for key, tensor in pairs}
+    if all(len(path) == 1 for path in paths.values()) and (held := _tensors_in_place(dataset)):
+        tables = {
+            key: resident.as_table_in_place(_label(key), held[int(path[0])])
+            for key, path in paths.items()
+        }
     else:
-        sample = spread_over(len(dataset), 16)
-        if subset is not None and len(subset):
-            sample = subset[spread_over(len(subset), 16)]
-        tables = _ItemReader(name, dataset, int(sample[0])).tables(sample[1:])
+        tables = _ItemReader(name, dataset, roles, sample).tables(sample)
     targets = tables.pop(_Y, None)
-    if _X in tables:
-        return tables[_X], targets
-    return {str(input_name): table for (_, input_name), table in tables.items()}, targets
+    inputs = {str(input_name): table for (_, input_name), table in tables.items()}
+    return DatasetTables(tables.get(_X, inputs), targets, roles)
 
 
 def is_random(table: Table) -> bool:
@@ -92,9 +129,9 @@ def runs_users_code(table: Table) -> bool:
     if not isinstance(table, _DatasetTable):
         return False
     dataset = table.reader.dataset
-    while _is_torch(dataset, "Subset"):
+    while is_torch(dataset, "Subset"):
         dataset = dataset.dataset
-    return not (type(dataset) is list or _is_torch(dataset, "TensorDataset"))
+    return not (type(dataset) is list or is_torch(dataset, "TensorDataset"))
 
 
 def is_resized(table: Table) -> bool:
@@ -125,24 +162,43 @@ class _DatasetTable(Table):
         return self.reader.read(self.key, positions, self.values.shape[1:])
 
 
+class _Sample(Sequence[External]):
+    """A few items. Each is read when it is first needed, since it may take long to decode."""
+
+    def __init__(self, name: str, dataset: External, positions: np.ndarray) -> None:
+        self._name, self._dataset, self.positions = name, dataset, positions.tolist()
+        self._read: dict[int, External] = {}
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, number: External) -> External:
+        if number not in self._read:
+            self._read[number] = _item(self._name, self._dataset, self.positions[number])
+        return self._read[number]
+
+
 class _ItemReader:
     """Reads each item once for all its parts, so that a random transform keeps x and y together."""
 
-    def __init__(self, name: str, dataset: External, first_index: int) -> None:
-        self._name, self.dataset = name, dataset
+    def __init__(self, name: str, dataset: External, roles: Roles, sample: _Sample) -> None:
+        self._name, self.dataset, self._roles, self._paths = name, dataset, roles, _paths(roles)
         self._lock = threading.Lock()  # A Dataset may seek in an open file.
         self._latest = threading.local()  # Each worker reads a chunk of its own.
-        self._first_index, self._first = first_index, self._parts(first_index)
+        # What holds the inputs: the item, and any dict or tuple inside it.
+        self._holders = sorted({(), *(path[:-1] for path in roles.inputs.values())}, key=len)
+        self._first_index, self._layout = sample.positions[0], self._layout_of(sample[0])
+        self._first = self._parts(self._first_index, sample[0])
 
-    def tables(self, sample: np.ndarray) -> dict[_Key, Table]:
-        """The first item gives their shapes. The items at `sample` may widen their dtypes."""
+    def tables(self, sample: _Sample) -> dict[_Key, Table]:
+        """The first item gives their shapes. The rest of the sample may widen their dtypes."""
         rows = {key: self._first_row(key) for key in self._first}
         dtypes = {key: row.dtype for key, row in rows.items()}
         # Among floats, Python and JSON write 5000.0 as an integer, which would pass for a label.
         if whole := [key for key in dtypes if dtypes[key].kind in "iub"]:
-            for index in sample:
+            for number, index in enumerate(sample.positions):
                 with contextlib.suppress(Exception):  # A bad item is reported when it is used.
-                    item = self._copied(int(index))
+                    item = self._copied(index, sample[number])
                     for key in whole:
                         if np.isfinite(item[key]).all():  # NaN stands for a missing label too.
                             dtypes[key] = np.promote_types(dtypes[key], item[key].dtype)
@@ -158,13 +214,14 @@ class _ItemReader:
     def read(self, key: _Key, positions: np.ndarray, shape: Shape) -> np.ndarray:
         if held := _held_tensors(self.dataset, positions):
             tensors, at = held
-            return as_table(_label(key), tensors[1 if key == _Y else 0][at]).take(slice(None))
+            return as_table(_label(key), tensors[int(self._paths[key][0])][at]).take(slice(None))
         rows = self._rows(key, positions)
         for position, row in zip(positions, rows, strict=True):
             if row.shape != shape:
                 raise ValueError(
                     f"In item {position}, {_label(key)} has shape {row.shape}, but in item "
-                    f"{self._first_index} {shape}. Pad or resize all items to one shape."
+                    f"{self._first_index} {shape}. Resize all items to one shape. For rows of "
+                    "different lengths, pass jg.Padded(dataset)."
                 )
         return as_table(_label(key), np.stack(rows)).take(slice(None))
 
@@ -186,38 +243,76 @@ class _ItemReader:
         if key not in getattr(latest, "parts", ()) or not np.array_equal(latest.at, positions):
             self.forget()
             with self._lock:
-                items = [self._copied(int(position)) for position in positions]
+                indices = positions.tolist()
+                items = list(map(self._copied, indices, _items(self._name, self.dataset, indices)))
             latest.at = positions.copy()
             latest.parts = {each: [item[each] for item in items] for each in self._first}
         return latest.parts.pop(key)
 
-    def _copied(self, index: int) -> dict[_Key, np.ndarray]:
+    def _copied(self, index: int, item: External) -> dict[_Key, np.ndarray]:
         """Copies, because a Dataset may fill one buffer again and again."""
-        parts = self._parts(index)
-        if parts.keys() != self._first.keys():
-            ours, first = (checks.listing(map(_label, each)) for each in (parts, self._first))
-            raise ValueError(
-                f"Item {index} holds {ours}, but item {self._first_index} holds {first}."
-            )
-        return {key: _array(key, part, index).copy() for key, part in parts.items()}
+        return {
+            key: _array(key, part, index).copy() for key, part in self._parts(index, item).items()
+        }
 
-    def _parts(self, index: int) -> dict[_Key, External]:
-        x = _item(self._name, self.dataset, index)
-        parts: dict[_Key, External] = {}
-        # A list may be the parts of an item, or one row of numbers.
-        if isinstance(x, tuple) or (isinstance(x, list) and (_holds_arrays(x) or _is_pair(x))):
-            if len(x) not in (1, 2):
-                raise ValueError(
-                    f"Item {index} of {self._name} has {len(x)} parts. An item is x or (x, y), "
-                    'and several inputs are a dict, as in ({"ids": ids, "mask": mask}, y).'
-                )
-            if len(x) == 2:
-                parts[_Y] = x[1]
-            x = x[0]
-        if not isinstance(x, Mapping):
-            return {_X: x, **parts}
-        checks.input_names(f"item {index} of {self._name}", x)
-        return {**{("x", name): x[name] for name in x}, **parts}
+    def _parts(self, index: int, item: External) -> dict[_Key, External]:
+        if (layout := self._layout_of(item)) != self._layout:
+            ours, first = map(_described, (layout, self._layout))
+            raise ValueError(
+                f"Item {index} of {self._name} has {ours}, but item {self._first_index} has "
+                f"{first}."
+            )
+        parts = {key: part_at(item, path) for key, path in self._paths.items()}
+        mixed = [key for key, part in parts.items() if part is None and key != _Y]
+        if mixed or any(part_at(item, path) is not None for path in self._roles.nones):
+            raise ValueError(
+                f"An input is None in only one of the items {self._first_index} and {index} of "
+                f"{self._name}. Fill it in for all, as with a mask of ones, or for none."
+            )
+        return parts
+
+    def _layout_of(self, item: External) -> list[int | frozenset[str]]:
+        """For each holder, its length or its keys. A row has no parts. Text may come and go."""
+        layout: list[int | frozenset[str]] = []
+        for path in self._holders:
+            holder = part_at(item, path)
+            is_row = self._paths.get(_X) == ()
+            if (entries := entries_of(holder)) is not None:
+                used = {each[-1] for each in self._paths.values() if each}
+                keys = (key for key in entries if key in used or is_numbers(entries[key]))
+                layout.append(frozenset(keys))
+            elif isinstance(holder, tuple) or (isinstance(holder, list) and not is_row):
+                layout.append(len(holder))
+            else:
+                layout.append(0)
+            if layout != getattr(self, "_layout", layout)[: len(layout)]:
+                break  # The next holder may not be there.
+        return layout
+
+
+def _described(layout: list[int | frozenset[str]]) -> str:
+    return " with ".join(
+        f"{each or 'no'} parts" if isinstance(each, int) else checks.listing(sorted(each))
+        for each in layout
+    )
+
+
+def _paths(roles: Roles) -> dict[_Key, Path]:
+    paths: dict[_Key, Path] = {("x", name): path for name, path in roles.inputs.items()}
+    return paths if roles.target is None else {**paths, _Y: roles.target}
+
+
+def _numberings(dataset: External, positions: np.ndarray) -> list[np.ndarray]:
+    """Where some items lie in a Dataset, and in each whole that it is a part of."""
+    found = [positions]
+    dataset = dataset.dataset if isinstance(dataset, LoadedItems) else dataset
+    while is_torch(dataset, "Subset", exactly=False):
+        found.append(np.array([int(dataset.indices[at]) for at in found[-1].tolist()]))
+        dataset = dataset.dataset
+    if is_torch(dataset, "ConcatDataset", exactly=False):
+        starts = np.array([0, *dataset.cumulative_sizes])
+        found.append(found[-1] - starts[np.searchsorted(starts, found[-1], "right") - 1])
+    return found
 
 
 def _label(key: _Key) -> str:
@@ -229,41 +324,28 @@ def _array(key: _Key, part: External, index: int) -> np.ndarray:
     return to_numpy(f"{_label(key)} in item {index}", part)
 
 
+def _items(name: str, dataset: External, indices: list[int]) -> Iterator[External]:
+    if isinstance(dataset, LoadedItems):  # Its workers fetch them side by side.
+        return iter(dataset.__getitems__(indices))
+    return (_item(name, dataset, index) for index in indices)
+
+
 def _item(name: str, dataset: External, index: int) -> External:
     stop_if_abandoned()  # A block of slow items can take minutes.
     try:
         return dataset[index]
     except Exception as error:
+        if isinstance(dataset, LoadedItems):  # It has named the item itself.
+            raise
         raise RuntimeError(f"Item {index} of the Dataset {name} raised {error!r}.") from error
-
-
-def _holds_arrays(item: Sequence[object]) -> bool:
-    return bool(item) and (isinstance(item[0], Mapping) or bool(getattr(item[0], "shape", ())))
-
-
-def _is_pair(item: object) -> bool:
-    """Whether it is `(x, y)`, with parts so unlike that they cannot be one row of an array."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        return False
-    x, y = map(_outline, item)
-    return isinstance(item[0], Mapping) or (bool(x) and x != y and not _are_lists(item))
-
-
-def _outline(part: object) -> Shape:
-    return (len(part),) if isinstance(part, tuple | list) else tuple(getattr(part, "shape", ()))
-
-
-def _are_lists(item: Sequence[object]) -> bool:
-    """Two lists of unequal length are more likely a ragged row."""
-    return all(isinstance(part, tuple | list) for part in item)
 
 
 def _tensors_in_place(dataset: External) -> Sequence[External]:
     """The tensors that can stand for a Dataset, so that they stay on their device. Or none."""
     held = _held_tensors(dataset, np.array([0]))
-    if held is None or len(held[0]) > 2:
+    if held is None:
         return ()
-    if _is_torch(dataset, "TensorDataset"):
+    if is_torch(dataset, "TensorDataset"):
         return dataset.tensors
     # A part of one is gathered into a copy, which pays only where it saves a trip to the host.
     if held[0][0].device.type in resident.HOST_PLATFORMS:
@@ -276,17 +358,11 @@ def _held_tensors(
     dataset: External, positions: np.ndarray
 ) -> tuple[Sequence[External], np.ndarray] | None:
     """The tensors of a TensorDataset, or behind a part of one, and where `positions` lie there."""
-    if _is_torch(dataset, "TensorDataset"):
+    if is_torch(dataset, "TensorDataset"):
         return dataset.tensors, positions
-    if _is_torch(dataset, "Subset"):
+    if is_torch(dataset, "Subset"):
         inner = np.array([int(dataset.indices[int(position)]) for position in positions])
         # Other indices are read item by item, which wraps a negative one and names one that fails.
         if inner.min() >= 0 and inner.max() < len(dataset.dataset):
             return _held_tensors(dataset.dataset, inner)
     return None
-
-
-def _is_torch(dataset: External, kind: str, *, exactly: bool = True) -> bool:
-    """A subclass may transform its items, so most uses ask for exactly that class."""
-    cls = getattr(sys.modules.get("torch.utils.data"), kind, None)
-    return cls is not None and (type(dataset) is cls if exactly else isinstance(dataset, cls))

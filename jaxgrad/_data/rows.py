@@ -19,6 +19,7 @@ from jaxgrad._base.types import Array, ModelInput, Shape, Subset
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
+from jaxgrad._data.roles import Roles, TargetName
 from jaxgrad._data.tables import Table, TypedTable, flattened_column
 
 _SAMPLE_VALUES = 2**15
@@ -51,6 +52,10 @@ class Rows(abc.ABC):
     subset: np.ndarray | None = None
     hint: str = ""
     """Another way to read what the user passed, for errors about its shape."""
+    roles: Roles | None = None
+    """Of the parts of an item, if the data have any."""
+    target_name: TargetName | list[TargetName] | None = None
+    """The `y` that said where the data hold their targets."""
     x_field: InputForm
     y_field: Field | None
     tables: tuple[TypedTable, ...]
@@ -137,8 +142,15 @@ class ArrayRows(Rows):
     """Rows of arrays, DataFrames and Datasets."""
 
     def __init__(
-        self, x: Table | Mapping[str, Table], y: Table | None = None, hint: str = ""
+        self,
+        x: Table | Mapping[str, Table],
+        y: Table | None = None,
+        hint: str = "",
+        *,
+        roles: Roles | None = None,
+        target_name: TargetName | list[TargetName] | None = None,
     ) -> None:
+        self.roles, self.target_name = roles, target_name
         if isinstance(x, Table):
             self._x, self._names = [x], None
             self.x_given, self.columns = x.field, x.columns

@@ -1,28 +1,40 @@
 """The one way in for data: whatever users pass as `x` and `y`, as rows."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Subset
+from jaxgrad._data import loaders
 from jaxgrad._data.arrow import offers_arrow
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
+from jaxgrad._data.named_columns import split_frame
 from jaxgrad._data.resident import as_table_in_place
+from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
 from jaxgrad._data.tables import Table, warn_if_misaligned
 from jaxgrad._windows.windows import WindowRows, Windows
 
-Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset
-"""What users pass as `x`. A `Windows` holds its targets too, and a `Dataset` may."""
+Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset | loaders.Loader
+"""What users pass as `x`. A `Windows` holds its targets too, and the last three may."""
+Targets: TypeAlias = ArrayData | TargetName | None
+"""What users pass as `y`: the targets, or where `x` holds them."""
 
 _MOST_INPUTS = 8
 """A longer tuple is surely meant as rows."""
 
 
 def as_rows(
-    x: Inputs | Rows, y: ArrayData | None = None, subset: Subset | None = None, *, name: str = "x"
+    x: Inputs | Rows,
+    y: Targets = None,
+    subset: Subset | None = None,
+    *,
+    name: str = "x",
+    signature: Signature = Signature(),  # noqa: B008 (It is frozen.)
 ) -> Rows:
-    """`name` is what the caller's errors call `x`."""
+    """`name` is what the caller's errors call `x`, and `signature` is that of the model."""
     rows: Rows
     if isinstance(x, Rows):
         rows = x
@@ -30,36 +42,72 @@ def as_rows(
         if y is not None:
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
+    elif loaders.is_loader(x):
+        sampled = loaders.sampled(x) if subset is None else None
+        dataset = loaders.dataset_of(name, x)
+        rows = _dataset_rows(dataset, y, sampled if subset is None else subset, name, signature)
+        rows = rows.at(sampled)
+    elif not offers_arrow(x) and is_dataset(x, of_parts=is_name(y) or signature.least > 1):
+        rows = _dataset_rows(x, y, subset, name, signature)
     else:
-        rows = _array_rows(x, y, subset, name)
+        rows = _array_rows(x, y, name, signature)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
 
 
-def _array_rows(x: External, y: ArrayData | None, subset: Subset | None, name: str) -> ArrayRows:
-    y_name = name.removesuffix("x") + "y"
-    if not offers_arrow(x) and is_dataset(x):
-        used = None
-        if subset is not None and hasattr(x, "__len__"):  # `dataset_tables` refuses the rest.
-            used = as_positions("subset", subset, len(x))
-        inputs, own_targets = dataset_tables(name, x, used)
-        if own_targets is not None and y is not None:
+def _dataset_rows(
+    x: External, y: External, subset: Subset | None, name: str, signature: Signature
+) -> ArrayRows:
+    used = None
+    if subset is not None and hasattr(x, "__len__"):  # `dataset_tables` refuses the rest.
+        used = as_positions("subset", subset, len(x))
+    target_name = y if is_name(y) else None
+    inputs, targets, roles = dataset_tables(name, x, used, target_name, signature)
+    if y is not None and target_name is None:
+        if targets is not None:
             raise TypeError(f"The items of {name} hold their own targets, so leave y out.")
-        return ArrayRows(inputs, own_targets if y is None else as_table_in_place(y_name, y))
+        targets = as_table_in_place(_name_of_y(name), y)
+        roles = dataclasses.replace(roles, suspects=())
+    return ArrayRows(inputs, targets, roles.hint, roles=roles, target_name=target_name)
+
+
+def _array_rows(x: External, y: External, name: str, signature: Signature) -> ArrayRows:
+    y_name, hint = _name_of_y(name), _hint_at_a_dict(x)
+    roles: Roles | None = None
+    target_name = y if is_name(y) else None
+    if split := split_frame(name, x, y, signature):
+        x, y, target_name, hint = split
+    if isinstance(x, Mapping):
+        key = None if split else target_name
+        roles = find_roles(name, [x], key, signature)
+        x, named = roles.split(x)
+        if key is not None:
+            y = named
+        elif y is not None and not split:
+            roles = dataclasses.replace(roles, suspects=())
+    elif target_name is not None and not split:
+        raise TypeError(
+            f"{y_name} must have a row for each example, but got the scalar {y!r}. It can name the "
+            f"target only where {name} is a Dataset, a DataLoader, a dict or a frame."
+        )
+    if target_name is not None:
+        y_name = f"{name}[{target_name!r}]"
 
     targets = None if y is None else as_table_in_place(y_name, y)
     named = {f"{name}[{key!r}]": x[key] for key in x} if isinstance(x, Mapping) else {name: x}
     for (first, data), (second, other) in itertools.combinations((named | {y_name: y}).items(), 2):
         warn_if_misaligned(second, other, first, data)
-    if isinstance(x, Mapping):
-        return ArrayRows(_named_tables(name, x), targets)
-    hint = _hint_at_a_dict(x)
+    inputs: Table | dict[str, Table]
     try:
-        table = as_table_in_place(name, x)
+        inputs = _named_tables(name, x) if isinstance(x, Mapping) else as_table_in_place(name, x)
     except ValueError as error:
         if not hint:
             raise
         raise ValueError(f"{error}{hint}") from error
-    return ArrayRows(table, targets, hint)
+    return ArrayRows(inputs, targets, hint, roles=roles, target_name=target_name)
+
+
+def _name_of_y(name: str) -> str:
+    return name.removesuffix("x") + "y"
 
 
 def _named_tables(name: str, x: Mapping[str, ArrayData]) -> dict[str, Table]:

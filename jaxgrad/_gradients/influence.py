@@ -8,6 +8,7 @@ inner products.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,13 @@ from jaxgrad._base.threads import run_ahead
 from jaxgrad._base.types import Array, ArrayData, Leaves, Model, PyTree, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import Dataset, is_dataset
-from jaxgrad._data.frames import require_no_loader
 from jaxgrad._data.indices import spans
+from jaxgrad._data.loaders import is_loader
+from jaxgrad._data.named_columns import are_names, is_frame
+from jaxgrad._data.roles import is_name
 from jaxgrad._data.rows import Payload, Rows, require_same_order
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.inputs import Inputs, Targets
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import Chunk, Pass, rows_of
 from jaxgrad._engine.programs import FACTS, call_compiled
@@ -56,7 +59,7 @@ _RESCALE = "Rescale the inputs and targets, or enable float64 in JAX."
 def influence(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     on: Queries | None = None,
     loss: Loss = "mse",
@@ -92,7 +95,7 @@ def influence(
     checks.choice("method", method, ["kfac", "dot"])
     if (damping := checks.number("damping", damping)) == 0 and method == "kfac":
         raise ValueError("damping must be above 0, or a dead unit would leave H with no inverse.")
-    pair = None if on is None else _as_pair(on)
+    pair = None if on is None else _as_pair(on, y)
     job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
     jobs = [job]
     if pair is not None:
@@ -134,14 +137,19 @@ def influence(
     return scores
 
 
-def _as_pair(on: Queries) -> tuple[Inputs, ArrayData | None]:
-    if isinstance(on, tuple | list) and len(on) == 2:
-        return on[0], on[1]
-    if isinstance(on, Windows) or is_dataset(on):
+def _as_pair(on: Queries, y: Targets) -> tuple[Inputs, Targets]:
+    """What `y` names in `x`, it names in `on` too."""
+    name = y if is_name(y) or are_names(y) else None
+    if isinstance(on, Windows):
         return on, None
-    require_no_loader("on", on)
+    if isinstance(on, tuple | list) and len(on) == 2 and not is_dataset(on):
+        return on[0], on[1]
+    is_table = name is not None and (isinstance(on, Mapping) or is_frame(on))
+    if is_table or is_loader(on) or is_dataset(on, of_parts=True):
+        return on, name
     raise TypeError(
-        f"on must be a pair (x, y), a Windows or a Dataset, but got a {type(on).__name__}."
+        "on must be a pair (x, y), a Windows, a Dataset or a DataLoader, but got a "
+        f"{type(on).__name__}."
     )
 
 

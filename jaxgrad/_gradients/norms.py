@@ -11,11 +11,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.types import ArrayData, Model, PyTree, Subset, Wrt
+from jaxgrad._base.types import Model, PyTree, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.rows import Rows
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.inputs import Inputs, Targets
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
@@ -57,7 +57,7 @@ class GradNorms:
 def grad_norms(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     loss: Loss = "mse",
     wrt: Wrt = None,
@@ -182,7 +182,7 @@ def value_and_grad_norm(
 def grads(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     loss: Loss = "mse",
     wrt: Wrt = None,
@@ -214,7 +214,7 @@ def grads(
 def iter_grads(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     loss: Loss = "mse",
     wrt: Wrt = None,

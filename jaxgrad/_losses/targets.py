@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Batch, Shape
-from jaxgrad._data.fields import Field, Fields, any_in_row
+from jaxgrad._data.fields import Field, any_in_row
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Rows
@@ -33,8 +33,10 @@ def require_targets(rows: Rows) -> None:
     if rows.y_shape is not None:
         return
     more = "The windows of ahead() have none."
-    if isinstance(rows.x_given, Fields):
-        more += ' Targets go beside the inputs: a Dataset\'s item is (x, y), or ({"ids": ids}, y).'
+    if rows.roles is not None:
+        more = rows.roles.doubt
+    elif rows.columns:
+        more = f"y may name a column of x, as in y={rows.columns[-1]!r}."
     raise TypeError(
         f"A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. {more}"
     )

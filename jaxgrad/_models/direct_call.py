@@ -1,6 +1,9 @@
 """The input of a model that is called directly, and not through one of jaxgrad's functions."""
 
+import inspect
+import itertools
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +13,56 @@ from flax import nnx
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, ModelInput
 from jaxgrad._data.fields import Field
+from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import joined_columns
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered
 from jaxgrad._models.traits import traits_of
 
+T = TypeVar("T")
+
+_OPTIONS = ("rngs", "deterministic", "use_running_average", "training", "train", "out_sharding")
+"""Arguments that take no rows, though their default may be None."""
+
 
 def call(model: Callable[..., jax.Array], x: ModelInput) -> jax.Array:
-    return model(**x) if isinstance(x, dict) else model(x)
+    return model(**with_nones(model, x)) if isinstance(x, dict) else model(x)
+
+
+def with_nones(function: Callable[..., object], inputs: Mapping[str, T]) -> dict[str, T | None]:
+    """Rows hold no input that is None. They lack no other, since `find_roles` has checked that."""
+    return {**dict.fromkeys(signature_of_function(function).required), **inputs}
+
+
+def signature_of_function(function: Callable[..., object]) -> Signature:
+    try:
+        every = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # It is not written in Python.
+        return Signature()
+    kinds = {each.kind for each in every}
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each.name for each in named if each.default is each.empty]
+
+    def takes_rows(each: inspect.Parameter) -> bool:
+        is_option = isinstance(each.default, bool | str) or each.name in _OPTIONS
+        return each.kind is not each.KEYWORD_ONLY and not is_option
+
+    places = [each.name for each in itertools.takewhile(takes_rows, named)]
+    return Signature(
+        names=tuple(each.name for each in named),
+        required=tuple(required),
+        nullable=tuple(each.name for each in named if each.default is None),
+        places=tuple(dict.fromkeys([*places, *required])),
+        has_args=inspect.Parameter.VAR_POSITIONAL in kinds,
+        has_kwargs=inspect.Parameter.VAR_KEYWORD in kinds,
+    )
 
 
 def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, ArrayData]:
     """The inputs of a call of `model(x=None, **keywords)`, which may also be given as one dict."""
-    if isinstance(x, Mapping):
-        return {**x, **keywords}
-    return keywords if x is None else {"x": x, **keywords}
+    given = {**x, **keywords} if isinstance(x, Mapping) else {"x": x, **keywords}
+    return {name: each for name, each in given.items() if each is not None}
 
 
 def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxgrad._base import checks
 from jaxgrad._base.cache import notes_on
 from jaxgrad._base.types import Model
+from jaxgrad._data.roles import TargetName
 from jaxgrad._data.rows import Columns, Rows, are_misplaced
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.traits import Described, wrapped_by
@@ -39,6 +40,19 @@ def remember_columns(model: Model, columns: SeenColumns, *, inside_too: bool = T
     _notes(model)["columns"] = columns
     for inner in wrapped_by(model).values() if inside_too else ():
         remember_columns(inner, columns)
+
+
+def seen_target(model: Model) -> TargetName | None:
+    """The key, position or column that was its target, if `y` named one."""
+    inner = (seen_target(each) for each in wrapped_by(model).values())
+    return _notes(model).get("target", next(inner, None))
+
+
+def remember_target(model: Model, rows: Rows) -> None:
+    """A list of columns is among the seen columns."""
+    _notes(model)["target"] = None if isinstance(rows.target_name, list) else rows.target_name
+    for inner in wrapped_by(model).values():
+        remember_target(inner, rows)
 
 
 def warn_if_reordered(model: Model, given: SeenColumns) -> None:

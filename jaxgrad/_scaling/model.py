@@ -59,6 +59,10 @@ class Standardized(origins.MayStandIn):
     def check_columns(self, columns: Sequence[str] | None) -> None:
         Traits(columns=self.columns, is_standardized=True).check_columns(columns)
 
+    def _input_names(self) -> list[str] | None:
+        """None if it takes one array."""
+        return [str(each.name) for each in self._plan.inputs] if self._plan.takes_keywords else None
+
     def _batches(
         self, x: ArrayData | None, keywords: dict[str, ArrayData]
     ) -> dict[InputName, jax.Array]:

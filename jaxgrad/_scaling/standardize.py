@@ -9,21 +9,27 @@ from flax import nnx
 from jax.extend import core
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import ArrayData, Model, Subset
+from jaxgrad._base.types import Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.fields import InputForm
 from jaxgrad._data.rows import Rows, by_channel
 from jaxgrad._engine.forms import Forms, find_forms
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
 from jaxgrad._models.mlp import MLP
-from jaxgrad._models.seen_columns import columns_of, remember_columns, warn_if_reordered
+from jaxgrad._models.seen_columns import (
+    columns_of,
+    remember_columns,
+    remember_target,
+    warn_if_reordered,
+)
 from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.measuring import Axis, Planner, ScaledInput, Skip
 from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._scaling.plan import LAST, InputName
 from jaxgrad._torch.adoption import adopted, require_model
+from jaxgrad._torch.signatures import signature_of
 from jaxgrad._windows.windows import WindowRows
 
 _SAMPLE_ROWS = 16
@@ -37,7 +43,7 @@ _HIDDEN = 0.02
 def standardized(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     outputs: bool | None = None,
     subset: Subset | None = None,
@@ -81,7 +87,7 @@ def standardized(
     require_model(model)
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
-    rows = as_rows(x, y, subset)
+    rows = as_rows(x, y, subset, signature=signature_of(model))
     planner = Planner(rows, outputs=outputs, per_window=per_window, skip=skip, axis=axis)
     inner = _inner(model, planner)
     traits = traits_of(inner)
@@ -111,6 +117,8 @@ def standardized(
         inner, rows.columns, *of_x, *of_y, outputs_were_chosen=outputs is not None, plan=plan
     )
     remember_columns(wrapper, columns_of(rows), inside_too=False)
+    if rows.target_name is not None:
+        remember_target(wrapper, rows)
     return wrapper
 
 

@@ -38,6 +38,7 @@ from jaxgrad._selection import rules
 from jaxgrad._selection.bait import BaitLoop, sketch_size
 from jaxgrad._selection.loops import GreedyLoop, greedy_loop
 from jaxgrad._torch.losses import known_loss
+from jaxgrad._torch.signatures import signature_of
 
 _LOG_OF_ZERO = -1e30
 """Finite, since a class of probability 0 would otherwise give NaN in the entropy."""
@@ -100,7 +101,7 @@ def select(
 
     # Processes that differ in any of these would start different collectives, or pick other rows.
     with place(mesh).processes.agreement() as agreement:
-        rows = as_rows(x, None, subset)
+        rows = as_rows(x, None, subset, signature=signature_of(model))
         labeled = [] if labeled is None else labeled
         known = np.unique(as_positions("labeled", labeled, rows.total))
         agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"

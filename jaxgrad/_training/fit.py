@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxgrad._base.types import ArrayData, FilePath, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._engine.feed import Residence
-from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.inputs import Inputs, Targets
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
@@ -25,7 +25,7 @@ from jaxgrad._training.validation import Validation
 def fit(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     epochs: int | None = None,
     steps: int | None = None,

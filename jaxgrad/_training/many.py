@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -18,16 +18,18 @@ from jax.sharding import Mesh
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.threads import Pool, stop_if_abandoned
-from jaxgrad._base.types import ArrayData, FilePath, Model, Subset
+from jaxgrad._base.types import FilePath, Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import spans
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Residence
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.structure import is_one_model
 from jaxgrad._torch.adoption import parameters_of
+from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile, locked_folder
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity, identity_of
@@ -45,7 +47,7 @@ _FitOptions = Mapping[str, Any]
 def fit_many(
     models: Iterable[Model],
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     subsets: Iterable[Subset | None] | None = None,
     each: Iterable[_FitOptions] | None = None,
@@ -90,18 +92,33 @@ def fit_many(
     require_separate(models)
 
     # All are planned before any is trained, so that a mistake in the last one costs no work.
-    rows, shared, lock = as_rows(x, y), Shared(), threading.Lock()
+    shared, lock = Shared(), threading.Lock()
+    every = _rows_for(models, x, y)
     plans = []
     for index, model in enumerate(models):
         with _naming(index):
             options = for_threads(_merged(fit_options, own[index]), lock)
-            plans.append(Plan(model, rows, None, options, shared, index))
+            plans.append(Plan(model, every[index], None, options, shared, index))
     if not plans:
         return []
     layout = lay_out(plans, placement) if placement else None
     with locked_folder(checkpoint, {"function": "fit_many", "stack": stack}) as folder:
         outcomes = train_together(plans, layout, folder, "fit_many")
     return _histories(outcomes)
+
+
+def _rows_for(models: Sequence[Model], x: Inputs, y: Targets) -> list[Rows]:
+    """Models share their rows, unless they take other parts of an item."""
+    known: dict[Hashable, Rows] = {}
+    every: list[Rows] = []
+    for takes in map(signature_of, models):
+        key = dataclasses.replace(takes, target=None, columns=None, target_columns=None)
+        if every and every[0].roles is None:
+            known[key] = every[0]
+        elif key not in known:
+            known[key] = as_rows(x, y, signature=takes)
+        every.append(known[key])
+    return every
 
 
 def train_together(

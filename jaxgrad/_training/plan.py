@@ -18,12 +18,12 @@ from flax import nnx
 from jaxgrad._aten.ir import is_constant
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, Json, Leaves, Model
+from jaxgrad._base.types import Json, Leaves, Model
 from jaxgrad._data.datasets import runs_users_code
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
 from jaxgrad._engine.feed import check_every_row
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import ExampleLoss
@@ -34,6 +34,7 @@ from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
+from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
@@ -117,7 +118,7 @@ class Plan:
         self,
         model: Model,
         x: Inputs | Rows,
-        y: ArrayData | None,
+        y: Targets,
         options: Options,
         shared: Shared,
         index: int = 0,
@@ -128,11 +129,11 @@ class Plan:
         self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
         """If set, the step's program serves no plan with another."""
-        every, rows, given = _divided(x, y, options, shared)
+        every, rows, given = _divided(model, x, y, options, shared)
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
         if given:
-            require_targets(rows_of(given))
+            require_targets(as_rows(given.x))
         require_parts(model, "frozen_stats", options.frozen_stats)
         job = prepare(
             model,
@@ -410,20 +411,21 @@ def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> 
 
 
 def _divided(
-    x: Inputs | Rows, y: ArrayData | None, options: Options, shared: Shared
+    model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared
 ) -> tuple[Rows, Rows, ValidationData | None]:
     """All rows of `x`, those to train on, and those to validate on."""
     validation = options.validation
     with place(options.mesh).processes.agreement():
-        every = as_rows(x, y)
-        rows = as_rows(every, subset=options.subset)
+        takes = signature_of(model)
+        rows = as_rows(x, y, options.subset, signature=takes)
+        every = rows if options.subset is None else rows.at(None)
         if validation is None:
             return every, rows, None
         given = own_data(validation)
         if given is None:
             return every, *hold_out(rows, validation, options.sample_weight)
-        key = "validation", id(given.x), id(given.y)
-        own = shared.once(key, lambda: rows_of(given), about=given)
+        key = "validation", id(given.x), id(given.y), repr(rows.roles)
+        own = shared.once(key, lambda: rows_of(given, rows, takes), about=given)
         return every, rows, ValidationData(own, None, given.weights)
 
 

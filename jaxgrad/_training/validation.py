@@ -19,9 +19,11 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import row_count
-from jaxgrad._data.frames import require_no_loader
+from jaxgrad._data.loaders import Loader, is_loader, sampled
+from jaxgrad._data.named_columns import is_frame
+from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Rows, as_positions
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss, predictions_of
 from jaxgrad._losses.kinds import Sum
@@ -31,7 +33,7 @@ from jaxgrad._training.metrics import Metric, WholeMetric
 from jaxgrad._training.step import StateLike
 from jaxgrad._windows.windows import Windows
 
-Validation: TypeAlias = Windows | Dataset | Sequence[Inputs] | Subset
+Validation: TypeAlias = Windows | Dataset | Loader | Sequence[Inputs] | Subset
 """What users pass: a `Windows`, a `Dataset`, (x, y), (x, y, weights), or some rows of `x`."""
 
 
@@ -39,7 +41,7 @@ class ValidationData(NamedTuple):
     """Validation data, as yet unread."""
 
     x: Inputs | Rows
-    y: ArrayData | None = None
+    y: Targets = None
     weights: ArrayData | None = None
     weights_name: str = "validation weights"
 
@@ -55,7 +57,11 @@ Scorer: TypeAlias = Callable[[Leaves, Mapping[int, StateLike]], dict[int, Valida
 
 def own_data(validation: External) -> ValidationData | None:
     """The data that `validation` holds, or None if it names rows of `x`."""
-    if isinstance(validation, Windows) or is_dataset(validation):
+    if isinstance(validation, Windows | Mapping) or is_loader(validation) or is_frame(validation):
+        return ValidationData(validation)
+    # A short list is (x, y) or (x, y, weights), unless its entries are plainly items.
+    is_short = isinstance(validation, list) and len(validation) <= 3
+    if is_dataset(validation, of_parts=not is_short):
         return ValidationData(validation)
     if isinstance(validation, tuple | list):
         if all(map(_is_scalar, validation)):  # [3, 7] is two indices, and not (x, y).
@@ -64,10 +70,9 @@ def own_data(validation: External) -> ValidationData | None:
             return ValidationData(*validation)
     elif isinstance(validation, slice | range | set | frozenset) or np.ndim(validation) == 1:
         return None
-    require_no_loader("validation", validation)
     raise TypeError(
-        "validation must be (x, y), (x, y, weights), a Windows, a Dataset, or some rows of x as "
-        f"indices or a mask, but got a {type(validation).__name__}."
+        "validation must be (x, y), (x, y, weights), a Windows, a Dataset, a DataLoader, or some "
+        f"rows of x as indices or a mask, but got a {type(validation).__name__}."
     )
 
 
@@ -84,8 +89,19 @@ def hold_out(
     return left, ValidationData(rows.at(positions), None, sample_weight, "sample_weight")
 
 
-def rows_of(given: ValidationData) -> Rows:
-    return as_rows(given.x, given.y, name="validation x")
+def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows:
+    """What `y` names in the training data, it names here too."""
+    name = training.target_name
+    if name is not None:
+        signature = dataclasses.replace(
+            signature,
+            target=None if isinstance(name, list) else name,
+            columns=training.columns,
+            target_columns=training.target_columns,
+        )
+    y = name if given.y is None and not isinstance(given.x, Windows) else given.y
+    subset = sampled(given.x, draw=True) if is_loader(given.x) else None
+    return as_rows(given.x, y, subset, name="validation x", signature=signature)
 
 
 class Validator:

@@ -20,6 +20,7 @@ from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import ArrayData, FilePath, Model, Shape
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.fields import Field
+from jaxgrad._data.roles import ONE_ARRAY
 from jaxgrad._data.rows import ArrayRows, Columns, Rows
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import as_rows
@@ -29,7 +30,7 @@ from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.placement import Placement
 from jaxgrad._losses.kinds import POINT_REGRESSION, kind_of, require_kind
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.seen_columns import columns_of, remember_columns
+from jaxgrad._models.seen_columns import columns_of, remember_columns, remember_target
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
 from jaxgrad._torch.adoption import adopted
@@ -102,7 +103,7 @@ def fit_tree(
         overlap=checks.number("overlap", overlap, below=1),
         min_points=checks.integer("min_points", min_points, minimum=2),
     )
-    rows = as_rows(x, y, options.subset)
+    rows = as_rows(x, y, options.subset, signature=ONE_ARRAY)
     points, y_shape = _read(rows, options)
 
     # What a checkpoint's folder must agree with, for this call to go on from it.
@@ -113,6 +114,7 @@ def fit_tree(
         nodes = _grow(_LevelFitter(make_model, y_shape, options, placement, folder), points, growth)
     tree = _assemble(nodes, rows.columns)
     remember_columns(tree, columns_of(rows))
+    remember_target(tree, rows)
     return tree
 
 

@@ -68,11 +68,8 @@ def test_torch_datasets_of_every_kind():
     np.testing.assert_array_equal(jg.losses(model, whole + whole), np.tile(expected, 2))
     np.testing.assert_array_equal(jg.losses(model, data.TensorDataset(tensors[0]), y), expected)
     np.testing.assert_array_equal(jg.losses(model, Doubled(*tensors)), jg.losses(model, 2 * x, y))
-    for bad, message in [(data.DataLoader(whole), "loader.dataset"), (Stream(), "map-style")]:
-        with pytest.raises(TypeError, match=message):
-            jg.losses(model, bad)
-    with pytest.raises(TypeError, match=r"loader\.dataset"):
-        jg.fit(model, whole, epochs=1, validation=data.DataLoader(whole))
+    with pytest.raises(TypeError, match="map-style"):
+        jg.losses(model, Stream())
     with pytest.raises(TypeError, match="leave y out"):
         jg.losses(model, whole, y)
 
@@ -172,7 +169,7 @@ def test_tensors_on_an_accelerator_stay_there(is_part, accelerator):
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     data = torch.utils.data.TensorDataset(*(torch.tensor(each, device=device) for each in (x, y)))
     tables = dataset_tables("x", torch.utils.data.Subset(data, at) if is_part else data)
-    for found, expected in zip(tables, (x, y), strict=True):
+    for found, expected in zip(tables[:2], (x, y), strict=True):
         assert isinstance(found, ResidentTable)
         np.testing.assert_array_equal(found.values, expected[at])
 
@@ -211,7 +208,7 @@ def test_ctrl_c_waits_for_no_block_of_items(call, request):
     [
         (lambda: (np.ones(4), 0), ValueError, r"item 41, the Dataset's x has shape \(4,\)"),
         (lambda: (np.ones(3), [0, 1]), ValueError, r"item 41, the Dataset's y has shape \(2,\)"),
-        (lambda: np.ones(3), ValueError, "Item 41 holds"),
+        (lambda: np.ones(3), ValueError, "Item 41 of x has no parts, but item 0 has 2"),
         (lambda: (np.ones(3), 0, 0), ValueError, "Item 41 of x has 3 parts"),
         (lambda: (np.full(3, np.nan), 0), ValueError, "NaN at row 41"),
         (lambda: (np.ones(3), 0.5), ValueError, "0.5 at row 41"),
