@@ -28,7 +28,7 @@ def signature(name: str, function: Any) -> str:
 
 def is_record(item: Any) -> bool:
     """Whether it is a result, which users read and never make."""
-    return dataclasses.is_dataclass(item) and item not in (jg.Quantiles, jg.WholeSet)
+    return dataclasses.is_dataclass(item) and item not in (jg.Privacy, jg.Quantiles, jg.WholeSet)
 
 
 def entry(name: str, item: Any, level: int = 3) -> str:

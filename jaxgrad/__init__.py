@@ -3,6 +3,7 @@
 from jaxgrad._base.cache import clear_cache
 from jaxgrad._files import pickles as _pickles  # noqa: F401 (Importing it is its use.)
 from jaxgrad._files.saving import load, load_metadata, save
+from jaxgrad._gradients.clipping import value_and_clipped_grad
 from jaxgrad._gradients.influence import influence
 from jaxgrad._gradients.kernel import grad_kernel
 from jaxgrad._gradients.norms import (
@@ -25,6 +26,7 @@ from jaxgrad._torch.convert import from_torch, to_torch
 from jaxgrad._training.fit import fit
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.many import fit_many
+from jaxgrad._training.privacy import Privacy
 from jaxgrad._training.whole_set import WholeSet
 from jaxgrad._tree.fitting import fit_tree
 from jaxgrad._windows.windows import Windows
@@ -38,6 +40,7 @@ __all__ = [
     "GradMoments",
     "GradNorms",
     "History",
+    "Privacy",
     "Quantiles",
     "ResidualTree",
     "WholeSet",
@@ -64,5 +67,6 @@ __all__ = [
     "select",
     "standardized",
     "to_torch",
+    "value_and_clipped_grad",
     "value_and_grad_norm",
 ]

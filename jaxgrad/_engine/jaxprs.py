@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxgrad._base.interpreter import AnyJaxpr, Atom, callee, jaxpr_of
+from jaxgrad._base.interpreter import AnyJaxpr, Atom, callee, interpret, jaxpr_of
 from jaxgrad._base.types import Array, PyTree
 
 T = TypeVar("T")
@@ -249,6 +249,19 @@ def _propagate(
 
 def _is_integer(var: Atom) -> bool:
     return jnp.issubdtype(dtype_of(var), jnp.integer)
+
+
+def depends_on_last(function: Callable[..., PyTree], *arguments: PyTree) -> list[bool]:
+    """For each array that a function returns, whether its last argument may enter it."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
+        if (inner := callee(eqn)) is not None:
+            return interpret(inner, operands, apply, lambda _: False)
+        return [any(operands)] * len(eqn.outvars)
+
+    closed = jax.make_jaxpr(lambda *each: function(*each))(*arguments)  # A new one, as in `trace`.
+    others, last = (len(jax.tree.leaves(each)) for each in (arguments[:-1], arguments[-1]))
+    return interpret(closed, [False] * others + [True] * last, apply, lambda _: False)
 
 
 def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array]) -> int | None:

@@ -4,7 +4,7 @@ Chunks and per-row gradients both assume that it does not. So a small program ru
 few real rows, changes some of them, and looks at whether the others' outputs move.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -54,6 +54,20 @@ def require_independent_rows(job: Job) -> None:
     _probe(job, _made_up, judge)
 
 
+def require_rows_apart_in_training(job: Job) -> None:
+    """For private steps, which take each row alone. With dropout, a row's place always matters."""
+
+    def judge(found: _Findings) -> None:
+        if found.rows_mix:
+            raise ValueError(
+                "privacy clips each row's own gradient, but in training the model mixes the rows "
+                "of a batch. Look for a mean, softmax or attention over axis 0, for mixup, or for "
+                "a BatchNorm without running statistics."
+            )
+
+    _probe(job, _made_up, judge, training=True)
+
+
 def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None = None) -> None:
     """For predictions and losses, which are right for any model if all rows are one chunk."""
     way_out = way_out or f"For model(x) on all the rows at once, pass chunk_size={len(job.rows)}."
@@ -71,17 +85,27 @@ def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None 
 
 
 def _probe(
-    job: Job, other_rows: Callable[[jax.Array], jax.Array], judge: Callable[[_Findings], None]
+    job: Job,
+    other_rows: Callable[[jax.Array], jax.Array],
+    judge: Callable[[_Findings], None],
+    *,
+    training: bool = False,
 ) -> None:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
     rows, network, placement = job.rows, job.network, job.placement
-    # What the stock layers do is known, so only other code needs the probe.
-    if (network.is_stock and not network.traits.may_mix_rows) or len(rows) == 0:
+    # What the stock layers do is known, so only other code needs the probe. That is known of
+    # evaluation mode alone.
+    if (network.is_stock and not network.traits.may_mix_rows and not training) or len(rows) == 0:
         return
+
+    def apply(leaves: Leaves, x: ModelInput) -> jax.Array:
+        if training:
+            return network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[0]
+        return network.apply(leaves, x)
 
     def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
         def outputs(x: ModelInput) -> jax.Array:
-            return network.apply(leaves, x).reshape(row_count(x), -1)
+            return apply(leaves, x).reshape(row_count(x), -1)
 
         x = rows.x_field.conform(source.gather(*(array[0, :_ROWS] for array in block))[0])
         # Half the rows change, and the others' outputs must stay. One loop runs all three batches,
@@ -112,7 +136,9 @@ def _probe(
     sample = np.resize(spread_over(len(rows), _ROWS), (1, _ROWS))
     block = Feed(rows, (1, placement.round_up(_ROWS)), placement).batches(sample)
     arguments = job.leaves, job.operands.source, block
-    key = "probe", other_rows, job.key, job.trace_key
+    key: tuple[Hashable, ...] = "probe", other_rows, job.key, job.trace_key
+    if training:
+        key += (network.training_key(rows.x_field, _ROWS, network.param_set(())),)
 
     def compute() -> _Findings:
         program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))

@@ -157,25 +157,36 @@ def value_and_grad_norm(
         >>> print(value, norm)
         [1.] [10.]
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be a function fun(params, *example), but got {fun!r}.")
+    require_function(fun)
 
     def value_and_norm(
         params: PyTree, *args: PyTree, **kwargs: PyTree
     ) -> tuple[jax.Array, jax.Array]:
-        leaves, treedef = jax.tree.flatten(params)
-        varying = {i: leaf for i, leaf in enumerate(leaves) if _is_inexact(leaf)}
-        if not varying:
-            raise TypeError("params holds no floating-point array to take the gradient by.")
-
-        def scalar(varying: dict[int, jax.Array]) -> jax.Array:
-            merged = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return fun(jax.tree.unflatten(treedef, merged), *args, **kwargs)
-
-        value, factors = factorize(lambda: jax.value_and_grad(scalar)(varying))
+        value, factors = factorize(by_floats(lambda params: fun(params, *args, **kwargs), params))
         return value, _root(factors.squared_norm())
 
     return value_and_norm
+
+
+def require_function(fun: object) -> None:
+    if not callable(fun):
+        raise TypeError(f"fun must be a function fun(params, *example), but got {fun!r}.")
+
+
+def by_floats(
+    fun: Callable[[PyTree], jax.Array], params: PyTree
+) -> Callable[[], tuple[jax.Array, dict[int, jax.Array]]]:
+    """What gives the value, and the gradient by each floating-point leaf, under its number."""
+    leaves, treedef = jax.tree.flatten(params)
+    varying = {i: leaf for i, leaf in enumerate(leaves) if _is_inexact(leaf)}
+    if not varying:
+        raise TypeError("params holds no floating-point array to take the gradient by.")
+
+    def scalar(varying: dict[int, jax.Array]) -> jax.Array:
+        merged = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return fun(jax.tree.unflatten(treedef, merged))
+
+    return lambda: jax.value_and_grad(scalar)(varying)
 
 
 @entry_point

@@ -264,7 +264,9 @@ def _advance(
     state, losses = take_steps(
         lambda state, i: step(state, operands, steps, span[0] + i), state, steps, count=span[1]
     )
-    return state, report_on(plan.step_job, plan.wrt, state, losses)
+    # A private run must not end for a row's sake. Its steps leave out a row that is not finite.
+    watched = losses if plan.guarantee is None else losses[:0]
+    return state, report_on(plan.step_job, plan.wrt, state, watched)._replace(losses=losses)
 
 
 class _NetworkFeed:

@@ -18,6 +18,7 @@ from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
 from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.privacy import Privacy
 from jaxgrad._training.validation import Validation
 
 
@@ -38,6 +39,7 @@ def fit(
     wrt: Wrt = None,
     frozen_stats: bool | Wrt = False,
     sample_weight: ArrayData | None = None,
+    privacy: Privacy | None = None,
     validation: Validation | None = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
@@ -72,6 +74,8 @@ def fit(
             statistics and do not update them. All others update, also outside `wrt`.
         sample_weight: A weight for each row of `x`. They are scaled to mean 1. A row of
             weight 0 still feeds BatchNorm.
+        privacy: A `Privacy`, to train by DP-SGD. Batches then have a random size, which is on
+            average as without it. They, the noise and dropout do not come from `seed`.
         validation: What is scored after each epoch: `(x, y)`, `(x, y, weights)`, a `Windows`, a
             `Dataset`, or rows of `x` as indices or a mask. Those rows are left out of training,
             and keep their `sample_weight`.
@@ -112,6 +116,7 @@ def fit(
         wrt=wrt,
         frozen_stats=frozen_stats,
         sample_weight=sample_weight,
+        privacy=privacy,
         validation=validation,
         metrics=metrics,
         monitor=monitor,
@@ -129,4 +134,4 @@ def fit(
     with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
         # Ctrl-C is raised right in this thread, so nothing ever sets the event.
         train_network(run, Residence(), bar, cancelled=threading.Event(), is_alone=True)
-    return run.now.history
+    return run.history

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgrad._base.checks import axes_or_new
 from jaxgrad._base.types import External
+from jaxgrad._training.accounting import Guarantee
 
 
 class Monitor(NamedTuple):
@@ -28,6 +29,8 @@ class History:
     """Epochs that ran in one compiled call share its time evenly."""
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """Each of `fit`'s `metrics` on `validation` after the epoch, by name."""
+    privacy: Guarantee | None = None
+    """With `privacy`: these epochs' `epsilon`, with its `delta`, `noise`, `rate` and `steps`."""
     _monitor: Monitor | None = dataclasses.field(default=None, kw_only=True)
 
     @property

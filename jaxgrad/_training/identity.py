@@ -31,6 +31,7 @@ Under one version, another trace means that the user changed something, and the 
 Across versions it may be jaxgrad's doing, so the run resumes with a warning.
 """
 _UNRECORDED: dict[str, Json] = {
+    "privacy": None,
     "frozen_stats": [],
     "metrics": {},
     "monitor": None,

@@ -32,6 +32,7 @@ from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.metrics import warn_if_upside_down
 from jaxgrad._training.plan import Plan, data_key
+from jaxgrad._training.privacy import warn_of_lost_rows
 from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
 from jaxgrad._training.step import State, StateLike
@@ -301,7 +302,7 @@ class _StackRuns:
         return run.steps_done
 
     def end(self, slot: int, error: Exception | None = None) -> None:
-        history = self.active.pop(slot).now.history
+        history = self.active.pop(slot).history
         if isinstance(error, FloatingPointError):  # Its frames would keep a whole stack alive.
             traceback.clear_frames(error.__traceback__)
         try:
@@ -332,6 +333,14 @@ class Run:
     @property
     def steps_done(self) -> int:
         return self.epochs_done * self.plan.batches.per_epoch
+
+    @property
+    def history(self) -> History:
+        """For the user. Its privacy counts all the steps of its epochs, also of earlier calls."""
+        if self.plan.guarantee is None:
+            return self.now.history
+        spent = dataclasses.replace(self.plan.guarantee, steps=self.steps_done)
+        return dataclasses.replace(self.now.history, privacy=spent)
 
     @property
     def is_over(self) -> bool:
@@ -406,6 +415,8 @@ class Run:
     def warn_of_changes(self) -> None:
         """Of those that show only once the model has been handed back."""
         warn_if_loss_has_moved(self.plan)
+        if self.plan.guarantee:
+            warn_of_lost_rows(self.now.history.train_loss)
         warn_if_upside_down(self.now.history, self.plan.monitor, self.plan.options.known_metrics)
         if self._follower:
             self._follower.warn_if_best_has_changed(self.now)
@@ -428,7 +439,7 @@ class Run:
         if on_epoch is None:
             return False
         model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
-        epoch = Epoch(self.epochs_done - 1, model, self.now.history, self.plan.index)
+        epoch = Epoch(self.epochs_done - 1, model, self.history, self.plan.index)
         with job.placement.processes.agreement():  # If it raises in one process, all end.
             answer = on_epoch(epoch)
         # Only a boolean counts: a callback may well return a plot or a count by accident.

@@ -258,7 +258,7 @@ def _train_alone(
             try:
                 train_network(run, residence, bar, cancelled)
             finally:
-                history = run.now.history
+                history = run.history
     except Exception as failure:
         error = failure
     return Ending(history, error)

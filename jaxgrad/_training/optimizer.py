@@ -197,7 +197,7 @@ def check_optimizer(optimizer: Optimizer, params: Params, steps: int, per_epoch:
         raise ValueError(
             "This optimizer takes a gradient for each example, as optax.contrib.dpsgd does, but "
             "fit gives it the batch's. It would take a weight's first axis for the examples, and "
-            "give no privacy. Write that loop yourself, with jaxgrad.grads for the gradients."
+            "give no privacy. Pass a plain optimizer, and privacy=Privacy(...)."
         )
     if _states(state, optax.contrib.ScheduleFreeState):
         checks.warn(

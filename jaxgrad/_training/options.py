@@ -15,6 +15,7 @@ from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
 from jaxgrad._training.optimizer import require_optax
+from jaxgrad._training.privacy import Privacy, check_options
 from jaxgrad._training.validation import Validation, own_data
 
 
@@ -33,6 +34,7 @@ class Options:
     wrt: Wrt = None
     frozen_stats: bool | Wrt = False
     sample_weight: ArrayData | None = None
+    privacy: Privacy | None = None
     validation: Validation | None = None
     metrics: Metrics | None = None
     monitor: str | None = None
@@ -71,6 +73,8 @@ class Options:
         if self.decay is not None:
             checks.choice("decay", self.decay, ["cosine"])
 
+        if self.privacy is not None:
+            check_options(self.privacy, shuffle=self.shuffle, sample_weight=self.sample_weight)
         if self.validation is not None:
             own_data(self.validation)  # It raises for what is neither data nor rows of x.
         self._set("metrics", known_metrics(self.metrics, self.monitor) or None)

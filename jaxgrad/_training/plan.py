@@ -35,6 +35,8 @@ from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._torch.signatures import signature_of
+from jaxgrad._training import privacy
+from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
@@ -134,6 +136,8 @@ class Plan:
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
         if given:
             require_targets(as_rows(given.x))
+        if options.privacy:
+            privacy.check_rows(rows)
         require_parts(model, "frozen_stats", options.frozen_stats)
         job = prepare(
             model,
@@ -187,6 +191,8 @@ class Plan:
             else:
                 self.epochs = options.epochs
             self.steps = self.epochs * per_epoch
+            self.guarantee: Guarantee | None = None
+            """With privacy, that of all the steps."""
             if earlier is None or not callable(options.learning_rate):
                 self.read_rates(first=0)
             else:
@@ -198,9 +204,14 @@ class Plan:
             self.optimizer = self._optimizer(optimizers)
             self.model_key = network.training_key(job.rows.x_field, self.size, self.wrt)
             self.loss_key = job.loss.key, digest(*job.loss.consts)
+            if options.privacy:
+                self._check_privacy()
+                self.guarantee = privacy.guarantee_of(options.privacy, per_epoch, self.steps)
             self.plain_options = self._summarize(weights)
             # Processes that were given other options would take other steps, or hang.
             agreement.view = repr(self.plain_options)
+        if self.guarantee:  # Only now are all processes known to be waiting for its secret.
+            self._make_private(self.guarantee)
         if options.on_epoch is not None:
             self._every, self._shared, self._optimizers = every, shared, optimizers
             self._optimizer_watch = Watch(options.optimizer)
@@ -301,7 +312,22 @@ class Plan:
         """Read anew each time, so that the runs that wait their turn in `fit_many` hold none."""
         return read_weights(self.options.sample_weight, self.job.rows)
 
+    def _check_privacy(self) -> None:
+        if self.validator and self.options.patience:
+            privacy.check_validation(self.job.rows, self.validator.rows, "patience")
+        params = self.wrt.get(self.job.network.leaves)
+        privacy.check_optimizer(self.optimizer, params | masters_of(params))
+        privacy.check_job(self.job)
+
+    def _make_private(self, guarantee: Guarantee) -> None:
+        secret = privacy.new_secret(self.job.placement.processes)
+        batches = privacy.PoissonBatches(len(self.job.rows), self.options.batch_size, secret)
+        self.job = self.step_job = privacy.with_argument(self.job, guarantee, batches)
+        self.batches, self.size, self.gradient = batches, batches.size, self._gradient()
+
     def _gradient(self) -> GradientFunction:
+        if self.guarantee:
+            return privacy.private_gradient(self.step_job, self.wrt, self.options.batch_size)
         return loss_gradient(self.step_job, self.wrt)
 
     def _take_up(self, rows: Rows) -> None:
@@ -323,7 +349,9 @@ class Plan:
         # Each variant would otherwise keep a copy of all the weights.
         network.leaves = [own if i is None else usual.leaves[i] for i, own in pairs]
         network.parts = network.parts.holding(network.leaves)
-        self.job = dataclasses.replace(job, model=self.job.model, network=network)
+        self.job = dataclasses.replace(
+            job, model=self.job.model, network=network, argument=self.job.argument
+        )
         self.step_job, self.wrt = self.units.applied_to(self.job), wrt
         self.gradient = self._gradient()
 
@@ -398,6 +426,10 @@ class Plan:
         }
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
+        if self.guarantee:
+            # Every release compares "shuffle", so no call without privacy goes on with this run.
+            private = {name: getattr(self.guarantee, name) for name in ("clip", "noise", "delta")}
+            return {"privacy": private} | summary | {"shuffle": "Poisson, for privacy"}
         return summary
 
 
@@ -504,6 +536,8 @@ class Units(NamedTuple):
 def _choose_units(job: Job, options: Options) -> Units:
     scale, loss = job.network.traits.target_scale, options.loss
     if scale is None or job.network.traits.loss_units is not None:
+        return Units(job.loss)
+    if options.privacy:  # The clip is in raw units, and bounds a gradient whatever the scale.
         return Units(job.loss)
     kind = kind_of(loss)
     is_linear = kind in LINEAR or (kind in ("huber", "smooth_l1") and scale >= 1)

@@ -153,6 +153,10 @@ def _step_bytes(plan: Plan) -> int:
 
 def _require_alike(plans: Sequence[Plan]) -> None:
     first = plans[0]
+    if any(plan.guarantee for plan in plans):
+        raise ValueError(
+            "A stack's batches have one size, but with privacy they have any. Pass stack=False."
+        )
     if any("rbg" in str(kind) for kind in first.job.network.parts.key_kinds):
         raise ValueError(
             "The models' random keys are of the kind 'rbg', which gives other numbers in a stack "

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxgrad._base.types import Array, Leaves, ModelInput, Params
+from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
@@ -77,6 +77,10 @@ class StepBatch(NamedTuple):
     key: jax.Array
     """It depends on the run's seed and the step's number alone."""
     loss_consts: Leaves
+    number: jax.Array
+    """Of the step in its run."""
+    argument: PyTree
+    """See `Job`."""
 
 
 class Slope(NamedTuple):
@@ -203,8 +207,9 @@ def _batch_at(
     x, y = job.gather(operands.source, payload)
     # The kind of key is named, so that JAX's default kind does not decide the masks.
     root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
-    key = jax.random.fold_in(root, jnp.asarray(steps.numbers)[i])
-    return StepBatch(x, y, weights, size, key, operands.loss)
+    number = jnp.asarray(steps.numbers)[i]
+    key = jax.random.fold_in(root, number)
+    return StepBatch(x, y, weights, size, key, operands.loss, number, operands.argument)
 
 
 def _with_params(wrt: ParamSet, leaves: Leaves, params: Params) -> list[Array]:

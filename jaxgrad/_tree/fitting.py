@@ -80,7 +80,8 @@ def fit_tree(
         checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
             there, and gives the same tree as an unbroken one.
         mesh: With `stack`, the devices to share a level's nodes among.
-        **fit_options: Those of `fit`, for each node, except `validation` and those that need it.
+        **fit_options: Those of `fit`, for each node, except `privacy`, `validation` and those
+            that need validation.
 
     Example:
         >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
@@ -88,7 +89,12 @@ def fit_tree(
         >>> tree.nodes[0].n_points, jg.predict(tree, x).shape
         (512, (512, 1))
     """
-    without = ("validation", "metrics", "monitor", "patience")
+    if fit_options.get("privacy") is not None:
+        raise ValueError(
+            "fit_tree cannot take privacy: a tree's regions and scales come from the rows with no "
+            "noise, and each row trains several networks. Use fit."
+        )
+    without = ("privacy", "validation", "metrics", "monitor", "patience")
     options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
     placement = stack_placement(stack, mesh)
     if kind_of(options.loss):  # A user's own function has no kind, and is taken on trust.

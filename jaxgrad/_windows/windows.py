@@ -367,6 +367,10 @@ class WindowRows(Rows):
             flat, series = by_channel(values), self._windows.layout.series_of(rows)
             yield np.repeat(series, len(flat) // len(rows)), flat
 
+    def steps_read(self) -> np.ndarray:
+        """A mask of the stored rows that are in any window, or among its targets."""
+        return self._rows_read("past") | self._rows_read("targets")
+
     @property
     def series_count(self) -> int:
         return len(self._windows.layout.ends)

@@ -1,0 +1,371 @@
+"""DP-SGD: Poisson batches, a gradient of clipped rows and noise, and what would void the two.
+
+Every draw comes from a secret that the system gives each call of `fit`. Dropout's does too: a row's
+masks go by its place in the batch, so with known ones a row's absence would show in all the others.
+"""
+
+import dataclasses
+import math
+import secrets
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxgrad._base import checks
+from jaxgrad._base.machine import nbytes
+from jaxgrad._base.types import Array, Leaves, ModelInput, Params
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.jaxprs import depends_on_last, working_bytes
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.network import ParamSet
+from jaxgrad._engine.passes import activation_bytes
+from jaxgrad._engine.placement import Processes
+from jaxgrad._engine.probe import require_rows_apart_in_training
+from jaxgrad._gradients.jaxpr import row_gradient
+from jaxgrad._losses.kinds import MULTICLASS, Criterion
+from jaxgrad._training.accounting import Guarantee, accounting, noise_for
+from jaxgrad._training.batches import Drawn
+from jaxgrad._training.noise import normal_like
+from jaxgrad._training.optimizer import Optimizer
+from jaxgrad._training.step import GradientFunction, Slope, StepBatch, looped, loss_gradient
+from jaxgrad._windows.windows import WindowRows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """Differential privacy for each row, to pass to `fit` as `privacy=`. It needs `dp-accounting`.
+
+    Each step draws a Poisson batch, clips each row's gradient, adds Gaussian noise to their sum and
+    divides by the expected size of a batch. `history.privacy` has the `epsilon` and the `noise`.
+
+    Args:
+        clip: The largest norm of a row's gradient, in the units of `grad_norms`.
+        delta: The guarantee's delta. It should be well below one over the number of rows.
+        epsilon: What the whole run may cost. The least noise that keeps to it is used.
+        noise: Instead of `epsilon`: the noise's standard deviation, over `clip`.
+
+    Example:
+        >>> plain = jg.MLP(2, 1, batch_norm=False, rngs=nnx.Rngs(0))
+        >>> privacy = jg.Privacy(clip=1.0, delta=1e-5, epsilon=3.0)
+        >>> history = jg.fit(plain, x, y, epochs=5, privacy=privacy)
+        >>> round(history.privacy.epsilon, 2)
+        3.0
+    """
+
+    clip: float
+    delta: float
+    epsilon: float | None = None
+    noise: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.epsilon is None) == (self.noise is None):
+            raise TypeError("Give Privacy either epsilon or noise. Each decides the other.")
+        for name in ("clip", "delta", "noise" if self.epsilon is None else "epsilon"):
+            value = checks.number(
+                name, getattr(self, name), below=1 if name == "delta" else math.inf
+            )
+            if value == 0 and name != "noise":
+                raise ValueError(f"{name} must be above 0.")
+            object.__setattr__(self, name, value)
+
+
+def guarantee_of(privacy: Privacy, per_epoch: int, steps: int) -> Guarantee:
+    """That of a whole run. A row is drawn once an epoch on average, as without privacy."""
+    rate, noise = 1 / per_epoch, privacy.noise
+    if noise is None:
+        assert privacy.epsilon is not None
+        noise = noise_for(privacy.epsilon, privacy.delta, rate, steps)
+    return Guarantee(privacy.clip, noise, privacy.delta, rate, steps)
+
+
+def new_secret(processes: Processes) -> np.ndarray:
+    """Four words for the batches, four for the noise and two for dropout. They are the leader's."""
+    return np.frombuffer(processes.share(secrets.token_bytes(40))[0], np.uint32)
+
+
+# The batches.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PoissonBatches:
+    """Each row is in each batch by a chance of its own. It is its own `Draws`."""
+
+    rows: int
+    batch_size: int
+    secret: np.ndarray = dataclasses.field(repr=False)
+
+    @property
+    def size(self) -> int:
+        """One batch in a billion is larger, and takes a program of its own."""
+        return math.ceil(self.batch_size + 6 * math.sqrt(self.batch_size)) + 6
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    @property
+    def share(self) -> float:
+        """One over the expected size of a batch. Its true size would give a row away."""
+        return self.per_epoch / self.rows
+
+    def draws(self, steps: int, threads: int) -> "PoissonBatches":
+        return self
+
+    def draw(self, steps: range) -> list[Drawn]:
+        batches = [self._batch(step) for step in steps]
+        sizes = np.array([len(each) for each in batches])
+        rooms, parts = np.maximum(sizes, self.size), []
+        for room in np.unique(rooms):
+            places = np.flatnonzero(rooms == room)
+            at = np.zeros((len(places), room), np.int32 if self.rows < 2**31 else np.int64)
+            for row, place in zip(at, places, strict=True):
+                row[: sizes[place]] = batches[place]
+            parts.append(Drawn(steps.start + places, at, sizes[places]))
+        return parts
+
+    def close(self) -> None:
+        """It has no threads."""
+
+    def _batch(self, step: int) -> np.ndarray:
+        """A binomial size, and then any rows alike, is a coin for each row at a batch's cost."""
+        bits = np.random.Philox(counter=step << 128, key=self.secret[:4].view(np.uint64))
+        rng = np.random.Generator(bits)
+        size = rng.binomial(self.rows, 1 / self.per_epoch)
+        return rng.choice(self.rows, size, replace=False, shuffle=False)
+
+
+# The gradient.
+
+
+class _Argument(NamedTuple):
+    """What a private step takes as data. So it is in no program, and new values compile nothing."""
+
+    clip: Array
+    deviation: Array
+    gain: Array
+    """What the noisy sum is multiplied by."""
+    noise_key: Array
+    dropout_key: Array
+
+
+def with_argument(job: Job, guarantee: Guarantee, batches: PoissonBatches) -> Job:
+    """The job as `private_gradient` needs it."""
+    # A loss with reduction="sum" descends the sum, as it does without privacy.
+    gain = 1.0 if job.loss.is_summed else batches.share
+    numbers = map(np.array, (guarantee.clip, guarantee.noise * guarantee.clip, gain))
+    argument = _Argument(*numbers, batches.secret[4:8], batches.secret[8:])
+    return dataclasses.replace(job, argument=argument)
+
+
+def private_gradient(job: Job, wrt: ParamSet, batch_size: int) -> GradientFunction:
+    """The clipped gradients of a batch's rows, each alone and in training mode, and the noise."""
+    plain = loss_gradient(job, wrt).compute
+
+    @jax.jit  # So that measuring a chunk and running it share one trace.
+    def clipped_sum(params: Params, leaves: Leaves, rows: StepBatch) -> tuple[Params, jax.Array]:
+        """`rows` has a key for each."""
+
+        def one(x: ModelInput, y: jax.Array | None, key: jax.Array) -> tuple[jax.Array, Params]:
+            x, y = jax.tree.map(lambda a: a[None], (x, y))
+            weights = jnp.ones(1, rows.weights.dtype)
+            alone = rows._replace(x=x, y=y, weights=weights, size=jnp.int32(1), key=key)
+            slope = plain(params, leaves, alone)
+            return slope.loss, slope.gradients
+
+        losses, held = jax.vmap(lambda *row: row_gradient(lambda: one(*row)))(
+            rows.x, rows.y, rows.key
+        )
+        is_real = rows.weights > 0
+        total, norms = held.clipped_sum(rows.argument.clip, is_real * rows.argument.gain)
+        # A row that is left out shows in the history.
+        losses = jnp.where(jnp.isfinite(norms), losses, jnp.nan)
+        return total, jnp.sum(rows.weights * losses, where=is_real).astype(rows.weights.dtype)
+
+    def compute(params: Params, leaves: Leaves, batch: StepBatch) -> Slope:
+        argument, room = batch.argument, len(batch.weights)
+        root = jax.random.wrap_key_data(argument.dropout_key, impl="threefry2x32")
+        key = jax.random.fold_in(root, batch.number)
+
+        def chunk_at(first: jax.Array | int, size: int) -> StepBatch:
+            start = jnp.minimum(first, room - size)  # The last chunk reaches back.
+            x, y, weights = jax.tree.map(
+                lambda a: jax.lax.dynamic_slice_in_dim(a, start, size),
+                (batch.x, batch.y, batch.weights),
+            )
+            places = start + jnp.arange(size, dtype=start.dtype)
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+            x, y, weights = job.placement.split_batch(
+                (x, y, jnp.where(places >= first, weights, 0))
+            )
+            return batch._replace(x=x, y=y, weights=weights, key=keys)
+
+        size = _chunk_size(job, batch_size, room, _first_guess(job))
+        budget = max(job.placement.limits.chunk_bytes, 4 * nbytes(leaves)) * job.placement.size
+        held = working_bytes(clipped_sum.trace(params, leaves, chunk_at(0, size)).jaxpr)
+        if held > budget:
+            size = _chunk_size(job, batch_size, room, size * budget // held)
+
+        def add(turn: jax.Array, sums: tuple[Params, jax.Array]) -> tuple[Params, jax.Array]:
+            rows = chunk_at(turn.astype(jnp.int32) * size, size)
+            return jax.tree.map(jnp.add, sums, clipped_sum(params, leaves, rows))
+
+        noise = normal_like(params, argument.noise_key, batch.number)
+        deviation = argument.gain * argument.deviation
+        noise = {path: deviation.astype(each.dtype) * each for path, each in noise.items()}
+        # Only the chunks that hold rows are computed, so the spare room costs little.
+        turns = (-(-batch.size // size)).astype(jnp.uint32)
+        start = noise, jnp.zeros((), batch.weights.dtype)
+        total, loss = looped(add, start, turns, most=-(-room // size))
+
+        after = list(leaves)
+        if job.network.running_state():  # No row moves it, so any will do.
+            after = job.network.train(leaves, jax.tree.map(lambda a: a[:1], batch.x), key)[1]
+        gradients = {path: total[path].astype(params[path].dtype) for path in params}
+        hidden = jnp.full_like(loss, jnp.nan)  # An optimizer may not learn from the loss.
+        return Slope(gradients, after, loss, hidden, lambda params: hidden)
+
+    alone = job.network.training_key(job.rows.x_field, 1, wrt)
+    return GradientFunction(("private", batch_size, alone), compute)
+
+
+def warn_of_lost_rows(losses: np.ndarray) -> None:
+    if len(epochs := np.flatnonzero(~np.isfinite(losses))):
+        checks.warn(
+            f"Some row's loss or gradient was not finite, first in epoch {epochs[0]}. A private "
+            "run goes on without such a gradient, and its train_loss is then not finite. To find "
+            "the row, call grad_norms."
+        )
+
+
+def _first_guess(job: Job) -> int:
+    """The most rows of a chunk, by the sizes of the model's layers."""
+    limits = job.placement.limits
+    room = max(limits.chunk_activation_bytes, nbytes(job.network.leaves))
+    return min(limits.chunk_rows, room // max(activation_bytes(job), 1)) * job.placement.size
+
+
+def _chunk_size(job: Job, batch_size: int, room: int, most: int) -> int:
+    """Equal chunks of up to `most` rows, which together just hold 49 in 50 batches."""
+    if job.placement.limits.loops_wait and room <= most:
+        return room
+    usual = math.ceil(batch_size + 2 * math.sqrt(batch_size))
+    chunks = -(-usual // max(most, 1))
+    return min(job.placement.round_up(-(-usual // chunks)), room)
+
+
+# What would void the guarantee.
+
+
+def check_options(privacy: object, *, shuffle: bool, sample_weight: object) -> None:
+    if not isinstance(privacy, Privacy):
+        raise TypeError(
+            "privacy must be a Privacy, such as Privacy(clip=1.0, delta=1e-5, epsilon=3.0), but "
+            f"got {privacy!r}."
+        )
+    if not shuffle:
+        raise ValueError("privacy draws each batch at random, so it cannot take shuffle=False.")
+    if sample_weight is not None:
+        raise ValueError(
+            "privacy cannot take sample_weight. The weights are scaled to mean 1, so each row "
+            "would change all the others' gradients. Weigh rows inside the loss, by their targets."
+        )
+    accounting()  # Or a missing package would show only once the run is over.
+
+
+def check_rows(rows: Rows) -> None:
+    """A row that is there twice could move a sum by twice the clip."""
+    if rows.subset is not None and len(np.unique(rows.subset)) < len(rows):
+        raise ValueError("privacy protects a row that is used once, but subset repeats some rows.")
+    if isinstance(rows, WindowRows):
+        geometry = rows.source.geometry
+        if rows.steps_read().sum() < len(rows) * len(
+            {*geometry.input_offsets, *geometry.target_offsets}
+        ):
+            raise ValueError(
+                "privacy protects one window, but these windows overlap, so a step of the series "
+                f"is in several. Give Windows stride={geometry.span}, a window with its targets."
+            )
+
+
+def check_validation(rows: Rows, validation: Rows, option: str) -> None:
+    """`option` makes the model depend on the validation rows, with no noise."""
+    if isinstance(rows, WindowRows) and isinstance(validation, WindowRows):
+        is_same = rows.source.series is validation.source.series
+        are_shared = is_same and (rows.steps_read() & validation.steps_read()).any()
+    else:
+        is_same = _identity(rows.tables[0].table.values) == _identity(
+            validation.tables[0].table.values
+        )
+        are_shared = is_same and np.isin(validation.positions(), rows.positions()).any()
+    if are_shared:
+        raise ValueError(
+            f"{option} follows the validation scores, which have no noise, but the validation "
+            "reads rows that privacy protects. Validate on other rows, or leave it out."
+        )
+
+
+def check_job(job: Job) -> None:
+    network, loss = job.network, job.known_loss
+    if job.loss.mixes_rows:
+        raise ValueError(
+            "privacy clips each row's own gradient, but this loss mixes the rows of a batch. Write "
+            "it as the mean over rows of a loss that reads one row."
+        )
+    is_weighted = isinstance(loss, Criterion) and loss.weight is not None
+    if is_weighted and loss.rule.kind in MULTICLASS and loss.rule.reduction == "mean":
+        raise ValueError(
+            f"privacy cannot take {loss!r} with class weights and reduction='mean', which divides "
+            "by the weights of the batch's labels and so mixes its rows. Pass reduction='none'."
+        )
+
+    paths, moved = network.architecture.paths, _moved_by_rows(job)
+    if learning := [paths[i] for i in network.indices(nnx.BatchStat) if i in moved]:
+        raise ValueError(
+            f"privacy cannot train BatchNorm's statistics, such as {learning[0]!r}: they are taken "
+            "from the rows with no noise. Hold them with frozen_stats=True, or use GroupNorm or "
+            "LayerNorm. For an MLP, pass batch_norm=False."
+        )
+    if moved:
+        raise ValueError(
+            "privacy adds noise to gradients alone, but in training the model writes what it has "
+            f"seen of the rows to {paths[moved[0]]!r}. Take that update out of its call."
+        )
+    require_rows_apart_in_training(job)
+
+
+def check_optimizer(optimizer: Optimizer, params: Params) -> None:
+    if optimizer.trace is None:  # It is one of the library's own.
+        return
+
+    def update(state: Leaves, params: Params, value: jax.Array) -> object:
+        value_fn = lambda params: value * sum(jnp.sum(each) for each in params.values())
+        return optimizer.update(params, state, params, value, value_fn, None)
+
+    if any(depends_on_last(update, optimizer.start, params, np.float32(0))):
+        raise ValueError(
+            "privacy adds noise to the gradient alone, but this optimizer also reads the loss, as "
+            "a line search, polyak_sgd and reduce_on_plateau do. Use one that needs only gradients."
+        )
+
+
+def _identity(values: object) -> object:
+    """Equal for two views of all the same memory, as two reads of one tensor are."""
+    return getattr(values, "__array_interface__", id(values))
+
+
+def _moved_by_rows(job: Job) -> list[int]:
+    """The leaves whose values after a forward pass in training mode depend on the batch."""
+    network, state = job.network, job.network.running_state()
+    if not state:
+        return []
+
+    def after(leaves: Leaves, x: ModelInput) -> list[Array]:
+        leaves = network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[1]
+        return [leaves[i] for i in state]
+
+    # A step sees one row. A model may skip for one what it does for more, and must be told so.
+    one, two = (depends_on_last(after, network.leaves, job.rows.x_field.batch(n)) for n in (1, 2))
+    return [i for i, *moves in zip(state, one, two, strict=True) if any(moves)]
