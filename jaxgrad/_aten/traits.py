@@ -22,17 +22,17 @@ _RESHAPES = frozenset(
 """Operations whose result holds every element of their input, and nothing else."""
 _CASTS = frozenset({"alias", "clone", "detach", "_to_copy"})
 _KEEPS_VALUES = _RESHAPES | {"detach", "dropout", "feature_dropout", "_to_copy", "select", "slice"}
-_WHOLE_AXIS = [0, 2**63 - 1, 1]
+WHOLE_AXIS = [0, 2**63 - 1, 1]
 """The start, end and step that PyTorch makes of `:`."""
 
-_SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}
-_ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropout"} | {
+SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}
+ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropout"} | {
     name
     for name, operation in OPERATIONS.items()
     if operation.function.__module__ == pointwise.__name__
 }
-_WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm"}
-_POOLS = {
+WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm"}
+POOLS = {
     f"{kind}_pool{sides}d": sides for kind in ("max", "avg", "adaptive_avg") for sides in (1, 2, 3)
 }
 
@@ -181,7 +181,7 @@ def _columns(name: str | None, nodes: dict[str, OpNode], input: GraphInput) -> l
     # From the input onwards, the same cuts are made in a list of its columns.
     for op, given in reversed(cuts):
         place = [given.get(key) for key in ("index", "start", "end", "step")]
-        if op == "slice" and place[1:] == _WHOLE_AXIS:
+        if op == "slice" and place[1:] == WHOLE_AXIS:
             continue
         is_fixed = all(each is None or type(each) is int for each in place)
         if not last or is_selected or given.get("dim") not in (-1, last) or not is_fixed:
@@ -247,7 +247,7 @@ def _rank_of(
         return 0  # It computes with the size of the batch.
 
     ranks = [with_rows[ref] for ref in refs if ref in with_rows]
-    if node.op in _ELEMENTWISE or node.op == "cat":
+    if node.op in ELEMENTWISE or node.op == "cat":
         # Broadcasting lines up the last axes, so the first ones meet only at equal ranks.
         highest = max((with_rows | fixed)[ref] for ref in refs) if refs else 0
         is_across = node.op == "cat" and given["dim"] % max(highest, 1) == 0
@@ -255,12 +255,12 @@ def _rank_of(
     # The rest take rows as their input alone, and weights for any other argument.
     if len(ranks) != 1 or not rank:
         return 0
-    if node.op in _WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
+    if node.op in WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
         return rank
-    if node.op in _POOLS:
+    if node.op in POOLS:
         # At a lower rank, the first axis is among those that are pooled.
-        return rank if rank > _POOLS[node.op] else 0
-    if node.op in _SOFTMAXES:
+        return rank if rank > POOLS[node.op] else 0
+    if node.op in SOFTMAXES:
         return rank if given["dim"] % rank else 0
     if node.op == "mean" and given.get("dim") and all(dim % rank for dim in given["dim"]):
         return rank if given["keepdim"] else rank - len(given["dim"])

@@ -10,12 +10,14 @@ import numpy as np
 from jax.extend import core
 
 from jaxgrad._base import checks
-from jaxgrad._base.settings import full_precision
+from jaxgrad._base.machine import require_room
+from jaxgrad._base.settings import full_precision, settings, signature
 from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine import keys
 from jaxgrad._engine.jaxprs import may_overflow
+from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import (
     KINDS,
     MULTICLASS,
@@ -44,6 +46,10 @@ class ExampleLoss:
     """Whether a training step descends the sum over its rows, and not their mean."""
     of_batch: Callable[[Sequence[Array], PyTree, PyTree], jax.Array] | None = None
     """From `consts`, predictions and targets to the loss of a batch, if rows have no part each."""
+    target: Field | None = None
+    """For a loss in torch, the form in which it takes a target, which is the user's own."""
+    parameters: tuple[str, ...] = ()
+    """Those of a loss module that require a gradient. Programs take them as constants."""
 
     @property
     def mixes_rows(self) -> bool:
@@ -63,11 +69,26 @@ class ExampleLoss:
         """The loss of a batch, times the sum of its rows' `weights`."""
         if self.of_batch is not None:
             return self.of_batch(consts, predictions, targets) * jnp.sum(weights)
-        totals, counts = self.sums(consts, predictions, targets)
-        total = jnp.sum(weights * totals)
+        parts = self.sums(consts, predictions, targets)
+        total = jnp.sum(weights * parts.total)
         if self.bind_sum is None:  # Every row counts for 1, so the division would cancel.
             return total
-        return Sum(total, jnp.sum(weights * counts)).mean * jnp.sum(weights)
+        return parts._make([total, jnp.sum(weights * parts.counted)]).mean * jnp.sum(weights)
+
+    def over_batches(self, predictions: np.ndarray, targets: np.ndarray, size: int) -> float:
+        """For a loss that mixes rows, its mean over even batches of up to `size`, in order."""
+        assert self.of_batch is not None
+        count, values, sizes = -(-len(targets) // size), [], []
+        for batch in zip(*(np.array_split(a, count) for a in (predictions, targets)), strict=True):
+            args = list(self.consts), *batch
+            build = functools.partial(compile_now, self.of_batch, *args)
+            program = PROGRAMS.get(("a batch's loss", self.key, signature(args), settings()), build)
+            sizes.append(len(batch[0]))
+            if not values:
+                what = f"The loss or metric of {sizes[0]:,} validation rows at once"
+                require_room(program.working_bytes(), what, "Validate on fewer rows.")
+            values.append(program(*args))
+        return float(np.average(jax.device_get(values), weights=sizes))
 
 
 def named_loss(name: str) -> ExampleLoss:
@@ -95,7 +116,7 @@ def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: boo
         raise ValueError(
             f"loss(prediction, target) failed on one example, with a prediction of shape "
             f"{output.shape} and a target of shape {target.shape}, in {target.dtype}: {error}. It "
-            "must be written in JAX. Of PyTorch's losses, pass the module or function itself."
+            "must be written in JAX, or wholly in torch."
         ) from error
 
     def bind(consts: Sequence[Array]) -> LossFunction:

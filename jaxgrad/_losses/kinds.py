@@ -5,7 +5,7 @@ square of the error unless it `is_linear`, and a classifier's outputs to be logi
 are named in `_training/plan.py`, `_training/validation.py` and `_gradients/labels.py`.
 
 A loss is passed by its name, or as PyTorch's own module or function, which `_torch/losses.py` reads
-into a `Criterion`.
+into a `Criterion`. Any other loss in torch needs no row here: it is read as a graph.
 """
 
 import dataclasses
@@ -118,10 +118,10 @@ class Quantiles:
 LossFunction: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 
 Loss: TypeAlias = str | LossFunction | External
-"""What users pass as `loss`: a name, a JAX function of one example, or one of PyTorch's losses."""
+"""What users pass as `loss`: a name, a JAX function of one example, or a torch one of a batch."""
 
 KnownLoss: TypeAlias = str | LossFunction | Criterion
-"""A `Loss` that has been checked and, if it was PyTorch's, read."""
+"""A `Loss` that has been checked and, if it is one of PyTorch's with a formula here, read."""
 
 
 # The formulas take one row. Classes are on its first axis, as they are in PyTorch.

@@ -128,6 +128,8 @@ class ModeCheck:
 
     @property
     def _trained(self) -> tuple[str, ...]:
+        if self.source.is_loss:
+            return ("output",) if batches.named(self.batch)["output"].is_floating_point() else ()
         return tuple(each.path for each in self.definition.tensors if each.kind == "parameter")
 
     def _given(self, result: TorchResult) -> dict[str, np.ndarray]:
@@ -371,23 +373,26 @@ def run_in_torch(
     source: UserModule, trial: Trial, draws: list[np.ndarray] | None = None, *, nudge: bool = False
 ) -> Outcome:
     """Adds each random array to `draws`. A nudge moves every number by about its rounding."""
-    values = trial.values
+    values, size = trial.values, 1e-13 if trial.dtype == torch.float64 else 1e-7
     if nudge:
-        size = 1e-13 if trial.dtype == torch.float64 else 1e-7
         values = {path: _nudged(tensor, size) for path, tensor in values.items()}
     tensors = _leaves(source, values)
     sandbox = _Repeatable(source, tensors, trial.dtype, training=trial.training)
     sandbox.is_nudged = nudge
-    output = sandbox.call(trial.batch)
+    trained = {
+        path: t for path, t in tensors.items() if path in source.parameters and t.requires_grad
+    }
+    batch = trial.batch
+    if source.is_loss and (given := batches.named(batch)["output"]).is_floating_point():
+        trained = {"output": (_nudged(given, size) if nudge else given).detach().requires_grad_()}
+        batch = batches.named(batch) | trained
+    output = sandbox.call(batch)
     if draws is not None:
         draws += [each.numpy() for each in sandbox.draws.drawn]
     buffers = {
         path: tensor.numpy(force=True)
         for path, tensor in sandbox.state().items()
         if path not in source.parameters
-    }
-    trained = {
-        path: t for path, t in tensors.items() if path in source.parameters and t.requires_grad
     }
     return Outcome(output.numpy(force=True), _gradients(output, trained), buffers)
 

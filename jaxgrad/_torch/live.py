@@ -27,7 +27,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.outputs import Choice, Chosen, Returned, prediction, predictions
+from jaxgrad._models.outputs import Choice, Chosen, Output, Place, Returned, prediction, predictions
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.check import (
@@ -57,6 +57,10 @@ _Recordings = dict[bool, Recording]
 """Of the example, by `training`."""
 
 _SAME_ARCHITECTURE = "Pass a module of the architecture that the model was converted from."
+_CURE_FOR_A_LOSS = (
+    "It is called as loss(output, target) on a batch, with the targets in their own shape and "
+    "dtype. The outputs that it is tried on lie between 0 and 1."
+)
 
 
 class _Conversion(NamedTuple):
@@ -109,6 +113,14 @@ def graph_of(
     chosen = {mode: Chosen.of(each, choose) for mode, each in returned.items()}
     source = dataclasses.replace(source, chosen=chosen)
     return _graph_of(source, example, training=training, stands_in=stands_in)
+
+
+def graph_of_loss(module: nn.Module, example: ExampleInput) -> Graph:
+    """For a module that makes a scalar of its inputs `output` and `target`."""
+    scalar = Chosen((Output(Place(), None, (), "float32"),), None)
+    source = dataclasses.replace(source_of(module), chosen={False: scalar}, is_loss=True)
+    refuse_opaque(source)
+    return _graph_of(source, example, training=False, stands_in=False)
 
 
 def returned_of(module: nn.Module, example: ExampleInput, *, training: bool) -> Returned:
@@ -248,7 +260,8 @@ def _outline(source: UserModule) -> Hashable:
         for path, t in source.tensors.items()
     ]
     layers = list(source.layers), source.aliases, encoders_with_fast_paths(source)
-    return repr((tensors, layers, source.chosen, torch.__version__, torch.get_default_dtype()))
+    kind = source.chosen, source.is_loss
+    return repr((tensors, layers, kind, torch.__version__, torch.get_default_dtype()))
 
 
 def _require_passed(check: ModeCheck, key: Hashable) -> None:
@@ -333,7 +346,7 @@ def _on_first_form(
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
     raise refusal(
         f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",
-        _cure_for(cause),
+        _CURE_FOR_A_LOSS if source.is_loss else _cure_for(cause),
     ) from cause
 
 

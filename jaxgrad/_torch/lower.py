@@ -292,6 +292,8 @@ class _Player:
             return torch.Tensor.detach, args, kwargs
         if general.name == "item":  # `Sandbox.run` has left it a tensor.
             return lambda tensor: tensor.detach().reshape(()), args, kwargs
+        if func is torch.nn.functional.gaussian_nll_loss:
+            return self._lowering.gaussian_nll_loss, args, kwargs
         if general.name == "set_data":
             # `x.data = y` is a write that autograd does not see.
             self._lowering.is_tracked = False
@@ -539,6 +541,7 @@ class _Lowering(compat.DispatchMode):
         """The buffers and constants whose values were read."""
         self._values: dict[int, tuple[torch.Tensor, _LiveTensor]] = {}
         self._decomposing: list[Overload] = []
+        self._is_in_gaussian = False
 
     def __getitem__(self, tensor: torch.Tensor) -> _LiveTensor:
         if id(tensor) not in self._values:
@@ -558,8 +561,26 @@ class _Lowering(compat.DispatchMode):
             raise _DependsOnData(name, varying)
         self.settled |= origins
 
+    def gaussian_nll_loss(
+        self, input: torch.Tensor, target: torch.Tensor, var: External, **options: External
+    ) -> torch.Tensor:
+        """torch raises for a negative variance. A graph cannot, and gives NaN."""
+        if isinstance(var, torch.Tensor):
+            var = torch.where(var < 0, math.nan, var)
+        self._is_in_gaussian, was_tracked = True, self.is_tracked
+        try:
+            with torch.set_grad_enabled(was_tracked):
+                return torch.nn.functional.gaussian_nll_loss(input, target, var, **options)
+        finally:
+            self._is_in_gaussian, self.is_tracked = False, was_tracked
+
     def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
         name = op.overloadpacket.__name__
+        if self._is_in_gaussian:
+            # It clamps the variance under a `no_grad` of its own, which no recording shows.
+            self.is_tracked = torch.is_grad_enabled()
+            if name in compat.VALUE_READS:
+                return op(*args, **kwargs)
         if not self._decomposing:
             self.latest = name
         if name == "lift_fresh":  # `torch.tensor` has made this from Python's numbers.

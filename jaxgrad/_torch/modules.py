@@ -52,12 +52,16 @@ class UserModule:
     """Of the run that it is read for. Training mode must be right at this size above all."""
     chosen: Mapping[bool, Chosen] = dataclasses.field(default_factory=dict)
     """The outputs to read, by `training`, where they are not the `logits` or the only tensor."""
+    is_loss: bool = False
+    """Whether it is a loss. That has one mode, and is differentiated by its input `output`."""
 
     def with_answers(self, answers: Answers) -> "UserModule":
         return dataclasses.replace(self, answers=answers)
 
     def describe(self, layer: str) -> str:
         kind = type(self.layers[layer]).__name__
+        if self.is_loss and layer in ("", "loss"):
+            return f"the loss {kind}" if layer else "the loss"
         return f"{layer!r} ({kind})" if layer else f"the forward of {kind}"
 
 

@@ -178,6 +178,8 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
             )
     if request.training:
         return
+    if request.source.is_loss:
+        return _refuse_impure_loss(program)
     for node in program.nodes:
         where = request.source.describe(node.layer)
         if updates_statistics(node):
@@ -194,6 +196,16 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
     if program.updates:
         path, _ = program.updates[0]
         raise state_refusal(f"{path!r}, which forward changes in evaluation mode")
+
+
+def _refuse_impure_loss(program: Subgraph) -> None:
+    cure = 'Call its eval() if that stops it, or move it into the model and pass loss="model".'
+    norms = filter(updates_statistics, program.nodes)
+    changed = [ref.name for node in norms for ref in statistics_of(node)]
+    for path in (*changed, *dict(program.updates)):
+        raise refusal(f"a loss that changes its own {path.removeprefix('loss.')!r}", cure)
+    for node in filter(needs_key, program.nodes):
+        raise refusal(f"a loss with the random operation {node.op!r}", cure)
 
 
 def _tensor(source: UserModule, path: str, trained: frozenset[str], statistics: set[str]) -> Tensor:

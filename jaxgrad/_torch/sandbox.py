@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from jaxgrad._aten.ir import instances_in
 from jaxgrad._aten.run import drops_out
 from jaxgrad._base.types import External
-from jaxgrad._torch import batches, compat, modules
+from jaxgrad._torch import batches, compat, modules, noting
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.compat import Overload
 from jaxgrad._torch.errors import Refusal, refusal
@@ -113,7 +113,8 @@ class Sandbox(TorchFunctionMode):
             self.asked.append(result)
             # A forced answer sends the forward down the side that these rows would not take.
             return dict(self.source.answers).get(len(self.asked) - 1, result)
-        if func is torch.Tensor.item and id(args[0]) in self._varying and _may_be_skipped():
+        is_read = func is torch.Tensor.item and id(args[0]) in self._varying
+        if is_read and (self.source.is_loss or _may_be_skipped()):  # A metric often ends in one.
             result = args[0].detach().reshape(())  # A branch on it is then one of the `QUESTIONS`.
         return self._admit(result)
 
@@ -167,6 +168,7 @@ class Sandbox(TorchFunctionMode):
             result = self.run(own_func, own_args, own_kwargs)
 
         given, own = [*args, *kwargs.values()], [*own_args, *own_kwargs.values()]
+        noting.note(given, result)
         if any(id(tensor) in self._varying for tensor in tensors_in(own)):
             # A call without a result, such as `out[:, 0] = h`, has written to its first argument.
             written = own[:1] if result is None else result

@@ -95,8 +95,8 @@ class _SizeReader:
         except Exception as error:  # The user's forward may raise anything.
             return self._differs(rows, error)
         if _outline(recording.script) != _outline(first.script):
-            # Even one row must agree, if that is what the run trains on.
-            if request.training and rows == request.source.batch_size:
+            # Even one row must agree, if that is what the run trains on, or a loss scores.
+            if request.source.is_loss or (request.training and rows == request.source.batch_size):
                 raise self._refusal(rows)
             return self._differs(rows)
         self.recordings[rows] = recording
