@@ -4,8 +4,11 @@ Whatever is PyTorch's is settled here, so that the engine behind it sees only Fl
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -14,6 +17,8 @@ from jaxgrad._base.types import Model, Subset, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
+from jaxgrad._data.lengths import Lengths, Size
+from jaxgrad._data.padded import name_of
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -21,13 +26,14 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import ExampleLoss, arrays_in, example_loss, warn_if_loss_overflows
 from jaxgrad._engine.network import Network
+from jaxgrad._engine.padding import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
-from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts
+from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts, unread
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._torch.signatures import signature_of
@@ -81,6 +87,9 @@ def prepare(
         if known is not None:
             require_targets(rows)
 
+        lengths = rows.lengths
+        if lengths is not None and batch_size is None and not validates:
+            model = unread(model)  # What has been read takes only the shape that it was read on.
         job = _fitted_to_inputs(model, rows, placement, batch_size)
         if batch_size is None and not validates:
             job.network.warn_if_modes_are_undone(job.model, training=False)
@@ -90,8 +99,33 @@ def prepare(
             job = _with_loss(job, known, wrt, gradient=gradient)
         if batch_size is not None:
             remember_target(model, rows)
+        if lengths is not None and lengths.is_ragged.any():
+            again = functools.partial(prepare, loss=loss, mesh=mesh, wrt=wrt, gradient=gradient)
+            job = dataclasses.replace(job, prepare_size=_other_sizes(again, model, lengths))
         agreement.view = _describe(job)
     return job
+
+
+def _other_sizes(
+    again: Callable[..., Job], model: Model, lengths: Lengths
+) -> Callable[[Size, np.ndarray], Job]:
+    """A call may make several passes, and reads the model once for each size."""
+    jobs: dict[Size, Job] = {}
+
+    def at(size: Size, positions: np.ndarray) -> Job:
+        if size not in jobs:
+            try:
+                jobs[size] = again(unread(model), lengths.rows(size, positions))
+            except ValueError as error:
+                shapes = {name_of(path): shape for path, shape in lengths.shapes(size).items()}
+                raise ValueError(
+                    f"Padded needs a model and a loss that take any length, but they take the "
+                    f"longest row and not one of {shapes}. Of a converted model, pass the PyTorch "
+                    f"module itself. {PAD_YOURSELF} The cause: {error}"
+                ) from error
+        return jobs[size]
+
+    return at
 
 
 def _fitted_to_inputs(

@@ -57,7 +57,10 @@ def to_numpy(name: str, data: External) -> np.ndarray:
     try:
         return np.asarray(data)
     except ValueError as error:
-        raise ValueError(f"The rows of {name} must all have one shape: {error}") from error
+        raise ValueError(
+            f"The rows of {name} must all have one shape: {error} For rows of different lengths, "
+            "wrap the list, or the whole dict, in jg.Padded."
+        ) from error
 
 
 def _needs_reading(row: External) -> bool:

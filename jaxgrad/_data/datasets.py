@@ -15,6 +15,7 @@ from jaxgrad._data import resident
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.loaders import LoadedItems, is_torch
+from jaxgrad._data.padded import Padded
 from jaxgrad._data.roles import (
     Path,
     Roles,
@@ -57,7 +58,7 @@ def is_dataset(data: External, *, of_parts: bool = False) -> bool:
     """
     if hasattr(data, "__array__") or not hasattr(data, "__getitem__"):
         return False
-    if library_of(data) == "torch":
+    if library_of(data) == "torch" or isinstance(data, Padded):
         return True
     if isinstance(data, list):  # Such as `list(zip(x, y))`. But `[{"a": a}, y]` is a pair.
         ends = data[:1] + data[-1:]
@@ -86,6 +87,7 @@ def dataset_tables(
     subset: np.ndarray | None = None,
     y: TargetName | None = None,
     signature: Signature = Signature(),  # noqa: B008 (It is frozen.)
+    roles: Roles | None = None,
 ) -> DatasetTables:
     """The inputs, and the targets if the items have any. Only items of `subset` are looked at."""
     if is_torch(dataset, "IterableDataset", exactly=False) or not hasattr(dataset, "__len__"):
@@ -99,7 +101,7 @@ def dataset_tables(
     if subset is not None and len(subset):
         at = subset[spread_over(len(subset), 16)]
     sample = _Sample(name, dataset, at)
-    roles = find_roles(name, sample, y, signature, _numberings(dataset, at))
+    roles = roles or find_roles(name, sample, y, signature, _numberings(dataset, at))
     paths = _paths(roles)
     tables: dict[_Key, Table]
     if all(len(path) == 1 for path in paths.values()) and (held := _tensors_in_place(dataset)):

@@ -19,6 +19,7 @@ from jaxgrad._base.types import Array, ModelInput, Shape, Subset
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
+from jaxgrad._data.lengths import Lengths
 from jaxgrad._data.roles import Roles, TargetName
 from jaxgrad._data.tables import Table, TypedTable, flattened_column
 
@@ -50,6 +51,8 @@ class Rows(abc.ABC):
     target_columns: Columns
     source: Source
     subset: np.ndarray | None = None
+    lengths: Lengths | None = None
+    """For a `Padded`, whose rows these are at the longest."""
     hint: str = ""
     """Another way to read what the user passed, for errors about its shape."""
     roles: Roles | None = None

@@ -5,12 +5,16 @@ import itertools
 from collections.abc import Mapping
 from typing import TypeAlias
 
+import numpy as np
+
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Subset
 from jaxgrad._data import loaders
 from jaxgrad._data.arrow import offers_arrow
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
+from jaxgrad._data.lengths import Lengths
 from jaxgrad._data.named_columns import split_frame
+from jaxgrad._data.padded import Padded, PaddedItems
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
@@ -42,6 +46,8 @@ def as_rows(
         if y is not None:
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
+    elif isinstance(x, Padded) or isinstance(y, Padded):
+        rows = _padded_rows(x, y, subset, name, signature)
     elif loaders.is_loader(x):
         sampled = loaders.sampled(x) if subset is None else None
         dataset = loaders.dataset_of(name, x)
@@ -54,14 +60,33 @@ def as_rows(
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
 
 
-def _dataset_rows(
+def _padded_rows(
     x: External, y: External, subset: Subset | None, name: str, signature: Signature
+) -> ArrayRows:
+    items, y = (PaddedItems.of(x, y), None) if isinstance(y, Padded) else (PaddedItems.of(x), y)
+    rows = _dataset_rows(items, y, subset, name, signature)
+    roles = rows.roles  # A few items of one length might suggest others.
+
+    def read(items: PaddedItems, positions: np.ndarray | None) -> Rows:
+        return _dataset_rows(items, y, positions, name, signature, roles).at(positions)
+
+    rows.lengths = Lengths(items, read)
+    return rows
+
+
+def _dataset_rows(
+    x: External,
+    y: External,
+    subset: Subset | None,
+    name: str,
+    signature: Signature,
+    roles: Roles | None = None,
 ) -> ArrayRows:
     used = None
     if subset is not None and hasattr(x, "__len__"):  # `dataset_tables` refuses the rest.
         used = as_positions("subset", subset, len(x))
     target_name = y if is_name(y) else None
-    inputs, targets, roles = dataset_tables(name, x, used, target_name, signature)
+    inputs, targets, roles = dataset_tables(name, x, used, target_name, signature, roles)
     if y is not None and target_name is None:
         if targets is not None:
             raise TypeError(f"The items of {name} hold their own targets, so leave y out.")

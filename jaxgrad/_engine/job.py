@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
@@ -13,6 +14,7 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, row_count
+from jaxgrad._data.lengths import Lengths, Size
 from jaxgrad._data.rows import Payload, Rows, Source
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.losses import ExampleLoss, named_loss
@@ -48,6 +50,16 @@ class Job:
     """Arrays for the function of a pass, such as a seed. New values compile nothing."""
     weights: TypedTable | None = None
     """A number for each row of the whole of the data, which a pass reads after the payload."""
+    prepare_size: Callable[[Size, np.ndarray], "Job"] | None = None
+    """For padded rows: the job at a smaller size, given the positions of some rows that fit it.
+
+    No `Pass` takes a job that has this, since its padding has not been shown to be harmless.
+    """
+
+    @property
+    def lengths(self) -> Lengths:
+        assert self.rows.lengths is not None
+        return self.rows.lengths
 
     @functools.cached_property
     def leaves(self) -> Leaves:

@@ -23,14 +23,13 @@ from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import any_in_row, row_count
 from jaxgrad._data.indices import power_of_two_within
 from jaxgrad._data.rows import Payload, Rows
+from jaxgrad._engine.by_length import IN_PARTS, by_length
 from jaxgrad._engine.feed import FedBlock, Feed
 from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.jaxprs import layer_bytes, working_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
 from jaxgrad._losses.kinds import Sum
-
-IN_PARTS = "Take the rows in parts, with subset=."
 
 _MOST_QUEUED_BLOCKS = 64
 _MOST_QUEUED_BYTES = 2**30
@@ -88,6 +87,7 @@ class Pass:
     def __init__(
         self, job: Job, name: Hashable, function: _ChunkFunction, chunk_size: int | None = None
     ) -> None:
+        assert job.prepare_size is None, "Padded rows go through by_length or at_one_length."
         if chunk_size is not None:
             chunk_size = job.placement.round_up(int(chunk_size))
         key = name, job.key, chunk_size
@@ -235,14 +235,14 @@ def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
     return _forward_pass(
-        job, "predict", lambda chunk: Results(predictions_of(job, chunk)), chunk_size
+        job, "predict", lambda job, chunk: Results(predictions_of(job, chunk)), chunk_size
     )
 
 
 def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
     """Each row's loss, and their sum. One program serves both `losses` and validation."""
 
-    def losses(chunk: Chunk) -> Results:
+    def losses(job: Job, chunk: Chunk) -> Results:
         each = _sums(job, chunk)
         wide = jnp.promote_types(each.total.dtype, jnp.float32)  # A model may give bfloat16.
         whole = Sum(*(jnp.sum(part.astype(wide), where=chunk.is_real) for part in each))
@@ -256,18 +256,27 @@ def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
     total, count = losses.fold(rows, leaves)
     if np.isinf(total):  # Finite losses can still overflow a sum in float32.
         job = losses.job
-        by_row = _forward_pass(job, "loss sums", lambda chunk: Results(_sums(job, chunk)), None)
+        by_row = _forward_pass(
+            job, "loss sums", lambda job, chunk: Results(_sums(job, chunk)), None
+        )
         total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
     return float(total) / (float(count) or 1.0)  # The loss may ignore every label.
 
 
-def _forward_pass(job: Job, name: str, function: _ChunkFunction, chunk_size: int | None) -> Pass:
+def _forward_pass(
+    job: Job, name: str, function: Callable[[Job, Chunk], Results], chunk_size: int | None
+) -> Pass:
     # The key is a trace at about the chunk's size, since a model may branch on len(x).
     placement = job.placement
     rows = placement.limits.chunk_rows * placement.size
     if chunk_size is not None:
         rows = placement.round_up(int(chunk_size))
-    return Pass(job, (name, job.network.forward_key(job.rows.x_field, rows)), function, chunk_size)
+
+    def make(job: Job) -> Pass:
+        key = name, job.network.forward_key(job.rows.x_field, rows)
+        return Pass(job, key, functools.partial(function, job), chunk_size)
+
+    return by_length(job, make)
 
 
 def _sums(job: Job, chunk: Chunk) -> Sum:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._base.types import ModelInput, Params, PyTree, Wrt
+from jaxgrad._engine.by_length import by_length
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
+from jaxgrad._engine.padding import require_no_positions
 from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.jaxpr import factorize, row_gradient
@@ -129,7 +131,12 @@ def examples_pass(
     chunk_size: int | None,
 ) -> Pass:
     """`example_pass`, for a function that sees a chunk's rows together."""
-    params = job.network.parameters(wrt)
-    require_independent_rows(job)
-    key = name, params, job.network.gradient_key(job.rows.x_field, params)
-    return Pass(job, key, lambda chunk: function(Examples(job, params, chunk)), chunk_size)
+
+    def make(job: Job) -> Pass:
+        params = job.network.parameters(wrt)
+        require_independent_rows(job)
+        key = name, params, job.network.gradient_key(job.rows.x_field, params)
+        return Pass(job, key, lambda chunk: function(Examples(job, params, chunk)), chunk_size)
+
+    require_no_positions(job)
+    return by_length(job, make)

@@ -6,9 +6,11 @@ its own moment whitens their product, so H^-1/2 g is again a term, and the score
 inner products.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +25,23 @@ from jaxgrad._base.types import Array, ArrayData, Leaves, Model, PyTree, Subset,
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.indices import spans
+from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.loaders import is_loader
 from jaxgrad._data.named_columns import are_names, is_frame
 from jaxgrad._data.roles import is_name
 from jaxgrad._data.rows import Payload, Rows, require_same_order
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs, Targets
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import Chunk, Pass, rows_of
+from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS, call_compiled
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
 from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, has_vanished
+from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
 from jaxgrad._losses.kinds import Loss
+from jaxgrad._torch.signatures import signature_of
 from jaxgrad._windows.windows import Windows
 
 Queries = tuple[Inputs, ArrayData] | Windows | Dataset
@@ -96,16 +102,16 @@ def influence(
     if (damping := checks.number("damping", damping)) == 0 and method == "kfac":
         raise ValueError("damping must be above 0, or a dead unit would leave H with no inverse.")
     pair = None if on is None else _as_pair(on, y)
-    job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
+    with place(mesh).processes.agreement():
+        signature = signature_of(model)
+        rows = as_rows(x, y, subset, signature=signature)
+        with _about_on():
+            queries = None if pair is None else as_rows(*pair, name="on's x", signature=signature)
+    job = prepare(model, at_same_lengths(rows, queries), None, loss, mesh=mesh, wrt=wrt)
     jobs = [job]
-    if pair is not None:
-        try:
-            jobs.append(prepare(model, *pair, loss, mesh=mesh, name="on's x"))
-        except (TypeError, ValueError) as error:
-            error.add_note(
-                "This is about on, a batch of rows with their targets. x and y are fine."
-            )
-            raise
+    if queries is not None:
+        with _about_on():
+            jobs.append(prepare(model, at_same_lengths(queries, rows), None, loss, mesh=mesh))
         _require_alike(job.rows, jobs[1].rows)
     job.warn_if_loss_underflows()
     shape = tuple(len(each.rows) for each in jobs)
@@ -118,6 +124,8 @@ def influence(
     if 0 in shape:
         return np.empty(shape, dtype)
 
+    jobs = [with_same_gradients(each, wrt) for each in jobs]
+    job = jobs[0]
     gradient: Gradient = Example.loss_gradient
     passes = 2 if method == "kfac" else 1  # The moments take one of their own.
     with job.bar(progress, "influence", passes * shape[0] + sum(shape[1:])) as bar:
@@ -135,6 +143,15 @@ def influence(
     if method == "dot" and has_vanished(max(scores.max(), -scores.min()), dtype):
         _warn_if_out_of_range(job, wrt, chunk_size)
     return scores
+
+
+@contextlib.contextmanager
+def _about_on() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note("This is about on, a batch of rows with their targets. x and y are fine.")
+        raise
 
 
 def _as_pair(on: Queries, y: Targets) -> tuple[Inputs, Targets]:
@@ -157,7 +174,7 @@ def _require_alike(rows: Rows, queries: Rows) -> None:
     if rows.x_field.shape != queries.x_field.shape and len(rows) and len(queries):
         raise ValueError(
             f"The rows of x have shape {rows.x_given.shape}, but those of on "
-            f"{queries.x_given.shape}. Pad them to one shape."
+            f"{queries.x_given.shape}. If they differ in length, pass both as Padded."
         )
     require_same_order("x", rows.columns, "on's x", queries.columns)
     require_same_order("y", rows.target_columns, "on's y", queries.target_columns)
@@ -217,7 +234,9 @@ def _whitening(
         # No chunk is small enough to make room for these sums, so go by what the rows need.
         chunk_size = _norm_pass(job, wrt, None).chunk_size
 
-    summing = example_pass(job, "moments", _layer_terms, wrt, chunk_size, fold=_moments)
+    is_padded = job.rows.lengths is not None
+    fold = functools.partial(_moments, is_padded=is_padded)
+    summing = example_pass(job, ("moments", is_padded), _layer_terms, wrt, chunk_size, fold)
     rows, structure = job.rows, jax.tree.structure(shapes)
     means = [np.zeros(each.shape) for each in jax.tree.leaves(shapes)]
     # In parts only so that the bar moves: a fold says nothing until it ends.
@@ -270,11 +289,12 @@ def _with_biases_inside(terms: list[Term], paths: list[str]) -> list[Term]:
     return list(kept.values())
 
 
-def _moments(chunk: Factors, is_real: jax.Array) -> list[_Sides]:
+def _moments(chunk: Factors, is_real: jax.Array, *, is_padded: bool = False) -> list[_Sides]:
     """Each term's second moments, summed over the rows of a chunk.
 
     The steps of a sequence and the places of an image count as independent (Grosse and Martens,
-    ICML 2016). So one factor is summed over them, and the other is averaged.
+    ICML 2016). So one factor is summed over them, and the other is averaged. Padding has
+    inputs but no errors, so among padded rows the average is over the steps that have errors.
     """
 
     def moment(factor: jax.Array, *, diagonal: bool = False) -> jax.Array:
@@ -284,13 +304,22 @@ def _moments(chunk: Factors, is_real: jax.Array) -> list[_Sides]:
             return jnp.square(factor).sum(axis=(0, 2))
         return jnp.einsum("rgti,rgtj->gij", factor, factor)
 
+    def shares(errors: jax.Array) -> jax.Array:
+        """Of each step in its row's average."""
+        counts = errors.any(axis=-1) if is_padded else jnp.ones(errors.shape[:-1], bool)
+        return (counts / jnp.maximum(counts.sum(axis=-1, keepdims=True), 1)).astype(errors.dtype)
+
     def sides(term: Term) -> _Sides:
         if isinstance(term, Dense):
             return (moment(term.vector[:, None, None], diagonal=True),)
         if isinstance(term, ScatteredRows):  # Its inputs are one-hot, so their moment is diagonal.
-            uses = jnp.zeros(term.count, term.values.dtype).at[term.ids].add(is_real[:, None])
-            return uses[None] / term.ids.shape[1], moment(term.values[:, None])
+            each = is_real[:, None] * shares(term.values)
+            uses = jnp.zeros(term.count, term.values.dtype).at[term.ids].add(each)
+            return uses[None], moment(term.values[:, None])
         term = _as_sum(term)
+        if is_padded and term.inputs.shape[2] > 1:
+            inputs = term.inputs * jnp.sqrt(shares(term.errors))[..., None]
+            return moment(inputs), moment(term.errors)
         return moment(term.inputs) / term.inputs.shape[2], moment(term.errors)
 
     return [sides(term) for term in chunk.terms]

@@ -20,14 +20,17 @@ from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import Model, PyTree, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.indices import spans
+from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import activation_bytes, require_finite, rows_of
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
+from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.terms import Factors
+from jaxgrad._torch.signatures import signature_of
 
 GROUP_ROWS = 256
 """The rows of a group, where that many are known and fit."""
@@ -64,12 +67,15 @@ def grad_kernel(
         >>> jg.grad_kernel(model, x[:5], x[:3]).shape
         (5, 3)
     """
-    job = prepare(model, x1, subset=subset, name="x1", wrt=wrt)
-    other = job if x2 is None else prepare(model, x2, name="x2")
+    signature = signature_of(model)
+    first = as_rows(x1, None, subset, name="x1", signature=signature)
+    second = None if x2 is None else as_rows(x2, name="x2", signature=signature)
+    job = prepare(model, at_same_lengths(first, second), wrt=wrt)
+    other = job if second is None else prepare(model, at_same_lengths(second, first))
     if other.rows.x_field.shape != job.rows.x_field.shape and len(other.rows) and len(job.rows):
         raise ValueError(
             f"The rows of x1 have shape {job.rows.x_given.shape}, but those of x2 "
-            f"{other.rows.x_given.shape}."
+            f"{other.rows.x_given.shape}. If they differ in length, pass both as Padded."
         )
     require_same_order("x1", job.rows.columns, "x2", other.rows.columns)
     rows = Embedding(job, Example.jacobian, wrt, chunk_size, is_pool=True)
@@ -139,6 +145,7 @@ class Embedding:
         is_pool: bool = False,
     ) -> None:
         """`is_pool` says that the job's rows will be kept, and passed over many times."""
+        job = with_same_gradients(job, wrt)
         is_expanded = is_pool and _has_room_to_expand(job, wrt)
 
         def embed(example: Example) -> Embedded:

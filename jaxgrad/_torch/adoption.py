@@ -9,7 +9,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import External, Model, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._models import origins
-from jaxgrad._models.ensemble import unconverted
+from jaxgrad._models.ensemble import Ensemble, Unconverted, unconverted
 from jaxgrad._models.modes import Modes
 from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._torch.errors import require_graphs
@@ -70,6 +70,18 @@ def adopted(
         )
     _check_sharing(model, training=training)
     return model
+
+
+def unread(model: Model) -> Model:
+    """With each PyTorch module in the place of its stand-in, alone or in an ensemble."""
+    if isinstance(model, Unconverted):
+        return model.module
+    if type(model) is Ensemble:
+        members = [unread(member) for member in model.members]
+        is_same = all(a is b for a, b in zip(members, model.members, strict=True))
+        return model if is_same else Ensemble(members)
+    own = [each.origin for each in origins.stand_ins(model) if each.model is model]
+    return own[0].module if own and isinstance(own[0], _Module) else model
 
 
 def _check_sharing(model: nnx.Module, *, training: bool) -> None:
