@@ -14,6 +14,7 @@ from jaxgrad._gradients.norms import (
     iter_grads,
     value_and_grad_norm,
 )
+from jaxgrad._gradients.posterior import posterior_variance
 from jaxgrad._gradients.sums import GradMoments, grad_dot, grad_moments, grad_sum
 from jaxgrad._losses.kinds import Quantiles
 from jaxgrad._models.ensemble import Ensemble
@@ -62,6 +63,7 @@ __all__ = [
     "load",
     "load_metadata",
     "losses",
+    "posterior_variance",
     "predict",
     "save",
     "select",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxgrad._base import checks
 from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Model, Subset
@@ -15,6 +16,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
+from jaxgrad._engine.samples import SAMPLED_ROWS, sample_pass
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
@@ -32,6 +34,8 @@ def predict(
     x: Inputs,
     *,
     each: bool = False,
+    samples: int | None = None,
+    seed: int = 0,
     subset: Subset | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
@@ -44,6 +48,9 @@ def predict(
         x: The inputs, a dict of several that the model takes by keyword, a `Windows`, or a
             map-style `Dataset` of `x` or `(x, y)`.
         each: For an `Ensemble`, whether to give every member's output: (n, members, ...).
+        samples: Run the model this many times on each row, with dropout and its other draws on:
+            (n, samples, ...). BatchNorm still uses its running statistics.
+        seed: With the row's position, it decides those draws.
         subset: The rows to take, as indices or a boolean mask. Results follow its order.
         chunk_size: The rows that the model sees at once. By default, chosen from its memory use.
         mesh: The devices to shard the rows over.
@@ -53,6 +60,13 @@ def predict(
         >>> jg.predict(model, x, subset=[3, 0]).shape
         (2, 1)
     """
+    if samples is not None:
+        count, seed = checks.integer("samples", samples), checks.integer("seed", seed, minimum=0)
+        if each:
+            raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
+        job = prepare(model, x, subset=subset, mesh=mesh, batch_size=SAMPLED_ROWS)
+        return sample_pass(job, count, seed, chunk_size).run("predict", progress)
+
     members = members_of(model)
     if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
         return _predictions(prepare(model, x, subset=subset, mesh=mesh), chunk_size, progress)

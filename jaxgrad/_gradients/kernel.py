@@ -208,7 +208,9 @@ class Embedding:
             self._largest = max(self._largest or 0.0, float(squared_norms.max()))
             yield part, block, squared_norms
 
-    def groups(self, rows: Rows, width: int) -> Iterator[tuple[slice, Embedded]]:
+    def groups(
+        self, rows: Rows, width: int, take: Callable[..., Embedded] = Embedded.group
+    ) -> Iterator[tuple[slice, Embedded]]:
         """Yields a slice of `rows` and its group: `width` rows that every device holds.
 
         A short group is filled up by repeating it.
@@ -216,7 +218,7 @@ class Embedding:
         for part, block, _ in self.blocks(rows):
             for span in spans(part.stop - part.start, width):
                 numbers = np.resize(np.arange(span.start, span.stop, dtype=np.int32), width)
-                group = call_compiled(Embedded.group, block, numbers, out=self.placement.whole)
+                group = call_compiled(take, block, numbers, out=self.placement.whole)
                 yield slice(part.start + span.start, part.start + span.stop), group
 
 

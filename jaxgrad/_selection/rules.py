@@ -115,6 +115,17 @@ def entropy(logs: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(logs + jnp.where(is_first, of_first[:, None], jnp.log(-logs)))
 
 
+def mutual_information(logs: jax.Array) -> jax.Array:
+    """H(mean p) - mean H(p), from the log probabilities of (samples, labels, classes).
+
+    With r = log(p / mean p), it is the mean of the sums of p r - p + mean p. No such term is
+    negative, so a row that every sample is sure of does not cancel to noise.
+    """
+    mean = jax.nn.logsumexp(logs, axis=0) - math.log(len(logs))
+    r = logs - mean
+    return jnp.sum(jnp.exp(mean) * (r * jnp.exp(r) - jnp.expm1(r))) / len(logs)
+
+
 def largest(values: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest values, largest first, and ties in their order."""
     if count == 0:

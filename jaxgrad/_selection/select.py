@@ -25,6 +25,7 @@ from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
+from jaxgrad._engine.samples import SAMPLED_ROWS, member_pass, sample_pass
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
 from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, with_labels
@@ -40,6 +41,7 @@ from jaxgrad._selection.loops import GreedyLoop, greedy_loop
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.signatures import signature_of
 
+_BALD_SAMPLES = 20
 _LOG_OF_ZERO = -1e30
 """Finite, since a class of probability 0 would otherwise give NaN in the entropy."""
 
@@ -76,14 +78,17 @@ def select(
             the linearised model (after Ash et al., NeurIPS 2021). "badge" is k-means++ on the last
             layer's loss gradient at the predicted labels, largest norm first (Ash et al., ICLR
             2020). "egl" takes the largest `expected_grad_norms`, "margin" the smallest gap between
-            the two likeliest classes, and "entropy" the largest entropy. "random" is uniform.
+            the two likeliest classes, and "entropy" the largest entropy. "bald" takes the rows on
+            which an `Ensemble`'s members, or else 20 samples with dropout on, disagree most: by
+            mutual information, or for regression by variance (Gal et al., ICML 2017). "random" is
+            uniform.
         loss: The training loss, by name or as PyTorch's. "bait" and "egl" need it, and "badge",
             "margin" and "entropy" need a classification loss.
         sketch: Keep this many numbers per row, whose inner products estimate the kernel, in place
             of its gradient. "bait" always does, by default 512. "lcmd", "coreset" and "badge" are
             exact without it. The other methods keep no gradient, and do not use it.
         wrt: By default all parameters, and for "badge" the last layer's, its bias included.
-        seed: For the sketch, "badge" and "random".
+        seed: For the sketch, "badge", "bald" and "random".
         subset: The rows to pick from.
 
     Example:
@@ -106,7 +111,8 @@ def select(
         known = np.unique(as_positions("labeled", labeled, rows.total))
         agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
     pool = _candidates(rows, known, k)
-    job = prepare(model, rows, mesh=mesh, wrt=wrt)
+    draws = method == "bald" and members_of(model) is None
+    job = prepare(model, rows, mesh=mesh, wrt=wrt, batch_size=SAMPLED_ROWS if draws else None)
     if loss is not None:
         check_logits(job.network.traits, loss)
     job = dataclasses.replace(job, rows=job.rows.at(pool))
@@ -161,13 +167,44 @@ def _least_sure(uncertainty: Callable[[jax.Array], jax.Array], query: _Query) ->
     query, labels = query.with_labels()
 
     def score(example: Example) -> jax.Array:
-        output = example.forward(example.params).ravel()
-        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
-        return uncertainty(jnp.maximum(labels.log_probabilities(output), _LOG_OF_ZERO))
+        return uncertainty(_log_probabilities(labels, example.forward(example.params)))
 
     scoring = example_pass(query.job, (query.method, labels), score, query.wrt, query.chunk_size)
     scores = scoring.run("select", query.progress, finite=f"The {query.method}")
     return rules.largest(scores, query.k)
+
+
+def _bald(query: _Query) -> np.ndarray:
+    labels = None
+    if kind_of(query.loss) in CLASSIFICATION:
+        query, labels = query.with_labels()
+    job, gain = query.job, _gain(query.job)
+
+    def disagreement(outputs: jax.Array) -> jax.Array:
+        if labels is None:  # Under Gaussian noise, the information rises with the variance.
+            score = jnp.var(gain * _widened(outputs), axis=0).sum()
+        else:
+            logs = jax.vmap(functools.partial(_log_probabilities, labels))(outputs)
+            score = rules.mutual_information(logs)
+        return jnp.where((outputs == outputs[0]).all(), 0, score)  # Not what rounding leaves.
+
+    name = "bald", labels, gain
+    if members_of(job.model) is None:
+        scoring = sample_pass(job, _BALD_SAMPLES, query.seed, query.chunk_size, name, disagreement)
+    else:
+        scoring = member_pass(job, query.chunk_size, name, disagreement)
+    scores = scoring.run("select", query.progress, finite="The disagreement")
+    if not scores.any():
+        checks.warn("The picks mean nothing: the model's samples, or members, agree on every row.")
+    return rules.largest(scores, query.k)
+
+
+def _log_probabilities(labels: LabelSpace, output: jax.Array) -> jax.Array:
+    return jnp.maximum(labels.log_probabilities(_widened(output.ravel())), _LOG_OF_ZERO)
+
+
+def _widened(output: jax.Array) -> jax.Array:
+    return output.astype(jnp.promote_types(output.dtype, jnp.float32))
 
 
 def _by_distance(rule: rules.GreedyRule, query: _Query) -> np.ndarray:
@@ -305,6 +342,7 @@ _METHODS = {
     "coreset": _Method(functools.partial(_by_distance, rules.CORESET)),
     "badge": _Method(_badge, CLASSIFICATION),
     "bait": _Method(_bait, (*REGRESSION, *CLASSIFICATION), sketch_size),
+    "bald": _Method(_bald, (*REGRESSION, *CLASSIFICATION)),
     "egl": _Method(_egl, (*REGRESSION, *CLASSIFICATION)),
     "margin": _Method(functools.partial(_least_sure, rules.margin), CLASSIFICATION),
     "entropy": _Method(functools.partial(_least_sure, rules.entropy), CLASSIFICATION),

@@ -1,0 +1,94 @@
+"""Monte Carlo dropout, and the picks that are made from it."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+import torch
+from torch import nn
+
+import jaxgrad as jg
+from tests.helpers import compiles, mlp, table
+
+X, Y = table(40)
+
+
+def module(*middle):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), *middle, nn.Linear(16, 2))
+    net[1].running_mean.normal_()
+    return net
+
+
+class Noisy(nn.Module):
+    def forward(self, h):
+        return h + torch.randn_like(h) * h.abs() if self.training else h
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.4), pytest.param(Noisy(), marks=pytest.mark.slow)])
+def test_samples_have_pytorchs_distribution(layer):
+    net, x = module(nn.Tanh(), layer), torch.tensor(X[[0, 0, 1]], dtype=torch.float32)
+    before = copy.deepcopy(net.state_dict())
+    ours = jg.predict(net, x, samples=3000)
+    assert ours.shape == (3, 3000, 2)
+    assert net.training and all(torch.equal(v, before[k]) for k, v in net.state_dict().items())
+    net[1].eval()
+    theirs = net(x.repeat_interleave(3000, 0)).detach().reshape(3, 3000, 2).numpy()
+    assert scipy.stats.ks_2samp(ours, theirs, axis=1).pvalue.min() > 1e-3
+    assert abs(np.corrcoef(ours[0, :, 0], ours[1, :, 0])[0, 1]) < 0.06  # Each row has its own.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["array", "windows", "dataset"])
+def test_a_sample_depends_on_its_seed_number_and_row_alone(kind):
+    model, x = mlp(dropout=0.3), X if kind == "array" else list(zip(X, Y, strict=True))
+    if kind == "windows":
+        x = jg.Windows(np.cumsum(X[:, 0]), length=3, horizon=1)
+        model = mlp(x.input_shape, x.target_shape, dropout=0.3)
+        model = jg.standardized(model, x, per_window=True)
+    every = jg.predict(model, x, samples=40)
+    mesh = jax.make_mesh((4,), ("rows",))
+    some = jg.predict(model, x, samples=5, subset=[9, 2], chunk_size=4, mesh=mesh)
+    np.testing.assert_allclose(some, every[[9, 2], :5], atol=1e-5)
+    with compiles() as programs:
+        assert not np.allclose(jg.predict(model, x, samples=40, seed=1), every)
+    assert not programs
+
+
+def information(logits):
+    p = scipy.special.softmax(logits.astype(np.float64), axis=-1)
+    return scipy.stats.entropy(p.mean(axis=1), axis=-1) - scipy.stats.entropy(p, axis=-1).mean(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_ensemble", [False, True])
+@pytest.mark.parametrize("loss", ["cross_entropy", "binary_cross_entropy", "mse"])
+def test_bald_takes_the_rows_with_most_disagreement(loss, is_ensemble):
+    if is_ensemble:
+        model = jg.Ensemble([mlp(outputs=2, seed=0), mlp(outputs=2, seed=1), module()])
+        model = jg.standardized(model, X)
+        outputs = jg.predict(model, X, each=True)
+    else:
+        model = module(nn.Dropout(0.3))
+        outputs = jg.predict(model, X, samples=20, seed=3)
+    if loss == "binary_cross_entropy":
+        scores = information(np.stack([0 * outputs, outputs], axis=-1)).sum(axis=1)
+    else:
+        scores = outputs.var(axis=1).sum(axis=1) if loss == "mse" else information(outputs)
+    picks = jg.select(model, X, 10, labeled=range(5), method="bald", loss=loss, seed=3)
+    assert list(picks) == list(5 + np.argsort(-scores[5:])[:10])
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_disagree_with_itself_is_told():
+    with pytest.raises(ValueError, match="has no dropout"):
+        jg.predict(module(), X, samples=3)
+    with pytest.raises(ValueError, match="has no dropout"):
+        jg.select(mlp(), X, 3, method="bald", loss="mse")
+    with pytest.warns(UserWarning, match="agree on every row"):
+        jg.select(jg.Ensemble([mlp(), mlp(), mlp()]), X, 3, method="bald", loss="mse")
+    with pytest.raises(ValueError, match="each or samples"):
+        jg.predict(jg.Ensemble([mlp()]), X, each=True, samples=3)
