@@ -5,18 +5,28 @@ they are. torch is never imported here: whoever holds a loader has done that.
 """
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxgrad._base.machine import free_bytes
 from jaxgrad._base.threads import stop_if_abandoned
 from jaxgrad._base.types import External
+from jaxgrad._data.collation import (
+    Collation,
+    alone,
+    arrays_in,
+    collated_copies,
+    collation_of,
+    leading_sizes,
+    on_host,
+    row_of,
+)
 from jaxgrad._data.columns import to_numpy
-from jaxgrad._data.indices import spans
-from jaxgrad._data.roles import entries_of
+from jaxgrad._data.indices import spans, spread_over
 
 _BYTES_OF_AN_ITEM = 1024
 """What Python's objects take, besides the numbers."""
@@ -55,13 +65,13 @@ def collates_by_default(loader: External) -> bool:
     return loader.collate_fn in (data.default_collate, data.default_convert)
 
 
-def dataset_of(name: str, loader: External) -> External:
-    """Its items are what the loader makes of each of its own."""
+def dataset_of(name: str, loader: External, subset: np.ndarray | None = None) -> External:
+    """Its items are what the loader makes of each of its own. Only `subset` is looked at."""
     if is_stream(loader):
         return _read_through(name, loader)
     if collates_by_default(loader) and _holds_tensors(loader.dataset):
         return loader.dataset
-    return LoadedItems(name, loader)
+    return LoadedItems(name, loader, subset)
 
 
 def sampled(loader: External, *, draw: bool = False) -> np.ndarray | None:
@@ -92,15 +102,20 @@ def sampled(loader: External, *, draw: bool = False) -> np.ndarray | None:
 
 
 class LoadedItems:
-    """Each item is collated alone, since a `collate_fn` may sort, drop or mix those of a batch."""
+    """Each item is collated alone, since a `collate_fn` may sort or pad those of a batch."""
 
-    def __init__(self, name: str, loader: External) -> None:
-        self.name, self.loader, self.dataset = name, loader, loader.dataset
-        self._batches: list[list[int]] = []
-        """What the workers fetch next."""
+    def __init__(self, name: str, loader: External, subset: np.ndarray | None) -> None:
+        self.loader, self.dataset = loader, loader.dataset
+        self._tasks: list[_Task] = []
+        """What the workers do next."""
         self._workers: External = None
         collate = None if collates_by_default(loader) else loader.collate_fn
         self._fetch = _Fetch(name, loader.dataset, collate, _samples_batches(loader))
+        self.collation = Collation({}, set())
+        if collate and len(self) > 1:
+            known = np.arange(len(self)) if subset is None else subset
+            sample = known[spread_over(len(known), 7)].tolist()
+            (self.collation,) = self._run([_Task(sample, compares=True)])
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -109,22 +124,26 @@ class LoadedItems:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[External]:
-        loader = self.loader
-        if loader.num_workers == 0:
-            parts = (indices[part] for part in spans(len(indices), 32))
-            return _joined(map(self._fetch.__getitem__, parts))
+        share = -(-len(indices) // max(1, self.loader.num_workers))
+        size = min(self.loader.batch_size or 32, share)
+        items = self._run([_Task(indices[part]) for part in spans(len(indices), size)])
+        return [self.collation.marked(item) for item in items]
+
+    def _run(self, tasks: list["_Task"]) -> list[External]:
+        if self.loader.num_workers == 0:
+            return _joined(map(self._fetch.__getitem__, tasks))
         if self._workers is None:
-            self._workers = _like(
-                loader,
-                _Remote(self._fetch),
-                sampler=self._batches,
-                batch_size=None,
-                collate_fn=_as_it_is,
-                persistent_workers=True,
-            )
-        size = min(loader.batch_size or 32, -(-len(indices) // loader.num_workers))
-        self._batches[:] = [indices[part] for part in spans(len(indices), size)]
+            # They last as long as these rows. So they are forked once, by the caller's thread.
+            options = {"batch_size": None, "collate_fn": _as_it_is, "persistent_workers": True}
+            self._workers = _like(self.loader, self._fetch, sampler=self._tasks, **options)
+        self._tasks[:] = tasks
         return _joined(self._workers)
+
+
+class _Task(NamedTuple):
+    indices: list[int]
+    compares: bool = False
+    """Whether to give their `Collation`, and not the items."""
 
 
 def _joined(batches: Iterable[list[External]]) -> list[External]:
@@ -145,9 +164,11 @@ class _Fetch:
     takes_lists: bool
     """Whether the data set is indexed by a batch of positions, and gives a batch."""
 
-    def __getitem__(self, indices: list[int]) -> list[External]:
+    def __getitem__(self, task: _Task) -> list[External]:
+        if task.compares:
+            return [self._collation(task.indices)]
         items = []
-        for index in indices:
+        for index in task.indices:
             stop_if_abandoned()
             try:
                 items.append(self._one(index))
@@ -157,37 +178,28 @@ class _Fetch:
                 ) from error
         return items
 
-    def together(self, indices: list[int]) -> External:
+    def _fetched(self, indices: list[int]) -> External:
         if self.takes_lists:
-            found = self.dataset[indices]
-        elif getattr(self.dataset, "__getitems__", None):
-            found = self.dataset.__getitems__(indices)
-        else:
-            found = [self.dataset[index] for index in indices]
-        return self.collate(found) if self.collate else found
+            return self.dataset[indices]
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
 
     def _one(self, index: int) -> External:
         if self.collate is None and not self.takes_lists:
-            return on_host(self.together([index])[0])
-        return _alone(lambda copies: self.together([index] * copies))
+            return on_host(self._fetched([index])[0])
+        collate = self.collate or _as_it_is
+        return alone(lambda copies: collate(self._fetched([index] * copies)))
 
-
-class _Remote:
-    """In a worker, `get_worker_info().dataset` is this, and `worker_init_fn` sets it up."""
-
-    def __init__(self, fetch: _Fetch) -> None:
-        self.fetch = fetch
-
-    def __getitem__(self, indices: list[int]) -> list[External]:
-        return self.fetch[indices]
-
-
-def _alone(collated: Callable[[int], External]) -> External:
-    """The row in a batch of one item. If `squeeze()` has taken that axis, in one of two copies."""
-    batch = on_host(collated(1))
-    if any(size != 1 for size in _leading_sizes(batch)):
-        return row_of(on_host(collated(2)), 0, 2)
-    return row_of(batch, 0, 1)
+    def _collation(self, indices: list[int]) -> "Collation":
+        assert self.collate is not None
+        try:
+            items = self._fetched(indices)
+            if isinstance(items, list) and len(items) == len(indices) and not self.takes_lists:
+                return collation_of(self.collate, items)
+        except Exception:  # A bad item is reported when it is used.
+            pass
+        return Collation({}, set())
 
 
 def _read_through(name: str, loader: External) -> list[External]:
@@ -202,7 +214,7 @@ def _read_through(name: str, loader: External) -> list[External]:
     items, room = [], min(_MOST_BYTES, free_bytes() / 2)
     for batch in stream:
         items += batch
-        room -= sum(part.nbytes for part in _arrays_in(batch)) + len(batch) * _BYTES_OF_AN_ITEM
+        room -= sum(part.nbytes for part in arrays_in(batch)) + len(batch) * _BYTES_OF_AN_ITEM
         if room < 0:
             raise MemoryError(
                 f"{name} cannot be indexed, so its rows are read into memory, and after "
@@ -219,15 +231,18 @@ class _RowsOf:
     name: str
     collate: Callable[[External], External] | None
     are_batches: bool
+    collation: Collation | None = None
 
     def __call__(self, fetched: External) -> list[External]:
         collate = self.collate
         if not self.are_batches:
             if collate is None:
                 return [on_host(item) for item in fetched]
-            return [_alone(lambda copies, item=item: collate([item] * copies)) for item in fetched]  # type: ignore[misc]
+            self.collation = self.collation or collation_of(collate, fetched[:7])
+            rows = (alone(functools.partial(collated_copies, collate, item)) for item in fetched)
+            return [self.collation.marked(row) for row in rows]
         batch = on_host(collate(fetched) if collate else fetched)
-        sizes = set(_leading_sizes(batch))
+        sizes = set(leading_sizes(batch))
         if len(sizes) != 1 or None in sizes:
             raise ValueError(
                 f"{self.name} has batch_size=None, so each item must be a batch, but the parts of "
@@ -260,67 +275,14 @@ class _Start:
 
     def __call__(self, worker: int) -> None:
         info = _torch().utils.data.get_worker_info()
-        if isinstance(info.dataset, _Remote):
-            vars(info)["dataset"] = info.dataset.fetch.dataset
+        if isinstance(info.dataset, _Fetch):
+            object.__setattr__(info, "dataset", info.dataset.dataset)  # The worker is ours.
         if self.function is not None:
             self.function(worker)
 
 
 def _as_it_is(items: External) -> External:
     return items
-
-
-# Items and batches are nests of tuples, lists, dicts and records.
-
-
-def on_host(nest: External) -> External:
-    """With copies in NumPy, since a Dataset may fill one buffer again and again."""
-
-    def copied(part: External) -> External:
-        is_array = isinstance(part, np.ndarray) or hasattr(part, "detach")
-        return to_numpy("an item", part).copy() if is_array else part
-
-    return _mapped(copied, nest)
-
-
-def row_of(batch: External, row: int, count: int) -> External:
-    """An item of a batch of `count`."""
-
-    def taken(part: External) -> External:
-        if part is None or isinstance(part, str):
-            return part
-        if isinstance(part, tuple | list) or getattr(part, "ndim", 0):
-            if len(part) == count:
-                return part[row]
-        return f"not a batch, but of shape {np.shape(part)} for {count} rows"
-
-    return _mapped(taken, batch, count)
-
-
-def _mapped(function: Callable[[External], External], nest: External, count: int = -1) -> External:
-    """A list of `count` things that are no arrays is one part, such as a batch of file names."""
-    if (entries := entries_of(nest)) is not None:
-        return {key: _mapped(function, part, count) for key, part in entries.items()}
-    if not isinstance(nest, tuple | list):
-        return function(nest)
-    if len(nest) == count and not any(True for _ in _arrays_in(nest)):
-        return function(nest)
-    if nest and isinstance(nest, list) and isinstance(nest[0], int | float) and count < 0:
-        return list(nest)  # A row of numbers, which may be long.
-    parts = [_mapped(function, part, count) for part in nest]
-    return nest._make(parts) if hasattr(nest, "_make") else type(nest)(parts)
-
-
-def _arrays_in(nest: External) -> Iterator[np.ndarray]:
-    if isinstance(nest, np.ndarray):
-        yield nest
-    elif isinstance(nest, Mapping | tuple | list):
-        for part in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _arrays_in(part)
-
-
-def _leading_sizes(batch: External) -> list[int | None]:
-    return [len(part) if part.ndim else None for part in _arrays_in(batch)]
 
 
 def _flat(indices: Iterable[External]) -> np.ndarray:

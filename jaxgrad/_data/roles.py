@@ -75,8 +75,10 @@ class Roles:
     """The inputs that are None. The model gets them when it is called."""
     doubt: str = ""
     """Why no part is the target, though one of them may be."""
+    may_hold_target: bool = False
+    """Whether a part that was left out may well be the target."""
     suspects: tuple[str, ...] = ()
-    """Inputs that only `**kwargs` takes, and that look like a target or an index."""
+    """Inputs that the model does not ask for, and that are named like a target or an index."""
     hint: str = ""
     """What was left out, for errors about the shape of the rest."""
 
@@ -241,7 +243,10 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
             f"The entries of {sample.name} are {checks.listing(entries)}. If one of them is the "
             f"target, name it, as in y={example!r}. Without a name, a Dataset's item is (x, y)."
         )
-        return dataclasses.replace(_by_name(sample, paths, signature, False), doubt=doubt)
+        roles = _by_name(sample, paths, signature, False)
+        left = (key for key in entries if (key,) not in roles.inputs.values())
+        is_likely = any(key in (*_USUAL_TARGETS, signature.target) for key in left)
+        return dataclasses.replace(roles, doubt=doubt, may_hold_target=is_likely)
     if y not in paths:
         raise ValueError(
             f"y={y!r} is not among the entries of {sample.name}: {checks.listing(entries)}."
@@ -266,12 +271,9 @@ def _by_name(
             + (f": it has only {checks.listing(paths)}." if paths else ".")
         )
 
-    suspects: tuple[str, ...] = ()
     if signature.has_kwargs:
         if doubt := _misspelt(sample, rest, taken, signature):
             checks.warn(f"{doubt} It goes to the model's **kwargs, which may ignore it.")
-        usual = _USUAL_INDICES if has_target else _USUAL_INDICES + _USUAL_TARGETS
-        suspects = tuple(key for key in rest if key in usual) if len(taken | rest) > 1 else ()
         if taken or len(signature.required) != 1:
             taken |= rest
     if not taken and signature.takes_array and signature.least == 1:
@@ -290,8 +292,17 @@ def _by_name(
             f"{checks.listing(paths)}. An input may be None, but the target cannot also be one."
         )
     roles = _without_nones(sample, taken, signature)
+    targets = () if has_target else _USUAL_TARGETS
+    suspects = tuple(
+        key
+        for key in taken
+        if (key in targets and key not in signature.required)
+        or (key in _USUAL_INDICES and key not in signature.names)
+    )
     nones = [*roles.nones, *(nones if signature.has_kwargs else ())]
-    return dataclasses.replace(roles, nones=tuple(nones), suspects=suspects)
+    return dataclasses.replace(
+        roles, nones=tuple(nones), suspects=suspects if len(taken) > 1 else ()
+    )
 
 
 def _sole_input(
@@ -299,11 +310,10 @@ def _sole_input(
 ) -> Path:
     """The entry for a model of one input, whose argument has another name."""
     usual = _USUAL_INDICES if has_target else _USUAL_INDICES + _USUAL_TARGETS
-    keys = [key for key in paths if key not in usual]
+    keys = [key for key in paths if key in signature.names[:1]]
+    keys = keys or [key for key in paths if key not in usual]
     if len(keys) > 1:
         keys = [key for key in keys if sample.has_axes(paths[key])] or keys
-    if len(keys) > 1 and signature.names[:1] == ("x",) and "x" in keys:
-        keys = ["x"]
     if len(keys) != 1:
         argument = signature.names[0] if signature.names else "x"
         raise TypeError(
@@ -312,6 +322,11 @@ def _sole_input(
             "or if several entries are its columns, join them in an array or a frame."
         )
     others = {key: path for key, path in paths.items() if key != keys[0]}
+    if lost := [key for key in others if key in signature.names and key not in usual]:
+        raise ValueError(
+            f"The model was converted or standardized on one array, so it would not get "
+            f"{checks.listing(lost)}. Make it anew, from rows that have all its inputs."
+        )
     taken = dict.fromkeys(signature.names[:1], paths[keys[0]])
     if doubt := _misspelt(sample, others, taken, signature):
         raise ValueError(f"{doubt} Rename it, or if it is no input, drop it.")
@@ -406,7 +421,10 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
     nones = roles.nones
     if len(signature.places) > 1 and not fields:  # Another item may have an input in such a gap.
         nones += tuple((place,) for place, part in enumerate(item[:-1]) if part is None)
-    return dataclasses.replace(roles, target=target, doubt=doubt, nones=nones)
+    is_likely = target is None and len(item) > len(roles.inputs) + len(roles.nones) + 1
+    return dataclasses.replace(
+        roles, target=target, doubt=doubt, may_hold_target=is_likely, nones=nones
+    )
 
 
 def _as_in_training(sample: _Sample, fields: dict[str, Path], signature: Signature) -> Path | None:
@@ -469,7 +487,7 @@ def _unnamed(
         is_numbered = len(paths) > 2 and sample.is_index(kept[-1])
         return (kept[:-1], None, doubt) if is_numbered else (kept, kept[-1], "")
     if len(signature.places) > least or signature.has_args:
-        raise ValueError(f"{doubt} Where no y is passed, as in predict: {_AS_A_DICT.lower()}.")
+        raise ValueError(f"{doubt} For predict and select, which take no y, {_AS_A_DICT.lower()}.")
     return kept[:least], None, doubt
 
 

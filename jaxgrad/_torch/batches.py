@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from jaxgrad._models.direct_call import with_nones
 from jaxgrad._models.outputs import Chosen, Form, Place, apart
 from jaxgrad._torch.errors import SeveralOutputs
 from jaxgrad._torch.example import ExampleInput
@@ -50,7 +51,7 @@ def forward(module: torch.nn.Module, batch: TorchBatch) -> object:
         return module(batch)
     if _takes_whole_dict(module, batch):
         return module(dict(batch))  # A copy, since the forward may pop its entries.
-    return module(**batch)
+    return module(**with_nones(module.forward, batch))
 
 
 def _takes_whole_dict(module: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> bool:

@@ -7,8 +7,9 @@ from flax import nnx
 
 from jaxgrad._aten.model import Graph
 from jaxgrad._base.checks import optional_import
-from jaxgrad._base.types import ArrayData, External
+from jaxgrad._base.types import External
 from jaxgrad._base.waiting import entry_point
+from jaxgrad._engine.inputs import Inputs
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
 from jaxgrad._models.modes import warn_if_undone
@@ -16,6 +17,7 @@ from jaxgrad._models.seen_columns import remember_columns, seen_columns
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import Refusal, require_graphs
 from jaxgrad._torch.example import first_rows
+from jaxgrad._torch.signatures import remember_arguments, signature_of
 
 _PASS_AN_EXAMPLE = (
     "A module that is not a plain chain is read from a batch: call from_torch(module, example)."
@@ -23,9 +25,7 @@ _PASS_AN_EXAMPLE = (
 
 
 @entry_point
-def from_torch(
-    module: External, example: ArrayData | Mapping[str, ArrayData] | None = None
-) -> Chain | Graph:
+def from_torch(module: External, example: Inputs | None = None) -> Chain | Graph:
     """Converts a PyTorch module, with its weights, running statistics and names.
 
     A chain of Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations becomes a
@@ -36,8 +36,8 @@ def from_torch(
 
     Args:
         module: A `torch.nn.Module`, which is left as it was.
-        example: A batch, or a dict of batches by the names of `forward`'s arguments. Only a chain
-            converts without it.
+        example: A batch, a dict of batches by the names of `forward`'s arguments, or any other data
+            that `predict` takes. Only a chain converts without it.
 
     Example:
         >>> import torch
@@ -51,6 +51,7 @@ def from_torch(
     modules.with_names(module)  # Refuses what is not a module.
     model = _converted(module, example)
     remember_columns(model, seen_columns(module))
+    remember_arguments(model, module)
     modes_of = functools.partial(modules.modes_of, module)
     warn_if_undone("", modes_of, training=False)
     if module.training:  # A layer that was held by hand stays so, and `fit` can then tell.
@@ -62,10 +63,11 @@ def from_torch(
     return model
 
 
-def _converted(
-    module: External, example: ArrayData | Mapping[str, ArrayData] | None
-) -> Chain | Graph:
-    if not isinstance(example, Mapping):  # A chain takes no keywords.
+def _converted(module: External, example: Inputs | None) -> Chain | Graph:
+    takes = signature_of(module)
+    # A chain of one input needs no example, so one that is plainly an array is not read for it.
+    rows = None if example is None or hasattr(example, "__array__") else first_rows(example, takes)
+    if not isinstance(rows, Mapping):  # A chain takes no keywords.
         try:
             return _chain_of(module)
         except Refusal as error:
@@ -74,7 +76,9 @@ def _converted(
     require_graphs()
     from jaxgrad._torch import live
 
-    graph = live.graph_of(module, first_rows(example), training=True)
+    graph = live.graph_of(
+        module, first_rows(example, takes) if rows is None else rows, training=True
+    )
     if module.training:
         graph.train()
     return graph

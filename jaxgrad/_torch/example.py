@@ -5,9 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxgrad._base import checks
 from jaxgrad._base.types import External
+from jaxgrad._data.datasets import is_dataset
+from jaxgrad._data.roles import Signature, find_roles, has_parts, holds_arrays
 from jaxgrad._data.tables import as_table
+from jaxgrad._engine.inputs import as_rows
 
 ExampleInput: TypeAlias = np.ndarray | dict[str, np.ndarray]
 """A dict has the keywords of `forward`."""
@@ -15,10 +17,14 @@ ExampleInput: TypeAlias = np.ndarray | dict[str, np.ndarray]
 EXAMPLE_ROWS = 8
 
 
-def first_rows(example: External) -> ExampleInput:
-    """Of what a user passes to `from_torch`."""
-    if not isinstance(example, Mapping):
-        return np.asarray(as_table("example", example).values[:EXAMPLE_ROWS])
-    checks.input_names("example", example)
-    tables = {name: as_table(f"example[{name!r}]", rows) for name, rows in example.items()}
-    return {name: np.asarray(table.values[:EXAMPLE_ROWS]) for name, table in tables.items()}
+def first_rows(example: External, signature: Signature) -> ExampleInput:
+    """Of what a user passes to `from_torch`: any data, or a batch as a loader hands it out."""
+    is_batch = (
+        isinstance(example, tuple | list) and holds_arrays(example) and not is_dataset(example)
+    )
+    if isinstance(example, Mapping) or (is_batch and (has_parts(example) or signature.least > 1)):
+        example, _ = find_roles("example", [example], None, signature).split(example)
+        if isinstance(example, Mapping):  # In its own order, which is that of the graph's inputs.
+            tables = {key: as_table(f"example[{key!r}]", rows) for key, rows in example.items()}
+            return {key: np.asarray(table.values[:EXAMPLE_ROWS]) for key, table in tables.items()}
+    return as_rows(example, name="example", signature=signature).example(EXAMPLE_ROWS)

@@ -52,12 +52,12 @@ def _arguments(model: Model) -> Signature:
     if isinstance(traits_of(model).inputs, Fields):
         names = list(model.in_features)  # type: ignore[attr-defined]
         return _settled(names, Signature(places=tuple(names)))
-    return ONE_ARRAY
+    return _settled(None, notes_on(model).get("signature", ONE_ARRAY))
 
 
-def remember_arguments(graph: Graph, module: External) -> None:
-    """A graph knows the names of its inputs, but not their order in `forward`."""
-    notes_on(graph)["signature"] = dataclasses.replace(_of_module(module), reads_dict=None)
+def remember_arguments(model: nnx.Module, module: External) -> None:
+    """A converted model knows the names of its inputs, but not their order in `forward`."""
+    notes_on(model)["signature"] = dataclasses.replace(_of_module(module), reads_dict=None)
 
 
 def _of_module(module: External) -> Signature:
@@ -77,7 +77,11 @@ def _of_module(module: External) -> Signature:
 def _settled(names: Sequence[str] | None, inner: Signature) -> Signature:
     """Of a model that takes just the inputs that it was made with. None stands for one array."""
     if names is None:
-        return ONE_ARRAY
+        # It keeps the names of the model inside, so that an input for that is not lost unnoticed.
+        if len(inner.places) < 2:
+            return dataclasses.replace(ONE_ARRAY, names=inner.places or ONE_ARRAY.names)
+        known = {"names": inner.names, "places": inner.places, "nullable": inner.places[1:]}
+        return dataclasses.replace(ONE_ARRAY, required=inner.places[:1], **known)
     # A tuple still holds them in the order of the model inside, with None in any gaps.
     last = max((place for place, key in enumerate(inner.places) if key in names), default=-1)
     places = list(inner.places[: last + 1])
