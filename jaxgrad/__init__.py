@@ -1,6 +1,7 @@
 """Fast, exact per-example gradients, sliding windows and many small networks, on JAX."""
 
 from jaxgrad._base.cache import clear_cache
+from jaxgrad._data.padded import Padded
 from jaxgrad._files import pickles as _pickles  # noqa: F401 (Importing it is its use.)
 from jaxgrad._files.saving import load, load_metadata, save
 from jaxgrad._gradients.clipping import value_and_clipped_grad
@@ -41,6 +42,7 @@ __all__ = [
     "GradMoments",
     "GradNorms",
     "History",
+    "Padded",
     "Privacy",
     "Quantiles",
     "ResidualTree",
