@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base import checks
 from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field
@@ -26,7 +27,7 @@ from jaxgrad._scaling.plan import (
     require_channels,
 )
 from jaxgrad._torch import modules
-from jaxgrad._torch.batches import sole_output
+from jaxgrad._torch.batches import picked
 from jaxgrad._torch.chain_check import layout_of
 from jaxgrad._torch.errors import refusal
 
@@ -136,7 +137,7 @@ class StandardizedModule(nn.Module):
         given = as_given(scaled)
         y = self.model(**given) if isinstance(given, dict) else self.model(given)
         if not isinstance(y, torch.Tensor):
-            y = sole_output(y)
+            (y,) = picked(y, None)
         if self._output_shape is not None:
             y = y.reshape(-1, *self._output_shape)
         return y if y_mean is None or y_scale is None else self._unscale(y, y_mean, y_scale)
@@ -178,6 +179,11 @@ class StandardizedModule(nn.Module):
 
 def _trial(model: Standardized) -> tuple[_NamedInputs, np.ndarray]:
     """Some rows in raw units, and the model's outputs for them."""
+    if isinstance(model.model, Graph) and definition_of(model.model).evaluation.form is not None:
+        raise refusal(
+            "a standardized model with several outputs",
+            "Pass its inner `.model` to to_torch, and scale the inputs by x_mean and x_scale.",
+        )
     parts = take_apart(model)
     run = jax.jit(lambda leaves, x: call(parts.evaluating(leaves), x))
     for fields in _forms(model):
