@@ -16,7 +16,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._engine.samples import SAMPLED_ROWS, sample_pass
+from jaxgrad._engine.samples import SAMPLING_BATCH, sample_pass
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
@@ -64,7 +64,7 @@ def predict(
         count, seed = checks.integer("samples", samples), checks.integer("seed", seed, minimum=0)
         if each:
             raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
-        job = prepare(model, x, subset=subset, mesh=mesh, batch_size=SAMPLED_ROWS)
+        job = prepare(model, x, subset=subset, mesh=mesh, batch_size=SAMPLING_BATCH)
         return sample_pass(job, count, seed, chunk_size).run("predict", progress)
 
     members = members_of(model)

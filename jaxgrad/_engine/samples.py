@@ -1,6 +1,5 @@
 """Several outputs for each row: with dropout and other draws on, or from an ensemble's members."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Hashable
 
@@ -11,16 +10,16 @@ from flax import nnx
 
 from jaxgrad._base.types import ModelInput, PyTree
 from jaxgrad._data.fields import Field
-from jaxgrad._data.rows import Source
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.passes import Chunk, Pass, Results
+from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, require_no_positions
+from jaxgrad._engine.passes import Chunk, Pass, Results, prediction_pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.ensemble import members_of
 
-SAMPLED_ROWS = 2
+SAMPLING_BATCH = 2
 """The `batch_size` of a job that samples. It has a module read in training mode, as `fit` does."""
 _AT_ONCE = 32
 """Samples of a row. More take turns, so that their activations stay small."""
@@ -44,11 +43,15 @@ def sample_pass(
             "Give it dropout, or take the members of an Ensemble in their place."
         )
     require_independent_rows(job)
-    network = copy.copy(job.network.holding(True))
-    # The row's position takes the target's place, and must not be scaled as one.
-    network.traits = dataclasses.replace(network.traits, loss_units=None)
+    # Draws depend on an array's shape, so padding is shown to be harmless without them.
+    require_no_positions(job)
+    job = at_one_length(job, lambda each: prediction_pass(each, SAMPLE_ROWS))
+    network, field = job.network.holding(True), Field((), np.dtype(np.uint32))
+    positions = TypedTable(
+        as_table("positions", np.arange(job.rows.total, dtype=field.dtype)), field
+    )
     bits = np.random.SeedSequence(seed).generate_state(2)  # As data, it compiles nothing.
-    job = dataclasses.replace(_with_positions(job), network=network, argument=bits)
+    job = dataclasses.replace(job, network=network, argument=bits, weights=positions)
 
     def of_chunk(chunk: Chunk) -> Results:
         root = jax.random.wrap_key_data(chunk.argument, impl="threefry2x32")
@@ -62,7 +65,7 @@ def sample_pass(
 
             return summary(jax.lax.map(sample, jnp.arange(count), batch_size=min(count, _AT_ONCE)))
 
-        return Results(jax.vmap(of_row)(chunk.x, chunk.y))
+        return Results(jax.vmap(of_row)(chunk.x, chunk.weights))
 
     model_key = network.training_key(job.rows.x_field, 1, network.param_set([]))
     return Pass(job, ("samples", name, count, model_key), of_chunk, chunk_size)
@@ -81,22 +84,3 @@ def member_pass(
 
     model_key = job.network.forward_key(job.rows.x_field, TRIAL_ROWS)
     return Pass(job, ("members", name, model_key), of_chunk, chunk_size)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _WithPositions:
-    """A `Source` whose `y` is one more array at the end of the payload."""
-
-    inner: Source
-
-    def gather(self, *payload: jax.Array) -> tuple[ModelInput, jax.Array]:
-        return self.inner.gather(*payload[:-1])[0], payload[-1]
-
-
-def _with_positions(job: Job) -> Job:
-    field = Field((), np.dtype(np.uint32))
-    table = TypedTable(as_table("positions", np.arange(job.rows.total, dtype=field.dtype)), field)
-    rows = job.rows.with_tables([*job.rows.tables, table], keep_positions=True)
-    rows.source, rows.y_field = _WithPositions(rows.source), field
-    return dataclasses.replace(job, rows=rows)

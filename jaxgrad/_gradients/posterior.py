@@ -22,6 +22,7 @@ from jaxgrad._engine.passes import rows_of
 from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.derivatives import Example
 from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding
+from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.sketch import ProbedJacobian, sketches
 from jaxgrad._gradients.terms import Factors
 from jaxgrad._torch.signatures import signature_of
@@ -76,7 +77,7 @@ def posterior_variance(
     side, way_out = sketch or len(known), "Pass sketch=512, or a smaller one."
     require_room(_HOST_MATRICES * 8 * side**2, f"A posterior of {side:,} x {side:,}", way_out)
 
-    job = prepare(model, rows, mesh=mesh, wrt=wrt)
+    job = with_same_gradients(prepare(model, rows, mesh=mesh, wrt=wrt), wrt)
     if sketch:
         embedding = sketches(job, ProbedJacobian(sketch), sketch, seed, wrt, chunk_size)
         posterior = _over_weights(embedding, job.rows.at(known), sketch, noise)

@@ -58,6 +58,26 @@ def test_a_sample_depends_on_its_seed_number_and_row_alone(kind):
     assert not programs
 
 
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.drop = nn.Embedding(9, 2, padding_idx=0), nn.Dropout(0.5)
+
+    def forward(self, ids):
+        return self.drop(self.embed(ids) * (ids > 0)[..., None]).sum(1)
+
+
+@pytest.mark.slow
+def test_rows_of_different_lengths():
+    torch.manual_seed(0)
+    net, texts = Pooled(), [torch.randint(1, 9, (n,)) for n in (2, 5, 3, 9)]
+    spread = jg.predict(net, jg.Padded(texts), samples=4000).var(axis=1)
+    expected = [net.embed(text).square().sum(0).detach().numpy() for text in texts]
+    np.testing.assert_allclose(spread, expected, rtol=0.1)
+    variance = jg.posterior_variance(net, jg.Padded(texts), labeled=[], noise=1)
+    np.testing.assert_allclose(variance, [2 * t.bincount().square().sum() for t in texts])
+
+
 def information(logits):
     p = scipy.special.softmax(logits.astype(np.float64), axis=-1)
     return scipy.stats.entropy(p.mean(axis=1), axis=-1) - scipy.stats.entropy(p, axis=-1).mean(1)
