@@ -32,7 +32,7 @@ class Unusable:
 
 class Collation(NamedTuple):
     fills: dict[Path, float]
-    """What it pads each part with, where that was seen."""
+    """The parts that it was seen to pad, and with what."""
     mixed: set[Path]
     """The parts whose values depend on the other rows of the batch."""
 
@@ -66,8 +66,8 @@ def collation_of(collate: Collate, items: list[External]) -> Collation:
         margins = [_margin(row[path], wholes) for row in rows if path in row]
         if any(margin is None for margin in margins):
             mixed.add(path)
-        elif len(values := np.unique(np.concatenate(margins))) == 1:  # type: ignore[arg-type]
-            fills[path] = values.item()
+        elif len(values := np.concatenate(margins)):  # type: ignore[arg-type]
+            fills[path] = values[-1].item()  # If it is wrong, the check of `Padded` will say so.
     for _ in range(_TRIALS if mixed else 0):
         pairs = list(zip([*rows, *batch], [*apart(), *together()], strict=True))
         mixed = {p for p in mixed if all(np.array_equal(a.get(p), b.get(p)) for a, b in pairs)}  # type: ignore[arg-type]

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.threads import stop_if_abandoned
-from jaxgrad._base.types import External, Shape
+from jaxgrad._base.types import External, Shape, Subset
 from jaxgrad._data import resident
+from jaxgrad._data.collation import Unusable
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.loaders import LoadedItems, is_torch
+from jaxgrad._data.loaders import LoadedItems, ReadItems, is_torch
 from jaxgrad._data.padded import Padded
 from jaxgrad._data.roles import (
     Path,
@@ -28,6 +29,7 @@ from jaxgrad._data.roles import (
     is_numbers,
     part_at,
 )
+from jaxgrad._data.rows import as_positions
 from jaxgrad._data.tables import Table, as_table
 
 
@@ -51,10 +53,11 @@ class DatasetTables(NamedTuple):
     roles: Roles
 
 
-def is_dataset(data: External, *, of_parts: bool = False) -> bool:
+def is_dataset(data: External, subset: Subset | None = None, *, of_parts: bool = False) -> bool:
     """Whether it is to be read item by item, and not as one array.
 
-    `of_parts` says that a row of numbers would be of no use, as to a model of several inputs.
+    `of_parts` says that a row of numbers would be of no use, as to a model of several inputs. An
+    item is looked at only if it is in `subset`.
     """
     if hasattr(data, "__array__") or not hasattr(data, "__getitem__"):
         return False
@@ -69,13 +72,10 @@ def is_dataset(data: External, *, of_parts: bool = False) -> bool:
     # A DataLoader takes any class with these two methods. One whose items are plain rows is
     # read as the array that it also is.
     is_plain = isinstance(data, Sequence | Mapping) or library_of(data) or hasattr(data, "toarray")
-    return (
-        not is_plain and hasattr(data, "__len__") and len(data) > 0 and _has_items(data, of_parts)
-    )
-
-
-def _has_items(data: External, of_parts: bool) -> bool:
-    first = _item("x", data, 0)
+    if is_plain or not hasattr(data, "__len__") or len(data) == 0:
+        return False
+    used = [] if subset is None else as_positions("subset", subset, len(data))
+    first = _item("x", data, int(used[0]) if len(used) else 0)
     if has_parts(first) or (of_parts and isinstance(first, tuple | list)):
         return True
     return isinstance(first, tuple) and holds_arrays(first)
@@ -133,7 +133,7 @@ def runs_users_code(table: Table) -> bool:
     dataset = table.reader.dataset
     while is_torch(dataset, "Subset"):
         dataset = dataset.dataset
-    return not (type(dataset) is list or is_torch(dataset, "TensorDataset"))
+    return not (type(dataset) in (list, ReadItems) or is_torch(dataset, "TensorDataset"))
 
 
 def is_resized(table: Table) -> bool:
@@ -217,7 +217,7 @@ class _ItemReader:
         if held := _held_tensors(self.dataset, positions):
             tensors, at = held
             return as_table(_label(key), tensors[int(self._paths[key][0])][at]).take(slice(None))
-        rows = self._rows(key, positions)
+        rows = [np.asarray(row) for row in self._rows(key, positions)]  # An `Unusable` raises here.
         for position, row in zip(positions, rows, strict=True):
             if row.shape != shape:
                 raise ValueError(
@@ -237,7 +237,8 @@ class _ItemReader:
         except TypeError:
             if key != _Y:
                 raise
-            return np.zeros(np.shape(self._first[key]))  # It is refused only if it is read.
+            part = self._first[key]  # It is refused only if it is read.
+            return np.zeros(() if isinstance(part, Unusable) else np.shape(part))
 
     def _rows(self, key: _Key, positions: np.ndarray) -> list[np.ndarray]:
         """Each part is handed out once, so a later epoch reads its items anew."""
@@ -254,7 +255,8 @@ class _ItemReader:
     def _copied(self, index: int, item: External) -> dict[_Key, np.ndarray]:
         """Copies, because a Dataset may fill one buffer again and again."""
         return {
-            key: _array(key, part, index).copy() for key, part in self._parts(index, item).items()
+            key: part if isinstance(part, Unusable) else _array(key, part, index).copy()
+            for key, part in self._parts(index, item).items()
         }
 
     def _parts(self, index: int, item: External) -> dict[_Key, External]:

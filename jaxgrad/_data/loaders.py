@@ -27,6 +27,7 @@ from jaxgrad._data.collation import (
 )
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.indices import spans, spread_over
+from jaxgrad._data.padded import Padded
 
 _BYTES_OF_AN_ITEM = 1024
 """What Python's objects take, besides the numbers."""
@@ -101,6 +102,30 @@ def sampled(loader: External, *, draw: bool = False) -> np.ndarray | None:
     return None if np.array_equal(positions, np.arange(total)) else positions
 
 
+def padded_if_ragged(items: External) -> External:
+    """For what `dataset_of` gives. A loader's rows differ in length if its `collate_fn` pads."""
+    if not isinstance(items, LoadedItems | ReadItems):
+        return items
+    fills = items.collation.fills
+    if isinstance(items, ReadItems):
+        if len({tuple(part.shape for part in arrays_in(item)) for item in items}) <= 1:
+            return items
+    elif not fills:
+        return items
+    elif _bytes_of([items[0]]) * len(items) < _MOST_BYTES / 8:
+        # `Padded` reads one item at a time, and each twice, which would keep workers idle.
+        items = items.__getitems__(list(range(len(items))))
+    # `Padded` knows a part by its key or its position, and a row without parts as "x".
+    named = (path for path in fills if len(path) < 2 or isinstance(path[-1], str))
+    return Padded(items, fill={path[-1] if path else "x": fills[path] for path in named})
+
+
+class ReadItems(list[External]):
+    """All the items of a stream."""
+
+    collation = Collation({}, set())
+
+
 class LoadedItems:
     """Each item is collated alone, since a `collate_fn` may sort or pad those of a batch."""
 
@@ -114,7 +139,7 @@ class LoadedItems:
         self.collation = Collation({}, set())
         if collate and len(self) > 1:
             known = np.arange(len(self)) if subset is None else subset
-            sample = known[spread_over(len(known), 7)].tolist()
+            sample = known[spread_over(len(known), 16)].tolist()
             (self.collation,) = self._run([_Task(sample, compares=True)])
 
     def __len__(self) -> int:
@@ -202,7 +227,7 @@ class _Fetch:
         return Collation({}, set())
 
 
-def _read_through(name: str, loader: External) -> list[External]:
+def _read_through(name: str, loader: External) -> ReadItems:
     if type(loader).__iter__ is not _torch().utils.data.DataLoader.__iter__:
         raise TypeError(
             f"{name} is a {type(loader).__name__}, which makes its batches in a way of its own, so "
@@ -211,10 +236,11 @@ def _read_through(name: str, loader: External) -> list[External]:
     collate = None if collates_by_default(loader) else loader.collate_fn
     rows_of = _RowsOf(name, collate, are_batches=loader.batch_sampler is None)
     stream = _like(loader, loader.dataset, batch_size=loader.batch_size, collate_fn=rows_of)
-    items, room = [], min(_MOST_BYTES, free_bytes() / 2)
-    for batch in stream:
+    items, room = ReadItems(), min(_MOST_BYTES, free_bytes() / 2)
+    for batch, collation in stream:
         items += batch
-        room -= sum(part.nbytes for part in arrays_in(batch)) + len(batch) * _BYTES_OF_AN_ITEM
+        items.collation = collation or items.collation
+        room -= _bytes_of(batch)
         if room < 0:
             raise MemoryError(
                 f"{name} cannot be indexed, so its rows are read into memory, and after "
@@ -222,6 +248,10 @@ def _read_through(name: str, loader: External) -> list[External]:
                 "with __len__ and __getitem__, which may be of any size."
             )
     return items
+
+
+def _bytes_of(items: list[External]) -> int:
+    return sum(part.nbytes for part in arrays_in(items)) + len(items) * _BYTES_OF_AN_ITEM
 
 
 @dataclasses.dataclass
@@ -233,12 +263,15 @@ class _RowsOf:
     are_batches: bool
     collation: Collation | None = None
 
-    def __call__(self, fetched: External) -> list[External]:
+    def __call__(self, fetched: External) -> tuple[list[External], Collation | None]:
+        return self._rows(fetched), self.collation
+
+    def _rows(self, fetched: External) -> list[External]:
         collate = self.collate
         if not self.are_batches:
             if collate is None:
                 return [on_host(item) for item in fetched]
-            self.collation = self.collation or collation_of(collate, fetched[:7])
+            self.collation = self.collation or collation_of(collate, fetched[:16])
             rows = (alone(functools.partial(collated_copies, collate, item)) for item in fetched)
             return [self.collation.marked(row) for row in rows]
         batch = on_host(collate(fetched) if collate else fetched)

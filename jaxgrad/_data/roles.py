@@ -28,6 +28,8 @@ _USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
 _NOT_NUMBERS = str | bytes | os.PathLike | Mapping | datetime.date | np.datetime64 | uuid.UUID
 _MOST_PARTS = 16
 """To look at, since a list may also be a long row."""
+_ENOUGH_ITEMS = 4
+"""To tell an index from a label by its values."""
 _AS_A_DICT = "Make each item a dict, by the names of the model's arguments"
 
 
@@ -210,12 +212,12 @@ class _Sample(NamedTuple):
             return False
         if any(type(each) is not int for each in numbers):
             return False
-        for positions in self.positions or [np.arange(len(numbers))]:
-            ordered = np.array(numbers)[np.unique(positions, return_index=True)[1]]
-            rises = len(ordered) >= 8 and (np.diff(ordered) > 0).all()
-            if rises or np.array_equal(numbers, positions):
-                return True
-        return False
+        numberings = self.positions or [np.arange(len(numbers))]
+        offsets = [set((np.array(numbers) - each).tolist()) for each in numberings]
+        if len(set(numberings[0].tolist())) >= _ENOUGH_ITEMS:
+            return any(len(each) == 1 for each in offsets)
+        # A few labels may equal their positions by chance, so only an index's usual places count.
+        return {0} in offsets and path[-1] in (0, len(self.items[0]) - 1)
 
     def is_extra(self, path: Path) -> bool:
         """Whether it only says which item this is."""
@@ -484,7 +486,8 @@ def _unnamed(
     doubt = _which_is_the_target(sample, {})
     if len(kept) == least + 1:
         # For a model of two inputs, (x, y, index) must not pass for (a, b, y).
-        is_numbered = len(paths) > 2 and sample.is_index(kept[-1])
+        is_sure = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
+        is_numbered = is_sure and len(paths) > 2 and sample.is_index(kept[-1])
         return (kept[:-1], None, doubt) if is_numbered else (kept, kept[-1], "")
     if len(signature.places) > least or signature.has_args:
         raise ValueError(f"{doubt} For predict and select, which take no y, {_AS_A_DICT.lower()}.")

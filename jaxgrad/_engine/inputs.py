@@ -49,15 +49,26 @@ def as_rows(
     elif isinstance(x, Padded) or isinstance(y, Padded):
         rows = _padded_rows(x, y, subset, name, signature)
     elif loaders.is_loader(x):
-        sampled = loaders.sampled(x) if subset is None else None
-        dataset = loaders.dataset_of(name, x)
-        rows = _dataset_rows(dataset, y, sampled if subset is None else subset, name, signature)
-        rows = rows.at(sampled)
-    elif not offers_arrow(x) and is_dataset(x, of_parts=is_name(y) or signature.least > 1):
+        rows = _loader_rows(x, y, subset, name, signature)
+    elif not offers_arrow(x) and is_dataset(x, subset, of_parts=is_name(y) or signature.least > 1):
         rows = _dataset_rows(x, y, subset, name, signature)
     else:
         rows = _array_rows(x, y, name, signature)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
+
+
+def _loader_rows(
+    x: External, y: External, subset: Subset | None, name: str, signature: Signature
+) -> Rows:
+    """Without a `subset`, the rows that its sampler can draw."""
+    used = None
+    if not loaders.is_stream(x):
+        used = (
+            loaders.sampled(x) if subset is None else as_positions("subset", subset, len(x.dataset))
+        )
+    items = loaders.padded_if_ragged(loaders.dataset_of(name, x, used))
+    read = _padded_rows if isinstance(items, Padded) else _dataset_rows
+    return read(items, y, used, name, signature).at(used)
 
 
 def _padded_rows(
