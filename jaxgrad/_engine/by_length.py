@@ -1,6 +1,6 @@
 """A pass over the rows of a `Padded`: one pass for each length, behind the face of one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, cast
 
 import jax
@@ -10,10 +10,10 @@ from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import PyTree
 from jaxgrad._data.indices import spans
-from jaxgrad._data.lengths import Size
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine import padding
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.padding import measure_of
 
 if TYPE_CHECKING:
     from jaxgrad._engine.passes import Pass
@@ -36,14 +36,11 @@ class _Passes:
 
     def __init__(self, job: Job, make: Callable[[Job], "Pass"]) -> None:
         self.job, self._make, self._lengths = job, make, job.lengths
-        self._passes: dict[Size, Pass] = {}
+        self._passes: dict[Hashable, Pass] = {}
         positions = job.rows.positions()
-        samples = list(padding.enough_samples(job))
-        shorter = [self._pass(each.size, each.positions) for each in samples]
-        longest = self._pass(self._lengths.longest, positions)
-        for sample, unpadded in zip(samples, shorter, strict=True):
-            padding.require_same_results(job, sample, unpadded, longest)
-        self.row, self.chunk_size = longest.row, longest.chunk_size
+        # The very programs that will do the work are compared, so as a rule none is added.
+        longest = self._pass(padding.at_one_length(job, lambda each: measure_of(self._pass(each))))
+        self._longest, self.row, self.chunk_size = longest, longest.row, longest.chunk_size
         self.block_rows = max(longest.block_rows, _BLOCK_BYTES // max(nbytes(self.row), 1))
         self._followed = self._axes_of_positions()
         # Now, since the user's model may have changed by the time that `blocks` gets to a length.
@@ -83,7 +80,7 @@ class _Passes:
         return results
 
     def fold(self, rows: Rows, *, bar: Bar | None = None) -> PyTree:
-        total = self._passes[self._lengths.longest].fold(rows.at(np.arange(0)))
+        total = self._longest.fold(rows.at(np.arange(0)))
         for _, each, part in self._parts(rows):
             total = jax.tree.map(np.add, total, each.fold(part, bar=bar))
         return total
@@ -96,13 +93,14 @@ class _Passes:
         """For each length: the numbers of some of `rows`, their pass, and they as it takes them."""
         positions = rows.positions()
         for size, numbers in self._lengths.split(positions).items():
-            each = self._pass(size, positions[numbers])
+            each = self._pass(padding.at_size(self.job, size, positions[numbers]))
             yield numbers, each, each.job.rows.at(positions[numbers])
 
-    def _pass(self, size: Size, positions: np.ndarray) -> "Pass":
-        if size not in self._passes:
-            self._passes[size] = self._make(padding.at_size(self.job, size, positions))
-        return self._passes[size]
+    def _pass(self, job: Job) -> "Pass":
+        forms = job.rows.x_field, job.rows.y_field
+        if forms not in self._passes:
+            self._passes[forms] = self._make(job)
+        return self._passes[forms]
 
     def _axes_of_positions(self) -> dict[tuple[int, int], int]:
         """For each axis of a result that grows with a row, the axis of the size that it follows.
@@ -113,26 +111,27 @@ class _Passes:
         lengths, longest = self._lengths, np.array(self._lengths.longest)
         candidates: dict[tuple[int, int], np.ndarray] = {}
 
-        def narrow(size: Size, row: PyTree) -> None:
+        def narrow(sample: padding.Sample) -> None:
+            row = self._pass(padding.at_size(self.job, sample.size, sample.positions)).row
             pairs = zip(jax.tree.leaves(self.row), jax.tree.leaves(row), strict=True)
             for leaf, (long, short) in enumerate(pairs):
                 for axis, lost in enumerate(np.subtract(long.shape, short.shape)):
                     if lost or (leaf, axis) in candidates:
-                        fits = longest - size == lost
+                        fits = longest - sample.size == lost
                         candidates[leaf, axis] = candidates.get((leaf, axis), fits) & fits
 
         def is_ambiguous(fits: np.ndarray) -> bool:
             lost = (longest - lengths.own)[:, fits]
             return bool((lost != lost[:, :1]).any())
 
-        for size, each in self._passes.items():
-            narrow(size, each.row)
+        for sample in padding.enough_samples(self.job):
+            narrow(sample)
         others = padding.samples(self.job)
         while undecided := next(filter(is_ambiguous, candidates.values()), np.array([])).tolist():
             if (sample := next(others, None)) is None:
                 break
             if np.ptp((longest - sample.size)[undecided]):
-                narrow(sample.size, self._pass(sample.size, sample.positions).row)
+                narrow(sample)
         if any(not fits.any() or is_ambiguous(fits) for fits in candidates.values()):
             raise ValueError(
                 "The model has an output for each position, but not one more for each that a row "

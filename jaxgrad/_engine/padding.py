@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base.types import Array, Leaves, PyTree
+from jaxgrad._base.types import Array, Leaves, PyTree, Shape
+from jaxgrad._data.fields import Field
 from jaxgrad._data.lengths import Size
 from jaxgrad._data.padded import name_of
 from jaxgrad._data.rows import Rows
@@ -18,6 +20,9 @@ from jaxgrad._engine.job import Job
 
 if TYPE_CHECKING:
     from jaxgrad._engine.passes import Pass
+
+Measure: TypeAlias = Callable[[Rows, Leaves], PyTree]
+"""Numbers that padding must not change, from some rows and the model's arrays."""
 
 SAMPLE_ROWS = 16
 _UNPADDED_ROWS = 12
@@ -82,103 +87,90 @@ def enough_samples(job: Job) -> Iterator[Sample]:
             return
 
 
-def at_one_length(job: Job, make: Callable[[Job], "Pass"]) -> Job:
-    """`job` for plain rows of the longest size, once padding is shown not to change a pass."""
+def measure_of(run: "Pass") -> Measure:
+    """Its results for each row, or else its sum."""
+
+    def measure(rows: Rows, leaves: Leaves) -> PyTree:
+        own = copy.copy(run)
+        if (weights := run.job.weights) is not None:  # Those of the sample may all be 0.
+            ones = Table(weights.table.name, np.ones(len(rows)))
+            own.job = dataclasses.replace(run.job, weights=weights._replace(table=ones))
+        with np.errstate(invalid="ignore"):
+            return own.fold(rows, leaves) if run.row is None else own.collect(rows, leaves)
+
+    return measure
+
+
+def at_one_length(
+    job: Job, make: Callable[[Job], Measure], *, what: str = "the results", cure: str | None = None
+) -> Job:
+    """`job` for plain rows of the longest size. Raises if padding changes what `make` measures."""
     if job.prepare_size is None:
         return job
     longest = dataclasses.replace(job, prepare_size=None)
     for sample in enough_samples(job):
-        unpadded = make(at_size(job, sample.size, sample.positions))
-        require_same_results(job, sample, unpadded, make(longest))
+        if found := _difference(sample, at_size(job, sample.size, sample.positions), longest, make):
+            raise ValueError(
+                f"Padding changes {what}: on row {sample.positions[0]} and its like, {found}. "
+                f"{cure or _cure(job)} {PAD_YOURSELF}"
+            )
     return longest
+
+
+def has_positions(job: Job) -> bool:
+    """Whether its rows are padded, and their outputs or targets grow with that."""
+    if job.prepare_size is None:
+        return False
+    shorter = (at_size(job, each.size, each.positions) for each in enough_samples(job))
+    forms = job.output, job.rows.y_field
+    return any((each.output, each.rows.y_field) != forms for each in shorter)
 
 
 def require_no_positions(job: Job) -> None:
     """For a score over all of a row's outputs. Without targets, nothing marks those of padding."""
-    if job.prepare_size is None or job.rows.y_field is not None:
-        return
-    for sample in enough_samples(job):
-        if at_size(job, sample.size, sample.positions).output != job.output:
-            raise ValueError(
-                "Padding changes the results: the model has an output for each position, and those "
-                "of the padding would count too. Pass the rows of each length as an array of their "
-                f"own, or pool the outputs in the model. {PAD_YOURSELF}"
-            )
+    if job.rows.y_field is None and has_positions(job):
+        raise ValueError(
+            "Padding changes the results: the model has an output for each position, and those of "
+            "the padding would count too. Pass the rows of each length as an array of their own, "
+            f"or pool the outputs in the model. {PAD_YOURSELF}"
+        )
 
 
-def require_same_results(job: Job, sample: Sample, unpadded: "Pass", padded: "Pass") -> None:
-    """Raises unless the two passes agree: one at the sample's size, and one at the longest."""
-    short, long = held_rows(job.rows, sample, unpadded.job.rows)
+def _difference(
+    sample: Sample, short: Job, long: Job, make: Callable[[Job], Measure]
+) -> str | None:
+    """Names one that is not rounding."""
+    # Read once, since a Dataset may give other values each time.
+    values = [table.take(sample.positions) for table, _ in long.rows.tables]
 
-    def results(run: "Pass", rows: Rows, leaves: Leaves | None = None) -> PyTree:
-        if (weights := run.job.weights) is not None:  # Those of the sample may all be 0.
-            run, ones = copy.copy(run), Table(weights.table.name, np.ones(len(rows)))
-            run.job = dataclasses.replace(run.job, weights=weights._replace(table=ones))
-        with np.errstate(invalid="ignore"):
-            return run.fold(rows, leaves) if run.row is None else run.collect(rows, leaves)
-
-    def nudged() -> PyTree:
-        leaves = job.placement.replicate(_nudged(unpadded.job.network.leaves))
-        return results(unpadded, short, leaves)
-
-    found = difference(job, sample, results(unpadded, short), results(padded, long), nudged)
-    if found is None:
-        return
-    rows = (
-        "the sum over some rows" if unpadded.row is None else f"row {sample.positions[found.row]}"
-    )
-    raise ValueError(
-        f"Padding changes the results: for {rows}, {found.unpadded:.6g} becomes "
-        f"{found.padded:.6g}. {_cure(job)} {PAD_YOURSELF}"
-    )
-
-
-def held_rows(rows: Rows, sample: Sample, short: Rows) -> tuple[Rows, Rows]:
-    """The sample, typed as `short` and as `rows`. It is read once, for the sake of augmentation."""
-    count = len(sample.positions)
-    values = [table.take(sample.positions) for table, _ in rows.tables]
-
-    def like(other: Rows) -> Rows:
+    def numbers(measure: Measure, job: Job, leaves: Leaves) -> list[np.ndarray]:
         tables = [
-            TypedTable(Table(table.name, _cropped(array, (count, *table.values.shape[1:]))), field)
-            for array, (table, field) in zip(values, other.tables, strict=True)
+            TypedTable(Table(table.name, _cropped(array, table.values.shape[1:])), field)
+            for array, (table, field) in zip(values, job.rows.tables, strict=True)
         ]
-        return other.at(sample.positions).with_tables(tables)
+        results = measure(job.rows.at(sample.positions).with_tables(tables), leaves)
+        return [np.atleast_1d(each) * np.float64(1) for each in jax.tree.leaves(results)]
 
-    return like(short), like(rows)
-
-
-class Difference(NamedTuple):
-    row: int
-    unpadded: float
-    padded: float
-
-
-def difference(
-    job: Job, sample: Sample, unpadded: PyTree, padded: PyTree, noisy: Callable[[], PyTree]
-) -> Difference | None:
-    """One that is not rounding. `noisy` gives `unpadded` again, as it might have come out too."""
-    expected = [np.asarray(each, np.float64) for each in jax.tree.leaves(unpadded)]
-    actual = [np.asarray(each, np.float64) for each in jax.tree.leaves(padded)]
-    dtypes = [each.dtype for each in job.network.leaves if _is_real(each)]
+    unpadded = make(short)
+    expected, actual = (
+        numbers(unpadded, short, short.leaves),
+        numbers(make(long), long, long.leaves),
+    )
+    nudged = functools.cache(lambda: numbers(unpadded, short, _nudged(short)))
+    dtypes = [each.dtype for each in (*short.leaves, short.output) if _is_real(each)]
     tolerance = float(max(jnp.finfo(each).eps for each in (np.float32, *dtypes))) ** 0.5
     # A gradient that is 0 in theory, as that of attention's key bias, is nothing but rounding.
     floor = 0.01 * max(map(_largest, expected), default=0)
-    others: list[np.ndarray] = []
     for number, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
         if ours.shape != theirs.shape:  # By position, and past a row's end anything may stand.
             ours = ours[: sample.unpadded]
-            theirs = _cropped(theirs, ours.shape)
+            theirs = _cropped(theirs[: sample.unpadded], ours.shape[1:])
         with np.errstate(invalid="ignore"):
             gap = np.where(np.isfinite(ours), np.nan_to_num(abs(theirs - ours), nan=np.inf), 0)
-            allowed = tolerance * max(_largest(ours), floor)
-            if gap.max(initial=0) > allowed:
-                # The errors of a close fit are small differences, which magnify rounding.
-                others = others or jax.tree.leaves(noisy())
-                allowed += 4 * _largest(others[number] - expected[number])
-        if gap.max(initial=0) > allowed:
-            at = np.unravel_index(gap.argmax(), gap.shape)
-            return Difference(int(at[0]) if at else 0, ours[at], theirs[at])
+            excess = gap.max(initial=0) - tolerance * max(_largest(ours), floor)
+            # The errors of a close fit are small differences, which magnify rounding.
+            if excess > 0 and excess > 4 * _largest(nudged()[number] - expected[number]):
+                return f"{ours.flat[gap.argmax()]:.6g} becomes {theirs.flat[gap.argmax()]:.6g}"
     return None
 
 
@@ -203,25 +195,25 @@ def _cure(job: Job) -> str:
     return f"{cure} {_IN_THE_MODEL}"
 
 
-def _nudged(leaves: Leaves) -> list[Array]:
+def _nudged(job: Job) -> Leaves:
+    """Its weights, each off by a few roundings."""
     generator = np.random.default_rng(0)
 
     def nudge(leaf: Array) -> Array:
         step = min(16 * float(jnp.finfo(leaf.dtype).eps), 0.01)
-        return (np.asarray(leaf) * generator.uniform(1 - step, 1 + step, leaf.shape)).astype(
-            leaf.dtype
-        )
+        factors = generator.uniform(1 - step, 1 + step, leaf.shape)
+        return (np.asarray(leaf) * factors).astype(leaf.dtype)
 
-    return [nudge(leaf) if _is_real(leaf) else leaf for leaf in leaves]
+    return job.placement.replicate([nudge(a) if _is_real(a) else a for a in job.network.leaves])
 
 
-def _is_real(leaf: Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.floating)
+def _is_real(values: Array | Field) -> bool:
+    return jnp.issubdtype(values.dtype, jnp.floating)
 
 
 def _largest(values: np.ndarray) -> float:
     return float(np.abs(values).max(where=np.isfinite(values), initial=0))
 
 
-def _cropped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return array[tuple(map(slice, shape))]
+def _cropped(rows: np.ndarray, shape: Shape) -> np.ndarray:
+    return rows[:, *map(slice, shape)]

@@ -13,7 +13,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, require_no_positions
+from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
 from jaxgrad._engine.passes import Chunk, Pass, Results, prediction_pass
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._models.direct_call import call
@@ -43,9 +43,7 @@ def sample_pass(
             "Give it dropout, or take the members of an Ensemble in their place."
         )
     require_independent_rows(job)
-    # Draws depend on an array's shape, so padding is shown to be harmless without them.
-    require_no_positions(job)
-    job = at_one_length(job, lambda each: prediction_pass(each, SAMPLE_ROWS))
+    job = _at_one_length(job)
     network, field = job.network.holding(True), Field((), np.dtype(np.uint32))
     positions = TypedTable(
         as_table("positions", np.arange(job.rows.total, dtype=field.dtype)), field
@@ -76,6 +74,7 @@ def member_pass(
 ) -> Pass:
     """`sample_pass` for an ensemble, whose members take the samples' place."""
     require_independent_rows(job)
+    job = _at_one_length(job)
 
     def of_chunk(chunk: Chunk) -> Results:
         members = members_of(job.network.parts.evaluating(chunk.leaves)) or []
@@ -84,3 +83,9 @@ def member_pass(
 
     model_key = job.network.forward_key(job.rows.x_field, TRIAL_ROWS)
     return Pass(job, ("members", name, model_key), of_chunk, chunk_size)
+
+
+def _at_one_length(job: Job) -> Job:
+    """Draws depend on an array's shape, so padding is shown to be harmless without them."""
+    require_no_positions(job)
+    return at_one_length(job, lambda each: measure_of(prediction_pass(each, SAMPLE_ROWS)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgrad._base.types import PyTree, Wrt
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, require_no_positions
+from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.jaxpr import factorize
 
@@ -18,8 +18,9 @@ def with_same_gradients(job: Job, wrt: Wrt) -> Job:
     """`job` for plain rows, once padding is shown to change no loss and no parameter's gradient."""
     require_no_positions(job)
     measure = _of_outputs if job.rows.y_field is None else _of_loss
+    name = "padding", measure
     return at_one_length(
-        job, lambda each: example_pass(each, ("padding", measure), measure, wrt, SAMPLE_ROWS)
+        job, lambda each: measure_of(example_pass(each, name, measure, wrt, SAMPLE_ROWS))
     )
 
 

@@ -88,6 +88,11 @@ def standardized(
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
     rows = as_rows(x, y, subset, signature=signature_of(model))
+    if rows.lengths is not None:
+        raise TypeError(
+            "standardized takes no Padded, since it would measure and shift the padding too. Scale "
+            "the rows before you wrap them."
+        )
     if rows.roles and rows.roles.may_hold_target and rows.y_shape is None and outputs is not False:
         raise TypeError(f"{rows.roles.doubt} To scale only the inputs, pass outputs=False.")
     planner = Planner(rows, outputs=outputs, per_window=per_window, skip=skip, axis=axis)

@@ -20,6 +20,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Leaves, Model
 from jaxgrad._data.datasets import runs_users_code
+from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
 from jaxgrad._engine.feed import check_every_row
@@ -35,7 +36,7 @@ from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_parts
 from jaxgrad._torch.signatures import signature_of
-from jaxgrad._training import privacy
+from jaxgrad._training import padded, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.metrics import monitor_of, prepare_metric
@@ -163,14 +164,18 @@ class Plan:
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
             network.warn_if_modes_are_undone(job.model, training=True)
-            self.job = job = dataclasses.replace(job, network=network)
+            job = dataclasses.replace(job, network=network)
             _check_rows(job, validation, options.batch_size, shared)
+            self.job = job = padded.for_training(job, options)
             _warn_if_unscaled(job, options)
             self.units = _choose_units(job, options)
             self.step_job = self.units.applied_to(job)
             """The job with the loss that the steps compute."""
             self.validator: Validator | None = None
             if given and validation:
+                validation = padded.for_validation(
+                    validation, functools.partial(self._validator, shared=shared)
+                )
                 self.validator = self._validator(validation, given, shared)
             self.wrt = job.network.parameters(options.wrt)
 
@@ -458,6 +463,10 @@ def _divided(
             return every, *hold_out(rows, validation, options.sample_weight)
         key = "validation", id(given.x), id(given.y), repr(rows.roles)
         own = shared.once(key, lambda: rows_of(given, rows, takes), about=given)
+        if rows.lengths and own.lengths:  # A PyTorch module's stand-in takes one shape.
+            both = lambda: (at_same_lengths(rows, own), at_same_lengths(own, rows))
+            longer, own = shared.once((rows.lengths, own.lengths), both)
+            rows = longer.at(rows.subset)
         return every, rows, ValidationData(own, None, given.weights)
 
 

@@ -110,6 +110,8 @@ def fit_tree(
         min_points=checks.integer("min_points", min_points, minimum=2),
     )
     rows = as_rows(x, y, options.subset, signature=ONE_ARRAY)
+    if rows.lengths is not None:
+        raise TypeError("fit_tree takes points with the same coordinates, and so no Padded.")
     points, y_shape = _read(rows, options)
 
     # What a checkpoint's folder must agree with, for this call to go on from it.
