@@ -21,6 +21,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import criterion_loss
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._gradients.derivatives import Example, example_pass
+from jaxgrad._gradients.own_losses import reading_of
 from jaxgrad._gradients.terms import Factors
 from jaxgrad._losses.kinds import (
     LEAST_VARIANCE,
@@ -33,9 +34,25 @@ from jaxgrad._losses.kinds import (
     kind_of,
 )
 
+_CLASS_PROBABILITIES = "class_probabilities"
+"""A kind of output that only a loss of the user's takes."""
 
-def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job, "LabelSpace"]:
-    """For a classification loss. The job gains it, if `LabelSpace` will ask for it."""
+
+def with_labels(
+    job: Job,
+    loss: KnownLoss,
+    chunk_size: int | None,
+    *,
+    is_classifier: bool = False,
+    needs_slope: bool = True,
+) -> tuple[Job, "LabelSpace"]:
+    """For a loss that is not one of regression. The job gains it, if `LabelSpace` will ask for it.
+
+    The options are for a loss of the user's. `is_classifier` says that the caller knows the model
+    to be one, and `needs_slope` that it will ask for the loss's gradient.
+    """
+    if kind_of(loss) is None:
+        return _with_own_loss(job, loss, chunk_size, is_classifier, needs_slope)
     kind, axis, as_taken = str(kind_of(loss)), None, job.output
     if kind in MULTICLASS:
         axis = _axis_of_classes(job, loss)
@@ -48,6 +65,38 @@ def with_labels(job: Job, loss: KnownLoss, chunk_size: int | None) -> tuple[Job,
         return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
     job = dataclasses.replace(job, loss=criterion_loss(loss, as_taken))
     return job, LabelSpace(kind, job.output.shape, axis, is_plain=False)
+
+
+def _with_own_loss(
+    job: Job, loss: KnownLoss, chunk_size: int | None, is_classifier: bool, needs_slope: bool
+) -> tuple[Job, "LabelSpace"]:
+    axis, takes_probabilities, traced, is_guess = reading_of(loss, job)
+    cure = 'Pass the nearest of "mse", "cross_entropy" and "binary_cross_entropy".'
+    if not is_classifier and (axis is None or is_guess):
+        raise ValueError(
+            f"Without labels, {loss!r} does not show whether the model's outputs are values or "
+            f"the logits of labels. {cure}"
+        )
+    if needs_slope and traced is None:
+        raise ValueError(
+            f"The gradient at a guessed label is needed, but {loss!r} cannot be run on a "
+            f"prediction of shape {job.output.shape} and such a label. {cure}"
+        )
+    if is_guess and axis is not None:
+        checks.warn(
+            f"{loss!r} cannot be run on the prediction alone, so its last axis is taken to hold "
+            f"rival classes, and not a label each. {cure}"
+        )
+    if takes_probabilities and job.network.traits.last_op not in ("softmax", "sigmoid"):
+        _require_probabilities(job, loss, chunk_size)
+    if axis is None:
+        kind = "binary_probabilities" if takes_probabilities else "binary_cross_entropy"
+    else:
+        kind = _CLASS_PROBABILITIES if takes_probabilities else "cross_entropy"
+    if not needs_slope or traced is None:
+        return job, LabelSpace(kind, job.output.shape, axis, is_plain=True)
+    job = dataclasses.replace(job, loss=traced)
+    return job, LabelSpace(kind, job.output.shape, axis, is_plain=False, is_own=True)
 
 
 def _axis_of_classes(job: Job, loss: KnownLoss) -> int:
@@ -113,6 +162,8 @@ class LabelSpace:
     """None for binary labels."""
     is_plain: bool
     """Whether the loss is cross entropy on logits and no more. If not, the job's loss is asked."""
+    is_own: bool = False
+    """Whether that is the user's own, which takes an output as the model gives it."""
 
     @property
     def count(self) -> int:
@@ -135,6 +186,8 @@ class LabelSpace:
         output = self.by_label(output)
         if self.kind in MULTICLASS:
             return jax.nn.softmax(output)
+        if self.kind == _CLASS_PROBABILITIES:
+            return output
         if self.kind == "binary_probabilities":
             return jnp.hstack([1 - output, output])
         # Both from the logit, since 1 - p would lose the digits of a small probability.
@@ -144,6 +197,8 @@ class LabelSpace:
         output = self.by_label(output)
         if self.kind in MULTICLASS:
             return jax.nn.log_softmax(output)
+        if self.kind == _CLASS_PROBABILITIES:
+            return jnp.log(output)
         if self.kind == "binary_probabilities":
             return jnp.hstack([jnp.log1p(-output), jnp.log(output)])
         return jax.nn.log_sigmoid(jnp.hstack([-output, output]))
@@ -155,9 +210,10 @@ class LabelSpace:
             target = target.astype(output.dtype) if self.class_axis is None else target
 
             def loss(flat: jax.Array) -> jax.Array:
-                # The job's loss is one of PyTorch's, which takes the classes first.
                 shaped = flat.reshape(self.output_shape)
-                return example.loss(jnp.moveaxis(shaped, self.class_axis or 0, 0), target)
+                if not self.is_own:  # PyTorch's own losses take the classes first.
+                    shaped = jnp.moveaxis(shaped, self.class_axis or 0, 0)
+                return example.loss(shaped, target)
 
             return jax.grad(loss)(output)
         probabilities = self.probabilities(output)
@@ -184,6 +240,8 @@ class LabelSpace:
         weight = jnp.prod(jnp.sqrt(probabilities), 1, keepdims=True, where=is_first | is_second)
         # The lower class is the positive one, so that rows across a boundary are still alike.
         sign = jnp.sign(is_second.argmax(axis=1) - is_first.argmax(axis=1))[:, None]
+        if self.kind == _CLASS_PROBABILITIES:  # The gap is between their logarithms.
+            weight /= jnp.maximum(probabilities, LEAST_VARIANCE)
         return weight * jnp.where(is_first, sign, jnp.where(is_second, -sign, 0))
 
     @property

@@ -22,13 +22,11 @@ from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.jaxpr import factorize
 from jaxgrad._gradients.labels import LabelSpace, with_labels
 from jaxgrad._losses.kinds import (
-    CLASSIFICATION,
     REGRESSION,
     Criterion,
     KnownLoss,
     Loss,
     kind_of,
-    require_kind,
 )
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
@@ -123,14 +121,14 @@ def expected_grad_norms(
     parameters. The other options are those of `grad_norms`.
 
     Args:
-        loss: The loss that the model is trained with, by name or as PyTorch's.
+        loss: The loss that the model is trained with. One of your own must take a class as its
+            target, and the outputs as logits or probabilities.
 
     Example:
         >>> jg.expected_grad_norms(model, x, loss="mse").shape
         (512,)
     """
     known = known_loss(loss)
-    require_kind("loss", known, (*REGRESSION, *CLASSIFICATION))
     job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
     check_logits(job.network.traits, known)
     return expected_norms(job, known, wrt, chunk_size, progress)
@@ -268,7 +266,7 @@ def expected_norms(
 ) -> np.ndarray:
     """`expected_grad_norms` of a job's rows."""
     labels = None
-    if kind_of(loss) in CLASSIFICATION:
+    if kind_of(loss) not in REGRESSION:
         job, labels = with_labels(job, loss, chunk_size)
         require_separate_labels(loss, labels)
 
@@ -305,6 +303,12 @@ def mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array)
 
 
 def require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
+    if labels.count > 1 and labels.is_own:
+        raise ValueError(
+            f"A prediction of shape {labels.output_shape} stands for several labels, which "
+            f"{loss!r} may weigh against each other, so the expectation would take all their "
+            'combinations. Pass loss="cross_entropy".'
+        )
     if labels.count == 1 or labels.class_axis is None or not isinstance(loss, Criterion):
         return
     ignores_a_class = 0 <= loss.rule.ignore_index < labels.output_shape[labels.class_axis]

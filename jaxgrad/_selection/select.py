@@ -82,8 +82,9 @@ def select(
             which an `Ensemble`'s members, or else 20 samples with dropout on, disagree most: by
             mutual information, or for regression by variance (Gal et al., ICML 2017). "random" is
             uniform.
-        loss: The training loss, by name or as PyTorch's. "bait" and "egl" need it, and "badge",
-            "margin" and "entropy" need a classification loss.
+        loss: The training loss. "bait", "bald" and "egl" need it, and "badge", "margin" and
+            "entropy" need a classification loss. One of your own is tried out on made-up outputs,
+            to see whether it takes them for classes. The first three take it only if it does.
         sketch: Keep this many numbers per row, whose inner products estimate the kernel, in place
             of its gradient. "bait" always does, by default 512. "lcmd", "coreset" and "badge" are
             exact without it. The other methods keep no gradient, and do not use it.
@@ -100,7 +101,7 @@ def select(
     seed = checks.integer("seed", seed, minimum=0)
     chosen = _METHODS[checks.choice("method", method, list(_METHODS))]
     loss = None if loss is None else known_loss(loss)
-    if chosen.losses:
+    if chosen.losses and (loss is None or kind_of(loss)):  # One of the user's is tried out later.
         require_kind(f"With method={method!r}, loss", loss, chosen.losses)
     sketch = chosen.settle_sketch(None if sketch is None else checks.integer("sketch", sketch))
 
@@ -140,8 +141,15 @@ class _Query:
     chunk_size: int | None
     progress: bool | None
 
-    def with_labels(self) -> tuple["_Query", LabelSpace]:
-        job, labels = with_labels(self.job, self.loss, self.chunk_size)
+    def with_labels(self, *, needs_slope: bool = False) -> tuple["_Query", LabelSpace]:
+        is_classifier = _METHODS[self.method].losses == CLASSIFICATION
+        job, labels = with_labels(
+            self.job,
+            self.loss,
+            self.chunk_size,
+            is_classifier=is_classifier,
+            needs_slope=needs_slope,
+        )
         return dataclasses.replace(self, job=job), labels
 
 
@@ -176,7 +184,7 @@ def _least_sure(uncertainty: Callable[[jax.Array], jax.Array], query: _Query) ->
 
 def _bald(query: _Query) -> np.ndarray:
     labels = None
-    if kind_of(query.loss) in CLASSIFICATION:
+    if kind_of(query.loss) not in REGRESSION:
         query, labels = query.with_labels()
     job, gain = query.job, _gain(query.job)
 
@@ -214,7 +222,7 @@ def _by_distance(rule: rules.GreedyRule, query: _Query) -> np.ndarray:
 
 
 def _badge(query: _Query) -> np.ndarray:
-    query, labels = query.with_labels()
+    query, labels = query.with_labels(needs_slope=True)
     if query.wrt is None:
         query = dataclasses.replace(query, wrt=_last_layer(query.job))
     # BADGE spreads its picks out among themselves, so the labelled rows are no centres.
@@ -225,7 +233,7 @@ def _badge(query: _Query) -> np.ndarray:
 
 def _bait(query: _Query) -> np.ndarray:
     labels = None
-    if kind_of(query.loss) in CLASSIFICATION:
+    if kind_of(query.loss) not in REGRESSION:
         query, labels = query.with_labels()
     assert query.sketch is not None  # `sketch_size` has settled it.
     return _greedily(query, ProbedJacobian(query.sketch, _gain(query.job), labels), BaitLoop)
