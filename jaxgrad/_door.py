@@ -34,7 +34,8 @@ from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
 from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts, unread
-from jaxgrad._torch.losses import known_loss
+from jaxgrad._torch.example import EXAMPLE_ROWS
+from jaxgrad._torch.losses import known_loss, traced_in_either
 from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._torch.signatures import signature_of
 
@@ -144,8 +145,13 @@ def _fitted_to_inputs(
 
 
 def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
-    y_field = fit_targets(job.network.traits, known, job.output, job.rows)
-    loss, read = traced_loss(known, job, y_field, wrt, gradient=gradient)
+    loss, y_field, read = fitted_loss(known, job, wrt, gradient=gradient)
+    if read and gradient and loss.trace is None:
+        raise ValueError(
+            f"The loss reads the model's own {checks.listing(read, 3)}, but only the model's "
+            "output is differentiated. Compute that term in forward, and return it beside the "
+            'output or pass loss="model". For an L2 penalty, use weight_decay.'
+        )
     if read and gradient:
         checks.warn(f"The loss reads the model's own {checks.listing(read, 3)}, {CONSTANT_WEIGHTS}")
     warn_if_loss_overflows(loss, job.rows)
@@ -153,16 +159,40 @@ def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
     return dataclasses.replace(job, rows=rows, known_loss=known, loss=loss)
 
 
+def fitted_loss(
+    known: KnownLoss, job: Job, wrt: Wrt, *, gradient: bool
+) -> tuple[ExampleLoss, Field, list[str]]:
+    """`traced_loss` on the job's own targets, with the form in which it takes them."""
+    traits = job.network.traits
+    target = fit_targets(traits, known, job.output, job.rows)
+
+    def examples() -> np.ndarray:
+        given = job.rows.example_targets(EXAMPLE_ROWS)
+        return given if traits.loss_units is None else given.astype(float)
+
+    loss, read = traced_loss(known, job, target, wrt, gradient=gradient, examples=examples)
+    return loss, loss.target or target, read
+
+
 def traced_loss(
-    known: KnownLoss, job: Job, target: Field, wrt: Wrt, *, gradient: bool
+    known: KnownLoss,
+    job: Job,
+    target: Field,
+    wrt: Wrt,
+    *,
+    gradient: bool,
+    examples: Callable[[], np.ndarray] | None = None,
 ) -> tuple[ExampleLoss, list[str]]:
-    """With the paths, among `wrt`, of the model's parameters that it read as it was traced."""
+    """With the paths, among `wrt`, of the model's parameters that it read as it was traced.
+
+    A loss in torch is run on the targets that `examples` gives, or else on some like `target`.
+    """
     if isinstance(known, str | Criterion):
         return example_loss(known, job.output, target, gradient=gradient), []
+    examples = examples or (lambda: np.empty((0, *target.shape), target.dtype))
     with storages_read() as storages:
-        loss = example_loss(known, job.output, target, gradient=gradient)
-    assert loss.trace is not None
-    network, arrays = job.network, set(map(id, arrays_in(loss.trace)))
+        loss = traced_in_either(known, job.output, target, examples, gradient=gradient)
+    network, arrays = job.network, set(map(id, arrays_in(loss.trace) if loss.trace else ()))
     held = {id(leaf) for leaf in network.leaves} & arrays
     if not (held or storages):
         return loss, []

@@ -107,6 +107,10 @@ class Rows(abc.ABC):
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         """Up to `count` of the first rows of `x`, as they were given and not yet checked."""
 
+    def example_targets(self, count: int) -> np.ndarray:
+        """Likewise of `y`. Where those are not read by row, just their shape and kind."""
+        return np.empty((0, *(self.y_shape or ())), int if self.y_is_integer else float)
+
     @abc.abstractmethod
     def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Streams of slabs that together determine `x` and `y`. Checkpoints hold their digest."""
@@ -178,6 +182,10 @@ class ArrayRows(Rows):
         positions = self.positions(slice(count))
         arrays = [table.take(positions) for table in self._x]
         return arrays[0] if self._names is None else dict(zip(self._names, arrays, strict=True))
+
+    def example_targets(self, count: int) -> np.ndarray:
+        assert self._y is not None
+        return self._y.take(self.positions(slice(count)))
 
     def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
         for part in slabs(len(self), sum(table.row_size for table in self._x)):

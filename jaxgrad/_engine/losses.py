@@ -30,6 +30,11 @@ from jaxgrad._losses.kinds import (
     class_count,
 )
 
+MIXES_ROWS = (
+    "its operations show no mean or sum of separate rows, so a row has no part in it that could be "
+    "weighted. Put the weights into the targets, and apply them in the function itself."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class ExampleLoss:

@@ -1,85 +1,147 @@
-"""Reads PyTorch's loss modules and functions. torch is only looked at if the caller imported it."""
+"""Tells which kind a user's loss is. torch is only looked at if the caller imported it.
+
+PyTorch's commonest losses have formulas in `_losses/kinds.py`, and scores without labels know what
+those are for. Any other loss in torch is read as a graph, by `loss_graph`.
+"""
 
 import functools
 import inspect
 import sys
+import types
+from collections.abc import Callable
 
 import numpy as np
 
-from jaxgrad._base import checks
+from jaxgrad._base import checks, waiting
 from jaxgrad._base.types import External
 from jaxgrad._data.columns import library_of, to_numpy
+from jaxgrad._data.fields import Field
+from jaxgrad._engine.losses import ExampleLoss, example_loss
+from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
+from jaxgrad._torch.errors import Refusal, require_graphs
 
 _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "weight", "pos_weight")
 
 
 def known_loss(loss: Loss) -> KnownLoss:
-    """The one way in for losses. PyTorch's are read as they are now."""
+    """The one way in for losses. One of PyTorch's that has a formula here is taken as it is now."""
     if isinstance(loss, str):
         return checks.choice("loss", loss, NAMED)
-    function = loss.func if isinstance(loss, functools.partial) else loss
-    # A function or a class shows its library by its module, and an instance by its classes.
-    is_torch = str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
-    if is_torch or library_of(function) == "torch":
-        return _read(loss, function)
+    if is_torchs(loss):
+        return _with_formula(loss) or _callable_on_two(loss)
     if not (callable(loss) or isinstance(loss, Criterion)):
         raise TypeError(
-            f"loss must be one of {checks.listing(NAMED)}, one of PyTorch's, or a JAX function "
-            f"f(prediction, target) of one example, but got {loss!r}."
+            f"loss must be one of {checks.listing(NAMED)}, or a function or module "
+            f"loss(output, target) in torch or in JAX, but got {loss!r}."
         )
     return loss
 
 
-def _read(loss: External, function: External) -> KnownLoss:
+def is_torchs(loss: Loss) -> bool:
+    """Whether it is a module or one of torch's own functions. Any other may be written in JAX."""
+    function = loss.func if isinstance(loss, functools.partial) else loss
+    if isinstance(function, type):
+        return any(each.__module__.partition(".")[0] == "torch" for each in function.__mro__)
+    # A function shows its library by its module, and an instance by its classes.
+    is_function = str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
+    return is_function or library_of(function) == "torch"
+
+
+def traced_in_either(
+    loss: KnownLoss,
+    output: Field,
+    target: Field,
+    targets: Callable[[], np.ndarray],
+    *,
+    gradient: bool,
+) -> ExampleLoss:
+    """A function that runs in JAX is JAX's, and gets one example. Any other is torch's.
+
+    `target` is the form of a target for JAX. `targets` gives the first few as the user has them.
+    """
+    if is_torchs(loss):
+        return in_torch(loss, output, targets(), gradient=gradient)
+    try:
+        return example_loss(loss, output, target, gradient=gradient)
+    except Exception as error:  # torch raises all kinds when it is given one of JAX's tracers.
+        if "torch" not in sys.modules:
+            raise
+        in_jax = error
+    try:
+        return in_torch(loss, output, targets(), gradient=gradient)
+    except Refusal as error:
+        libraries = _libraries_named_by(loss)
+        if libraries == {"jax"}:
+            raise in_jax from in_jax.__cause__
+        if libraries == {"torch"}:
+            raise
+        raise Refusal(f"{in_jax}\n\nNor does it run as a loss in torch. {error}") from error
+
+
+def in_torch(loss: KnownLoss, output: Field, targets: np.ndarray, *, gradient: bool) -> ExampleLoss:
+    require_graphs()
+    from jaxgrad._torch.loss_graph import read_loss  # It imports torch.
+
+    with waiting.deferring():  # Its check runs beside the work's own compiling.
+        return read_loss(loss, output, targets, gradient=gradient)
+
+
+def _libraries_named_by(loss: KnownLoss) -> set[str]:
+    """Which of torch and JAX its code calls, as far as that shows. It only chooses an error."""
+    named = [namespace.get(name) for namespace, name in reach_of(loss).names]
+    modules = [each.__name__ for each in named if isinstance(each, types.ModuleType)]
+    return {each.partition(".")[0] for each in modules} & {"torch", "jax"}
+
+
+def _with_formula(loss: External) -> KnownLoss | None:
+    """None for a loss that must be run to be known."""
     nn = sys.modules["torch"].nn
+    function = loss.func if isinstance(loss, functools.partial) else loss
     for kind, known in KINDS.items():
         class_name, function_name = known.in_torch
         cls = getattr(nn, class_name)
-        if loss is cls:
-            raise TypeError(f"loss is the class {class_name}. Pass an instance: nn.{class_name}().")
-        if isinstance(loss, cls):
-            _require_unchanged(loss, cls)
+        if isinstance(loss, cls) and _is_unchanged(loss, cls):
             options = {name: getattr(loss, name) for name in _OPTIONS if hasattr(loss, name)}
             return _criterion(class_name, kind, options)
         if function is getattr(nn.functional, function_name):
-            return _criterion(function_name, kind, _keywords(loss, function))
-    name = getattr(function, "__name__", type(function).__name__)
-    classes = ", ".join(known.in_torch[0] for known in KINDS.values())
-    raise TypeError(
-        f"Cannot convert the loss {name}. Of PyTorch's losses, jaxgrad takes {classes} "
-        "and their functions. Write any other as a JAX function f(prediction, target) of one "
-        "example."
-    )
+            args, keywords = ((), {}) if loss is function else (loss.args, loss.keywords)
+            allowed = inspect.signature(function).parameters.keys() & _OPTIONS
+            if not args and keywords.keys() <= allowed:
+                return _criterion(function_name, kind, keywords)
+    return None
 
 
-def _require_unchanged(loss: External, cls: type) -> None:
-    """A loss is known by its class and is never run, so code added to it would go unseen."""
+def _is_unchanged(loss: External, cls: type) -> bool:
     from jaxgrad._torch import compat  # It imports torch.
 
     has_own_code = "forward" in vars(loss) or any(
         getattr(type(loss), method) is not getattr(cls, method)
         for method in ("forward", "__call__")
     )
-    if has_own_code or any(compat.hooks_on(loss, kind) for kind in compat.HOOK_KINDS):
+    return not (has_own_code or any(compat.hooks_on(loss, kind) for kind in compat.HOOK_KINDS))
+
+
+def _callable_on_two(loss: External) -> KnownLoss:
+    """Refuses what surely is no loss(output, target), before any model is read."""
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}. Pass an instance: {loss.__name__}().")
+    name = getattr(loss, "__name__", type(loss).__name__)
+    if not callable(loss):
+        raise TypeError(f"loss is a {name}. Pass the function or module that computes it.")
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind("output", "target")
+    except ValueError:  # A function that is written in C shows no signature.
+        pass
+    except TypeError as error:
         raise TypeError(
-            f"Cannot convert the loss {type(loss).__name__}, which has a forward or hooks of its "
-            "own. Write it as a JAX function f(prediction, target) of one example."
-        )
+            f"{name} cannot be called as loss(output, target): {error}. Pass a function that hands "
+            "it its arguments, such as lambda out, y: criterion(out[0], y, out[1])."
+        ) from None
+    return loss
 
 
-def _keywords(loss: External, function: External) -> dict[str, External]:
-    if loss is function:
-        return {}
-    allowed = [name for name in _OPTIONS if name in inspect.signature(function).parameters]
-    if loss.args or not loss.keywords.keys() <= set(allowed):
-        raise TypeError(
-            f"A partial of {function.__name__} may set only the keywords {checks.listing(allowed)}."
-        )
-    return loss.keywords
-
-
-def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss:
+def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss | None:
     reduction = options.get("reduction", "mean")
     # What HuberLoss calls delta, SmoothL1Loss calls beta.
     rule = Rule(
@@ -94,7 +156,7 @@ def _criterion(name: str, kind: str, options: dict[str, External]) -> KnownLoss:
     weight, pos_weight = (_array(key, options.get(key)) for key in ("weight", "pos_weight"))
     if kind in POINT_REGRESSION:
         if weight is not None:
-            raise TypeError(f"{name} with a weight is not converted. Give fit a sample_weight.")
+            return None
         name_of_kind = "huber" if kind == "smooth_l1" else kind  # At a threshold of 1 they agree.
         if rule == Rule(kind) and name_of_kind in NAMED:  # It then shares the name's programs.
             return name_of_kind

@@ -20,7 +20,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, Leaves, Params
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import is_resized
-from jaxgrad._door import CONSTANT_WEIGHTS, traced_loss
+from jaxgrad._door import CONSTANT_WEIGHTS, fitted_loss
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._models.origins import stand_ins
@@ -226,12 +226,11 @@ class Follower:
 def warn_if_loss_has_moved(plan: Plan) -> None:
     """Once the model is trained. A trace does not show which weights a loss read through NumPy."""
     job = plan.job
-    if job.loss.trace is None:
+    if not callable(job.known_loss):
         return
     if not any(isinstance(each, nnx.Param) for each in reach_of(job.known_loss).holders):
         return
-    assert job.known_loss is not None and job.rows.y_field is not None
-    loss, read = traced_loss(job.known_loss, job, job.rows.y_field, plan.options.wrt, gradient=True)
+    loss, _, read = fitted_loss(job.known_loss, job, plan.options.wrt, gradient=True)
     if not read and _differ(plan.loss_key, (loss.key, digest(*loss.consts))):
         checks.warn(
             "The loss has changed with training. It seems to read the model's own weights, as "

@@ -127,10 +127,10 @@ def identity_of(plan: Plan) -> RunIdentity:
         parts = spans(plan.steps, 2**16)
         rates = (plan.rates.take(part.start, part.stop - part.start) for part in parts)
         functions["learning_rate"] = digest(*(each.astype(np.float32) for each in rates))
-    metrics = plan.validator.metrics if plan.validator else {}
+    scores = plan.validator.functions if plan.validator else {}
     for name, given in options.known_metrics.items():
-        if name in metrics and not isinstance(given, str):  # A `WholeSet` cannot be traced.
-            score = metrics[name].score
+        if name in scores and not isinstance(given, str):  # A `WholeSet` cannot be traced.
+            score = scores[name]
             functions[f"metric {name!r}"] = score.key, digest(*score.consts)
     validation = plan.validator.rows if plan.validator else None
     data = {"data": plan.job.rows, "validation": validation}

@@ -15,9 +15,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.types import Wrt
 from jaxgrad._data.fields import Field
-from jaxgrad._door import traced_loss
+from jaxgrad._door import fitted_loss
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import ExampleLoss, warn_if_loss_overflows
+from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss, warn_if_loss_overflows
 from jaxgrad._losses.kinds import (
     BINARY,
     MULTICLASS,
@@ -64,6 +64,8 @@ class WholeMetric(NamedTuple):
     compute: Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
     """It takes the predictions, the targets and any weights."""
     target: Field
+    score: ExampleLoss | None = None
+    """What it computes, if it is written in torch."""
 
 
 def known_metrics(given: Metrics | None, monitor: str | None = None) -> dict[str, KnownMetric]:
@@ -135,8 +137,9 @@ def prepare_metric(
         if metric in _OF_CLASSES:
             return _of_classes(str(metric), loss, job)
         metric = _in_the_terms_of(loss, metric)
-        target = fit_targets(job.network.traits, metric, job.output, job.rows)
-        score, read = traced_loss(metric, job, target, wrt, gradient=False)
+        score, target, read = fitted_loss(metric, job, wrt, gradient=False)
+        if score.mixes_rows and is_weighted:
+            raise ValueError(f"The validation rows have weights, but {MIXES_ROWS}")
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
     if read:
@@ -144,10 +147,13 @@ def prepare_metric(
             f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
             "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
         )
+    if score.mixes_rows:  # Such as an F1 or a correlation, which is about the whole set.
+        compute = lambda outputs, targets, _: score.over_batches(outputs, targets, len(targets))
+        return _whole(compute, target, job)._replace(score=score)
     warn_if_loss_overflows(score, job.rows)
     if kind_of(metric):
         warn_if_loss_underflows(metric, job.network.traits, job.output, job.rows)
-    elif math.prod(target.shape) == 1 and _NO_MEAN.search(name):
+    elif score.trace and math.prod(target.shape) == 1 and _NO_MEAN.search(name):
         checks.warn(
             f"metrics[{name!r}] is given one row at a time, and the results are averaged. That is "
             'not the value on all the rows. For that, pass "f1", "auc" or WholeSet(f).'

@@ -27,7 +27,7 @@ from jaxgrad._engine.feed import check_every_row
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import ExampleLoss
+from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.watch import Watch
@@ -167,6 +167,7 @@ class Plan:
             job = dataclasses.replace(job, network=network)
             _check_rows(job, validation, options.batch_size, shared)
             self.job = job = padded.for_training(job, options)
+            _check_loss(job.loss, options, given)
             _warn_if_unscaled(job, options)
             self.units = _choose_units(job, options)
             self.step_job = self.units.applied_to(job)
@@ -366,7 +367,7 @@ class Plan:
 
     def _readings(self) -> dict[str, Hashable]:
         job, options, validator = self.job, self.plain_options, self.validator
-        scores = [each.score for each in validator.metrics.values()] if validator else []
+        scores = validator.functions.values() if validator else []
         subsets = [each.rows.subset for each in (job, validator) if each]
         return {
             "subset": digest(*(each for each in subsets if each is not None)),
@@ -388,7 +389,9 @@ class Plan:
             )
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))
-        return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw)
+        return Validator(
+            self.units.applied_to(job), given, metrics, self.units.to_raw, self.options.batch_size
+        )
 
     def _optimizer(self, shared: Shared) -> Optimizer:
         given, per_epoch = self.options.optimizer, self.batches.per_epoch
@@ -492,6 +495,19 @@ def _check_rows(job: Job, validation: Job | None, batch_size: int, shared: Share
         raise ValueError(
             f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
             f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
+        )
+
+
+def _check_loss(loss: ExampleLoss, options: Options, validation: ValidationData | None) -> None:
+    weights = options.sample_weight, validation.weights if validation else None
+    for name, given in zip(_WEIGHTS, weights, strict=True):
+        if given is not None and loss.mixes_rows:
+            raise ValueError(f"{name} cannot go with this loss: {MIXES_ROWS}")
+    if loss.parameters:
+        checks.warn(
+            f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
+            'them, move the loss into the model and pass loss="model". To keep them as they are, '
+            "call the loss's requires_grad_(False)."
         )
 
 

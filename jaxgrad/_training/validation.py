@@ -25,6 +25,7 @@ from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Rows, as_positions
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss, predictions_of
 from jaxgrad._losses.kinds import Sum
 from jaxgrad._training.batches import read_weights
@@ -113,13 +114,26 @@ class Validator:
         given: ValidationData,
         metrics: Mapping[str, Metric | WholeMetric],
         to_raw: float,
+        batch_size: int,
     ) -> None:
+        self._batch_size = batch_size
         self._plain, self._given, self._to_raw = job, given, to_raw
         self.rows = job.rows
         self.metrics = {name: m for name, m in metrics.items() if isinstance(m, Metric)}
         self.whole_metrics = {name: m for name, m in metrics.items() if isinstance(m, WholeMetric)}
         self.job = _for_scores(job, list(self.metrics.values()))
         """Its targets stay in raw units, and its loss has the arrays of the metrics too."""
+
+    @property
+    def gathers_rows(self) -> bool:
+        """Whether some score is no sum over rows, so that all predictions come to the host."""
+        return bool(self.whole_metrics) or self._plain.loss.mixes_rows
+
+    @property
+    def functions(self) -> dict[str, ExampleLoss]:
+        """What each metric computes, where a program computes it."""
+        metrics = self.metrics | self.whole_metrics
+        return {name: each.score for name, each in metrics.items() if each.score is not None}
 
     def weights(self) -> np.ndarray | None:
         return read_weights(self._given.weights, self.rows, self._given.weights_name)
@@ -133,17 +147,22 @@ class Validator:
         """Inside a program, each row's part in the loss and in each metric, as columns."""
         job = self._plain
         outputs = job.network.apply(leaves, x).reshape(row_count(x), *job.output.shape)
-        units = job.network.traits.loss_units
-        cases = [(job.loss, job.for_loss(x, outputs), y if units is None else units(x, y))]
+        cases = [(job.loss, *self._for_loss(x, outputs, y))]
         cases += [(each.score, outputs, each.target.conform(y)) for each in self.metrics.values()]
         rest = iter(consts)  # The loss's arrays, and then each metric's in turn.
         columns = [
             score.sums(list(itertools.islice(rest, len(score.consts))), predictions, targets)
             for score, predictions, targets in cases
         ]
+        if job.loss.mixes_rows:  # A row has no part in it, and by itself may have no value.
+            columns[0] = jax.tree.map(jnp.zeros_like, columns[0])
         # Sums in 16 bits would lose most of the rows.
         wide = jnp.promote_types(job.output.dtype, jnp.float32)
         return Sum(*(jnp.stack(parts, axis=1, dtype=wide) for parts in zip(*columns, strict=True)))
+
+    def _for_loss(self, x: ModelInput, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
+        units = self._plain.network.traits.loss_units
+        return self._plain.for_loss(x, outputs), y if units is None else units(x, y)
 
     def scores(self, totals: np.ndarray, counts: np.ndarray) -> ValidationScores:
         """From the weighted sums of the columns of `sums`."""
@@ -154,8 +173,8 @@ class Validator:
 
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         weights = self.weights()
-        is_whole = bool(self.whole_metrics)
-        if weights is None and not (self.metrics or is_whole):  # The device can add up the rows.
+        loss = self._plain.loss
+        if weights is None and not (self.metrics or self.gathers_rows):  # A device adds them up.
             losses = loss_pass(self._plain)
             return lambda leaves: ValidationScores(
                 mean_loss(losses, rows, leaves) * self._to_raw, {}
@@ -163,11 +182,15 @@ class Validator:
 
         def of_chunk(chunk: Chunk) -> Results:
             sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
+            if not self.gathers_rows:
+                return Results((sums, (None, None)))
             # XLA sees that the model has run on these rows already.
-            return Results((sums, (predictions_of(self.job, chunk), chunk.y) if is_whole else None))
+            raw = predictions_of(self.job, chunk), jnp.asarray(chunk.y)
+            for_loss = self._for_loss(chunk.x, *raw) if loss.mixes_rows else None
+            return Results((sums, (raw if self.whole_metrics else None, for_loss)))
 
         placement = self.job.placement
-        key = self.key(placement.limits.chunk_rows * placement.size), is_whole
+        key = self.key(placement.limits.chunk_rows * placement.size), bool(self.whole_metrics)
         scoring = Pass(self.job, key, of_chunk)
 
         def score(leaves: Leaves) -> ValidationScores:
@@ -178,17 +201,26 @@ class Validator:
                 added += (np.where(weight > 0, np.stack(sums), 0) * weight).sum(axis=1)
                 pairs.append(pair)
             scores = self.scores(*added)
+            raw, for_loss = zip(*pairs, strict=True)
+            if loss.mixes_rows:  # In batches, as it is trained, so that the two losses compare.
+                scores = scores._replace(
+                    loss=loss.over_batches(*_joined(for_loss), self._batch_size)
+                )
             if not np.isfinite(scores.loss):  # The run says so, better than a user's metric would.
                 return scores
             for name, metric in self.whole_metrics.items():
                 # Joined anew for each, since a function may write to its arguments.
-                predictions, y = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
+                predictions, y = _joined(raw)
                 scores.metrics[name] = metric.compute(
                     predictions, metric.target.conform(y), weights
                 )
             return scores
 
         return score
+
+
+def _joined(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
 
 
 def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows]) -> Scorer:

@@ -138,21 +138,12 @@ def test_new_class_weights_are_seen_and_compile_nothing():
     assert not seen
 
 
-class Focal(nn.CrossEntropyLoss):
-    def forward(self, logits, target):
-        return super().forward(logits, target) ** 2
-
-
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
     [
         (nn.CrossEntropyLoss, TypeError, "Pass an instance"),
-        (nn.MultiMarginLoss(), TypeError, "Cannot convert the loss MultiMarginLoss"),
-        (F.kl_div, TypeError, "Cannot convert the loss kl_div"),
-        (Focal(), TypeError, "Focal, which has a forward or hooks of its own"),
-        (functools.partial(F.cross_entropy, reduce=False), TypeError, "only the keywords"),
-        (lambda p, t: F.cross_entropy(p, t), ValueError, "must be written in JAX"),
-        (lambda p, t: p.pow(2).mean(), ValueError, "must be written in JAX"),
+        (nn.GaussianNLLLoss(), TypeError, "GaussianNLLLoss cannot be called as loss.*'var'"),
+        (torch.ones(()), TypeError, "loss is a Tensor"),
         (nn.CrossEntropyLoss(WEIGHT[:3]), ValueError, "but there are 4 classes"),
         (nn.CrossEntropyLoss(ignore_index=-1), ValueError, "-100 at row 1"),
     ],
