@@ -1,13 +1,19 @@
 """Layers and activations that behave as PyTorch's do."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
+
+_COUNTED: contextvars.ContextVar[jax.Array | None] = contextvars.ContextVar(
+    "the rows that BatchNorm counts", default=None
+)
 
 
 class Constant(nnx.Variable):
@@ -104,14 +110,13 @@ class BatchNorm(_Norm):
             return jnp.moveaxis(self._normalize(x - self.mean[...], self.var[...]), -1, 1)
 
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.result_type(x, float))
-        count = len(rows)
-        if count < 2:
+        if len(rows) < 2:
             raise ValueError(
                 "BatchNorm in training mode needs more than one row. Call model.eval() first."
             )
         # As in PyTorch, the batch's own variance normalises it, and the unbiased one is kept.
-        mean, variance = moments(jax.lax.stop_gradient(rows))
-        for running, seen in ((self.mean, mean), (self.var, variance * (count / (count - 1)))):
+        mean, variance = unbiased_moments(jax.lax.stop_gradient(rows))
+        for running, seen in ((self.mean, mean), (self.var, variance)):
             updated = running[...] + self.momentum * (seen - running[...])
             running[...] = updated.astype(running.dtype)
         scale = 1.0 if self.scale is None else self.scale[...]
@@ -119,29 +124,68 @@ class BatchNorm(_Norm):
         return jnp.moveaxis(batch_norm(self.eps, rows, scale, bias).reshape(x.shape), -1, 1)
 
 
-def moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    mean = rows.mean(axis=0)
-    return mean, jnp.square(rows - mean).mean(axis=0)
+@contextlib.contextmanager
+def counting(mask: jax.Array | None) -> Iterator[None]:
+    """While a model is traced in this block, BatchNorm's statistics are of these rows alone.
+
+    The other rows must be finite. It is for stock models only: a `jax.jit` inside any other would
+    keep the mask of its first trace.
+    """
+    token = _COUNTED.set(mask)
+    try:
+        yield
+    finally:
+        _COUNTED.reset(token)
+
+
+def batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) -> jax.Array:
+    return _batch_norm(eps, rows, scale, bias, _counted(rows))
+
+
+def unbiased_moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    counted = _counted(rows)
+    mean, variance = _moments(rows, counted)
+    count = len(rows) if counted is None else counted.sum()
+    return mean, variance * (count / (count - 1))
+
+
+def _counted(rows: jax.Array) -> jax.Array | None:
+    """A column of 1 and 0. Each row of the batch has as many of `rows`, one after the other."""
+    mask = _COUNTED.get()
+    if mask is None:
+        return None
+    return jnp.repeat(mask, len(rows) // len(mask)).astype(rows.dtype)[:, None]
+
+
+def _mean(rows: jax.Array, counted: jax.Array | None) -> jax.Array:
+    return rows.mean(axis=0) if counted is None else (counted * rows).sum(axis=0) / counted.sum()
+
+
+def _moments(rows: jax.Array, counted: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    mean = _mean(rows, counted)
+    return mean, _mean(jnp.square(rows - mean), counted)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def batch_norm(eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike) -> jax.Array:
-    mean, variance = moments(rows)
+def _batch_norm(
+    eps: float, rows: jax.Array, scale: ArrayLike, bias: ArrayLike, counted: jax.Array | None
+) -> jax.Array:
+    mean, variance = _moments(rows, counted)
     return (rows - mean) * (jax.lax.rsqrt(variance + eps) * scale) + bias
 
 
-@batch_norm.defjvp
+@_batch_norm.defjvp
 def _batch_norm_jvp(
     eps: float, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Grouped so that the backward pass sums over the rows twice, where autodiff's takes four."""
-    (rows, scale, _), (d_rows, d_scale, d_bias) = primals, tangents
-    mean, variance = moments(rows)
+    (rows, scale, _, counted), (d_rows, d_scale, d_bias, _) = primals, tangents
+    mean, variance = _moments(rows, counted)
     centred, inverse = rows - mean, jax.lax.rsqrt(variance + eps)
     gain = inverse * scale
-    d_gain = inverse * (d_scale - gain * inverse * (centred * d_rows).mean(axis=0))
-    d_shift = d_bias - gain * d_rows.mean(axis=0)
-    return batch_norm(eps, *primals), gain * d_rows + d_gain * centred + d_shift
+    d_gain = inverse * (d_scale - gain * inverse * _mean(centred * d_rows, counted))
+    d_shift = d_bias - gain * _mean(d_rows, counted)
+    return _batch_norm(eps, *primals), gain * d_rows + d_gain * centred + d_shift
 
 
 class LayerNorm(_Norm):

@@ -28,14 +28,18 @@ class Drawn(NamedTuple):
     """How many rows at the start of each batch count. The rest have weight zero."""
     rows: Rows | None = None
     """What `at` counts among, if not the job's own rows. Their shapes may be other ones."""
+    numbers: np.ndarray | None = None
+    """What the steps' keys are made from, if not `steps`."""
 
     def by_size(self) -> list["Drawn"]:
         """The same steps with nothing to top them up."""
-        places = {size: self.sizes == size for size in np.unique(self.sizes).tolist()}
-        return [
-            Drawn(self.steps[here], self.at[here, :size], self.sizes[here], self.rows)
-            for size, here in places.items()
-        ]
+        parts = []
+        for size in np.unique(self.sizes).tolist():
+            here = self.sizes == size
+            numbers = None if self.numbers is None else self.numbers[here]
+            at = self.at[here, :size]
+            parts.append(Drawn(self.steps[here], at, self.sizes[here], self.rows, numbers))
+        return parts
 
 
 class Draws(Protocol):

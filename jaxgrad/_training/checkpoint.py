@@ -62,7 +62,7 @@ class Checkpoint:
         self._is_behind = False
         """Whether `on_epoch` has changed the run since it was saved."""
         self._identity, self._header = self._described(plan, identity, shared)
-        self._network = plan.job.network
+        self._network, self._loader = plan.job.network, plan.loader
 
     @property
     def _names(self) -> list[str]:
@@ -134,6 +134,8 @@ class Checkpoint:
 
     def is_due(self) -> bool:
         """Whether to save now that `on_epoch` has been called."""
+        if self._loader and self._loader.position() != self._header["training"].get("loader"):
+            self._is_behind = True  # It has drawn from a generator that the next epoch draws from.
         return self._is_behind
 
     def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
@@ -151,6 +153,8 @@ class Checkpoint:
 
         self._header["training"]["before"] = digest(*named("", before).values())
         self._header["training"]["is_stopped"] = snapshot.is_stopped
+        if self._loader:
+            self._header["training"]["loader"] = self._loader.position()
         tensors = named("", state.leaves)
         curves = {n: getattr(snapshot.history, n) for n in ("train_loss", "val_loss", "seconds")}
         tensors |= {_METRIC + name: values for name, values in snapshot.history.metrics.items()}
@@ -180,7 +184,10 @@ class Checkpoint:
             # The first release weighted no loss function, so its moments may be on another scale.
             factor = self._header["training"]["loss_weight"] / saved.get("loss_weight", 1.0)
             snapshot = self._snapshot(contents.tensors, start, factor)
-            return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))
+            position = saved["loader"] if self._loader else None
+        if self._loader:
+            self._loader.resume(position, len(snapshot.history.seconds))
+        return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

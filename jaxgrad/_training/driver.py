@@ -20,7 +20,7 @@ from jaxgrad._base.machine import aligned_zeros, nbytes
 from jaxgrad._base.threads import Prefetcher
 from jaxgrad._base.types import Array, Shape
 from jaxgrad._data.rows import Payload, Rows
-from jaxgrad._engine.feed import Feed, Residence
+from jaxgrad._engine.feed import Feed, Residence, check_every_row
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import activation_bytes
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
@@ -53,6 +53,8 @@ class StepsTaken(NamedTuple):
     """Those of them with a loss or a weight that is not finite."""
     figures: dict[str, float]
     """What the progress bar shows."""
+    sizes: np.ndarray | None = None
+    """With a loader, the rows of each step. Each loss is then a mean over so many."""
 
 
 class Driver(Protocol):
@@ -92,6 +94,7 @@ class _Launch(NamedTuple):
     reports: list[Report]
     """One for each call. Steps are in one call as long as they have one program."""
     counts: list[int]
+    sizes: np.ndarray
     launched_at: float
 
 
@@ -150,7 +153,8 @@ class NetworkDriver:
             if not steps or steps.start != first:
                 steps = self._next_call(first, stretch.stop, one_by_one)
             # The next call's rows are staged on a thread while this one runs.
-            self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
+            if self._plan.loader is None:
+                self._upcoming = self._next_call(steps.stop, horizon, one_by_one)
             try:
                 blocks = self._staged.get(steps, [self._upcoming] if self._upcoming else [])
             except Exception:
@@ -158,7 +162,8 @@ class NetworkDriver:
                 raise
             launched.append(self._launch(state, steps, blocks))
             state, first = launched[-1].state, steps.stop
-            while len(launched) > self._calls_ahead:
+            # A loader draws in this thread, so it needs a call to be running meanwhile.
+            while len(launched) > (1 if self._plan.loader else self._calls_ahead):
                 yield launched.popleft()
         yield from launched
 
@@ -178,7 +183,10 @@ class NetworkDriver:
             state = variant.restored(after, state)
             reports.append(report)
             counts.append(count)
-        return _Launch(steps, state, reports, counts, started)
+        sizes = np.empty(len(steps), int)
+        for each in drawn:
+            sizes[each.steps - steps.start] = each.sizes
+        return _Launch(steps, state, reports, counts, sizes, started)
 
     def _next_call(self, first: int, last: int, one_by_one: bool) -> range:
         """The steps from `first` on. A call that passes an epoch's end also ends with one."""
@@ -200,7 +208,8 @@ class NetworkDriver:
         if not all(report.is_finite for report in reports):
             return StepsTaken(launch.state, {0: losses}, not_finite=[0], figures={})
         figures = {"loss": self._plan.units.reported(losses).mean()}
-        return StepsTaken(launch.state, {0: losses}, not_finite=[], figures=figures)
+        sizes = launch.sizes if self._plan.loader else None
+        return StepsTaken(launch.state, {0: losses}, not_finite=[], figures=figures, sizes=sizes)
 
     def _keep_pace(self, steps: int, seconds: float) -> None:
         placement = self._job.placement
@@ -253,7 +262,9 @@ def _capacity(plan: Plan, rows: Rows) -> int:
     # A block may outgrow its usual size, if it would otherwise hold only a few steps.
     enough = min(_ENOUGH_STEPS * size, limits.training_bytes // row_bytes)
     block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
-    return min(max(block_rows // size, 1), most_steps(plan.step_job))
+    capacity = min(max(block_rows // size, 1), most_steps(plan.step_job))
+    # A loader's own Python takes far longer than a call, and each shape needs a whole block.
+    return min(capacity, _ENOUGH_STEPS) if plan.loader and plan.loader.is_collated else capacity
 
 
 def _advance(
@@ -282,6 +293,7 @@ class _NetworkFeed:
         if drawn.rows is not None:
             form = self._plan.variant(size, drawn.rows).job.rows
             rows = drawn.rows.typed(form.x_field, form.y_field)
+            check_every_row(rows)
         return _NetworkFeed(self._plan, rows, self.capacity, size)
 
     def batches(self, at: BySlot) -> Payload:

@@ -14,6 +14,7 @@ from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import identity_of
+from jaxgrad._training.loaded import leaving_batches_to_loaders
 from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
@@ -23,6 +24,7 @@ from jaxgrad._training.validation import Validation
 
 
 @entry_point
+@leaving_batches_to_loaders
 def fit(
     model: Model,
     x: Inputs,

@@ -133,7 +133,9 @@ def identity_of(plan: Plan) -> RunIdentity:
             score = scores[name]
             functions[f"metric {name!r}"] = score.key, digest(*score.consts)
     validation = plan.validator.rows if plan.validator else None
-    data = {"data": plan.job.rows, "validation": validation}
+    # Such a loader's rows cannot be read without drawing. Its last epoch is compared on resuming.
+    is_collated = plan.loader is not None and plan.loader.is_collated
+    data = {"data": None if is_collated else plan.job.rows, "validation": validation}
     return RunIdentity(plan.plain_options, data, functions)
 
 

@@ -202,7 +202,7 @@ class _EpochLoop:
             done = {slot: run.steps_done for slot, run in self.active.items()}
             for call in driver.calls(state, done, one_by_one=one_by_one):
                 tally = self._tally
-                self.bar.advance(tally.add(call.losses), **call.figures)
+                self.bar.advance(tally.add(call.losses, call.sizes), **call.figures)
                 if unclear := [i for i in call.not_finite if tally.steps[i] > per_epoch[i]]:
                     self._suspects.update(unclear)
                     self._rewind()
@@ -254,9 +254,12 @@ class _Tally:
     def __init__(self) -> None:
         self.steps: dict[int, int] = {}
         self._losses: dict[int, list[np.ndarray]] = {}
+        self._sizes: list[np.ndarray] = []
 
-    def add(self, losses: BySlot) -> int:
+    def add(self, losses: BySlot, sizes: np.ndarray | None) -> int:
         """Gives the number of steps that were added."""
+        if sizes is not None:
+            self._sizes.append(sizes)
         for slot, own in losses.items():
             self.steps[slot] = self.steps.get(slot, 0) + len(own)
             self._losses.setdefault(slot, []).append(own)
@@ -269,7 +272,9 @@ class _Tally:
         means = {}
         for slot, parts in self._losses.items():
             losses = plans[slot].units.reported(np.concatenate(parts))
-            means[slot] = losses.reshape(-1, plans[slot].batches.per_epoch).mean(axis=1)
+            losses = losses.reshape(-1, plans[slot].batches.per_epoch)
+            sizes = np.concatenate(self._sizes).reshape(losses.shape) if self._sizes else None
+            means[slot] = np.average(losses, axis=1, weights=sizes)
         return means
 
 

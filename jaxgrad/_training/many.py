@@ -33,6 +33,7 @@ from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile, locked_folder
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity, identity_of
+from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending, running, train_network, train_stack
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan, Shared
@@ -90,6 +91,7 @@ def fit_many(
     models = list(models)
     own = _own_options(len(models), subsets, each)
     require_separate(models)
+    refuse_loader("fit_many", x)
 
     # All are planned before any is trained, so that a mistake in the last one costs no work.
     shared, lock = Shared(), threading.Lock()

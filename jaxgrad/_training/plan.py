@@ -21,6 +21,7 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Leaves, Model
 from jaxgrad._data.datasets import runs_users_code
 from jaxgrad._data.lengths import at_same_lengths
+from jaxgrad._data.loaders import is_loader
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import prepare
 from jaxgrad._engine.feed import check_every_row
@@ -34,11 +35,12 @@ from jaxgrad._engine.watch import Watch
 from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_of
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
-from jaxgrad._torch.adoption import require_parts
+from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training import padded, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
+from jaxgrad._training.loaded import LoaderBatches, can_be_masked, has_norms
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
     Optimizer,
@@ -55,6 +57,7 @@ from jaxgrad._training.step import (
     loss_gradient,
     make_step,
     masters_of,
+    on_own_rows,
 )
 from jaxgrad._training.validation import (
     ValidationData,
@@ -132,6 +135,12 @@ class Plan:
         self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
         """If set, the step's program serves no plan with another."""
+        self.loader: LoaderBatches | None = earlier.loader if earlier else None
+        if is_loader(x):
+            require_model(model)
+            self.loader = LoaderBatches(x, y, signature_of(model), options)
+            x, y = self.loader.rows, None
+        batch_size = self.loader.size if self.loader else options.batch_size
         every, rows, given = _divided(model, x, y, options, shared)
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
@@ -147,7 +156,7 @@ class Plan:
             options.loss,
             mesh=options.mesh,
             wrt=options.wrt,
-            batch_size=options.batch_size,
+            batch_size=batch_size,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
         validation = None
@@ -165,7 +174,9 @@ class Plan:
             network = job.network.holding(options.frozen_stats)
             network.warn_if_modes_are_undone(job.model, training=True)
             job = dataclasses.replace(job, network=network)
-            _check_rows(job, validation, options.batch_size, shared)
+            _check_rows(job, validation, shared)
+            if self.loader is None:
+                _require_several_rows(job, batch_size)
             self.job = job = padded.for_training(job, options)
             _check_loss(job.loss, options, given)
             _warn_if_unscaled(job, options)
@@ -180,12 +191,12 @@ class Plan:
                 self.validator = self._validator(validation, given, shared)
             self.wrt = job.network.parameters(options.wrt)
 
-            self.batches: Batches = EvenBatches(
+            self.batches: Batches = self.loader or EvenBatches(
                 len(job.rows), options.batch_size, options.shuffle, options.seed
             )
             self.size = self.batches.size
             """The rows that the program of `step` takes."""
-            self.tops_up = not job.loss.mixes_rows
+            self.tops_up = not job.loss.mixes_rows and (not self.loader or can_be_masked(job))
             """Whether a smaller batch may be filled up to `size` with rows of weight 0."""
             self._variants: dict[Hashable, Plan] = {}
             self._places: list[int | None] | None = None
@@ -216,6 +227,10 @@ class Plan:
             self.plain_options = self._summarize(weights)
             # Processes that were given other options would take other steps, or hang.
             agreement.view = repr(self.plain_options)
+        if self.loader:  # What its last batch is refused for, it is refused for before any step.
+            self.loader.isolates_single_rows = has_norms(job)
+            if self.loader.last_size == 1 and self.loader.isolates_single_rows:
+                _require_one_row_to_work(job)
         if self.guarantee:  # Only now are all processes known to be waiting for its secret.
             self._make_private(self.guarantee)
         if options.on_epoch is not None:
@@ -272,6 +287,8 @@ class Plan:
             if not is_like_own or size == 1:
                 variant._take_up(self.job.rows if rows is None else rows)
             job = variant.job
+            if size == 1:
+                _require_one_row_to_work(job)
             variant.model_key = job.network.training_key(job.rows.x_field, size, variant.wrt)
             self._variants[size, form] = variant
         return self._variants[size, form]
@@ -303,7 +320,8 @@ class Plan:
     @property
     def reads_items(self) -> bool:
         """Whether the user's code makes the rows, and so may fail in any epoch."""
-        return any(runs_users_code(each.table) for each in self.job.rows.tables)
+        is_collated = self.loader is not None and self.loader.is_collated
+        return is_collated or any(runs_users_code(each.table) for each in self.job.rows.tables)
 
     def start(self) -> State:
         """Made only now, so that the runs that wait their turn hold no optimizer's state."""
@@ -334,7 +352,8 @@ class Plan:
     def _gradient(self) -> GradientFunction:
         if self.guarantee:
             return privacy.private_gradient(self.step_job, self.wrt, self.options.batch_size)
-        return loss_gradient(self.step_job, self.wrt)
+        gradient = loss_gradient(self.step_job, self.wrt)
+        return on_own_rows(gradient, is_topped_up=self.tops_up) if self.loader else gradient
 
     def _take_up(self, rows: Rows) -> None:
         """Makes a copy of a plan the variant for these rows."""
@@ -389,9 +408,8 @@ class Plan:
             )
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))
-        return Validator(
-            self.units.applied_to(job), given, metrics, self.units.to_raw, self.options.batch_size
-        )
+        size = self.loader.size if self.loader else self.options.batch_size
+        return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw, size)
 
     def _optimizer(self, shared: Shared) -> Optimizer:
         given, per_epoch = self.options.optimizer, self.batches.per_epoch
@@ -432,6 +450,8 @@ class Plan:
                 for name, each in options.known_metrics.items()
             },
         }
+        if self.loader:
+            summary |= self.loader.summary()
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
         if self.guarantee:
@@ -476,7 +496,7 @@ def _divided(
 # Checks of a run's data against each other and against the model.
 
 
-def _check_rows(job: Job, validation: Job | None, batch_size: int, shared: Shared) -> None:
+def _check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
     for what, each in (("train", job), ("validate", validation)):
         if each is not None:
             if len(each.rows) == 0:
@@ -489,6 +509,9 @@ def _check_rows(job: Job, validation: Job | None, batch_size: int, shared: Share
         targets = job.rows.target_columns, validation.rows.target_columns
         require_same_order("y", targets[0], "validation y", targets[1])
         warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
+
+
+def _require_several_rows(job: Job, batch_size: int) -> None:
     # Statistics that are held are not taken from the batch.
     is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
     if min(len(job.rows), batch_size) == 1 and is_normalising:
@@ -509,6 +532,20 @@ def _check_loss(loss: ExampleLoss, options: Options, validation: ValidationData 
             'them, move the loss into the model and pass loss="model". To keep them as they are, '
             "call the loss's requires_grad_(False)."
         )
+
+
+def _require_one_row_to_work(job: Job) -> None:
+    """An image has many values for each channel, so one of them can be normalised."""
+    key = jax.random.key(0, impl="threefry2x32")
+    try:
+        jax.eval_shape(job.network.train, job.network.leaves, job.rows.x_field.batch(1), key)
+    except ValueError as error:
+        if "more than one row" not in str(error):
+            raise
+        raise ValueError(
+            "A batch has a single row, on which BatchNorm cannot train, here or in PyTorch. Give "
+            "the DataLoader drop_last=True, or choose another batch_size."
+        ) from error
 
 
 def _warn_if_unscaled(job: Job, options: Options) -> None:

@@ -98,7 +98,7 @@ class Stager:
     def _inputs(self, feed: StepFeed, drawn: dict[int, Drawn], rates: BySlot) -> Steps:
         at = {slot: each.at for slot, each in drawn.items()}
         sizes = {slot: each.sizes for slot, each in drawn.items()}
-        numbers = {slot: each.steps for slot, each in drawn.items()}
+        numbers = {slot: d.steps if d.numbers is None else d.numbers for slot, d in drawn.items()}
         return Steps(
             payload=feed.batches(at),
             weights=self._weights_at(feed, at),

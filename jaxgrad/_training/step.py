@@ -20,6 +20,7 @@ from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
+from jaxgrad._models.layers import counting
 from jaxgrad._training.optimizer import BatchLoss, Update
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ class Steps(NamedTuple):
     rates: Array
     """What the update rule takes as data: a learning rate, or an array of such numbers."""
     numbers: Array
-    """Of the steps in the run. Each step's key is made from its number."""
+    """What each step's key is made from: its number in the run, unless a loader gives another."""
     seed: Array
     """The bits of the run's random key."""
 
@@ -152,6 +153,19 @@ def loss_gradient(job: Job, wrt: ParamSet) -> GradientFunction:
         return Slope(gradients, after, mean, value, lambda params: objective(params)[0])
 
     return GradientFunction("loss", compute)  # The job's own key has the loss.
+
+
+def on_own_rows(gradient: GradientFunction, *, is_topped_up: bool) -> GradientFunction:
+    """As in PyTorch's loop: the loss is the batch's own mean, and BatchNorm sees no other row."""
+
+    def compute(params: Params, leaves: Leaves, batch: StepBatch) -> Slope:
+        mask = jnp.arange(len(batch.weights)) < batch.size if is_topped_up else None
+        masked = counting(mask)  # As a decorator, since a line search traces the model later.
+        batch = batch._replace(weights=batch.weights / batch.size)
+        slope = masked(gradient.compute)(params, leaves, batch)
+        return slope._replace(value_fn=masked(slope.value_fn))
+
+    return GradientFunction(("own rows", is_topped_up, gradient.key), compute)
 
 
 def take_steps(

@@ -38,6 +38,7 @@ from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.checkpoint import Folder, locked_folder
 from jaxgrad._training.identity import RunIdentity, digest_key, identity_of
+from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending
 from jaxgrad._training.many import first_failure, for_threads, require_separate, train_together
 from jaxgrad._training.options import Options, passed_on
@@ -109,6 +110,7 @@ def fit_tree(
         overlap=checks.number("overlap", overlap, below=1),
         min_points=checks.integer("min_points", min_points, minimum=2),
     )
+    refuse_loader("fit_tree", x)
     rows = as_rows(x, y, options.subset, signature=ONE_ARRAY)
     if rows.lengths is not None:
         raise TypeError("fit_tree takes points with the same coordinates, and so no Padded.")

@@ -13,7 +13,7 @@ def test_batches_are_even_and_cover_each_row_once(seed):
     batches = EvenBatches(n, size, True, seed)
     steps = -(-n // size)
     for epoch in (0, 1, 9999):
-        _, at, sizes, _ = batches.draw(range(epoch * steps, (epoch + 1) * steps), batches.orders)
+        _, at, sizes, *_ = batches.draw(range(epoch * steps, (epoch + 1) * steps), batches.orders)
         assert at.shape == (steps, size) and at.min() >= 0 and at.max() < n
         assert sorted(at[np.arange(size) < sizes[:, None]]) == list(range(n))
         assert np.ptp(sizes) <= 1

@@ -147,10 +147,8 @@ def instance_norm(
 
 
 def _batch_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows = _as_rows(jnp.moveaxis(_widened(x), 1, -1))
-    mean, variance = layers.moments(rows)
     # PyTorch normalises by the biased variance, but keeps the unbiased one.
-    return mean, variance * (len(rows) / (len(rows) - 1))
+    return layers.unbiased_moments(_as_rows(jnp.moveaxis(_widened(x), 1, -1)))
 
 
 def _instance_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:

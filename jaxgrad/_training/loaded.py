@@ -1,0 +1,576 @@
+"""A DataLoader's batches, as they come.
+
+Any loader can be run as PyTorch's own loop would run it. One that only gathers from tensors in
+memory is asked for its indices alone, and its rows are then read as those of arrays are.
+
+Either way it draws in the caller's own thread, and never past an epoch that may be the last. So its
+generators are left where that loop would leave them.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._aten.ir import Definition
+from jaxgrad._aten.model import Graph, definition_of
+from jaxgrad._aten.traits import rows_meet_only_in_norms
+from jaxgrad._base import checks
+from jaxgrad._base.machine import free_bytes, nbytes
+from jaxgrad._base.types import External, Json, PyTree
+from jaxgrad._data import loaders, sampling
+from jaxgrad._data.datasets import dataset_tables
+from jaxgrad._data.indices import power_of_two_above, spans
+from jaxgrad._data.loaders import is_loader, is_torch
+from jaxgrad._data.resident import as_table_in_place
+from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
+from jaxgrad._data.rows import ArrayRows, Rows
+from jaxgrad._data.tables import as_table
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.keys import digest, raw_bytes
+from jaxgrad._engine.placement import place
+from jaxgrad._files import container
+from jaxgrad._training.batches import Drawn
+from jaxgrad._training.options import Options
+from jaxgrad._training.validation import own_data
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_IDLE_ROWS = 4096
+"""A `batch_size` that is far beyond the data is not topped up to."""
+_MOST_COUNTED = 100_000, 2**30
+"""The batches and bytes of a stream that are held in memory, to find where it ends."""
+_MANY_SHAPES = 12
+_RANGES_KEPT = 4
+"""A round that diverges is replayed from its start, which is at most this many draws back."""
+_END = object()
+
+
+class _Pass(NamedTuple):
+    """One epoch's indices."""
+
+    places: np.ndarray
+    """Among the rows."""
+    sizes: np.ndarray
+    edges: np.ndarray
+    first_number: int
+
+
+class LoaderBatches:
+    """The `Batches` of a DataLoader. It is its own `Draws`, since a loader cannot begin again."""
+
+    share = 1.0
+    """The step itself divides by the rows that it has."""
+
+    def __init__(self, loader: External, y: object, takes: Signature, options: Options) -> None:
+        _require_alone(y, options)
+        self._loader, self._options = loader, options
+        self._target = y if isinstance(y, str | int | np.integer) else None
+        self.isolates_single_rows = False
+        """Whether a batch of one row is not topped up, since BatchNorm may have to refuse it."""
+        self._passes: dict[int, _Pass] = {}
+        self._asked: collections.deque[int] = collections.deque(maxlen=_RANGES_KEPT)
+        self._batches: Iterator[PyTree] | None = None
+        """What is left of the epoch that has begun."""
+        self._shapes: set[Hashable] = set()
+        self._first_states: dict[str, Json] = {}
+        self._states: dict[str, Json] = {}
+        """Of the generators as the latest epoch began, for a checkpoint."""
+        self._checksum = 0
+        """Of that epoch's batches, for the same."""
+
+        self._memory = _in_memory(loader, self._target, takes, may_change=bool(options.on_epoch))
+        length = _length(loader)
+        self._is_endless = length is None and options.steps is not None
+        if self._memory is None:
+            self.rows, length = self._start(takes, length)
+        else:
+            self.rows = self._memory.rows
+        if not length:
+            raise _empty()
+        self.per_epoch: int = length
+        self.size: int = self._usual_size()
+
+    @property
+    def is_collated(self) -> bool:
+        """Whether the loader itself is run. `rows` are then only those of its first batch."""
+        return self._memory is None
+
+    @property
+    def last_size(self) -> int:
+        """Of an epoch's last batch, as far as that can be told."""
+        sampler = sampling.sampler_of(self._loader)
+        is_plain = not loaders.is_stream(self._loader) and is_torch(sampler, "BatchSampler")
+        if not is_plain or sampler.drop_last:
+            return self.size
+        return (len(sampler.sampler) - 1) % sampler.batch_size + 1
+
+    def summary(self) -> dict[str, Json]:
+        """What stands for `batch_size` and `shuffle` among a run's options."""
+        loader, sampler = self._loader, sampling.sampler_of(self._loader)
+        size = getattr(sampler, "batch_size", None)
+        name = type(getattr(sampler, "sampler", sampler)).__name__
+        items = f" on {len(loader.dataset)} items" if hasattr(loader.dataset, "__len__") else ""
+        return {
+            "batch_size": size if isinstance(size, int) else None,
+            "shuffle": f"by a DataLoader's {name}, in {self.per_epoch} batches{items}",
+        }
+
+    def draws(self, steps: int, threads: int) -> "LoaderBatches":
+        return self
+
+    def draw(self, steps: range) -> list[Drawn]:
+        may_have_changed = self._options.on_epoch and steps.start % self.per_epoch == 0
+        if self._memory and may_have_changed and self._memory.is_outdated():
+            self._memory = None
+        return self._gathered(steps, self._memory) if self._memory else self._collated(steps)
+
+    def close(self) -> None:
+        self._batches = None  # This ends its workers.
+
+    def position(self) -> dict[str, Json]:
+        """Between two epochs: what a checkpoint keeps. A generator that is not used is left out."""
+        now = sampling.states(self._loader)
+        used = [name for name in now if now[name] != self._states[name]]
+        moments = {"first": self._first_states, "before": self._states, "after": now}
+        kept = {key: {name: states[name] for name in used} for key, states in moments.items()}
+        return kept | {"checksum": self._checksum}
+
+    def resume(self, position: dict[str, Json], epochs: int) -> None:
+        """Goes on after `epochs`. The last is drawn again, which shows whether that can be done."""
+        self.close()
+        sampling.restore(self._loader, position["before"])
+        if self._loader.persistent_workers and epochs == 1:  # They have been started already.
+            sampling.draw_seed(self._loader.generator)
+        first = (epochs - 1) * self.per_epoch
+        for part in spans(self.per_epoch, 16):
+            self.draw(range(first + part.start, first + part.stop))
+        self._first_states = self._first_states | position["first"]
+        sampling.restore(self._loader, position["after"])
+        if self._checksum != position["checksum"]:
+            checks.warn(
+                "The DataLoader does not repeat the last epoch of the checkpoint, so the run "
+                "resumes with other batches than an unbroken one would have. Either its data have "
+                "changed, or it has state that cannot be restored: persistent workers, or a "
+                "counter or generator in its sampler or data set. Draw from the global generators "
+                "of torch, NumPy or Python, or from the loader's own."
+            )
+
+    # Indices alone.
+
+    def _gathered(self, steps: range, memory: "_Memory") -> list[Drawn]:
+        self._asked.append(steps.start // self.per_epoch)
+        self._passes = {i: each for i, each in self._passes.items() if i >= min(self._asked)}
+        places, sizes, numbers = [], [], []
+        for epoch in range(self._asked[-1], (steps.stop - 1) // self.per_epoch + 1):
+            if epoch not in self._passes:
+                self._passes[epoch] = self._sampled(epoch, memory)
+            own, first = self._passes[epoch], epoch * self.per_epoch
+            start, stop = max(steps.start - first, 0), min(steps.stop - first, self.per_epoch)
+            places.append(own.places[own.edges[start] : own.edges[stop]])
+            sizes.append(own.sizes[start:stop])
+            numbers.append(np.arange(own.first_number + start, own.first_number + stop))
+        joined = map(np.concatenate, (places, sizes, numbers))
+        return self._topped_up(np.arange(steps.start, steps.stop), *joined)
+
+    def _sampled(self, epoch: int, memory: "_Memory") -> _Pass:
+        self._begin()
+        first_number = sampling.seed_state(self._loader)
+        indices, sizes = sampling.sample(self._loader)
+        self._note(indices, sizes)
+        self._end(epoch, len(sizes))
+        edges = np.concatenate([[0], sizes.cumsum()])
+        return _Pass(memory.places(indices), sizes, edges, first_number)
+
+    # The loader itself.
+
+    def _start(self, takes: Signature, length: int | None) -> tuple[Rows, int]:
+        """Begins the first epoch, for the rows of a batch and the number of batches.
+
+        Reading any other item would draw from the generators of its transforms.
+        """
+        loader, path = self._loader, self._options.checkpoint
+        if path is not None and os.path.exists(path):
+            # The model is read at the shapes of the first batch, so that must be the run's own.
+            position = container.read(path).header.get("training", {}).get("loader", {})
+            sampling.restore(loader, position.get("first", {}))
+        batches = self._iterated()
+        if (first := next(batches, _END)) is _END:
+            raise _empty()
+        self._roles = _roles_of(loader, first, self._target, takes)
+        held, self._batches = [self._split(first)], map(self._split, batches)
+        if self._is_endless:
+            length = self._options.steps
+        # Each worker ends with a short batch of its own, which `len` does not count.
+        elif length is None or (loader.num_workers and loaders.is_stream(loader)):
+            length = _counted(self._batches, held) or length
+        if length is None:
+            raise ValueError(
+                f"The DataLoader has no length, and has not ended after {len(held):,} batches. "
+                "Give its data set a __len__, or if it never ends, pass steps= and not epochs=."
+            )
+        self._batches = itertools.chain(held, self._batches)
+        return _rows_of(held[0], self._roles, self._target, "the DataLoader's first batch"), length
+
+    def _iterated(self) -> Iterator[External]:
+        self._begin()
+        before = sampling.seed_state(self._loader)
+        batches = iter(self._loader)
+        # So dropout follows torch's seed, and a second `fit` does not repeat the first's masks.
+        self._first_number = None if sampling.seed_state(self._loader) == before else before
+        if self._is_endless:
+            return itertools.islice(_repeated(self._loader, batches), self._options.steps)
+        return batches
+
+    def _collated(self, steps: range) -> list[Drawn]:
+        by_shape: dict[Hashable, list[tuple[int, int, PyTree]]] = {}
+        for step in steps:
+            epoch, place = divmod(step, self.per_epoch)
+            if self._batches is None:
+                self._batches = map(self._split, self._iterated())
+            if (batch := next(self._batches, None)) is None:
+                self._end(epoch, place)
+            self._note(*jax.tree.leaves(batch))
+            number = step if self._first_number is None else self._first_number + place
+            shapes = tuple((each.shape[1:], each.dtype) for each in jax.tree.leaves(batch))
+            by_shape.setdefault(shapes, []).append((step, number, batch))
+            if place == self.per_epoch - 1:  # A sampler may draw once more as it ends.
+                self._end(epoch, self.per_epoch + (next(self._batches, None) is not None))
+        self._warn_if_many(set(by_shape))
+
+        drawn = []
+        name = f"the DataLoader's batches from step {steps.start} on"
+        for own in by_shape.values():
+            own_steps, numbers, batches = zip(*own, strict=True)
+            sizes = np.array([len(jax.tree.leaves(each)[0]) for each in batches])
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+            rows = _rows_of(joined, self._roles, self._target, name)
+            parts = np.array(own_steps), np.arange(len(rows)), sizes, np.array(numbers)
+            drawn += [each._replace(rows=rows) for each in self._topped_up(*parts)]
+        return drawn
+
+    def _split(self, batch: External) -> PyTree:
+        """Its `x` and `y` as copies, since a loader may fill one buffer again and again."""
+
+        def copied(part: External) -> np.ndarray:
+            whole = _stacked(part) if loaders.collates_by_default(self._loader) else part
+            return np.array(as_table("A part of the DataLoader's batch", whole).values)
+
+        try:
+            x, y = self._roles.split(batch)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"The DataLoader gave a {type(batch).__name__}, without a part of its first "
+                f"batch ({error!r}). All batches must have the same parts, and none can be skipped."
+            ) from error
+        x = {name: copied(x[name]) for name in x} if isinstance(x, dict) else copied(x)
+        arrays = x, None if y is None else copied(y)
+        if len({len(each) for each in jax.tree.leaves(arrays)}) > 1:
+            shapes = checks.listing(each.shape for each in jax.tree.leaves(arrays))
+            raise ValueError(
+                f"The parts of a batch of the DataLoader have the shapes {shapes}, but each must "
+                "have the rows on its first axis. For pad_sequence, pass batch_first=True."
+            )
+        return arrays
+
+    def _warn_if_many(self, shapes: set[Hashable]) -> None:
+        if len(self._shapes) < _MANY_SHAPES <= len(self._shapes | shapes):
+            checks.warn(
+                f"The DataLoader's batches have come in {_MANY_SHAPES} shapes so far, and each "
+                "compiles a program of its own. Pad them to a few lengths, such as multiples of 32."
+            )
+        self._shapes |= shapes
+
+    # What the two have in common.
+
+    def _begin(self) -> None:
+        if self._options.checkpoint is not None:
+            self._states, self._checksum = sampling.states(self._loader), 0
+            self._first_states = self._first_states or self._states
+
+    def _note(self, *arrays: np.ndarray) -> None:
+        if self._options.checkpoint is not None:
+            for each in arrays:
+                self._checksum = zlib.crc32(raw_bytes(each), self._checksum)
+
+    def _end(self, epoch: int, count: int) -> None:
+        self._batches = None
+        if count != self.per_epoch:
+            found = count if count < self.per_epoch else "more"
+            raise ValueError(
+                f"The DataLoader has {self.per_epoch} batches, but gave {found} in epoch {epoch}. "
+                "A run's epochs are of one length, which len(loader) must give. Where it changes, "
+                "call fit once for each epoch."
+            )
+        given = self._options.validation
+        if is_loader(given):  # The user's loop goes through it too, which moves the next shuffle.
+            sampling.pass_over(given, is_first=epoch == 0)
+
+    def _usual_size(self) -> int:
+        size = getattr(sampling.sampler_of(self._loader), "batch_size", None)
+        if self.is_collated:  # Its `collate_fn` may make more rows, or a stream have no size.
+            size = max(size or 0, len(self.rows)) if isinstance(size, int) else len(self.rows)
+        elif not isinstance(size, int):
+            size = power_of_two_above(-(-len(self.rows) // self.per_epoch))
+        if self.per_epoch == 1:
+            size = min(size, max(power_of_two_above(len(self.rows)), _MOST_IDLE_ROWS))
+        return max(size, 1)
+
+    def _topped_up(
+        self, steps: np.ndarray, places: np.ndarray, sizes: np.ndarray, numbers: np.ndarray
+    ) -> list[Drawn]:
+        """Each batch repeats its last row, so that the model sees nothing unusual."""
+        if sizes.min() == 0:
+            raise ValueError(
+                f"The DataLoader's batch for step {steps[sizes.argmin()]} has no rows, and so no "
+                "mean loss. Leave such batches out."
+            )
+        stops, widths = sizes.cumsum(), np.full(len(sizes), self.size)
+        widths[sizes > self.size] = [power_of_two_above(int(n)) for n in sizes[sizes > self.size]]
+        if self.isolates_single_rows:
+            widths[sizes == 1] = 1
+        drawn = []
+        for width in set(widths.tolist()):
+            here = widths == width
+            at = np.minimum((stops - sizes)[here, None] + np.arange(width), stops[here, None] - 1)
+            drawn.append(Drawn(steps[here], places.take(at), sizes[here], numbers=numbers[here]))
+        return drawn
+
+
+def can_be_masked(job: Job) -> bool:
+    """Whether rows meet nowhere but in BatchNorm, which can be told to leave some out."""
+    if not job.network.is_stock or job.network.traits.sparse is not None:
+        return False
+    return all(map(rows_meet_only_in_norms, _graphs_in(job.model)))
+
+
+def has_norms(job: Job) -> bool:
+    """A graph's BatchNorm need not keep statistics."""
+    programs = [each.training for each in _graphs_in(job.model) if each.training]
+    has_node = any(node.op == "batch_norm" for each in programs for node in each.nodes)
+    return has_node or bool(job.network.indices(nnx.BatchStat))
+
+
+def _graphs_in(model: nnx.Module) -> list[Definition]:
+    if type(model) is Graph:  # Flax's walk takes longer than a short run.
+        return [definition_of(model)]
+    return [definition_of(each) for _, each in nnx.iter_modules(model) if type(each) is Graph]
+
+
+# Rows that are in memory.
+
+
+class _Memory:
+    """The rows of the items that a loader can draw."""
+
+    def __init__(self, loader: External, rows: Rows) -> None:
+        self._loader = loader
+        _, positions = _unwrapped(loader.dataset)
+        sampled = loaders.sampled(loader)
+        self._total, self._lookup = len(loader.dataset), None
+        # No other row is checked, since it may well have no label yet.
+        if sampled is not None:
+            sampled = np.unique(sampled)
+            self._require_in_range(sampled)
+            self._lookup = np.zeros(self._total, np.int64)
+            self._lookup[sampled] = np.arange(len(sampled))
+            positions = sampled if positions is None else positions[sampled]
+        self.rows = rows.at(positions)
+        self.seen: Hashable = None
+
+    def places(self, indices: np.ndarray) -> np.ndarray:
+        if len(indices) and not 0 <= indices.min() <= indices.max() < self._total:
+            self._require_in_range(indices)
+            indices = indices % self._total
+        return indices if self._lookup is None else self._lookup[indices]
+
+    def reading(self) -> Hashable:
+        """What `on_epoch` may replace. Edits in place reach the rows by themselves."""
+        root, positions = _unwrapped(self._loader.dataset)
+        chosen = [each for each in (positions, loaders.sampled(self._loader)) if each is not None]
+        tensors = [(id(each), each.data_ptr()) for each in getattr(root, "tensors", ())]
+        return *tensors, len(chosen), digest(*chosen), self._loader.collate_fn
+
+    def is_outdated(self) -> bool:
+        return self.reading() != self.seen
+
+    def _require_in_range(self, indices: np.ndarray) -> None:
+        if len(outside := indices[(indices < -self._total) | (indices >= self._total)]):
+            raise IndexError(
+                f"The DataLoader's sampler gave the index {outside[0]}, but its data set has "
+                f"{self._total} items."
+            )
+
+
+def _in_memory(
+    loader: External, y: TargetName | None, takes: Signature, *, may_change: bool
+) -> _Memory | None:
+    """None unless each batch is sure to be the rows at its indices, and nothing else is drawn."""
+    if loaders.is_stream(loader) or not loaders.collates_by_default(loader):
+        return None
+    is_plain = is_torch(loader.batch_sampler, "BatchSampler") and not loader.worker_init_fn
+    if loader.num_workers and (loader.persistent_workers or not is_plain):
+        return None
+    root, _ = _unwrapped(loader.dataset)
+    if is_torch(root, "TensorDataset"):
+        whole = root.tensors
+    elif type(root) is list and root and not may_change:  # Its copy would miss an edit.
+        try:
+            whole = sys.modules["torch.utils.data"].default_collate(root)
+        except (RuntimeError, TypeError, KeyError):  # Its items may still be alike within a batch.
+            return None
+    else:
+        return None
+    if len(loader.dataset) == 0:
+        raise _empty()
+    roles = dataset_tables("x", loader.dataset, None, y, takes).roles
+    x, targets = roles.split(whole)
+    x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)
+    memory = _Memory(loader, _rows_of((x, _stacked(targets)), roles, y, "the DataLoader's data"))
+    memory.seen = memory.reading() if may_change else None
+    return memory
+
+
+def _unwrapped(dataset: External) -> tuple[External, np.ndarray | None]:
+    """What is behind any `Subset`s, and where their items lie in it."""
+    if not is_torch(dataset, "Subset"):
+        return dataset, None
+    root, outer = _unwrapped(dataset.dataset)
+    positions = np.arange(len(root)) if outer is None else outer
+    return root, positions[np.asarray(dataset.indices, np.int64)]
+
+
+# Reading a batch.
+
+
+def _roles_of(loader: External, batch: External, y: TargetName | None, takes: Signature) -> Roles:
+    if loaders.is_stream(loader) or not isinstance(batch, tuple | list) or len(batch) <= 2:
+        return find_roles("x", [batch], y, takes)
+    # A shuffled batch does not show which of its parts is an index. Some single items do.
+    before = sampling.states(loader)
+    try:
+        items = loaders.dataset_of("x", loader)
+        return dataset_tables("x", items, loaders.sampled(loader), y, takes).roles
+    finally:
+        after = sampling.states(loader)
+        sampling.restore(loader, {k: state for k, state in before.items() if state != after[k]})
+
+
+def _stacked(part: External) -> External:
+    """The default collation makes a list of columns of a list of numbers in each item."""
+    if isinstance(part, list | tuple) and part and not isinstance(part[0], str | bytes):
+        return np.stack([as_table("x", _stacked(each)).values for each in part], axis=1)
+    return part
+
+
+def _rows_of(arrays: PyTree, roles: Roles, target: TargetName | None, source: str) -> Rows:
+    x, y = arrays
+    inputs = (
+        {name: as_table_in_place(f"x[{name!r}] in {source}", x[name]) for name in x}
+        if isinstance(x, Mapping)
+        else as_table_in_place(f"x in {source}", x)
+    )
+    targets = None if y is None else as_table_in_place(f"y in {source}", y)
+    return ArrayRows(inputs, targets, roles.hint, roles=roles, target_name=target)
+
+
+def _length(loader: External) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader)
+    return None
+
+
+def _counted(batches: Iterator[PyTree], held: list[PyTree]) -> int | None:
+    """Moves the rest of a stream to `held`, and gives their number, unless they are too many."""
+    room = min(_MOST_COUNTED[1], free_bytes() / 4)
+    for batch in batches:
+        held.append(batch)
+        room -= nbytes(batch)
+        if room < 0 or len(held) >= _MOST_COUNTED[0]:
+            return None
+    return len(held)
+
+
+def _repeated(loader: External, batches: Iterator[External]) -> Iterator[External]:
+    """It ends only if a pass is empty."""
+    while (first := next(batches, _END)) is not _END:
+        yield first
+        yield from batches
+        batches = iter(loader)
+
+
+# What cannot go with a loader.
+
+
+def _empty() -> ValueError:
+    return ValueError(
+        "The DataLoader has no batches to train on. It has no rows, or with drop_last=True, fewer "
+        "than its batch_size."
+    )
+
+
+def _require_alone(y: object, options: Options) -> None:
+    is_held_out = options.validation is not None and own_data(options.validation) is None
+    cures = {
+        "an array as y": (y is not None and not is_name(y), "Put the targets in its items."),
+        "privacy": (
+            options.privacy is not None,
+            "Its guarantee needs Poisson batches, and no sampler's: pass loader.dataset as x.",
+        ),
+        "subset": (options.subset is not None, "Give the loader a Subset of its data set."),
+        "sample_weight": (
+            options.sample_weight is not None,
+            "Give the loader a WeightedRandomSampler, or pass loader.dataset as x.",
+        ),
+        "rows of x as validation": (
+            is_held_out,
+            "Divide its data set with random_split, and pass one part as validation.",
+        ),
+        "a mesh of several processes": (
+            place(options.mesh).processes.are_several,
+            "Pass loader.dataset as x, which every process then shuffles alike.",
+        ),
+    }
+    for name, (is_given, cure) in cures.items():
+        if is_given:
+            raise ValueError(
+                f"A DataLoader decides what each batch holds, so fit cannot take {name} beside "
+                f"one. {cure}"
+            )
+
+
+def leaving_batches_to_loaders(fit: Callable[P, T]) -> Callable[P, T]:
+    """Refuses options that a loader would overrule. Only here can they be told from defaults."""
+
+    @functools.wraps(fit)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        x: External = args[1] if len(args) > 1 else kwargs.get("x")
+        if is_loader(x):
+            own = {"batch_size": x.batch_size, "shuffle": is_torch(x.sampler, "RandomSampler")}
+            for name, value in own.items():
+                if kwargs.get(name, value) != value:
+                    raise ValueError(
+                        f"{name}={kwargs[name]!r} is not the DataLoader's own, and its batches are "
+                        f"taken as they come. Leave {name} out, or pass loader.dataset as x."
+                    )
+        return fit(*args, **kwargs)
+
+    return call
+
+
+def refuse_loader(caller: str, x: object) -> None:
+    if is_loader(x):
+        raise TypeError(
+            f"{caller} does not take a DataLoader, whose one sampler cannot serve many networks at "
+            "once. Pass loader.dataset, with batch_size= and shuffle=, or call fit for each."
+        )
