@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch._decomp import decomposition_table
 from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxgrad._base.types import External
@@ -169,6 +170,32 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., External]]:
 
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+# Optimizers and schedulers.
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> str | None:
+    """Names the hooks that its `step` would run, if there are any."""
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return "torch's global optimizer step hooks"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return f"the step hooks on this {type(optimizer).__name__}"
+    return None
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Or a scheduler would warn that it is stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def schedulers_in(scheduler: External) -> Sequence[External]:
+    """The parts of a `SequentialLR` or a `ChainedScheduler`."""
+    return getattr(scheduler, "_schedulers", ())
+
+
+def milestones_of(sequence: External) -> Sequence[int]:
+    return sequence._milestones
 
 
 # Modules.

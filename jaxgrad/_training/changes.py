@@ -94,7 +94,7 @@ class Follower:
                 self._tell_unseen(changed)
         elif fixed := [name for name in changed if name in ("subset", "set of metrics")]:
             self.decline(epoch, f"A run cannot change its {fixed[0]}. {_FIT_AGAIN}")
-        elif (edits := self._edits(plan, state, epoch)) or changed:
+        elif (edits := self._edits(plan, state, epoch)) or changed or self.plan.is_optimizer_edited:
             return Revision(plan, edits)
         self._restore()
         self.plan.watch_again()
@@ -261,6 +261,8 @@ def _differ(a: Hashable, b: Hashable) -> bool:
 
 def _moments(old: Plan, state: Leaves, new: Plan) -> tuple[list[Array], bool]:
     """The optimizer's state for a new plan, and whether any of the old had to be dropped."""
+    if new.loan:  # It has read the state that the old one wrote, as `on_epoch` left it.
+        return new.start().optimizer, False
 
     def by_place(plan: Plan, arrays: Leaves) -> dict[tuple, Array]:
         places = jax.tree.leaves_with_path(plan.optimizer.nested(arrays))

@@ -46,6 +46,8 @@ class Snapshot:
     """The model's leaves at its best epoch, if they are needed and are not the latest."""
     is_stopped: bool = False
     """Whether `on_epoch` has ended the run."""
+    schedule: Json = None
+    """The position of a PyTorch optimizer's options and of its scheduler."""
 
     @property
     def best_leaves(self) -> list[Array]:
@@ -82,6 +84,10 @@ class Checkpoint:
             self._header, self._is_behind = header, True
         self._network = plan.job.network
 
+    def fall_behind(self) -> None:
+        """`on_epoch` has changed what a snapshot holds."""
+        self._is_behind = True
+
     def _digest(self, header: dict[str, Json]) -> str:
         """Of all in a header that `on_epoch` can change."""
         training = header["training"]
@@ -110,6 +116,10 @@ class Checkpoint:
             # It is in the gradients that the default Adam's moments are made of.
             "loss_weight": plan.units.function_weight,
         } | identity.header(shared)
+        if plan.loan:
+            position = plan.loan.position()
+            plan.loan.require_plain(position)
+            training["schedule"] = training["schedule_start"] = _as_text(position)
         return identity, {
             "model": recipe,
             "metadata": {},
@@ -155,6 +165,10 @@ class Checkpoint:
         self._header["training"]["is_stopped"] = snapshot.is_stopped
         if self._loader:
             self._header["training"]["loader"] = self._loader.position()
+        if snapshot.schedule is not None:
+            training = self._header["training"]
+            training["schedule_before"] = training["schedule"]
+            training["schedule"] = _as_text(snapshot.schedule)
         tensors = named("", state.leaves)
         curves = {n: getattr(snapshot.history, n) for n in ("train_loss", "val_loss", "seconds")}
         tensors |= {_METRIC + name: values for name, values in snapshot.history.metrics.items()}
@@ -184,6 +198,8 @@ class Checkpoint:
             # The first release weighted no loss function, so its moments may be on another scale.
             factor = self._header["training"]["loss_weight"] / saved.get("loss_weight", 1.0)
             snapshot = self._snapshot(contents.tensors, start, factor)
+            if start.schedule is not None:
+                snapshot = dataclasses.replace(snapshot, schedule=json.loads(saved["schedule"]))
             position = saved["loader"] if self._loader else None
         if self._loader:
             self._loader.resume(position, len(snapshot.history.seconds))
@@ -294,6 +310,13 @@ class Checkpoint:
                 "a run with other starting weights", "or pass load(checkpoint) as its model"
             )
         ours["start"] = theirs["start"]  # So that the original call can still resume, later on.
+        if "schedule" in ours:
+            # Like the model, the same optimizer may be passed again, with its later rates. One
+            # that has been given `on_epoch`'s changes need not be where the run ever was.
+            known = map(theirs.get, ("schedule_start", "schedule_before", "schedule"))
+            if ours["schedule"] not in known and "first" not in theirs:
+                raise self._refusal("a run with other options in its optimizer or its scheduler")
+            ours["schedule_start"] = theirs["schedule_start"]
 
     def _refusal(self, source: str, other_way: str = "") -> ValueError:
         to_resume = f"repeat that call, {other_way}" if other_way else "repeat that call"
@@ -301,6 +324,11 @@ class Checkpoint:
             f"The checkpoint {str(self._path)!r} was written by {source}. To resume, {to_resume}. "
             "To start anew, or to load it and train further, pass another path."
         )
+
+
+def _as_text(position: Json) -> str:
+    """A header may not hold infinity, which is where a plateau's best value starts."""
+    return json.dumps(position, sort_keys=True)
 
 
 def _outline(array: Array) -> tuple[tuple[int, ...], bool]:

@@ -130,7 +130,7 @@ class NetworkDriver:
         length = plan.batches.per_epoch if one_by_one else plan.steps
         for first in range(done[0], plan.steps, length):
             stretch = range(first, min(first + length, plan.steps))
-            horizon = plan.steps if plan.options.on_epoch is None else stretch.stop
+            horizon = stretch.stop if plan.waits_for_epochs else plan.steps
             for launch in self._launches(state, stretch, horizon, one_by_one):
                 state = launch.state
                 yield self._wait_for(launch)

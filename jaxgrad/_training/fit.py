@@ -6,7 +6,7 @@ from collections.abc import Callable
 import optax
 from jax.sharding import Mesh
 
-from jaxgrad._base.types import ArrayData, FilePath, Model, Subset, Wrt
+from jaxgrad._base.types import ArrayData, External, FilePath, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._engine.feed import Residence
 from jaxgrad._engine.inputs import Inputs, Targets
@@ -33,9 +33,11 @@ def fit(
     epochs: int | None = None,
     steps: int | None = None,
     loss: Loss = "mse",
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | External = None,
+    scheduler: External = None,
     learning_rate: float | optax.Schedule | None = None,
     decay: str | None = None,
+    weight_decay: float | None = None,
     batch_size: int = 256,
     shuffle: bool = True,
     wrt: Wrt = None,
@@ -66,9 +68,16 @@ def fit(
         epochs: The passes over the data.
         steps: Instead of `epochs`: at least this many updates, in whole epochs.
         loss: A name, a function or one of PyTorch's, as for `losses`.
-        optimizer: Any optax optimizer. It sees the parameters as a dict by path. By default Adam.
+        optimizer: By default Adam. Any optax optimizer, which sees the parameters as a dict by
+            path. Or `torch.optim`'s SGD, Adam, AdamW or RMSprop: its parameters are the ones that
+            are trained, and its state is read at the start and written back.
+        scheduler: For a PyTorch optimizer: any of `torch.optim.lr_scheduler`. It is stepped after
+            each epoch, or after each step if it is a one-cycle or cyclic one. To choose, pass
+            `(scheduler, "step")` or `(scheduler, "epoch")`. `ReduceLROnPlateau` gets `monitor`,
+            or else the validation loss, or else the training loss.
         learning_rate: For the default Adam: a number (by default 1e-3) or a function of the step.
         decay: For the default Adam: "cosine" anneals the rate to zero over the run.
+        weight_decay: Makes the default Adam an AdamW, which decays every trained parameter.
         batch_size: The rows in a step.
         shuffle: Whether each epoch takes the rows in a new order.
         wrt: The parameters to train, as for `grad_norms`.
@@ -111,8 +120,10 @@ def fit(
         steps=steps,
         loss=loss,
         optimizer=optimizer,
+        scheduler=scheduler,
         learning_rate=learning_rate,
         decay=decay,
+        weight_decay=weight_decay,
         batch_size=batch_size,
         shuffle=shuffle,
         wrt=wrt,

@@ -84,3 +84,7 @@ class Epoch:
     history: History
     index: int
     """0 in `fit`, the model's place in `fit_many`'s list, or a node's in the order of training."""
+    step: int = 0
+    """The steps that the run has taken so far."""
+    learning_rate: float | None = None
+    """That of the epoch's last step, in a PyTorch optimizer's first group. None for optax's."""

@@ -120,7 +120,9 @@ def identity_of(plan: Plan) -> RunIdentity:
     functions: dict[str, Hashable] = {}
     if not isinstance(options.loss, str):
         functions["loss"] = plan.loss_key
-    if options.optimizer is not None:
+    if plan.loan:  # Its state and its numbers move with the run, so the checkpoint compares those.
+        functions["optimizer"] = optimizer.key
+    elif options.optimizer is not None:
         functions["optimizer"] = optimizer.key, digest(*optimizer.start)
     if callable(options.learning_rate):
         # A schedule may be plain Python, so it is known by its values and not by a trace.

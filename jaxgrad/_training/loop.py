@@ -29,7 +29,7 @@ from jaxgrad._training.changes import Follower, Revision, warn_if_loss_has_moved
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
 from jaxgrad._training.driver import Driver, NetworkDriver
 from jaxgrad._training.failure import SlotError
-from jaxgrad._training.history import Epoch, History
+from jaxgrad._training.history import Epoch, History, monitored
 from jaxgrad._training.metrics import warn_if_upside_down
 from jaxgrad._training.plan import Plan, data_key
 from jaxgrad._training.privacy import warn_of_lost_rows
@@ -362,7 +362,7 @@ class Run:
         plan = self.plan
         is_saved = self._checkpoint is not None and self._checkpoint.saves_every_epoch
         # An item that fails takes all the steps that were staged with it. It may not come again.
-        return bool(plan.validator or plan.options.on_epoch or is_saved or plan.reads_items)
+        return bool(plan.validator or plan.waits_for_epochs or is_saved or plan.reads_items)
 
     @property
     def kept(self) -> Leaves:
@@ -380,13 +380,16 @@ class Run:
         is_best_kept = scores is not None and (self.plan.options.patience or self._checkpoint)
         if is_best_kept and history.best_epoch != self.epochs_done:
             best = self.now.best_leaves
-        snapshot = Snapshot(state, history, best)
+        position = None
+        if loan := self.plan.loan:
+            position = loan.rates.end_epoch(len(history.seconds), monitored(history)[-1])
+        snapshot = Snapshot(state, history, best, schedule=position)
         checkpoint = self._checkpoint
         if checkpoint and checkpoint.saves_every_epoch:
             checkpoint.save(snapshot, before=self.kept)
         self.now = snapshot  # One assignment, which Ctrl-C cannot split.
         if self._is_told_to_stop():
-            self.now = dataclasses.replace(snapshot, is_stopped=True)
+            self.now = dataclasses.replace(self.now, is_stopped=True)
 
     def save_if_due(self) -> None:
         if self._checkpoint and self._checkpoint.is_due():
@@ -414,6 +417,8 @@ class Run:
             return
         now = self._follower.accept(revision, self.now, is_alone=is_alone)
         self.plan, self.now = revision.plan, now
+        if self.plan.loan:
+            self.plan.loan.rates.start_at(self.epochs_done)
         if self._checkpoint:
             self._checkpoint.follow(self.plan, are_arrays_edited=bool(revision.edits))
 
@@ -439,13 +444,33 @@ class Run:
             "learning rate, or scale the data with standardized()."
         )
 
+    @contextlib.contextmanager
+    def _optimizer_shown(self) -> Iterator[None]:
+        """Within this block a PyTorch optimizer is up to date, and what is done to it is kept."""
+        loan = self.plan.loan
+        if loan is None:
+            yield
+            return
+        loan.show(self.now.state.optimizer)
+        try:
+            yield
+        finally:
+            loan.look_for_edits()
+            position = loan.rates.start_at(self.epochs_done)
+            if self._checkpoint and (loan.is_edited or position != self.now.schedule):
+                self._checkpoint.fall_behind()
+            self.now = dataclasses.replace(self.now, schedule=position)
+
     def _is_told_to_stop(self) -> bool:
         on_epoch, job = self.plan.options.on_epoch, self.plan.job
         if on_epoch is None:
             return False
         model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
-        epoch = Epoch(self.epochs_done - 1, model, self.history, self.plan.index)
-        with job.placement.processes.agreement():  # If it raises in one process, all end.
+        history, steps = self.history, self.steps_done
+        rate = self.plan.learning_rate_at(steps - 1)
+        epoch = Epoch(self.epochs_done - 1, model, history, self.plan.index, steps, rate)
+        # If it raises in one process, all end.
+        with job.placement.processes.agreement(), self._optimizer_shown():
             answer = on_epoch(epoch)
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
@@ -460,12 +485,18 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
     metrics = dict.fromkeys(plan.options.known_metrics, nothing)
     val_loss = nothing if plan.validator else None
     start = Snapshot(
-        plan.start(), History(nothing, val_loss, nothing, metrics, _monitor=plan.monitor)
+        plan.start(),
+        History(nothing, val_loss, nothing, metrics, _monitor=plan.monitor),
+        schedule=plan.loan and plan.loan.position(),
     )
     with contextlib.ExitStack() as stack:
         if checkpoint:
             waiting.settle()  # No file is made for a model that is refused.
             start = stack.enter_context(checkpoint.opened(start))
+        if plan.loan and (done := len(start.history.seconds)):
+            plan.loan.resume(done, start.schedule, start.state.optimizer)
+        elif plan.loan:  # A run that resumes was asked when it began.
+            plan.loan.rates.require_room(plan.epochs)
         run = Run(plan, start, checkpoint)
         del start  # The optimizer's first state is as large as the model.
         # Callbacks run in reverse: the model is handed back last, and even if the save fails.
@@ -477,10 +508,15 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
 
 
 def _hand_back(run: Run) -> None:
+    loan = run.plan.loan
+    if loan:  # It may have been stepped for steps that were staged, and never taken.
+        loan.rates.move_to(run.now.schedule)
     if waiting.has_failed():  # No step was taken, and a model that is refused is left as it was.
         return
     job = run.plan.job
     job.network.write_to(job.model, job.placement.release(run.kept))
+    if loan and run.epochs_done:
+        loan.write(run.now.state.optimizer)
     columns = columns_of(job.rows)
     if any(columns):  # An array has no names, and leaves the known ones as they are.
         remember_columns(run.plan.model, columns)

@@ -20,6 +20,7 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.threads import Pool, stop_if_abandoned
 from jaxgrad._base.types import FilePath, Model, Subset
 from jaxgrad._base.waiting import entry_point
+from jaxgrad._data.columns import library_of
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import Residence
@@ -90,6 +91,11 @@ def fit_many(
         raise TypeError("models must be a list of models. For one, use fit.")
     models = list(models)
     own = _own_options(len(models), subsets, each)
+    if len(models) > 1 and library_of(fit_options.get("optimizer")) == "torch":
+        raise TypeError(
+            "A PyTorch optimizer belongs to one model. Give each its own, as with "
+            'each=[{"optimizer": torch.optim.Adam(model.parameters())} for model in models].'
+        )
     require_separate(models)
     refuse_loader("fit_many", x)
 
@@ -100,7 +106,9 @@ def fit_many(
     for index, model in enumerate(models):
         with _naming(index):
             options = for_threads(_merged(fit_options, own[index]), lock)
-            plans.append(Plan(model, every[index], None, options, shared, index))
+            plans.append(plan := Plan(model, every[index], None, options, shared, index))
+            if plan.loan and checkpoint is None:  # With one, its file says how much is left.
+                plan.loan.rates.require_room(plan.epochs)
     if not plans:
         return []
     layout = lay_out(plans, placement) if placement else None

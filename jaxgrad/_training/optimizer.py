@@ -1,7 +1,7 @@
 """A step's update rule: the default Adam or any optax optimizer, and the rate of each step.
 
 A step, a stack and a checkpoint see an `Optimizer`'s state as a plain list of arrays, so none of
-them depends on what kind of optimizer it is.
+them depends on what kind of optimizer it is. PyTorch's are made in `loan`.
 """
 
 import contextlib
@@ -22,7 +22,6 @@ from jaxgrad._base.cache import Cache
 from jaxgrad._base.machine import nbytes
 from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, Params, PyTree
-from jaxgrad._data.columns import library_of
 from jaxgrad._engine import keys
 from jaxgrad._engine.jaxprs import may_overflow
 from jaxgrad._engine.placement import Placement
@@ -72,23 +71,23 @@ class Optimizer:
         return without_keys(jax.tree.leaves(self.init(params)))[0]
 
 
-def default_optimizer(params: Params, placement: Placement) -> Optimizer:
-    """Adam, with its first state on the devices."""
+def default_optimizer(params: Params, placement: Placement, *, decays: bool) -> Optimizer:
+    """Adam, or if it `decays` AdamW, with its first state on the devices."""
 
     def make() -> Optimizer:
-        adam = _adam(params)
+        adam = _with_decay(_adam(params)) if decays else _adam(params)
         return dataclasses.replace(adam, start=placement.replicate(adam.start))
 
     if nbytes(params) > _MOST_KEPT_BYTES:
         return make()
-    return _SMALL_ADAMS.get((signature(params), placement, settings()), make)
+    return _SMALL_ADAMS.get((signature(params), placement, settings(), decays), make)
 
 
 def require_optax(given: object) -> None:
     if not (hasattr(given, "init") and hasattr(given, "update")):
-        found = f"PyTorch's {type(given).__name__}" if library_of(given) == "torch" else repr(given)
         raise TypeError(
-            f"optimizer must be an optax optimizer, such as optax.adamw(1e-3), but got {found}."
+            "optimizer must be an optax optimizer, such as optax.adamw(1e-3), or one of PyTorch's, "
+            f"such as torch.optim.AdamW(model.parameters()), but got {given!r}."
         )
 
 
@@ -124,6 +123,25 @@ def _adam(params: Params) -> Optimizer:
     state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros), optax.EmptyState()
     # It has no rate of its own: the step multiplies by one that is data.
     return _flattened("adam", optax.chain(optax.scale_by_adam(), optax.scale(-1.0)), state)
+
+
+def _with_decay(adam: Optimizer) -> Optimizer:
+    """AdamW. A step's rates are its learning rate and its weight decay."""
+
+    def update(
+        gradients: Params,
+        state: Leaves,
+        params: Params,
+        value: jax.Array,
+        value_fn: BatchLoss,
+        rates: Array | None,
+    ) -> tuple[Params, list[Array]]:
+        assert rates is not None
+        rate, decay = rates
+        updates, after = adam.update(gradients, state, params, value, value_fn, None)
+        return {path: rate * (updates[path] - decay * params[path]) for path in params}, after
+
+    return dataclasses.replace(adam, key="adamw", update=update)
 
 
 def _flattened(
@@ -255,14 +273,19 @@ _BLOCK = 512
 
 
 class Rates:
-    """The rates of a run of `total` steps."""
-
-    shape: tuple[int, ...] = ()
-    """Of one step's."""
+    """The rates of a run of `total` steps, each beside the `weight_decay` if there is one."""
 
     def __init__(
-        self, rate: float | optax.Schedule, decay: str | None, total: int, first: int = 0
+        self,
+        rate: float | optax.Schedule,
+        decay: str | None,
+        total: int,
+        first: int = 0,
+        weight_decay: float | None = None,
     ) -> None:
+        self.shape: tuple[int, ...] = () if weight_decay is None else (2,)
+        """Of one step's."""
+        self._weight_decay = weight_decay
         self._schedule = _Schedule(rate, total) if callable(rate) else None
         self._rate, self._decay, self.total = rate, decay, total
         self.take(first, 1)  # A bad schedule fails before any work.
@@ -276,8 +299,10 @@ class Rates:
             rates = rates[first % _BLOCK :][:count]
         if self._decay == "cosine":
             steps = np.arange(first, first + count)
-            return rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
-        return rates
+            rates = rates * 0.5 * (1 + np.cos(np.pi * steps / self.total))
+        if self._weight_decay is None:
+            return rates
+        return np.stack([rates, np.full(count, self._weight_decay)], axis=1)
 
     def are_outdated(self) -> bool:
         """Whether the schedule would now give other rates than it last did."""

@@ -9,7 +9,8 @@ import optax
 from jax.sharding import Mesh
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import ArrayData, FilePath, Subset, Wrt
+from jaxgrad._base.types import ArrayData, External, FilePath, Subset, Wrt
+from jaxgrad._data.columns import library_of
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
@@ -26,9 +27,11 @@ class Options:
     epochs: int | None = None
     steps: int | None = None
     loss: Loss = "mse"
-    optimizer: optax.GradientTransformation | None = None
+    optimizer: optax.GradientTransformation | External = None
+    scheduler: External = None
     learning_rate: float | optax.Schedule | None = None
     decay: str | None = None
+    weight_decay: float | None = None
     batch_size: int = 256
     shuffle: bool = True
     wrt: Wrt = None
@@ -61,8 +64,20 @@ class Options:
         self._set("seed", checks.integer("seed", self.seed, minimum=0))
         self._set("loss", known_loss(self.loss))
 
-        if self.optimizer is not None:
+        if self.optimizer is not None and not self.has_torch_optimizer:
             require_optax(self.optimizer)
+        if self.scheduler is not None and not self.has_torch_optimizer:
+            raise TypeError(
+                "scheduler is for one of PyTorch's, with its torch.optim optimizer as optimizer=. "
+                "The default Adam takes a function of the step as learning_rate."
+            )
+        if self.weight_decay is not None:
+            self._set("weight_decay", checks.number("weight_decay", self.weight_decay))
+            if self.optimizer is not None:
+                raise ValueError(
+                    "weight_decay makes the default Adam an AdamW, so it cannot be given with an "
+                    "optimizer. Give the optimizer its own."
+                )
         if self.optimizer is not None and (self.learning_rate, self.decay) != (None, None):
             raise ValueError(
                 "learning_rate and decay set up the default Adam, so they cannot be given with an "
@@ -87,6 +102,14 @@ class Options:
             raise TypeError(f"on_epoch must be a function, but got {self.on_epoch!r}.")
 
     @property
+    def has_torch_optimizer(self) -> bool:
+        return library_of(self.optimizer) == "torch"
+
+    @property
+    def optax_optimizer(self) -> optax.GradientTransformation | None:
+        return None if self.has_torch_optimizer else self.optimizer
+
+    @property
     def known_metrics(self) -> dict[str, KnownMetric]:
         return known_metrics(self.metrics)
 
@@ -95,7 +118,8 @@ class Options:
         """The user's objects that decide what a step or a score computes."""
         is_held_out = self.validation is not None and own_data(self.validation) is None
         rows = self.subset, self.validation if is_held_out else None
-        return *vars(self)["as_given"].values(), self.optimizer, self.wrt, self.frozen_stats, rows
+        given = vars(self)["as_given"].values()
+        return *given, self.optax_optimizer, self.wrt, self.frozen_stats, rows
 
     def again(self) -> "Options":
         """With the user's objects read as they are now."""

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss
+from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.watch import Watch
@@ -36,10 +37,12 @@ from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
+from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training import padded, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
+from jaxgrad._training.history import Monitor
 from jaxgrad._training.loaded import LoaderBatches, can_be_masked, has_norms
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
@@ -66,6 +69,9 @@ from jaxgrad._training.validation import (
     own_data,
     rows_of,
 )
+
+if TYPE_CHECKING:
+    from jaxgrad._training.loan import Loan, ScheduledRates
 
 T = TypeVar("T")
 
@@ -116,7 +122,7 @@ def data_key(rows: Rows) -> Hashable:
 class Plan:
     """Making one checks the model, the data and the options, and changes nothing."""
 
-    rates: Rates
+    rates: "Rates | ScheduledRates"
     rate_watch: Watch
     watch: Watch
 
@@ -135,6 +141,7 @@ class Plan:
         self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
         """If set, the step's program serves no plan with another."""
+        self.loan = _loan(model, options, self.monitor) if options.has_torch_optimizer else None
         self.loader: LoaderBatches | None = earlier.loader if earlier else None
         if is_loader(x):
             require_model(model)
@@ -189,7 +196,7 @@ class Plan:
                     validation, functools.partial(self._validator, shared=shared)
                 )
                 self.validator = self._validator(validation, given, shared)
-            self.wrt = job.network.parameters(options.wrt)
+            self.wrt = self._trained(job, batch_size)
 
             self.batches: Batches = self.loader or EvenBatches(
                 len(job.rows), options.batch_size, options.shuffle, options.seed
@@ -210,15 +217,17 @@ class Plan:
             self.steps = self.epochs * per_epoch
             self.guarantee: Guarantee | None = None
             """With privacy, that of all the steps."""
-            if earlier is None or not callable(options.learning_rate):
-                self.read_rates(first=0)
-            else:
-                self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
 
             # The two parts of a step. Everything else knows them through `step` and `step_key`.
             self.gradient = self._gradient()
             optimizers = earlier._optimizers_now() if earlier else shared
             self.optimizer = self._optimizer(optimizers)
+            if self.loan:
+                self.rates, self.rate_watch = self.loan.rates, Watch()
+            elif earlier is None or not callable(options.learning_rate):
+                self.read_rates(first=0)
+            else:
+                self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
             self.model_key = network.training_key(job.rows.x_field, self.size, self.wrt)
             self.loss_key = job.loss.key, digest(*job.loss.consts)
             if options.privacy:
@@ -235,7 +244,7 @@ class Plan:
             self._make_private(self.guarantee)
         if options.on_epoch is not None:
             self._every, self._shared, self._optimizers = every, shared, optimizers
-            self._optimizer_watch = Watch(options.optimizer)
+            self._optimizer_watch = Watch(options.optax_optimizer)
             self.readings = self._readings()
             """What `on_epoch` can change, by the name that a warning has for it."""
             arrays = zip(network.parts.names, network.leaves, strict=True)
@@ -254,9 +263,13 @@ class Plan:
         # The rate multiplies the updates, and an optimizer of the user's has its own.
         default_rate = 1e-3 if options.optimizer is None else 1.0
         rate = default_rate if options.learning_rate is None else options.learning_rate
-        self.rates = Rates(rate, options.decay, self.steps, first)
+        self.rates = Rates(rate, options.decay, self.steps, first, options.weight_decay)
         if options.on_epoch is not None:
             self.rate_watch = Watch(rate)
+
+    def learning_rate_at(self, step: int) -> float | None:
+        """An optax optimizer keeps its own to itself."""
+        return None if self.options.optax_optimizer else float(self.rates.take(step, 1).flat[0])
 
     def watch_again(self) -> None:
         if not self.watch.is_blind:  # It would walk as far again, only to give up.
@@ -266,7 +279,17 @@ class Plan:
     def may_be_outdated(self) -> bool:
         # The weights of many networks are often one long array, so each looks only at its own part.
         weights = _weight_digests(self.weights(), self.validator)
-        return self.watch.has_changed() or not weights.items() <= self.readings.items()
+        is_weighted_anew = not weights.items() <= self.readings.items()
+        return self.watch.has_changed() or is_weighted_anew or self.is_optimizer_edited
+
+    @property
+    def is_optimizer_edited(self) -> bool:
+        return self.loan is not None and self.loan.is_edited
+
+    @property
+    def waits_for_epochs(self) -> bool:
+        """Whether no step may be staged until the epochs before it have been recorded."""
+        return bool(self.options.on_epoch or (self.loan and self.loan.waits_for_epochs))
 
     def step(self) -> StepFunction:
         return make_step(self.step_job, self.wrt, self.size, self.gradient, self.optimizer.update)
@@ -349,6 +372,12 @@ class Plan:
         self.job = self.step_job = privacy.with_argument(self.job, guarantee, batches)
         self.batches, self.size, self.gradient = batches, batches.size, self._gradient()
 
+    def _trained(self, job: Job, size: int) -> ParamSet:
+        wrt = job.network.parameters(self.options.wrt)
+        if self.loan is None:
+            return wrt
+        return self.loan.trained(job, wrt, size, is_named=self.options.wrt is not None)
+
     def _gradient(self) -> GradientFunction:
         if self.guarantee:
             return privacy.private_gradient(self.step_job, self.wrt, self.options.batch_size)
@@ -360,7 +389,7 @@ class Plan:
         options, usual = self.options, self.job.network
         job = prepare(self.model, rows, None, options.loss, mesh=options.mesh, batch_size=self.size)
         network = job.network.holding(options.frozen_stats)
-        wrt = network.parameters(options.wrt)
+        wrt = self._trained(job, self.size)
         if unlike := {*wrt.paths} ^ {*self.wrt.paths}:
             raise ValueError(
                 f"The model uses {checks.listing(sorted(unlike))} for only one of the shapes "
@@ -415,14 +444,18 @@ class Plan:
         given, per_epoch = self.options.optimizer, self.batches.per_epoch
         params = self.wrt.get(self.job.network.leaves)
         params |= masters_of(params)
+        if self.loan:
+            return self.loan.optimizer(params, per_epoch)
+        decays = self.options.weight_decay is not None
 
         def make() -> Optimizer:
             if given is None:
-                return default_optimizer(params, self.job.placement)
+                return default_optimizer(params, self.job.placement, decays=decays)
             return make_optimizer(given, params)
 
         # Networks that are given one optimizer trace it once, and check it once for each length.
-        optimizer = shared.once(("optimizer", id(given), signature(params)), make, about=given)
+        key = "optimizer", id(given), signature(params), decays
+        optimizer = shared.once(key, make, about=given)
         check = functools.partial(check_optimizer, optimizer, params, self.steps, per_epoch)
         shared.once(("checked", id(optimizer), self.steps, per_epoch), check)
         return optimizer
@@ -452,6 +485,11 @@ class Plan:
         }
         if self.loader:
             summary |= self.loader.summary()
+        # Another name for the optimizer makes a release that lacks these options refuse the file.
+        if options.weight_decay is not None:
+            summary |= {"optimizer": "AdamW", "weight_decay": options.weight_decay}
+        if self.loan:
+            summary |= self.loan.summary
         if network.indices(nnx.RngKey):  # It decides dropout's masks.
             summary["jax_threefry_partitionable"] = jax.threefry_partitionable.value
         if self.guarantee:
@@ -463,6 +501,13 @@ class Plan:
 
 def _form_of(rows: Rows) -> Hashable:
     return rows.x_given, rows.y_shape
+
+
+def _loan(model: Model, options: Options, monitor: Monitor | None) -> "Loan":
+    require_graphs()
+    from jaxgrad._training.loan import Loan  # It imports torch.
+
+    return Loan(model, options, monitor)
 
 
 def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:

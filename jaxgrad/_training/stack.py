@@ -195,6 +195,10 @@ def difference_between(a: Plan, b: Plan) -> str | None:
     if ours.loss.key != theirs.loss.key:
         return "loss." + ("" if ours.loss.trace is None else f" {_CALLBACK}")
     if a.optimizer.key != b.optimizer.key:
+        if a.loan or b.loan:
+            return "optimizer: in its class, the members of its groups, amsgrad or centered."
+        if a.options.optimizer is b.options.optimizer is None:
+            return "optimizer: only one has a weight_decay. Give the other one of 0."
         return (
             "optimizer. An optax optimizer's rate is part of its program, so to vary the rate, "
             "use learning_rate with the default Adam."
@@ -260,7 +264,7 @@ class StackDriver:
         # Padded with a real length, since it is divided by.
         self._per_epoch = np.pad([plan.batches.per_epoch for plan in plans], padding, "edge")
         # A callback may edit the data in place, and the next epoch must then see that.
-        self._reads_ahead = all(plan.options.on_epoch is None for plan in plans)
+        self._reads_ahead = not any(plan.waits_for_epochs for plan in plans)
         consts = {slot: list(plan.step_job.loss.consts) for slot, plan in enumerate(plans)}
         source = plans[0].job.rows.source
         self._operands = Operands(layout.stacked(consts), layout.placement.replicate(source))

@@ -97,6 +97,11 @@ def fit_tree(
         )
     without = ("privacy", "validation", "metrics", "monitor", "patience")
     options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
+    if options.has_torch_optimizer:
+        raise TypeError(
+            "A PyTorch optimizer belongs to one model, but fit_tree makes a model for each node. "
+            "Use the default Adam, with learning_rate and weight_decay, or an optax optimizer."
+        )
     placement = stack_placement(stack, mesh)
     if kind_of(options.loss):  # A user's own function has no kind, and is taken on trust.
         require_kind("A tree fits residuals, so loss", options.loss, POINT_REGRESSION)
