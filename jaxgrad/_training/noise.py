@@ -1,10 +1,11 @@
-"""Gaussian noise from a key of 128 bits, as one loop that XLA fuses and vectorizes.
+"""Gaussian noise from a key of 128 bits, in loops that XLA vectorizes.
 
 JAX's own keys have 64 bits, which can be searched, and on a CPU its draws for a wide network take
-as long as the rest of the step. Here Threefry is unrolled, which is over twice as fast.
+as long as the rest of the step. Here Threefry is unrolled, and each block of it gives two numbers.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +18,35 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def normal_like(params: Params, key: jax.Array, step: jax.Array) -> Params:
-    """Independent standard normals, of at least float32. `key` is four words."""
+def noise_like(params: Params, deviation: jax.Array, key: jax.Array, step: jax.Array) -> Params:
+    """Independent normals of at least float32, by Box and Muller's method. `key` is four words."""
     dtype = jnp.result_type(jnp.float32, *params.values())
-    ends = np.cumsum([each.size for each in params.values()])
     # One draw for all the parameters, since each takes a while to compile.
-    places = lax.iota(jnp.uint32, int(ends[-1]))
-    first, second = threefry(key[:2], places + key[2], step + key[3])
-    # The method of Box and Muller. A radius from 32 bits reaches 6.7 deviations.
-    radius = jnp.sqrt(-2 * jnp.log((first.astype(dtype) + 0.5) * 2.0**-32))
-    angle = lax.bitcast_convert_type(second, jnp.int32).astype(dtype) * (math.pi * 2.0**-32)
-    parts = jnp.split(radius * _sine(angle), ends)
+    ends = np.cumsum([each.size for each in params.values()])
+
+    def once(make: Callable[[], jax.Array]) -> jax.Array:
+        """XLA would compute it again for each reader. It fuses past a barrier, but not a branch."""
+        return lax.cond(deviation == 0, lambda: jnp.zeros_like(jax.eval_shape(make)), make)
+
+    def uniform_pairs() -> jax.Array:
+        """As complex numbers, since a loop on a CPU fills only one array."""
+        places = lax.iota(jnp.uint32, -(-int(ends[-1]) // 2))
+        first, second = threefry(key[:2], places + key[2], step + key[3])
+        signed = lax.bitcast_convert_type(second, jnp.int32)
+        return lax.complex(first.astype(dtype), signed.astype(dtype))
+
+    def normals() -> jax.Array:
+        # A radius from 32 bits reaches 6.7 deviations.
+        radius = deviation.astype(dtype) * jnp.sqrt(-2 * jnp.log((pairs.real + 0.5) * 2.0**-32))
+        angle = pairs.imag * (math.pi * 2.0**-31)
+        for_cosine = math.pi / 2 - jnp.abs(angle)
+        for_sine = jnp.copysign(math.pi / 2 - jnp.abs(for_cosine), angle)
+        # A `stack` would not be vectorized.
+        is_first = jnp.arange(2)[:, None] == 0
+        return radius[None] * _sine(jnp.where(is_first, for_cosine[None], for_sine[None]))
+
+    pairs = once(uniform_pairs)
+    parts = jnp.split(once(normals).ravel(), ends)
     return {
         path: part.reshape(each.shape).astype(jnp.promote_types(each.dtype, jnp.float32))
         for (path, each), part in zip(params.items(), parts, strict=False)

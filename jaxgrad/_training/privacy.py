@@ -28,7 +28,7 @@ from jaxgrad._gradients.jaxpr import row_gradient
 from jaxgrad._losses.kinds import MULTICLASS, Criterion
 from jaxgrad._training.accounting import Guarantee, accounting, noise_for
 from jaxgrad._training.batches import Drawn
-from jaxgrad._training.noise import normal_like
+from jaxgrad._training.noise import noise_like
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.step import GradientFunction, Slope, StepBatch, looped, loss_gradient
 from jaxgrad._windows.windows import WindowRows
@@ -145,8 +145,9 @@ class _Argument(NamedTuple):
 
     clip: Array
     deviation: Array
+    """The noise's, times `gain`."""
     gain: Array
-    """What the noisy sum is multiplied by."""
+    """What the sum is multiplied by."""
     noise_key: Array
     dropout_key: Array
 
@@ -155,7 +156,7 @@ def with_argument(job: Job, guarantee: Guarantee, batches: PoissonBatches) -> Jo
     """The job as `private_gradient` needs it."""
     # A loss with reduction="sum" descends the sum, as it does without privacy.
     gain = 1.0 if job.loss.is_summed else batches.share
-    numbers = map(np.array, (guarantee.clip, guarantee.noise * guarantee.clip, gain))
+    numbers = map(np.array, (guarantee.clip, gain * guarantee.noise * guarantee.clip, gain))
     argument = _Argument(*numbers, batches.secret[4:8], batches.secret[8:])
     return dataclasses.replace(job, argument=argument)
 
@@ -212,9 +213,7 @@ def private_gradient(job: Job, wrt: ParamSet, batch_size: int) -> GradientFuncti
             rows = chunk_at(turn.astype(jnp.int32) * size, size)
             return jax.tree.map(jnp.add, sums, clipped_sum(params, leaves, rows))
 
-        noise = normal_like(params, argument.noise_key, batch.number)
-        deviation = argument.gain * argument.deviation
-        noise = {path: deviation.astype(each.dtype) * each for path, each in noise.items()}
+        noise = noise_like(params, argument.deviation, argument.noise_key, batch.number)
         # Only the chunks that hold rows are computed, so the spare room costs little.
         turns = (-(-batch.size // size)).astype(jnp.uint32)
         start = noise, jnp.zeros((), batch.weights.dtype)
