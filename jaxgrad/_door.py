@@ -5,7 +5,7 @@ Whatever is PyTorch's is settled here, so that the engine behind it sees only Fl
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -24,7 +24,13 @@ from jaxgrad._engine.forms import find_forms
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import ExampleLoss, arrays_in, example_loss, warn_if_loss_overflows
+from jaxgrad._engine.losses import (
+    ExampleLoss,
+    arrays_in,
+    example_loss,
+    model_loss,
+    warn_if_loss_overflows,
+)
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.padding import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
@@ -32,17 +38,27 @@ from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
+from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
+from jaxgrad._scaling.model import SEVERAL_OUTPUTS
 from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts, unread
 from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._torch.losses import known_loss, traced_in_either
+from jaxgrad._torch.needs import EVERYTHING, Needs, packing_for
 from jaxgrad._torch.noting import storage_of, storages_read
+from jaxgrad._torch.own_loss import warn_if_given_labels, with_labels_as_input
 from jaxgrad._torch.signatures import signature_of
 
 CONSTANT_WEIGHTS = (
     "but only its prediction is differentiated. So those are constants: a penalty on them shows in "
     "the loss, and changes no gradient. To train with an L2 penalty, pass "
     "optimizer=optax.chain(optax.add_decayed_weights(2 * strength), optax.adam(1e-3))."
+)
+
+_DRAWS = (
+    "The model draws random numbers in evaluation mode, so each row's result is one sample. Its "
+    "draws are fixed by its values, and are not PyTorch's. For more, use predict(samples=). For "
+    "none, draw only if self.training."
 )
 
 _NO_LOSS: Loss = lambda prediction, target: prediction
@@ -62,6 +78,8 @@ def prepare(
     gradient: bool = True,
     batch_size: int | None = None,
     validates: bool = False,
+    metrics: Sequence[object] = (),
+    everything: bool = False,
 ) -> Job:
     """Checks a model, its rows and its loss against each other. The cheap checks come first.
 
@@ -77,6 +95,8 @@ def prepare(
         gradient: Whether the loss will be differentiated.
         batch_size: Is given by a job that will train, and by no other.
         validates: Whether the rows are a run's validation. The run has looked at the model's modes.
+        metrics: Those of a run, which may need other outputs of the model than its loss does.
+        everything: Without a loss, whether to take all the outputs, and not the one prediction.
     """
     placement = place(mesh)
     # With several processes, an error in one is raised in all, or the others would wait for it.
@@ -84,16 +104,24 @@ def prepare(
         require_model(model)
         require_parts(model, "wrt", wrt)
         known = None if loss is _NO_LOSS else known_loss(loss)
-        rows = as_rows(x, y, subset, name=name, signature=signature_of(model))
+        signature = signature_of(model, known)
+        rows = as_rows(x, y, subset, name=name, signature=signature)
+        if known == "model":
+            rows = with_labels_as_input(rows, signature, keep_targets=validates and bool(metrics))
         if known is not None:
             require_targets(rows)
 
         lengths = rows.lengths
         if lengths is not None and batch_size is None and not validates:
             model = unread(model)  # What has been read takes only the shape that it was read on.
-        job = _fitted_to_inputs(model, rows, placement, batch_size)
+        needs = Needs(EVERYTHING if everything else known, metrics, rows, bool(batch_size))
+        job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
         if batch_size is None and not validates:
             job.network.warn_if_modes_are_undone(job.model, training=False)
+            if job.network.traits.draws:
+                checks.warn(_DRAWS)
+        if known not in (None, "model"):
+            warn_if_given_labels(rows, signature, job.packing)
         if known is None:
             job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         else:
@@ -102,6 +130,7 @@ def prepare(
             remember_target(model, rows)
         if lengths is not None and lengths.is_ragged.any():
             again = functools.partial(prepare, loss=loss, mesh=mesh, wrt=wrt, gradient=gradient)
+            again = functools.partial(again, metrics=metrics, everything=everything)
             job = dataclasses.replace(job, prepare_size=_other_sizes(again, model, lengths))
         agreement.view = _describe(job)
     return job
@@ -130,18 +159,33 @@ def _other_sizes(
 
 
 def _fitted_to_inputs(
-    given: Model, rows: Rows, placement: Placement, batch_size: int | None
+    given: Model, rows: Rows, needs: Needs, placement: Placement, batch_size: int | None
 ) -> Job:
     """Its rows have an `x_field`, but cannot be read until they are typed."""
     with waiting.deferring():  # The check of a conversion runs beside the work's own compiling.
-        model = adopted(given, rows.example, training=bool(batch_size), batch_size=batch_size)
+        model = adopted(
+            given, rows.example, training=needs.training, batch_size=batch_size, choose=needs.choice
+        )
     network = Network(model)
     network.warn_if_narrowed()
     network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
     warn_if_reordered(given, columns_of(rows))
     rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
-    rows.x_field, output, trace_key = find_forms(model, network, rows)
-    return Job(model, network, rows, output, placement, trace_key)
+    rows.x_field, traced, trace_key = find_forms(model, network, rows)
+    returned, packings = needs.seen.get(False, traced), needs.packings(traced)
+    packing = packings[needs.training]
+    is_scaled = network.traits.target_scale is not None or network.traits.loss_units is not None
+    if is_scaled and packing.outputs != (usual(returned),):
+        raise TypeError(SEVERAL_OUTPUTS)
+    network = network.packed(packings)
+    return Job(model, network, rows, packing.field, packing, returned, placement, trace_key)
+
+
+def for_metric(job: Job, metric: object) -> Job:
+    """A validation job whose `output` is what `metric` reads, which its loss may not."""
+    packing = packing_for(metric, job.returned, job.rows)
+    network = job.network.packed({False: packing})
+    return dataclasses.replace(job, network=network, output=packing.field, packing=packing)
 
 
 def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
@@ -164,6 +208,13 @@ def fitted_loss(
 ) -> tuple[ExampleLoss, Field, list[str]]:
     """`traced_loss` on the job's own targets, with the form in which it takes them."""
     traits = job.network.traits
+    if known == "model":  # It reads no targets, but a metric may.
+        dtype = jax.dtypes.canonicalize_dtype(int if job.rows.y_is_integer else float)
+        return (
+            model_loss(is_of_batch=job.packing.lacks_rows),
+            Field(job.rows.y_shape or (), dtype),
+            [],
+        )
     target = fit_targets(traits, known, job.output, job.rows)
 
     def examples() -> np.ndarray:
@@ -191,7 +242,7 @@ def traced_loss(
         return example_loss(known, job.output, target, gradient=gradient), []
     examples = examples or (lambda: np.empty((0, *target.shape), target.dtype))
     with storages_read() as storages:
-        loss = traced_in_either(known, job.output, target, examples, gradient=gradient)
+        loss = traced_in_either(known, job.packing, target, examples, gradient=gradient)
     network, arrays = job.network, set(map(id, arrays_in(loss.trace) if loss.trace else ()))
     held = {id(leaf) for leaf in network.leaves} & arrays
     if not (held or storages):

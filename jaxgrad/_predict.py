@@ -8,17 +8,19 @@ from jax.sharding import Mesh
 from jaxgrad._base import checks
 from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.types import Model, Subset
+from jaxgrad._base.types import Model, PyTree, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.samples import SAMPLING_BATCH, sample_pass
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
+from jaxgrad._models.outputs import Returned
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._torch.adoption import adopted
 from jaxgrad._torch.signatures import signature_of
@@ -40,8 +42,11 @@ def predict(
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
-) -> np.ndarray:
+) -> PyTree:
     """`model(x)` in evaluation mode, a chunk at a time. The model is not changed.
+
+    The result is a NumPy array: the model's output, its `logits`, or the only tensor in it. Several
+    without `logits` come back in the model's own tuple, dict or record.
 
     Args:
         model: Any Flax or PyTorch module that maps a batch to a batch.
@@ -64,12 +69,16 @@ def predict(
         count, seed = checks.integer("samples", samples), checks.integer("seed", seed, minimum=0)
         if each:
             raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
-        job = prepare(model, x, subset=subset, mesh=mesh, batch_size=SAMPLING_BATCH)
-        return sample_pass(job, count, seed, chunk_size).run("predict", progress)
+        job = prepare(
+            model, x, subset=subset, mesh=mesh, batch_size=SAMPLING_BATCH, everything=True
+        )
+        sampled = sample_pass(job, count, seed, chunk_size).run("predict", progress)
+        return job.packing.on_host(sampled)
 
     members = members_of(model)
     if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
-        return _predictions(prepare(model, x, subset=subset, mesh=mesh), chunk_size, progress)
+        job = prepare(model, x, subset=subset, mesh=mesh, everything=True)
+        return job.packing.on_host(_predictions(job, chunk_size, progress))
 
     # Each member is a job of its own, and members of one architecture share a program.
     processes = place(mesh).processes
@@ -83,13 +92,18 @@ def predict(
         members = members_of(adopted(model, rows.example, training=False)) or []
         agreement.view = f"{len(members)} members, each={each}"
     with Bar(processes.is_leader and progress, "predict", len(members), "members") as bar:
+        packings = []
 
         def outputs() -> Iterator[np.ndarray]:
             for member in members:
-                yield _predictions(prepare(member, rows, mesh=mesh), chunk_size, False)
+                job = prepare(member, rows, mesh=mesh, everything=True)
+                packings.append(job.packing)
+                _require_same_outputs(packings[0], job.packing, len(packings) - 1)
+                yield _predictions(job, chunk_size, False)
                 bar.advance(1)
 
-        return _side_by_side(outputs(), len(members)) if each else _mean(outputs(), len(members))
+        joined = _side_by_side(outputs(), len(members)) if each else _mean(outputs(), len(members))
+        return packings[0].on_host(joined, is_mean=not each)
 
 
 def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
@@ -97,6 +111,13 @@ def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.
     if routing.applies_to(job):
         return routing.predict(job, chunk_size, progress)
     return prediction_pass(job, chunk_size).run("predict", progress)
+
+
+def _require_same_outputs(first: Packing, other: Packing, index: int) -> None:
+    """Joined, two unlike sets of outputs might have one shape."""
+    if (first.form or other.form) and first != other:
+        ours, theirs = (Returned(None, each.outputs).listing() for each in (first, other))
+        raise ValueError(f"Member 0 of the Ensemble gives {ours}, but member {index} {theirs}.")
 
 
 def _side_by_side(outputs: Iterator[np.ndarray], count: int) -> np.ndarray:

@@ -23,7 +23,7 @@ TargetName: TypeAlias = str | int
 Path: TypeAlias = tuple[str | int, ...]
 """The keys that lead from an item to one of its parts."""
 
-_USUAL_TARGETS = ("y", "label", "labels", "target", "targets")
+USUAL_TARGETS = ("y", "label", "labels", "target", "targets")
 _USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
 _NOT_NUMBERS = str | bytes | os.PathLike | Mapping | datetime.date | np.datetime64 | uuid.UUID
 _MOST_PARTS = 16
@@ -240,14 +240,14 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
             return Roles({**paths})  # It was meant for a model of several inputs, as that will say.
         if len(paths) > 1:
             paths.pop(str(signature.target), None)
-        example = next((key for key in entries if key in _USUAL_TARGETS), list(entries)[-1])
+        example = next((key for key in entries if key in USUAL_TARGETS), list(entries)[-1])
         doubt = (
             f"The entries of {sample.name} are {checks.listing(entries)}. If one of them is the "
             f"target, name it, as in y={example!r}. Without a name, a Dataset's item is (x, y)."
         )
         roles = _by_name(sample, paths, signature, False)
         left = (key for key in entries if (key,) not in roles.inputs.values())
-        is_likely = any(key in (*_USUAL_TARGETS, signature.target) for key in left)
+        is_likely = any(key in (*USUAL_TARGETS, signature.target) for key in left)
         return dataclasses.replace(roles, doubt=doubt, may_hold_target=is_likely)
     if y not in paths:
         raise ValueError(
@@ -294,7 +294,7 @@ def _by_name(
             f"{checks.listing(paths)}. An input may be None, but the target cannot also be one."
         )
     roles = _without_nones(sample, taken, signature)
-    targets = () if has_target else _USUAL_TARGETS
+    targets = () if has_target else USUAL_TARGETS
     suspects = tuple(
         key
         for key in taken
@@ -311,7 +311,7 @@ def _sole_input(
     sample: _Sample, paths: dict[str, Path], signature: Signature, has_target: bool
 ) -> Path:
     """The entry for a model of one input, whose argument has another name."""
-    usual = _USUAL_INDICES if has_target else _USUAL_INDICES + _USUAL_TARGETS
+    usual = _USUAL_INDICES if has_target else _USUAL_INDICES + USUAL_TARGETS
     keys = [key for key in paths if key in signature.names[:1]]
     keys = keys or [key for key in paths if key not in usual]
     if len(keys) > 1:
@@ -343,7 +343,7 @@ def _misspelt(
     unfilled += [key for key in signature.nullable if key not in taken]
     endings = {_words(key)[-1] for key in taken}
     for key, path in rest.items():
-        if key in _USUAL_TARGETS or key in _USUAL_INDICES:
+        if key in USUAL_TARGETS or key in _USUAL_INDICES:
             continue
         alike = difflib.get_close_matches(key.lower(), unfilled, 1, cutoff=0.85)
         # "mask", "attn_mask" and "attention_mask" are one thing, unless the model has its mask.
@@ -394,7 +394,7 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
     doubt, target = "", None
     if y is not None:
         target = _named_part(sample, y, fields)
-    elif len(item) > 2 and len(usual := [key for key in fields if key in _USUAL_TARGETS]) == 1:
+    elif len(item) > 2 and len(usual := [key for key in fields if key in USUAL_TARGETS]) == 1:
         target = fields[usual[0]]
     elif earlier := _as_in_training(sample, fields, signature):
         target = earlier

@@ -20,8 +20,8 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.lengths import Lengths
-from jaxgrad._data.roles import Roles, TargetName
-from jaxgrad._data.tables import Table, TypedTable, flattened_column
+from jaxgrad._data.roles import USUAL_TARGETS, Roles, TargetName
+from jaxgrad._data.tables import Table, TypedTable, as_table, flattened_column
 
 _SAMPLE_VALUES = 2**15
 
@@ -59,6 +59,8 @@ class Rows(abc.ABC):
     """Of the parts of an item, if the data have any."""
     target_name: TargetName | list[TargetName] | None = None
     """The `y` that said where the data hold their targets."""
+    is_for_own_loss: bool = False
+    """Whether they come from `for_own_loss`, so that `y` is not for the model."""
     x_field: InputForm
     y_field: Field | None
     tables: tuple[TypedTable, ...]
@@ -106,6 +108,18 @@ class Rows(abc.ABC):
     @abc.abstractmethod
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         """Up to `count` of the first rows of `x`, as they were given and not yet checked."""
+
+    def for_own_loss(self, names: tuple[str, str] | None, *, keep_targets: bool) -> Self:
+        """For a model that computes its loss. `names` are its arguments for `x` and for `y`.
+
+        With `keep_targets`, the rows still have the labels as `y`, for a metric.
+        """
+        if names is not None:
+            raise TypeError(
+                f'With loss="model", the model would need the targets as its {names[1]!r}, and a '
+                "Windows cannot hand them over. Pass the loss itself."
+            )
+        return self
 
     def example_targets(self, count: int) -> np.ndarray:
         """Likewise of `y`. Where those are not read by row, just their shape and kind."""
@@ -182,6 +196,19 @@ class ArrayRows(Rows):
         positions = self.positions(slice(count))
         arrays = [table.take(positions) for table in self._x]
         return arrays[0] if self._names is None else dict(zip(self._names, arrays, strict=True))
+
+    def for_own_loss(self, names: tuple[str, str] | None, *, keep_targets: bool) -> Self:
+        x, y = dict(zip(self._names or (), self._x, strict=False)), self._y
+        if names is not None and y is not None:
+            x = (x or {names[0]: self._x[0]}) | {names[1]: y}
+        if not keep_targets:  # Programs take one for each row, so they get the least there is.
+            y = as_table("y", np.zeros(self.total, np.uint8))
+        elif y is None:
+            y = next((x[name] for name in USUAL_TARGETS if name in x), None)
+        rows = type(self)(x or self._x[0], y, self.hint, roles=self.roles)
+        rows.subset, rows.lengths, rows.columns = self.subset, self.lengths, self.columns
+        rows.target_name, rows.is_for_own_loss = self.target_name, True
+        return rows
 
     def example_targets(self, count: int) -> np.ndarray:
         assert self._y is not None

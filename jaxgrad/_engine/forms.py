@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.extend import core
@@ -15,19 +14,21 @@ from jaxgrad._base.settings import settings
 from jaxgrad._base.types import PyTree, Shape
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.jaxprs import IntegerUse, integer_use
+from jaxgrad._engine.jaxprs import IntegerUse, inputs_used, integer_use
 from jaxgrad._engine.keys import of_trace
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.programs import FACTS
+from jaxgrad._models.outputs import Apart, Output, Place, Returned, apart
 
 TRIAL_ROWS = 13  # Unlike any likely feature count, so that a lost batch axis shows.
+_OTHER_ROWS = 14
 _REFUSALS = (TypeError, ValueError, IndexError, AssertionError)
 """What a model raises for an input that it cannot take."""
 
 
 class Forms(NamedTuple):
     x: InputForm
-    output: Field
+    returned: Returned
     trace_key: Hashable
     """For a model that is not stock, what it computed on the trial batch."""
 
@@ -38,7 +39,7 @@ def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
 
     def find() -> Forms:
         if network.traits.inputs is not None:
-            return _checked(_trial(network, _as_declared(network.traits.inputs, rows)))
+            return _checked(network, _trial(network, _as_declared(network.traits.inputs, rows)))
         if isinstance(given, Fields):
             return _of_several(network, given)
         shapes = [given.shape]
@@ -86,7 +87,7 @@ def _of_several(network: Network, given: Fields) -> Forms:
         except _REFUSALS as error:
             failures.append(error)
         else:
-            return _checked(trial)
+            return _checked(network, trial)
     raise ValueError(
         f"The model cannot take, by keyword, inputs with rows of shape {given.shape}: {failures[0]}"
     ) from failures[0]
@@ -106,13 +107,13 @@ def _of_one(network: Network, shapes: list[Shape], is_integer: bool, hint: str) 
         except _REFUSALS as error:
             failures.append(error)
             if is_integer and (found := _integer_trial(network, shape, set())):
-                return _checked(found[0])
+                return _checked(network, found[0])
             continue
         if is_integer and use.casts and not use.reaches_output:
             # Ids are then exact, unless the model itself takes them through floats.
             found = _integer_trial(network, shape, use.casts)
             forms = found[0] if found and not found[1].casts else forms
-        return _checked(forms)
+        return _checked(network, forms)
     raise ValueError(
         f"The model cannot take rows of shape {shapes[0]}: {failures[0]}{hint}"
     ) from failures[0]
@@ -148,8 +149,8 @@ def _integer_trial(
         return None
 
 
-def _checked(trial: _FormTrace) -> Forms:
-    return Forms(trial.x, _output_field(trial.output), trial.trace_key)
+def _checked(network: Network, trial: _FormTrace) -> Forms:
+    return Forms(trial.x, _returned(network, trial), trial.trace_key)
 
 
 def _declared_shape(model: nnx.Module) -> Shape:
@@ -159,15 +160,20 @@ def _declared_shape(model: nnx.Module) -> Shape:
     return stated if isinstance(stated, tuple) else (stated,)
 
 
-def _output_field(output: PyTree) -> Field:
-    if not isinstance(output, jax.ShapeDtypeStruct):
-        raise TypeError(
-            f"The model must return one array, but returns a {type(output).__name__}. Join "
-            "several outputs with jnp.concatenate."
-        )
+def _returned(network: Network, trial: _FormTrace) -> Returned:
+    output = trial.output
+    if isinstance(output, Apart) or output.shape == ():
+        _, other = network.trace_forward(trial.x, _OTHER_ROWS)
+        trials = {TRIAL_ROWS: output, _OTHER_ROWS: other}
+        parts = {
+            rows: y.parts() if isinstance(y, Apart) else apart(y) for rows, y in trials.items()
+        }
+        used = dict(zip(parts[TRIAL_ROWS][1], inputs_used(trial.trace.jaxpr), strict=True))
+        weights = frozenset[object](network.indices(nnx.Param))
+        return Returned.of(parts, lambda place: weights & used[place])
     if output.shape[:1] != (TRIAL_ROWS,):
         raise ValueError(
             f"The model must map a batch to a batch, but for {TRIAL_ROWS} rows it returns shape "
             f"{output.shape}."
         )
-    return Field(output.shape[1:], jnp.dtype(output.dtype))
+    return Returned(Place(), (Output(Place(), 0, output.shape[1:], str(output.dtype)),))

@@ -272,6 +272,16 @@ def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array])
     return order[-1] if order else None
 
 
+def inputs_used(jaxpr: core.Jaxpr) -> list[set[int]]:
+    """For each result, the indices of the inputs that it depends on."""
+    indices = {var: i for i, var in enumerate(jaxpr.invars)}
+    return [
+        set(_uses(jaxpr.replace(outvars=[result]), indices))
+        | {i for var, i in indices.items() if var is result}
+        for result in jaxpr.outvars
+    ]
+
+
 def _uses(jaxpr: core.Jaxpr, indices: dict[core.Var, int]) -> list[int]:
     """The indices of the given variables, in the order in which live equations read them."""
     # Backwards first, to leave out the equations that the result does not depend on.

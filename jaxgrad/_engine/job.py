@@ -19,9 +19,11 @@ from jaxgrad._data.rows import Payload, Rows, Source
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.losses import ExampleLoss, named_loss
 from jaxgrad._engine.network import Network
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.placement import Placement
 from jaxgrad._losses.kinds import KnownLoss
 from jaxgrad._losses.targets import warn_if_loss_underflows
+from jaxgrad._models.outputs import Returned
 
 
 class Operands(NamedTuple):
@@ -40,6 +42,10 @@ class Job:
     network: Network
     rows: Rows
     output: Field
+    packing: Packing
+    """The model's outputs that `output` is made of."""
+    returned: Returned
+    """All that it returns in evaluation mode."""
     placement: Placement
     trace_key: Hashable
     """See `Forms`."""

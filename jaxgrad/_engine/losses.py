@@ -102,6 +102,13 @@ def named_loss(name: str) -> ExampleLoss:
     return ExampleLoss(name, [], lambda _: NAMED[name], bind_sum=bind_sum)
 
 
+def model_loss(*, is_of_batch: bool) -> ExampleLoss:
+    """For a prediction that is the loss itself: each row's own, or the batch's in every row."""
+    of_batch = (lambda _, losses, y: jnp.mean(losses)) if is_of_batch else None
+    bind = lambda _: lambda loss, y: jnp.mean(loss)
+    return ExampleLoss(("model", is_of_batch), [], bind, of_batch=of_batch)
+
+
 def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: bool) -> ExampleLoss:
     """Traces a function on every call, since only that shows what it computes now."""
     if isinstance(loss, str):

@@ -16,14 +16,16 @@ from jaxgrad._base.cache import Cache
 from jaxgrad._base.settings import full_precision, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree, Wrt
 from jaxgrad._data.columns import library_of
-from jaxgrad._data.fields import InputForm
+from jaxgrad._data.fields import InputForm, row_count
 from jaxgrad._engine import keys
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._engine.stray_state import watched_call
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.modes import flax_modes, unwrapped, warn_if_undone
 from jaxgrad._models.origins import StandIn, stand_ins, write_back
+from jaxgrad._models.outputs import as_pytree
 from jaxgrad._models.structure import (
     EVALUATION_FLAGS,
     AttributePath,
@@ -82,6 +84,9 @@ class Network:
         self.traits = traits_of(model)
         self.held: tuple[int, ...] = ()
         """The running statistics that training uses and leaves alone."""
+        self.packings: dict[bool, Packing] = {}
+        """By `training`, what makes one array of what the model returns, if that is not one."""
+        self._takes_rows_alone = False
         self._stand_ins = list(stand_ins(model))
         reading = read_stock(model)
         self.is_stock = reading is not None
@@ -114,9 +119,35 @@ class Network:
         """The leaves that belong to a kind of variable."""
         return [i for i, each in enumerate(self.architecture.kinds) if issubclass(each, kind)]
 
-    def apply(self, leaves: Leaves, x: ModelInput) -> jax.Array:
-        """The model in evaluation mode."""
-        return self._call(self.parts.evaluating(leaves), leaves, x, training=False)
+    def packed(self, packings: dict[bool, Packing]) -> "Network":
+        """The network that gives these of the model's outputs."""
+        if not (self.traits.draws or self.packings) and all(p.is_bare for p in packings.values()):
+            return self
+        network, own = copy.copy(self), self.architecture
+        network.packings = packings
+        # A row's draws, or its loss, must not depend on the chunk that it happens to be in.
+        network._takes_rows_alone = self.traits.draws or packings[False].lacks_rows
+        # An architecture of its own, since programs are keyed on that.
+        key = own.paths, own.kinds, (own.outline, *packings.values())
+        network.architecture = _ARCHITECTURES.get(key, lambda: Architecture(*key))
+        return network
+
+    def apply(self, leaves: Leaves, x: ModelInput) -> PyTree:
+        """The model in evaluation mode. Once the network is packed, this is one array."""
+        if self.packings:
+            return self.packings[False].joined(self.outputs(leaves, x))
+        return as_pytree(self._call(self.parts.evaluating(leaves), leaves, x, training=False))
+
+    def outputs(self, leaves: Leaves, x: ModelInput) -> list[jax.Array]:
+        """What `apply` joins."""
+
+        def of_batch(x: ModelInput) -> list[jax.Array]:
+            y = self._call(self.parts.evaluating(leaves), leaves, x, training=False)
+            return self.packings[False].by_rows(y, row_count(x))
+
+        if not self._takes_rows_alone or row_count(x) == 1:
+            return of_batch(x)
+        return [y[:, 0] for y in jax.vmap(of_batch)(jax.tree.map(lambda a: a[:, None], x))]
 
     def train(self, leaves: Leaves, x: ModelInput, key: jax.Array) -> tuple[jax.Array, list[Array]]:
         """The model in training mode, and its leaves afterwards. All randomness is from `key`."""
@@ -133,6 +164,8 @@ class Network:
                 if path in held_layers:
                     layer.set_attributes(use_running_average=True, raise_if_not_found=False)
         y = self._call(model, seeded, x, training=True)
+        if packing := self.packings.get(True):
+            y = packing.joined(packing.by_rows(y, row_count(x)))
 
         parts = take_apart(model)  # It may have gained variables, such as intermediates.
         after = dict(zip(parts.names, parts.leaves, strict=True))

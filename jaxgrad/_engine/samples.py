@@ -78,7 +78,8 @@ def member_pass(
 
     def of_chunk(chunk: Chunk) -> Results:
         members = members_of(job.network.parts.evaluating(chunk.leaves)) or []
-        outputs = [call(member, chunk.x).reshape(-1, *job.output.shape) for member in members]
+        packing, rows = job.packing, len(chunk.is_real)
+        outputs = [packing.joined(packing.by_rows(call(each, chunk.x), rows)) for each in members]
         return Results(jax.vmap(summary)(jnp.stack(outputs, axis=1)))
 
     model_key = job.network.forward_key(job.rows.x_field, TRIAL_ROWS)

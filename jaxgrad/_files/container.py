@@ -25,6 +25,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._base.types import FilePath, Json
 
 FORMAT_VERSION = 3
@@ -332,7 +333,12 @@ def _fits_version_2(recipe: Json) -> bool:
             return all(map(_fits_version_2, members))
         case {"kind": "graph", "evaluation": evaluation, "training": training}:
             nodes = evaluation["nodes"] + (training["nodes"] if training else [])
-            return not any(node["op"] in _OPERATIONS_OF_VERSION_3 for node in nodes)
+            is_new = any(node["op"] in _OPERATIONS_OF_VERSION_3 for node in nodes)
+            programs = filter(None, (evaluation, training))
+            has_one_output = all(isinstance(each["output"], str) for each in programs)
+            # A release would draw anew in each call, and by the chunk.
+            draws = any(OPERATIONS[node["op"]].key_name == "rng" for node in evaluation["nodes"])
+            return has_one_output and not (is_new or draws)
     return True
 
 

@@ -11,6 +11,7 @@ import math
 import re
 import reprlib
 from collections.abc import Iterator
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ from jaxgrad._files.schema import (
     parsed,
 )
 from jaxgrad._models.layers import default_float
+from jaxgrad._models.outputs import Bundle, Form, Key, Place, together
 
 _TRIAL_ROWS = 2
 _MOST_ELEMENTS = 2**32
@@ -71,9 +73,16 @@ class _WrittenNode(Strict, gc=False):  # There may be so many that the collector
     layer: str
 
 
+class _WrittenBundle(Strict):
+    """Each item is the name of a node, a plain value in a list of one, or another bundle."""
+
+    kind: Literal["tuple", "list", "dict", "record"]
+    items: "list[tuple[str | int, str | tuple[bool | int | float | str | None] | _WrittenBundle]]"
+
+
 class _WrittenProgram(Strict):
     nodes: list[_WrittenNode]
-    output: str
+    output: "str | _WrittenBundle"
     updates: dict[str, str]
 
 
@@ -118,7 +127,17 @@ def _written_program(program: Subgraph) -> Json:
         for node in program.nodes
     ]
     updates = {path: new.name for path, new in program.updates}
-    return {"nodes": nodes, "output": program.output.name, "updates": updates}
+    output = _written_form(program.form or Place(), iter(program.outputs))
+    return {"nodes": nodes, "output": output, "updates": updates}
+
+
+def _written_form(form: Form, outputs: Iterator[Ref]) -> Json:
+    if isinstance(form, Bundle):
+        items = [[key, _written_form(item, outputs)] for key, item in form.items]
+        return {"kind": form.kind, "items": items}
+    if isinstance(form, Place):
+        return next(outputs).name
+    return [None if isinstance(form, float) and not math.isfinite(form) else form]
 
 
 def _written(value: Argument) -> Json:
@@ -171,7 +190,27 @@ def definition_in(recipe: Recipe) -> Definition:
 def _program(written: _WrittenProgram) -> Subgraph:
     nodes = tuple(_node(each, each.arguments) for each in written.nodes)
     updates = tuple((path, Ref(new)) for path, new in written.updates.items())
-    return Subgraph(nodes, Ref(written.output), updates)
+    if isinstance(written.output, str):
+        return Subgraph(nodes, Ref(written.output), updates)
+    outputs: list[Ref] = []
+    form = _bundle(written.output, (), outputs)
+    return Subgraph(nodes, tuple(outputs), updates, form)
+
+
+def _bundle(written: _WrittenBundle, keys: tuple[Key, ...], outputs: list[Ref]) -> Bundle:
+    """It adds the nodes that it names to `outputs`."""
+    items: dict[Key, Form] = {}
+    for key, item in written.items:
+        if isinstance(item, str):
+            outputs.append(Ref(item))
+            items[key] = Place((*keys, key))
+        else:
+            items[key] = (
+                item[0] if isinstance(item, tuple) else _bundle(item, (*keys, key), outputs)
+            )
+    if len(items) < len(written.items):
+        raise RecipeError(f"two outputs have one name in {Place(keys)}")
+    return Bundle(written.kind, tuple(items.items()))
 
 
 def _node(written: _WrittenNode, arguments: dict[str, Json]) -> OpNode:
@@ -235,7 +274,10 @@ def _try(
     # `run` asks for each node only when it has shown the result of the one before.
     distinct = Subgraph(trial.distinct(program.nodes), Ref(next(iter(inputs))))  # type: ignore[arg-type]
     _, updates = run(distinct, tensors | inputs, jax.random.key(0), watch=trial.note)
-    trial.single(program.output)
+    returned = _program(msgspec.structs.replace(program, nodes=[]))
+    if not [trial.single(each.name) for each in returned.outputs]:
+        raise RecipeError("the graph returns no array")
+    together(returned.form, lambda _: None)  # A record's names must be ones that Python takes.
     updates |= {path: trial.single(new) for path, new in program.updates.items()}
     for path, new in updates.items():
         if path not in tensors or new.shape != tensors[path].shape:

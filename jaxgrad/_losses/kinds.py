@@ -290,12 +290,12 @@ LINEAR = (*(name for name, kind in KINDS.items() if kind.is_linear), "quantiles"
 
 
 def kind_of(loss: KnownLoss) -> str | None:
-    """A key of `KINDS`, "quantiles", or None for a function of the user's."""
+    """A key of `KINDS`, "quantiles", or None for a function of the user's or the model's own."""
     if isinstance(loss, Criterion):
         return loss.rule.kind
     if isinstance(loss, Quantiles):
         return "quantiles"
-    return loss if isinstance(loss, str) else None
+    return loss if isinstance(loss, str) and loss != "model" else None
 
 
 def class_axis(loss: KnownLoss) -> int:

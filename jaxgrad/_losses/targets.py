@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Batch, Shape
-from jaxgrad._data.fields import Field, any_in_row
+from jaxgrad._data.fields import Field, Fields, any_in_row
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Rows
@@ -37,6 +37,8 @@ def require_targets(rows: Rows) -> None:
         more = rows.roles.doubt
     elif rows.columns:
         more = f"y may name a column of x, as in y={rows.columns[-1]!r}."
+    if isinstance(rows.x_given, Fields) and "labels" in rows.x_given.shape:
+        more += ' If the model computes its own loss from its labels, pass loss="model".'
     raise TypeError(
         f"A loss needs targets. Pass y, or as x a Dataset of pairs (x, y) or a Windows. {more}"
     )

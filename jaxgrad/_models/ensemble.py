@@ -12,6 +12,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
+from jaxgrad._models.outputs import combined
 from jaxgrad._models.seen_columns import seen_columns
 from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
@@ -52,8 +53,7 @@ class Ensemble(origins.MayStandIn):
             outputs = [member(**by_name(x, inputs)) for member in self.members]
         else:
             outputs = [member(x) for member in self.members]
-        require_one_shape([output.shape[1:] for output in outputs])
-        return jnp.mean(jnp.stack(outputs), axis=0)
+        return combined(_mean, outputs)
 
     def _traits(self) -> Traits:
         each = [traits_of(member) for member in self.members]
@@ -63,6 +63,7 @@ class Ensemble(origins.MayStandIn):
             columns=next((traits.columns for traits in each if traits.columns), None),
             inputs=_shared([traits.inputs for traits in each]),
             may_mix_rows=any(traits.may_mix_rows for traits in each),
+            draws=any(traits.draws for traits in each),
             path_order=tuple(
                 _prefix(i, traits) + path
                 for i, traits in enumerate(each)
@@ -138,6 +139,11 @@ def require_one_shape(shapes: Sequence[tuple[int, ...]]) -> None:
                 f"Member 0 of the Ensemble gives rows of shape {shapes[0]}, but member {index} "
                 f"gives {shape}."
             )
+
+
+def _mean(outputs: list[jax.Array]) -> jax.Array:
+    require_one_shape([output.shape[1:] for output in outputs])
+    return jnp.mean(jnp.stack(outputs), axis=0)
 
 
 def _prefix(index: int, member: Traits) -> str:

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxgrad._base.cache import notes_on
 from jaxgrad._models.modes import Modes
+from jaxgrad._models.outputs import PREDICTIONS, Choice
 from jaxgrad._models.traits import Described, wrapped_by
 
 
@@ -25,7 +26,7 @@ class MayStandIn(Described):
 
 
 class Origin(Protocol):
-    def current(self, *, training: bool, batch_size: int | None) -> MayStandIn:
+    def current(self, *, training: bool, batch_size: int | None, choose: Choice) -> MayStandIn:
         """A model of what it computes now. Without `training`, in evaluation mode alone.
 
         `batch_size` is that of the run that it is meant for, if there is one.
@@ -47,8 +48,10 @@ class StandIn(NamedTuple):
     origin: Origin
 
 
-def stand_in_for(origin: Origin, *, training: bool, batch_size: int | None) -> nnx.Module:
-    model = origin.current(training=training, batch_size=batch_size)
+def stand_in_for(
+    origin: Origin, *, training: bool, batch_size: int | None, choose: Choice
+) -> nnx.Module:
+    model = origin.current(training=training, batch_size=batch_size, choose=choose)
     notes_on(model)["origin"] = origin  # As an attribute, it would go into every copy.
     return model
 
@@ -63,10 +66,16 @@ def stand_ins(model: nnx.Module, prefix: str = "") -> Iterator[StandIn]:
         yield from stand_ins(inner, prefix + inner_prefix)
 
 
-def refresh(model: nnx.Module, *, training: bool, batch_size: int | None = None) -> None:
+def refresh(
+    model: nnx.Module,
+    *,
+    training: bool,
+    batch_size: int | None = None,
+    choose: Choice = PREDICTIONS,
+) -> None:
     """Gives each stand-in the layers and weights that its origin has now."""
     for _, stand_in, origin in stand_ins(model):
-        current = origin.current(training=training, batch_size=batch_size)
+        current = origin.current(training=training, batch_size=batch_size, choose=choose)
         # Users hold it, as `wrapper.model` or `ensemble.members[0]`. Were the wrapper given a new
         # one, theirs would keep the old weights without a word.
         object.__setattr__(stand_in, "__dict__", vars(current))

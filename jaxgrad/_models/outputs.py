@@ -12,6 +12,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, NoReturn, TypeAlias, cast
 
+import jax
+import numpy as np
+
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Shape
 
@@ -71,7 +74,12 @@ class UnreadError(ValueError):
     pass
 
 
-Form: TypeAlias = Place | Bundle | Unread | bool | int | float | str | None
+@dataclasses.dataclass(frozen=True)
+class RowCount:
+    """Stands for the size of the batch, as in the shape that a distribution keeps."""
+
+
+Form: TypeAlias = Place | Bundle | Unread | RowCount | bool | int | float | str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Returned(NamedTuple):
 
     form: Form
     outputs: tuple[Output, ...]
+    training: bool = False
 
     @classmethod
     def of(
@@ -111,6 +120,8 @@ class Returned(NamedTuple):
                     (key, settled(item, others.get(key), (*keys, key))) for key, item in form.items
                 )
                 return dataclasses.replace(form, items=tuple(items))
+            if (form, other) == (few, many):
+                return RowCount()
             if repr(form) != repr(other):  # By their text, since NaN differs from itself.
                 return Unread(f"{Place(keys)}, which changes from batch to batch. Return a tensor.")
             if not isinstance(form, Place):
@@ -141,8 +152,13 @@ class Returned(NamedTuple):
         return ", ".join(map(shown, self.outputs[:8])) + rest or "no such array"
 
 
-Choice: TypeAlias = Callable[[Returned], Output | tuple[Output, ...]]
-"""What a function needs: one array by itself, or some in the places that they have in the form."""
+class Choice(NamedTuple):
+    """What a function needs of a PyTorch module."""
+
+    pick: Callable[[Returned], Output | tuple[Output, ...]]
+    """One array by itself, or some in the places that they have in the form."""
+    takes_logits: bool = True
+    """Whether `logits`, or the only tensor, are sure to be all that it wants. A bare batch is."""
 
 
 class Chosen(NamedTuple):
@@ -154,7 +170,7 @@ class Chosen(NamedTuple):
 
     @classmethod
     def of(cls, returned: Returned, choose: Choice) -> "Chosen":
-        found = choose(returned)
+        found = choose.pick(returned)
         if isinstance(found, Output) or not isinstance(returned.form, Bundle):
             return cls((found,) if isinstance(found, Output) else found, None)
         outputs = tuple(each for each in returned.outputs if each in found)
@@ -164,7 +180,13 @@ class Chosen(NamedTuple):
 # Taking apart, and putting together.
 
 
-def apart(value: object, is_array: Callable[[object], bool]) -> tuple[Form, dict[Place, External]]:
+def _is_array(value: object) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def apart(
+    value: object, is_array: Callable[[object], bool] = _is_array
+) -> tuple[Form, dict[Place, External]]:
     """The form of what a forward has returned, and its arrays in their order."""
     arrays: dict[Place, External] = {}
 
@@ -185,11 +207,13 @@ def apart(value: object, is_array: Callable[[object], bool]) -> tuple[Form, dict
     return form_of(value, (), ()), arrays
 
 
-def together(form: Form, fill: Callable[[Place], object]) -> External:
+def together(form: Form, fill: Callable[[Place], object], rows: int | None = None) -> External:
     """What has this form, with `fill(place)` for each array."""
+    if isinstance(form, RowCount):
+        return rows
     if not isinstance(form, Bundle):
         return fill(form) if isinstance(form, Place) else form
-    items = {key: together(item, fill) for key, item in form.items}
+    items = {key: together(item, fill, rows) for key, item in form.items}
     if form.make is not None:
         return form.make(items)
     if form.kind == "record":
@@ -199,13 +223,48 @@ def together(form: Form, fill: Callable[[Place], object]) -> External:
     )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Apart:
+    """What a forward has returned, as a pytree, which the user's own classes may not be."""
+
+    arrays: list[External]
+    form: Form = dataclasses.field(metadata={"static": True})
+
+    def parts(self) -> tuple[Form, dict[Place, External]]:
+        return self.form, dict(zip(places_in(self.form), self.arrays, strict=True))
+
+
+def as_pytree(value: object) -> External:
+    form, arrays = apart(value)
+    return value if form == Place() else Apart(list(arrays.values()), form)
+
+
+def combined(function: Callable[[list[External]], object], values: Sequence[object]) -> External:
+    """`function` of the arrays in each place, for several models' outputs of one form."""
+    (form, first), *others = map(apart, values)
+    for index, (_, arrays) in enumerate(others, 1):
+        if arrays.keys() != first.keys():
+            theirs, ours = (", ".join(map(str, each)) for each in (first, arrays))
+            raise ValueError(f"Member 0 of the Ensemble gives {theirs}, but member {index} {ours}.")
+    return together(form, lambda place: function([first[place], *(a[place] for _, a in others)]))
+
+
+def without_unread(form: Form) -> Form:
+    """With None for what is no array and no plain value."""
+    if isinstance(form, Bundle):
+        items = tuple((key, without_unread(item)) for key, item in form.items)
+        return dataclasses.replace(form, items=items)
+    return None if isinstance(form, Unread) else form
+
+
 def plain(form: Form, kept: Sequence[Place]) -> Form:
     """As a graph holds it: without classes, and with None for all that it does not compute."""
     if isinstance(form, Bundle):
         items = tuple((key, plain(item, kept)) for key, item in form.items)
         is_named = all(str(key).isidentifier() and str(key)[0] != "_" for key, _ in items)
         return Bundle("dict" if form.kind == "record" and not is_named else form.kind, items)
-    return None if isinstance(form, Unread | Place) and form not in kept else form
+    return None if isinstance(form, Unread | RowCount | Place) and form not in kept else form
 
 
 def places_in(form: Form) -> Iterator[Place]:
@@ -228,7 +287,7 @@ def _opened(value: External, *, is_whole: bool) -> External:
         return "record", zip(cls._fields, value, strict=True), lambda items: cls(**items)
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return kind, enumerate(value), lambda items: cls(list(items.values()))
+        return kind, enumerate(value), functools.partial(_sequence, cls)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str | int) for key in value):
             return None
@@ -248,6 +307,13 @@ def _opened(value: External, *, is_whole: bool) -> External:
     if is_record and hasattr(value, "__dict__"):
         return "record", vars(value).items(), functools.partial(_instance, cls)
     return None
+
+
+def _sequence(cls: type, items: dict) -> object:
+    try:
+        return cls(list(items.values()))
+    except TypeError:  # A `torch.Size` takes nothing but integers.
+        return tuple(items.values())
 
 
 def _mapping(cls: type, items: dict) -> object:
@@ -322,3 +388,6 @@ def scalar(returned: Returned) -> Output:
             "one only if `labels` is among its inputs."
         )
     return candidates[0]
+
+
+PREDICTION, PREDICTIONS = Choice(prediction), Choice(predictions)

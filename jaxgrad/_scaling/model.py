@@ -21,6 +21,11 @@ from jaxgrad._scaling.plan import InputName, InputScaling, ScalingPlan
 
 T = TypeVar("T")
 
+SEVERAL_OUTPUTS = (
+    "standardized scales one prediction to the targets' units, and cannot tell the units of a "
+    "model's other outputs or of its own loss. Pass outputs=False to standardized."
+)
+
 
 class Standardized(origins.MayStandIn):
     """`model((x - x_mean) / x_scale) * y_scale + y_mean`, by channel.
@@ -52,9 +57,15 @@ class Standardized(origins.MayStandIn):
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         raw = self._batches(x, inputs)
         y = call(self.model, as_given(self._plan.scale(raw, self.x_mean[...], self.x_scale[...])))
+        if self._scales_outputs and not isinstance(y, jax.Array | np.ndarray):
+            raise TypeError(SEVERAL_OUTPUTS)
         if self._plan.scales_outputs_by_window:
             return self._plan.unscale_by_window(as_given(raw), y)
         return self._unscale(y)
+
+    @property
+    def _scales_outputs(self) -> bool:
+        return self.y_mean is not None or self._plan.scales_outputs_by_window
 
     def check_columns(self, columns: Sequence[str] | None) -> None:
         Traits(columns=self.columns, is_standardized=True).check_columns(columns)
@@ -127,8 +138,7 @@ class Standardized(origins.MayStandIn):
         return {"": self.model}
 
     def _summary(self) -> str:
-        has_outputs = self.y_mean is not None or self._plan.scales_outputs_by_window
-        scaled = "inputs and outputs" if has_outputs else "inputs"
+        scaled = "inputs and outputs" if self._scales_outputs else "inputs"
         return f"{label(self.model)}, {scaled}{' per window' if self._plan.window else ''}"
 
 

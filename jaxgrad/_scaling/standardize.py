@@ -18,6 +18,7 @@ from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
 from jaxgrad._models.mlp import MLP
+from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import (
     columns_of,
     remember_columns,
@@ -152,7 +153,8 @@ def _has_extra_axis(model: Standardized, rows: Rows) -> bool:
     forms = _forms(model, rows)
     if forms is None or rows.y_shape is None:
         return False
-    return checks.squeezed(forms.output.shape)[:-1] == checks.squeezed(rows.y_shape)
+    output = usual(forms.returned)
+    return bool(output and checks.squeezed(output.shape)[:-1] == checks.squeezed(rows.y_shape))
 
 
 def _warn_of_channels_first(model: Standardized, rows: Rows, planner: Planner) -> None:

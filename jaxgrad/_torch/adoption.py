@@ -11,6 +11,7 @@ from jaxgrad._data.columns import library_of
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import Ensemble, Unconverted, unconverted
 from jaxgrad._models.modes import Modes
+from jaxgrad._models.outputs import PREDICTIONS, Choice
 from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.example import EXAMPLE_ROWS, ExampleInput
@@ -56,17 +57,18 @@ def adopted(
     *,
     training: bool,
     batch_size: int | None = None,
+    choose: Choice = PREDICTIONS,
 ) -> nnx.Module:
     """`model` as a Flax module that is up to date. `example` gives some of the rows it takes."""
     if is_torch_module(model):
         origin = _Module(model, example(EXAMPLE_ROWS))
-        return origins.stand_in_for(origin, training=training, batch_size=batch_size)
+        return origins.stand_in_for(origin, training=training, batch_size=batch_size, choose=choose)
     require_module(model)
-    origins.refresh(model, training=training, batch_size=batch_size)
+    origins.refresh(model, training=training, batch_size=batch_size, choose=choose)
     # An ensemble is made without rows, so its modules are read by the first call that brings some.
     for ensemble, index, member in list(unconverted(model)):
         ensemble.members[index] = adopted(
-            member.module, example, training=training, batch_size=batch_size
+            member.module, example, training=training, batch_size=batch_size, choose=choose
         )
     _check_sharing(model, training=training)
     return model
@@ -113,7 +115,9 @@ class _Module:
     is_trained: bool = False
     """It stays set, so that scoring from `on_epoch` leaves the model of a run as it is."""
 
-    def current(self, *, training: bool, batch_size: int | None) -> origins.MayStandIn:
+    def current(
+        self, *, training: bool, batch_size: int | None, choose: Choice
+    ) -> origins.MayStandIn:
         require_graphs()
         from jaxgrad._torch import live
 
@@ -123,6 +127,7 @@ class _Module:
             training=training or self.is_trained,
             batch_size=batch_size,
             stands_in=True,
+            choose=choose,
         )
         self.is_trained |= training  # Not before: a training mode that is refused leaves no mark.
         return graph

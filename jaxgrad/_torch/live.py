@@ -27,7 +27,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.outputs import Choice, Chosen, Output, Place, Returned, prediction, predictions
+from jaxgrad._models.outputs import PREDICTIONS, Choice, Chosen, Output, Place
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.check import (
@@ -89,7 +89,7 @@ def graph_of(
     training: bool,
     batch_size: int | None = None,
     stands_in: bool = False,
-    choose: Choice = predictions,
+    choose: Choice = PREDICTIONS,
 ) -> Graph:
     """The module with a copy of its present weights, in evaluation mode.
 
@@ -104,10 +104,10 @@ def graph_of(
     """
     source = dataclasses.replace(source_of(module), batch_size=batch_size)
     refuse_opaque(source)
-    # For most modules these come to the same tensor, which is known without more calls of forward.
-    if choose in (prediction, predictions):
-        with contextlib.suppress(SeveralOutputs):
-            return _graph_of(source, example, training=training, stands_in=stands_in)
+    # Most modules leave no choice, and are spared the calls that find all that they return.
+    with contextlib.suppress(SeveralOutputs):
+        usual = dataclasses.replace(source, takes_logits=choose.takes_logits)
+        return _graph_of(usual, example, training=training, stands_in=stands_in)
     with modules.isolated(), waiting.stage("reading the module"):
         returned = _in_each_mode(returned_by, source, example, training=training)
     chosen = {mode: Chosen.of(each, choose) for mode, each in returned.items()}
@@ -121,13 +121,6 @@ def graph_of_loss(module: nn.Module, example: ExampleInput) -> Graph:
     source = dataclasses.replace(source_of(module), chosen={False: scalar}, is_loss=True)
     refuse_opaque(source)
     return _graph_of(source, example, training=False, stands_in=False)
-
-
-def returned_of(module: nn.Module, example: ExampleInput, *, training: bool) -> Returned:
-    """All that the module returns in one mode, in its own classes."""
-    source = source_of(module)
-    with modules.isolated():
-        return _in_each_mode(returned_by, source, example, training=training)[training]
 
 
 def _graph_of(
@@ -200,7 +193,7 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
         # `like` keeps its own dropout and momentum, so training mode is not compared.
         try:
             if definition.evaluation.form is not None:
-                chosen = Chosen.of(returned_by(source, batch, training=False), predictions)
+                chosen = Chosen.of(returned_by(source, batch, training=False), PREDICTIONS)
                 source = dataclasses.replace(source, chosen={False: chosen})
             check = ModeCheck(source, batch, definition, constants, training=False)
             runs = check.in_torch()

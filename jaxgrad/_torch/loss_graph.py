@@ -24,12 +24,14 @@ from jaxgrad._aten.run import run
 from jaxgrad._aten.traits import traits_of_graph
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
-from jaxgrad._data.fields import Field, Fields
+from jaxgrad._data.fields import Fields
 from jaxgrad._engine.losses import ExampleLoss
+from jaxgrad._engine.packing import Packing
 from jaxgrad._losses.kinds import Sum
 from jaxgrad._models.layers import default_float
 from jaxgrad._torch import batches, live
 from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.unpacking import unpacked
 
 _TRIAL_ROWS = 1009
 """For shapes alone. No axis of a fixed size that suits a batch of three is this long by chance."""
@@ -38,16 +40,16 @@ _TRIAL_ROWS = 1009
 class Loss(nn.Module):
     """Refusals call it by this name."""
 
-    def __init__(self, loss: External) -> None:
+    def __init__(self, loss: External, packing: Packing) -> None:
         super().__init__()
-        self.loss = loss
+        self.loss, self.packing = loss, packing
 
     def train(self, mode: bool = True) -> "Loss":
         """A training loop switches the model, and leaves its loss in the mode that it has."""
         return self
 
     def forward(self, target: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-        value = self.loss(output, target)
+        value = self.loss(unpacked(self.packing, output), target)
         if not isinstance(value, torch.Tensor):
             raise refusal(
                 f"a loss that returns a {type(value).__name__}",
@@ -57,15 +59,18 @@ class Loss(nn.Module):
         return (value if value.is_floating_point() else value.float()).mean()
 
 
-def read_loss(loss: External, output: Field, targets: np.ndarray, *, gradient: bool) -> ExampleLoss:
+def read_loss(
+    loss: External, packing: Packing, targets: np.ndarray, *, gradient: bool
+) -> ExampleLoss:
     """`targets` are the first few, as they were given."""
+    output = packing.field
     # The model need not run: these serve as logits, as probabilities and as variances.
     made_up = np.random.default_rng(1).uniform(0.05, 0.95, (batches.ROWS, *output.shape))
     example = {
         "target": targets,  # First, so that another form of it is tried before one of the output.
         "output": made_up if is_float(output.dtype) else made_up.round().astype(output.dtype),
     }
-    graph = live.graph_of_loss(Loss(loss), example)
+    graph = live.graph_of_loss(Loss(loss, packing), example)
     definition, arrays = definition_of(graph), arrays_of(graph)
     form = _form_of(definition, default_float())
     if gradient and not form.has_gradient:

@@ -17,6 +17,7 @@ from jaxgrad._base.types import External
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
 from jaxgrad._engine.losses import ExampleLoss, example_loss
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
 from jaxgrad._torch.errors import Refusal, require_graphs
@@ -27,7 +28,7 @@ _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "we
 def known_loss(loss: Loss) -> KnownLoss:
     """The one way in for losses. One of PyTorch's that has a formula here is taken as it is now."""
     if isinstance(loss, str):
-        return checks.choice("loss", loss, NAMED)
+        return checks.choice("loss", loss, [*NAMED, "model"])
     if is_torchs(loss):
         return _with_formula(loss) or _callable_on_two(loss)
     if not (callable(loss) or isinstance(loss, Criterion)):
@@ -50,7 +51,7 @@ def is_torchs(loss: Loss) -> bool:
 
 def traced_in_either(
     loss: KnownLoss,
-    output: Field,
+    output: Packing,
     target: Field,
     targets: Callable[[], np.ndarray],
     *,
@@ -63,7 +64,7 @@ def traced_in_either(
     if is_torchs(loss):
         return in_torch(loss, output, targets(), gradient=gradient)
     try:
-        return example_loss(loss, output, target, gradient=gradient)
+        return example_loss(output.for_jax(loss), output.field, target, gradient=gradient)
     except Exception as error:  # torch raises all kinds when it is given one of JAX's tracers.
         if "torch" not in sys.modules:
             raise
@@ -79,7 +80,9 @@ def traced_in_either(
         raise Refusal(f"{in_jax}\n\nNor does it run as a loss in torch. {error}") from error
 
 
-def in_torch(loss: KnownLoss, output: Field, targets: np.ndarray, *, gradient: bool) -> ExampleLoss:
+def in_torch(
+    loss: KnownLoss, output: Packing, targets: np.ndarray, *, gradient: bool
+) -> ExampleLoss:
     require_graphs()
     from jaxgrad._torch.loss_graph import read_loss  # It imports torch.
 

@@ -52,6 +52,8 @@ class UserModule:
     """Of the run that it is read for. Training mode must be right at this size above all."""
     chosen: Mapping[bool, Chosen] = dataclasses.field(default_factory=dict)
     """The outputs to read, by `training`, where they are not the `logits` or the only tensor."""
+    takes_logits: bool = True
+    """If false, anything but a bare batch calls for a choice. See `Choice`."""
     is_loss: bool = False
     """Whether it is a loss. That has one mode, and is differentiated by its input `output`."""
 

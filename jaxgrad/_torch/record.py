@@ -29,7 +29,7 @@ from jaxgrad._models.hidden_state import Inventory
 from jaxgrad._models.outputs import Place, Returned
 from jaxgrad._torch import batches, compat
 from jaxgrad._torch.batches import TorchBatch
-from jaxgrad._torch.errors import refusal
+from jaxgrad._torch.errors import SeveralOutputs, refusal
 from jaxgrad._torch.modules import UserModule, attributes_of, refuse_kept, tensors_of
 from jaxgrad._torch.sandbox import (
     QUESTIONS,
@@ -168,6 +168,8 @@ def record(source: UserModule, batch: TorchBatch, *, training: bool) -> Recordin
     # Only at the example's size: on one row, a bare `squeeze()` rightly drops the axis.
     is_example = batches.row_count(batch) == batches.ROWS
     if recorder.chosen is None and is_example and shape[:1] != (batches.ROWS,):
+        if not (shape or source.takes_logits):
+            raise SeveralOutputs("Cannot convert a forward that returns a scalar.")
         hint = "" if shape else ' (if that is its loss, pass the module with loss="model")'
         raise ValueError(f"it gives an output of shape {shape}, not one for each row{hint}")
     # Another thread may have moved the states, so that alone is only a suspicion.
@@ -198,7 +200,7 @@ def returned_by(source: UserModule, batch: TorchBatch, *, training: bool) -> Ret
         leaves = _leaves([trials[rows][1][place]])
         return frozenset(path for path in source.parameters if id(tensors[path]) in leaves)
 
-    return Returned.of(trials, weights)
+    return Returned.of(trials, weights)._replace(training=training)
 
 
 def repeated(

@@ -20,7 +20,7 @@ from jaxgrad._base.types import External
 from jaxgrad._torch import batches, compat, modules, noting
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.compat import Overload
-from jaxgrad._torch.errors import Refusal, refusal
+from jaxgrad._torch.errors import Refusal, SeveralOutputs, refusal
 from jaxgrad._torch.modules import UserModule, copy_of, refuse_unusable, replicate
 
 TorchFunction: TypeAlias = Callable[..., External]
@@ -78,7 +78,12 @@ class Sandbox(TorchFunctionMode):
         return batches.joined(self.call_on(batches.each(torch.clone, batch)))
 
     def call_on(self, batch: TorchBatch) -> list[torch.Tensor]:
-        return self._swap(batches.picked(self.forward(batch), self.chosen))
+        output = self.forward(batch)
+        if not (self.chosen or self.source.takes_logits or isinstance(output, torch.Tensor)):
+            raise SeveralOutputs(
+                f"Cannot convert a forward that returns a {type(output).__name__}."
+            )
+        return self._swap(batches.picked(output, self.chosen))
 
     def forward(self, batch: TorchBatch) -> object:
         inputs = self._admit(list(batches.named(batch).values()))

@@ -19,14 +19,16 @@ from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.traits import Described, traits_of
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import require_graphs
+from jaxgrad._torch.own_loss import without_labels
 
 
-def signature_of(model: Model) -> Signature:
+def signature_of(model: Model, loss: object = None) -> Signature:
     if not callable(model):  # The door says what is wrong with it.
         return Signature()
     seen = seen_columns(model)
+    arguments = without_labels(_arguments(model)) if loss == "model" else _arguments(model)
     return dataclasses.replace(
-        _arguments(model), target=seen_target(model), columns=seen.x, target_columns=seen.y
+        arguments, target=seen_target(model), columns=seen.x, target_columns=seen.y
     )
 
 

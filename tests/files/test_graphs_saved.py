@@ -41,6 +41,9 @@ def test_a_graph_gets_format_3_just_for_what_format_2_lacks():
     for op, operation in OPERATIONS.items():
         for name in operation.parameters:
             recipe = graphs.recipe_of(definition_with(node("y", op, **{name: None})))
+            if operation.key_name == "rng":  # No release has drawn in evaluation mode.
+                assert not container._fits_version_2(recipe)
+                recipe["evaluation"] = recipe["evaluation"] | {"nodes": []}
             assert container._fits_version_2(recipe) == (name in old.get(op, ())), (op, name)
 
 

@@ -1,0 +1,123 @@
+"""Which of a model's outputs a call needs. This imports without torch.
+
+A named loss needs the prediction. A function of the user's is tried on all that the model returns,
+and needs what it has touched.
+"""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._base.types import External
+from jaxgrad._data.rows import Rows
+from jaxgrad._engine.jaxprs import inputs_used
+from jaxgrad._engine.packing import Packing
+from jaxgrad._losses.kinds import kind_of
+from jaxgrad._losses.targets import fit_targets
+from jaxgrad._models import outputs
+from jaxgrad._models.outputs import Bundle, Choice, Output, Returned
+from jaxgrad._models.traits import Traits
+from jaxgrad._torch.errors import require_graphs
+from jaxgrad._torch.example import EXAMPLE_ROWS
+from jaxgrad._torch.losses import is_torchs
+
+EVERYTHING = object()
+"""The reader that `predict` is."""
+
+
+@dataclasses.dataclass
+class Needs:
+    reader: object
+    """The job's known loss, `EVERYTHING`, or None for the prediction alone."""
+    metrics: Sequence[object]
+    rows: Rows
+    training: bool
+    """Whether the job's loss reads the outputs of training mode."""
+    seen: dict[bool, Returned] = dataclasses.field(default_factory=dict)
+    """By `training`, what a PyTorch module returns. Its stand-in keeps only what is needed."""
+
+    @property
+    def choice(self) -> Choice:
+        readers = [self.reader, *self.metrics]
+        wants_more = any(each == "model" or is_function(each) for each in readers)
+        return Choice(self._pick, takes_logits=not wants_more)
+
+    def packings(self, traced: Returned) -> dict[bool, Packing]:
+        """By `training`. `traced` is what the Flax model returns, in evaluation mode."""
+        modes = (False, True) if self.training else (False,)
+        return {mode: self._packing(self.seen.get(mode, traced)) for mode in modes}
+
+    def _packing(self, returned: Returned) -> Packing:
+        try:
+            return packing_for(self.reader, returned, self.rows)
+        except ValueError:
+            # Many a forward gives its loss only in training mode, and a run may need no more.
+            if returned.training or not (self.training and self.seen and returned.outputs):
+                raise
+            return Packing(returned.outputs[:1])
+
+    def _pick(self, returned: Returned) -> Output | tuple[Output, ...]:
+        self.seen[returned.training] = returned
+        packings = [self._packing(returned)]
+        if not returned.training:
+            packings += [packing_for(each, returned, self.rows) for each in self.metrics]
+        needed = tuple(dict.fromkeys(each for packing in packings for each in packing.outputs))
+        return needed[0] if len(needed) == 1 and self.reader is not EVERYTHING else needed
+
+
+def is_function(reader: object) -> bool:
+    return callable(reader) and kind_of(reader) is None
+
+
+def packing_for(reader: object, returned: Returned, rows: Rows) -> Packing:
+    if reader == "model":
+        return Packing((outputs.scalar(returned),))
+    is_several = isinstance(returned.form, Bundle) and bool(returned.outputs)
+    if reader is EVERYTHING and is_several and not outputs.usual(returned):
+        return Packing(returned.outputs, outputs.without_unread(returned.form))
+    if is_function(reader) and is_several:
+        return _for_function(reader, returned, rows)
+    return Packing((outputs.prediction(returned),))
+
+
+def _for_function(function: External, returned: Returned, rows: Rows) -> Packing:
+    whole, usual = Packing(returned.outputs, returned.form), outputs.usual(returned)
+    # A function that runs in JAX on the logits has always been given those.
+    if usual and _used_in_jax(function, Packing((usual,)), rows):
+        return Packing((usual,))
+    if used := _used_in_torch(function, whole, rows) or _used_in_jax(function, whole, rows):
+        return Packing(used, returned.form)
+    # It may be written for one prediction, as most of torch's own losses are.
+    first = Packing((usual or next((o for o in whole.outputs if o.axis == 0), whole.outputs[0]),))
+    if _used_in_torch(function, first, rows) or _used_in_jax(function, first, rows):
+        return Packing((outputs.prediction(returned),))
+    return whole  # It fails on that too when it is read, which then says why.
+
+
+def _used_in_jax(function: External, packing: Packing, rows: Rows) -> tuple[Output, ...]:
+    if is_torchs(function):
+        return ()
+
+    def of_row(arrays: list[jax.Array]) -> jax.Array:
+        return function(packing.in_places(arrays, rows=1), jnp.zeros(target.shape, target.dtype))
+
+    target = fit_targets(Traits(), function, packing.field, rows)
+    fields = [Packing((each,)).field for each in packing.outputs]
+    with contextlib.suppress(Exception):  # The user's function may raise anything.
+        shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in fields]
+        (used,) = inputs_used(jax.make_jaxpr(of_row)(shapes).jaxpr)
+        return tuple(packing.outputs[i] for i in sorted(used)) or packing.outputs
+    return ()
+
+
+def _used_in_torch(function: External, packing: Packing, rows: Rows) -> tuple[Output, ...]:
+    if "torch" not in sys.modules:
+        return ()
+    require_graphs()
+    from jaxgrad._torch.unpacking import outputs_used  # It imports torch.
+
+    return outputs_used(function, packing, rows.example_targets(EXAMPLE_ROWS))

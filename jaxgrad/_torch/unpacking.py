@@ -1,0 +1,75 @@
+"""Gives a loss in torch what the model returns, and finds which of those tensors it uses."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxgrad._base.types import External
+from jaxgrad._engine.packing import Packing
+from jaxgrad._models.outputs import Output
+from jaxgrad._torch import batches, modules
+from jaxgrad._torch.sandbox import Sandbox, TorchFunction, tensors_in
+
+
+def unpacked(packing: Packing, joined: torch.Tensor) -> object:
+    """What the model has returned for the batch that `joined` is made of."""
+    if packing.form is None:
+        return joined
+    tensors = list(map(_as_returned, packing.outputs, packing.cut(joined)))
+    return packing.in_places(tensors, len(joined))
+
+
+def _as_returned(output: Output, rows_first: torch.Tensor) -> torch.Tensor:
+    dtype = getattr(torch, output.dtype)
+    tensor = rows_first if dtype.is_floating_point else rows_first.to(dtype)
+    if output.axis is None:  # Each row has a copy.
+        return tensor.mean(0) if dtype.is_floating_point else tensor[0]
+    # A loss may call `view`, which a cut out of the joined array would refuse.
+    return (tensor.movedim(0, output.axis) if output.axis else tensor).contiguous()
+
+
+def outputs_used(loss: External, packing: Packing, targets: np.ndarray) -> tuple[Output, ...]:
+    """Those that it touches on a made-up batch. There are none if it does not run in torch."""
+    source = modules.source_of(_Trial(loss, packing))
+    with modules.isolated():
+        tensors = {}
+        for index, each in enumerate(packing.outputs):
+            values = torch.full((batches.ROWS, *each.shape), 0.5, dtype=source.dtype)
+            tensors[f"output{index}"] = _as_returned(each, values)
+        for target in batches.forms(targets, source.dtype):
+            watcher = _Watcher(source)
+            with contextlib.suppress(Exception):  # The user's loss may raise anything.
+                value = watcher.forward({"target": target, **tensors})
+                if isinstance(value, torch.Tensor):
+                    touched = {id(value), *watcher.touched}
+                    pairs = zip(packing.outputs, tensors.values(), strict=True)
+                    return tuple(each for each, tensor in pairs if id(tensor) in touched)
+    return ()
+
+
+class _Trial(nn.Module):
+    def __init__(self, loss: External, packing: Packing) -> None:
+        super().__init__()
+        self.loss, self.packing = loss, packing
+
+    def train(self, mode: bool = True) -> "_Trial":
+        """The loss stays in the mode that it has."""
+        return self
+
+    def forward(self, target: torch.Tensor, **outputs: torch.Tensor) -> object:
+        return self.loss(self.packing.in_places(list(outputs.values()), batches.ROWS), target)
+
+
+class _Watcher(Sandbox):
+    def __init__(self, source: modules.UserModule) -> None:
+        self.touched: set[int] = set()
+        super().__init__(source, modules.tensors_of(source), source.dtype, training=False)
+
+    def run(
+        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
+    ) -> External:
+        self.touched.update(map(id, tensors_in(*args, *kwargs.values())))
+        return super().run(func, args, kwargs)
