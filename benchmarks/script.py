@@ -6,11 +6,13 @@ It prints a few numbers, by which the two ways are compared. Each way imports on
 """
 
 import itertools
+import math
 import sys
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.lr_scheduler import LRScheduler
 
 
 def mlp() -> nn.Module:
@@ -90,9 +92,46 @@ def epoch(way: str, net: nn.Module, x: torch.Tensor, y: torch.Tensor, loss: nn.M
     return [sum(losses) / len(losses)]
 
 
+def recursion(way: str, x: torch.Tensor, y: torch.Tensor, loss: nn.Module) -> list:
+    """Each network fits what the last left, on 60% of its region. Gives the variance explained."""
+    order = x[:, 0].argsort()
+    x, left = x[order], y[order]
+    for depth in range(7):
+        rows = int(len(y) * 0.6**depth)
+        x, left, net = x[:rows], left[:rows], mlp()
+        optimizer = torch.optim.Adam(net.parameters(), fused=True)
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.003, math.ceil(rows / 256))
+        scale = left.std()
+        train = _cycle_in_jaxgrad if way == "jaxgrad" else _cycle_in_torch
+        left = left - scale * train(net, x, left / scale, loss, cycle)
+    return [1 - (left.square().mean() / y.var()).item()]
+
+
+def _cycle_in_jaxgrad(
+    net: nn.Module, x: torch.Tensor, y: torch.Tensor, loss: nn.Module, cycle: LRScheduler
+) -> torch.Tensor:
+    import jaxgrad as jg
+
+    jg.fit(net, x, y, epochs=1, loss=loss, optimizer=cycle.optimizer, scheduler=cycle)
+    return torch.from_numpy(jg.predict(net, x))
+
+
+def _cycle_in_torch(
+    net: nn.Module, x: torch.Tensor, y: torch.Tensor, loss: nn.Module, cycle: LRScheduler
+) -> torch.Tensor:
+    for rows in torch.randperm(len(x)).tensor_split(math.ceil(len(x) / 256)):
+        cycle.optimizer.zero_grad()
+        loss(net(x[rows]), y[rows]).backward()
+        cycle.optimizer.step()
+        cycle.step()
+    with torch.inference_mode():
+        return torch.cat([net.eval()(chunk) for chunk in x.split(4096)])
+
+
 CASES = {
     "mlp": lambda way: norms(way, mlp(), *points(10_000)),
     "epoch": lambda way: epoch(way, mlp(), *points(262_144)),
+    "recursion": lambda way: recursion(way, *points(262_144)),
     "cnn": lambda way: norms(way, cnn(), *images(2000, 1, 28, 28)),
     "resnet18": lambda way: norms(way, resnet18(), *images(300, 3, 32, 32)),
 }

@@ -19,6 +19,7 @@ ROUNDS = 5
 TITLES = {
     "mlp": "norms of a 5 x 64 module, 10,000 rows",
     "epoch": "one epoch of it, 262,144 rows",
+    "recursion": "seven of it on shrinking regions, with one-cycle schedules",
     "cnn": "norms of the MNIST CNN, 2,000 rows",
     "resnet18": "norms of resnet18 on 32 x 32, 300 rows",
 }

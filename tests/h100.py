@@ -34,7 +34,8 @@ from jaxgrad._engine import placement, probe, programs
 from jaxgrad._gradients import influence, sums
 from tests.helpers import ROOT, table
 
-nn = pytest.importorskip("torch").nn
+torch = pytest.importorskip("torch")
+nn = torch.nn
 
 LIMITS = placement.ACCELERATOR
 
@@ -274,6 +275,11 @@ def fit(model, *data, **options):
     return jg.fit(model, *data, **{"epochs": 1, "optimizer": optax.sgd(0.1)} | options)
 
 
+def adamw():
+    net = nn.Sequential(nn.Linear(14, 64), nn.ReLU(), nn.Linear(64, 1))
+    fit(net, X, Y, optimizer=torch.optim.AdamW(net.parameters()))
+
+
 def stack():
     models = [nnx.clone(model) for model in [mlp(width=4096)] * 64]
     jg.fit_many(models, X, Y, epochs=1, validation=(X, Y), stack=True)
@@ -324,6 +330,7 @@ WORK = {
     "bald": lambda: jg.select(jg.Ensemble([mlp(), mlp()]), X, 3, method="bald", loss="mse"),
     "posterior": lambda: jg.posterior_variance(mlp(), X, labeled=[0], noise=1),
     "standardized, resident rows": lambda: jg.standardized(mlp(), jnp.asarray(X), Y),
+    "PyTorch's AdamW": adamw,
     "stack": stack,
     "windows": lambda: (fit(forecaster(), SERIES), SERIES.batch([0])),
     "tree": tree,
