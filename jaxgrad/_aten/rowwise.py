@@ -1,23 +1,32 @@
 """Shows from its operations how the loss of a batch is made of the losses of its rows.
 
 Each value of the graph is given a `_Form`, from the inputs onwards. An operation that no rule knows
-ends the attempt. The loss is then taken to mix its rows, which is slower and never wrong.
+ends the attempt. The loss is then taken to mix its rows, which is slower and never wrong. The same
+rules show whether a model's rows meet anywhere but in BatchNorm.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jaxgrad._aten.ir import OpNode, Ref, Subgraph
+from jaxgrad._aten.ir import Definition, OpNode, Ref, Subgraph
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float
-from jaxgrad._aten.run import refs_in
+from jaxgrad._aten.ops.table import Value
+from jaxgrad._aten.run import refs_in, run
 from jaxgrad._aten.traits import ELEMENTWISE, POOLS, SOFTMAXES, WHOLE_AXIS, WITH_WEIGHTS
 
 Shapes = Mapping[Ref, jax.ShapeDtypeStruct]
 """Of every value at one size of batch. A number is a scalar. Several results are their first."""
 
-_BY_ELEMENT = ELEMENTWISE | {"copy", "fill", "full_like", "binary_cross_entropy"}
+TRIAL_ROWS = 1009
+"""For shapes alone. No axis of a fixed size that suits a batch of three is this long by chance."""
+
+_BY_ELEMENT = ELEMENTWISE | frozenset(
+    "copy fill full_like rand_like randn_like binary_cross_entropy".split()
+)
 _ALONG = SOFTMAXES | frozenset(
     "all amax amin any argmax argmin cat cummax cummin cumprod cumsum flip gather index_select "
     "kthvalue linalg_vector_norm logcumsumexp logsumexp max mean median min prod roll scatter "
@@ -58,19 +67,59 @@ class _Form(NamedTuple):
 _FIXED, _SIZE, _ROWS, _MEAN = _Form("fixed"), _Form("fixed", 1), _Form("rows"), _Form("total", -1)
 
 
+def shapes_in(program: Subgraph, given: dict[str, jax.ShapeDtypeStruct]) -> Shapes:
+    shapes = {Ref(name): shape for name, shape in given.items()}
+
+    def note(node: OpNode, value: Value) -> None:
+        first = jax.tree.leaves(value)[0]
+        shapes[Ref(node.name)] = jax.ShapeDtypeStruct(jnp.shape(first), jnp.result_type(first))
+
+    jax.eval_shape(lambda values: run(program, values, jax.random.key(0), watch=note), given)
+    return shapes
+
+
 def reduction_of(program: Subgraph, inputs: list[str], shapes: Shapes) -> Reduction | None:
     """None if the scalar that `program` gives could not be shown to be made of separate rows."""
+    if (forms := _forms_in(program.nodes, inputs, shapes)) is None:
+        return None
+    last = forms.get(program.output, _FIXED)
+    if last.kind == "ratio":
+        return Reduction("ratio", last.division)
+    return {_MEAN: Reduction("mean"), _Form("total"): Reduction("sum")}.get(last)
+
+
+def rows_meet_only_in_norms(definition: Definition) -> bool:
+    """Whether it can be shown that in training mode only BatchNorm's statistics join the rows."""
+    if (program := definition.training) is None:
+        return False
+    inputs = {each.name: ((TRIAL_ROWS, *each.shape), each.dtype) for each in definition.inputs}
+    tensors = {each.path: (each.shape, each.dtype) for each in definition.tensors}
+    given = {k: jax.ShapeDtypeStruct(s, dtype_named(d)) for k, (s, d) in (inputs | tensors).items()}
+
+    def without_statistics(node: OpNode) -> OpNode:
+        return dataclasses.replace(node, arguments=(*node.arguments, ("training", False)))
+
+    nodes = [without_statistics(n) if n.op == "batch_norm" else n for n in program.nodes]
+    if (forms := _forms_in(nodes, list(inputs), shapes_in(program, given))) is None:
+        return False
+    return (
+        all(forms[node.given["input"]] == _ROWS for node in nodes if node.op == "batch_norm")
+        and all(forms.get(new, _FIXED) == _FIXED for _, new in program.updates)
+        and all(forms.get(each, _FIXED) in (_ROWS, _FIXED) for each in program.outputs)
+    )
+
+
+def _forms_in(
+    nodes: Sequence[OpNode], inputs: list[str], shapes: Shapes
+) -> dict[Ref, _Form] | None:
     forms = dict.fromkeys(map(Ref, inputs), _ROWS)
-    for node in program.nodes:
+    for node in nodes:
         forms |= {ref: _FIXED for ref in node.refs if ref not in forms}  # The graph's own tensors.
         form = _form_of(node, forms, shapes)
         if form is None:
             return None
         forms[Ref(node.name)] = form
-    last = forms.get(program.output, _FIXED)
-    if last.kind == "ratio":
-        return Reduction("ratio", last.division)
-    return {_MEAN: Reduction("mean"), _Form("total"): Reduction("sum")}.get(last)
+    return forms
 
 
 def _form_of(node: OpNode, forms: Mapping[Ref, _Form], shapes: Shapes) -> _Form | None:
@@ -133,6 +182,8 @@ def _keeps_rows(node: OpNode, forms: Mapping[Ref, _Form], shapes: Shapes, *, lik
         return is_own and not _names_first_axis(node, shapes)
     if node.op in ("matmul", "bmm") and len(with_rows) == 2:
         return all(shapes[ref].ndim == result.ndim > 2 for ref in with_rows)
+    if node.op == "scaled_dot_product_attention":
+        return all(shapes[ref].ndim == result.ndim > 2 for ref in with_rows)
     # The rest take rows as their input alone, and weights for any other argument.
     if with_rows != [given.get("input", given.get("indices"))]:
         return False
@@ -147,6 +198,8 @@ def _keeps_rows(node: OpNode, forms: Mapping[Ref, _Form], shapes: Shapes, *, lik
         return rank > POOLS[node.op]
     if node.op == "batch_norm":
         return not given["training"]
+    if node.op.startswith(("conv_transpose", "upsample_")):
+        return True
     return node.op in WITH_WEIGHTS or node.op in ("getitem", "one_hot", "embedding")
 
 

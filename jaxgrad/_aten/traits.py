@@ -32,7 +32,6 @@ ELEMENTWISE = {"alias", "clone", "detach", "_to_copy", "dropout", "feature_dropo
     if operation.function.__module__ == pointwise.__name__
 }
 WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d", "group_norm", "layer_norm", "rms_norm"}
-_REDUCTIONS = {"mean", "sum", "amax", "amin"}
 POOLS = {
     f"{kind}_pool{sides}d": sides for kind in ("max", "avg", "adaptive_avg") for sides in (1, 2, 3)
 }
@@ -92,7 +91,7 @@ def traits_of_graph(definition: Definition, default_float: np.dtype) -> Traits:
         fields[each.name] = Field(each.shape, dtype, constraint, holds_ids)
     return Traits(
         inputs=Fields.of(fields) if definition.takes_keywords else next(iter(fields.values())),
-        may_mix_rows=not _keeps_rows_apart(definition, definition.evaluation),
+        may_mix_rows=not _keeps_rows_apart(definition),
         path_order=tuple(tensor.path for tensor in definition.tensors),
         last_op=_last_op(definition.evaluation),
         draws=_draws(definition.evaluation),
@@ -209,17 +208,8 @@ def _lookups(definition: Definition) -> Iterator[tuple[str | None, int]]:
             yield _source(ids, nodes, _RESHAPES | _CASTS), limit
 
 
-@functools.lru_cache(64)
-def rows_meet_only_in_norms(definition: Definition) -> bool:
-    """Whether it can be shown that in training mode only BatchNorm's statistics join the rows."""
-    program = definition.training
-    return program is not None and _keeps_rows_apart(definition, program, but_for_norms=True)
-
-
-def _keeps_rows_apart(
-    definition: Definition, program: Subgraph, *, but_for_norms: bool = False
-) -> bool:
-    """Shows of the commonest graphs that no row can affect another.
+def _keeps_rows_apart(definition: Definition) -> bool:
+    """Shows of the commonest graphs that no row can affect another, in evaluation mode.
 
     False means only that this could not be shown. The graph is then probed on every call, which
     costs a program of its own.
@@ -232,28 +222,14 @@ def _keeps_rows_apart(
     with_rows = {Ref(each.name): 1 + len(each.shape) for each in definition.inputs}
     fixed = {Ref(each.path): len(each.shape) for each in definition.tensors}
     sizes = set()
-    for node in program.nodes:
+    for node in definition.evaluation.nodes:
         if node.op == "sym_size" and node.given["dim"] == 0:
             sizes.add(Ref(node.name))
-        elif node.op == "batch_norm" and node.given["training"] and not but_for_norms:
-            return False
-        elif (own := _fixed_rank_of(node, fixed)) is not None:
-            fixed[Ref(node.name)] = own
         elif rank := _rank_of(node, with_rows, fixed, sizes):
             with_rows[Ref(node.name)] = rank
         else:
             return False
-    are_updates_fixed = all(new in fixed for _, new in program.updates)
-    return are_updates_fixed and all(each in with_rows for each in program.outputs)
-
-
-def _fixed_rank_of(node: OpNode, fixed: dict[Ref, int]) -> int | None:
-    """That of a result that is made from weights alone, such as a count of batches or `w.T`."""
-    if not node.refs or not all(ref in fixed for ref in node.refs):
-        return None
-    if node.op in ELEMENTWISE or node.op in ("permute", "slice"):
-        return max(fixed[ref] for ref in node.refs)
-    return len(node.given["size"]) if node.op in ("view", "_unsafe_view") else None
+    return all(each in with_rows for each in definition.evaluation.outputs)
 
 
 def _rank_of(
@@ -279,27 +255,13 @@ def _rank_of(
     # The rest take rows as their input alone, and weights for any other argument.
     if len(ranks) != 1 or not rank:
         return 0
-    if node.op in WITH_WEIGHTS or node.op == "batch_norm":
+    if node.op in WITH_WEIGHTS or (node.op == "batch_norm" and not given["training"]):
         return rank
-    if node.op in ("matmul", "mm"):
-        other = given["other" if node.op == "matmul" else "mat2"]
-        return rank if rank > 1 and fixed.get(other) == 2 else 0
-    if node.op in ("rand_like", "randn_like"):
-        return rank
-    if node.op == "permute":
-        return rank if given["dims"][0] % rank == 0 else 0
-    if node.op == "slice":
-        is_whole = [given.get(key) for key in ("start", "end", "step")] == WHOLE_AXIS
-        return rank if is_whole or given.get("dim", 0) % rank else 0
-    if node.op == "select":
-        return rank - 1 if given["dim"] % rank else 0
-    if node.op == "unsqueeze":
-        return rank + 1 if given["dim"] % (rank + 1) else 0
     if node.op in POOLS:
         # At a lower rank, the first axis is among those that are pooled.
         return rank if rank > POOLS[node.op] else 0
     if node.op in SOFTMAXES:
         return rank if given["dim"] % rank else 0
-    if node.op in _REDUCTIONS and given.get("dim") and all(dim % rank for dim in given["dim"]):
-        return rank if given.get("keepdim") else rank - len(given["dim"])
+    if node.op == "mean" and given.get("dim") and all(dim % rank for dim in given["dim"]):
+        return rank if given["keepdim"] else rank - len(given["dim"])
     return rank + 1 if node.op == "embedding" else 0

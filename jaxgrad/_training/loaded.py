@@ -23,7 +23,7 @@ from flax import nnx
 
 from jaxgrad._aten.ir import Definition
 from jaxgrad._aten.model import Graph, definition_of
-from jaxgrad._aten.traits import rows_meet_only_in_norms
+from jaxgrad._aten.rowwise import rows_meet_only_in_norms
 from jaxgrad._base import checks
 from jaxgrad._base.machine import free_bytes, nbytes
 from jaxgrad._base.types import External, Json, PyTree
@@ -38,6 +38,7 @@ from jaxgrad._data.tables import as_table
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest, raw_bytes
 from jaxgrad._engine.placement import place
+from jaxgrad._engine.programs import FACTS
 from jaxgrad._files import container
 from jaxgrad._training.batches import Drawn
 from jaxgrad._training.options import Options
@@ -95,7 +96,7 @@ class LoaderBatches:
         if self._memory is None:
             self.rows, length = self._start(takes, length)
         else:
-            self.rows = self._memory.rows
+            self.rows, self._roles = self._memory.rows, self._memory.roles
         if not length:
             raise _empty()
         self.per_epoch: int = length
@@ -351,7 +352,10 @@ def can_be_masked(job: Job) -> bool:
     """Whether rows meet nowhere but in BatchNorm, which can be told to leave some out."""
     if not job.network.is_stock or job.network.traits.sparse is not None:
         return False
-    return all(map(rows_meet_only_in_norms, _graphs_in(job.model)))
+    return all(
+        FACTS.get(("masked", each.digest), functools.partial(rows_meet_only_in_norms, each))
+        for each in _graphs_in(job.model)
+    )
 
 
 def has_norms(job: Job) -> bool:
@@ -373,8 +377,8 @@ def _graphs_in(model: nnx.Module) -> list[Definition]:
 class _Memory:
     """The rows of the items that a loader can draw."""
 
-    def __init__(self, loader: External, rows: Rows) -> None:
-        self._loader = loader
+    def __init__(self, loader: External, rows: Rows, roles: Roles, *, may_change: bool) -> None:
+        self._loader, self.roles = loader, roles
         _, positions = _unwrapped(loader.dataset)
         sampled = loaders.sampled(loader)
         self._total, self._lookup = len(loader.dataset), None
@@ -386,7 +390,7 @@ class _Memory:
             self._lookup[sampled] = np.arange(len(sampled))
             positions = sampled if positions is None else positions[sampled]
         self.rows = rows.at(positions)
-        self.seen: Hashable = None
+        self._seen = self._reading() if may_change else None
 
     def places(self, indices: np.ndarray) -> np.ndarray:
         if len(indices) and not 0 <= indices.min() <= indices.max() < self._total:
@@ -394,15 +398,15 @@ class _Memory:
             indices = indices % self._total
         return indices if self._lookup is None else self._lookup[indices]
 
-    def reading(self) -> Hashable:
+    def is_outdated(self) -> bool:
+        return self._reading() != self._seen
+
+    def _reading(self) -> Hashable:
         """What `on_epoch` may replace. Edits in place reach the rows by themselves."""
         root, positions = _unwrapped(self._loader.dataset)
         chosen = [each for each in (positions, loaders.sampled(self._loader)) if each is not None]
         tensors = [(id(each), each.data_ptr()) for each in getattr(root, "tensors", ())]
         return *tensors, len(chosen), digest(*chosen), self._loader.collate_fn
-
-    def is_outdated(self) -> bool:
-        return self.reading() != self.seen
 
     def _require_in_range(self, indices: np.ndarray) -> None:
         if len(outside := indices[(indices < -self._total) | (indices >= self._total)]):
@@ -436,9 +440,8 @@ def _in_memory(
     roles = dataset_tables("x", loader.dataset, None, y, takes).roles
     x, targets = roles.split(whole)
     x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)
-    memory = _Memory(loader, _rows_of((x, _stacked(targets)), roles, y, "the DataLoader's data"))
-    memory.seen = memory.reading() if may_change else None
-    return memory
+    rows = _rows_of((x, _stacked(targets)), roles, y, "the DataLoader's data")
+    return _Memory(loader, rows, roles, may_change=may_change)
 
 
 def _unwrapped(dataset: External) -> tuple[External, np.ndarray | None]:
