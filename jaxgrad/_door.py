@@ -20,7 +20,7 @@ from jaxgrad._data.indices import spread_over
 from jaxgrad._data.lengths import Lengths, Size
 from jaxgrad._data.padded import name_of
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.forms import find_forms
+from jaxgrad._engine.forms import find_forms, warn_of_leaks
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
@@ -115,7 +115,14 @@ def prepare(
         if lengths is not None and batch_size is None and not validates:
             model = unread(model)  # What has been read takes only the shape that it was read on.
         needs = Needs(EVERYTHING if everything else known, metrics, rows, bool(batch_size))
-        job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
+        try:
+            job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
+        except ValueError as error:
+            if rows.hint not in str(error):  # A module's refusal does not know what was left out.
+                error.add_note(rows.hint.strip())
+            raise
+        if known != "model":
+            warn_of_leaks(job.network, job.rows)
         if batch_size is None and not validates:
             job.network.warn_if_modes_are_undone(job.model, training=False)
             if job.network.traits.draws:

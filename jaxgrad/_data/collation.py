@@ -53,7 +53,7 @@ def collation_of(collate: Collate, items: list[External]) -> Collation:
     """Compares some items, each collated alone, with their batch, which may be in any order."""
 
     def apart() -> list[dict[Path, np.ndarray]]:
-        return [_by_path(alone(lambda n, i=item: collated_copies(collate, i, n))) for item in items]  # type: ignore[misc]
+        return [_by_path(collated_alone(collate, item)) for item in items]
 
     def together() -> list[dict[Path, np.ndarray]]:
         batch = on_host(collate(copy.deepcopy(items)))
@@ -64,9 +64,10 @@ def collation_of(collate: Collate, items: list[External]) -> Collation:
     for path in rows[0]:
         wholes = [row[path] for row in batch if path in row]
         margins = [_margin(row[path], wholes) for row in rows if path in row]
-        if any(margin is None for margin in margins):
+        found = [margin for margin in margins if margin is not None]
+        if len(found) < len(margins):
             mixed.add(path)
-        elif len(values := np.concatenate(margins)):  # type: ignore[arg-type]
+        elif len(values := np.concatenate(found)):
             fills[path] = values[-1].item()  # If it is wrong, the check of `Padded` will say so.
     for _ in range(_TRIALS if mixed else 0):
         pairs = list(zip([*rows, *batch], [*apart(), *together()], strict=True))
@@ -87,18 +88,13 @@ def _margin(row: np.ndarray, wholes: list[np.ndarray]) -> np.ndarray | None:
                 is_margin = np.ones(whole.shape, bool)
                 is_margin[part] = False
                 found.append(whole[is_margin])
-    # A short mask also begins a longer one. Its own has one value after it, and the others two.
-    return min(
-        found, key=lambda margin: (len(np.unique(margin)), _shares(margin, row)), default=None
-    )
+    # A short mask also begins a longer one, where more of its values follow than padding.
+    return min(found, key=lambda margin: np.isin(margin, row).sum(), default=None)
 
 
-def _shares(margin: np.ndarray, row: np.ndarray) -> bool:
-    return bool(np.isin(margin, row).any())
-
-
-def collated_copies(collate: Collate, item: External, copies: int) -> External:
-    return collate([copy.deepcopy(item) for _ in range(copies)])  # It may change what it is given.
+def collated_alone(collate: Collate, item: External) -> External:
+    # It gets copies, since it may change what it is given.
+    return alone(lambda copies: collate([copy.deepcopy(item) for _ in range(copies)]))
 
 
 def alone(collated: Callable[[int], External]) -> External:
@@ -125,7 +121,7 @@ def row_of(batch: External, row: int, count: int) -> External:
     def taken(path: Path, part: External) -> External:
         if part is None or isinstance(part, str):
             return part
-        if (isinstance(part, tuple | list) or getattr(part, "ndim", 0)) and len(part) == count:
+        if (isinstance(part, tuple | list) or getattr(part, "ndim", 0) > 0) and len(part) == count:
             return part[row]
         found = (
             f"has shape {part.shape}" if hasattr(part, "shape") else f"is a {type(part).__name__}"

@@ -1,5 +1,6 @@
 """A map-style Dataset as tables, read a chunk at a time. torch is never imported."""
 
+import bisect
 import contextlib
 import dataclasses
 import threading
@@ -74,7 +75,7 @@ def is_dataset(data: External, subset: Subset | None = None, *, of_parts: bool =
     is_plain = isinstance(data, Sequence | Mapping) or library_of(data) or hasattr(data, "toarray")
     if is_plain or not hasattr(data, "__len__") or len(data) == 0:
         return False
-    used = [] if subset is None else as_positions("subset", subset, len(data))
+    used = np.arange(1) if subset is None else as_positions("subset", subset, len(data))
     first = _item("x", data, int(used[0]) if len(used) else 0)
     if has_parts(first) or (of_parts and isinstance(first, tuple | list)):
         return True
@@ -252,7 +253,7 @@ class _ItemReader:
             latest.parts = {each: [item[each] for item in items] for each in self._first}
         return latest.parts.pop(key)
 
-    def _copied(self, index: int, item: External) -> dict[_Key, np.ndarray]:
+    def _copied(self, index: int, item: External) -> dict[_Key, External]:
         """Copies, because a Dataset may fill one buffer again and again."""
         return {
             key: part if isinstance(part, Unusable) else _array(key, part, index).copy()
@@ -307,16 +308,22 @@ def _paths(roles: Roles) -> dict[_Key, Path]:
 
 
 def _numberings(dataset: External, positions: np.ndarray) -> list[np.ndarray]:
-    """Where some items lie in a Dataset, and in each whole that it is a part of."""
-    found = [positions]
-    dataset = dataset.dataset if isinstance(dataset, LoadedItems) else dataset
-    while is_torch(dataset, "Subset", exactly=False):
-        found.append(np.array([int(dataset.indices[at]) for at in found[-1].tolist()]))
-        dataset = dataset.dataset
-    if is_torch(dataset, "ConcatDataset", exactly=False):
-        starts = np.array([0, *dataset.cumulative_sizes])
-        found.append(found[-1] - starts[np.searchsorted(starts, found[-1], "right") - 1])
-    return found
+    """Where some items lie in a Dataset, and in the innermost ones that it is made of."""
+
+    def innermost(dataset: External, position: int) -> int:
+        if isinstance(dataset, LoadedItems):
+            return innermost(dataset.dataset, position)
+        if is_torch(dataset, "Subset"):
+            return innermost(dataset.dataset, int(dataset.indices[position]))
+        if is_torch(dataset, "ConcatDataset"):
+            part = bisect.bisect_right(dataset.cumulative_sizes, position)
+            start = dataset.cumulative_sizes[part - 1] if part else 0
+            return innermost(dataset.datasets[part], position - start)
+        return position
+
+    with contextlib.suppress(IndexError):  # A bad item is reported when it is used.
+        return [positions, np.array([innermost(dataset, at) for at in positions.tolist()])]
+    return [positions]
 
 
 def _label(key: _Key) -> str:

@@ -5,7 +5,6 @@ they are. torch is never imported here: whoever holds a loader has done that.
 """
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -19,7 +18,7 @@ from jaxgrad._data.collation import (
     Collation,
     alone,
     arrays_in,
-    collated_copies,
+    collated_alone,
     collation_of,
     leading_sizes,
     on_host,
@@ -272,7 +271,7 @@ class _RowsOf:
             if collate is None:
                 return [on_host(item) for item in fetched]
             self.collation = self.collation or collation_of(collate, fetched[:16])
-            rows = (alone(functools.partial(collated_copies, collate, item)) for item in fetched)
+            rows = (collated_alone(collate, item) for item in fetched)
             return [self.collation.marked(row) for row in rows]
         batch = on_host(collate(fetched) if collate else fetched)
         sizes = set(leading_sizes(batch))

@@ -108,11 +108,6 @@ def _as_in_training(frame: Frame, signature: Signature) -> list[Hashable]:
 
 def _is_label(frame: Frame, name: Hashable) -> bool:
     """Text or dates. Amounts that were read as text are meant as an input, and are refused."""
-    if (
-        frame.library == "pandas"
-        and getattr(frame.data[name], "dtype", np.dtype(int)).kind in "iufb"
-    ):
-        return False
     values = frame.column(name).numpy()
     if values.dtype.kind not in "OUS":
         return values.dtype.kind == "M"

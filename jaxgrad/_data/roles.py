@@ -237,7 +237,7 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
         if len(paths) == 1 and not (
             signature.takes_keywords or signature.target or sample.positions
         ):
-            return Roles({**paths})  # It was meant for a model of several inputs, as that will say.
+            return _all_of(paths)  # It was meant for a model of several inputs, as that will say.
         if len(paths) > 1:
             paths.pop(str(signature.target), None)
         example = next((key for key in entries if key in USUAL_TARGETS), list(entries)[-1])
@@ -280,13 +280,13 @@ def _by_name(
             taken |= rest
     if not taken and signature.takes_array and signature.least == 1:
         if signature.reads_dict and signature.reads_dict(list(rest)):
-            return Roles({**rest}, nones=tuple(nones))
+            return _all_of(rest, nones)
         return Roles({None: _sole_input(sample, rest, signature, has_target)})
     if not signature.has_kwargs and (doubt := _misspelt(sample, rest, taken, signature)):
         raise ValueError(f"{doubt} Rename it, or if it is no input, drop it.")
     missing = [key for key in signature.required if key not in taken]
     if missing and not signature.takes_array and rest:
-        return Roles({**taken, **rest})  # Its own check says what it takes, with the shapes.
+        return _all_of(taken | rest)  # Its own check says what it takes, with the shapes.
     if missing:
         raise ValueError(
             f"The model takes the inputs {checks.listing(signature.required)} by name, but "
@@ -305,6 +305,10 @@ def _by_name(
     return dataclasses.replace(
         roles, nones=tuple(nones), suspects=suspects if len(taken) > 1 else ()
     )
+
+
+def _all_of(paths: dict[str, Path], nones: Sequence[Path] = ()) -> Roles:
+    return Roles(dict(paths.items()), nones=tuple(nones))
 
 
 def _sole_input(

@@ -52,6 +52,22 @@ def find_forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
     return FACTS.get(("forms", network.architecture, given, rows.total == 0, settings()), find)
 
 
+def warn_of_leaks(network: Network, rows: Rows) -> None:
+    """A model may be given a target or an index that it did not ask for. Most then ignore it."""
+    if rows.roles is None or not rows.roles.suspects or not isinstance(rows.x_field, Fields):
+        return
+    trace, _ = network.trace_forward(rows.x_field, TRIAL_ROWS)
+    used = frozenset().union(*inputs_used(trace.jaxpr))
+    # The inputs are the trace's last arguments.
+    names = enumerate(rows.x_field.shape, len(trace.jaxpr.invars) - len(rows.x_field.items))
+    if leaks := [name for number, name in names if number in used and name in rows.roles.suspects]:
+        checks.warn(
+            f"The model's output depends on {checks.listing(leaks)}, which it takes only as an "
+            "option or through **kwargs. If that is the target or an index, drop it from the "
+            "data. If it is an input, make it an argument without a default."
+        )
+
+
 def _as_declared(declared: InputForm, rows: Rows) -> InputForm:
     def outline(form: InputForm) -> object:
         names = list(form.shape) if isinstance(form, Fields) else None

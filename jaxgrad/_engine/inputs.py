@@ -13,7 +13,7 @@ from jaxgrad._data import loaders
 from jaxgrad._data.arrow import offers_arrow
 from jaxgrad._data.datasets import Dataset, dataset_tables, is_dataset
 from jaxgrad._data.lengths import Lengths
-from jaxgrad._data.named_columns import split_frame
+from jaxgrad._data.named_columns import are_names, split_frame
 from jaxgrad._data.padded import Padded, PaddedItems
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
@@ -40,6 +40,10 @@ def as_rows(
 ) -> Rows:
     """`name` is what the caller's errors call `x`, and `signature` is that of the model."""
     rows: Rows
+    if are_names(y) and _has_entries(x, y):
+        raise TypeError(
+            f"Only a frame's columns can be named in a list. Name one, as in y={y[0]!r}."
+        )
     if isinstance(x, Rows):
         rows = x
     elif isinstance(x, Windows):
@@ -55,6 +59,13 @@ def as_rows(
     else:
         rows = _array_rows(x, y, name, signature)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))
+
+
+def _has_entries(x: External, names: External) -> bool:
+    """Whether a list of text is meant as names. Otherwise it is refused as targets."""
+    if isinstance(x, Mapping):
+        return names[0] in x
+    return loaders.is_loader(x) or (not offers_arrow(x) and is_dataset(x) and len(x) != len(names))
 
 
 def _loader_rows(

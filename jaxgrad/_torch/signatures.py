@@ -65,10 +65,12 @@ def remember_arguments(model: nnx.Module, module: External) -> None:
 def _of_module(module: External) -> Signature:
     found = signature_of_function(module.forward)
     if found.has_args and found.has_kwargs and not found.names:
-        # A wrapper, such as DataParallel. It may fill some of the arguments itself.
         inside = list(module.children())
         if len(inside) == 1:
             inner = _of_module(inside[0])
+            if type(module).__module__.startswith("torch."):  # Such as DataParallel.
+                return inner
+            # Another wrapper may fill some of the arguments itself, or take more.
             nullable = *inner.nullable, *inner.required
             return Signature(inner.names, (), nullable, inner.places, inner.has_args)
     if found.has_kwargs or len(found.required) != 1:
@@ -80,10 +82,10 @@ def _settled(names: Sequence[str] | None, inner: Signature) -> Signature:
     """Of a model that takes just the inputs that it was made with. None stands for one array."""
     if names is None:
         # It keeps the names of the model inside, so that an input for that is not lost unnoticed.
-        if len(inner.places) < 2:
-            return dataclasses.replace(ONE_ARRAY, names=inner.places or ONE_ARRAY.names)
-        known = {"names": inner.names, "places": inner.places, "nullable": inner.places[1:]}
-        return dataclasses.replace(ONE_ARRAY, required=inner.places[:1], **known)
+        places = inner.places or ONE_ARRAY.places
+        return dataclasses.replace(
+            ONE_ARRAY, names=places, required=places[:1], nullable=places[1:], places=places
+        )
     # A tuple still holds them in the order of the model inside, with None in any gaps.
     last = max((place for place, key in enumerate(inner.places) if key in names), default=-1)
     places = list(inner.places[: last + 1])
@@ -109,7 +111,7 @@ class _Envelope(dict[str, None]):
     def _open(self, *_: object) -> NoReturn:
         raise _Opened
 
-    get = pop = keys = items = values = copy = __contains__ = _open  # type: ignore[assignment]
+    get = pop = keys = items = values = copy = __contains__ = _open
 
     def __getitem__(self, key: object) -> NoReturn:
         raise _Opened if isinstance(key, str) else KeyError(key)

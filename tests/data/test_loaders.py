@@ -88,6 +88,12 @@ def test_a_sampler_of_some_rows_is_a_subset(options):
     assert rows.positions().tolist() == sorted(SOME)
 
 
+def test_an_index_is_told_through_splits_and_joins():
+    first, second = data.random_split(TENSORS, [15, 7], torch.Generator().manual_seed(0))
+    order = second.indices + first.indices
+    np.testing.assert_equal(read(data.DataLoader(second + first)), (X[order], Y[order]))
+
+
 def test_tensors_in_memory_are_read_as_arrays():
     rows = as_rows(data.DataLoader(TENSORS, 4, num_workers=1))
     assert not any(each.table.is_lazy for each in rows.typed(rows.x_given).tables)
