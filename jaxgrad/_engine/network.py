@@ -132,6 +132,12 @@ class Network:
         network.architecture = _ARCHITECTURES.get(key, lambda: Architecture(*key))
         return network
 
+    def on_whole_batches(self) -> "Network":
+        """The network whose `apply` repeats a batch's scalars, as `train` does."""
+        network = copy.copy(self)
+        network._takes_rows_alone = False
+        return network
+
     def apply(self, leaves: Leaves, x: ModelInput) -> PyTree:
         """The model in evaluation mode. Once the network is packed, this is one array."""
         if self.packings:

@@ -40,6 +40,7 @@ from jaxgrad._engine.keys import digest, raw_bytes
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._files import container
+from jaxgrad._torch.own_loss import with_labels_as_input
 from jaxgrad._training.batches import Drawn
 from jaxgrad._training.options import Options
 from jaxgrad._training.validation import own_data
@@ -75,7 +76,7 @@ class LoaderBatches:
 
     def __init__(self, loader: External, y: object, takes: Signature, options: Options) -> None:
         _require_alone(y, options)
-        self._loader, self._options = loader, options
+        self._loader, self._options, self._takes = loader, options, takes
         self._target = y if isinstance(y, str | int | np.integer) else None
         self.isolates_single_rows = False
         """Whether a batch of one row is not topped up, since BatchNorm may have to refuse it."""
@@ -256,6 +257,8 @@ class LoaderBatches:
             sizes = np.array([len(jax.tree.leaves(each)[0]) for each in batches])
             joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
             rows = _rows_of(joined, self._roles, self._target, name)
+            if self._options.loss == "model":
+                rows = with_labels_as_input(rows, self._takes)
             parts = np.array(own_steps), np.arange(len(rows)), sizes, np.array(numbers)
             drawn += [each._replace(rows=rows) for each in self._topped_up(*parts)]
         return drawn

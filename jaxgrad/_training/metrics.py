@@ -15,7 +15,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.types import Wrt
 from jaxgrad._data.fields import Field
-from jaxgrad._door import fitted_loss
+from jaxgrad._door import fitted_loss, for_metric
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss, warn_if_loss_overflows
 from jaxgrad._losses.kinds import (
@@ -56,6 +56,8 @@ class Metric(NamedTuple):
     score: ExampleLoss
     target: Field
     """The form in which it takes a target, which need not be the loss's."""
+    job: Job | None = None
+    """One that gives the outputs that it reads, if the loss reads others."""
 
 
 class WholeMetric(NamedTuple):
@@ -66,6 +68,7 @@ class WholeMetric(NamedTuple):
     target: Field
     score: ExampleLoss | None = None
     """What it computes, if it is written in torch."""
+    job: Job | None = None
 
 
 def known_metrics(given: Metrics | None, monitor: str | None = None) -> dict[str, KnownMetric]:
@@ -132,16 +135,30 @@ def prepare_metric(
 ) -> Metric | WholeMetric:
     """`metric`, checked against the outputs and targets of a job whose loss is `loss`."""
     try:
-        if isinstance(metric, WholeSet):
-            return _of_the_user(metric, job, is_weighted=is_weighted)
-        if metric in _OF_CLASSES:
-            return _of_classes(str(metric), loss, job)
-        metric = _in_the_terms_of(loss, metric)
-        score, target, read = fitted_loss(metric, job, wrt, gradient=False)
-        if score.mixes_rows and is_weighted:
-            raise ValueError(f"The validation rows have weights, but {MIXES_ROWS}")
+        own = for_metric(job, metric)
+        prepared = _prepared(name, metric, loss, own, wrt, is_weighted=is_weighted)
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
+    return prepared if own.packing == job.packing else prepared._replace(job=own)
+
+
+def _prepared(
+    name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
+) -> Metric | WholeMetric:
+    if isinstance(metric, WholeSet):
+        return _of_the_user(metric, job, is_weighted=is_weighted)
+    is_named = metric in _OF_CLASSES or kind_of(metric) in MULTICLASS
+    if loss == "model" and is_named and len(checks.squeezed(job.output.shape)) > 1:
+        raise ValueError(
+            'With loss="model", only the model knows which label belongs to which place, and a '
+            "language model shifts them. Pass a function of the output and the labels."
+        )
+    if metric in _OF_CLASSES:
+        return _of_classes(str(metric), loss, job)
+    metric = _in_the_terms_of(loss, metric)
+    score, target, read = fitted_loss(metric, job, wrt, gradient=False)
+    if score.mixes_rows and is_weighted:
+        raise ValueError(f"The validation rows have weights, but {MIXES_ROWS}")
     if read:
         checks.warn(
             f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "

@@ -145,17 +145,18 @@ class Plan:
         self.loader: LoaderBatches | None = earlier.loader if earlier else None
         if is_loader(x):
             require_model(model)
-            self.loader = LoaderBatches(x, y, signature_of(model), options)
+            self.loader = LoaderBatches(x, y, signature_of(model, options.loss), options)
             x, y = self.loader.rows, None
         batch_size = self.loader.size if self.loader else options.batch_size
         every, rows, given = _divided(model, x, y, options, shared)
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
-        if given:
+        if given and options.loss != "model":
             require_targets(as_rows(given.x))
         if options.privacy:
             privacy.check_rows(rows)
         require_parts(model, "frozen_stats", options.frozen_stats)
+        metrics = list(options.known_metrics.values())
         job = prepare(
             model,
             rows,
@@ -164,6 +165,7 @@ class Plan:
             mesh=options.mesh,
             wrt=options.wrt,
             batch_size=batch_size,
+            metrics=metrics,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
         validation = None
@@ -176,6 +178,7 @@ class Plan:
                 gradient=False,
                 mesh=options.mesh,
                 validates=True,
+                metrics=metrics,
             )
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
@@ -387,7 +390,15 @@ class Plan:
     def _take_up(self, rows: Rows) -> None:
         """Makes a copy of a plan the variant for these rows."""
         options, usual = self.options, self.job.network
-        job = prepare(self.model, rows, None, options.loss, mesh=options.mesh, batch_size=self.size)
+        job = prepare(
+            self.model,
+            rows,
+            None,
+            options.loss,
+            mesh=options.mesh,
+            batch_size=self.size,
+            metrics=list(options.known_metrics.values()),
+        )
         network = job.network.holding(options.frozen_stats)
         wrt = self._trained(job, self.size)
         if unlike := {*wrt.paths} ^ {*self.wrt.paths}:
@@ -521,7 +532,7 @@ def _divided(
     """All rows of `x`, those to train on, and those to validate on."""
     validation = options.validation
     with place(options.mesh).processes.agreement():
-        takes = signature_of(model)
+        takes = signature_of(model, options.loss)
         rows = as_rows(x, y, options.subset, signature=takes)
         every = rows if options.subset is None else rows.at(None)
         if validation is None:

@@ -6,6 +6,7 @@ the two, one network adds its rows up in a pass, and a stack in a program of its
 
 import copy
 import dataclasses
+import functools
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,17 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
+from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, PyTree, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.loaders import Loader, is_loader, sampled
 from jaxgrad._data.named_columns import is_frame
 from jaxgrad._data.roles import Signature
-from jaxgrad._data.rows import Rows, as_positions
+from jaxgrad._data.rows import Payload, Rows, as_positions
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
-from jaxgrad._engine.job import Job
+from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss, predictions_of
+from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import Sum
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.failure import blaming
@@ -140,15 +142,20 @@ class Validator:
 
     def key(self, rows: int) -> Hashable:
         """What `sums` computes on this many rows."""
-        job = self.job
-        return "scores", job.key, job.network.forward_key(job.rows.x_field, rows)
+        metrics = self.metrics | self.whole_metrics
+        jobs = [self.job, *(each.job for each in metrics.values())]
+        reads = [
+            job and (job.packing, job.network.forward_key(job.rows.x_field, rows)) for job in jobs
+        ]
+        return "scores", self.job.key, *reads
 
     def sums(self, leaves: Leaves, consts: Leaves, x: ModelInput, y: jax.Array) -> Sum:
         """Inside a program, each row's part in the loss and in each metric, as columns."""
-        job = self._plain
-        outputs = job.network.apply(leaves, x).reshape(row_count(x), *job.output.shape)
+        job, outputs = self._plain, _outputs(self._plain, leaves, x)
         cases = [(job.loss, *self._for_loss(x, outputs, y))]
-        cases += [(each.score, outputs, each.target.conform(y)) for each in self.metrics.values()]
+        for each in self.metrics.values():  # XLA sees that the model has run on these rows already.
+            own = outputs if each.job is None else _outputs(each.job, leaves, x)
+            cases.append((each.score, own, each.target.conform(y)))
         rest = iter(consts)  # The loss's arrays, and then each metric's in turn.
         columns = [
             score.sums(list(itertools.islice(rest, len(score.consts))), predictions, targets)
@@ -174,6 +181,8 @@ class Validator:
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         weights = self.weights()
         loss = self._plain.loss
+        if self._plain.packing.lacks_rows and not (self.metrics or self.whole_metrics):
+            return lambda leaves: ValidationScores(self._loss_in_batches(leaves), {})
         if weights is None and not (self.metrics or self.gathers_rows):  # A device adds them up.
             losses = loss_pass(self._plain)
             return lambda leaves: ValidationScores(
@@ -184,9 +193,14 @@ class Validator:
             sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
             if not self.gathers_rows:
                 return Results((sums, (None, None)))
-            # XLA sees that the model has run on these rows already.
-            raw = predictions_of(self.job, chunk), jnp.asarray(chunk.y)
-            for_loss = self._for_loss(chunk.x, *raw) if loss.mixes_rows else None
+            outputs, y = predictions_of(self.job, chunk), jnp.asarray(chunk.y)
+            others = {
+                name: predictions_of(each.job, chunk)
+                for name, each in self.whole_metrics.items()
+                if each.job is not None
+            }
+            raw = outputs if len(others) < len(self.whole_metrics) else None, others, y
+            for_loss = self._for_loss(chunk.x, outputs, y) if loss.mixes_rows else None
             return Results((sums, (raw if self.whole_metrics else None, for_loss)))
 
         placement = self.job.placement
@@ -202,7 +216,9 @@ class Validator:
                 pairs.append(pair)
             scores = self.scores(*added)
             raw, for_loss = zip(*pairs, strict=True)
-            if loss.mixes_rows:  # In batches, as it is trained, so that the two losses compare.
+            if self._plain.packing.lacks_rows:
+                scores = scores._replace(loss=self._loss_in_batches(leaves))
+            elif loss.mixes_rows:  # In batches, as it is trained, so that the two losses compare.
                 scores = scores._replace(
                     loss=loss.over_batches(*_joined(for_loss), self._batch_size)
                 )
@@ -210,7 +226,8 @@ class Validator:
                 return scores
             for name, metric in self.whole_metrics.items():
                 # Joined anew for each, since a function may write to its arguments.
-                predictions, y = _joined(raw)
+                outputs, others, y = _joined(raw)
+                predictions = others.get(name, outputs)
                 scores.metrics[name] = metric.compute(
                     predictions, metric.target.conform(y), weights
                 )
@@ -218,8 +235,32 @@ class Validator:
 
         return score
 
+    def _loss_in_batches(self, leaves: Leaves) -> float:
+        """For an output of the whole batch, such as the model's own loss: as it is trained."""
+        job, rows, network = self._plain, self.rows, self._plain.network.on_whole_batches()
 
-def _joined(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        def of_batch(leaves: Leaves, operands: Operands, payload: Payload) -> jax.Array:
+            x, y = job.gather(operands.source, payload)
+            outputs = job.for_loss(x, network.apply(leaves, x))
+            each = jnp.full(len(outputs), 1 / len(outputs))
+            return job.loss.weighted(operands.loss, outputs, jnp.asarray(y), each)
+
+        programs, values = {}, []
+        batches = np.array_split(rows.positions(), -(-len(rows) // self._batch_size))
+        for positions in batches:
+            size, args = len(positions), (leaves, job.operands, rows.read(positions))
+            if size not in programs:
+                key = "loss of a batch", job.key, size, network.forward_key(rows.x_field, size)
+                programs[size] = PROGRAMS.get(key, functools.partial(compile_now, of_batch, *args))
+            values.append(programs[size](*args))
+        return float(np.average(jax.device_get(values), weights=list(map(len, batches))))
+
+
+def _outputs(job: Job, leaves: Leaves, x: ModelInput) -> jax.Array:
+    return job.network.apply(leaves, x).reshape(row_count(x), *job.output.shape)
+
+
+def _joined(pairs: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
 
 
