@@ -529,10 +529,6 @@ def _require_alone(y: object, options: Options) -> None:
     is_held_out = options.validation is not None and own_data(options.validation) is None
     cures = {
         "an array as y": (y is not None and not is_name(y), "Put the targets in its items."),
-        "privacy": (
-            options.privacy is not None,
-            "Its guarantee needs Poisson batches, and no sampler's: pass loader.dataset as x.",
-        ),
         "subset": (options.subset is not None, "Give the loader a Subset of its data set."),
         "sample_weight": (
             options.sample_weight is not None,

@@ -137,13 +137,15 @@ class Plan:
         *,
         earlier: "Plan | None" = None,
     ) -> None:
+        if options.privacy and is_loader(x):
+            options = dataclasses.replace(options, batch_size=privacy.batch_size_of(x))
         self.model, self.options, self.index = model, options, index
         self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
         """If set, the step's program serves no plan with another."""
         self.loan = _loan(model, options, self.monitor) if options.has_torch_optimizer else None
         self.loader: LoaderBatches | None = earlier.loader if earlier else None
-        if is_loader(x):
+        if is_loader(x) and not options.privacy:
             require_model(model)
             self.loader = LoaderBatches(x, y, signature_of(model, options.loss), options)
             x, y = self.loader.rows, None
@@ -363,8 +365,11 @@ class Plan:
         return read_weights(self.options.sample_weight, self.job.rows)
 
     def _check_privacy(self) -> None:
-        if self.validator and self.options.patience:
-            privacy.check_validation(self.job.rows, self.validator.rows, "patience")
+        validation = self.validator.rows if self.validator else None
+        if self.options.patience:
+            privacy.check_validation(self.job.rows, validation, "patience")
+        if self.loan and self.loan.waits_for_epochs:
+            privacy.check_validation(self.job.rows, validation, "ReduceLROnPlateau")
         params = self.wrt.get(self.job.network.leaves)
         privacy.check_optimizer(self.optimizer, params | masters_of(params))
         privacy.check_job(self.job)

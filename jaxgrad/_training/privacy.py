@@ -5,6 +5,7 @@ masks go by its place in the batch, so with known ones a row's absence would sho
 """
 
 import dataclasses
+import itertools
 import math
 import secrets
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes
-from jaxgrad._base.types import Array, Leaves, ModelInput, Params
+from jaxgrad._base.types import Array, External, Leaves, ModelInput, Params
+from jaxgrad._data.loaders import is_stream, is_torch
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.jaxprs import depends_on_last, working_bytes
 from jaxgrad._engine.job import Job
@@ -274,6 +276,22 @@ def check_options(privacy: object, *, shuffle: bool, sample_weight: object) -> N
     accounting()  # Or a missing package would show only once the run is over.
 
 
+def batch_size_of(loader: External) -> int:
+    """All that a private run takes of a DataLoader's batches. It is then read as a Dataset."""
+    batches = None if is_stream(loader) else loader.batch_sampler
+    if is_torch(batches, "BatchSampler"):
+        sampler = batches.sampler
+        is_shuffle = is_torch(sampler, "RandomSampler") and not sampler.replacement
+        is_plain = is_shuffle or is_torch(sampler, "SequentialSampler")
+        if is_plain and len(sampler) == len(loader.dataset):
+            return batches.batch_size
+    raise ValueError(
+        "privacy gives each row the same chance to be in each batch, so it cannot follow a "
+        "DataLoader's own sampler or stream. Pass a loader with only batch_size and shuffle, over "
+        "a Dataset that can be indexed. For some of its rows, use a Subset."
+    )
+
+
 def check_rows(rows: Rows) -> None:
     """A row that is there twice could move a sum by twice the clip."""
     if rows.subset is not None and len(np.unique(rows.subset)) < len(rows):
@@ -289,8 +307,13 @@ def check_rows(rows: Rows) -> None:
             )
 
 
-def check_validation(rows: Rows, validation: Rows, option: str) -> None:
+def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
     """`option` makes the model depend on the validation rows, with no noise."""
+    if validation is None:
+        raise ValueError(
+            f"With privacy, {option} cannot follow the training loss, which has no noise. Pass "
+            "validation=, with rows that need no protection, or use a fixed schedule."
+        )
     if isinstance(rows, WindowRows) and isinstance(validation, WindowRows):
         is_same = rows.source.series is validation.source.series
         are_shared = is_same and (rows.steps_read() & validation.steps_read()).any()
@@ -307,17 +330,21 @@ def check_validation(rows: Rows, validation: Rows, option: str) -> None:
 
 
 def check_job(job: Job) -> None:
-    network, loss = job.network, job.known_loss
+    network = job.network
+    if job.known_loss == "model":
+        raise ValueError(
+            'privacy clips a gradient for each row, but loss="model" is of a whole batch. Name '
+            'the labels as y, and pass a loss such as "cross_entropy".'
+        )
     if job.loss.mixes_rows:
         raise ValueError(
             "privacy clips each row's own gradient, but this loss mixes the rows of a batch. Write "
             "it as the mean over rows of a loss that reads one row."
         )
-    is_weighted = isinstance(loss, Criterion) and loss.weight is not None
-    if is_weighted and loss.rule.kind in MULTICLASS and loss.rule.reduction == "mean":
+    if _divides_by_weights(job):
         raise ValueError(
-            f"privacy cannot take {loss!r} with class weights and reduction='mean', which divides "
-            "by the weights of the batch's labels and so mixes its rows. Pass reduction='none'."
+            "privacy cannot take class weights with reduction='mean', which divides by the weights "
+            "of the batch's labels and so mixes its rows. Pass reduction='none', for a plain mean."
         )
 
     paths, moved = network.architecture.paths, _moved_by_rows(job)
@@ -350,6 +377,18 @@ def check_optimizer(optimizer: Optimizer, params: Params) -> None:
         )
 
 
+def _divides_by_weights(job: Job) -> bool:
+    """In a row's own loss they would cancel."""
+    loss, known, target = job.loss, job.known_loss, job.rows.y_field
+    if isinstance(known, Criterion):
+        is_mean = known.rule.kind in MULTICLASS and known.rule.reduction == "mean"
+        return is_mean and known.weight is not None
+    if loss.bind_sum is None or target is None or not loss.consts:
+        return False
+    counted = lambda outputs, y, consts: loss.sums(consts, outputs, y).counted
+    return any(depends_on_last(counted, job.output.batch(1), target.batch(1), loss.consts))
+
+
 def _identity(values: object) -> object:
     """Equal for two views of all the same memory, as two reads of one tensor are."""
     return getattr(values, "__array_interface__", id(values))
@@ -365,6 +404,9 @@ def _moved_by_rows(job: Job) -> list[int]:
         leaves = network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[1]
         return [leaves[i] for i in state]
 
-    # A step sees one row. A model may skip for one what it does for more, and must be told so.
-    one, two = (depends_on_last(after, network.leaves, job.rows.x_field.batch(n)) for n in (1, 2))
-    return [i for i, *moves in zip(state, one, two, strict=True) if any(moves)]
+    # A step sees one row. BatchNorm refuses that, so two come first.
+    for rows in (2, 1):
+        moves = depends_on_last(after, network.leaves, job.rows.x_field.batch(rows))
+        if any(moves):
+            return list(itertools.compress(state, moves))
+    return []
