@@ -57,13 +57,14 @@ def fit(
 ) -> History:
     """Trains `model` in place, and leaves it in evaluation mode.
 
-    An epoch is ceil(n / batch_size) steps whose rows differ in number by at most one, and every
+    A `DataLoader`'s batches are taken as they come, as PyTorch's own loop takes them. Otherwise
+    an epoch is ceil(n / batch_size) steps whose rows differ in number by at most one, and every
     row's loss counts once. Where `batch_size` divides n, the steps equal PyTorch's. Another n,
     seed, rate or model of the same architecture compiles nothing.
 
     Args:
         model: Any Flax or PyTorch module that maps a batch to a batch.
-        x: The inputs, a dict of them, a `Windows` or a `Dataset`.
+        x: The inputs, a dict of them, a `Windows`, a `Dataset` or a `DataLoader`.
         y: The targets. Leave them out where `x` holds them.
         epochs: The passes over the data.
         steps: Instead of `epochs`: at least this many updates, in whole epochs.
@@ -78,7 +79,7 @@ def fit(
         learning_rate: For the default Adam: a number (by default 1e-3) or a function of the step.
         decay: For the default Adam: "cosine" anneals the rate to zero over the run.
         weight_decay: Makes the default Adam an AdamW, which decays every trained parameter.
-        batch_size: The rows in a step.
+        batch_size: The rows in a step. Leave it and `shuffle` out with a `DataLoader`.
         shuffle: Whether each epoch takes the rows in a new order.
         wrt: The parameters to train, as for `grad_norms`.
         frozen_stats: `True`, or some layers as for `wrt`. Those BatchNorms use their running

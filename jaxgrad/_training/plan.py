@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._aten.ir import is_constant
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Leaves, Model
@@ -53,6 +52,7 @@ from jaxgrad._training.optimizer import (
     make_optimizer,
 )
 from jaxgrad._training.options import Options
+from jaxgrad._training.shapes import LeafMap, form_of
 from jaxgrad._training.step import (
     GradientFunction,
     State,
@@ -170,10 +170,13 @@ class Plan:
             metrics=metrics,
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
-        validation = None
+        validation, is_read_again = None, False
         if given:
+            # A loader that pads has a first batch of any length.
+            is_collated = self.loader is not None and self.loader.is_collated
+            is_read_again = is_collated and as_rows(given.x).x_given.shape != rows.x_given.shape
             validation = prepare(
-                job.model,
+                model if is_read_again else job.model,
                 given.x,
                 None,
                 options.loss,
@@ -201,6 +204,8 @@ class Plan:
                     validation, functools.partial(self._validator, shared=shared)
                 )
                 self.validator = self._validator(validation, given, shared)
+                if is_read_again:
+                    self.validator.own_leaves = LeafMap(network, validation).there
             self.wrt = self._trained(job, batch_size)
 
             self.batches: Batches = self.loader or EvenBatches(
@@ -211,8 +216,8 @@ class Plan:
             self.tops_up = not job.loss.mixes_rows and (not self.loader or can_be_masked(job))
             """Whether a smaller batch may be filled up to `size` with rows of weight 0."""
             self._variants: dict[Hashable, Plan] = {}
-            self._places: list[int | None] | None = None
-            """In a variant of other shapes, where the run's state has each leaf, if it does."""
+            self._map: LeafMap | None = None
+            """In a variant whose model was read again."""
             per_epoch = self.batches.per_epoch
             if options.epochs is None:
                 assert options.steps is not None
@@ -304,8 +309,8 @@ class Plan:
 
         A PyTorch module is read again for new shapes, which must be in the caller's own thread.
         """
-        form = _form_of(self.job.rows if rows is None else rows)
-        is_like_own = form == _form_of(self.job.rows)
+        form = form_of(self.job.rows if rows is None else rows)
+        is_like_own = form == form_of(self.job.rows)
         if size == self.size and is_like_own:
             return self
         if (size, form) not in self._variants:
@@ -323,17 +328,13 @@ class Plan:
 
     def adapted(self, state: State) -> State:
         """The run's state as this variant's program takes it."""
-        if self._places is None:
-            return state
-        pairs = zip(self._places, self._constants, strict=True)
-        return state._replace(leaves=[own if i is None else state.leaves[i] for i, own in pairs])
+        return state._replace(leaves=self._map.there(state.leaves)) if self._map else state
 
     def restored(self, after: State, before: State) -> State:
         """The inverse of `adapted`, for the state `after` this variant's steps."""
-        if self._places is None:
+        if self._map is None:
             return after
-        moved = dict(zip(self._places, after.leaves, strict=True))
-        return after._replace(leaves=[moved.get(i, leaf) for i, leaf in enumerate(before.leaves)])
+        return after._replace(leaves=self._map.back(after.leaves, before.leaves))
 
     @property
     def step_key(self) -> Hashable:
@@ -411,13 +412,14 @@ class Plan:
                 f"The model uses {checks.listing(sorted(unlike))} for only one of the shapes "
                 f"{self.job.rows.x_given.shape} and {rows.x_given.shape}. Pad all rows to one."
             )
-        # A graph's constants, such as a causal mask, belong to the shape that it was read at.
-        places = {name: i for i, name in enumerate(usual.parts.names)}
-        self._places = [None if is_constant(name) else places[name] for name in network.parts.names]
-        pairs = list(zip(self._places, network.leaves, strict=True))
-        self._constants = job.placement.replicate([own if i is None else None for i, own in pairs])
+        if self.loader and self.tops_up and self.size > 1 and not can_be_masked(job):
+            raise ValueError(
+                f"The model keeps a batch's rows apart at the shape {self.job.rows.x_given.shape}, "
+                f"but may mix them at {rows.x_given.shape}. Pad all rows to one."
+            )
+        self._map = LeafMap(usual, job)
         # Each variant would otherwise keep a copy of all the weights.
-        network.leaves = [own if i is None else usual.leaves[i] for i, own in pairs]
+        network.leaves = self._map.there(usual.leaves)
         network.parts = network.parts.holding(network.leaves)
         self.job = dataclasses.replace(
             job, model=self.job.model, network=network, argument=self.job.argument
@@ -513,10 +515,6 @@ class Plan:
             private = {name: getattr(self.guarantee, name) for name in ("clip", "noise", "delta")}
             return {"privacy": private} | summary | {"shuffle": "Poisson, for privacy"}
         return summary
-
-
-def _form_of(rows: Rows) -> Hashable:
-    return rows.x_given, rows.y_shape
 
 
 def _loan(model: Model, options: Options, monitor: Monitor | None) -> "Loan":

@@ -121,6 +121,8 @@ class Validator:
         self._batch_size = batch_size
         self._plain, self._given, self._to_raw = job, given, to_raw
         self.rows = job.rows
+        self.own_leaves: Callable[[Leaves], Leaves] = lambda leaves: leaves
+        """From the run's, which are others if the model was read again for these rows."""
         self.metrics = {name: m for name, m in metrics.items() if isinstance(m, Metric)}
         self.whole_metrics = {name: m for name, m in metrics.items() if isinstance(m, WholeMetric)}
         self.job = _for_scores(job, list(self.metrics.values()))
@@ -179,6 +181,10 @@ class Validator:
         return ValidationScores(loss * self._to_raw, dict(zip(self.metrics, means, strict=True)))
 
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
+        score = self._scorer(rows)
+        return lambda leaves: score(self.own_leaves(leaves))
+
+    def _scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         weights = self.weights()
         loss = self._plain.loss
         if self._plain.packing.lacks_rows and not (self.metrics or self.whole_metrics):

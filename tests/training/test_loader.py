@@ -253,6 +253,11 @@ def test_each_batch_may_have_a_length_of_its_own():
     net = Net(forward, embed=lambda: nn.Embedding(5, 3), out=head)
     check(lambda: loader_of(texts, 4, shuffle=True, collate_fn=padded), net)
 
+    x = torch.ones(5, 7, dtype=torch.int64)  # Longer than any batch that is trained on.
+    loader = loader_of(texts[:4], 4, collate_fn=padded)
+    history = jg.fit(net, loader, epochs=1, optimizer=SGD, validation=(x, Y[:5]))
+    assert_close(history.val_loss, [nn.functional.mse_loss(net(x), Y[:5]).item()])
+
 
 @slow
 def test_a_loss_over_the_batch_gets_the_short_one_as_it_is():
