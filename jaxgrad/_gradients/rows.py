@@ -71,10 +71,10 @@ class RowGradients:
         norms = jnp.sqrt(factors.squared_norm())
         scales = clipping_scale(norms, clip)
 
-        def quickly() -> tuple[list[jax.Array], jax.Array]:
-            return [term.weighted_sum(weights * scales) for term in factors.terms], norms
+        def quickly() -> tuple[PyTree, jax.Array]:
+            return self._as_leaves(t.weighted_sum(weights * scales) for t in factors.terms), norms
 
-        def carefully() -> tuple[list[jax.Array], jax.Array]:
+        def carefully() -> tuple[PyTree, jax.Array]:
             norms = factors.norms(careful=True)[1]
             # A huge row's scale would vanish, so it is applied in two parts. The first is exact.
             first = jnp.where(norms * 2.0**-60 > clip, 2.0**-60, 1).astype(norms.dtype)
@@ -84,20 +84,28 @@ class RowGradients:
                 t.careful_sum(scales) if isinstance(t, OuterSum) else t.weighted_sum(scales)
                 for t in terms
             ]
-            return sums, norms
+            return self._as_leaves(sums), norms
 
         is_ordinary = jnp.isfinite(norms) & (clip >= _SMALLEST_CLIP)
         for term in factors.terms:
             is_ordinary &= term.largest_square() <= _LARGEST_SQUARE
             if isinstance(term, OuterSum):
                 is_ordinary &= scales * term.bound() <= _MOST_CANCELLING * clip
-        sums, norms = jax.lax.cond(is_ordinary.all(), quickly, carefully)
-        return self._as_leaves(sums), norms
+        return jax.lax.cond(is_ordinary.all(), quickly, carefully)
 
     def moments(self, weights: jax.Array) -> tuple[PyTree, PyTree]:
         """The weighted sums of the gradients, and of their entries' squares."""
-        sums, squares = zip(*(term.moments(weights) for term in self.factors.terms), strict=True)
-        return self._as_leaves(sums), self._as_leaves(squares)
+
+        def both() -> tuple[PyTree, PyTree]:
+            sums, squares = zip(*(t.moments(weights) for t in self.factors.terms), strict=True)
+            return self._as_leaves(sums), self._as_leaves(squares)
+
+        def zeros() -> tuple[PyTree, PyTree]:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(both))
+
+        # XLA would compute each factor again inside every copy and sum that reads it, which on a
+        # CPU takes as long as the products. It fuses across a barrier, but not into a branch.
+        return jax.lax.cond(weights.any(), both, zeros)
 
     def dot(self, direction: PyTree) -> jax.Array:
         """Of one row's gradient, with a pytree like it."""

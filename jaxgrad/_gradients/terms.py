@@ -155,7 +155,7 @@ class Dense:
         return weights.astype(self.vector.dtype) @ self.vector
 
     def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.weighted_sum(weights), Dense(_square(self.vector)).weighted_sum(weights)
+        return self.weighted_sum(weights), _added(_square(self.vector), weights)
 
     def dot(self, vector: jax.Array) -> jax.Array:
         return self.vector @ vector
@@ -194,7 +194,12 @@ class Outer:
         return jnp.maximum(_sum_of_squares(self.inputs), _sum_of_squares(self.errors))
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
-        return jnp.einsum("rm,rn->mn", _weighted(self.inputs, weights), self.errors).ravel()
+        inputs = _weighted(self.inputs, weights)
+        if inputs.shape[-1] >= 8:
+            return jnp.tensordot(inputs, self.errors, (0, 0)).ravel()
+        # XLA would fold a later transposition in, and a CPU is slow at a result with few columns.
+        as_it_is = jax.lax.optimization_barrier
+        return as_it_is(as_it_is(inputs.T) @ self.errors).ravel()
 
     def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         squares = Outer(_square(self.inputs), _square(self.errors))
@@ -250,7 +255,10 @@ class OuterSum:
         return jnp.einsum("rgtm,rgtn->gmn", _weighted(self.inputs, weights), self.errors).ravel()
 
     def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sums, squares = self._by_slab(lambda slab: jnp.stack(Dense(slab).moments(weights)))
+        def both(slab: jax.Array) -> jax.Array:
+            return jnp.stack([_added(slab, weights), _added(_square(slab), weights)])
+
+        sums, squares = self._by_slab(both)
         return self._joined(sums), self._joined(squares).real
 
     def dot(self, vector: jax.Array) -> jax.Array:
@@ -259,7 +267,7 @@ class OuterSum:
 
     def careful_sum(self, weights: jax.Array) -> jax.Array:
         """A row's steps are added up first, so those that cancel leave other rows their digits."""
-        return self._joined(self._by_slab(lambda slab: Dense(slab).weighted_sum(weights)))
+        return self._joined(self._by_slab(lambda slab: _added(slab, weights)))
 
     def bound(self) -> jax.Array:
         """On the norm, however the steps cancel."""
@@ -462,6 +470,11 @@ def _product(inputs: jax.Array, errors: jax.Array) -> jax.Array:
 
 def _weighted(array: jax.Array, weights: jax.Array) -> jax.Array:
     return array * by_row(weights, array).astype(array.dtype)
+
+
+def _added(array: jax.Array, weights: jax.Array) -> jax.Array:
+    """`weights @ array`. That is several times as slow on a CPU, if XLA fuses anything into it."""
+    return _weighted(array, weights).sum(axis=0)
 
 
 def by_row(values: jax.Array, array: jax.Array) -> jax.Array:
