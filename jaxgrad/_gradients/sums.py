@@ -19,7 +19,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import Table, TypedTable, as_table
 from jaxgrad._door import prepare
-from jaxgrad._engine.inputs import Inputs, as_rows
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.passes import Results, require_finite
@@ -30,9 +30,10 @@ from jaxgrad._gradients.labels import LabelSpace, with_labels
 from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, require_separate_labels
 from jaxgrad._gradients.rows import RowGradients
 from jaxgrad._gradients.terms import Dense, Factors
-from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, Loss, kind_of, require_kind
+from jaxgrad._losses.kinds import REGRESSION, KnownLoss, Loss, kind_of
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
+from jaxgrad._torch.signatures import signature_of
 
 _COTANGENTS_AT_ONCE = 16
 _LEAST_VARIANCE_OVER_ROUNDING = 1e5
@@ -58,7 +59,7 @@ class GradMoments:
 def grad_sum(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     clip: float | None = None,
     weights: ArrayData | None = None,
@@ -112,7 +113,7 @@ def grad_sum(
 def grad_moments(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     loss: Loss | None = None,
     wrt: Wrt = None,
@@ -139,11 +140,18 @@ def grad_moments(
         >>> moments.mean_square["head.kernel"].shape, moments.noise_scale > 0
         ((64, 1), True)
     """
-    rows = as_rows(x, y, subset)
+    known = known_loss("mse" if loss is None else loss)
+    rows = as_rows(x, y, subset, signature=signature_of(model))
     if len(rows) == 0:
         raise ValueError("There are no rows, so their gradients have no mean.")
-    if rows.y_shape is None:
-        return _expected_moments(model, rows, loss, wrt, chunk_size, mesh, progress)
+    if rows.y_shape is None and known != "model":
+        if loss is None:
+            raise TypeError(
+                "Without targets, grad_moments takes the expectation over the labels that the "
+                'model predicts, so it needs the loss. Pass y, or loss="cross_entropy", "mse" or '
+                "whichever the model is trained with."
+            )
+        return _expected_moments(model, rows, known, wrt, chunk_size, mesh, progress)
     job = prepare(model, rows, loss="mse" if loss is None else loss, mesh=mesh, wrt=wrt)
     job.warn_if_loss_underflows()
     mean, mean_square = _means(job, _moments, wrt, chunk_size, progress)
@@ -160,7 +168,7 @@ def grad_moments(
 def grad_dot(
     model: Model,
     x: Inputs,
-    y: ArrayData | None = None,
+    y: Targets = None,
     *,
     direction: Mapping[str, ArrayData],
     loss: Loss = "mse",
@@ -346,20 +354,17 @@ def _means(
 def _expected_moments(
     model: Model,
     rows: Rows,
-    loss: Loss | None,
+    loss: KnownLoss,
     wrt: Wrt,
     chunk_size: int | None,
     mesh: Mesh | None,
     progress: bool | None,
 ) -> GradMoments:
-    known = None if loss is None else known_loss(loss)
-    require_kind("Without y, loss", known, (*REGRESSION, *CLASSIFICATION))
-    assert known is not None
     job, labels = prepare(model, rows, mesh=mesh, wrt=wrt), None
-    check_logits(job.network.traits, known)
-    if kind_of(known) in CLASSIFICATION:
-        job, labels = with_labels(job, known, chunk_size)
-        require_separate_labels(known, labels)
+    check_logits(job.network.traits, loss)
+    if kind_of(loss) not in REGRESSION:
+        job, labels = with_labels(job, loss, chunk_size)
+        require_separate_labels(loss, labels)
     mean, mean_square = _means(job, _ExpectedMoments(labels), wrt, chunk_size, progress)
 
     # Unless the loss weighs or smooths the classes, the mean is 0, and all of it here is rounding.

@@ -28,7 +28,9 @@ USES = {name: case[1:] for name, case in CASES.items()} | REORDERED
 
 
 @pytest.mark.parametrize("name", slow_except(["mixed"], USES))
-def test_sums_of_a_term_are_those_of_the_plain_gradient(name):
+def test_sums_of_a_term_are_those_of_the_plain_gradient(name, monkeypatch):
+    if name in ("groups", "heads", "mixed sum", "grouped", "thin", "channels last"):
+        monkeypatch.setattr(terms, "_SLAB", 1000 if name == "thin" else 11)
     shape, outputs = USES[name]
     w, rows, weights = jnp.asarray(0.3 * normal(*shape)), normal(4, 96, seed=1), normal(4, seed=2)
     gradient = jax.grad(lambda w, x: jnp.sum(jnp.sin(outputs(w, x))))
@@ -37,12 +39,15 @@ def test_sums_of_a_term_are_those_of_the_plain_gradient(name):
     def measure(w, rows):
         held = jax.vmap(lambda x: row_gradient(lambda: (None, gradient(w, x)))[1])(rows)
         plain = jax.vmap(gradient, (None, 0))(w, rows)
-        return plain, held.weighted_sum(weights), *held.clipped_sum(2.0, weights)
+        dots = jax.vmap(lambda each: each.dot(w))(held)
+        return plain, dots, *held.moments(weights), *held.clipped_sum(2.0, weights)
 
-    plain, total, clipped, norms = measure(w, rows)
+    plain, dots, total, squares, clipped, norms = measure(w, rows)
     plain = np.asarray(plain, np.float64)
     exact = np.linalg.norm(plain.reshape(4, -1), axis=1)
     assert_close(norms, exact)
+    assert_close(dots, plain.reshape(4, -1) @ np.ravel(w))
+    assert_close(squares, np.tensordot(weights, plain**2, 1))
     assert_close(total, np.tensordot(weights, plain, 1))
     assert_close(clipped, np.tensordot(weights * 2 / np.maximum(exact, 2), plain, 1))
 
