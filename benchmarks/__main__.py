@@ -10,7 +10,7 @@ from benchmarks.pages import machine, publish
 
 PAGE = "benchmarks.md"
 WITH_PEERS = ("norms", "training", "real_models", "selection")
-SUITES = ("scripts", *WITH_PEERS, "recursion", "limits", "sharing", "residence")
+SUITES = ("scripts", *WITH_PEERS, "sums", "recursion", "limits", "sharing", "residence")
 
 
 def main(suites: list[str]) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks import real_models, report, selection, stacks, training
+from benchmarks import real_models, report, selection, stacks, sums, training
 from benchmarks.harness import Comparison, Contender, Timing, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.norms import factored_by_hand
@@ -154,6 +154,7 @@ def full() -> list[Comparison]:
         fit(WIDE, 1024, 128, 16),
         *(result for case in real_models.CASES for result in real(case, 2**15, 256)),
         real_models.compare_vocabularies(2**15, on_device),
+        *sums.comparisons([sums.narrow(2**21), sums.cnn(2**14)], on_device),
         *stacks.full(captured),
         *lcmd(40_000, 256),
         *lcmd(1_000_000, 256),
@@ -166,6 +167,7 @@ def small() -> list[Comparison]:
         norms(WIDE, 512, from_numpy=True),
         fit(NARROW, 32, 8, 2),
         *real(real_models.CASES[1], 32, 4),
+        *sums.comparisons([sums.narrow(512)], on_device),
         *stacks.small(captured),
         *lcmd(1000, 32),
     ]

@@ -1,4 +1,4 @@
-"""Sums over examples: moments beside BackPACK and `torch.func`, and the rest beside `grad_norms`."""
+"""Sums over examples: moments beside BackPACK and `torch.func`, and the rest beside our norms."""
 
 import copy
 import functools
@@ -15,8 +15,8 @@ from torch import nn
 import jaxgrad as jg
 from benchmarks import twins
 from benchmarks.harness import Comparison, Contender, compare
-from benchmarks.networks import pair, points, tensors, torch_settings
-from benchmarks.real_models import Data, Place, without_dropout
+from benchmarks.networks import DEVICE, pair, points, tensors, torch_settings
+from benchmarks.real_models import Data, Place
 
 Sums = Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
 """For a chunk of rows, the sum of each parameter's gradients, and then the sum of their squares."""
@@ -33,16 +33,21 @@ class Case(NamedTuple):
     backpack_chunks: list[int]
 
 
+def _chunks(rows: int, *on_cpu: int) -> list[int]:
+    """The sizes that a peer may choose from. A GPU wants far larger ones."""
+    return sorted({min(size * (1 if DEVICE == "cpu" else 16), rows) for size in on_cpu})
+
+
 def narrow(rows: int = 2**17) -> Case:
     net, data = pair(2, 1)[1].eval(), points(rows, 2)
-    chunks = [128, 256, 1024], [1024, 4096, 16_384]
-    return Case("5 x 64 BatchNorm MLP", net, data, nn.MSELoss, min(rows, 4096), *chunks)
+    chunks = _chunks(rows // 32, 128, 256, 1024), _chunks(rows // 2, 1024, 4096, 16_384)
+    return Case("5 x 64 BatchNorm MLP", net, data, nn.MSELoss, rows // 32, *chunks)
 
 
 def cnn(rows: int = 512) -> Case:
     own = twins.cnn()
-    net, chunks = without_dropout(own.net).eval(), ([8, 32], [16, 64, 256])
-    return Case(own.name, net, own.data(rows), nn.CrossEntropyLoss, min(rows, 64), *chunks)
+    chunks = _chunks(rows // 16, 2, 8, 32), _chunks(rows // 2, 16, 64)
+    return Case(own.name, own.net.eval(), own.data(rows), nn.CrossEntropyLoss, rows // 16, *chunks)
 
 
 def torch_func(case: Case) -> Sums:
@@ -53,17 +58,15 @@ def torch_func(case: Case) -> Sums:
 
     def sums(x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
         each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(params, x, y).values()
-        # Not in place, since a layer's bias may be the very tensor of another gradient.
-        return [g.sum(0) for g in each] + [g.square().sum(0) for g in each]
+        return [g.sum(0) for g in each] + [g.square_().sum(0) for g in each]
 
     return sums
 
 
-def with_backpack(case: Case, layout: torch.memory_format = torch.preserve_format) -> Sums:
+def with_backpack(case: Case) -> Sums:
     from backpack import backpack, extend, extensions
 
-    net = extend(copy.deepcopy(case.net).to(memory_format=layout))
-    criterion = case.criterion(reduction="sum")
+    net, criterion = extend(copy.deepcopy(case.net)), case.criterion(reduction="sum")
 
     def sums(x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
         net.zero_grad()
@@ -89,7 +92,7 @@ def in_torch(name: str, sums: Sums, case: Case, rows: int, chunks: list[int]) ->
                 total += each
         return _joined((total / rows).cpu().numpy() for total in totals)
 
-    settings = torch_settings(functools.partial(run, rows), sorted({min(c, rows) for c in chunks}))
+    settings = torch_settings(functools.partial(run, rows), chunks)
     return Contender(name, settings, rows, functools.partial(run, case.checked, chunks[0]))
 
 
@@ -114,9 +117,8 @@ def moments(case: Case, place: Place = tuple) -> Comparison:
     if importlib.util.find_spec("backpack") is None:
         print("BackPACK is not installed, so it is left out.", file=sys.stderr)
     else:
-        part = max(rows // 2, case.checked)
         contenders.append(
-            in_torch("BackPACK", with_backpack(case), case, part, case.backpack_chunks)
+            in_torch("BackPACK", with_backpack(case), case, rows // 2, case.backpack_chunks)
         )
     title = f"`grad_moments`, {case.name}, {rows:,} rows"
     return compare(title, "row", contenders, agree=_nearly_equal)

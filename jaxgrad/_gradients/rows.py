@@ -57,8 +57,9 @@ class RowGradients:
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
 
     def weighted_sum(self, weights: jax.Array) -> PyTree:
-        """A row that is not finite spoils it, even with a weight of 0."""
-        return self._as_leaves(term.weighted_sum(weights) for term in self.factors.terms)
+        """A row that is not finite may spoil it, even with a weight of 0."""
+        terms = self.factors.terms
+        return unfused(lambda: self._as_leaves(t.weighted_sum(weights) for t in terms), weights)
 
     def clipped_sum(self, clip: jax.Array | float, weights: jax.Array) -> tuple[PyTree, jax.Array]:
         """The sum of weight * `clipping_scale` * gradient, and each row's norm before clipping.
@@ -100,12 +101,7 @@ class RowGradients:
             sums, squares = zip(*(t.moments(weights) for t in self.factors.terms), strict=True)
             return self._as_leaves(sums), self._as_leaves(squares)
 
-        def zeros() -> tuple[PyTree, PyTree]:
-            return jax.tree.map(jnp.zeros_like, jax.eval_shape(both))
-
-        # XLA would compute each factor again inside every copy and sum that reads it, which on a
-        # CPU takes as long as the products. It fuses across a barrier, but not into a branch.
-        return jax.lax.cond(weights.any(), both, zeros)
+        return unfused(both, weights)
 
     def dot(self, direction: PyTree) -> jax.Array:
         """Of one row's gradient, with a pytree like it."""
@@ -122,6 +118,17 @@ class RowGradients:
 def clipping_scale(norms: jax.Array, clip: jax.Array | float) -> jax.Array:
     """min(1, clip / norm), which is 1 for a norm of 0. It is 0 for a norm that is not finite."""
     return jnp.where(jnp.isfinite(norms), jnp.where(norms > clip, clip / norms, 1), 0)
+
+
+def unfused(weighted_sum: Callable[[], PyTree], weights: jax.Array) -> PyTree:
+    """The sum, in a branch of its own. XLA fuses across a barrier, but not into a branch.
+
+    It would compute each factor again in everything that reads it, which is slow. And it would add
+    each row straight to a running total, which over a block costs three digits.
+    """
+    total = jax.jit(weighted_sum)  # So that it is traced once.
+    zeros = lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(total))
+    return jax.lax.cond(weights.any(), total, zeros)
 
 
 def _zeroed(factors: Factors, where: jax.Array) -> Factors:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import Table, TypedTable, as_table
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
+from jaxgrad._engine.jaxprs import coarsest_rounding
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.passes import Results, require_finite
@@ -28,7 +29,7 @@ from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import has_vanished
 from jaxgrad._gradients.labels import LabelSpace, with_labels
 from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, require_separate_labels
-from jaxgrad._gradients.rows import RowGradients
+from jaxgrad._gradients.rows import RowGradients, unfused
 from jaxgrad._gradients.terms import Dense, Factors
 from jaxgrad._losses.kinds import REGRESSION, KnownLoss, Loss, kind_of
 from jaxgrad._losses.targets import check_logits
@@ -141,7 +142,7 @@ def grad_moments(
         ((64, 1), True)
     """
     known = known_loss("mse" if loss is None else loss)
-    rows = as_rows(x, y, subset, signature=signature_of(model))
+    rows = as_rows(x, y, subset, signature=signature_of(model, known))
     if len(rows) == 0:
         raise ValueError("There are no rows, so their gradients have no mean.")
     if rows.y_shape is None and known != "model":
@@ -216,12 +217,14 @@ def grad_dot(
 
 
 def _plain_sum(examples: Examples) -> Params:
-    """One backward pass for all the rows, as in training."""
+    """One backward pass for all the rows, as in training, where that gives the same."""
 
     def total(params: Params) -> jax.Array:
         return jnp.sum(examples.weights * examples.map(lambda example: example.loss_at(params)))
 
-    return jax.tree.map(widened, jax.grad(total)(examples.params))
+    if _needs_each_gradient(total, examples.params):
+        return examples.map(Example.loss_row_gradient).weighted_sum(examples.weights)
+    return unfused(lambda: jax.grad(total)(examples.params), examples.weights)
 
 
 def _clipped_sum(examples: Examples) -> tuple[Params, jax.Array]:
@@ -281,16 +284,26 @@ class _ExpectedMoments:
 
 def _quick_dot(example: Example) -> jax.Array:
     """Forward mode keeps no activations, and needs no factors."""
-    params, direction = example.params, example.argument
-    # It would round a direction to the parameters' 16 bits, and cannot follow a custom_vjp.
-    is_narrow = any(params[path].dtype != direction[path].dtype for path in params)
-    if is_narrow or _has_custom_vjp(jax.make_jaxpr(example.loss_at)(params).jaxpr):
+    if _needs_each_gradient(example.loss_at, example.params):
         return _backward_dot(example)
-    return widened(jax.jvp(example.loss_at, (params,), (direction,))[1])
+    return jax.jvp(example.loss_at, (example.params,), (example.argument,))[1]
 
 
 def _backward_dot(example: Example) -> jax.Array:
     return example.loss_row_gradient().dot(example.argument)
+
+
+def _needs_each_gradient(loss: Callable[[Params], jax.Array], params: Params) -> bool:
+    """Whether weights or a direction must wait until the backward pass has ended.
+
+    Inside it they would be rounded to a layer's 16 bits, or meet a `custom_vjp`. That has no
+    forward mode, and need not be linear, as when it clips.
+    """
+    jaxpr = jax.make_jaxpr(loss)(params).jaxpr
+    is_narrow = any(leaf.dtype.itemsize < 4 for leaf in params.values())
+    return (
+        is_narrow or coarsest_rounding(jaxpr) > np.finfo(np.float32).eps or _has_custom_vjp(jaxpr)
+    )
 
 
 def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
@@ -313,9 +326,11 @@ def _fold(
     progress: bool | None,
 ) -> PyTree:
     """The sum of `function` over the chunks, in float64. It raises for a row that spoils it."""
-    is_expected = isinstance(function, _ExpectedMoments)
-    key: Hashable = function if is_expected else function.__name__
-    summing = examples_pass(job, key, lambda each: Results(total=function(each)), wrt, chunk_size)
+    if chunk_size is not None:  # A CPU adds up a chunk's rows one by one, in float32.
+        chunk_size = min(chunk_size, 4 * job.placement.limits.chunk_rows * job.placement.size)
+    summing = examples_pass(
+        job, function, lambda each: Results(total=function(each)), wrt, chunk_size
+    )
     with job.bar(progress, name, len(job.rows)) as bar, np.errstate(invalid="ignore"):
         total = summing.fold(job.rows, bar=bar)
     if all(np.isfinite(each).all() for each in jax.tree.leaves(total)):
@@ -328,7 +343,7 @@ def _fold(
             gradient = example.loss_gradient()
         return gradient.norms(careful=True)[1]
 
-    example_pass(job, ("blame", key), norm, wrt, chunk_size).collect(
+    example_pass(job, ("blame", function), norm, wrt, chunk_size).collect(
         job.rows, finite="The gradient"
     )
     raise FloatingPointError(

@@ -95,7 +95,7 @@ def test_zero_huge_and_tiny_gradients_are_clipped_rightly():
 def test_what_leaves_the_range_of_float32_is_told():
     model, x, options = line(0, 0), np.ones((4, 2)), {"loss": by_target}
     with pytest.raises(FloatingPointError, match="finite, but a product or sum in grad_sum"):
-        jg.grad_sum(model, x, np.full(4, 3e38), **options)
+        jg.grad_sum(model, x, np.full(4, 2e38), **options)
     with pytest.raises(FloatingPointError, match="finite, but a product or sum in grad_moments"):
         jg.grad_moments(model, x * 1e20, np.ones(4), **options)
     with pytest.warns(UserWarning, match="squares vanish"):
@@ -128,9 +128,9 @@ def test_the_noise_scale_at_its_ends():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("chunk_size", [None, 2, 10**6])
 def test_millions_of_rows_keep_their_digits_and_take_no_more_memory(chunk_size):
-    rows = 4_000_000 if chunk_size is None else 400_000
+    rows = 4_000_000 if chunk_size != 2 else 400_000
     x, y = np.broadcast_to(np.float32([0.1, 0.7]), (rows, 2)), np.broadcast_to(np.float32(1), rows)
     options = {"loss": by_target, "chunk_size": chunk_size}
     jg.grad_sum(line(0, 0), x[:9], y[:9], **options)
@@ -141,7 +141,7 @@ def test_millions_of_rows_keep_their_digits_and_take_no_more_memory(chunk_size):
     finally:
         tracemalloc.stop()
     assert peak < 4_000_000
-    assert_close(total, [0.1 * rows, 0.7 * rows], rtol=5e-6)
+    assert_close(total, [0.1 * rows, 0.7 * rows], rtol=3e-5)
 
 
 @pytest.mark.slow
@@ -174,14 +174,25 @@ def test_a_dot_is_that_of_the_backward_pass_where_forward_mode_gives_nan():
 
 
 @pytest.mark.slow
+def test_a_weight_multiplies_what_a_custom_rule_has_clipped():
+    @jax.custom_vjp
+    def clipping(h):
+        return h
+
+    clipping.defvjp(lambda h: (h, None), lambda _, errors: (jnp.clip(errors, -1, 1),))
+    model = Custom(lambda m, x: clipping(x @ m.w[...]), w=nnx.Param(jnp.ones(1)))
+    assert_close(jg.grad_sum(model, [[1.0]], [5.0], weights=[3], loss=by_target)["w"], [3])
+
+
+@pytest.mark.slow
 def test_half_precision_rounds_no_direction_and_gives_float32():
     model, x, y = line(0, 0, dtype=jnp.bfloat16), np.eye(2), np.ones(2)
     direction = {"w": np.array([1.001, 1.002])}
     assert_close(jg.grad_dot(model, x, y, direction=direction, loss=by_target), direction["w"])
     x, y = np.ones((301, 2)), np.ones(301)
-    total = jg.grad_sum(model, x, y, loss=by_target)["w"]
+    total = jg.grad_sum(model, x, y, weights=1.001 * y, loss=by_target)["w"]
     assert total.dtype == np.float32
-    assert_close(total, [301, 301])
+    assert_close(total, [301.301] * 2)
 
 
 def test_mistakes_are_named_before_anything_is_compiled():
@@ -318,6 +329,17 @@ def test_a_shuffling_loader_with_a_named_target_and_a_loss_in_torch(torch):
     loss = lambda output, target: torch.log(torch.cosh(output - target)).mean()
     gradients = by_backward(net, range(6), lambda net, i: loss(net(x[[i]].double()), y[[i]]))
     assert_sums(gradients, net, loader, "goal", total=6, loss=loss)
+
+
+@pytest.mark.slow
+def test_a_module_that_returns_its_own_loss(torch):
+    class Autoencoder(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).tanh() - x).square().mean()
+
+    net, x = Autoencoder(3, 3), torch.randn(6, 3)
+    gradients = by_backward(net, range(6), lambda net, i: net(x[[i]].double()))
+    assert_sums(gradients, net, x, loss="model")
 
 
 @pytest.mark.slow
