@@ -41,9 +41,16 @@ from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
 from jaxgrad._scaling.model import SEVERAL_OUTPUTS
-from jaxgrad._torch.adoption import adopted, parameters_of, require_model, require_parts, unread
+from jaxgrad._torch.adoption import (
+    adopted,
+    modules_in,
+    parameters_of,
+    require_model,
+    require_parts,
+    unread,
+)
 from jaxgrad._torch.example import EXAMPLE_ROWS
-from jaxgrad._torch.losses import known_loss, traced_in_either
+from jaxgrad._torch.losses import known_loss, refuse_leftovers, traced_in_either
 from jaxgrad._torch.needs import EVERYTHING, Needs, packing_for
 from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._torch.own_loss import warn_if_given_labels, with_labels_as_input
@@ -250,6 +257,8 @@ def traced_loss(
     examples = examples or (lambda: np.empty((0, *target.shape), target.dtype))
     with storages_read() as storages:
         loss = traced_in_either(known, job.packing, target, examples, gradient=gradient)
+    if loss.trace is None:
+        refuse_leftovers(known, [module for _, module in modules_in(job.model)])
     network, arrays = job.network, set(map(id, arrays_in(loss.trace) if loss.trace else ()))
     held = {id(leaf) for leaf in network.leaves} & arrays
     if not (held or storages):

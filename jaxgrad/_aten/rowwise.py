@@ -170,6 +170,10 @@ def _keeps_rows(node: OpNode, forms: Mapping[Ref, _Form], shapes: Shapes, *, lik
         return _indexes_by_row(node, forms, shapes)
     if any(forms[ref] != _ROWS for ref in with_rows):
         return False
+    if node.op == "index_put":  # As `y[y < 0] = 0` does.
+        mask, *others = given["indices"]
+        is_mask = mask in with_rows and not others and shapes[mask].dtype == bool
+        return is_mask and shapes[given["values"]].ndim == 0
     if node.op in _BY_ELEMENT or (node.op in ("max", "min") and "other" in given):
         # Broadcasting lines up the last axes.
         return all(shapes[ref].ndim == result.ndim for ref in with_rows)

@@ -116,14 +116,22 @@ def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: boo
     if isinstance(loss, Criterion):
         return criterion_loss(loss, output)
 
+    failures: list[Exception] = []
+
     def mean(prediction: jax.Array, y: jax.Array) -> jax.Array:
-        value = loss(prediction, y)
+        try:
+            value = loss(prediction, y)
+        except Exception as error:  # JAX takes long over a traceback, and torch's losses all fail.
+            failures.append(error)
+            value = jnp.zeros(())
         return jnp.mean(jnp.asarray(value, jnp.promote_types(output.dtype, jnp.float32)))
 
     shapes = [jax.ShapeDtypeStruct(field.shape, field.dtype) for field in (output, target)]
     try:
         with full_precision():
             closed = jax.make_jaxpr(jax.value_and_grad(mean) if gradient else mean)(*shapes)
+        if failures:
+            raise failures.pop()
     except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
         raise ValueError(
             f"loss(prediction, target) failed on one example, with a prediction of shape "

@@ -15,7 +15,7 @@ import operator
 import sys
 import types
 import zlib
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 import jax
@@ -42,18 +42,23 @@ class Reach:
     """Those that can be edited in place."""
     names: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
     """Globals, and attributes of modules, that the user's code names."""
+    words: set[str] = dataclasses.field(default_factory=set)
+    """All the names in the user's code."""
     has_code: bool = False
     """Whether any of the user's code is among them. Without it, nothing is out of sight."""
     is_whole: bool = True
     """False if there was too much to follow."""
 
 
-def reach_of(*roots: object) -> Reach:
-    """Breadth first, by the references that the garbage collector follows."""
+def reach_of(*roots: object, up_to: Container[int] = ()) -> Reach:
+    """Breadth first, by the references that the garbage collector follows.
+
+    Objects whose ids are in `up_to` count as holders, and are not looked into.
+    """
     reach, pending = Reach(), collections.deque(roots)
     seen: set[int] = set()
     modules: list[types.ModuleType] = []
-    words: set[str] = set()
+    words = reach.words
     # One progress bar or DataFrame leads to thousands of functions, which take seconds to read.
     # So an installed package's code is followed only if the roots themselves are from it.
     homes = {_package(_module_of(root)) for root in roots}
@@ -79,7 +84,9 @@ def reach_of(*roots: object) -> Reach:
         if kind in _PLAIN or id(each) in seen or issubclass(kind, jax.Array):
             continue
         seen.add(id(each))
-        if issubclass(kind, mutable):
+        if id(each) in up_to:
+            reach.holders.append(each)
+        elif issubclass(kind, mutable):
             reach.arrays.append(each)
         elif issubclass(kind, jax.Ref):
             break

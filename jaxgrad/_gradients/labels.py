@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxgrad._aten.ops.reductions import LEAST_VARIANCE
 from jaxgrad._base import checks
 from jaxgrad._base.interpreter import AnyJaxpr, callee, interpret
 from jaxgrad._base.types import Shape
@@ -24,7 +25,6 @@ from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.own_losses import reading_of
 from jaxgrad._gradients.terms import Factors
 from jaxgrad._losses.kinds import (
-    LEAST_VARIANCE,
     MULTICLASS,
     Criterion,
     KnownLoss,

@@ -16,12 +16,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._aten.ops.reductions import binary_losses
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Field
 
-LEAST_VARIANCE = 1e-12
-"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
 _PADDING = -100
 """The label that counts for nothing, unless one of PyTorch's losses names another."""
 
@@ -180,23 +179,7 @@ def _of_logits(rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.
 def _of_probabilities(
     rule: Rule, weights: LossWeights, p: jax.Array, target: jax.Array
 ) -> _Elements:
-    return weights.weight * _clamped_binary(p, target), 1
-
-
-@jax.custom_jvp
-def _clamped_binary(p: jax.Array, target: jax.Array) -> jax.Array:
-    """PyTorch keeps the loss and its slope finite at 0 and 1, each by a bound of its own."""
-    logs = jnp.maximum(jnp.log(p), -100), jnp.maximum(jnp.log1p(-p), -100)
-    return -target * logs[0] - (1 - target) * logs[1]
-
-
-@_clamped_binary.defjvp
-def _clamped_binary_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    p, target = primals
-    slope = (p - target) / jnp.maximum(p * (1 - p), LEAST_VARIANCE)
-    return _clamped_binary(p, target), tangents[0] * slope
+    return weights.weight * binary_losses(p, target), 1
 
 
 def _cross_entropy_on_last_axis(logits: jax.Array, target: jax.Array) -> Sum:

@@ -51,6 +51,18 @@ def parameters_of(model: External) -> list[object]:
     return [*own, *(tensor for module in modules for tensor in parameters_of(module))]
 
 
+def modules_in(model: Model) -> list[tuple[str, External]]:
+    """The PyTorch modules that own its weights, each after the prefix of its parameters' paths.
+
+    A member of an ensemble that has not been read yet has no paths, and so no prefix.
+    """
+    if is_torch_module(model):
+        return [("", model)]
+    require_module(model)
+    read = [(prefix, vars(origin)["module"]) for prefix, _, origin in origins.stand_ins(model)]
+    return [*read, *(("", member.module) for _, _, member in unconverted(model))]
+
+
 def adopted(
     model: Model,
     example: Callable[[int], ExampleInput],

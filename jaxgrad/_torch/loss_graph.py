@@ -53,7 +53,7 @@ class Loss(nn.Module):
         if not isinstance(value, torch.Tensor):
             raise refusal(
                 f"a loss that returns a {type(value).__name__}",
-                "Return one tensor. To report its parts, pass each as one of fit's metrics.",
+                "Return one tensor, without float(). To report its parts, pass them as metrics.",
             )
         # A metric may give booleans, and reduction="none" a value for each element.
         return (value if value.is_floating_point() else value.float()).mean()
@@ -73,6 +73,8 @@ def read_loss(
     graph = live.graph_of_loss(Loss(loss, packing), example)
     definition, arrays = definition_of(graph), arrays_of(graph)
     form = _form_of(definition, default_float())
+    if packing.lacks_rows:  # The model has mixed them already.
+        form = form._replace(reduction=None)
     if gradient and not form.has_gradient:
         raise ValueError(
             "The loss has no gradient by the model's output. Look for an item(), a detach(), an "

@@ -4,11 +4,13 @@ PyTorch's commonest losses have formulas in `_losses/kinds.py`, and scores witho
 those are for. Any other loss in torch is read as a graph, by `loss_graph`.
 """
 
+import dis
 import functools
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from jaxgrad._engine.losses import ExampleLoss, example_loss
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
+from jaxgrad._models.hidden_state import uses_of
 from jaxgrad._torch.errors import Refusal, require_graphs
 
 _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "weight", "pos_weight")
@@ -90,8 +93,56 @@ def in_torch(
         return read_loss(loss, output, targets, gradient=gradient)
 
 
+def refuse_leftovers(loss: KnownLoss, modules: Sequence[External]) -> None:
+    """Refuses a loss that adds a term which forward has left in the model, such as `encoder.kl`.
+
+    Forward runs on copies, so the loss would find what `__init__` put there, which is mostly 0.
+    """
+    layers = {id(layer): layer for module in modules for layer in module.modules()}
+    classes = {type(layer) for layer in layers.values()}
+    left = {name for cls in classes for name in _attributes_set_by(cls)}
+    if not left:
+        return
+    reach = reach_of(loss, up_to=layers)
+    if not any(id(each) in layers for each in reach.holders):
+        return
+    words = set(reach.words)
+    for cls, name in itertools.product(classes, reach.words - {"forward"}):
+        method = inspect.getattr_static(cls, name, None)
+        if inspect.isfunction(method := getattr(method, "fget", method)):
+            words |= uses_of(method.__code__).names
+    if read := sorted(left & words):
+        raise ValueError(
+            f"The loss reads {read[0]!r}, which the model's forward sets, but it is given only "
+            "what forward returns. Return that beside the output, and take it from there."
+        )
+
+
+@functools.lru_cache(256)
+def _attributes_set_by(layer: External) -> frozenset[str]:
+    code = getattr(inspect.unwrap(layer.forward), "__code__", None)
+    steps = dis.get_instructions(code) if code else ()
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+def warn_if_torch_would_differ(loss: KnownLoss, output: Packing, targets: np.ndarray) -> None:
+    """For a function that has run in JAX, in a call whose other parts are PyTorch's."""
+    if "jax" in _libraries_named_by(loss):
+        return
+    try:
+        theirs = in_torch(loss, output, targets, gradient=False)
+    except Refusal:
+        return
+    if theirs.mixes_rows or theirs.is_summed or theirs.bind_sum:
+        checks.warn(
+            "The loss calls nothing of torch's and runs in JAX, so it is given one example at a "
+            "time, and the results are averaged. On a batch it computes something else. For "
+            "PyTorch's steps, make it the forward of an nn.Module."
+        )
+
+
 def _libraries_named_by(loss: KnownLoss) -> set[str]:
-    """Which of torch and JAX its code calls, as far as that shows. It only chooses an error."""
+    """Which of torch and JAX its code calls, as far as that shows."""
     named = [namespace.get(name) for namespace, name in reach_of(loss).names]
     modules = [each.__name__ for each in named if isinstance(each, types.ModuleType)]
     return {each.partition(".")[0] for each in modules} & {"torch", "jax"}

@@ -18,10 +18,8 @@ from jaxgrad._base.types import External, Json, Leaves, Model, Params
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
-from jaxgrad._models.ensemble import unconverted
-from jaxgrad._models.origins import stand_ins
-from jaxgrad._models.structure import is_torch_module, require_module
 from jaxgrad._torch import optimizers, schedulers
+from jaxgrad._torch.adoption import modules_in
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.options import Options
@@ -217,18 +215,6 @@ class ScheduledRates:
         # A group that `on_epoch` has added joins with the next plan.
         groups = self._optimizer.param_groups[: self.shape[0]]
         return [tuple(map(float, self._rule.of(group))) for group in groups]
-
-
-def modules_in(model: Model) -> list[tuple[str, External]]:
-    """The PyTorch modules that own its weights, each after the prefix of its parameters' paths.
-
-    A member of an ensemble that has not been read yet has no paths, and so no prefix.
-    """
-    if is_torch_module(model):
-        return [("", model)]
-    require_module(model)
-    read = [(prefix, vars(origin)["module"]) for prefix, _, origin in stand_ins(model)]
-    return [*read, *(("", member.module) for _, _, member in unconverted(model))]
 
 
 def _groups_by_tensor(optimizer: External, model: Model) -> dict[int, int]:

@@ -11,9 +11,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._data.fields import Field
 from jaxgrad._door import prepare
-from jaxgrad._torch.losses import in_torch as read_loss
 from tests.helpers import assert_close, assert_same_model, compiles, mlp, slow_except, table
 
 torch = pytest.importorskip("torch")
@@ -339,7 +337,10 @@ def test_the_loss_with_a_layer_of_its_own_equals_pytorch():
 @pytest.mark.parametrize(
     ("loss", "y"),
     [
-        (lambda p, y: F.gaussian_nll_loss(p, y, y + 1), np.where(LABELS.cumsum() == 6, -2.0, 1.0)),
+        (
+            lambda p, y: F.gaussian_nll_loss(p, y, y + 1),
+            np.where(LABELS.cumsum() == 6, -2.0, 1)[:, None],
+        ),
         (lambda p, y: F.cross_entropy(p, y), np.where(LABELS.cumsum() == 6, -1, LABELS)),
         (lambda p, y: (p[:, 0] - y).abs().sum() / y.sum(), np.where(LABELS.cumsum() == 6, 0.0, 1)),
     ],
@@ -428,10 +429,11 @@ def test_the_rows_of_random_losses_add_up_as_their_graphs_say():
         lambda h, y: h.cumsum(-2),
         lambda h, y: h * len(h),
         lambda h, y: h * torch.arange(len(h))[:, None],
-        lambda h, y: h.T.reshape(-1, 4) * y,
-        lambda h, y: h.reshape(4, -1).softmax(1).view(-1, 4),
+        lambda h, y: h.T.contiguous().view(-1).view(-1, 4) * y,
+        lambda h, y: h.view(2, -1).softmax(1).view(-1, 4),
         lambda h, y: h.reshape(-1, 2).softmax(1).view(-1, 4),
         lambda h, y: h[:1] * y,
+        lambda h, y: h.index_put((y < 0,), torch.tensor(1.0)),
         lambda h, y: h @ WEIGHT.diag(),
         lambda h, y: h @ y.T @ y,
     ]
@@ -447,14 +449,50 @@ def test_the_rows_of_random_losses_add_up_as_their_graphs_say():
         lambda h, y: h.sum(0) / y.exp().sum(0),
         lambda h, y: h.mean() * len(h),
     ]
+    model = mlp(3, 4)
     rng, output, shown = np.random.default_rng(0), X @ REAL[:3], 0
     for step in by_row:
         for ending in (endings[0], endings[rng.integers(1, len(endings))]):
-            loss = lambda p, y, step=step, ending=ending: ending(step(p.exp(), y), y)
-            read = read_loss(loss, Field((4,), output.dtype), REAL, gradient=False)
+            loss = lambda p, y, step=step, ending=ending: ending(step(p.exp(), y).square(), y)
+            read = prepare(model, X, REAL, loss).loss
             if not read.mixes_rows:
                 shown += 1
                 weights = np.full(13, 1 if read.is_summed else 1 / 13, np.float32)
                 whole = jax.jit(read.weighted)(read.consts, output, REAL, weights)
                 assert_close(whole, loss(torch.tensor(output), torch.tensor(REAL)).mean())
     assert shown >= 6
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.variance = network(), nn.Linear(3, 4)
+
+    def forward(self, x):
+        return self.mean(x), F.softplus(self.variance(x))
+
+
+class Penalised(TwoHeads):
+    def forward(self, x):
+        mean, variance = super().forward(x)
+        return mean, variance.mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        (TwoHeads, lambda out, y: F.gaussian_nll_loss(out[0], y, out[1])),
+        (Penalised, lambda out, y: F.mse_loss(out[0], y) + out[1]),
+    ],
+)
+def test_a_loss_on_a_tuple_equals_pytorch(kind, loss):
+    net = kind()
+    twin = copy.deepcopy(net)
+    values, gradients = backward_each(net, loss, REAL)
+    scores = jg.grad_norms(net, X, REAL, loss=loss)
+    assert_close(scores.loss, values)
+    assert_close(scores.norm, np.linalg.norm(gradients, axis=1))
+    fit(net, REAL, loss)
+    descend(twin, loss, REAL, BATCHES)
+    assert_close(net.variance.weight.detach(), twin.variance.weight.detach())

@@ -15,6 +15,9 @@ from jaxgrad._aten.ops.views import axis_of
 _Dims: TypeAlias = int | Ints | None
 _Reduce = Callable[..., jax.Array]
 
+LEAST_VARIANCE = 1e-12
+"""PyTorch's bound on p (1 - p), in the slope of its loss of probabilities."""
+
 
 def _axes(x: jax.Array, dim: _Dims) -> int | Ints | None:
     # To PyTorch an empty list means all axes, and a scalar has an axis 0.
@@ -161,7 +164,7 @@ def binary_cross_entropy(
     reduction: Literal[0, 1, 2] = 1,
 ) -> jax.Array:
     """PyTorch's decomposition has the same values, but not the same gradient near 0 and 1."""
-    losses = _binary_losses(*as_floats(input, target))
+    losses = binary_losses(*as_floats(input, target))
     if weight is not None:
         losses *= jnp.broadcast_to(weight, losses.shape)
     return (jnp.positive, jnp.mean, jnp.sum)[reduction](losses)
@@ -172,16 +175,17 @@ def _bounded_logs(p: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-def _binary_losses(p: jax.Array, target: jax.Array) -> jax.Array:
+def binary_losses(p: jax.Array, target: jax.Array) -> jax.Array:
+    """PyTorch keeps the loss and its slope finite at 0 and 1, each by a bound of its own."""
     of_one, of_zero = _bounded_logs(p)
     return -target * of_one - (1 - target) * of_zero
 
 
-@_binary_losses.defjvp
+@binary_losses.defjvp
 def _binary_losses_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     p, target = primals
     of_one, of_zero = _bounded_logs(p)
-    slope = (p - target) / jnp.maximum(p * (1 - p), 1e-12)
-    return _binary_losses(p, target), tangents[0] * slope + tangents[1] * (of_zero - of_one)
+    slope = (p - target) / jnp.maximum(p * (1 - p), LEAST_VARIANCE)
+    return binary_losses(p, target), tangents[0] * slope + tangents[1] * (of_zero - of_one)
