@@ -50,8 +50,8 @@ def predict(
 
     Args:
         model: Any Flax or PyTorch module that maps a batch to a batch.
-        x: The inputs, a dict of several that the model takes by keyword, a `Windows`, or a
-            map-style `Dataset` of `x` or `(x, y)`.
+        x: The inputs, a dict of several that the model takes by keyword, a `Windows`, a
+            map-style `Dataset` or a `DataLoader`. What the model does not take is left out.
         each: For an `Ensemble`, whether to give every member's output: (n, members, ...).
         samples: Run the model this many times on each row, with dropout and its other draws on:
             (n, samples, ...). BatchNorm still uses its running statistics.
@@ -154,7 +154,8 @@ def losses(
     """Each row's loss, in evaluation mode. The other options are those of `predict`.
 
     Args:
-        y: The targets. Leave them out where `x` holds them.
+        y: The targets, or the key, position or column at which `x` holds them. Items such as
+            `(x, y)` need none.
         loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", `Quantiles`, one of
             PyTorch's loss modules or functions, or a JAX function `f(prediction, target)` of one
             example, whose result is averaged.

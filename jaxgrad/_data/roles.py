@@ -395,13 +395,14 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
     item = sample.items[0]
     paths: list[Path] = [(position,) for position in range(len(item))]
     fields = dict(zip(getattr(item, "_fields", ()), paths, strict=False))
-    doubt, target = "", None
+    doubt, hint, target = "", "", None
     if y is not None:
         target = _named_part(sample, y, fields)
     elif len(item) > 2 and len(usual := [key for key in fields if key in USUAL_TARGETS]) == 1:
         target = fields[usual[0]]
     elif earlier := _as_in_training(sample, fields, signature):
         target = earlier
+        hint = f" The target is taken to be {shown(earlier)}, as when the model was last trained."
     elif fields and len(item) > 2 and _are_arguments(fields, signature):
         others = [p for key, p in fields.items() if key not in signature.names]
         others = [path for path in others if not sample.is_extra(path)]
@@ -429,7 +430,12 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
         nones += tuple((place,) for place, part in enumerate(item[:-1]) if part is None)
     is_likely = target is None and len(item) > len(roles.inputs) + len(roles.nones) + 1
     return dataclasses.replace(
-        roles, target=target, doubt=doubt, may_hold_target=is_likely, nones=nones
+        roles,
+        target=target,
+        doubt=doubt,
+        may_hold_target=is_likely,
+        nones=nones,
+        hint=roles.hint + hint,
     )
 
 

@@ -83,8 +83,9 @@ def influence(
     on i lowers the loss of j. The other options are those of `grad_norms`.
 
     Args:
-        on: The rows whose losses are to be explained: a pair `(x, y)`, a `Dataset` or a
-            `Windows`. Without it, the result is each row's influence on itself, with shape (n,).
+        on: The rows whose losses are to be explained: a pair `(x, y)`, a `Dataset`, a
+            `DataLoader` or a `Windows`. A name in `y` applies here too. Without `on`, the result
+            is each row's influence on itself, with shape (n,).
         method: "kfac" takes as H, for each layer's weight, the Kronecker product of the second
             moments of its inputs and of its errors over the training rows. For other parameters
             it takes the mean squared gradient, as a diagonal. "dot" takes the identity (TracIn).

@@ -65,7 +65,8 @@ def fit(
     Args:
         model: Any Flax or PyTorch module that maps a batch to a batch.
         x: The inputs, a dict of them, a `Windows`, a `Dataset` or a `DataLoader`.
-        y: The targets. Leave them out where `x` holds them.
+        y: The targets, or the key, position or column at which `x` holds them. Items such as
+            `(x, y)` need none.
         epochs: The passes over the data.
         steps: Instead of `epochs`: at least this many updates, in whole epochs.
         loss: A name, a function or one of PyTorch's, as for `losses`.
@@ -89,8 +90,8 @@ def fit(
         privacy: A `Privacy`, to train by DP-SGD. Batches then have a random size, which is on
             average as without it. They, the noise and dropout do not come from `seed`.
         validation: What is scored after each epoch: `(x, y)`, `(x, y, weights)`, a `Windows`, a
-            `Dataset`, or rows of `x` as indices or a mask. Those rows are left out of training,
-            and keep their `sample_weight`.
+            `Dataset`, a `DataLoader`, or rows of `x` as indices or a mask. Those rows are left out
+            of training, and keep their `sample_weight`. A name in `y` applies here too.
         metrics: More scores of `validation`, for `history.metrics`, as a dict by name. Each is
             "accuracy", "f1", "auc", a `WholeSet`, or anything that `loss` takes, whose mean over
             the rows is reported. They see predictions in raw units.

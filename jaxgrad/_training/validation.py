@@ -104,7 +104,12 @@ def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows
         )
     y = name if given.y is None and not isinstance(given.x, Windows) else given.y
     subset = sampled(given.x, draw=True) if is_loader(given.x) else None
-    return as_rows(given.x, y, subset, name="validation x", signature=signature)
+    try:
+        return as_rows(given.x, y, subset, name="validation x", signature=signature)
+    except ValueError as error:
+        if y is not given.y:
+            error.add_note("If its target has another name, pass validation=(data, name).")
+        raise
 
 
 class Validator:
