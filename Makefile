@@ -64,6 +64,7 @@ bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.panels
 	$(BIN)/python -m benchmarks.learning_curves $(DATA)
 	$(BIN)/python -m benchmarks.influence $(DATA)
+	$(BIN)/python -m benchmarks.private_accuracy $(DATA)
 	$(BIN)/python -m benchmarks.large_pools
 	$(BIN)/python -m benchmarks.stacking
 	$(BIN)/python -m benchmarks.trees

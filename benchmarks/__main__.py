@@ -9,7 +9,7 @@ from benchmarks.harness import run_suite
 from benchmarks.pages import machine, publish
 
 PAGE = "benchmarks.md"
-WITH_PEERS = ("norms", "training", "real_models", "selection")
+WITH_PEERS = ("norms", "training", "real_models", "private_steps", "selection")
 SUITES = ("scripts", *WITH_PEERS, "sums", "recursion", "limits", "sharing", "residence")
 
 

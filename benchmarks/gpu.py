@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import jaxgrad as jg
-from benchmarks import real_models, report, selection, stacks, sums, training
+from benchmarks import private_steps, real_models, report, selection, stacks, sums, training
 from benchmarks.harness import Comparison, Contender, Timing, compare
 from benchmarks.networks import DEVICE, pair, points, tensors
 from benchmarks.norms import factored_by_hand
@@ -141,6 +141,10 @@ def real(case: real_models.Case, rows: int, steps: int) -> list[Comparison]:
     ]
 
 
+def private(case: private_steps.Case, steps: int, peer_steps: int) -> Comparison:
+    return private_steps.compare_steps(case._replace(steps=steps, peer_steps=peer_steps), on_device)
+
+
 def full() -> list[Comparison]:
     return [
         norms(NARROW, 2**18),
@@ -155,6 +159,7 @@ def full() -> list[Comparison]:
         *(result for case in real_models.CASES for result in real(case, 2**15, 256)),
         real_models.compare_vocabularies(2**15, on_device),
         *sums.comparisons([sums.narrow(2**21), sums.cnn(2**14)], on_device),
+        *(private(case, 256, 16) for case in private_steps.CASES),
         *stacks.full(captured),
         *lcmd(40_000, 256),
         *lcmd(1_000_000, 256),
@@ -168,6 +173,7 @@ def small() -> list[Comparison]:
         fit(NARROW, 32, 8, 2),
         *real(real_models.CASES[1], 32, 4),
         *sums.comparisons([sums.narrow(512)], on_device),
+        private(private_steps.CASES[0], 2, 1),
         *stacks.small(captured),
         *lcmd(1000, 32),
     ]

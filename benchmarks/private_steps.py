@@ -148,8 +148,6 @@ def run() -> list[Comparison]:
     return list(map(compare_steps, CASES))
 
 
-if (
-    __name__ == "__main__"
-):  # It only prints. Name cases by their numbers, from 0, to run only those.
+if __name__ == "__main__":  # It only prints. Name cases by number, from 0, to run only those.
     for number in sys.argv[1:] or range(len(CASES)):
         compare_steps(CASES[int(number)])

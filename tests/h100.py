@@ -301,6 +301,7 @@ def variance():
     sums._variance(dataclasses.replace(job, argument=mean), None, None)
 
 
+PRIVACY = jg.Privacy(clip=1.0, delta=1e-5, noise=1.0)
 WORK = {
     "predict, many outputs": lambda: jg.predict(mlp(outputs=50_000), X),
     "losses, many classes": lambda: jg.losses(mlp(outputs=50_000), X, LABELS, **CLASSES),
@@ -340,6 +341,7 @@ WORK = {
     "cnn, fit": lambda: fit(cnn(), IMAGES, LABELS, **CLASSES),
     "lstm and attention": lambda: jg.grad_norms(Reader(), TOKENS, LABELS, **CLASSES),
     "embedding bag": lambda: jg.grad_norms(Bag(), TOKENS, LABELS, **CLASSES),
+    "cnn, private": lambda: fit(cnn(), IMAGES, LABELS, privacy=PRIVACY, **CLASSES),
     "two cards, fit": lambda: fit(mlp(), X, Y, mesh=cpus()),
     "two cards, lcmd": lambda: jg.select(mlp(), X, 3, mesh=cpus()),
 }

@@ -151,5 +151,7 @@ def test_two_processes_agree_refuse_and_resume(tmp_path):
         with np.load(tmp_path / f"results{rank}.npz") as results:
             for name, values in expected.items():
                 np.testing.assert_allclose(results[name], values, 1e-3, 1e-5, err_msg=name)
+    # Processes with secrets of their own would each add other noise.
+    np.testing.assert_array_equal(*(np.load(tmp_path / f"private{rank}.npy") for rank in range(2)))
     assert [path.name for path in tmp_path.glob("run*")] == ["run0.safetensors"]
     assert "fit: 100%" in first_errors and "fit:" not in second_errors

@@ -58,6 +58,9 @@ def main(rank, port, folder, task):
 
     results = everything(mesh, checkpoint=checkpoint, on_epoch=on_epoch, progress=True)
     np.savez(f"{folder}/results{rank}.npz", **results)
+    private, privacy = mlp(depth=1, batch_norm=False), jg.Privacy(clip=1, delta=1e-5, noise=1)
+    jg.fit(private, *table(101), epochs=1, batch_size=10, privacy=privacy, mesh=mesh)
+    np.save(f"{folder}/private{rank}.npy", private.head.kernel[...])
     x, pair = table(50)[0], jg.Ensemble([mlp(), mlp()])
     for model, rows, options in (
         (mlp(), table(50 + rank)[0], {}),
