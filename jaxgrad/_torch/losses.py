@@ -125,12 +125,12 @@ def _attributes_set_by(layer: External) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
-def warn_if_torch_would_differ(loss: KnownLoss, output: Packing, targets: np.ndarray) -> None:
+def warn_if_torch_would_differ(loss: KnownLoss, output: Packing, target: Field) -> None:
     """For a function that has run in JAX, in a call whose other parts are PyTorch's."""
     if "jax" in _libraries_named_by(loss):
         return
     try:
-        theirs = in_torch(loss, output, targets, gradient=False)
+        theirs = in_torch(loss, output, np.empty((0, *target.shape), target.dtype), gradient=False)
     except Refusal:
         return
     if theirs.mixes_rows or theirs.is_summed or theirs.bind_sum:

@@ -37,6 +37,7 @@ from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
+from jaxgrad._torch.losses import warn_if_torch_would_differ
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training import padded, privacy
 from jaxgrad._training.accounting import Guarantee
@@ -193,7 +194,7 @@ class Plan:
             if self.loader is None:
                 _require_several_rows(job, batch_size)
             self.job = job = padded.for_training(job, options)
-            _check_loss(job.loss, options, given)
+            _check_loss(job, options, given)
             _warn_if_unscaled(job, options)
             self.units = _choose_units(job, options)
             self.step_job = self.units.applied_to(job)
@@ -580,12 +581,16 @@ def _require_several_rows(job: Job, batch_size: int) -> None:
         )
 
 
-def _check_loss(loss: ExampleLoss, options: Options, validation: ValidationData | None) -> None:
+def _check_loss(job: Job, options: Options, validation: ValidationData | None) -> None:
+    loss, target = job.loss, job.rows.y_field
     weights = options.sample_weight, validation.weights if validation else None
     for name, given in zip(_WEIGHTS, weights, strict=True):
         if given is not None and loss.mixes_rows:
             raise ValueError(f"{name} cannot go with this loss: {MIXES_ROWS}")
-    if loss.parameters:
+    if options.has_torch_optimizer:  # It has said what is trained, and that the code is PyTorch's.
+        if loss.trace is not None and target is not None and not kind_of(options.loss):
+            warn_if_torch_would_differ(options.loss, job.packing, target)
+    elif loss.parameters:
         checks.warn(
             f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
             'them, move the loss into the model and pass loss="model". To keep them as they are, '

@@ -191,6 +191,29 @@ def test_a_function_that_runs_in_jax_gets_one_example():
 
 
 @pytest.mark.slow
+def test_with_pytorchs_optimizer_a_loss_that_runs_in_both_warns_if_they_differ():
+    net = network(1)
+    options = {"epochs": 1, "optimizer": torch.optim.SGD(net.parameters(), 0.1)}
+    jg.fit(net, X, REAL[:, 0], loss=lambda p, y: ((p - y) ** 2).mean(), **options)
+    with pytest.warns(UserWarning, match="one example at a time"):
+        jg.fit(net, X, REAL[:, 0], loss=lambda p, y: ((p - y) ** 2).sum(), **options)
+
+
+@pytest.mark.slow
+def test_a_loader_and_pytorchs_optimizer_step_on_dice_as_pytorch_does():
+    net, data = network(), torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(ONES))
+    twin, loader = copy.deepcopy(net), torch.utils.data.DataLoader(data, 5)
+    ours, theirs = (torch.optim.SGD(each.parameters(), 0.1) for each in (net, twin))
+    history = jg.fit(net, loader, epochs=1, loss=dice, optimizer=ours, validation=loader)
+    for x, y in loader:
+        theirs.zero_grad()
+        dice(twin(x), y).backward()
+        theirs.step()
+    assert_close(net.weight.detach(), twin.weight.detach())
+    assert np.isfinite(history.val_loss).all()
+
+
+@pytest.mark.slow
 def test_a_changed_loss_is_seen_and_new_buffers_or_rows_compile_nothing():
     model, loss = mlp(3, 4), Focal()
     before = jg.losses(model, X, LABELS, loss=loss)
@@ -321,6 +344,9 @@ def test_the_parameters_of_a_loss_are_constants():
         fit(net, REAL, loss)
     descend(twin, loss, REAL, BATCHES)
     assert_close(net.weight.detach(), twin.weight.detach())
+    both = torch.optim.SGD([*net.parameters(), *loss.parameters()], 0.1)
+    with pytest.raises(ValueError, match="holds tensors that are not the model's"):
+        jg.fit(net, X, REAL, loss=loss, optimizer=both, epochs=1)
 
 
 @pytest.mark.slow
