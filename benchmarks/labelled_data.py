@@ -23,6 +23,6 @@ def flipped(labels: np.ndarray, share: float, rng: np.random.Generator) -> np.nd
     return noisy
 
 
-def network(inputs: int, outputs: int, activation: str, seed: int) -> jg.MLP:
+def network(inputs: int, outputs: int, activation: str, seed: int, dropout: float = 0.0) -> jg.MLP:
     options = {"depth": 2, "width": 64, "batch_norm": False, "activation": activation}
-    return jg.MLP(inputs, outputs, **options, rngs=nnx.Rngs(seed))
+    return jg.MLP(inputs, outputs, **options, dropout=dropout, rngs=nnx.Rngs(seed))

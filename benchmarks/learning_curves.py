@@ -1,6 +1,6 @@
 """Active learning with every method.
 
-Usage: python -m benchmarks.learning_curves DATA_FOLDER [clean] [half] [hard] [cnn]
+Usage: python -m benchmarks.learning_curves DATA_FOLDER [clean] [half] [hard] [dropout] [cnn]
 """
 
 import dataclasses
@@ -34,6 +34,7 @@ class Task:
     wrong_share: float = 0.0
     rare_share: float = 1.0
     """Of the rows of the upper half of the classes, the share that stays in the pool."""
+    dropout: float = 0.0
     further: tuple[int, ...] = (8, 10, 12, 15, 18, 24)
     """Random labels go on to these multiples of `batch`, to show what the others' are worth."""
 
@@ -50,7 +51,8 @@ class Task:
         return self.batch * np.array([*range(1, ROUNDS + 2), *further])
 
     def trained(self, y: np.ndarray, rows: np.ndarray, seed: int) -> Model:
-        model = network(self.x.shape[1], 1 if self.loss == "mse" else CLASSES, "silu", seed)
+        outputs = 1 if self.loss == "mse" else CLASSES
+        model = network(self.x.shape[1], outputs, "silu", seed, self.dropout)
         if self.loss == "mse":
             model = jg.standardized(model, self.x, y, subset=rows)
         jg.fit(model, self.x, y, subset=rows, loss=self.loss, seed=seed, **TRAINING)
@@ -139,7 +141,7 @@ def summary(results: list[tuple[Task, Curves]]) -> str:
     for cell, header in headers.items():
         rows = [
             [f"`{m}`", *(cell(task, errors, m) if m in errors else "" for task, errors in results)]
-            for m in METHODS
+            for m in (*METHODS, "bald")
         ]
         tables.append(table(header, [row for row in rows if any(row[1:])]))
     return "\n\n".join(tables)
@@ -156,13 +158,17 @@ def plot(results: list[tuple[Task, Curves]]) -> None:
     save_figure(figure, "learning-curves.png")
 
 
-def clean(folder: str) -> None:
+def four_tasks(folder: str) -> list[Task]:
     images, labels = load_digits(return_X_y=True)
     tasks = [Task("MNIST", *mnist(folder), 50), Task("digits", images / 16, labels, 30)]
     for name in ("kin8nm", "protein"):
         values = np.loadtxt(data_file(folder, f"{name}.txt"))
         tasks.append(Task(name, values[:, :-1], values[:, -1], 128))
-    results = [(task, curves(task)) for task in tasks]
+    return tasks
+
+
+def clean(folder: str) -> None:
+    results = [(task, curves(task)) for task in four_tasks(folder)]
     plot(results)
     publish(PAGE, "curves", f"{summary(results)}\n\n{machine()}")
 
@@ -187,6 +193,13 @@ def hard(folder: str) -> None:
     publish(PAGE, "hard", summary([(task, curves(task, methods)) for task in tasks]))
 
 
+def dropout(folder: str) -> None:
+    """BALD needs dropout, so its peers are run again on the same network."""
+    tasks = [dataclasses.replace(t, dropout=0.2, further=(8, 12, 18)) for t in four_tasks(folder)]
+    methods = ["random", "bait", "margin", "bald"]
+    publish(PAGE, "dropout", summary([(task, curves(task, methods)) for task in tasks]))
+
+
 def cnn(folder: str) -> None:
     x, y = mnist(folder)
     task = ConvolutionalTask("CNN", x.reshape(-1, 1, 28, 28), y, 50, further=(8, 12, 18))
@@ -199,7 +212,7 @@ def cnn(folder: str) -> None:
     publish(PAGE, "cnn", table(header, rows))
 
 
-PARTS = {"clean": clean, "half": half, "hard": hard, "cnn": cnn}
+PARTS = {"clean": clean, "half": half, "hard": hard, "dropout": dropout, "cnn": cnn}
 
 if __name__ == "__main__":
     for part in sys.argv[2:] or PARTS:
