@@ -350,6 +350,8 @@ def uses_of(code: types.CodeType) -> Uses:
     inner = [uses_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     strings = [each for each in code.co_consts if type(each) is str]
     names = {*code.co_names, *code.co_freevars, *code.co_varnames[: code.co_argcount], *strings}
+    # It would lead into the constructor of every class, and from there through a whole library.
+    names.discard("__init__")
     globals_ = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
     return Uses(
         [code, *(each for uses in inner for each in uses.codes)],
