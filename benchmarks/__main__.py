@@ -10,7 +10,16 @@ from benchmarks.pages import machine, publish
 
 PAGE = "benchmarks.md"
 WITH_PEERS = ("norms", "training", "real_models", "private_steps", "selection")
-SUITES = ("scripts", *WITH_PEERS, "sums", "recursion", "limits", "sharing", "residence")
+SUITES = (
+    "scripts",
+    *WITH_PEERS,
+    "sums",
+    "own_losses",
+    "recursion",
+    "limits",
+    "sharing",
+    "residence",
+)
 
 
 def main(suites: list[str]) -> None:

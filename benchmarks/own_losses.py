@@ -55,7 +55,3 @@ def case(name: str) -> list[str]:
 def run() -> list[str]:
     header = ["loss", "`grad_norms`, built in", "in torch", "an epoch, built in", "in torch"]
     return [table(header, map(case, _TWINS))]
-
-
-if __name__ == "__main__":
-    print(*run())

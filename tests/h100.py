@@ -275,6 +275,11 @@ def fit(model, *data, **options):
     return jg.fit(model, *data, **{"epochs": 1, "optimizer": optax.sgd(0.1)} | options)
 
 
+def mixed_rows():
+    root = lambda output, y: (output[:, 0] - y).square().mean().sqrt()
+    fit(mlp(), X, Y, loss=root, validation=(X, Y), metrics={"root": root})
+
+
 def adamw():
     net = nn.Sequential(nn.Linear(14, 64), nn.ReLU(), nn.Linear(64, 1))
     fit(net, X, Y, optimizer=torch.optim.AdamW(net.parameters()))
@@ -327,6 +332,7 @@ WORK = {
     "entropy": lambda: jg.select(mlp(outputs=10), X, 3, method="entropy", **CLASSES),
     "fit": lambda: jg.fit(mlp(dropout=0.1), X, Y, epochs=1, validation=(X, Y), metrics=["mae"]),
     "fit, auc": lambda: fit(mlp(outputs=10), X, LABELS, validation=[0], monitor="auc", **CLASSES),
+    "a loss that mixes rows": mixed_rows,
     "samples": lambda: jg.predict(mlp(dropout=0.1), X, samples=50),
     "bald": lambda: jg.select(jg.Ensemble([mlp(), mlp()]), X, 3, method="bald", loss="mse"),
     "posterior": lambda: jg.posterior_variance(mlp(), X, labeled=[0], noise=1),

@@ -80,20 +80,15 @@ class ExampleLoss:
             return total
         return parts._make([total, jnp.sum(weights * parts.counted)]).mean * jnp.sum(weights)
 
-    def over_batches(self, predictions: np.ndarray, targets: np.ndarray, size: int) -> float:
-        """For a loss that mixes rows, its mean over even batches of up to `size`, in order."""
+    def on_all(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        """For a metric that mixes rows, its value with all of them as one batch."""
         assert self.of_batch is not None
-        count, values, sizes = -(-len(targets) // size), [], []
-        for batch in zip(*(np.array_split(a, count) for a in (predictions, targets)), strict=True):
-            args = list(self.consts), *batch
-            build = functools.partial(compile_now, self.of_batch, *args)
-            program = PROGRAMS.get(("a batch's loss", self.key, signature(args), settings()), build)
-            sizes.append(len(batch[0]))
-            if not values:
-                what = f"The loss or metric of {sizes[0]:,} validation rows at once"
-                require_room(program.working_bytes(), what, "Validate on fewer rows.")
-            values.append(program(*args))
-        return float(np.average(jax.device_get(values), weights=sizes))
+        args = list(self.consts), predictions, targets
+        build = functools.partial(compile_now, self.of_batch, *args)
+        program = PROGRAMS.get(("all rows", self.key, signature(args), settings()), build)
+        what = f"The values of a metric on {len(targets):,} rows at once"
+        require_room(program.working_bytes(), what, "Validate on fewer rows.")
+        return float(program(*args))
 
 
 def named_loss(name: str) -> ExampleLoss:

@@ -165,7 +165,7 @@ def _prepared(
             "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
         )
     if score.mixes_rows:  # Such as an F1 or a correlation, which is about the whole set.
-        compute = lambda outputs, targets, _: score.over_batches(outputs, targets, len(targets))
+        compute = lambda outputs, targets, _: score.on_all(outputs, targets)
         return _whole(compute, target, job)._replace(score=score)
     warn_if_loss_overflows(score, job.rows)
     if kind_of(metric):

@@ -550,7 +550,7 @@ def _divided(
             both = lambda: (at_same_lengths(rows, own), at_same_lengths(own, rows))
             longer, own = shared.once((rows.lengths, own.lengths), both)
             rows = longer.at(rows.subset)
-        return every, rows, ValidationData(own, None, given.weights)
+        return every, rows, given._replace(x=own, y=None)
 
 
 # Checks of a run's data against each other and against the model.

@@ -520,7 +520,7 @@ def _stack_scorer(plans: Sequence[Plan], layout: StackLayout, residence: Residen
     """One program serves all, if they are scored alike on the same data or on parts of it."""
     validators = {slot: plan.validator for slot, plan in enumerate(plans) if plan.validator}
     kinds = {(data_key(v.rows), v.job.key, v.job.trace_key) for v in validators.values()}
-    if len(kinds) == 1 and not any(each.gathers_rows for each in validators.values()):
+    if len(kinds) == 1 and all(each.is_a_sum for each in validators.values()):
         may_change = any(plan.options.on_epoch for plan in plans)
         return _StackScorer(validators, layout, residence, may_change)
 

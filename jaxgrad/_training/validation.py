@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, PyTree, Subset
+from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.loaders import Loader, is_loader, sampled
@@ -47,6 +47,8 @@ class ValidationData(NamedTuple):
     y: Targets = None
     weights: ArrayData | None = None
     weights_name: str = "validation weights"
+    batch_size: int | None = None
+    """That of a DataLoader."""
 
 
 class ValidationScores(NamedTuple):
@@ -60,7 +62,9 @@ Scorer: TypeAlias = Callable[[Leaves, Mapping[int, StateLike]], dict[int, Valida
 
 def own_data(validation: External) -> ValidationData | None:
     """The data that `validation` holds, or None if it names rows of `x`."""
-    if isinstance(validation, Windows | Mapping) or is_loader(validation) or is_frame(validation):
+    if is_loader(validation):
+        return ValidationData(validation, batch_size=validation.batch_size)
+    if isinstance(validation, Windows | Mapping) or is_frame(validation):
         return ValidationData(validation)
     # A short list is (x, y) or (x, y, weights), unless its entries are plainly items.
     is_short = isinstance(validation, list) and len(validation) <= 3
@@ -134,9 +138,13 @@ class Validator:
         """Its targets stay in raw units, and its loss has the arrays of the metrics too."""
 
     @property
-    def gathers_rows(self) -> bool:
-        """Whether some score is no sum over rows, so that all predictions come to the host."""
-        return bool(self.whole_metrics) or self._plain.loss.mixes_rows
+    def is_a_sum(self) -> bool:
+        """Whether `sums` gives all the scores."""
+        return not (self.whole_metrics or self._takes_batches)
+
+    @property
+    def _takes_batches(self) -> bool:
+        return self._plain.loss.mixes_rows or self._plain.packing.lacks_rows
 
     @property
     def functions(self) -> dict[str, ExampleLoss]:
@@ -191,10 +199,9 @@ class Validator:
 
     def _scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
         weights = self.weights()
-        loss = self._plain.loss
-        if self._plain.packing.lacks_rows and not (self.metrics or self.whole_metrics):
-            return lambda leaves: ValidationScores(self._loss_in_batches(leaves), {})
-        if weights is None and not (self.metrics or self.gathers_rows):  # A device adds them up.
+        if self._takes_batches and not (self.metrics or self.whole_metrics):
+            return lambda leaves: ValidationScores(self._loss_in_batches(rows, leaves), {})
+        if weights is None and self.is_a_sum and not self.metrics:  # A device adds them up.
             losses = loss_pass(self._plain)
             return lambda leaves: ValidationScores(
                 mean_loss(losses, rows, leaves) * self._to_raw, {}
@@ -202,8 +209,8 @@ class Validator:
 
         def of_chunk(chunk: Chunk) -> Results:
             sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
-            if not self.gathers_rows:
-                return Results((sums, (None, None)))
+            if not self.whole_metrics:
+                return Results((sums, None))
             outputs, y = predictions_of(self.job, chunk), jnp.asarray(chunk.y)
             others = {
                 name: predictions_of(each.job, chunk)
@@ -211,8 +218,7 @@ class Validator:
                 if each.job is not None
             }
             raw = outputs if len(others) < len(self.whole_metrics) else None, others, y
-            for_loss = self._for_loss(chunk.x, outputs, y) if loss.mixes_rows else None
-            return Results((sums, (raw if self.whole_metrics else None, for_loss)))
+            return Results((sums, raw))
 
         placement = self.job.placement
         key = self.key(placement.limits.chunk_rows * placement.size), bool(self.whole_metrics)
@@ -226,18 +232,13 @@ class Validator:
                 added += (np.where(weight > 0, np.stack(sums), 0) * weight).sum(axis=1)
                 pairs.append(pair)
             scores = self.scores(*added)
-            raw, for_loss = zip(*pairs, strict=True)
-            if self._plain.packing.lacks_rows:
-                scores = scores._replace(loss=self._loss_in_batches(leaves))
-            elif loss.mixes_rows:  # In batches, as it is trained, so that the two losses compare.
-                scores = scores._replace(
-                    loss=loss.over_batches(*_joined(for_loss), self._batch_size)
-                )
+            if self._takes_batches:
+                scores = scores._replace(loss=self._loss_in_batches(rows, leaves))
             if not np.isfinite(scores.loss):  # The run says so, better than a user's metric would.
                 return scores
             for name, metric in self.whole_metrics.items():
                 # Joined anew for each, since a function may write to its arguments.
-                outputs, others, y = _joined(raw)
+                outputs, others, y = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
                 predictions = others.get(name, outputs)
                 scores.metrics[name] = metric.compute(
                     predictions, metric.target.conform(y), weights
@@ -246,9 +247,9 @@ class Validator:
 
         return score
 
-    def _loss_in_batches(self, leaves: Leaves) -> float:
-        """For an output of the whole batch, such as the model's own loss: as it is trained."""
-        job, rows, network = self._plain, self.rows, self._plain.network.on_whole_batches()
+    def _loss_in_batches(self, rows: Rows, leaves: Leaves) -> float:
+        """As it is trained, so that the two losses compare."""
+        job, network = self._plain, self._plain.network.on_whole_batches()
 
         def of_batch(leaves: Leaves, operands: Operands, payload: Payload) -> jax.Array:
             x, y = job.gather(operands.source, payload)
@@ -257,22 +258,23 @@ class Validator:
             return job.loss.weighted(operands.loss, outputs, jnp.asarray(y), each)
 
         programs, values = {}, []
-        batches = np.array_split(rows.positions(), -(-len(rows) // self._batch_size))
+        if own := self._given.batch_size:  # A loader's are as in PyTorch, with a short last one.
+            batches = np.split(rows.positions(), range(own, len(rows), own))
+        else:
+            batches = np.array_split(rows.positions(), -(-len(rows) // self._batch_size))
         for positions in batches:
-            size, args = len(positions), (leaves, job.operands, rows.read(positions))
+            size = len(positions)
+            args = leaves, job.operands, job.placement.replicate(rows.read(positions))
             if size not in programs:
                 key = "loss of a batch", job.key, size, network.forward_key(rows.x_field, size)
-                programs[size] = PROGRAMS.get(key, functools.partial(compile_now, of_batch, *args))
+                build = functools.partial(compile_now, of_batch, *args, out=job.placement.whole)
+                programs[size] = PROGRAMS.get(key, build)
             values.append(programs[size](*args))
-        return float(np.average(jax.device_get(values), weights=list(map(len, batches))))
+        return float(np.average(job.placement.fetch(values), weights=list(map(len, batches))))
 
 
 def _outputs(job: Job, leaves: Leaves, x: ModelInput) -> jax.Array:
     return job.network.apply(leaves, x).reshape(row_count(x), *job.output.shape)
-
-
-def _joined(pairs: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
 
 
 def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows]) -> Scorer:

@@ -210,7 +210,8 @@ def test_a_loader_and_pytorchs_optimizer_step_on_dice_as_pytorch_does():
         dice(twin(x), y).backward()
         theirs.step()
     assert_close(net.weight.detach(), twin.weight.detach())
-    assert np.isfinite(history.val_loss).all()
+    total = sum(dice(twin(x), y).item() * len(y) for x, y in loader)
+    assert_close(history.val_loss, [total / 13])
 
 
 @pytest.mark.slow
@@ -273,6 +274,17 @@ def test_many_networks_step_and_validate_as_one_does(stack):
     history = jg.fit(alone, X, ONES, optimizer=optax.sgd(0.1), **options)
     assert_same_model(models[1], alone, atol=1e-6)
     assert_close(histories[1].val_loss, history.val_loss)
+
+
+@pytest.mark.slow
+def test_a_mesh_steps_and_validates_on_batches_that_it_cannot_share_evenly():
+    options = {"validation": (X, ONES), "metrics": {"dice": dice}}
+    alone, shared = mlp(3, 4), mlp(3, 4)
+    expected = fit(alone, ONES, dice, **options)
+    history = fit(shared, ONES, dice, mesh=jax.make_mesh((4,), ("rows",)), **options)
+    assert_same_model(shared, alone, atol=1e-6)
+    assert_close(history.val_loss, expected.val_loss)
+    assert_close(history.metrics["dice"], expected.metrics["dice"])
 
 
 @pytest.mark.slow
