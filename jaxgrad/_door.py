@@ -143,8 +143,18 @@ def prepare(
         if batch_size is not None:
             remember_target(model, rows)
         if lengths is not None and lengths.is_ragged.any():
-            again = functools.partial(prepare, loss=loss, mesh=mesh, wrt=wrt, gradient=gradient)
-            again = functools.partial(again, metrics=metrics, everything=everything)
+            again = functools.partial(
+                prepare,
+                loss=loss,
+                mesh=mesh,
+                wrt=wrt,
+                gradient=gradient,
+                # Of training mode, only running statistics are compared between sizes.
+                batch_size=batch_size if job.network.indices(nnx.BatchStat) else None,
+                validates=True,  # The model's modes have been looked at.
+                metrics=metrics if validates else (),
+                everything=everything,
+            )
             job = dataclasses.replace(job, prepare_size=_other_sizes(again, model, lengths))
         agreement.view = _describe(job)
     return job
