@@ -16,6 +16,7 @@ SUITES = (
     "sums",
     "own_losses",
     "recursion",
+    "loaders",
     "limits",
     "sharing",
     "residence",

@@ -285,6 +285,11 @@ def adamw():
     fit(net, X, Y, optimizer=torch.optim.AdamW(net.parameters()))
 
 
+def loader():
+    rows = torch.utils.data.TensorDataset(torch.as_tensor(X), torch.as_tensor(Y))
+    return torch.utils.data.DataLoader(rows, 256)
+
+
 def stack():
     models = [nnx.clone(model) for model in [mlp(width=4096)] * 64]
     jg.fit_many(models, X, Y, epochs=1, validation=(X, Y), stack=True)
@@ -338,6 +343,7 @@ WORK = {
     "posterior": lambda: jg.posterior_variance(mlp(), X, labeled=[0], noise=1),
     "standardized, resident rows": lambda: jg.standardized(mlp(), jnp.asarray(X), Y),
     "PyTorch's AdamW": adamw,
+    "fit, a loader": lambda: jg.fit(mlp(), loader(), epochs=1),
     "stack": stack,
     "windows": lambda: (fit(forecaster(), SERIES), SERIES.batch([0])),
     "tree": tree,

@@ -33,9 +33,6 @@ from jaxgrad._torch import batches, live
 from jaxgrad._torch.errors import refusal
 from jaxgrad._torch.unpacking import unpacked
 
-_TRIAL_ROWS = 1009
-"""For shapes alone. No axis of a fixed size that suits a batch of three is this long by chance."""
-
 
 class Loss(nn.Module):
     """Refusals call it by this name."""
@@ -164,7 +161,7 @@ def _form_of(definition: Definition, default_float: np.dtype) -> _LossForm:
         for each in definition.tensors
         if each.path in used
     }
-    shapes = _shapes_in(program, tensors | inputs.batch(_TRIAL_ROWS))
+    shapes = rowwise.shapes_in(program, tensors | inputs.batch(rowwise.TRIAL_ROWS))
     sloped = {Ref("output")}
     for node in program.nodes:
         is_real = is_float(shapes[Ref(node.name)].dtype)
@@ -180,19 +177,11 @@ def _form_of(definition: Definition, default_float: np.dtype) -> _LossForm:
     )
 
 
-def _shapes_in(program: Subgraph, given: dict[str, jax.ShapeDtypeStruct]) -> rowwise.Shapes:
-    shapes = {Ref(name): shape for name, shape in given.items()}
-
-    def note(node: OpNode, value: Value) -> None:
-        first = jax.tree.leaves(value)[0]
-        shapes[Ref(node.name)] = jax.ShapeDtypeStruct(jnp.shape(first), jnp.result_type(first))
-
-    jax.eval_shape(lambda values: run(program, values, watch=note), given)
-    return shapes
-
-
 def _crosses_rows(node: OpNode, shapes: rowwise.Shapes, sloped: set[Ref]) -> bool:
     """As `output - target` does, for a column of predictions and a vector of targets."""
     if node.op != "sub" or len(sloped.intersection(node.refs)) != 1:
         return False
-    return {shapes[ref].shape for ref in node.refs} == {(_TRIAL_ROWS, 1), (_TRIAL_ROWS,)}
+    return {shapes[ref].shape for ref in node.refs} == {
+        (rowwise.TRIAL_ROWS, 1),
+        (rowwise.TRIAL_ROWS,),
+    }

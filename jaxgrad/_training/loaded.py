@@ -48,7 +48,7 @@ from jaxgrad._training.validation import own_data
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_IDLE_ROWS = 4096
+_MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
 _MOST_COUNTED = 100_000, 2**30
 """The batches and bytes of a stream that are held in memory, to find where it ends."""
@@ -91,15 +91,16 @@ class LoaderBatches:
         self._checksum = 0
         """Of that epoch's batches, for the same."""
 
-        self._memory = _in_memory(loader, self._target, takes, may_change=bool(options.on_epoch))
-        length = _length(loader)
+        length, may_change = _length(loader), options.on_epoch is not None
+        if length == 0:
+            raise _empty()
+        self._memory = _in_memory(loader, self._target, takes, may_change) if length else None
         self._is_endless = length is None and options.steps is not None
         if self._memory is None:
             self.rows, length = self._start(takes, length)
         else:
             self.rows, self._roles = self._memory.rows, self._memory.roles
-        if not length:
-            raise _empty()
+        assert length is not None
         self.per_epoch: int = length
         self.size: int = self._usual_size()
 
@@ -113,7 +114,7 @@ class LoaderBatches:
         """Of an epoch's last batch, as far as that can be told."""
         sampler = sampling.sampler_of(self._loader)
         is_plain = not loaders.is_stream(self._loader) and is_torch(sampler, "BatchSampler")
-        if not is_plain or sampler.drop_last:
+        if not is_plain or sampler.drop_last or _length(sampler) is None:
             return self.size
         return (len(sampler.sampler) - 1) % sampler.batch_size + 1
 
@@ -316,9 +317,9 @@ class LoaderBatches:
                 "A run's epochs are of one length, which len(loader) must give. Where it changes, "
                 "call fit once for each epoch."
             )
-        given = self._options.validation
-        if is_loader(given):  # The user's loop goes through it too, which moves the next shuffle.
-            sampling.pass_over(given, is_first=epoch == 0)
+        given = None if self._options.validation is None else own_data(self._options.validation)
+        if given and is_loader(given.x):  # The user's loop goes through it too, and so draws.
+            sampling.pass_over(given.x, is_first=epoch == 0)
 
     def _usual_size(self) -> int:
         size = getattr(sampling.sampler_of(self._loader), "batch_size", None)
@@ -420,7 +421,7 @@ class _Memory:
 
 
 def _in_memory(
-    loader: External, y: TargetName | None, takes: Signature, *, may_change: bool
+    loader: External, y: TargetName | None, takes: Signature, may_change: bool
 ) -> _Memory | None:
     """None unless each batch is sure to be the rows at its indices, and nothing else is drawn."""
     if loaders.is_stream(loader) or not loaders.collates_by_default(loader):
@@ -438,8 +439,6 @@ def _in_memory(
             return None
     else:
         return None
-    if len(loader.dataset) == 0:
-        raise _empty()
     roles = dataset_tables("x", loader.dataset, None, y, takes).roles
     x, targets = roles.split(whole)
     x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)

@@ -114,6 +114,11 @@ class Uneven:
         return iter((torch.randperm(N) - 3).split([3, 10, 2, 7]))
 
 
+class Unsized(data.Sampler):
+    def __iter__(self):
+        return iter(torch.randperm(N))
+
+
 def mixup(items):
     x, y = data.default_collate(items)
     share, others = torch.rand(()), torch.randperm(len(x))
@@ -141,6 +146,7 @@ LOADERS = {
     ),
     "idle workers": lambda: loader_of(shuffle=True, num_workers=1),
     "batch_sampler": lambda: loader_of(batch_size=1, batch_sampler=Uneven()),
+    "no length": lambda: loader_of(sampler=Unsized()),
     "mixup": lambda: loader_of(shuffle=True, collate_fn=mixup),
     "transforms": lambda: loader_of(Noisy(), shuffle=True),
     "with an index": lambda: loader_of(Indexed(), shuffle=True),
