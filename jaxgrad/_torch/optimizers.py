@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import optim
 
-from jaxgrad._base.types import External
+from jaxgrad._base.types import Array, External
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._torch import compat, modules
 
@@ -88,7 +88,7 @@ def write_state(
     tensor: torch.Tensor,
     group: Mapping[str, External],
     count: int,
-    moments: Mapping[str, np.ndarray],
+    moments: Mapping[str, Array],
 ) -> None:
     """Leaves the entries that PyTorch's own steps would, in the tensors that are there already."""
     compat.note_step(optimizer)  # The user may step a scheduler next.
@@ -111,7 +111,7 @@ def write_state(
             state[name].copy_(each)
 
 
-def _rounded(name: str, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+def _rounded(name: str, array: Array, dtype: torch.dtype) -> torch.Tensor:
     values = torch.from_numpy(np.array(array))
     if dtype == torch.float16 and name in _SQUARES:
         # Most would round to zero, and the next step would divide by epsilon alone.
@@ -132,7 +132,7 @@ def fingerprint(optimizer: optim.Optimizer) -> Hashable:
     def checksum(value: object) -> Hashable:
         if not isinstance(value, torch.Tensor):
             return id(value)
-        return zlib.crc32(np.ascontiguousarray(to_numpy("The state", value.to_dense())))
+        return zlib.crc32(to_numpy("The state", value.to_dense()).tobytes())
 
     members = [
         (number, id(tensor), *map(checksum, optimizer.state.get(tensor, {}).values()))

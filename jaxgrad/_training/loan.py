@@ -23,7 +23,7 @@ from jaxgrad._torch.adoption import modules_in
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.options import Options
-from jaxgrad._training.step import paths_with_gradient
+from jaxgrad._training.reach import paths_with_gradient
 from jaxgrad._training.torch_rules import RULES, GroupedUpdate, Member
 
 
@@ -237,7 +237,7 @@ def _groups_by_tensor(optimizer: External, model: Model) -> dict[int, int]:
         raise ValueError(
             "The optimizer also holds tensors that are not the model's, with the shapes "
             f"{checks.listing(others, 3)}, and fit would not train them. Make them parameters of "
-            "the module, or leave them out of the optimizer."
+            'the module, for a loss\'s with loss="model", or leave them out of the optimizer.'
         )
     if len(groups) < len(held):
         raise ValueError(

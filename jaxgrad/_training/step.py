@@ -7,7 +7,6 @@
 `Plan` chooses the two. Whoever stages, stacks, compiles or paces steps sees only a `StepFunction`.
 """
 
-import itertools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -19,10 +18,8 @@ from flax import nnx
 
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree
 from jaxgrad._data.rows import Payload
-from jaxgrad._engine.jaxprs import depends_on_last
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
-from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.layers import counting
 from jaxgrad._training.optimizer import BatchLoss, Update
 
@@ -169,27 +166,6 @@ def on_own_rows(gradient: GradientFunction, *, is_topped_up: bool) -> GradientFu
         return slope._replace(value_fn=masked(slope.value_fn))
 
     return GradientFunction(("own rows", is_topped_up, gradient.key), compute)
-
-
-def paths_with_gradient(job: Job, wrt: ParamSet, size: int) -> tuple[str, ...]:
-    """Without those that only evaluation mode uses, or only an output that the loss ignores."""
-    rows, compute = job.rows, loss_gradient(job, wrt).compute
-
-    def gradients(given: PyTree) -> list[jax.Array]:
-        leaves, x, y, weights, consts = given
-        count, key = jnp.int32(size), jax.random.key(0, impl="threefry2x32")
-        batch = StepBatch(x, y, weights, count, key, consts, count, None)
-        found = compute(wrt.get(leaves), leaves, batch).gradients
-        return [found[path] for path in wrt.paths]
-
-    def find() -> tuple[str, ...]:
-        x, y = rows.x_field.batch(size), rows.y_field and rows.y_field.batch(size)
-        given = job.network.leaves, x, y, np.ones(size, np.float32), job.loss.consts
-        # Where no gradient arrives, JAX makes up zeros, which depend on nothing.
-        return tuple(itertools.compress(wrt.paths, depends_on_last(gradients, given)))
-
-    model_key = job.network.training_key(rows.x_field, size, wrt)
-    return FACTS.get(("with gradient", job.key, model_key, wrt, size), find)
 
 
 def take_steps(

@@ -67,9 +67,9 @@ class Adam(NamedTuple):
     @classmethod
     def of(cls, group: Group) -> Self:
         rate, sign, decay = _common(group)
-        decays = (0, rate * decay) if group["decoupled_weight_decay"] else (decay, 0)
+        l2, shrinkage = (0, rate * decay) if group["decoupled_weight_decay"] else (decay, 0)
         beta1, beta2 = group["betas"]
-        return cls(rate, sign, *decays, group["eps"], 1 - float(beta1), 1 - float(beta2))
+        return cls(rate, sign, l2, shrinkage, group["eps"], 1 - float(beta1), 1 - float(beta2))
 
     @staticmethod
     def moments(group: Group) -> tuple[str, ...]:
@@ -178,6 +178,6 @@ class GroupedUpdate:
         arrays = iter(state[1:])
         return state[0], [{name: next(arrays) for name in each.moments} for each in self.members]
 
-    def joined(self, counts: Array, moments: Sequence[Moments]) -> list[Array]:
+    def joined(self, counts: Array, moments: Sequence[Mapping[str, Array]]) -> list[Array]:
         pairs = zip(self.members, moments, strict=True)
         return [counts, *(own[name] for member, own in pairs for name in member.moments)]

@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
 BATCH, PER_EPOCH = 8, 3
 X, Y = (torch.randn(24, n, generator=torch.Generator().manual_seed(n)) for n in (3, 2))
 SGD = functools.partial(optim.SGD, lr=0.05, momentum=0.9, dampening=0.2)
+every = nn.Module.parameters
 slow = pytest.mark.slow
 
 
@@ -209,7 +210,7 @@ def test_a_standardized_module():
 @slow
 def test_the_members_of_an_ensemble():
     pair = lambda: nn.ModuleList([small(), small()])
-    ours, theirs = twins(net=pair, parameters=nn.Module.parameters)
+    ours, theirs = twins(net=pair, parameters=every)
     fit(ours, model=jg.Ensemble(list(ours.net)))
     loop(theirs, forward=lambda x: (theirs.net[0](x) + theirs.net[1](x)) / 2)
     assert_twins(ours, theirs)
@@ -253,7 +254,7 @@ def test_weight_decay_makes_the_default_adam_an_adamw():
     for decay in (0.5, 0.0):
         ours, theirs = twins(
             functools.partial(optim.AdamW, lr=0.01, weight_decay=decay),
-            parameters=nn.Module.parameters,
+            parameters=every,
         )
         options = {"learning_rate": 0.01, "weight_decay": decay, "shuffle": False}
         with compiles() as seen:
@@ -427,6 +428,20 @@ def test_an_error_in_mid_epoch_leaves_all_at_the_last_whole_one(error):
         fit(ours, 4, "step", validation=(X, Y))
     loop(theirs, 2, "step")
     assert_twins(ours, theirs)
+
+
+class MixesRows(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).cumsum(0)
+
+
+@slow
+def test_a_module_that_fails_its_check_leaves_the_scheduler_unstepped():
+    """The first steps are staged before that check ends."""
+    ours, theirs = twins(SGD, SCHEDULERS["CyclicLR"], lambda: MixesRows(3, 2), every)
+    with pytest.raises(ValueError, match="Cannot convert"):
+        fit(ours)
+    assert_twins(ours, theirs, rtol=0)
 
 
 # on_epoch.
@@ -626,7 +641,6 @@ def spent(optimizer):
 
 
 extra = nn.Parameter(torch.zeros(7))
-every = nn.Module.parameters
 REFUSED = {
     "steps of Adagrad": {"optimizer": optim.Adagrad},
     "LBFGS, which needs a closure": {"optimizer": optim.LBFGS, "parameters": every},
@@ -690,3 +704,111 @@ def test_wrong_arguments_are_refused(tmp_path):
     with register_optimizer_step_pre_hook(print):
         with pytest.raises(ValueError, match="global optimizer step hooks"):
             jg.fit(own.net, X, Y, **given)
+
+
+# With the rest of the user's code.
+
+
+def train(net, loader, epochs, criterion, optimizer, scheduler=None):
+    for _ in range(epochs):
+        net.train()
+        for x, y in loader:
+            optimizer.zero_grad()
+            criterion(net(x), y).backward()
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+
+
+def normalised():
+    first = nn.Linear(3, 4, bias=False)
+    return nn.Sequential(first, nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+
+
+def loader_of(**options):
+    rows = torch.utils.data.TensorDataset(X, Y)
+    generator = torch.Generator().manual_seed(0)
+    return torch.utils.data.DataLoader(rows, 10, shuffle=True, generator=generator, **options)
+
+
+def robust(output, target):
+    return torch.log1p((output - target) ** 2).mean()
+
+
+@slow
+@pytest.mark.parametrize("collate", [None, lambda items: torch.utils.data.default_collate(items)])
+@pytest.mark.parametrize("scheduler", [None, SCHEDULERS["OneCycleLR"]])
+def test_a_training_function_is_one_line(collate, scheduler):
+    groups = lambda net: [{"params": net[:2].parameters()}, {"params": net[3].parameters()}]
+    ours, theirs = twins(optim.AdamW, scheduler, normalised, groups)
+    loader, given = (
+        loader_of(collate_fn=collate),
+        {"scheduler": ours.scheduler} if scheduler else {},
+    )
+    jg.fit(ours.net, loader, epochs=3, loss=robust, optimizer=ours.optimizer, **given)
+    train(theirs.net, loader_of(), 3, robust, theirs.optimizer, theirs.scheduler)
+    assert_twins(ours, theirs, rtol=1e-4)
+
+
+@slow
+def test_a_checkpoint_resumes_with_the_loader_and_the_scheduler(tmp_path):
+    first, second, theirs = (made(SGD, SCHEDULERS["CyclicLR"]) for _ in range(3))
+    for own, on_epoch in ((first, stop_after(1)), (second, None)):
+        options = {"optimizer": own.optimizer, "scheduler": own.scheduler, "on_epoch": on_epoch}
+        jg.fit(own.net, loader_of(), epochs=4, checkpoint=tmp_path / "run", **options)
+    train(theirs.net, loader_of(), 4, nn.MSELoss(), theirs.optimizer, theirs.scheduler)
+    assert_twins(second, theirs)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.spare, self.weights = nn.Linear(3, 2), nn.Linear(3, 5), nn.Linear(3, 1)
+
+    def forward(self, x):
+        return self.main(x), self.spare(x), self.weights(x)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("is_detached", "mixes_rows"), [(False, False), (True, False), (True, True)]
+)
+def test_a_head_that_the_loss_ignores_or_detaches_is_not_decayed(is_detached, mixes_rows):
+    def criterion(outputs, target):
+        weights = outputs[2].detach() if is_detached else outputs[2]
+        weights = weights.softmax(0) if mixes_rows else weights.sigmoid()
+        return (weights * (outputs[0] - target) ** 2).mean()
+
+    ours, theirs = twins(functools.partial(SGD, weight_decay=0.5), None, TwoHeads, every)
+    fit(ours, loss=criterion)
+    batches = list(zip(X.split(BATCH), Y.split(BATCH), strict=True))
+    train(theirs.net, batches, 3, criterion, theirs.optimizer)
+    assert_twins(ours, theirs)
+
+
+class Autoencoder(nn.Linear):
+    def forward(self, x):
+        return nn.functional.mse_loss(super().forward(x), x)
+
+
+@slow
+def test_a_model_with_its_own_loss():
+    ours, theirs = twins(net=lambda: Autoencoder(3, 3), parameters=every)
+    options = {"batch_size": BATCH, "shuffle": False, "optimizer": ours.optimizer}
+    jg.fit(ours.net, X, epochs=3, loss="model", **options)
+    batches = [(x, None) for x in X.split(BATCH)]
+    train(theirs.net, batches, 3, lambda loss, _: loss, theirs.optimizer)
+    assert_twins(ours, theirs)
+
+
+@slow
+def test_privacy_takes_a_scheduler_unless_it_reads_the_private_rows():
+    pytest.importorskip("dp_accounting")
+    options = {"privacy": jg.Privacy(clip=1.0, delta=1e-5, noise=1.0), "shuffle": True}
+    own = made(scheduler=SCHEDULERS["ReduceLROnPlateau"])
+    for validation in (None, (X, Y)):
+        with pytest.raises(ValueError, match="ReduceLROnPlateau"):
+            fit(own, validation=validation, **options)
+    own = made(optim.Adam, SCHEDULERS["OneCycleLR"])
+    fit(own, **options)
+    assert own.scheduler.last_epoch == own.optimizer.state[own.net[0].bias]["step"] == 9
