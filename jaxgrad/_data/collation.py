@@ -3,6 +3,7 @@
 Items and batches are nests of tuples, lists, dicts and records.
 """
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -63,20 +64,34 @@ def collation_of(collate: Collate, items: list[External]) -> Collation:
     fills, mixed = {}, set()
     for path in rows[0]:
         wholes = [row[path] for row in batch if path in row]
-        margins = [_margin(row[path], wholes) for row in rows if path in row]
-        found = [margin for margin in margins if margin is not None]
-        if len(found) < len(margins):
+        own = [row[path] for row in rows if path in row]
+        margins = [_margins(row, wholes) for row in own]
+        if not all(margins):
             mixed.add(path)
-        elif len(values := np.concatenate(found)):
-            fills[path] = values[-1].item()  # If it is wrong, the check of `Padded` will say so.
+        elif (fill := _fill(own, margins)) is not None:
+            fills[path] = fill
     for _ in range(_TRIALS if mixed else 0):
         pairs = list(zip([*rows, *batch], [*apart(), *together()], strict=True))
         mixed = {p for p in mixed if all(np.array_equal(a.get(p), b.get(p)) for a, b in pairs)}  # type: ignore[arg-type]
     return Collation(fills, mixed)
 
 
-def _margin(row: np.ndarray, wholes: list[np.ndarray]) -> np.ndarray | None:
-    """The padding in the one of `wholes` that starts or ends with `row`. None if none does."""
+def _fill(rows: list[np.ndarray], margins: list[list[np.ndarray]]) -> float | None:
+    """A row may also begin a longer one, so the fill is the value that can follow the most rows.
+
+    If that is wrong, the check of `Padded` says so.
+    """
+    votes: collections.Counter[float] = collections.Counter()
+    for candidates in margins:
+        votes.update({each[0].item() for each in candidates if len(np.unique(each)) == 1})
+    if not votes:  # Padding of several values is still padding.
+        return 0 if any(len(each[0]) for each in margins) else None
+    # A mask's ones follow a row as often as its zeros do, but only they are found in the rows.
+    return max(votes, key=lambda value: (votes[value], -sum((row == value).sum() for row in rows)))
+
+
+def _margins(row: np.ndarray, wholes: list[np.ndarray]) -> list[np.ndarray]:
+    """The rest of each of `wholes` that starts or ends with `row`."""
     found = []
     for whole in wholes:
         if whole.ndim != row.ndim or np.less(whole.shape, row.shape).any():
@@ -88,8 +103,7 @@ def _margin(row: np.ndarray, wholes: list[np.ndarray]) -> np.ndarray | None:
                 is_margin = np.ones(whole.shape, bool)
                 is_margin[part] = False
                 found.append(whole[is_margin])
-    # A short mask also begins a longer one, where more of its values follow than padding.
-    return min(found, key=lambda margin: np.isin(margin, row).sum(), default=None)
+    return found
 
 
 def collated_alone(collate: Collate, item: External) -> External:

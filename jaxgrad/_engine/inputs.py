@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -41,8 +41,9 @@ def as_rows(
     """`name` is what the caller's errors call `x`, and `signature` is that of the model."""
     rows: Rows
     if are_names(y) and _has_entries(x, y):
+        first = cast(Sequence[str], y)[0]
         raise TypeError(
-            f"Only a frame's columns can be named in a list. Name one, as in y={y[0]!r}."
+            f"Only a frame's columns can be named in a list. Name one, as in y={first!r}."
         )
     if isinstance(x, Rows):
         rows = x

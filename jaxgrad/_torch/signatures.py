@@ -88,14 +88,14 @@ def _settled(names: Sequence[str] | None, inner: Signature) -> Signature:
         )
     # A tuple still holds them in the order of the model inside, with None in any gaps.
     last = max((place for place, key in enumerate(inner.places) if key in names), default=-1)
-    places = list(inner.places[: last + 1])
+    places = inner.places[: last + 1]
     if not set(names) <= set(places):
-        places = list(names) if len(names) == 1 else []
+        places = tuple(names) if len(names) == 1 else ()
     return Signature(
         names=tuple(dict.fromkeys([*names, *places, *inner.nullable])),
         required=tuple(key for key in places if key in names) or tuple(names),
         nullable=tuple(key for key in (*places, *inner.nullable) if key not in names),
-        places=tuple(places),
+        places=places,
         has_kwargs=False,
         takes_array=False,
     )

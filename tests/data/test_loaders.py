@@ -8,6 +8,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._data import loaders
+from jaxgrad._data.collation import collation_of
 from jaxgrad._engine.inputs import as_rows
 from tests.helpers import mlp, table
 
@@ -117,6 +118,17 @@ def test_every_function_takes_a_loader():
         history = jg.fit(model, X, Y, epochs=1, validation=validation)
         expected = jg.losses(model, X[SOME], Y[SOME]).mean()
         np.testing.assert_allclose(history.val_loss, [expected], 1e-5)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_fill_is_found_though_rows_begin_with_each_other(side):
+    def padding(items):
+        ids = torch.nn.utils.rnn.pad_sequence(items, True, padding_value=9, padding_side=side)
+        return {"ids": ids, "mask": ids != 9}
+
+    for lengths in ([2, 3], [3, 1, 2, 5, 4]):
+        texts = [torch.arange(1, 1 + length) for length in lengths]
+        assert collation_of(padding, texts) == ({("ids",): 9, ("mask",): False}, set())
 
 
 def centring(items):
