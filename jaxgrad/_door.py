@@ -40,6 +40,7 @@ from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
+from jaxgrad._models.traits import wrapped_by
 from jaxgrad._scaling.model import SEVERAL_OUTPUTS
 from jaxgrad._torch.adoption import (
     adopted,
@@ -103,7 +104,8 @@ def prepare(
         batch_size: Is given by a job that will train, and by no other.
         validates: Whether the rows are a run's validation. The run has looked at the model's modes.
         metrics: Those of a run, which may need other outputs of the model than its loss does.
-        everything: Without a loss, whether to take all the outputs, and not the one prediction.
+        everything: Whether the model must give all that `predict` does. Without a loss, that is
+            then the job's output, and not the one prediction.
     """
     placement = place(mesh)
     # With several processes, an error in one is raised in all, or the others would wait for it.
@@ -121,7 +123,10 @@ def prepare(
         lengths = rows.lengths
         if lengths is not None and batch_size is None and not validates:
             model = unread(model)  # What has been read takes only the shape that it was read on.
-        needs = Needs(EVERYTHING if everything else known, metrics, rows, bool(batch_size))
+        reader = EVERYTHING if everything and known is None else known
+        # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
+        is_whole = everything or (isinstance(model, nnx.Module) and bool(wrapped_by(model)))
+        needs = Needs(reader, metrics, rows, training=bool(batch_size), is_whole=is_whole)
         try:
             job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
         except ValueError as error:
@@ -262,6 +267,8 @@ def traced_loss(
 
     A loss in torch is run on the targets that `examples` gives, or else on some like `target`.
     """
+    if known == "model":
+        raise ValueError("It cannot be taken for other labels than those that the model is given.")
     if isinstance(known, str | Criterion):
         return example_loss(known, job.output, target, gradient=gradient), []
     examples = examples or (lambda: np.empty((0, *target.shape), target.dtype))

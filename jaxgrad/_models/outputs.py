@@ -168,12 +168,16 @@ class Chosen(NamedTuple):
     form: Bundle | None
     """The plain form that they lie in. None for one array by itself."""
 
+    @property
+    def weights(self) -> list[str]:
+        return sorted({str(path) for each in self.outputs for path in each.weights})
+
     @classmethod
     def of(cls, returned: Returned, choose: Choice) -> "Chosen":
         found = choose.pick(returned)
         if isinstance(found, Output) or not isinstance(returned.form, Bundle):
             return cls((found,) if isinstance(found, Output) else found, None)
-        outputs = tuple(each for each in returned.outputs if each in found)
+        outputs = tuple(sorted(found, key=returned.outputs.index))
         return cls(outputs, cast(Bundle, plain(returned.form, [each.place for each in outputs])))
 
 
@@ -385,7 +389,7 @@ def scalar(returned: Returned) -> Output:
         raise ValueError(
             f'loss="model" takes the loss that forward returns, as its only scalar or under the '
             f"name `loss`, but it returns {returned.listing()}. A model of Hugging Face's returns "
-            "one only if `labels` is among its inputs."
+            "one only if `labels` is among its inputs, and after from_torch keeps only its logits."
         )
     return candidates[0]
 

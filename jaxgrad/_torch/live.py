@@ -253,7 +253,7 @@ def _outline(source: UserModule) -> Hashable:
         for path, t in source.tensors.items()
     ]
     layers = list(source.layers), source.aliases, encoders_with_fast_paths(source)
-    kind = source.chosen, source.is_loss
+    kind = [(each, each.weights) for each in source.chosen.values()], source.is_loss
     return repr((tensors, layers, kind, torch.__version__, torch.get_default_dtype()))
 
 

@@ -37,6 +37,8 @@ class Needs:
     rows: Rows
     training: bool
     """Whether the job's loss reads the outputs of training mode."""
+    is_whole: bool
+    """Whether a stand-in also computes all that `predict` gives."""
     seen: dict[bool, Returned] = dataclasses.field(default_factory=dict)
     """By `training`, what a PyTorch module returns. Its stand-in keeps only what is needed."""
 
@@ -58,15 +60,23 @@ class Needs:
             # Many a forward gives its loss only in training mode, and a run may need no more.
             if returned.training or not (self.training and self.seen and returned.outputs):
                 raise
-            return Packing(returned.outputs[:1])
+            return Packing(_as_constants(returned.outputs[:1]))
 
     def _pick(self, returned: Returned) -> Output | tuple[Output, ...]:
         self.seen[returned.training] = returned
-        packings = [self._packing(returned)]
-        if not returned.training:
-            packings += [packing_for(each, returned, self.rows) for each in self.metrics]
-        needed = tuple(dict.fromkeys(each for packing in packings for each in packing.outputs))
-        return needed[0] if len(needed) == 1 and self.reader is not EVERYTHING else needed
+        metrics = () if returned.training else self.metrics
+        others = [packing_for(each, returned, self.rows) for each in metrics]
+        if self.is_whole and isinstance(returned.form, Bundle):
+            others.append(packing_for(EVERYTHING, returned, self.rows))
+        constants = _as_constants([each for packing in others for each in packing.outputs])
+        needed = tuple(dict.fromkeys([*self._packing(returned).outputs, *constants]))
+        is_alone = len(needed) == 1 and (not self.is_whole or needed[0] == outputs.usual(returned))
+        return needed[0] if is_alone else needed
+
+
+def _as_constants(found: Sequence[Output]) -> tuple[Output, ...]:
+    """The layers that only these come from are frozen, as PyTorch gives them no gradient."""
+    return tuple(dataclasses.replace(each, weights=frozenset()) for each in found)
 
 
 def is_function(reader: object) -> bool:
@@ -91,9 +101,14 @@ def _for_function(function: External, returned: Returned, rows: Rows) -> Packing
         return Packing((usual,))
     if used := _used_in_torch(function, whole, rows) or _used_in_jax(function, whole, rows):
         return Packing(used, returned.form)
-    # It may be written for one prediction, as most of torch's own losses are.
-    first = Packing((usual or next((o for o in whole.outputs if o.axis == 0), whole.outputs[0]),))
-    if _used_in_torch(function, first, rows) or _used_in_jax(function, first, rows):
+    # One for a single prediction gets it, as it would if it had a name. For a mere function, a
+    # wrong index into a tuple must not become an index into the first tensor.
+    first = usual or next((each for each in whole.outputs if each.axis == 0), None)
+    if (
+        first
+        and (usual or is_torchs(function))
+        and _used_in_torch(function, Packing((first,)), rows)
+    ):
         return Packing((outputs.prediction(returned),))
     return whole  # It fails on that too when it is read, which then says why.
 

@@ -88,6 +88,8 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
         )
     # A parameter is frozen only if no mode gives it a gradient.
     trained = frozenset().union(*(each.reached for each in recordings.values()))
+    if source.chosen:  # Some outputs may be read only to be looked at.
+        trained &= {path for each in source.chosen.values() for path in each.weights}
     programs, premises, paths, constants = {}, {}, dict[str, str](), {}
     for training, natural in recordings.items():
         with naming_mode(training=training):
@@ -163,7 +165,7 @@ def naming_mode(*, training: bool) -> Iterator[None]:
     except Refusal as error:
         if not training:
             raise
-        raise Refusal(
+        raise type(error)(
             f"{error} This is only so in training mode: to predict or score, pass the module "
             "itself to those functions."
         ) from error.__cause__

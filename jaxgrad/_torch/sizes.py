@@ -95,8 +95,12 @@ class _SizeReader:
         except Exception as error:  # The user's forward may raise anything.
             return self._differs(rows, error)
         if _outline(recording.script) != _outline(first.script):
-            # Even one row must agree, if that is what the run trains on, or a loss scores.
-            if request.source.is_loss or (request.training and rows == request.source.batch_size):
+            # Even one row must agree, if that is what the run trains on, or if an output is of the
+            # whole batch, as a loss is. No larger batch then has a result to compare with.
+            chosen = request.source.chosen.get(request.training)
+            is_of_batch = chosen is not None and any(each.axis is None for each in chosen.outputs)
+            is_run = rows == request.source.batch_size if request.training else is_of_batch
+            if is_run:
                 raise self._refusal(rows)
             return self._differs(rows)
         self.recordings[rows] = recording

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -159,7 +159,6 @@ class Plan:
         if options.privacy:
             privacy.check_rows(rows)
         require_parts(model, "frozen_stats", options.frozen_stats)
-        metrics = list(options.known_metrics.values())
         job = prepare(
             model,
             rows,
@@ -168,7 +167,7 @@ class Plan:
             mesh=options.mesh,
             wrt=options.wrt,
             batch_size=batch_size,
-            metrics=metrics,
+            **_other_readers(options),
         )
         # A PyTorch module's stand-in serves both, so that they have the same leaves.
         validation, is_read_again = None, False
@@ -184,7 +183,7 @@ class Plan:
                 gradient=False,
                 mesh=options.mesh,
                 validates=True,
-                metrics=metrics,
+                **_other_readers(options),
             )
         with job.placement.processes.agreement() as agreement:
             network = job.network.holding(options.frozen_stats)
@@ -404,7 +403,7 @@ class Plan:
             options.loss,
             mesh=options.mesh,
             batch_size=self.size,
-            metrics=list(options.known_metrics.values()),
+            **_other_readers(options),
         )
         network = job.network.holding(options.frozen_stats)
         wrt = self._trained(job, self.size)
@@ -528,6 +527,12 @@ def _loan(model: Model, options: Options, monitor: Monitor | None) -> "Loan":
 def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:
     both = zip(_WEIGHTS, (weights, validator.weights() if validator else None), strict=True)
     return {name: None if each is None else digest(each) for name, each in both}
+
+
+def _other_readers(options: Options) -> dict[str, Any]:
+    """For `prepare`. `Epoch.model` and a checkpoint's model must predict as the user's own does."""
+    is_copied = options.on_epoch is not None or options.checkpoint is not None
+    return {"metrics": list(options.known_metrics.values()), "everything": is_copied}
 
 
 def _divided(
