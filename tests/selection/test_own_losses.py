@@ -89,4 +89,4 @@ def test_a_rule_that_must_know_the_loss_says_so():
     with pytest.raises(ValueError, match="at a guessed label"):
         jg.select(network(4), X, 3, method="badge", loss=optax.softmax_cross_entropy)
     with pytest.warns(UserWarning, match="cannot be run on the prediction alone"):
-        jg.select(network(4), X, 3, method="margin", loss=lambda p, y: p["logits"][y])
+        jg.select(network(4), X, 3, method="margin", loss=lambda p, y: p.logits[y])
