@@ -302,7 +302,9 @@ def _needs_each_gradient(loss: Callable[[Params], jax.Array], params: Params) ->
     jaxpr = jax.make_jaxpr(loss)(params).jaxpr
     is_narrow = any(leaf.dtype.itemsize < 4 for leaf in params.values())
     return (
-        is_narrow or coarsest_rounding(jaxpr) > np.finfo(np.float32).eps or _has_custom_vjp(jaxpr)
+        is_narrow
+        or coarsest_rounding(jaxpr) > float(np.finfo(np.float32).eps)
+        or _has_custom_vjp(jaxpr)
     )
 
 
