@@ -158,8 +158,13 @@ def with_argument(job: Job, guarantee: Guarantee, batches: PoissonBatches) -> Jo
     """The job as `private_gradient` needs it."""
     # A loss with reduction="sum" descends the sum, as it does without privacy.
     gain = 1.0 if job.loss.is_summed else batches.share
-    numbers = map(np.array, (guarantee.clip, gain * guarantee.noise * guarantee.clip, gain))
-    argument = _Argument(*numbers, batches.secret[4:8], batches.secret[8:])
+    argument = _Argument(
+        clip=np.array(guarantee.clip),
+        deviation=np.array(gain * guarantee.noise * guarantee.clip),
+        gain=np.array(gain),
+        noise_key=batches.secret[4:8],
+        dropout_key=batches.secret[8:],
+    )
     return dataclasses.replace(job, argument=argument)
 
 
@@ -278,8 +283,8 @@ def check_options(privacy: object, *, shuffle: bool, sample_weight: object) -> N
 
 def batch_size_of(loader: External) -> int:
     """All that a private run takes of a DataLoader's batches. It is then read as a Dataset."""
-    batches = None if is_stream(loader) else loader.batch_sampler
-    if is_torch(batches, "BatchSampler"):
+    batches = loader.batch_sampler
+    if not is_stream(loader) and is_torch(batches, "BatchSampler"):
         sampler = batches.sampler
         is_shuffle = is_torch(sampler, "RandomSampler") and not sampler.replacement
         is_plain = is_shuffle or is_torch(sampler, "SequentialSampler")
