@@ -14,7 +14,7 @@ from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.packing import Packing
-from jaxgrad._engine.passes import IN_PARTS, loss_pass, prediction_pass
+from jaxgrad._engine.passes import IN_PARTS, loss_pass, padded_predictions, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.samples import SAMPLING_BATCH, sample_pass
@@ -110,6 +110,8 @@ def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.
     warn_if_chunks_matter(job, chunk_size)
     if routing.applies_to(job):
         return routing.predict(job, chunk_size, progress)
+    if job.prepare_size is not None:
+        return padded_predictions(job, chunk_size, progress)
     return prediction_pass(job, chunk_size).run("predict", progress)
 
 

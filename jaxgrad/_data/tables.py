@@ -201,6 +201,8 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
             pass
     found = type(values.flat[0]).__name__ if values.size else values.dtype
     cure = f" Join its rows with np.stack({source}.to_numpy())." if found == "ndarray" else ""
+    if found in ("ndarray", "list", "Tensor"):
+        cure += f" For rows of different lengths, pass jg.Padded({name})."
     raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.{cure}")
 
 

@@ -7,6 +7,7 @@ rows in use, so a new number of rows compiles nothing.
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -237,6 +238,18 @@ def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
     return _forward_pass(
         job, "predict", lambda job, chunk: Results(predictions_of(job, chunk)), chunk_size
     )
+
+
+def padded_predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
+    """Joined outputs would hide where each one's positions lie, so they are taken apart."""
+
+    def apart(job: Job, chunk: Chunk) -> Results:
+        return Results(job.packing.cut(predictions_of(job, chunk)))
+
+    outputs = _forward_pass(job, "predict apart", apart, chunk_size).run("predict", progress)
+    if len(outputs) == 1:
+        return outputs[0]
+    return np.hstack([each.reshape(len(each), math.prod(each.shape[1:])) for each in outputs])
 
 
 def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
