@@ -200,7 +200,7 @@ class Checkpoint:
             snapshot = self._snapshot(contents.tensors, start, factor)
             if start.schedule is not None:
                 snapshot = dataclasses.replace(snapshot, schedule=json.loads(saved["schedule"]))
-            position = saved["loader"] if self._loader else None
+            position = saved["loader"] if self._loader else {}
         if self._loader:
             self._loader.resume(position, len(snapshot.history.seconds))
         return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))

@@ -74,10 +74,10 @@ class LoaderBatches:
     share = 1.0
     """The step itself divides by the rows that it has."""
 
-    def __init__(self, loader: External, y: object, takes: Signature, options: Options) -> None:
+    def __init__(self, loader: External, y: External, takes: Signature, options: Options) -> None:
         _require_alone(y, options)
         self._loader, self._options, self._takes = loader, options, takes
-        self._target = y if isinstance(y, str | int | np.integer) else None
+        self._target: TargetName | None = y
         self.isolates_single_rows = False
         """Whether a batch of one row is not topped up, since BatchNorm may have to refuse it."""
         self._passes: dict[int, _Pass] = {}
