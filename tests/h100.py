@@ -275,6 +275,12 @@ def fit(model, *data, **options):
     return jg.fit(model, *data, **{"epochs": 1, "optimizer": optax.sgd(0.1)} | options)
 
 
+def padded():
+    rngs, pool = nnx.Rngs(0), lambda x: x.sum(axis=1)
+    layers = pool, nnx.BatchNorm(14, rngs=rngs), nnx.Linear(14, 1, rngs=rngs)
+    fit(nnx.Sequential(*layers), jg.Padded([X[:3], X[3:6], X[:5]]), Y[:3])
+
+
 def mixed_rows():
     root = lambda output, y: (output[:, 0] - y).square().mean().sqrt()
     fit(mlp(), X, Y, loss=root, validation=(X, Y), metrics={"root": root})
@@ -344,6 +350,7 @@ WORK = {
     "standardized, resident rows": lambda: jg.standardized(mlp(), jnp.asarray(X), Y),
     "PyTorch's AdamW": adamw,
     "fit, a loader": lambda: jg.fit(mlp(), loader(), epochs=1),
+    "fit, padded rows": padded,
     "stack": stack,
     "windows": lambda: (fit(forecaster(), SERIES), SERIES.batch([0])),
     "tree": tree,
