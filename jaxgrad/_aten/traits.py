@@ -109,6 +109,23 @@ def id_limits(definition: Definition) -> dict[str, int]:
     return limits
 
 
+def label_lookups(program: Subgraph, name: str) -> Iterator[tuple[OpNode, int]]:
+    """Each `gather` by which `nll_loss` takes an input's labels, and the label that it ignores."""
+    nodes, through = {node.name: node for node in program.nodes}, _RESHAPES | _CASTS
+
+    def behind(ref: object, op: str) -> dict:
+        node = nodes.get(str(_source(ref, nodes, through)))
+        return node.given if node and node.op == op else {}
+
+    for node in program.nodes:
+        # It is `where(labels != ignored, labels, 0)`.
+        choice = behind(node.given["index"], "where") if node.op == "gather" else {}
+        test = behind(choice.get("condition"), "ne")
+        sources = {_source(each.get("input"), nodes, through) for each in (choice, test)}
+        if sources == {name} and type(test["other"]) is int:
+            yield node, test["other"]
+
+
 def changing(definition: Definition) -> list[str]:
     """The tensors that training can change."""
     paths = [each.path for each in definition.tensors if each.kind == "parameter"]

@@ -115,7 +115,7 @@ def _target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool
         classes, axis = class_count(loss, output), class_axis(loss)
         labels = output.shape[1:] if axis == 0 else output.shape[:-1]
         if checks.squeezed(shape) == checks.squeezed(labels):
-            return Field(labels, whole, _ClassRange(classes, ignored_label(loss)))
+            return Field(labels, whole, ClassRange(classes, ignored_label(loss)))
         expected = f"{labels} for labels"
         if kind_of(loss) == "cross_entropy":
             if same_shape:
@@ -150,7 +150,7 @@ def _without_levels(loss: Quantiles, output: Field, shape: Shape) -> Shape:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ClassRange:
+class ClassRange:
     classes: int
     ignored: int
 

@@ -335,7 +335,8 @@ def _on_first_form(
         except Exception as error:  # The user's forward may raise anything.
             failures.append((batch, error))
     # Integers that were meant as floats fail on their dtype first, which hides the real cause.
-    batch, cause = next((f for f in failures if not _is_about_dtype(f[1])), failures[0])
+    telling = [] if source.is_loss else [f for f in failures if not _is_about_dtype(f[1])]
+    batch, cause = (telling or failures)[0]
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
     raise refusal(
         f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",

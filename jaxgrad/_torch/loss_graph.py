@@ -21,13 +21,14 @@ from jaxgrad._aten.model import arrays_of, definition_of
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float
 from jaxgrad._aten.ops.table import Value
 from jaxgrad._aten.run import run
-from jaxgrad._aten.traits import traits_of_graph
+from jaxgrad._aten.traits import label_lookups, traits_of_graph
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Fields
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.packing import Packing
 from jaxgrad._losses.kinds import Sum
+from jaxgrad._losses.targets import ClassRange
 from jaxgrad._models.layers import default_float
 from jaxgrad._torch import batches, live
 from jaxgrad._torch.errors import refusal
@@ -162,6 +163,11 @@ def _form_of(definition: Definition, default_float: np.dtype) -> _LossForm:
         if each.path in used
     }
     shapes = rowwise.shapes_in(program, tensors | inputs.batch(rowwise.TRIAL_ROWS))
+    fields = dict(inputs.items)
+    for node, ignored in label_lookups(program, "target") if fields["target"].is_integer else ():
+        # A bad label is then named before any step, and is not left to make a NaN.
+        labels = ClassRange(shapes[node.given["input"]].shape[node.given["dim"]], ignored)
+        fields["target"] = dataclasses.replace(fields["target"], constraint=labels)
     sloped = {Ref("output")}
     for node in program.nodes:
         is_real = is_float(shapes[Ref(node.name)].dtype)
@@ -169,7 +175,7 @@ def _form_of(definition: Definition, default_float: np.dtype) -> _LossForm:
             sloped.add(Ref(node.name))
     return _LossForm(
         program,
-        inputs,
+        Fields.of(fields),
         tuple(tensors),
         rowwise.reduction_of(program, ["output", "target"], shapes),
         has_gradient=program.output in sloped,
@@ -179,9 +185,10 @@ def _form_of(definition: Definition, default_float: np.dtype) -> _LossForm:
 
 def _crosses_rows(node: OpNode, shapes: rowwise.Shapes, sloped: set[Ref]) -> bool:
     """As `output - target` does, for a column of predictions and a vector of targets."""
-    if node.op != "sub" or len(sloped.intersection(node.refs)) != 1:
-        return False
-    return {shapes[ref].shape for ref in node.refs} == {
-        (rowwise.TRIAL_ROWS, 1),
-        (rowwise.TRIAL_ROWS,),
-    }
+    column, vector = (rowwise.TRIAL_ROWS, 1), (rowwise.TRIAL_ROWS,)
+    own = {shapes[ref].shape for ref in node.refs if ref in sloped}
+    others = {shapes[ref].shape for ref in node.refs if ref not in sloped}
+    is_square = shapes[Ref(node.name)].shape == vector * 2
+    return is_square and (
+        (column in own and vector in others) or (vector in own and column in others)
+    )

@@ -379,7 +379,7 @@ def test_the_loss_with_a_layer_of_its_own_equals_pytorch():
             lambda p, y: F.gaussian_nll_loss(p, y, y + 1),
             np.where(LABELS.cumsum() == 6, -2.0, 1)[:, None],
         ),
-        (lambda p, y: F.cross_entropy(p, y), np.where(LABELS.cumsum() == 6, -1, LABELS)),
+        (lambda p, y: p.gather(1, y[:, None]), np.where(LABELS.cumsum() == 6, -1, LABELS)),
         (lambda p, y: (p[:, 0] - y).abs().sum() / y.sum(), np.where(LABELS.cumsum() == 6, 0.0, 1)),
     ],
 )
@@ -389,13 +389,19 @@ def test_a_row_that_pytorch_gives_no_finite_loss_is_named(loss, y):
         jg.losses(model, X, y, loss=loss)
 
 
+def test_a_label_out_of_range_is_named_before_any_step():
+    with pytest.raises(ValueError, match=r"4 at row 12.*from 0 to 3"):
+        fit(mlp(3, 4), np.append(LABELS[:12], 4), Focal())
+
+
 @pytest.mark.slow
-def test_a_column_against_a_vector_is_pytorchs_and_warns():
+@pytest.mark.parametrize("loss", [absolute, nn.PoissonNLLLoss()])
+def test_a_column_against_a_vector_is_pytorchs_and_warns(loss):
     net, y = network(1), REAL[:, 0]
     twin = copy.deepcopy(net)
     with pytest.warns(UserWarning, match="against the targets of all rows"):
-        fit(net, y, absolute)
-    descend(twin, absolute, y, BATCHES)
+        fit(net, y, loss)
+    descend(twin, loss, y, BATCHES)
     assert_close(net.weight.detach(), twin.weight.detach())
 
 
