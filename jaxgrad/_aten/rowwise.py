@@ -51,7 +51,8 @@ class Reduction(NamedTuple):
 
 
 class _Form(NamedTuple):
-    """
+    """How a value depends on the rows, by its `kind`.
+
     - fixed: n ** power, times a value that depends neither on the rows nor on their number, n.
     - rows: its first axis has a block for each row, which one function makes of that row alone.
     - places: `arange` over such an axis.
@@ -82,7 +83,7 @@ def reduction_of(program: Subgraph, inputs: list[str], shapes: Shapes) -> Reduct
     """None if the scalar that `program` gives could not be shown to be made of separate rows."""
     if (forms := _forms_in(program.nodes, inputs, shapes)) is None:
         return None
-    last = forms.get(program.output, _FIXED)
+    last = forms.get(program.outputs[0], _FIXED)
     if last.kind == "ratio":
         return Reduction("ratio", last.division)
     return {_MEAN: Reduction("mean"), _Form("total"): Reduction("sum")}.get(last)

@@ -78,7 +78,8 @@ class ExampleLoss:
         total = jnp.sum(weights * parts.total)
         if self.bind_sum is None:  # Every row counts for 1, so the division would cancel.
             return total
-        return parts._make([total, jnp.sum(weights * parts.counted)]).mean * jnp.sum(weights)
+        whole = parts._replace(total=total, counted=jnp.sum(weights * parts.counted))
+        return whole.mean * jnp.sum(weights)
 
     def on_all(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         """For a metric that mixes rows, its value with all of them as one batch."""

@@ -99,7 +99,7 @@ def refuse_leftovers(loss: KnownLoss, modules: Sequence[External]) -> None:
     Forward runs on copies, so the loss would find what `__init__` put there, which is mostly 0.
     """
     layers = {id(layer): layer for module in modules for layer in module.modules()}
-    classes = {type(layer) for layer in layers.values()}
+    classes: set[External] = {type(layer) for layer in layers.values()}
     left = {name for cls in classes for name in _attributes_set_by(cls)}
     if not left:
         return
@@ -183,8 +183,9 @@ def _callable_on_two(loss: External) -> KnownLoss:
     name = getattr(loss, "__name__", type(loss).__name__)
     if not callable(loss):
         raise TypeError(f"loss is a {name}. Pass the function or module that computes it.")
+    function: External = getattr(loss, "forward", loss)
     try:
-        inspect.signature(getattr(loss, "forward", loss)).bind("output", "target")
+        inspect.signature(function).bind("output", "target")
     except ValueError:  # A function that is written in C shows no signature.
         pass
     except TypeError as error:

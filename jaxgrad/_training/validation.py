@@ -167,7 +167,8 @@ class Validator:
     def sums(self, leaves: Leaves, consts: Leaves, x: ModelInput, y: jax.Array) -> Sum:
         """Inside a program, each row's part in the loss and in each metric, as columns."""
         job, outputs = self._plain, _outputs(self._plain, leaves, x)
-        cases = [(job.loss, *self._for_loss(x, outputs, y))]
+        units = job.network.traits.loss_units
+        cases = [(job.loss, job.for_loss(x, outputs), y if units is None else units(x, y))]
         for each in self.metrics.values():  # XLA sees that the model has run on these rows already.
             own = outputs if each.job is None else _outputs(each.job, leaves, x)
             cases.append((each.score, own, each.target.conform(y)))
@@ -181,10 +182,6 @@ class Validator:
         # Sums in 16 bits would lose most of the rows.
         wide = jnp.promote_types(job.output.dtype, jnp.float32)
         return Sum(*(jnp.stack(parts, axis=1, dtype=wide) for parts in zip(*columns, strict=True)))
-
-    def _for_loss(self, x: ModelInput, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
-        units = self._plain.network.traits.loss_units
-        return self._plain.for_loss(x, outputs), y if units is None else units(x, y)
 
     def scores(self, totals: np.ndarray, counts: np.ndarray) -> ValidationScores:
         """From the weighted sums of the columns of `sums`."""
@@ -241,7 +238,7 @@ class Validator:
                 outputs, others, y = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
                 predictions = others.get(name, outputs)
                 scores.metrics[name] = metric.compute(
-                    predictions, metric.target.conform(y), weights
+                    predictions, np.asarray(metric.target.conform(y)), weights
                 )
             return scores
 

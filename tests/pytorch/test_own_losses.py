@@ -126,6 +126,13 @@ def backward_each(net, loss, y):
     return [value.item() for value in values], flat.numpy()
 
 
+def assert_same_scores(model, net, loss, y):
+    values, gradients = backward_each(net, loss, y)
+    scores = jg.grad_norms(model, X, y, loss=loss)
+    assert_close(scores.loss, values)
+    assert_close(scores.norm, np.linalg.norm(gradients, axis=1))
+
+
 def descend(net, loss, y, batches):
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     for rows in batches:
@@ -156,10 +163,7 @@ def test_scores_and_steps_equal_pytorch(case):
     net = network()
     model = jg.from_torch(net)
     assert reduction_of(loss, y) == reduction
-    values, gradients = backward_each(net, loss, y)
-    scores = jg.grad_norms(model, X, y, loss=loss)
-    assert_close(scores.loss, values)
-    assert_close(scores.norm, np.linalg.norm(gradients, axis=1))
+    assert_same_scores(model, net, loss, y)
     fit(model, y, loss)
     descend(net, loss, y, BATCHES)
     assert_close(jg.predict(model, X), net(torch.tensor(X)).detach())
@@ -365,10 +369,7 @@ def test_the_parameters_of_a_loss_are_constants():
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyLoss"), reason="It is new in torch.")
 def test_the_loss_with_a_layer_of_its_own_equals_pytorch():
     net, loss = network(), nn.LinearCrossEntropyLoss(4, 5)
-    values, gradients = backward_each(net, loss, LABELS)
-    scores = jg.grad_norms(net, X, LABELS, loss=loss)
-    assert_close(scores.loss, values)
-    assert_close(scores.norm, np.linalg.norm(gradients, axis=1))
+    assert_same_scores(net, net, loss, LABELS)
 
 
 @pytest.mark.slow
@@ -533,10 +534,7 @@ class Penalised(TwoHeads):
 def test_a_loss_on_a_tuple_equals_pytorch(kind, loss):
     net = kind()
     twin = copy.deepcopy(net)
-    values, gradients = backward_each(net, loss, REAL)
-    scores = jg.grad_norms(net, X, REAL, loss=loss)
-    assert_close(scores.loss, values)
-    assert_close(scores.norm, np.linalg.norm(gradients, axis=1))
+    assert_same_scores(net, net, loss, REAL)
     fit(net, REAL, loss)
     descend(twin, loss, REAL, BATCHES)
     assert_close(net.variance.weight.detach(), twin.variance.weight.detach())
