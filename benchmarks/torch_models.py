@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.torch_models [NAME ...]
 
-DistilBERT needs the package `transformers`, which downloads its weights.
+DistilBERT and DistilGPT2 need the package `transformers`, which downloads their weights. The
+outputs of DistilGPT2 are its own losses.
 """
 
 import copy
@@ -42,6 +43,7 @@ CLASSIFIERS = {
 }
 """The side of each one's images."""
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILGPT2 = "distilbert/distilgpt2"
 SENTENCES = ["A fine film.", "Dull, and far too long.", "I would see it again.", "No."]
 _OPERATIONS = torch.library.Library("torchvision", "FRAGMENT")
 
@@ -83,6 +85,17 @@ def distilbert(name: str) -> tuple[nn.Module, Batch]:
     return net, {key: tokens[key] for key in ("input_ids", "attention_mask")}
 
 
+def distilgpt2(name: str) -> tuple[nn.Module, Batch]:
+    vision_models()
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    x = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
+    x["labels"] = x["input_ids"].masked_fill(x["attention_mask"] == 0, -100)
+    return transformers.AutoModelForCausalLM.from_pretrained(name), x
+
+
 def by_backward(net: nn.Module, x: Batch, y: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Outputs and norms, from one `backward()` for each row, in float64."""
     net, outputs, norms = copy.deepcopy(net).double().eval(), [], []
@@ -112,16 +125,30 @@ def compare(net: nn.Module, x: Batch) -> tuple[float, float, float]:
     return output_error, np.abs(norms / true_norms - 1).max(), seconds
 
 
+def compare_own_losses(net: nn.Module, x: dict[str, torch.Tensor]) -> tuple[float, float, float]:
+    """As `compare`, with the seconds of the first call. PyTorch gets each text without padding."""
+    start = time.process_time()
+    ours = jg.grad_norms(net, x, loss="model")
+    seconds = time.process_time() - start
+    net, losses, norms = copy.deepcopy(net).double().eval(), [], []
+    for ids, length in zip(x["input_ids"], x["attention_mask"].sum(1), strict=True):
+        loss = net(ids[None, :length], labels=ids[None, :length]).loss
+        losses.append(loss.item())
+        norms.append(float(nn.utils.get_total_norm(torch.autograd.grad(loss, [*net.parameters()]))))
+    return np.abs(ours.loss / losses - 1).max(), np.abs(ours.norm / norms - 1).max(), seconds
+
+
 def main(names: list[str]) -> None:
     makers: dict[str, Callable[[str], tuple[nn.Module, Batch]]]
     makers = dict.fromkeys(CLASSIFIERS, classifier)
     if importlib.util.find_spec("transformers"):
-        makers[DISTILBERT] = distilbert
+        makers |= {DISTILBERT: distilbert, DISTILGPT2: distilgpt2}
     print("| model | error of outputs | error of norms | CPU seconds to convert |")
     print("| --- | --- | --- | --- |")
     for name in names or makers:
+        measure = compare_own_losses if name == DISTILGPT2 else compare
         try:
-            cells = "{:.0e} | {:.0e} | {:.0f}".format(*compare(*makers[name](name)))
+            cells = "{:.0e} | {:.0e} | {:.0f}".format(*measure(*makers[name](name)))
         except ValueError as error:
             cells = f"{error} | |"
         print(f"| {name} | {cells} |", flush=True)

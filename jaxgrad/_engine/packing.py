@@ -86,7 +86,7 @@ class Packing:
         if self.form is None:
             return arrays[0]
         known = {each.place: array for each, array in zip(self.outputs, arrays, strict=True)}
-        unused = "which it did not use when it was tried. It must do the same for every batch."
+        unused = "which it did not use when it was tried. It must do the same for every batch"
         return together(
             self.form, lambda place: known.get(place, Unread(f"{place}, {unused}")), rows
         )

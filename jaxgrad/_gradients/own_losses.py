@@ -15,6 +15,8 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import KnownLoss
+from jaxgrad._models.outputs import usual
+from jaxgrad._torch.losses import is_torchs
 
 
 class Reading(NamedTuple):
@@ -61,6 +63,9 @@ def reading_of(loss: KnownLoss, job: Job) -> Reading:
 
 
 def _traced(loss: KnownLoss, job: Job, target: Field) -> ExampleLoss | None:
+    # A function is written for all that the model returns, and would index the prediction instead.
+    if not (usual(job.returned) or is_torchs(loss)):
+        return None
     try:
         return traced_loss(loss, job, target, None, gradient=True)[0]
     except ValueError:

@@ -50,7 +50,7 @@ class Unread:
     reason: str
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise UnreadError(f"The loss uses {self.reason}")
+        raise UnreadError(f"it uses {self.reason}")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # Libraries probe for such names.
@@ -101,6 +101,8 @@ class Returned(NamedTuple):
 
     form: Form
     outputs: tuple[Output, ...]
+    has_others: bool = False
+    """Whether there are arrays besides, whose shapes fit no `Output`."""
     training: bool = False
 
     @classmethod
@@ -123,7 +125,7 @@ class Returned(NamedTuple):
             if (form, other) == (few, many):
                 return RowCount()
             if repr(form) != repr(other):  # By their text, since NaN differs from itself.
-                return Unread(f"{Place(keys)}, which changes from batch to batch. Return a tensor.")
+                return Unread(f"{Place(keys)}, which changes from batch to batch. Return a tensor")
             if not isinstance(form, Place):
                 return form
             shape, other_shape = tuple(arrays[form].shape), tuple(other_arrays[form].shape)
@@ -132,14 +134,15 @@ class Returned(NamedTuple):
             if len(shape) != len(other_shape) or sizes not in ([], [(few, many)]):
                 return Unread(
                     f"{form}, which has shape {shape} for {few} rows. Give it one axis with a "
-                    'place for each row, or return the loss and pass loss="model".'
+                    'place for each row, or return the loss and pass loss="model"'
                 )
             rest = tuple(size for i, size in enumerate(shape) if i not in axes)
             dtype = str(arrays[form].dtype).removeprefix("torch.")
             outputs.append(Output(form, axes[0] if axes else None, rest, dtype, weights(form)))
             return form
 
-        return cls(settled(form, other_form, ()), tuple(outputs))
+        form = settled(form, other_form, ())
+        return cls(form, tuple(outputs), has_others=len(outputs) < len(arrays))
 
     def listing(self) -> str:
         def shown(each: Output) -> str:
@@ -203,7 +206,7 @@ def apart(
         opened = None if id(value) in around else _opened(value, is_whole=not keys)
         if opened is None:
             what = f"{Place(keys)}, a {type(value).__name__}"
-            return Unread(f"{what}, which jaxgrad does not look into. Return its tensors instead.")
+            return Unread(f"{what}, which jaxgrad does not look into. Return its tensors instead")
         kind, items, make = opened
         forms = ((key, form_of(item, (*keys, key), (*around, id(value)))) for key, item in items)
         return Bundle(kind, tuple(forms), make)
@@ -341,7 +344,7 @@ def _instance(cls: type, attributes: dict) -> object:
 def usual(returned: Returned) -> Output | None:
     """The `logits`, or the only array."""
     named = [each for each in returned.outputs if each.place.keys[:1] == ("logits",)]
-    candidates = named or returned.outputs
+    candidates = named or (() if returned.has_others else returned.outputs)
     return candidates[0] if len(candidates) == 1 and candidates[0].axis == 0 else None
 
 

@@ -27,7 +27,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.keys import digest
 from jaxgrad._models.hidden_state import doubt_about
 from jaxgrad._models.layers import default_float
-from jaxgrad._models.outputs import PREDICTIONS, Choice, Chosen, Output, Place
+from jaxgrad._models.outputs import PREDICTIONS, Choice, Chosen, Output, Place, places_in
 from jaxgrad._torch import batches, modules, read
 from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.check import (
@@ -192,8 +192,13 @@ def copy_like(graph: Graph, like: nn.Module) -> nn.Module:
         batch = _made_up_batch(definition, source)
         # `like` keeps its own dropout and momentum, so training mode is not compared.
         try:
-            if definition.evaluation.form is not None:
-                chosen = Chosen.of(returned_by(source, batch, training=False), PREDICTIONS)
+            if (form := definition.evaluation.form) is not None:
+                theirs = {o.place: o for o in returned_by(source, batch, training=False).outputs}
+                if lacking := [str(place) for place in places_in(form) if place not in theirs]:
+                    raise refusal(
+                        f"this model, whose {lacking[0]} `like` lacks", _SAME_ARCHITECTURE
+                    )
+                chosen = Chosen(tuple(theirs[place] for place in places_in(form)), form)
                 source = dataclasses.replace(source, chosen={False: chosen})
             check = ModeCheck(source, batch, definition, constants, training=False)
             runs = check.in_torch()

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,15 @@ from jaxgrad._torch.losses import is_torchs
 
 EVERYTHING = object()
 """The reader that `predict` is."""
+
+
+class Use(NamedTuple):
+    """What a function does with a model's outputs."""
+
+    outputs: tuple[Output, ...]
+    """Those that it touches. There are none if it fails."""
+    looks_inside: bool
+    """Whether it has taken anything out of their tuple, dict or record, or tried to."""
 
 
 @dataclasses.dataclass
@@ -99,16 +109,14 @@ def _for_function(function: External, returned: Returned, rows: Rows) -> Packing
     # A function that runs in JAX on the logits has always been given those.
     if usual and _used_in_jax(function, Packing((usual,)), rows):
         return Packing((usual,))
-    if used := _used_in_torch(function, whole, rows) or _used_in_jax(function, whole, rows):
+    in_torch = _use_in_torch(function, whole, rows)
+    if used := in_torch.outputs or _used_in_jax(function, whole, rows):
         return Packing(used, returned.form)
-    # One for a single prediction gets it, as it would if it had a name. For a mere function, a
-    # wrong index into a tuple must not become an index into the first tensor.
+    # A loss for one prediction gets it, as a named loss would. But a wrong index into a tuple must
+    # not become an index into its first tensor.
     first = usual or next((each for each in whole.outputs if each.axis == 0), None)
-    if (
-        first
-        and (usual or is_torchs(function))
-        and _used_in_torch(function, Packing((first,)), rows)
-    ):
+    may_be_for_one = first and not in_torch.looks_inside
+    if may_be_for_one and _use_in_torch(function, Packing((first,)), rows).outputs:
         return Packing((outputs.prediction(returned),))
     return whole  # It fails on that too when it is read, which then says why.
 
@@ -129,10 +137,10 @@ def _used_in_jax(function: External, packing: Packing, rows: Rows) -> tuple[Outp
     return ()
 
 
-def _used_in_torch(function: External, packing: Packing, rows: Rows) -> tuple[Output, ...]:
+def _use_in_torch(function: External, packing: Packing, rows: Rows) -> Use:
     if "torch" not in sys.modules:
-        return ()
+        return Use((), looks_inside=False)
     require_graphs()
-    from jaxgrad._torch.unpacking import outputs_used  # It imports torch.
+    from jaxgrad._torch.unpacking import use_in_torch  # It imports torch.
 
-    return outputs_used(function, packing, rows.example_targets(EXAMPLE_ROWS))
+    return use_in_torch(function, packing, rows.example_targets(EXAMPLE_ROWS))

@@ -1,6 +1,5 @@
 """Gives a loss in torch what the model returns, and finds which of those tensors it uses."""
 
-import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,9 @@ from torch import nn
 
 from jaxgrad._base.types import External
 from jaxgrad._engine.packing import Packing
-from jaxgrad._models.outputs import Output
+from jaxgrad._models.outputs import Output, UnreadError
 from jaxgrad._torch import batches, modules
+from jaxgrad._torch.needs import Use
 from jaxgrad._torch.sandbox import Sandbox, TorchFunction, tensors_in
 
 
@@ -31,23 +31,27 @@ def _as_returned(output: Output, rows_first: torch.Tensor) -> torch.Tensor:
     return (tensor.movedim(0, output.axis) if output.axis else tensor).contiguous()
 
 
-def outputs_used(loss: External, packing: Packing, targets: np.ndarray) -> tuple[Output, ...]:
-    """Those that it touches on a made-up batch. There are none if it does not run in torch."""
-    source = modules.source_of(_Trial(loss, packing))
+def use_in_torch(loss: External, packing: Packing, targets: np.ndarray) -> Use:
+    """What it does with a made-up batch."""
+    source, looks_inside = modules.source_of(_Trial(loss, packing)), False
     with modules.isolated():
         tensors = {}
         for index, each in enumerate(packing.outputs):
             values = torch.full((batches.ROWS, *each.shape), 0.5, dtype=source.dtype)
             tensors[f"output{index}"] = _as_returned(each, values)
         for target in batches.forms(targets, source.dtype):
-            watcher = _Watcher(source)
-            with contextlib.suppress(Exception):  # The user's loss may raise anything.
+            watcher, value = _Watcher(source), None
+            try:
                 value = watcher.forward({"target": target, **tensors})
-                if isinstance(value, torch.Tensor):
-                    touched = {id(value), *watcher.touched}
-                    pairs = zip(packing.outputs, tensors.values(), strict=True)
-                    return tuple(each for each, tensor in pairs if id(tensor) in touched)
-    return ()
+            except Exception as error:  # The user's loss may raise anything.
+                looks_inside |= isinstance(error, LookupError | UnreadError)
+            touched = {id(value), *watcher.touched}
+            pairs = zip(packing.outputs, tensors.values(), strict=True)
+            used = tuple(each for each, tensor in pairs if id(tensor) in touched)
+            if isinstance(value, torch.Tensor):
+                return Use(used, looks_inside=True)
+            looks_inside |= bool(used)
+    return Use((), looks_inside)
 
 
 class _Trial(nn.Module):
@@ -71,5 +75,6 @@ class _Watcher(Sandbox):
     def run(
         self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
     ) -> External:
+        result = super().run(func, args, kwargs)  # It fails on a whole tuple, and touches nothing.
         self.touched.update(map(id, tensors_in(*args, *kwargs.values())))
-        return super().run(func, args, kwargs)
+        return result

@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxgrad._aten.model import Graph
 from jaxgrad._base import checks
 from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import ArrayData, FilePath, Model, Shape
@@ -30,6 +31,7 @@ from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.placement import Placement
 from jaxgrad._losses.kinds import POINT_REGRESSION, kind_of, require_kind
 from jaxgrad._models.layers import default_float
+from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import columns_of, remember_columns, remember_target
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.tree import COLUMNS, Region, ResidualTree
@@ -323,6 +325,15 @@ class _LevelFitter:
             )
             plans.append(Plan(each.model, rows, None, own, shared, each.number))
             start = part.stop
+        job = plans[0].job if plans else None
+        # A module's graph gives its logits by themselves, and a Flax model its whole record.
+        if job and not (
+            job.packing.is_bare or (isinstance(job.model, Graph) and usual(job.returned))
+        ):
+            raise TypeError(
+                "A tree adds up its nodes' predictions, so make_model must build a model that "
+                f"returns one array, but this one returns {job.returned.listing()}."
+            )
         return plans
 
     def _require_alike(self, candidates: list[_Candidate]) -> None:

@@ -134,6 +134,14 @@ def test_metrics_read_other_outputs_than_the_loss_does():
 
 
 @pytest.mark.slow
+def test_an_epochs_model_predicts_and_goes_back_to_torch():
+    net, both, seen = Language(), {"input_ids": IDS, "labels": MASKED}, []
+    jg.fit(net, both, loss="model", epochs=1, on_epoch=lambda epoch: seen.append(epoch.model))
+    close(jg.predict(seen[0], both), net(torch.tensor(IDS)).logits.detach())
+    same_weights(jg.to_torch(seen[0], like=Language()), net)
+
+
+@pytest.mark.slow
 def test_mistakes_with_labels_are_named():
     both = {"input_ids": IDS, "labels": MASKED}
     with pytest.raises(ValueError, match=r"returns output\['logits'\] of shape \(rows, 6, 7\)"):

@@ -5,9 +5,12 @@ import copy
 import dataclasses
 import types
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors
+from flax import nnx
 
 import jaxgrad as jg
 
@@ -150,3 +153,124 @@ def test_predict_gives_several_tensors_in_their_own_structure():
     close(ours["r"].mean, theirs["r"].mean.detach())
     close(ours["r"].spread, theirs["r"].spread)
     close(ours["state"][0], theirs["state"][0].detach())
+
+
+def gaussian(output, y):
+    return F.gaussian_nll_loss(output[0], y, output[1].exp())
+
+
+def two_heads():
+    return Heads(lambda m, s, h: (m, s))
+
+
+@pytest.mark.slow
+def test_the_first_tensor_is_the_prediction_unless_that_is_in_doubt():
+    expected = by_row(Heads(lambda m, s, h: m), on(F.cross_entropy, y=LABELS))[0]
+    # What nothing uses need not be one of the operations, or have a place for each row.
+    net = Heads(lambda m, s, h: (m, h, torch.special.bessel_j0(h), h @ h.T))
+    for loss in ("cross_entropy", lambda output, y: F.cross_entropy(output, y)):
+        close(jg.losses(net, X, LABELS, loss=loss), expected)
+    with pytest.raises(ValueError, match=r"output\[1\] comes from more of the layers"):
+        jg.losses(Heads(lambda m, s, h: (h, m)), X, LABELS, loss="cross_entropy")
+    with pytest.warns(UserWarning, match=r"only output\[1\] comes from get no gradient"):
+        close(jg.losses(two_heads(), X, LABELS, loss="cross_entropy"), expected)
+
+
+@pytest.mark.slow
+def test_logits_stay_what_predict_and_a_loss_in_jax_are_given():
+    net = Heads(lambda m, s, h: {"hidden": [h], "logits": m, "odd": torch.special.bessel_j0(s)})
+    logits = net(torch.tensor(X))["logits"].detach().numpy()
+    close(jg.predict(net, X), logits)
+    close(jg.losses(net, X, Y, loss=lambda row, y: jnp.abs(row[0] - y[0])), abs(logits - Y)[:, 0])
+    with pytest.raises(ValueError, match="bessel_j0"):
+        jg.losses(net, X, Y, loss=lambda output, y: F.mse_loss(output["odd"], y))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (lambda m: m @ m.T, r"uses output\[1\], which has shape \(3, 3\) for 3 rows"),
+        (lambda m: object(), r"uses output\[1\], a object, which jaxgrad does not look into"),
+        slow(lambda m: m.var(0) if len(m) > 1 else m[0] * 0, "something else for 1 row"),
+    ],
+)
+def test_a_part_that_cannot_be_given_to_the_loss_is_named(more, message):
+    net = Heads(lambda m, s, h: (m, more(m)))
+    with pytest.raises(ValueError, match=message):
+        jg.losses(net, X, Y, loss=lambda output, y: F.mse_loss(output[0], y) + output[1].mean())
+
+
+@pytest.mark.slow
+def test_a_head_that_the_loss_leaves_alone_is_kept_and_not_decayed(tmp_path):
+    net, seen = two_heads(), []
+    loss = lambda output, y: F.mse_loss(output[1], y)
+    expected = trained(net, on(loss), 5, weight_decay=0.1)
+    options = SGD | {"optimizer": torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1)}
+    look = lambda epoch: seen.append(epoch.model(X))
+    jg.fit(net, X, Y, loss=loss, on_epoch=look, checkpoint=tmp_path / "run", **options)
+    same_weights(net, expected)
+    for outputs in (seen[-1], jg.load(tmp_path / "run")(X)):
+        close(outputs, torch.stack(expected(torch.tensor(X))).detach())
+
+
+@pytest.mark.slow
+def test_training_mode_may_return_more():
+    class Supervised(Heads):
+        def forward(self, x):
+            outputs = super().forward(x)
+            return outputs if self.training else outputs[0]
+
+    def loss(output, y):
+        return sum(F.mse_loss(each, y) for each in (output if type(output) is list else [output]))
+
+    net = Supervised(lambda m, s, h: [m, s])
+    expected = trained(net, on(loss), 5)
+    history = jg.fit(net, X, Y, loss=loss, validation=(X, Y), **SGD)
+    same_weights(net, expected)
+    close(history.val_loss[-1], on(loss)(expected.eval(), slice(None)).item())
+
+
+@pytest.mark.slow
+def test_several_outputs_are_converted_saved_and_converted_back(tmp_path):
+    make = lambda: Heads(lambda m, s, h: {"pair": Pair(m, s), "more": [None, 2.5, "text", h.sum()]})
+    net, loss = make(), lambda output, y: gaussian(output["pair"], y)
+    jg.save(jg.from_torch(net, X), tmp_path / "model")
+    with safetensors.safe_open(tmp_path / "model", "np") as file:
+        assert file.metadata()["jaxgrad.format"] == "3"
+    jg.fit(model := jg.load(tmp_path / "model"), X, Y, loss=loss, **SGD)
+    expected = trained(net, on(loss), 5)
+    same_weights(jg.to_torch(model, like=make()), expected)
+    ours, theirs = model(X), expected(torch.tensor(X))
+    assert ours["more"][:3] == theirs["more"][:3]
+    close(ours["more"][3], theirs["more"][3].item())
+    close(ours["pair"].spread, theirs["pair"].spread.detach())
+
+
+@pytest.mark.slow
+def test_wrappers_pass_several_outputs_on_or_refuse():
+    nets = [two_heads(), trained(two_heads(), on(gaussian))]
+    each = np.array([torch.stack(net(torch.tensor(X))).detach().numpy() for net in nets])
+    close(jg.predict(jg.Ensemble(nets), X), each.mean(0))
+    close(jg.predict(jg.Ensemble(nets), X, each=True), each.transpose(1, 2, 0, 3))
+    with pytest.raises(TypeError, match="Pass outputs=False"):
+        jg.losses(jg.standardized(nets[0], X, Y), X, Y, loss=gaussian)
+    with pytest.raises(TypeError, match="must build a model that returns one array"):
+        jg.fit_tree(lambda _: Heads(lambda m, s, h: (m, h)), X, Y, epochs=1, max_depth=0)
+
+
+class InFlax(nnx.Module):
+    def __init__(self):
+        self.mean, self.spread = (nnx.Linear(4, 2, rngs=nnx.Rngs(seed)) for seed in range(2))
+
+    def __call__(self, x):
+        return Record(self.mean(x), self.spread(x))
+
+
+@pytest.mark.slow
+def test_a_loss_in_jax_gets_the_record_of_one_row():
+    model = InFlax()
+    mean, spread = (np.float64(layer(X)) for layer in (model.mean, model.spread))
+    scores = jg.grad_norms(model, X, Y, loss=lambda row, y: jnp.sum((row.mean - y) * row.spread))
+    close(scores.loss, ((mean - Y) * spread).sum(1))
+    close(scores.norm**2, ((mean - Y) ** 2 + spread**2).sum(1) * (1 + (X**2).sum(1)))
+    close(jg.predict(model, X).spread, spread)
