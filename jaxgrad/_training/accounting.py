@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 from types import ModuleType
 
 import numpy as np
-
-from jaxgrad._base import checks
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e6
 """Below the first, one step's epsilon is in the hundreds, and the accountant's sums overflow."""
@@ -38,7 +37,13 @@ class Guarantee:
 
 
 def accounting() -> ModuleType:
-    return checks.optional_import("dp_accounting", needed_by="privacy=")
+    try:
+        return importlib.import_module("dp_accounting")
+    except ImportError as error:  # By its own name, pip would take a release that breaks torch.
+        raise ImportError(
+            'privacy= needs dp-accounting. Install it with `pip install "dp-accounting<0.7"`, or '
+            "as jaxgrad's extra `privacy`."
+        ) from error
 
 
 @functools.lru_cache(1024)
