@@ -88,6 +88,7 @@ def prepare(
     validates: bool = False,
     metrics: Sequence[object] = (),
     everything: bool = False,
+    is_sampled: bool = False,
 ) -> Job:
     """Checks a model, its rows and its loss against each other. The cheap checks come first.
 
@@ -106,6 +107,7 @@ def prepare(
         metrics: Those of a run, which may need other outputs of the model than its loss does.
         everything: Whether the model must give all that `predict` does. Without a loss, that is
             then the job's output, and not the one prediction.
+        is_sampled: Whether the model will run in training mode for its draws, and not be trained.
     """
     placement = place(mesh)
     # With several processes, an error in one is raised in all, or the others would wait for it.
@@ -126,7 +128,8 @@ def prepare(
         reader = EVERYTHING if everything and known is None else known
         # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
         is_whole = everything or (isinstance(model, nnx.Module) and bool(wrapped_by(model)))
-        needs = Needs(reader, metrics, rows, training=bool(batch_size), is_whole=is_whole)
+        training = is_sampled or batch_size is not None
+        needs = Needs(reader, metrics, rows, training, is_whole, is_sampled)
         try:
             job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
         except ValueError as error:
@@ -135,7 +138,7 @@ def prepare(
             raise
         if known != "model":
             warn_of_leaks(job.network, job.rows)
-        if batch_size is None and not validates:
+        if not (training or validates):
             job.network.warn_if_modes_are_undone(job.model, training=False)
             if job.network.traits.draws:
                 checks.warn(_DRAWS)
@@ -159,6 +162,7 @@ def prepare(
                 validates=True,  # The model's modes have been looked at.
                 metrics=metrics if validates else (),
                 everything=everything,
+                is_sampled=is_sampled,
             )
             job = dataclasses.replace(job, prepare_size=_other_sizes(again, model, lengths))
         agreement.view = _describe(job)

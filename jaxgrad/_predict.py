@@ -17,7 +17,7 @@ from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.passes import IN_PARTS, loss_pass, padded_predictions, prediction_pass
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._engine.samples import SAMPLING_BATCH, sample_pass
+from jaxgrad._engine.samples import sample_pass
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.outputs import Returned
@@ -69,9 +69,7 @@ def predict(
         count, seed = checks.integer("samples", samples), checks.integer("seed", seed, minimum=0)
         if each:
             raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
-        job = prepare(
-            model, x, subset=subset, mesh=mesh, batch_size=SAMPLING_BATCH, everything=True
-        )
+        job = prepare(model, x, subset=subset, mesh=mesh, everything=True, is_sampled=True)
         sampled = sample_pass(job, count, seed, chunk_size).run("predict", progress)
         return job.packing.on_host(sampled)
 

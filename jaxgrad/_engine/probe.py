@@ -42,13 +42,13 @@ class _Findings(NamedTuple):
     place_matters: jax.Array
 
 
-def require_independent_rows(job: Job) -> None:
-    """For gradients, where each row is taken alone."""
+def require_independent_rows(job: Job, *, is_sampled: bool = False) -> None:
+    """For gradients and samples, which take each row alone. Samples may leave dropout on."""
 
     def judge(found: _Findings) -> None:
         if found.rows_mix:
             raise ValueError(f"{_MIXING}, so one row has no gradient of its own. {_CAUSES}")
-        if found.place_matters:
+        if found.place_matters and not is_sampled:
             checks.warn(f"{_PLACE} Each row is taken as a batch of one.")
 
     _probe(job, _made_up, judge)

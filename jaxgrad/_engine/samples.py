@@ -6,21 +6,21 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jaxgrad._base.types import ModelInput, PyTree
-from jaxgrad._data.fields import Field
+from jaxgrad._base.types import Leaves, ModelInput, PyTree
+from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._engine.forms import TRIAL_ROWS
+from jaxgrad._engine.jaxprs import inputs_used
 from jaxgrad._engine.job import Job
+from jaxgrad._engine.network import Network
 from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
 from jaxgrad._engine.passes import Chunk, Pass, Results, prediction_pass
 from jaxgrad._engine.probe import require_independent_rows
+from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.direct_call import call
 from jaxgrad._models.ensemble import members_of
 
-SAMPLING_BATCH = 2
-"""The `batch_size` of a job that samples. It has a module read in training mode, as `fit` does."""
 _AT_ONCE = 32
 """Samples of a row. More take turns, so that their activations stay small."""
 
@@ -37,14 +37,17 @@ def sample_pass(
 
     A sample's draws depend on the seed, its own number and the row's position in the data alone.
     """
-    if not job.network.indices(nnx.RngKey):
+    require_independent_rows(job, is_sampled=True)
+    job = _at_one_length(job)
+    network, form = job.network.holding(True), job.rows.x_field
+    model_key = network.training_key(form, 1, network.param_set([]))
+    fact = "draws", network.architecture, form, model_key
+    if not FACTS.get(fact, lambda: _draws(network, form)):
         raise ValueError(
             "The model has no dropout and draws nothing, so its samples would all be the same. "
-            "Give it dropout, or take the members of an Ensemble in their place."
+            "Give it dropout that train() turns on, or take the members of an Ensemble instead."
         )
-    require_independent_rows(job)
-    job = _at_one_length(job)
-    network, field = job.network.holding(True), Field((), np.dtype(np.uint32))
+    field = Field((), np.dtype(np.uint32))
     positions = TypedTable(
         as_table("positions", np.arange(job.rows.total, dtype=field.dtype)), field
     )
@@ -65,7 +68,6 @@ def sample_pass(
 
         return Results(jax.vmap(of_row)(chunk.x, chunk.weights))
 
-    model_key = network.training_key(job.rows.x_field, 1, network.param_set([]))
     return Pass(job, ("samples", name, count, model_key), of_chunk, chunk_size)
 
 
@@ -84,6 +86,17 @@ def member_pass(
 
     model_key = job.network.forward_key(job.rows.x_field, TRIAL_ROWS)
     return Pass(job, ("members", name, model_key), of_chunk, chunk_size)
+
+
+def _draws(network: Network, form: InputForm) -> bool:
+    """To hold a generator is not to use it, as with dropout that waits for a `train=True`."""
+
+    def train(key: jax.Array, leaves: Leaves, x: ModelInput) -> jax.Array:
+        return network.train(leaves, x, key)[0]
+
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    (used,) = inputs_used(jax.make_jaxpr(train)(key, network.leaves, form.batch(1)).jaxpr)
+    return 0 in used
 
 
 def _at_one_length(job: Job) -> Job:

@@ -162,6 +162,8 @@ class Choice(NamedTuple):
     """One array by itself, or some in the places that they have in the form."""
     takes_logits: bool = True
     """Whether `logits`, or the only tensor, are sure to be all that it wants. A bare batch is."""
+    is_sampled: bool = False
+    """Whether it wants samples. Dropout that stays on in evaluation mode is then left out there."""
 
 
 class Chosen(NamedTuple):

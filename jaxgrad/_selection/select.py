@@ -25,7 +25,7 @@ from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
-from jaxgrad._engine.samples import SAMPLING_BATCH, member_pass, sample_pass
+from jaxgrad._engine.samples import member_pass, sample_pass
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
 from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, with_labels
@@ -112,8 +112,8 @@ def select(
         known = np.unique(as_positions("labeled", labeled, rows.total))
         agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
     pool = _candidates(rows, known, k)
-    draws = method == "bald" and members_of(model) is None
-    job = prepare(model, rows, mesh=mesh, wrt=wrt, batch_size=SAMPLING_BATCH if draws else None)
+    is_sampled = method == "bald" and members_of(model) is None
+    job = prepare(model, rows, mesh=mesh, wrt=wrt, is_sampled=is_sampled)
     if loss is not None:
         check_logits(job.network.traits, loss)
     job = dataclasses.replace(job, rows=job.rows.at(pool))

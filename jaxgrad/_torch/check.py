@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.nn import functional
 
 from jaxgrad._aten.ir import Definition, OpNode, Ref, Subgraph
 from jaxgrad._aten.ops.dtypes import is_float
@@ -45,17 +44,6 @@ _NamedJaxArrays = dict[str, jax.Array]
 
 _LARGEST_WHOLE_GRADIENT = 2**16
 """A larger gradient is kept as its products with two random vectors."""
-_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
-_NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
-_DROPOUT_RATES: dict[TorchFunction, tuple[int, str]] = {
-    **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
-    **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
-    torch.native_dropout: (1, "p"),
-    functional.scaled_dot_product_attention: (4, "dropout_p"),
-    functional.multi_head_attention_forward: (10, "dropout_p"),
-}
-"""The place and name of the probability, in each function with dropout."""
 
 
 class Trial(NamedTuple):
@@ -417,16 +405,8 @@ class _Repeatable(Sandbox):
 
     is_nudged = False
 
-    def run(
-        self, func: TorchFunction, args: Sequence[External], kwargs: dict[str, External]
-    ) -> External:
-        if func in _DROPOUT_RATES:
-            place, name = _DROPOUT_RATES[func]
-            if place < len(args):
-                args = [*args[:place], 0.0, *args[place + 1 :]]
-            else:
-                kwargs[name] = 0.0
-        return super().run(func, args, kwargs)
+    def skips_dropout(self) -> bool:
+        return True
 
     def recast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Such a result was rounded to float32, as it is not in JAX."""

@@ -102,7 +102,9 @@ def graph_of(
             accelerator. That pins them there, which a model of the user's own must not be.
         choose: Picks the outputs that the graph computes.
     """
-    source = dataclasses.replace(source_of(module), batch_size=batch_size)
+    source = dataclasses.replace(
+        source_of(module), batch_size=batch_size, is_sampled=choose.is_sampled
+    )
     refuse_opaque(source)
     # Most modules leave no choice, and are spared the calls that find all that they return.
     with contextlib.suppress(SeveralOutputs):

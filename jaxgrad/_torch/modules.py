@@ -56,6 +56,8 @@ class UserModule:
     """If false, anything but a bare batch calls for a choice. See `Choice`."""
     is_loss: bool = False
     """Whether it is a loss. That has one mode, and is differentiated by its input `output`."""
+    is_sampled: bool = False
+    """See `Choice`."""
 
     def with_answers(self, answers: Answers) -> "UserModule":
         return dataclasses.replace(self, answers=answers)

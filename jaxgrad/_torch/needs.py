@@ -49,6 +49,7 @@ class Needs:
     """Whether the job's loss reads the outputs of training mode."""
     is_whole: bool
     """Whether a stand-in also computes all that `predict` gives."""
+    is_sampled: bool
     seen: dict[bool, Returned] = dataclasses.field(default_factory=dict)
     """By `training`, what a PyTorch module returns. Its stand-in keeps only what is needed."""
 
@@ -56,7 +57,7 @@ class Needs:
     def choice(self) -> Choice:
         readers = [self.reader, *self.metrics]
         wants_more = any(each == "model" or is_function(each) for each in readers)
-        return Choice(self._pick, takes_logits=not wants_more)
+        return Choice(self._pick, takes_logits=not wants_more, is_sampled=self.is_sampled)
 
     def packings(self, traced: Returned) -> dict[bool, Packing]:
         """By `training`. `traced` is what the Flax model returns, in evaluation mode."""

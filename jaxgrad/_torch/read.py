@@ -193,7 +193,8 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
         if needs_key(node) and not is_draw(node):
             raise refusal(
                 f"the random operation {node.op!r}, in {where}, in evaluation mode",
-                "Scores are taken without dropout. Pass training=self.training to F.dropout.",
+                "Scores are taken without dropout. Pass training=self.training to F.dropout: "
+                'predict(samples=) and select(method="bald") turn it on by themselves.',
             )
     if program.updates:
         path, _ = program.updates[0]

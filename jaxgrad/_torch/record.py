@@ -237,7 +237,7 @@ class _Recorder(Sandbox):
     def __init__(
         self, source: UserModule, tensors: Tensors, batch: TorchBatch, *, training: bool
     ) -> None:
-        self._own, self._batch, self._training = tensors, batch, training
+        self._own, self._batch = tensors, batch
         # The run's own size is always a suspect, though the forward's code may not name it.
         self._batch_sizes = [source.batch_size] if training and source.batch_size else []
         self.inputs = batches.each(torch.clone, batch)
@@ -269,7 +269,7 @@ class _Recorder(Sandbox):
         after = inventory_of(self)
         again, moving = self._second_call(after) if after.changed_since(before) else (None, [])
         # Code that draws mostly does so in training mode alone.
-        doubts = (*moving, *after.unseen()) if self._training else tuple(moving)
+        doubts = (*moving, *after.unseen()) if self.training else tuple(moving)
         return Recording(
             self._batch, script, self._arrays, reached, self._callers, suspects, again, doubts
         )
@@ -280,7 +280,7 @@ class _Recorder(Sandbox):
         with contextlib.suppress(Exception):  # `refuse_state` judges it.
             outputs = self.call_on(batches.each(torch.clone, self._batch))
         after, attributes = inventory_of(self), attributes_of(self.layers)
-        kept = after.kept_since(before, training=self._training)
+        kept = after.kept_since(before, training=self.training)
         # A layer's own count is there for others to read, such as a loss or a schedule.
         counts = [p for p in after.changed_since(before) if type(attributes.get(p)) in (int, float)]
         refuse_kept(self.source.module, kept._replace(values=[*kept.values, *counts]))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from jaxgrad._aten.ir import instances_in
@@ -37,6 +38,17 @@ _CASTS = {
     torch.Tensor.float: torch.float32,
     torch.Tensor.double: torch.float64,
 }
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
+_NATIVE_DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout".split()
+_DROPOUT_RATES: dict[TorchFunction, tuple[int, str]] = {
+    **{getattr(functional, name): (1, "p") for name in _DROPOUTS},
+    **{getattr(torch, name + end): (1, "p") for name in _NATIVE_DROPOUTS for end in ("", "_")},
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
+    torch.native_dropout: (1, "p"),
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+}
+"""The place and name of the probability, in each function with dropout."""
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _OWN_BACKWARD = (
     "Its backward cannot be read. Write it with torch's operations; a straight-through "
@@ -52,7 +64,7 @@ class Sandbox(TorchFunctionMode):
         self, source: UserModule, tensors: Tensors, dtype: torch.dtype, *, training: bool
     ) -> None:
         super().__init__()
-        self.source, self.dtype = source, dtype
+        self.source, self.dtype, self.training = source, dtype, training
         self.chosen = source.chosen.get(training)
         self.module = replicate(source.module)
         self.layers = dict(self.module.named_modules())
@@ -122,6 +134,10 @@ class Sandbox(TorchFunctionMode):
         if is_read and (self.source.is_loss or _may_be_skipped()):  # A metric often ends in one.
             result = args[0].detach().reshape(())  # A branch on it is then one of the `QUESTIONS`.
         return self._admit(result)
+
+    def skips_dropout(self) -> bool:
+        """Samples come from training mode, so their module may leave dropout on in the other."""
+        return self.source.is_sampled and not self.training
 
     def recast(self, tensor: torch.Tensor) -> torch.Tensor:
         """For a result in the default dtype, as of `torch.zeros` or of integers divided."""
@@ -200,8 +216,14 @@ class Sandbox(TorchFunctionMode):
             args = ["cpu" if type(value) in (str, int) else value for value in args]
         elif _CASTS.get(func) in self.source.floats:
             func, args = torch.Tensor.to, [args[0], self.dtype]
-        elif func is torch.nn.functional.rms_norm and kwargs.get("eps") is None:
+        elif func is functional.rms_norm and kwargs.get("eps") is None:
             kwargs["eps"] = torch.finfo(self.source.dtype).eps  # Whatever it now runs in.
+        elif func in _DROPOUT_RATES and self.skips_dropout():
+            place, name = _DROPOUT_RATES[func]
+            if place < len(args):
+                args[place] = 0.0
+            else:
+                kwargs[name] = 0.0
         return func, args, kwargs
 
     def _standing_for(self, result: External, asked: External) -> External:

@@ -4,10 +4,12 @@ import copy
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.special
 import scipy.stats
 import torch
+from flax import nnx
 from torch import nn
 
 import jaxgrad as jg
@@ -39,6 +41,48 @@ def test_samples_have_pytorchs_distribution(layer):
     theirs = net(x.repeat_interleave(3000, 0)).detach().reshape(3, 3000, 2).numpy()
     assert scipy.stats.ks_2samp(ours, theirs, axis=1).pvalue.min() > 1e-3
     assert abs(np.corrcoef(ours[0, :, 0], ours[1, :, 0])[0, 1]) < 0.06  # Each row has its own.
+
+
+class AlwaysDropping(nn.Module):
+    def forward(self, h):
+        return nn.functional.dropout(h, 0.4, training=True)
+
+
+@pytest.mark.slow
+def test_dropout_that_is_always_on_serves_samples_and_no_other_score():
+    net, usual = module(AlwaysDropping()), module(nn.Dropout(0.4))
+    for each in (net, jg.Ensemble([net])):
+        assert jg.predict(each, X, samples=20).std(axis=1).min() > 0
+        with pytest.raises(ValueError, match=r"predict\(samples=\)"):
+            jg.predict(each, X)
+    np.testing.assert_array_equal(*(jg.predict(each, X, samples=20) for each in (net, usual)))
+    picks = [list(jg.select(each, X, 5, method="bald", loss="mse")) for each in (net, usual)]
+    assert picks[0] == picks[1]
+
+
+class Flagged(nnx.Module):
+    def __init__(self, *, is_on):
+        self.drop, self.is_on = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), is_on
+
+    def __call__(self, x):
+        return self.drop(x, deterministic=not self.is_on)
+
+
+@pytest.mark.slow
+def test_flax_dropout_that_no_mode_reaches():
+    samples = jg.predict(Flagged(is_on=True), X, samples=50)
+    np.testing.assert_allclose(np.abs(samples).max(axis=1), 2 * np.abs(X), rtol=1e-6)
+    with pytest.raises(ValueError, match="has no dropout"):
+        jg.predict(Flagged(is_on=False), X, samples=50)
+
+
+@pytest.mark.slow
+def test_sampling_leaves_out_the_target_that_the_model_was_trained_on():
+    frame, model = pd.DataFrame(X, columns=list("abc")).assign(t=X[:, 0]), mlp(dropout=0.3)
+    jg.fit(model, frame, "t", epochs=1)
+    before = jg.predict(model, frame)
+    jg.predict(model, frame, samples=2)
+    np.testing.assert_array_equal(jg.predict(model, frame), before)
 
 
 @pytest.mark.slow
