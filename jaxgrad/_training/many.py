@@ -101,12 +101,13 @@ def fit_many(
 
     # All are planned before any is trained, so that a mistake in the last one costs no work.
     shared, lock = Shared(), threading.Lock()
-    every = _rows_for(models, x, y)
+    known: dict[Hashable, Rows] = {}
     plans = []
     for index, model in enumerate(models):
         with _naming(index):
             options = for_threads(_merged(fit_options, own[index]), lock)
-            plans.append(plan := Plan(model, every[index], None, options, shared, index))
+            rows = _rows_for(model, x, y, options.subset, known)
+            plans.append(plan := Plan(model, rows, None, options, shared, index))
             if plan.loan and checkpoint is None:  # With one, its file says how much is left.
                 plan.loan.rates.require_room(plan.epochs)
     if not plans:
@@ -117,18 +118,18 @@ def fit_many(
     return _histories(outcomes)
 
 
-def _rows_for(models: Sequence[Model], x: Inputs, y: Targets) -> list[Rows]:
-    """Models share their rows, unless they take other parts of an item."""
-    known: dict[Hashable, Rows] = {}
-    every: list[Rows] = []
-    for takes in map(signature_of, models):
-        key = dataclasses.replace(takes, target=None, columns=None, target_columns=None)
-        if every and every[0].roles is None:
-            known[key] = every[0]
-        elif key not in known:
-            known[key] = as_rows(x, y, signature=takes)
-        every.append(known[key])
-    return every
+def _rows_for(
+    model: Model, x: Inputs, y: Targets, subset: Subset | None, known: dict[Hashable, Rows]
+) -> Rows:
+    """All the rows, of which only `subset` is looked at. Models share them, through `known`."""
+    takes = signature_of(model)
+    first = next(iter(known.values()), None)
+    if first is not None and first.roles is None:  # It has no parts for models to differ on.
+        return first
+    key = dataclasses.replace(takes, target=None, columns=None, target_columns=None)
+    if key not in known:
+        known[key] = as_rows(x, y, subset, signature=takes).at(None)
+    return known[key]
 
 
 def train_together(
