@@ -26,7 +26,7 @@ from jaxgrad._data.collation import (
 )
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.indices import spans, spread_over
-from jaxgrad._data.padded import Padded
+from jaxgrad._data.padded import Padded, padded_like
 
 _BYTES_OF_AN_ITEM = 1024
 """What Python's objects take, besides the numbers."""
@@ -101,8 +101,19 @@ def sampled(loader: External, *, draw: bool = False) -> np.ndarray | None:
     return None if np.array_equal(positions, np.arange(total)) else positions
 
 
+def padded_behind(data: External) -> Padded | None:
+    """The one whose items it hands out as they are, as a `Subset` or a plain loader does."""
+    if is_loader(data):
+        return padded_behind(data.dataset) if collates_by_default(data) else None
+    if is_torch(data, "Subset") or isinstance(data, LoadedItems):
+        return padded_behind(data.loader if isinstance(data, LoadedItems) else data.dataset)
+    return data if isinstance(data, Padded) else None
+
+
 def padded_if_ragged(items: External) -> External:
-    """For what `dataset_of` gives. A loader's rows differ in length if its `collate_fn` pads."""
+    """Rows differ in length if they are a part of a `Padded`, or if a `collate_fn` pads them."""
+    if (whole := padded_behind(items)) is not None:
+        return whole if items is whole else padded_like(whole, items)
     if not isinstance(items, LoadedItems | ReadItems):
         return items
     fills = items.collation.fills

@@ -55,7 +55,7 @@ class Padded:
         return len(self._items)
 
     def __getitem__(self, index: int) -> External:
-        """As it was given, so that no padding reaches a model unchecked, as through a `Subset`."""
+        """As it was given, so that no padding reaches a model unchecked."""
         return self._items[index]
 
     def __repr__(self) -> str:
@@ -160,6 +160,10 @@ class PaddedItems:
         if len(parts) == 1:
             return _mapped(padded, parts[0], self.sides[0]._has_parts)
         return _mapped(padded, parts, has_parts=True)
+
+
+def padded_like(whole: Padded, items: External) -> Padded:
+    return Padded(items, fill=whole._fill)
 
 
 def name_of(path: Path) -> Hashable:

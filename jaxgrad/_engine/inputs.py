@@ -51,10 +51,10 @@ def as_rows(
         if y is not None:
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
-    elif isinstance(x, Padded) or isinstance(y, Padded):
-        rows = _padded_rows(x, y, subset, name, signature)
     elif loaders.is_loader(x):
         rows = _loader_rows(x, y, subset, name, signature)
+    elif loaders.padded_behind(x) is not None or isinstance(y, Padded):
+        rows = _padded_rows(loaders.padded_if_ragged(x), y, subset, name, signature)
     elif not offers_arrow(x) and is_dataset(x, subset, of_parts=is_name(y) or signature.least > 1):
         rows = _dataset_rows(x, y, subset, name, signature)
     else:
@@ -79,7 +79,7 @@ def _loader_rows(
             loaders.sampled(x) if subset is None else as_positions("subset", subset, len(x.dataset))
         )
     items = loaders.padded_if_ragged(loaders.dataset_of(name, x, used))
-    read = _padded_rows if isinstance(items, Padded) else _dataset_rows
+    read = _padded_rows if isinstance(items, Padded) or isinstance(y, Padded) else _dataset_rows
     return read(items, y, used, name, signature).at(used)
 
 

@@ -76,6 +76,12 @@ class LoaderBatches:
 
     def __init__(self, loader: External, y: External, takes: Signature, options: Options) -> None:
         _require_alone(y, options)
+        if (loader.batch_size or 1) > 1 and loaders.padded_behind(loader) is not None:
+            raise TypeError(
+                "fit takes a DataLoader's batches as they come, and the default collation does not "
+                "pad the items of a Padded. Pass loader.dataset, with batch_size=, or give the "
+                "loader a collate_fn that pads."
+            )
         self._loader, self._options, self._takes = loader, options, takes
         self._target: TargetName | None = y
         self.isolates_single_rows = False

@@ -303,3 +303,19 @@ def edited():
 def test_mistakes(call, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.slow
+def test_parts_and_loaders_of_it_are_padded_alike():
+    data = pytest.importorskip("torch.utils.data")
+    model, ids = Tagger(), texts(12, longest=8)
+    ids[1], ids[3] = ids[1][:3], ids[3][:5]
+    whole = Padded([(each, each % 3) for each in ids], fill={"y": -100})
+    part = data.Subset(data.Subset(whole, range(1, 12)), [2, 0, 5])
+    expected = [by_hand(model, ids[i], ids[i] % 3)[0] for i in (3, 1, 6)]
+    for given in part, data.DataLoader(part, batch_size=2, shuffle=True):
+        np.testing.assert_allclose(jg.losses(model, given, loss="cross_entropy"), expected, 1e-5)
+    history = jg.fit(model, whole, epochs=1, loss="cross_entropy", validation=part)
+    assert np.isfinite(history.val_loss).all()
+    with pytest.raises(TypeError, match="does not pad the items of a Padded"):
+        jg.fit(model, data.DataLoader(part, batch_size=2), epochs=1, loss="cross_entropy")
