@@ -11,6 +11,8 @@ from jaxgrad._base.types import External, Shape
 from jaxgrad._data.arrow import is_arrow, read_arrow
 from jaxgrad._data.columns import Column, library_of, to_numpy
 
+FOR_A_DICT = "Stack its entries into one array, or if it is the target, name one of them as y."
+
 
 class Frame:
     """The caller's data, read once. An array with two axes has its columns named by position.
@@ -136,7 +138,7 @@ def _require_loaded(name: str, data: External) -> None:
         require_no_loader(name, data)
         raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
     if isinstance(data, Mapping):
-        raise TypeError(f"{name} must be one array here, but is a {kind}.")
+        raise TypeError(f"{name} must be one array here, but is a {kind}. {FOR_A_DICT}")
 
 
 def require_no_loader(name: str, data: External) -> None:

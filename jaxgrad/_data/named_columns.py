@@ -10,7 +10,7 @@ from jaxgrad._base.types import External
 from jaxgrad._data.arrow import offers_arrow
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.frames import Frame
-from jaxgrad._data.roles import Signature, TargetName, is_name, is_numbers
+from jaxgrad._data.roles import USUAL_INDICES, Signature, TargetName, is_name, is_numbers
 from jaxgrad._data.text import kind_of_text
 
 
@@ -63,11 +63,13 @@ def split_frame(name: str, x: External, y: External, signature: Signature) -> Sp
     if len(rest) == len(frame.columns) and not is_named:
         return SplitFrame(frame.data, y, None, "")
     labels = [each for each in rest if _is_label(frame, each)]
+    if len(rest) > len(labels) + 1:  # A sole column of numbers is the input, whatever its name.
+        labels += [each for each in rest if each not in labels and _is_id(frame, each, signature)]
     if not (inputs := [each for each in rest if each not in labels]):
         raise ValueError(f"Besides the target, {name} has no column of numbers.")
     hint = f" The inputs are the columns {checks.listing(inputs, 12)}."
     if labels:
-        hint += f" Text and dates were left out: {checks.listing(labels, 12)}."
+        hint += f" Text, dates and ids were left out: {checks.listing(labels, 12)}."
     return SplitFrame(frame.select(inputs), y, target_name, hint)
 
 
@@ -96,14 +98,28 @@ def _stacked(values: External) -> External:
 
 
 def _as_in_training(frame: Frame, signature: Signature) -> list[Hashable]:
-    """The columns that the model was trained on, if all the others are its targets or text."""
+    """The columns that the model was trained on, if all others are its targets, text or ids."""
     seen = signature.columns or ()
     inputs = [each for each in frame.columns if str(each) in seen]
     if len(inputs) != len(seen) or not seen:
         return frame.columns
     targets = str(signature.target), *(signature.target_columns or ())
     others = (each for each in frame.columns if str(each) not in (*seen, *targets))
-    return inputs if all(_is_label(frame, each) for each in others) else frame.columns
+    are_extra = all(_is_label(frame, each) or _is_id(frame, each, signature) for each in others)
+    return inputs if are_extra else frame.columns
+
+
+def _is_id(frame: Frame, name: Hashable, signature: Signature) -> bool:
+    """Named like one, with another integer in each row. One that repeats may be for an embedding.
+
+    A few rows may differ by chance, so a model that was trained on a frame goes by that.
+    """
+    if str(name).lower() not in USUAL_INDICES:
+        return False
+    if signature.columns:
+        return str(name) not in signature.columns
+    values = frame.column(name).numpy()
+    return values.dtype.kind in "iu" and len(np.unique(values)) == len(values)
 
 
 def _is_label(frame: Frame, name: Hashable) -> bool:

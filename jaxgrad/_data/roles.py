@@ -24,13 +24,14 @@ Path: TypeAlias = tuple[str | int, ...]
 """The keys that lead from an item to one of its parts."""
 
 USUAL_TARGETS = ("y", "label", "labels", "target", "targets")
-_USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
+USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
 _NOT_NUMBERS = str | bytes | os.PathLike | Mapping | datetime.date | np.datetime64 | uuid.UUID
 _MOST_PARTS = 16
 """To look at, since a list may also be a long row."""
 _ENOUGH_ITEMS = 4
 """To tell an index from a label by its values."""
 _AS_A_DICT = "Make each item a dict, by the names of the model's arguments"
+_TO_RECONSTRUCT = "To reconstruct an input, make each item (x, x)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,9 +114,9 @@ def find_roles(
     sample = _Sample(name, items, positions)
     item = items[0]
     if entries_of(item) is not None:
-        return _of_entries(sample, y, signature)
+        return _noting_bare_input(sample, _of_entries(sample, y, signature))
     if _is_tuple(item, y, signature):
-        return _of_tuple(sample, y, signature)
+        return _noting_bare_input(sample, _of_tuple(sample, y, signature))
     if y is not None:
         raise TypeError(
             f"y={y!r} names a part of each item, but the items of {name} have no parts: each is "
@@ -225,6 +226,15 @@ class _Sample(NamedTuple):
         return self.is_index(path) or not (is_numbers(part) or isinstance(part, Mapping))
 
 
+def _noting_bare_input(sample: _Sample, roles: Roles) -> Roles:
+    """Whoever names the image of (image, label) as the target gives the label to the model."""
+    path, target = roles.inputs.get(None), roles.target
+    if not (path and target) or sample.has_axes(path) or not sample.has_axes(target):
+        return roles
+    hint = f" The target is {shown(target)}, so the input is {shown(path)}. {_TO_RECONSTRUCT}"
+    return dataclasses.replace(roles, hint=roles.hint + hint)
+
+
 # Parts that have names.
 
 
@@ -299,7 +309,7 @@ def _by_name(
         key
         for key in taken
         if (key in targets and key not in signature.required)
-        or (key in _USUAL_INDICES and key not in signature.names)
+        or (key in USUAL_INDICES and key not in signature.names)
     )
     nones = [*roles.nones, *(nones if signature.has_kwargs else ())]
     return dataclasses.replace(
@@ -315,7 +325,7 @@ def _sole_input(
     sample: _Sample, paths: dict[str, Path], signature: Signature, has_target: bool
 ) -> Path:
     """The entry for a model of one input, whose argument has another name."""
-    usual = _USUAL_INDICES if has_target else _USUAL_INDICES + USUAL_TARGETS
+    usual = USUAL_INDICES if has_target else USUAL_INDICES + USUAL_TARGETS
     keys = [key for key in paths if key in signature.names[:1]]
     keys = keys or [key for key in paths if key not in usual]
     if len(keys) > 1:
@@ -347,7 +357,7 @@ def _misspelt(
     unfilled += [key for key in signature.nullable if key not in taken]
     endings = {_words(key)[-1] for key in taken}
     for key, path in rest.items():
-        if key in USUAL_TARGETS or key in _USUAL_INDICES:
+        if key in USUAL_TARGETS or key in USUAL_INDICES:
             continue
         alike = difflib.get_close_matches(key.lower(), unfilled, 1, cutoff=0.85)
         # "mask", "attn_mask" and "attention_mask" are one thing, unless the model has its mask.
@@ -528,7 +538,9 @@ def _by_position(
     sample: _Sample, paths: list[Path], target: Path | None, signature: Signature
 ) -> Roles:
     if not paths:
-        raise ValueError(f"Besides the target, the items of {sample.name} hold nothing.")
+        raise ValueError(
+            f"Besides the target, the items of {sample.name} hold nothing. {_TO_RECONSTRUCT}"
+        )
     has_target = target is not None
     if isinstance(first := sample.first(paths[0]), Mapping):
         checks.input_names(f"an item of {sample.name}", first)

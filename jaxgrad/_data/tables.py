@@ -7,6 +7,7 @@ of its rows in the form that a program takes, checks them, and warns of what the
 import dataclasses
 import math
 import mmap
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
-from jaxgrad._data.frames import Frame
+from jaxgrad._data.frames import FOR_A_DICT, Frame
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.text import describe_text
 
@@ -203,6 +204,13 @@ def _numeric(name: str, values: np.ndarray, column: object = None) -> np.ndarray
     cure = f" Join its rows with np.stack({source}.to_numpy())." if found == "ndarray" else ""
     if found in ("ndarray", "list", "Tensor"):
         cure += f" For rows of different lengths, pass jg.Padded({name})."
+    elif values.size and isinstance(values.flat[0], Mapping):
+        cure = f" {FOR_A_DICT}"
+    elif values.ndim == 0 and isinstance(values.item(), Iterable):
+        cure = (
+            " If that wraps a DataLoader, as tqdm does, pass the loader itself. For other batches, "
+            "pass DataLoader(an_iterable_dataset, batch_size=None)."
+        )
     raise TypeError(f"{subject} must be an array of real numbers, but holds {found}.{cure}")
 
 

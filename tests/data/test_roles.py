@@ -181,12 +181,42 @@ def test_a_column_is_named_and_text_is_left_out(library):
         jg.losses(One(), amounts, "price")
 
 
+def test_a_column_that_numbers_the_rows_is_left_out():
+    frame = pd.DataFrame(A).assign(Id=np.arange(N)[::-1] * 7, price=Y)
+    np.testing.assert_equal(read(One(), frame, "price"), (A, Y))
+    np.testing.assert_equal(read(One(), frame[["Id", "price"]], "price")[0][:, 0], frame["Id"])
+    shops = frame.assign(Id=np.arange(N) % 3)
+    assert read(One(), shops, "price")[0].shape == (N, 4)
+    assert read(One(), frame.drop(columns="price"), Y)[0].shape == (N, 4)
+
+
+@pytest.mark.slow
+def test_a_trained_model_knows_whether_an_id_is_its_input():
+    frame = pd.DataFrame(A).assign(id=np.arange(N), price=Y)
+    for data, width in (frame, 3), (frame.assign(id=np.arange(N) % 3), 4):
+        model = mlp(width)
+        jg.fit(model, data, "price", epochs=1, validation=data[:2])
+        expected = jg.predict(model, data.to_numpy()[:2, :width])
+        np.testing.assert_array_equal(jg.predict(model, data[:2]), expected)
+
+
+def test_errors_say_what_to_pass_in_its_place():
+    with pytest.raises(ValueError, match=r"the input is part 1.*\(x, x\)"):
+        jg.losses(mlp(), Items(N, lambda i: (A[i], Y[i])), 0)
+    with pytest.raises(TypeError, match="name one of them as y"):
+        jg.losses(mlp(), Items(N, lambda i: (A[i], {"a": Y[i], "b": W[i]})))
+    with pytest.raises(TypeError, match="pass the loader itself"):
+        jg.predict(mlp(), (batch for batch in [A, B]))
+
+
 @pytest.mark.slow
 def test_fit_reads_no_item_outside_its_subset():
     (x, y), seen = table(), set()
     data = Items(64, lambda i: seen.add(i) or (x[i], int(y[i] > 0), i))
     jg.fit(mlp(), data, epochs=1, subset=range(40, 60))
     assert seen == set(range(40, 60))
+    jg.fit_many([mlp(), mlp()], data, epochs=1, subsets=[range(40, 60), range(20, 40)])
+    assert seen == set(range(20, 60))
 
 
 @pytest.mark.slow
