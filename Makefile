@@ -70,6 +70,7 @@ bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.torch_models
+	$(BIN)/python -m benchmarks.texts
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'

@@ -60,6 +60,7 @@ def by_hand(model, ids, labels=None):
     return -(onehot * np.log(p)).sum(1).mean(), np.concatenate([a.ravel() for a in parts])
 
 
+@pytest.mark.slow
 def test_norms_are_those_of_the_unpadded_rows_in_their_order():
     model, x = Tagger(), texts()
     y = [ids % 3 for ids in x]
@@ -90,7 +91,6 @@ def joined(by_path):
     return np.concatenate([by_path[path].ravel() for path in order])
 
 
-@pytest.mark.slow
 def test_an_output_for_each_position_is_zero_past_the_rows_end():
     model, x = Tagger(), texts()
     outputs = jg.predict(model, Padded(x))
@@ -136,6 +136,22 @@ def test_products_between_two_sets_take_the_longer_length():
 
     kernel = jg.grad_kernel(model, Padded(other[:1]), Padded(x), wrt="head.bias")
     assert_close(kernel, np.full((1, 20), 3.0))
+
+
+@pytest.mark.slow
+def test_picks_and_a_stack_equal_those_on_padded_arrays():
+    model, x = Tagger(pools=True), texts(20, longest=9)
+    arrays, y = np.array([np.pad(ids, (0, 9 - len(ids))) for ids in x]), classes(x)
+    for method in ("lcmd", "margin"):
+        options = {"method": method, "loss": "cross_entropy", "labeled": [1], "wrt": "head"}
+        picks = (jg.select(model, each, 3, **options).tolist() for each in (Padded(x), arrays))
+        assert next(picks) == next(picks)
+
+    options = {"epochs": 1, "loss": "cross_entropy", "optimizer": optax.sgd(0.5), "stack": True}
+    ours, plain = ([nnx.clone(model) for _ in range(2)] for _ in range(2))
+    jg.fit_many(ours, Padded(x), y, validation=(Padded(x[:5]), y[:5]), **options)
+    jg.fit_many(plain, arrays, y, **options)
+    assert_same_model(ours[1], plain[1], atol=1e-6)
 
 
 @pytest.mark.slow
