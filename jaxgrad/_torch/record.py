@@ -42,6 +42,7 @@ from jaxgrad._torch.sandbox import (
     is_torch_code,
     tensors_in,
 )
+from jaxgrad._torch.selections import Selections
 
 _CUTS = ("__getitem__", "__setitem__", "split")
 """What torch makes of these depends on the length of the axis that they cut."""
@@ -273,6 +274,11 @@ class _Recorder(Sandbox):
         return Recording(
             self._batch, script, self._arrays, reached, self._callers, suspects, again, doubts
         )
+
+    def rewriting(self) -> contextlib.AbstractContextManager[object]:
+        if self.source.is_loss:
+            return Selections(lambda tensor: id(tensor) in self._varying)
+        return super().rewriting()
 
     def _second_call(self, before: Inventory) -> tuple[Hashable, list[str]]:
         """Its key, and what may be state. Refuses what surely is."""

@@ -102,8 +102,12 @@ class Sandbox(TorchFunctionMode):
         self._varying.update(map(id, inputs))
         # Questions are numbered anew in each call.
         del self.asked[self._asked_by_train :]
-        with torch.enable_grad(), self.draws, self:
+        with torch.enable_grad(), self.draws, self, self.rewriting():
             return batches.forward(self.module, batch)
+
+    def rewriting(self) -> contextlib.AbstractContextManager[object]:
+        """A mode that sees the forward's calls first, and may make others in their place."""
+        return contextlib.nullcontext()
 
     def state(self) -> Tensors:
         """The parameters and buffers as they are now. A call may have replaced some."""

@@ -71,6 +71,29 @@ def absolute(p, y):
     return (p - y).abs()
 
 
+def wing(p, y):
+    errors = (p - y).abs()
+    losses, is_small = errors - 0.3, errors < 1
+    losses[is_small] = torch.log1p(errors[is_small])
+    losses[y > 0] *= 2
+    return losses
+
+
+def scale_invariant(p, y):
+    """The logarithm of a target that is left out is NaN."""
+    gaps = p[y > 0] - y[y > 0].log()
+    return gaps.var() + 0.15 * gaps.mean() ** 2
+
+
+def active_tokens(logits, target):
+    active = target.view(-1) >= 0
+    return nn.CrossEntropyLoss(WEIGHT[:2])(logits.view(-1, 2)[active], target.view(-1)[active])
+
+
+def selected_sum(p, y):
+    return nn.BCEWithLogitsLoss(reduction="sum")(p.masked_select(y > 0), y.masked_select(y > 0))
+
+
 MEAN, SUM, RATIO, MIXED = "mean", "sum", "ratio", "mixed"
 CASES = {
     "focal": (Focal(), LABELS, MEAN),
@@ -83,6 +106,12 @@ CASES = {
     "unreduced": (absolute, REAL, MEAN),
     "summed": (lambda p, y: absolute(p, y).sum() / 2, REAL, SUM),
     "masked": (lambda p, y: (p.square() * ~y).sum() / (1.0 + ~y).sum(), FLAGS, RATIO),
+    "selected": (lambda p, y: F.mse_loss(p[y > 0], y[y > 0]), REAL * ONES + ONES, RATIO),
+    "selected rows": (lambda p, y: p[y >= 0, 1:].logsumexp(1).mean(), LABELS, RATIO),
+    "selected sum": (selected_sum, ONES, SUM),
+    "selected tokens": (active_tokens, np.where(PADDED < 0, -7, PADDED), RATIO),
+    "selected twice": (scale_invariant, np.abs(REAL) * np.float32([1, 1, 1, -1]), MIXED),
+    "assigned": (wing, REAL, MEAN),
     "column": (lambda p, y: F.l1_loss(p[:, 0], y), REAL[:, 0], MEAN),
     "small labels": (lambda p, y: F.cross_entropy(p, y.long()), LABELS.astype(np.uint8), RATIO),
     "partial": (functools.partial(F.cross_entropy, weight=WEIGHT, reduce=None), LABELS, RATIO),
@@ -167,6 +196,18 @@ def test_scores_and_steps_equal_pytorch(case):
     fit(model, y, loss)
     descend(net, loss, y, BATCHES)
     assert_close(jg.predict(model, X), net(torch.tensor(X)).detach())
+
+
+@pytest.mark.slow
+def test_a_row_or_a_batch_that_selects_nothing_has_no_gradient():
+    net, y = network(), np.where(np.arange(13)[:, None] < 7, 0, REAL)
+    twin, loss = copy.deepcopy(net), lambda p, y: F.l1_loss(p[y != 0] / y[y != 0], y[y != 0])
+    scores = jg.grad_norms(net, X, y, loss=loss)
+    assert not scores.loss[:7].any()
+    assert_close(scores.norm, np.linalg.norm(backward_each(net, loss, y)[1], axis=1))
+    fit(net, y, loss)
+    descend(twin, loss, y, BATCHES)
+    assert_close(net.weight.detach(), twin.weight.detach())
 
 
 def test_a_flax_model_steps_on_dice_and_validates_in_batches():
@@ -438,7 +479,9 @@ def behind_the_back(p, y):
 
 REFUSED = {
     "a branch": (lambda p, y: F.l1_loss(p, y) if y.sum() > 0 else p.mean(), "a branch on data"),
-    "a mask": (lambda p, y: F.l1_loss(p[y > 0], y[y > 0]), "depends on the data, in the loss"),
+    "a median": (lambda p, y: p[y > 0].median(), r"'median' of a selection.*torch.where\(mask"),
+    "a length": (lambda p, y: p[y > 0].sum() / len(p[y > 0]), "'__len__' of a selection"),
+    "two masks": (lambda p, y: F.l1_loss(p[y > -9], y[y < 9]), "by two masks"),
     "one row": (lambda p, y: p.std(0).exp() if len(p) > 1 else p.exp(), "else for 1 row"),
     "a draw": (lambda p, y: F.l1_loss(p + torch.randn_like(p), y), "random operation 'randn_like'"),
     "a buffer": (Running(), "changes its own 'scale'"),
