@@ -391,10 +391,12 @@ def scalar(returned: Returned) -> Output:
     scalars = [each for each in returned.outputs if each.axis is None and each.shape in ((), (1,))]
     candidates = [each for each in named or scalars if "float" in each.dtype]
     if len(candidates) != 1:
+        mode = "training" if returned.training else "evaluation"
         raise ValueError(
             f'loss="model" takes the loss that forward returns, as its only scalar or under the '
-            f"name `loss`, but it returns {returned.listing()}. A model of Hugging Face's returns "
-            "one only if `labels` is among its inputs, and after from_torch keeps only its logits."
+            f"name `loss`, but in {mode} mode it returns {returned.listing()}. A model of Hugging "
+            "Face's returns one only if `labels` is among its inputs, and after from_torch keeps "
+            "only its logits."
         )
     return candidates[0]
 

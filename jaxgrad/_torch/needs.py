@@ -115,9 +115,8 @@ def _for_function(function: External, returned: Returned, rows: Rows) -> Packing
         return Packing(used, returned.form)
     # A loss for one prediction gets it, as a named loss would. But a wrong index into a tuple must
     # not become an index into its first tensor.
-    first = usual or next((each for each in whole.outputs if each.axis == 0), None)
-    may_be_for_one = first and not in_torch.looks_inside
-    if may_be_for_one and _use_in_torch(function, Packing((first,)), rows).outputs:
+    first = Packing((usual or min(whole.outputs, key=lambda each: each.axis != 0),))
+    if not in_torch.looks_inside and _use_in_torch(function, first, rows).outputs:
         return Packing((outputs.prediction(returned),))
     return whole  # It fails on that too when it is read, which then says why.
 

@@ -1,6 +1,7 @@
 """Gives a loss in torch what the model returns, and finds which of those tensors it uses."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ def use_in_torch(loss: External, packing: Packing, targets: np.ndarray) -> Use:
         for target in batches.forms(targets, source.dtype):
             watcher, value = _Watcher(source), None
             try:
-                value = watcher.forward({"target": target, **tensors})
+                value = watcher.forward({"target": cast(torch.Tensor, target), **tensors})
             except Exception as error:  # The user's loss may raise anything.
                 looks_inside |= isinstance(error, LookupError | UnreadError)
             touched = {id(value), *watcher.touched}

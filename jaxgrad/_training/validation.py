@@ -79,7 +79,8 @@ def own_data(validation: External) -> ValidationData | None:
         return None
     raise TypeError(
         "validation must be (x, y), (x, y, weights), a Windows, a Dataset, a DataLoader, or some "
-        f"rows of x as indices or a mask, but got a {type(validation).__name__}."
+        f"rows of x as indices or a mask, but got a {type(validation).__name__}. "
+        'For loss="model", inputs alone are (x, None).'
     )
 
 
