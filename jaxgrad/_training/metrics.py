@@ -31,7 +31,7 @@ from jaxgrad._losses.kinds import (
     ignored_label,
     kind_of,
 )
-from jaxgrad._losses.targets import fit_targets, warn_if_loss_underflows
+from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training import whole_set
 from jaxgrad._training.history import History, Monitor
@@ -237,11 +237,17 @@ def _reading(
     traits, kind = job.network.traits, kind_of(loss)
     target = job.rows.y_field
     assert target is not None
+    # A loss in torch shows which label it skips, if it hands them to one of torch's own.
+    own = target.constraint
+    ignored = own.ignored if isinstance(own, ClassRange) else ignored_label(loss)
     if kind is None:  # A function does not say what it is for, so the shapes must.
         outputs, targets = (checks.squeezed(field.shape) for field in (job.output, target))
-        if outputs == targets == ():
+        is_mask = len(outputs) > 1 and job.output.shape[0] == 1
+        if outputs == targets and (is_mask or not outputs):
             kind = "binary_probabilities" if traits.last_op == "sigmoid" else "binary_cross_entropy"
             loss = "binary_cross_entropy"
+        elif job.loss.target and targets and outputs[:-1] == outputs[1:] == targets:
+            pass  # A loss in torch may have the classes on either axis.
         elif outputs[:-1] == targets:
             kind = loss = "cross_entropy"
         elif outputs[1:] == targets:  # The classes come first, as PyTorch has them.
@@ -251,7 +257,10 @@ def _reading(
             target = fit_targets(plain, loss, job.output, job.rows)
 
     if kind in MULTICLASS:
-        return _LargestIsRight(class_axis(loss), ignored_label(loss)), target
+        if isinstance(target.constraint, ClassRange):
+            labels = ClassRange(target.constraint.classes, ignored)
+            target = dataclasses.replace(target, constraint=labels)
+        return _LargestIsRight(class_axis(loss), ignored), target
     if kind in BINARY:
         return _SideIsRight(0.5 if kind == "binary_probabilities" else 0.0), target
     raise ValueError(

@@ -44,7 +44,14 @@ def value_of(
     # In the wrong order, an R2 or a precision would be another number, with no error.
     is_reversed = _arguments(metric)[:1] == ["y_true"]
     pair = (targets, predictions) if is_reversed else (predictions, targets)
-    value = metric.f(*pair) if weights is None else metric.f(*pair, sample_weight=weights)
+    try:
+        value = metric.f(*pair) if weights is None else metric.f(*pair, sample_weight=weights)
+    except ValueError as error:
+        error.add_note(
+            "A WholeSet is given the model's raw outputs. If its function needs labels or "
+            "probabilities, make them first, as in lambda p, y: f1_score(y, p.argmax(1))."
+        )
+        raise
     if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
         raise TypeError(f"The function of a WholeSet must give one number, but gave {value!r}.")
     return float(np.asarray(value).item())

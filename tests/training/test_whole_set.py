@@ -88,6 +88,38 @@ def test_each_token_counts_unless_it_is_ignored():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ignored", [0, 255])
+def test_labels_that_a_loss_of_the_users_ignores_do_not_count(ignored):
+    torch.manual_seed(0)
+    net, x, y = torch.nn.Linear(2, 3), torch.randn(40, 5, 2), torch.randint(3, (40, 5))
+    y[y == 0] = ignored
+
+    def loss(logits, labels):
+        pair = logits.flatten(0, 1), labels.flatten()
+        return torch.nn.functional.cross_entropy(*pair, ignore_index=ignored)
+
+    options = {"loss": loss, "epochs": 1, "metrics": ["f1", "accuracy"]}
+    found = jg.fit(net, x, y, validation=(x, y), **options).metrics
+    pair = y[y != ignored], net(x).argmax(-1)[y != ignored]
+    assert found["f1"] == pytest.approx([sk.f1_score(*pair, average="macro")])
+    assert found["accuracy"] == pytest.approx([sk.accuracy_score(*pair)])
+    if ignored == 0:
+        with pytest.raises(ValueError, match="needs to know the classes"):  # 3 tokens, 3 classes.
+            jg.fit(net, x[:, :3], y[:, :3], validation=range(8), **options)
+
+
+@pytest.mark.slow
+def test_the_pixels_of_a_mask_count_under_a_dice_loss():
+    torch.manual_seed(0)
+    net, x = torch.nn.Conv2d(2, 1, 1), torch.randn(16, 2, 3, 4)
+    y = (x[:, :1] > 0.5).float()
+    dice = lambda out, y: 1 - 2 * (torch.sigmoid(out) * y).sum() / (out.sigmoid() + y).sum()
+    history = jg.fit(net, x, y, loss=dice, epochs=1, validation=(x, y), metrics=["f1", "auc"])
+    found = history.metrics["f1"][0], history.metrics["auc"][0]
+    assert found == pytest.approx(of_one_logit(y.ravel(), net(x).detach().reshape(-1, 1)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [False, True])
 def test_a_whole_set_sees_predictions_in_raw_units_and_scikit_learn_its_own_order(stack):
     y = 100 * Y.ravel() + 7
@@ -154,6 +186,7 @@ def test_what_is_probably_a_mistake_is_warned_of():
         ({"metrics": ["auc"]}, "'auc' needs to know the classes"),
         ({"metrics": {"r2": sk.r2_score}}, "WholeSet"),
         ({"metrics": {"m": jg.WholeSet(lambda p, y: p)}}, "must give one number"),
+        ({"metrics": {"m": jg.WholeSet(sk.f1_score)}}, "raw outputs"),
         ({"metrics": {"m": jg.WholeSet(np.add)}, "sample_weight": WEIGHTS}, "sample_weight"),
     ],
 )
