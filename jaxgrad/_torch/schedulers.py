@@ -8,6 +8,7 @@ user's objects in it, and lacks the groups.
 
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
@@ -30,6 +31,7 @@ _PLAIN = type(None), bool, int, float, str
 _ARRAYS = torch.Tensor, np.ndarray, np.generic
 _SEQUENCES = list, tuple, collections.deque
 _CODE = types.FunctionType, types.MethodType, functools.partial, type, nn.Module
+_OPERATORS = "BINARY_OP", "COMPARE_OP"
 _STREAMS = Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 
 
@@ -37,6 +39,7 @@ class Schedule(NamedTuple):
     scheduler: External
     unit: str
     """It is stepped after each "step" or "epoch"."""
+    is_unit_given: bool
 
     @property
     def plateau_mode(self) -> str | None:
@@ -47,6 +50,21 @@ class Schedule(NamedTuple):
     def step(self, *value: float) -> None:
         compat.note_step(self.scheduler.optimizer)
         self.scheduler.step(*value)
+
+    def warn_if_made_for_steps(self, epochs: int, per_epoch: int) -> None:
+        """A loop shows what a scheduler counts by where it steps it. `fit` has to guess."""
+        if self.is_unit_given or self.unit == "step" or per_epoch == 1:
+            return
+        if not any(group["lr"] for group in self.scheduler.optimizer.param_groups):
+            sign = "its rate is 0 for all of the first"
+        elif _length_of(self.scheduler) == epochs * per_epoch:
+            sign = f"it lasts {epochs * per_epoch:,} of them, which is the run's number of steps"
+        else:
+            return
+        checks.warn(
+            f"The {type(self.scheduler).__name__} is stepped after each epoch, and {sign}. If it "
+            'counts steps, pass scheduler=(scheduler, "step"), and otherwise (scheduler, "epoch").'
+        )
 
     def require_room(self, count: int) -> None:
         """A one-cycle schedule raises once it is past its end, which may be hours into a run."""
@@ -65,6 +83,8 @@ def schedule_of(given: External, optimizer: optim.Optimizer) -> Schedule:
     scheduler = given[0] if is_pair else given
     name = type(scheduler).__name__
     if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        if isinstance(scheduler, type):
+            raise TypeError(f"scheduler is the class {scheduler.__name__}. Pass an instance.")
         raise TypeError(
             'scheduler must be one of torch.optim.lr_scheduler\'s, or (scheduler, "step"), but got '
             f"a {name}. Join several in a ChainedScheduler, or step yours from on_epoch."
@@ -78,7 +98,7 @@ def schedule_of(given: External, optimizer: optim.Optimizer) -> Schedule:
         unit = checks.choice("The scheduler's unit", given[1], ("step", "epoch"))
     else:
         unit = "step" if _has_cycle(scheduler) else "epoch"
-    schedule = Schedule(scheduler, unit)
+    schedule = Schedule(scheduler, unit, is_pair)
     if schedule.plateau_mode and unit == "step":
         raise ValueError(f'{name} judges whole epochs, so pass it without "step".')
     try:
@@ -90,6 +110,14 @@ def schedule_of(given: External, optimizer: optim.Optimizer) -> Schedule:
 
 def _has_cycle(scheduler: External) -> bool:
     return isinstance(scheduler, _CYCLES) or any(map(_has_cycle, compat.schedulers_in(scheduler)))
+
+
+def _length_of(scheduler: External) -> int:
+    """The steps after which a cosine, linear or polynomial schedule has run out, or else 0."""
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        *_, start = 0, *compat.milestones_of(scheduler)
+        return start + _length_of(compat.schedulers_in(scheduler)[-1])
+    return getattr(scheduler, "T_max", getattr(scheduler, "total_iters", 0))
 
 
 def _last_steps(scheduler: External, count: int) -> Iterator[tuple[External, int]]:
@@ -177,14 +205,36 @@ def _settings(value: External) -> list[object]:
         return list(value.items())
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    owners = []
+    if isinstance(value, types.MethodType):
+        value, owners = value.__func__, [value.__self__]
     if not isinstance(value, types.FunctionType):
         return []
-    code, found = value.__code__, [*(value.__defaults__ or ())]
+    code, found = value.__code__, [*owners, *(value.__defaults__ or ())]
     for cell in value.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             found.append(cell.cell_contents)
     found += *code.co_consts, *code.co_names, *map(value.__globals__.get, code.co_names)
-    return [each for each in found if type(each) in _PLAIN and each is not None]
+    words = [each for each in (*code.co_names, *code.co_consts) if type(each) is str]
+    for each in list(found):  # As in `args.warmup` or `config["warmup"]`.
+        found += map((each if type(each) is dict else getattr(each, "__dict__", {})).get, words)
+
+    def counts(each: object) -> bool:
+        if isinstance(each, types.FunctionType):  # A helper, and not a library's function.
+            return each.__globals__ is value.__globals__
+        if type(each) in (list, tuple):  # Milestones. A list that is appended to is a log.
+            return "append" not in words and all(type(item) in (int, float) for item in each)
+        return type(each) in _PLAIN and each is not None
+
+    return [*filter(counts, found), *_operators_in(code)]
+
+
+@functools.lru_cache(64)
+def _operators_in(code: types.CodeType) -> tuple[str, ...]:
+    """By their signs, which all versions of Python share."""
+    steps = [each for each in dis.get_instructions(code) if each.opname in _OPERATORS]
+    signs = (each.argrepr.removeprefix("bool(").rstrip(")") for each in steps)
+    return tuple(sign for sign in signs if sign != "[]")
 
 
 def _restored(value: External, saved: Json, within: tuple[int, ...] = ()) -> External:

@@ -4,8 +4,9 @@ A program holds what the user's code computed when it was traced. So once a plan
 a change, the plan is made again from the user's objects, and the run's state moves over to it.
 What cannot take effect is warned of.
 
-The user's model keeps its starting weights until the run ends. So an edit there can only be meant
-for an array that training leaves alone.
+The run has its own copy of the weights, so an edit of the user's model can only be meant for an
+array that training leaves alone. That model keeps its starting weights until the run ends, unless
+it has a PyTorch optimizer: a callback that saves the two must find them at the same epoch.
 """
 
 import dataclasses
@@ -56,6 +57,18 @@ class Follower:
         self._revised_before = 0
         """The epoch in which the latest change took effect."""
         self._stand_ins = _stand_ins_of(plan)
+
+    def show_weights(self, state: StateLike) -> None:
+        """With a PyTorch optimizer. Writing them is no change that the plan need follow."""
+        plan = self.plan
+        assert plan.loan is not None
+        has_changed = plan.watch.has_changed()  # By the callback of another network.
+        shown = plan.loan.show_weights(plan.job.model, _named(plan, state.leaves))
+        self._seen = {
+            n: shown[n].astype(a.dtype) if n in shown else a for n, a in self._seen.items()
+        }
+        if not has_changed:
+            plan.watch_again()
 
     def new_rates(self, epoch: int, *, is_last: bool) -> bool:
         """Whether the schedule may now give other rates. The plan then has those."""
@@ -200,8 +213,8 @@ class Follower:
             self._tell(
                 "edits",
                 f"on_epoch edited the model's {checks.listing(lost, 3)} before epoch {epoch}, "
-                "which does not take effect: until the run ends the model holds its starting "
-                f"values, and then it is given the trained ones. {_FIT_AGAIN}",
+                "which does not take effect: the run goes on with its own copy of them, which "
+                f"the model is given at the end. {_FIT_AGAIN}",
             )
         return edits
 

@@ -13,13 +13,18 @@ import jax
 import numpy as np
 import torch
 
+from jaxgrad._aten.model import arrays_of, definition_of, graph_with
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Json, Leaves, Model, Params
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.placement import place
-from jaxgrad._torch import optimizers, schedulers
+from jaxgrad._engine.watch import reach_of
+from jaxgrad._models.origins import stand_ins
+from jaxgrad._torch import live, modules, optimizers, schedulers
 from jaxgrad._torch.adoption import modules_in
+from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.options import Options
@@ -128,6 +133,17 @@ class Loan:
         self.write(state)
         self._fingerprint = optimizers.fingerprint(self._optimizer)
 
+    def show_weights(self, model: External, arrays: Params) -> Params:
+        """Gives the modules those that go with the state. Returns them as the modules hold them."""
+        arrays, shown = self._placement.fetch(arrays), {}
+        for prefix, graph, origin in stand_ins(model):
+            module, paths = vars(origin)["module"], arrays_of(graph)
+            own = {path: arrays.get(prefix + path, array) for path, array in paths.items()}
+            live.write_back(graph_with(definition_of(graph), own), module)
+            for path, tensor in modules.source_of(module).tensors.items():
+                shown[prefix + path] = to_numpy(path, tensor)
+        return shown
+
     def look_for_edits(self) -> None:
         self.is_edited = optimizers.fingerprint(self._optimizer) != self._fingerprint
 
@@ -151,6 +167,10 @@ class ScheduledRates:
         self._ticks_per_epoch = per_epoch // self._steps_per_tick
         self._lock = threading.Lock()
         self._failure: Exception | None = None
+        # For reading weights, which only code of the user's would do.
+        self._is_watched = bool(
+            schedule and reach_of(schedule.scheduler, up_to={id(optimizer)}).has_code
+        )
         self.start_at(0)
         if not np.isfinite(np.array(self._rows, np.float64)).all():
             raise ValueError("An option of the optimizer, such as its lr, is not a finite number.")
@@ -171,6 +191,7 @@ class ScheduledRates:
     def require_room(self, epochs: int) -> None:
         if self._schedule:
             self._schedule.require_room(epochs * self._ticks_per_epoch)
+            self._schedule.warn_if_made_for_steps(epochs, self._steps_per_tick)
 
     def take(self, first: int, count: int) -> np.ndarray:
         ticks = np.arange(first, first + count) // self._steps_per_tick
@@ -202,7 +223,7 @@ class ScheduledRates:
             if self._failure is not None:  # The scheduler may have been left in mid-step.
                 raise self._failure
             try:
-                self._schedule.step(*monitored)
+                self._tick(self._schedule, *monitored)
                 self._rows.append(self._row())
             except Exception as error:
                 self._failure = error
@@ -210,6 +231,25 @@ class ScheduledRates:
             if tick % self._ticks_per_epoch == 0:
                 position = schedulers.position_of(self._optimizer, self._schedule)
                 self._positions[tick // self._ticks_per_epoch] = position
+
+    def _tick(self, schedule: schedulers.Schedule, *monitored: float) -> None:
+        if not self._is_watched:
+            schedule.step(*monitored)
+            return
+        with storages_read() as read:
+            schedule.step(*monitored)
+        if not read:
+            return
+        state, own = self._optimizer.state, []
+        for _, tensor in optimizers.parameters_in(self._optimizer):
+            own += tensor, tensor.grad, *state.get(tensor, {}).values()
+        if not read.isdisjoint(storage_of(each) for each in own if torch.is_tensor(each)):
+            self._is_watched = False
+            checks.warn(
+                "The scheduler reads the weights, their gradients or the optimizer's state, but is "
+                "stepped ahead of the training, so it sees old ones. Leave scheduler= out, and "
+                "step it from on_epoch, where the weights and the state are up to date."
+            )
 
     def _row(self) -> list[tuple[float, ...]]:
         # A group that `on_epoch` has added joins with the next plan.

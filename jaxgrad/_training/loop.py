@@ -446,11 +446,13 @@ class Run:
 
     @contextlib.contextmanager
     def _optimizer_shown(self) -> Iterator[None]:
-        """Within this block a PyTorch optimizer is up to date, and what is done to it is kept."""
+        """Within it a PyTorch optimizer and its module are up to date. Its edits are kept."""
         loan = self.plan.loan
         if loan is None:
             yield
             return
+        assert self._follower is not None
+        self._follower.show_weights(self.now.state)
         loan.show(self.now.state.optimizer)
         try:
             yield

@@ -19,6 +19,8 @@ nn, optim, lr = torch.nn, torch.optim, torch.optim.lr_scheduler
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
 
+from jaxgrad._torch import schedulers  # noqa: E402
+
 BATCH, PER_EPOCH = 8, 3
 X, Y = (torch.randn(24, n, generator=torch.Generator().manual_seed(n)) for n in (3, 2))
 SGD = functools.partial(optim.SGD, lr=0.05, momentum=0.9, dampening=0.2)
@@ -447,10 +449,10 @@ def test_a_module_that_fails_its_check_leaves_the_scheduler_unstepped():
 # on_epoch.
 
 
-def test_an_epoch_has_its_step_and_rate_and_the_optimizer_is_up_to_date():
+def test_an_epoch_has_its_step_and_rate_and_the_module_and_optimizer_are_up_to_date():
     ours, theirs = twins(scheduler=SCHEDULERS["OneCycleLR"])
     seen, expected = [], []
-    saved = lambda own: copy.deepcopy([own.optimizer.state_dict(), own.scheduler.state_dict()])
+    saved = lambda own: copy.deepcopy(states(own))
     fit(ours, 5, on_epoch=lambda epoch: seen.append((epoch, saved(ours))) or epoch.epoch == 2)
     rates = loop(theirs, 3, "step", lambda own, epoch: expected.append(saved(own)))
     assert [(e.step, e.learning_rate) for e, _ in seen] == list(zip([3, 6, 9], rates, strict=True))
@@ -518,6 +520,50 @@ def test_on_epoch_may_step_a_scheduler_itself():
 
 
 @slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_weights_that_on_epoch_is_shown_are_not_taken_for_its_edits(dtype):
+    own, seen = made(net=lambda: small().append(nn.BatchNorm1d(2)).to(dtype)), []
+
+    def on_epoch(epoch):
+        seen.append(copy.deepcopy(own.net.state_dict()))
+        toggle(own, epoch.epoch)
+
+    fit(own, on_epoch=on_epoch)
+    assert_alike(seen[-1], own.net.state_dict(), 0)
+    assert [each["3.num_batches_tracked"] for each in seen] == [3, 6, 9]
+    with pytest.warns(UserWarning, match="edited the model's '2.bias'"):
+        fit(own, on_epoch=lambda epoch: own.net[2].bias.data.add_(1))
+
+
+@slow
+def test_a_scheduler_that_reads_the_weights_is_warned_of_and_works_from_on_epoch():
+    def by_norm(o):
+        weight = o.param_groups[0]["params"][0]
+        return lr.LambdaLR(o, lambda epoch: weight.norm().item() ** -8)
+
+    with pytest.warns(UserWarning, match="sees old ones"):
+        fit(made(scheduler=by_norm))
+    ours, theirs = twins(scheduler=by_norm)
+    fit(ours, scheduler=None, on_epoch=lambda epoch: ours.scheduler.step()), loop(theirs)
+    assert_twins(ours, theirs)
+
+
+@slow
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda o: lr.LambdaLR(o, lambda step: min(step / 4, 1)),
+        lambda o: lr.CosineAnnealingLR(o, 9),
+        lambda o: lr.SequentialLR(o, [lr.LinearLR(o), lr.CosineAnnealingLR(o, 7)], [2]),
+    ],
+)
+def test_a_schedule_in_steps_that_is_stepped_by_epochs_is_warned_of(scheduler):
+    with pytest.warns(UserWarning, match="If it counts steps"):
+        fit(made(scheduler=scheduler))
+    fit(made(scheduler=scheduler), unit="epoch")
+
+
+@slow
 def test_a_hook_from_on_epoch_is_warned_of():
     own = made()
     with pytest.warns(UserWarning, match="does not take effect.*step hooks"):
@@ -552,6 +598,32 @@ def test_a_checkpoint_has_what_on_epoch_did_to_the_groups(tmp_path):
     loop(theirs, 4, after=retune)
     assert_twins(second, theirs)
     assert jg.predict(jg.load(path), X) == pytest.approx(theirs.net(X).detach(), abs=1e-5)
+
+
+def test_a_position_tells_one_lr_lambda_from_another():
+    class Trainer(types.SimpleNamespace):
+        def factor(self, epoch):
+            return epoch / self.warm
+
+    def factors(n):
+        args, config, milestones = Trainer(warm=n, name=object()), {"warm": n}, [1, n]
+        helper = lambda epoch: epoch / n
+        return [
+            (lambda epoch: 0.9**epoch) if n == 2 else (lambda epoch: 0.9 * epoch),
+            lambda epoch: epoch / args.warm,
+            lambda epoch: epoch / config["warm"],
+            lambda epoch: float(epoch in milestones),
+            lambda epoch: helper(epoch),
+            args.factor,
+        ]
+
+    def position(factor):
+        own = made(scheduler=lambda o: lr.LambdaLR(o, factor))
+        schedule = schedulers.schedule_of(own.scheduler, own.optimizer)
+        return schedulers.position_of(own.optimizer, schedule)
+
+    for first, same, other in zip(factors(2), factors(2), factors(3), strict=True):
+        assert position(first) == position(same) != position(other)
 
 
 @slow
