@@ -145,7 +145,7 @@ class PaddedItems:
         def padded(path: Path, part: External) -> External:
             if path not in self.entries:
                 return part
-            array, (shapes, fill) = to_numpy(name_of(path), part), self.entries[path]
+            array, (shapes, fill) = to_numpy(repr(name_of(path)), part), self.entries[path]
             if array.size and array.shape != tuple(shapes[index].tolist()):
                 raise ValueError(
                     f"{name_of(path)!r} now has shape {array.shape}, unlike when Padded read it. "
@@ -243,7 +243,7 @@ def _checked_fill(fill: External) -> External:
     return dict(fill) if isinstance(fill, Mapping) else fill
 
 
-def _fills(fill: External, paths: list[Path]) -> dict[Path, float]:
+def _fills(fill: External, paths: list[Path]) -> dict[Path, External]:
     if not isinstance(fill, Mapping):
         return dict.fromkeys(paths, fill)
     # The most exact name comes first: an entry's own, and then that of its part of the item.

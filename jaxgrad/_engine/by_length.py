@@ -128,10 +128,10 @@ class _Passes:
             narrow(sample)
         others = padding.samples(self.job)
         while undecided := next(filter(is_ambiguous, candidates.values()), np.array([])).tolist():
-            if (sample := next(others, None)) is None:
+            if (other := next(others, None)) is None:
                 break
-            if np.ptp((longest - sample.size)[undecided]):
-                narrow(sample)
+            if np.ptp((longest - other.size)[undecided]):
+                narrow(other)
         if any(not fits.any() or is_ambiguous(fits) for fits in candidates.values()):
             raise ValueError(
                 "The model has an output for each position, but not one more for each that a row "
