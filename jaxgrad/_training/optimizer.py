@@ -84,6 +84,11 @@ def default_optimizer(params: Params, placement: Placement, *, decays: bool) -> 
 
 
 def require_optax(given: object) -> None:
+    if type(given) in (list, tuple):
+        raise TypeError(
+            f"optimizer takes one optimizer, but got a {type(given).__name__}. Give one several "
+            "parameter groups, and pass a scheduler as scheduler=."
+        )
     if not (hasattr(given, "init") and hasattr(given, "update")):
         raise TypeError(
             "optimizer must be an optax optimizer, such as optax.adamw(1e-3), or one of PyTorch's, "
