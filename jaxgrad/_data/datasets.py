@@ -102,6 +102,12 @@ def dataset_tables(
     if subset is not None and len(subset):
         at = subset[spread_over(len(subset), 16)]
     sample = _Sample(name, dataset, at)
+    if type(dataset) is list and _is_batch(sample[0]):
+        checks.warn(
+            f"The items of {name} look like a DataLoader's batches, but each is read as one row. "
+            f"If they are batches, pass DataLoader({name}, batch_size=None). If not, make each a "
+            "tuple."
+        )
     roles = roles or find_roles(name, sample, y, signature, _numberings(dataset, at))
     paths = _paths(roles)
     tables: dict[_Key, Table]
@@ -115,6 +121,14 @@ def dataset_tables(
     targets = tables.pop(_Y, None)
     inputs = {str(input_name): table for (_, input_name), table in tables.items()}
     return DatasetTables(tables.get(_X, inputs), targets, roles)
+
+
+def _is_batch(item: External) -> bool:
+    """Collation makes a list of tensors with one number of rows. Users' own items are tuples."""
+    if type(item) is not list or not all(library_of(part) == "torch" for part in item):
+        return False
+    sizes = {tuple(getattr(part, "shape", ())[:1]) for part in item}
+    return len(sizes) == 1 and sizes != {()}
 
 
 def is_random(table: Table) -> bool:

@@ -207,3 +207,12 @@ def test_batches_that_are_padded_to_their_longest_row(is_stream):
     loader = data.DataLoader(Texts() if is_stream else texts, 5, collate_fn=padding)
     expected = [text.float().mean() for text in texts]
     np.testing.assert_allclose(jg.predict(Mean(), loader), expected, 1e-6)
+
+
+def test_a_list_of_batches_is_not_taken_for_rows_in_silence():
+    batches = list(data.DataLoader(PAIRS, batch_size=11))
+    with pytest.warns(UserWarning, match=r"pass DataLoader\(x, batch_size=None\)"):
+        assert len(as_rows(batches)) == 2
+    assert len(as_rows(data.DataLoader(batches, batch_size=None))) == 22
+    assert len(as_rows([tuple(each) for each in batches])) == 2
+    assert len(as_rows([list(each) for each in PAIRS])) == 22
