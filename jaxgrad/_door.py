@@ -51,7 +51,12 @@ from jaxgrad._torch.adoption import (
     unread,
 )
 from jaxgrad._torch.example import EXAMPLE_ROWS
-from jaxgrad._torch.losses import known_loss, refuse_leftovers, traced_in_either
+from jaxgrad._torch.losses import (
+    known_loss,
+    refuse_leftovers,
+    traced_in_either,
+    warn_if_meant_for_a_batch,
+)
 from jaxgrad._torch.needs import EVERYTHING, Needs, packing_for
 from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._torch.own_loss import warn_if_given_labels, with_labels_as_input
@@ -148,6 +153,10 @@ def prepare(
             job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         else:
             job = _with_loss(job, known, wrt, gradient=gradient)
+            if batch_size is None and not validates:
+                warn_if_meant_for_a_batch(
+                    "The loss", known, job.loss, job.rows.y_field, job, like=["any"]
+                )
         if batch_size is not None:
             remember_target(model, rows)
         if lengths is not None and lengths.is_ragged.any():

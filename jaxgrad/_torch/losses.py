@@ -10,7 +10,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -18,11 +18,22 @@ from jaxgrad._base import checks, waiting
 from jaxgrad._base.types import External
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
+from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss, example_loss
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.watch import reach_of
-from jaxgrad._losses.kinds import KINDS, NAMED, POINT_REGRESSION, Criterion, KnownLoss, Loss, Rule
+from jaxgrad._losses.kinds import (
+    KINDS,
+    NAMED,
+    POINT_REGRESSION,
+    Criterion,
+    KnownLoss,
+    Loss,
+    Rule,
+    kind_of,
+)
 from jaxgrad._models.hidden_state import uses_of
+from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.errors import Refusal, require_graphs
 
 _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "weight", "pos_weight")
@@ -125,19 +136,27 @@ def _attributes_set_by(layer: External) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
-def warn_if_torch_would_differ(loss: KnownLoss, output: Packing, target: Field) -> None:
-    """For a function that has run in JAX, in a call whose other parts are PyTorch's."""
-    if "jax" in _libraries_named_by(loss):
+def warn_if_meant_for_a_batch(
+    name: str,
+    function: KnownLoss,
+    loss: ExampleLoss,
+    target: Field | None,
+    job: Job,
+    *,
+    like: Collection[str],
+) -> None:
+    """For a function that has run in JAX, as `loss`. Beside a PyTorch module it may be torch's."""
+    if loss.trace is None or target is None or kind_of(function):
         return
-    try:
-        theirs = in_torch(loss, output, np.empty((0, *target.shape), target.dtype), gradient=False)
-    except Refusal:
+    if not any(stand_ins(job.model)) or "jax" in _libraries_named_by(function):
         return
-    if theirs.mixes_rows or theirs.is_summed or theirs.bind_sum:
+    from jaxgrad._torch.unpacking import differs_on_a_batch  # It imports torch.
+
+    if differs_on_a_batch(function, job.packing, target, job.rows.y_shape or (), like):
         checks.warn(
-            "The loss calls nothing of torch's and runs in JAX, so it is given one example at a "
-            "time, and the results are averaged. On a batch it computes something else. For "
-            "PyTorch's steps, make it the forward of an nn.Module."
+            f"{name} calls nothing of torch's and runs in JAX, so it is given one example at a "
+            "time, without a batch axis. On a batch it computes something else. For PyTorch's "
+            "results, use a function of torch's in it, such as torch.sum(x) for x.sum()."
         )
 
 

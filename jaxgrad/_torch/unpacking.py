@@ -1,18 +1,22 @@
 """Gives a loss in torch what the model returns, and finds which of those tensors it uses."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from jaxgrad._base.types import External
+from jaxgrad._base.types import External, Shape
+from jaxgrad._data.fields import Field
 from jaxgrad._engine.packing import Packing
 from jaxgrad._models.outputs import Output, UnreadError
 from jaxgrad._torch import batches, modules
 from jaxgrad._torch.needs import Use
 from jaxgrad._torch.sandbox import Sandbox, TorchFunction, tensors_in
+
+_ROWS = 7
 
 
 def unpacked(packing: Packing, joined: torch.Tensor) -> object:
@@ -53,6 +57,43 @@ def use_in_torch(loss: External, packing: Packing, targets: np.ndarray) -> Use:
                 return Use(used, looks_inside=True)
             looks_inside |= bool(used)
     return Use((), looks_inside)
+
+
+def differs_on_a_batch(
+    function: External, packing: Packing, target: Field, given: Shape, like: Collection[str]
+) -> bool:
+    """Whether it seems written for a batch, and then gives other numbers than for bare examples.
+
+    `like` names what a batch's value may be: the "mean" or the "sum" of its examples' values, or
+    "any", for scores, which must only agree on a batch of one. `given` is the targets' own shape.
+    """
+    rng = np.random.default_rng(0)
+    outputs = torch.from_numpy(rng.uniform(0.05, 0.95, (_ROWS, *packing.field.shape)))
+    flags = torch.from_numpy(rng.integers(2, size=(_ROWS, *target.shape)))
+    targets = flags if target.is_integer else flags.double()
+
+    def on_batch(rows: list[int], shape: Shape) -> float:
+        batch = unpacked(packing, outputs[rows])
+        return float(function(batch, targets[rows].view(-1, *shape)).detach())
+
+    def on_example(row: int) -> float:
+        example = packing.in_places(packing.cut(outputs[row].clone()), rows=1)
+        return float(function(example, targets[row].clone()).detach().double().mean())
+
+    rows, verdicts = list(range(_ROWS)), []
+    with modules.isolated():
+        outputs.requires_grad_()  # As in training, where NumPy cannot take them.
+        # A column of predictions suits targets of one shape or the other.
+        for shape in {target.shape, given}:
+            with contextlib.suppress(Exception):  # The user's function may raise anything.
+                whole, each = on_batch(rows, shape), [on_example(row) for row in rows]
+                # `p[0]` is written for one example, and on a batch would favour the first row.
+                is_even = np.isclose(whole, on_batch(rows[::-1], shape))
+                if "any" in like:
+                    whole, each = on_batch([0], shape), each[:1]
+                expected = [sum(each) / (1 if kind == "sum" else len(each)) for kind in like]
+                verdicts.append(is_even and not np.isclose(whole, expected).any())
+    return bool(verdicts) and all(verdicts)
 
 
 class _Trial(nn.Module):

@@ -32,7 +32,7 @@ from jaxgrad._losses.kinds import (
     kind_of,
 )
 from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
-from jaxgrad._torch.losses import known_loss
+from jaxgrad._torch.losses import known_loss, warn_if_meant_for_a_batch
 from jaxgrad._training import whole_set
 from jaxgrad._training.history import History, Monitor
 from jaxgrad._training.whole_set import WholeSet
@@ -175,6 +175,9 @@ def _prepared(
             f"metrics[{name!r}] is given one row at a time, and the results are averaged. That is "
             'not the value on all the rows. For that, pass "f1", "auc" or WholeSet(f).'
         )
+    else:
+        what = f"metrics[{name!r}]"
+        warn_if_meant_for_a_batch(what, metric, score, target, job, like=["mean", "sum"])
     return Metric(score, target)
 
 

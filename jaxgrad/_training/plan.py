@@ -37,7 +37,7 @@ from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
-from jaxgrad._torch.losses import warn_if_torch_would_differ
+from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training import padded, privacy
 from jaxgrad._training.accounting import Guarantee
@@ -592,10 +592,10 @@ def _check_loss(job: Job, options: Options, validation: ValidationData | None) -
     for name, given in zip(_WEIGHTS, weights, strict=True):
         if given is not None and loss.mixes_rows:
             raise ValueError(f"{name} cannot go with this loss: {MIXES_ROWS}")
-    if options.has_torch_optimizer:  # It has said what is trained, and that the code is PyTorch's.
-        if loss.trace is not None and target is not None and not kind_of(options.loss):
-            warn_if_torch_would_differ(options.loss, job.packing, target)
-    elif loss.parameters:
+    # A sum over one example is usual in JAX. With PyTorch's optimizer, its steps are expected.
+    like = ["mean"] if options.has_torch_optimizer else ["mean", "sum"]
+    warn_if_meant_for_a_batch("The loss", options.loss, loss, target, job, like=like)
+    if loss.parameters and not options.has_torch_optimizer:  # That has said what is trained.
         checks.warn(
             f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
             'them, move the loss into the model and pass loss="model". To keep them as they are, '

@@ -242,6 +242,24 @@ def test_with_pytorchs_optimizer_a_loss_that_runs_in_both_warns_if_they_differ()
     jg.fit(net, X, REAL[:, 0], loss=lambda p, y: ((p - y) ** 2).mean(), **options)
     with pytest.warns(UserWarning, match="one example at a time"):
         jg.fit(net, X, REAL[:, 0], loss=lambda p, y: ((p - y) ** 2).sum(), **options)
+    jg.fit(net, X, REAL[:, 0], loss=lambda p, y: ((p.squeeze() - y) ** 2).mean(), **options)
+
+
+@pytest.mark.slow
+def test_beside_a_module_a_function_that_runs_in_both_warns_where_its_numbers_differ():
+    net = network()
+    summed = lambda p, y: ((p - y) ** 2).sum()
+    by_length = lambda p, y: summed(p, y) / len(y)
+    overlap = lambda p, y: (p * y).sum() / (p * p + y).sum()
+    jg.losses(mlp(3, 4), X, ONES, loss=by_length)
+    jg.losses(net, X, ONES, loss=overlap)
+    with pytest.warns(UserWarning, match="The loss.*without a batch axis"):
+        jg.losses(net, X, ONES, loss=by_length)
+    with pytest.warns(UserWarning, match="The loss.*without a batch axis"):
+        fit(net, ONES, overlap)
+    with pytest.warns(UserWarning, match="'overlap'.*without a batch axis") as caught:
+        fit(net, ONES, summed, validation=(X, ONES), metrics={"overlap": overlap, "sum": summed})
+    assert len(caught) == 1
 
 
 @pytest.mark.slow
