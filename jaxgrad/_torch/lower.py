@@ -46,8 +46,8 @@ aten = torch.ops.aten
 _Arguments: TypeAlias = dict[str, External]
 
 WITHOUT_VALUES = (
-    "A graph runs the same operations, on the same shapes, for all data. Use torch.where or a "
-    "mask, and keep numbers in tensors."
+    "A graph runs the same operations, on the same shapes, for all data. Use torch.where, as in "
+    "torch.where(mask, x, 0).sum() / mask.sum() for x[mask].mean(), and keep numbers in tensors."
 )
 _OTHER_OPERATIONS = "Write it with other operations, or write the model as an nnx.Module."
 _MAY_DO_NOTHING = ("to", "type_as", "contiguous", "feature_dropout", "resolve_conj")

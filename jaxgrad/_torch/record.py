@@ -276,7 +276,10 @@ class _Recorder(Sandbox):
         )
 
     def rewriting(self) -> contextlib.AbstractContextManager[object]:
-        if self.source.is_loss:
+        # Losses, also a model's own. An output with rows could itself be a selection.
+        if self.chosen and all(
+            each.axis is None and not each.shape for each in self.chosen.outputs
+        ):
             return Selections(lambda tensor: id(tensor) in self._varying)
         return super().rewriting()
 

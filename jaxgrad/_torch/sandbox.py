@@ -182,7 +182,7 @@ class Sandbox(TorchFunctionMode):
         if func is compat.VALIDATE:  # Its answer would be a branch on data.
             return self.run(torch.ones, [()], {"dtype": torch.bool})
         # "Not causal" is always right, since the mask is then applied as it is.
-        if func is torch.Tensor.__bool__ and sys._getframe(1).f_code is compat.IS_MASK_CAUSAL:
+        if func is torch.Tensor.__bool__ and calling_frame().f_code is compat.IS_MASK_CAUSAL:
             return False
         kwargs, self._was_recast = kwargs or {}, False
         own_func, own_args, own_kwargs = self._translate(func, args, kwargs)

@@ -66,13 +66,15 @@ class Selections(TorchFunctionMode):
         if isinstance(result, torch.Tensor):
             self._origins.setdefault(id(result), self._calls.setdefault(call, len(self._held)))
         is_write = name == "__setitem__" or kwargs.get("inplace") or _is_in_place(name)
-        if is_write and id(args[0]) not in self._masks:
+        if is_write and not (args and id(args[0]) in self._masks):
             self._writes += 1  # The same call may now give other values.
         return result
 
     def _text(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return "tensor", self._origins.get(id(value), id(value))
+        if isinstance(value, slice):
+            return slice, self._text([value.start, value.stop, value.step])
         if isinstance(value, list | tuple):
             return tuple(map(self._text, value))
         return digest(value) if isinstance(value, np.ndarray) else repr(value)

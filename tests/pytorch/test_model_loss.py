@@ -86,6 +86,26 @@ def test_a_rows_score_is_the_models_own_loss_on_a_batch_of_one():
     close([scores.loss, scores.norm], by_row(Language(), own_loss))
 
 
+class Selecting(Language):
+    """The layer asks whether its mask is causal, which is no branch on data."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 1, 4, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+    def forward(self, input_ids, labels):
+        causal, counts = torch.ones(6, 6, dtype=torch.bool).triu(1), labels >= 0
+        logits = self.head(self.encoder(self.embedding(input_ids), causal))
+        return Output(F.cross_entropy(logits[counts], labels[counts]), logits)
+
+
+@pytest.mark.slow
+def test_the_models_own_loss_may_select_by_a_mask():
+    scores = jg.grad_norms(Selecting(), IDS, MASKED, loss="model")
+    close([scores.loss, scores.norm], by_row(Selecting(), own_loss))
+
+
 @pytest.mark.slow
 def test_labels_reach_the_model_however_they_are_passed():
     expected, both = by_row(Language(), own_loss)[0], {"input_ids": IDS, "labels": MASKED}
