@@ -28,7 +28,8 @@ from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import RunIdentity, identity_of, traced_model, warn_of_upgrade
 from jaxgrad._training.optimizer import rescaled_adam
-from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.step import State, StateLike
 
 _METRIC = f"{TRAINING}metric."

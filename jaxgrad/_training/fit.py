@@ -18,8 +18,9 @@ from jaxgrad._training.loaded import leaving_batches_to_loaders
 from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
-from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.plan import Plan
 from jaxgrad._training.privacy import Privacy
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.validation import Validation
 
 

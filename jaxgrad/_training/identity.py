@@ -22,7 +22,8 @@ from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
-from jaxgrad._training.plan import Plan, Shared, data_key
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared, data_key
 
 TRACE_VERSION = 2
 """Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.

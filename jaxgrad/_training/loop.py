@@ -31,8 +31,9 @@ from jaxgrad._training.driver import Driver, NetworkDriver
 from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History, monitored
 from jaxgrad._training.metrics import warn_if_upside_down
-from jaxgrad._training.plan import Plan, data_key
+from jaxgrad._training.plan import Plan
 from jaxgrad._training.privacy import warn_of_lost_rows
+from jaxgrad._training.shared import data_key
 from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
 from jaxgrad._training.step import State, StateLike

@@ -37,7 +37,8 @@ from jaxgrad._training.identity import RunIdentity, identity_of
 from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending, running, train_network, train_stack
 from jaxgrad._training.options import Options, require_known
-from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack import StackLayout, lay_out, stack_placement
 
 T = TypeVar("T")

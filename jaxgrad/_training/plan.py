@@ -7,39 +7,30 @@ chooses the two parts of a step, `gradient` and `optimizer`, and keys the step's
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import Json, Leaves, Model
+from jaxgrad._base.types import Json, Model
 from jaxgrad._data.datasets import runs_users_code
-from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.loaders import is_loader
-from jaxgrad._data.rows import Rows, require_same_order
-from jaxgrad._door import prepare
-from jaxgrad._engine.feed import check_every_row
+from jaxgrad._data.rows import Rows
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
-from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss
 from jaxgrad._engine.network import ParamSet
-from jaxgrad._engine.placement import place
-from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.watch import Watch
-from jaxgrad._losses.kinds import LINEAR, NAMED, REGRESSION, LossFunction, kind_of
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
-from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
-from jaxgrad._training import padded, privacy
+from jaxgrad._training import jobs, padded, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.history import Monitor
@@ -54,6 +45,7 @@ from jaxgrad._training.optimizer import (
 )
 from jaxgrad._training.options import Options
 from jaxgrad._training.shapes import LeafMap, form_of
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.step import (
     GradientFunction,
     State,
@@ -63,61 +55,14 @@ from jaxgrad._training.step import (
     masters_of,
     on_own_rows,
 )
+from jaxgrad._training.units import choose_units
 from jaxgrad._training.validation import (
     ValidationData,
     Validator,
-    hold_out,
-    own_data,
-    rows_of,
 )
 
 if TYPE_CHECKING:
     from jaxgrad._training.loan import Loan, ScheduledRates
-
-T = TypeVar("T")
-
-_WEIGHTS = "sample_weight", "validation weights"
-_EXTREME_SCALE = 1e15
-"""Beyond this, either way, the square of an error is near the end of float32's range."""
-_SAFE_GRADIENTS = 1e-5, 1e15
-"""Between these sizes, neither Adam's epsilon nor overflow matters."""
-
-
-class Shared:
-    """What the networks of one call have in common, so that it is worked out for the first alone.
-
-    It serves the planning of that call, during which the user's objects cannot change. A plan that
-    is made again takes only the checks of the data from it.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[object, object]] = {}
-
-    def once(self, key: Hashable, make: Callable[[], T], *, about: object = None) -> T:
-        """`make()`, or its result for an equal key. `about` keeps the ids in `key` from reuse."""
-        if key not in self._known:
-            self._known[key] = make(), about
-        return cast(T, self._known[key][0])
-
-    def check(self, rows: Rows) -> None:
-        """Raises for the first bad row, among those that no other network has had checked."""
-        key = data_key(rows)
-        if ("whole", key) in self._known:
-            return
-        if rows.subset is None:
-            self.once(("whole", key), lambda: check_every_row(rows), about=rows)
-            return
-        is_checked = self.once(("parts", key), lambda: np.zeros(rows.total, bool), about=rows)
-        fresh = rows.subset[~is_checked[rows.subset]]
-        if len(fresh):
-            check_every_row(rows.at(fresh))
-            is_checked[fresh] = True
-
-
-def data_key(rows: Rows) -> Hashable:
-    """Equal for live rows that read the same data in the same form, whatever their subsets."""
-    tables = tuple((id(table.values), field) for table, field in rows.tables)
-    return tables, id(rows.source), rows.x_field, rows.y_field
 
 
 class Plan:
@@ -151,7 +96,8 @@ class Plan:
             self.loader = LoaderBatches(x, y, signature_of(model, options.loss), options)
             x, y = self.loader.rows, None
         batch_size = self.loader.size if self.loader else options.batch_size
-        every, rows, given = _divided(model, x, y, options, shared)
+        every, rows, given = jobs.divided(model, x, y, options, shared)
+
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
         if given and options.loss != "model":
@@ -159,109 +105,120 @@ class Plan:
         if options.privacy:
             privacy.check_rows(rows)
         require_parts(model, "frozen_stats", options.frozen_stats)
-        job = prepare(
-            model,
-            rows,
-            None,
-            options.loss,
-            mesh=options.mesh,
-            wrt=options.wrt,
-            batch_size=batch_size,
-            **_other_readers(options),
-        )
-        # A PyTorch module's stand-in serves both, so that they have the same leaves.
-        validation, is_read_again = None, False
-        if given:
-            # A loader that pads has a first batch of any length.
-            is_collated = self.loader is not None and self.loader.is_collated
-            is_read_again = is_collated and as_rows(given.x).x_given.shape != rows.x_given.shape
-            validation = prepare(
-                model if is_read_again else job.model,
-                given.x,
-                None,
-                options.loss,
-                gradient=False,
-                mesh=options.mesh,
-                validates=True,
-                **_other_readers(options),
-            )
+
+        job = jobs.job_of(model, rows, options, batch_size=batch_size)
+        validation = self._validation_job(job, as_rows(given.x)) if given else None
         with job.placement.processes.agreement() as agreement:
-            network = job.network.holding(options.frozen_stats)
-            network.warn_if_modes_are_undone(job.model, training=True)
-            job = dataclasses.replace(job, network=network)
-            _check_rows(job, validation, shared)
-            if self.loader is None:
-                _require_several_rows(job, batch_size)
-            self.job = job = padded.for_training(job, options)
-            _check_loss(job, options, given)
-            _warn_if_unscaled(job, options)
-            self.units = _choose_units(job, options)
-            self.step_job = self.units.applied_to(job)
-            """The job with the loss that the steps compute."""
-            self.validator: Validator | None = None
-            if given and validation:
-                validation = padded.for_validation(
-                    validation, functools.partial(self._validator, shared=shared)
-                )
-                self.validator = self._validator(validation, given, shared)
-                if is_read_again:
-                    self.validator.own_leaves = LeafMap(network, validation).there
-            self.wrt = self._trained(job, batch_size)
-
-            self.batches: Batches = self.loader or EvenBatches(
-                len(job.rows), options.batch_size, options.shuffle, options.seed
-            )
-            self.size = self.batches.size
-            """The rows that the program of `step` takes."""
-            self.tops_up = not job.loss.mixes_rows and (not self.loader or can_be_masked(job))
-            """Whether a smaller batch may be filled up to `size` with rows of weight 0."""
-            self._variants: dict[Hashable, Plan] = {}
-            self._map: LeafMap | None = None
-            """In a variant whose model was read again."""
-            per_epoch = self.batches.per_epoch
-            if options.epochs is None:
-                assert options.steps is not None
-                self.epochs = -(-options.steps // per_epoch)
-            else:
-                self.epochs = options.epochs
-            self.steps = self.epochs * per_epoch
-            self.guarantee: Guarantee | None = None
-            """With privacy, that of all the steps."""
-
-            # The two parts of a step. Everything else knows them through `step` and `step_key`.
-            self.gradient = self._gradient()
+            self._settle_jobs(job, validation, given, batch_size, shared)
+            self._settle_batches()
             optimizers = earlier._optimizers_now() if earlier else shared
-            self.optimizer = self._optimizer(optimizers)
-            if self.loan:
-                self.rates, self.rate_watch = self.loan.rates, Watch()
-            elif earlier is None or not callable(options.learning_rate):
-                self.read_rates(first=0)
-            else:
-                self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
-            self.model_key = network.training_key(job.rows.x_field, self.size, self.wrt)
-            self.loss_key = job.loss.key, digest(*job.loss.consts)
-            if options.privacy:
-                self._check_privacy()
-                self.guarantee = privacy.guarantee_of(options.privacy, per_epoch, self.steps)
+            self._settle_step(optimizers, earlier)
             self.plain_options = self._summarize(weights)
             # Processes that were given other options would take other steps, or hang.
             agreement.view = repr(self.plain_options)
         if self.loader:  # What its last batch is refused for, it is refused for before any step.
-            self.loader.isolates_single_rows = has_norms(job)
+            self.loader.isolates_single_rows = has_norms(self.job)
             if self.loader.last_size == 1 and self.loader.isolates_single_rows:
-                _require_one_row_to_work(job)
+                jobs.require_one_row_to_work(self.job)
         if self.guarantee:  # Only now are all processes known to be waiting for its secret.
             self._make_private(self.guarantee)
         if options.on_epoch is not None:
             self._every, self._shared, self._optimizers = every, shared, optimizers
-            self._optimizer_watch = Watch(options.optax_optimizer)
-            self.readings = self._readings()
-            """What `on_epoch` can change, by the name that a warning has for it."""
-            arrays = zip(network.parts.names, network.leaves, strict=True)
-            self.given_arrays = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays}
-            """Those of the user's model, safe from edits in place."""
-            self.watch = earlier.watch if earlier else Watch()
-            self.watch_again()
+            self._start_watching(earlier)
+
+    # The stages of planning, in their order.
+
+    def _validation_job(self, job: Job, rows: Rows) -> Job:
+        """A PyTorch module's stand-in serves both jobs if it can, so that they share its leaves."""
+        model = self.model if self._reads_again(job, rows) else job.model
+        return jobs.job_of(model, rows, self.options)
+
+    def _reads_again(self, job: Job, validation: Rows) -> bool:
+        """A loader that pads has a first batch of any length, and a stand-in takes one shape."""
+        is_collated = self.loader is not None and self.loader.is_collated
+        return is_collated and validation.x_given.shape != job.rows.x_given.shape
+
+    def _settle_jobs(
+        self,
+        job: Job,
+        validation: Job | None,
+        given: ValidationData | None,
+        batch_size: int,
+        shared: Shared,
+    ) -> None:
+        options = self.options
+        network = job.network.holding(options.frozen_stats)
+        network.warn_if_modes_are_undone(job.model, training=True)
+        job = dataclasses.replace(job, network=network)
+        jobs.check_rows(job, validation, shared)
+        if self.loader is None:
+            jobs.require_several_rows(job, batch_size)
+        self.job = job = padded.for_training(job, options)
+        jobs.check_loss(job, options, given)
+        jobs.warn_if_unscaled(job, options)
+        self.units = choose_units(job, options)
+        self.step_job = self.units.applied_to(job)
+        """The job with the loss that the steps compute."""
+        self.validator: Validator | None = None
+        if given and validation:
+            make_validator = functools.partial(self._validator, shared=shared)
+            validation = padded.for_validation(validation, make_validator)
+            self.validator = make_validator(validation, given)
+            if self._reads_again(job, validation.rows):
+                self.validator.own_leaves = LeafMap(network, validation).there
+        self.wrt = self._trained(job, batch_size)
+
+    def _settle_batches(self) -> None:
+        job, options = self.job, self.options
+        self.batches: Batches = self.loader or EvenBatches(
+            len(job.rows), options.batch_size, options.shuffle, options.seed
+        )
+        self.size = self.batches.size
+        """The rows that the program of `step` takes."""
+        self.tops_up = not job.loss.mixes_rows and (not self.loader or can_be_masked(job))
+        """Whether a smaller batch may be filled up to `size` with rows of weight 0."""
+        self._variants: dict[Hashable, Plan] = {}
+        self._map: LeafMap | None = None
+        """In a variant whose model was read again."""
+        if options.epochs is None:
+            assert options.steps is not None
+            self.epochs = -(-options.steps // self.batches.per_epoch)
+        else:
+            self.epochs = options.epochs
+        self.steps = self.epochs * self.batches.per_epoch
+
+    def _settle_step(self, optimizers: Shared, earlier: "Plan | None") -> None:
+        """Its two parts. Everything else knows them through `step` and `step_key`."""
+        job, options = self.job, self.options
+        self.guarantee: Guarantee | None = None
+        """With privacy, that of all the steps."""
+        self.gradient = self._gradient()
+        self.optimizer = self._optimizer(optimizers)
+        if self.loan:
+            self.rates, self.rate_watch = self.loan.rates, Watch()
+        elif earlier is None or not callable(options.learning_rate):
+            self.read_rates(first=0)
+        else:
+            self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
+        self.model_key = job.network.training_key(job.rows.x_field, self.size, self.wrt)
+        self.loss_key = job.loss.key, digest(*job.loss.consts)
+        if options.privacy:
+            self._check_privacy()
+            per_epoch = self.batches.per_epoch
+            self.guarantee = privacy.guarantee_of(options.privacy, per_epoch, self.steps)
+
+    def _start_watching(self, earlier: "Plan | None") -> None:
+        network = self.job.network
+        self._optimizer_watch = Watch(self.options.optax_optimizer)
+        self.readings = self._readings()
+        """What `on_epoch` can change, by the name that a warning has for it."""
+        arrays = zip(network.parts.names, network.leaves, strict=True)
+        self.given_arrays = {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in arrays}
+        """Those of the user's model, safe from edits in place."""
+        self.watch = earlier.watch if earlier else Watch()
+        self.watch_again()
+
+    # What a run asks of its plan.
 
     def again(self) -> "Plan":
         """The plan for what the user's objects compute now. It keeps a schedule's rates."""
@@ -321,7 +278,7 @@ class Plan:
                 variant._take_up(self.job.rows if rows is None else rows)
             job = variant.job
             if size == 1:
-                _require_one_row_to_work(job)
+                jobs.require_one_row_to_work(job)
             variant.model_key = job.network.training_key(job.rows.x_field, size, variant.wrt)
             self._variants[size, form] = variant
         return self._variants[size, form]
@@ -396,15 +353,7 @@ class Plan:
     def _take_up(self, rows: Rows) -> None:
         """Makes a copy of a plan the variant for these rows."""
         options, usual = self.options, self.job.network
-        job = prepare(
-            self.model,
-            rows,
-            None,
-            options.loss,
-            mesh=options.mesh,
-            batch_size=self.size,
-            **_other_readers(options),
-        )
+        job = jobs.job_of(self.model, rows, options, batch_size=self.size)
         network = job.network.holding(options.frozen_stats)
         wrt = self._trained(job, self.size)
         if unlike := {*wrt.paths} ^ {*self.wrt.paths}:
@@ -445,7 +394,7 @@ class Plan:
             "metrics": tuple((each.key, digest(*each.consts)) for each in scores),
             "wrt": self.wrt.paths,
             "frozen_stats": job.network.held,
-        } | {name: options[name] for name in _WEIGHTS}
+        } | {name: options[name] for name in jobs.WEIGHTS}
 
     def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
         loss, metrics = self.options.loss, {}
@@ -525,195 +474,5 @@ def _loan(model: Model, options: Options, monitor: Monitor | None) -> "Loan":
 
 
 def _weight_digests(weights: np.ndarray | None, validator: Validator | None) -> dict[str, Json]:
-    both = zip(_WEIGHTS, (weights, validator.weights() if validator else None), strict=True)
+    both = zip(jobs.WEIGHTS, (weights, validator.weights() if validator else None), strict=True)
     return {name: None if each is None else digest(each) for name, each in both}
-
-
-def _other_readers(options: Options) -> dict[str, Any]:
-    """For `prepare`. `Epoch.model` and a checkpoint's model must predict as the user's own does."""
-    is_copied = options.on_epoch is not None or options.checkpoint is not None
-    return {"metrics": list(options.known_metrics.values()), "everything": is_copied}
-
-
-def _divided(
-    model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared
-) -> tuple[Rows, Rows, ValidationData | None]:
-    """All rows of `x`, those to train on, and those to validate on."""
-    validation = options.validation
-    with place(options.mesh).processes.agreement():
-        takes = signature_of(model, options.loss)
-        rows = as_rows(x, y, options.subset, signature=takes)
-        every = rows if options.subset is None else rows.at(None)
-        if validation is None:
-            return every, rows, None
-        given = own_data(validation)
-        if given is None:
-            return every, *hold_out(rows, validation, options.sample_weight)
-        key = "validation", id(given.x), id(given.y), repr(rows.roles)
-        own = shared.once(key, lambda: rows_of(given, rows, takes), about=given)
-        if rows.lengths and own.lengths:  # A PyTorch module's stand-in takes one shape.
-            both = lambda: (at_same_lengths(rows, own), at_same_lengths(own, rows))
-            longer, own = shared.once((rows.lengths, own.lengths), both)
-            rows = longer.at(rows.subset)
-        return every, rows, given._replace(x=own, y=None)
-
-
-# Checks of a run's data against each other and against the model.
-
-
-def _check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
-    for what, each in (("train", job), ("validate", validation)):
-        if each is not None:
-            if len(each.rows) == 0:
-                raise ValueError(f"There are no rows to {what} on.")
-            shared.check(each.rows)
-    columns = job.rows.columns, validation.rows.columns if validation else None
-    if None not in columns and columns[0] != columns[1]:
-        raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
-    if validation is not None:
-        targets = job.rows.target_columns, validation.rows.target_columns
-        require_same_order("y", targets[0], "validation y", targets[1])
-        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
-
-
-def _require_several_rows(job: Job, batch_size: int) -> None:
-    # Statistics that are held are not taken from the batch.
-    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
-    if min(len(job.rows), batch_size) == 1 and is_normalising:
-        raise ValueError(
-            f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
-            f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
-        )
-
-
-def _check_loss(job: Job, options: Options, validation: ValidationData | None) -> None:
-    loss, target = job.loss, job.rows.y_field
-    weights = options.sample_weight, validation.weights if validation else None
-    for name, given in zip(_WEIGHTS, weights, strict=True):
-        if given is not None and loss.mixes_rows:
-            raise ValueError(f"{name} cannot go with this loss: {MIXES_ROWS}")
-    # A sum over one example is usual in JAX. With PyTorch's optimizer, its steps are expected.
-    like = ["mean"] if options.has_torch_optimizer else ["mean", "sum"]
-    warn_if_meant_for_a_batch("The loss", options.loss, loss, target, job, like=like)
-    if loss.parameters and not options.has_torch_optimizer:  # That has said what is trained.
-        checks.warn(
-            f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
-            'them, move the loss into the model and pass loss="model". To keep them as they are, '
-            "call the loss's requires_grad_(False)."
-        )
-
-
-def _require_one_row_to_work(job: Job) -> None:
-    """An image has many values for each channel, so one of them can be normalised."""
-    key = jax.random.key(0, impl="threefry2x32")
-    try:
-        jax.eval_shape(job.network.train, job.network.leaves, job.rows.x_field.batch(1), key)
-    except ValueError as error:
-        if "more than one row" not in str(error):
-            raise
-        raise ValueError(
-            "A batch has a single row, on which BatchNorm cannot train, here or in PyTorch. Give "
-            "the DataLoader drop_last=True, or choose another batch_size."
-        ) from error
-
-
-def _warn_if_unscaled(job: Job, options: Options) -> None:
-    """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
-    traits, targets = job.network.traits, job.rows.y_field
-    if kind := kind_of(options.loss):
-        is_regression = kind in REGRESSION
-    else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
-        is_like_output = targets is not None and targets.shape == job.output.shape
-        is_regression = is_like_output and not traits.outputs_were_chosen
-    is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
-    if is_regression and is_unscaled and job.rows.y_is_integer:
-        if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
-            checks.warn(
-                "The targets are large integers, which standardized does not scale by default, "
-                "so training will be slow to reach them. Pass outputs=True to standardized."
-            )
-
-
-# The units of the loss.
-
-
-class Units(NamedTuple):
-    """The units of the loss that a run descends, where the model's outputs are in raw ones.
-
-    Adam is blind to scale, except that its epsilon would swamp tiny gradients and the squares of
-    huge ones would overflow. So for a standardized model the default Adam sees standard units.
-    """
-
-    loss: ExampleLoss
-    """The loss that programs compute."""
-    weight: float = 1.0
-    """What it is multiplied by before its gradient is taken."""
-    to_raw: float = 1.0
-    """What takes it, without the weight, to the units that are reported."""
-
-    @property
-    def function_weight(self) -> float:
-        """The weight of a loss function of the user's. The first release gave it none."""
-        return 1.0 if self.loss.trace is None else self.weight
-
-    def reported(self, losses: np.ndarray) -> np.ndarray:
-        """The losses of some steps, in the units of the history."""
-        return losses.astype(np.float64) / self.weight * self.to_raw
-
-    def applied_to(self, job: Job) -> Job:
-        return job if self.to_raw == 1 else dataclasses.replace(job, loss=self.loss)
-
-
-def _choose_units(job: Job, options: Options) -> Units:
-    scale, loss = job.network.traits.target_scale, options.loss
-    if scale is None or job.network.traits.loss_units is not None:
-        return Units(job.loss)
-    if options.privacy:  # The clip is in raw units, and bounds a gradient whatever the scale.
-        return Units(job.loss)
-    kind = kind_of(loss)
-    is_linear = kind in LINEAR or (kind in ("huber", "smooth_l1") and scale >= 1)
-    power = 1 if is_linear else 2  # The loss grows as this power of the targets' scale.
-    size = scale**power if kind else _gradient_size(job, scale)
-    is_safe = _SAFE_GRADIENTS[0] < size < _SAFE_GRADIENTS[1]
-
-    # An optimizer of the user's has a rate that was chosen for raw units, so it is only warned of.
-    if options.optimizer is None and isinstance(loss, str):
-        if 1 / _EXTREME_SCALE < scale < _EXTREME_SCALE or job.output.dtype == np.float64:
-            return Units(job.loss, weight=scale**-power)
-        return _in_standard_units(loss, scale, power)
-    if options.optimizer is None and not is_safe and 1e-30 < size < 1e30:
-        return Units(job.loss, weight=1 / size)
-    if not is_safe:
-        checks.warn(
-            f"At the targets' scale of {scale:.3g}, gradients are about {size:.3g} times their "
-            "usual size, which an optimizer's epsilon or float32's range will spoil. Rescale the "
-            "targets, or use a named loss and the default Adam, which correct for it."
-        )
-    return Units(job.loss)
-
-
-def _in_standard_units(name: str, scale: float, power: int) -> Units:
-    """Scales the errors before they are squared. Huber's kink at 1 is then far to one side."""
-    function = NAMED["mse" if power == 2 else "mae"]
-
-    def bind(consts: Leaves) -> LossFunction:
-        gain = jnp.asarray(consts[0])
-        return lambda prediction, target: function(gain * prediction, gain * target)
-
-    loss = ExampleLoss(("in standard units", power), [np.array(1 / scale, np.float32)], bind)
-    factor = 0.5 if name == "huber" and power == 2 else 1.0  # Below its kink it is half a square.
-    return Units(loss, to_raw=factor * scale**power)
-
-
-def _gradient_size(job: Job, scale: float) -> float:
-    """How fast a loss function changes with a standardized output that is one deviation off."""
-    target = job.rows.y_field
-    is_ordinary = 1e-2 < scale < 1e7  # Then so is the gradient of any likely loss.
-    if is_ordinary or target is None or target.shape != job.output.shape:
-        return 1.0
-    prediction = jnp.full(job.output.shape, 4 * scale, job.output.dtype)  # Positive, for a log.
-    gradient = jax.grad(job.loss.bind(job.loss.consts))(
-        prediction, jnp.full(target.shape, 3 * scale).astype(target.dtype)
-    )
-    size = scale * float(np.abs(np.asarray(gradient, np.float64)).sum())
-    return size if np.isfinite(size) and size > 0 else 1.0

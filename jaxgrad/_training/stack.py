@@ -38,7 +38,8 @@ from jaxgrad._models.traits import label, wrapped_by
 from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._training.driver import StepsTaken, most_steps
 from jaxgrad._training.failure import blaming
-from jaxgrad._training.plan import Plan, data_key
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import data_key
 from jaxgrad._training.staging import BySlot, Stager, covering, real_dtype, shared_out
 from jaxgrad._training.step import (
     Report,

@@ -44,7 +44,8 @@ from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending
 from jaxgrad._training.many import first_failure, for_threads, require_separate, train_together
 from jaxgrad._training.options import Options, passed_on
-from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack import lay_out, stack_placement
 
 

@@ -15,7 +15,8 @@ import jaxgrad as jg
 from jaxgrad._training import noise, privacy
 from jaxgrad._training.accounting import Guarantee, noise_for
 from jaxgrad._training.options import Options
-from jaxgrad._training.plan import Plan, Shared
+from jaxgrad._training.plan import Plan
+from jaxgrad._training.shared import Shared
 from jaxgrad._training.step import StepBatch
 from tests.helpers import (
     arrays,

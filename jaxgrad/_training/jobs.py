@@ -1,0 +1,150 @@
+"""The rows that a run trains and validates on, taken through the door and checked."""
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import Model
+from jaxgrad._data.lengths import at_same_lengths
+from jaxgrad._data.rows import Rows, require_same_order
+from jaxgrad._door import prepare
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.losses import MIXES_ROWS
+from jaxgrad._engine.placement import place
+from jaxgrad._engine.probe import warn_if_chunks_matter
+from jaxgrad._losses.kinds import REGRESSION, kind_of
+from jaxgrad._torch.losses import warn_if_meant_for_a_batch
+from jaxgrad._torch.signatures import signature_of
+from jaxgrad._training.options import Options
+from jaxgrad._training.shared import Shared
+from jaxgrad._training.validation import (
+    ValidationData,
+    hold_out,
+    own_data,
+    rows_of,
+)
+
+WEIGHTS = "sample_weight", "validation weights"
+"""What errors and a run's identity call the two kinds of weights."""
+
+
+def divided(
+    model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared
+) -> tuple[Rows, Rows, ValidationData | None]:
+    """All rows of `x`, those to train on, and those to validate on."""
+    validation = options.validation
+    with place(options.mesh).processes.agreement():
+        takes = signature_of(model, options.loss)
+        rows = as_rows(x, y, options.subset, signature=takes)
+        every = rows if options.subset is None else rows.at(None)
+        if validation is None:
+            return every, rows, None
+        given = own_data(validation)
+        if given is None:
+            return every, *hold_out(rows, validation, options.sample_weight)
+        key = "validation", id(given.x), id(given.y), repr(rows.roles)
+        own = shared.once(key, lambda: rows_of(given, rows, takes), about=given)
+        if rows.lengths and own.lengths:  # A PyTorch module's stand-in takes one shape.
+            both = lambda: (at_same_lengths(rows, own), at_same_lengths(own, rows))
+            longer, own = shared.once((rows.lengths, own.lengths), both)
+            rows = longer.at(rows.subset)
+        return every, rows, given._replace(x=own, y=None)
+
+
+def job_of(
+    model: Model, rows: Inputs | Rows, options: Options, *, batch_size: int | None = None
+) -> Job:
+    """Without a `batch_size`, it is the job that validates."""
+    trains = batch_size is not None
+    return prepare(
+        model,
+        rows,
+        None,
+        options.loss,
+        mesh=options.mesh,
+        wrt=options.wrt if trains else None,
+        gradient=trains,
+        batch_size=batch_size,
+        validates=not trains,
+        metrics=list(options.known_metrics.values()),
+        # `Epoch.model` and a checkpoint's model must predict as the user's own does.
+        everything=options.on_epoch is not None or options.checkpoint is not None,
+    )
+
+
+# Checks of a run's data against each other and against the model.
+
+
+def check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
+    for what, each in (("train", job), ("validate", validation)):
+        if each is not None:
+            if len(each.rows) == 0:
+                raise ValueError(f"There are no rows to {what} on.")
+            shared.check(each.rows)
+    columns = job.rows.columns, validation.rows.columns if validation else None
+    if None not in columns and columns[0] != columns[1]:
+        raise ValueError(f"x has the columns {columns[0]}, but validation has {columns[1]}.")
+    if validation is not None:
+        targets = job.rows.target_columns, validation.rows.target_columns
+        require_same_order("y", targets[0], "validation y", targets[1])
+        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
+
+
+def require_several_rows(job: Job, batch_size: int) -> None:
+    # Statistics that are held are not taken from the batch.
+    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
+    if min(len(job.rows), batch_size) == 1 and is_normalising:
+        raise ValueError(
+            f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
+            f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."
+        )
+
+
+def check_loss(job: Job, options: Options, validation: ValidationData | None) -> None:
+    loss, target = job.loss, job.rows.y_field
+    weights = options.sample_weight, validation.weights if validation else None
+    for name, given in zip(WEIGHTS, weights, strict=True):
+        if given is not None and loss.mixes_rows:
+            raise ValueError(f"{name} cannot go with this loss: {MIXES_ROWS}")
+    # A sum over one example is usual in JAX. With PyTorch's optimizer, its steps are expected.
+    like = ["mean"] if options.has_torch_optimizer else ["mean", "sum"]
+    warn_if_meant_for_a_batch("The loss", options.loss, loss, target, job, like=like)
+    if loss.parameters and not options.has_torch_optimizer:  # That has said what is trained.
+        checks.warn(
+            f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
+            'them, move the loss into the model and pass loss="model". To keep them as they are, '
+            "call the loss's requires_grad_(False)."
+        )
+
+
+def require_one_row_to_work(job: Job) -> None:
+    """An image has many values for each channel, so one of them can be normalised."""
+    key = jax.random.key(0, impl="threefry2x32")
+    try:
+        jax.eval_shape(job.network.train, job.network.leaves, job.rows.x_field.batch(1), key)
+    except ValueError as error:
+        if "more than one row" not in str(error):
+            raise
+        raise ValueError(
+            "A batch has a single row, on which BatchNorm cannot train, here or in PyTorch. Give "
+            "the DataLoader drop_last=True, or choose another batch_size."
+        ) from error
+
+
+def warn_if_unscaled(job: Job, options: Options) -> None:
+    """`standardized` takes integer targets for labels. Only the loss shows that they are not."""
+    traits, targets = job.network.traits, job.rows.y_field
+    if kind := kind_of(options.loss):
+        is_regression = kind in REGRESSION
+    else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
+        is_like_output = targets is not None and targets.shape == job.output.shape
+        is_regression = is_like_output and not traits.outputs_were_chosen
+    is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
+    if is_regression and is_unscaled and job.rows.y_is_integer:
+        if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
+            checks.warn(
+                "The targets are large integers, which standardized does not scale by default, "
+                "so training will be slow to reach them. Pass outputs=True to standardized."
+            )
