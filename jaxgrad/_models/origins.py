@@ -78,7 +78,8 @@ def refresh(
         current = origin.current(training=training, batch_size=batch_size, choose=choose)
         # Users hold it, as `wrapper.model` or `ensemble.members[0]`. Were the wrapper given a new
         # one, theirs would keep the old weights without a word.
-        object.__setattr__(stand_in, "__dict__", vars(current))
+        # A copy of the dict, since Python 3.13.0 empties a shared one as it collects `current`.
+        object.__setattr__(stand_in, "__dict__", dict(vars(current)))
 
 
 def refresh_for_copy(model: nnx.Module) -> None:
