@@ -401,4 +401,4 @@ def scalar(returned: Returned) -> Output:
     return candidates[0]
 
 
-PREDICTION, PREDICTIONS = Choice(prediction), Choice(predictions)
+PREDICTIONS = Choice(predictions)
