@@ -63,9 +63,13 @@ class Follower:
         plan = self.plan
         assert plan.loan is not None
         has_changed = plan.watch.has_changed()  # By the callback of another network.
-        shown = plan.loan.show_weights(plan.job.model, _named(plan, state.leaves))
-        self._seen = {
-            n: shown[n].astype(a.dtype) if n in shown else a for n, a in self._seen.items()
+        network = plan.job.network
+        paths = network.architecture.paths
+        shown = plan.loan.show_weights(plan.job.model, dict(zip(paths, state.leaves, strict=True)))
+        names = dict(zip(paths, network.parts.names, strict=True))
+        self._seen = self._seen | {
+            names[path]: array.astype(self._seen[names[path]].dtype)
+            for path, array in shown.items()
         }
         if not has_changed:
             plan.watch_again()

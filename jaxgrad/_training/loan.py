@@ -137,11 +137,12 @@ class Loan:
         """Gives the modules those that go with the state. Returns them as the modules hold them."""
         arrays, shown = self._placement.fetch(arrays), {}
         for prefix, graph, origin in stand_ins(model):
-            module, paths = vars(origin)["module"], arrays_of(graph)
-            own = {path: arrays.get(prefix + path, array) for path, array in paths.items()}
+            module = vars(origin)["module"]
+            own = {path: arrays[prefix + path] for path in arrays_of(graph)}
             live.write_back(graph_with(definition_of(graph), own), module)
             for path, tensor in modules.source_of(module).tensors.items():
-                shown[prefix + path] = to_numpy(path, tensor)
+                if path in own:
+                    shown[prefix + path] = to_numpy(path, tensor)
         return shown
 
     def look_for_edits(self) -> None:

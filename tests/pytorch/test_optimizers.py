@@ -203,7 +203,10 @@ def test_wrt_narrows_what_the_optimizer_trains():
 @slow
 def test_a_standardized_module():
     ours, theirs = twins()
-    fit(ours, model=jg.standardized(ours.net, X, Y))
+    seen = []
+    on_epoch = lambda epoch: seen.append(copy.deepcopy(states(ours)))
+    fit(ours, model=jg.standardized(ours.net, X, Y), on_epoch=on_epoch)
+    assert_alike(seen[-1], states(ours), 0)
     scaled = lambda x: theirs.net((x - X.mean(0)) / X.std(0, False)) * Y.std(0, False) + Y.mean(0)
     loop(theirs, forward=scaled)
     assert_twins(ours, theirs)
@@ -213,7 +216,7 @@ def test_a_standardized_module():
 def test_the_members_of_an_ensemble():
     pair = lambda: nn.ModuleList([small(), small()])
     ours, theirs = twins(net=pair, parameters=every)
-    fit(ours, model=jg.Ensemble(list(ours.net)))
+    fit(ours, model=jg.Ensemble(list(ours.net)), on_epoch=lambda epoch: None)
     loop(theirs, forward=lambda x: (theirs.net[0](x) + theirs.net[1](x)) / 2)
     assert_twins(ours, theirs)
 
