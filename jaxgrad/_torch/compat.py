@@ -28,6 +28,8 @@ BatchNormBase = nn.modules.batchnorm._BatchNorm
 
 PACK_SEQUENCE = torch._pack_padded_sequence
 ASSERT = torch._assert
+SET_GRAD_MODE = torch._C._set_grad_enabled
+"""What `no_grad` calls."""
 VALIDATE = torch._is_all_true
 """What a distribution calls on the test of its arguments, only to raise."""
 IS_MASK_CAUSAL = nn.modules.transformer._detect_is_causal_mask.__code__

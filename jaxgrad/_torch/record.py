@@ -387,6 +387,8 @@ class _Rehearsal(_Recorder):
         if place >= len(calls) or calls[place].function.value != func:
             raise _Departed
         call = calls[place]
+        if func is compat.SET_GRAD_MODE:  # Each call notes the mode that it ran in.
+            return super().perform(func, args, kwargs)
         if func in LITERALS and not isinstance(args[-1], torch.Tensor):
             return super().perform(func, args, kwargs)  # The graph needs their values.
         return self._admit(decode(call.result, self.tensor_in)), call.shape

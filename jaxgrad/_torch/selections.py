@@ -21,7 +21,7 @@ from jaxgrad._torch.sandbox import TorchFunction, tensors_in
 _BY_ELEMENT = ELEMENTWISE | frozenset(
     "and or invert rsub rdiv rpow square clip float double long int to type_as contiguous".split()
 )
-_ALONG = SOFTMAXES | frozenset("sum mean argmax logsumexp gather squeeze".split())
+_ALONG = SOFTMAXES | frozenset("sum mean argmax logsumexp gather squeeze unsqueeze".split())
 _WITHOUT_SIZE = ("dtype", "device", "ndim", "dim", "is_floating_point")
 _OF_ERRORS = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _OF_CLASSES = ("cross_entropy", "nll_loss")
@@ -116,14 +116,20 @@ class Selections(TorchFunctionMode):
             if args[0] is first:
                 return result
         dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
-        if is_alike and name in _ALONG and type(dim) is int and dim % rank:
+        if (
+            is_alike
+            and name in _ALONG
+            and type(dim) is int
+            and dim % (rank + (name == "unsqueeze"))
+        ):
             if name != "gather" or len(chosen) == 2:
                 return self._selection(func(*args, **kwargs), mask)
         if name == "__getitem__" and len(tensors) == 1 and type(args[1]) is tuple:
             if args[1][:1] == (slice(None),) and {*map(type, args[1])} <= {int, slice, type(None)}:
                 return self._selection(func(*args), mask)
-        if name in ("view", "reshape", "flatten") and rank == 1 and args[1:] in ([], [-1]):
-            return first
+        is_flattened = name in ("view", "reshape", "flatten", "squeeze") and args[1:] in ([], [-1])
+        if is_flattened and not kwargs and first.shape[1:] in ((), (1,)):
+            return self._selection(first.flatten(), mask)
         if name in ("sum", "mean", "var", "std") and len(args) == 1 and not kwargs:
             return _reduced(name, first, mask)
         raise _refusal(f"{name!r} of a selection by a mask")

@@ -94,6 +94,17 @@ def selected_sum(p, y):
     return nn.BCEWithLogitsLoss(reduction="sum")(p.masked_select(y > 0), y.masked_select(y > 0))
 
 
+def selected_columns(logits, target):
+    picked = logits[target >= 0].log_softmax(1).gather(1, target[target >= 0].unsqueeze(1))
+    return -picked.squeeze().mean()
+
+
+def modulated(p, y):
+    with torch.no_grad():
+        weights = p.sigmoid()
+    return (weights * (p - y) ** 2).sum() / len(y)
+
+
 MEAN, SUM, RATIO, MIXED = "mean", "sum", "ratio", "mixed"
 CASES = {
     "focal": (Focal(), LABELS, MEAN),
@@ -111,6 +122,8 @@ CASES = {
     "selected sum": (selected_sum, ONES, SUM),
     "selected tokens": (active_tokens, np.where(PADDED < 0, -7, PADDED), RATIO),
     "selected twice": (scale_invariant, np.abs(REAL) * np.float32([1, 1, 1, -1]), MIXED),
+    "selected columns": (selected_columns, LABELS, RATIO),
+    "no_grad": (modulated, REAL, MEAN),
     "assigned": (wing, REAL, MEAN),
     "column": (lambda p, y: F.l1_loss(p[:, 0], y), REAL[:, 0], MEAN),
     "small labels": (lambda p, y: F.cross_entropy(p, y.long()), LABELS.astype(np.uint8), RATIO),
