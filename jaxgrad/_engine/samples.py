@@ -1,6 +1,7 @@
 """Several outputs for each row: with dropout and other draws on, or from an ensemble's members."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 
 import jax
@@ -62,6 +63,12 @@ def sample_pass(
 
             def sample(number: jax.Array) -> jax.Array:
                 outputs, _ = network.train(chunk.leaves, x, jax.random.fold_in(key, number))
+                if outputs.size != math.prod(job.output.shape):
+                    raise ValueError(
+                        f"Samples come from training mode, where the output for a row has shape "
+                        f"{outputs.shape[1:]}, and not {job.output.shape} as in evaluation mode. "
+                        "Let the model return the same in both."
+                    )
                 return outputs.reshape(job.output.shape)
 
             return summary(jax.lax.map(sample, jnp.arange(count), batch_size=min(count, _AT_ONCE)))

@@ -73,9 +73,10 @@ def _with_own_loss(
     axis, takes_probabilities, traced, is_guess = reading_of(loss, job)
     cure = 'Pass the nearest of "mse", "cross_entropy" and "binary_cross_entropy".'
     if not is_classifier and (axis is None or is_guess):
+        why = "cannot be run on the prediction alone, so it " if is_guess else ""
         raise ValueError(
-            f"Without labels, {loss!r} does not show whether the model's outputs are values or "
-            f"the logits of labels. {cure}"
+            f"Without labels, loss={loss!r} {why}does not show whether the model's outputs are "
+            f"values or the logits of labels. {cure}"
         )
     if needs_slope and traced is None:
         raise ValueError(

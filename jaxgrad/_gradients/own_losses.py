@@ -1,5 +1,6 @@
 """What a loss of the user's takes a model's outputs for, where there are no targets to show it."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._door import traced_loss
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import KnownLoss
 from jaxgrad._models.outputs import usual
@@ -63,9 +65,9 @@ def reading_of(loss: KnownLoss, job: Job) -> Reading:
 
 
 def _traced(loss: KnownLoss, job: Job, target: Field) -> ExampleLoss | None:
-    # A function is written for all that the model returns, and would index the prediction instead.
+    # A function is written for all that the model returns, so it gets the prediction in its place.
     if not (usual(job.returned) or is_torchs(loss)):
-        return None
+        job = dataclasses.replace(job, packing=Packing(job.packing.outputs, job.returned.form))
     try:
         return traced_loss(loss, job, target, None, gradient=True)[0]
     except ValueError:

@@ -81,6 +81,22 @@ def test_expected_norms_are_those_of_the_loss_itself():
     np.testing.assert_allclose(jg.expected_grad_norms(net, X[:10], loss=focal), expected, rtol=1e-4)
 
 
+class WithFeatures(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x), x.tanh()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model returns several arrays")
+def test_a_loss_that_takes_the_prediction_out_of_a_tuple():
+    net = WithFeatures(*network(3))
+    norms = jg.expected_grad_norms(net, X[:10], loss=lambda out, y: focal(out[0], y))
+    expected = jg.expected_grad_norms(network(3), X[:10], loss=focal)
+    np.testing.assert_allclose(norms, expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="cannot be run on the prediction alone"):
+        jg.expected_grad_norms(net, X, loss=lambda out, y: focal(out[0], y) + out[1].mean())
+
+
 @pytest.mark.slow
 def test_a_rule_that_must_know_the_loss_says_so():
     for method in ("bait", "egl"):

@@ -60,6 +60,17 @@ def test_dropout_that_is_always_on_serves_samples_and_no_other_score():
     assert picks[0] == picks[1]
 
 
+class Decides(nn.Module):
+    def forward(self, h):
+        return h if self.training else h[:, 0]
+
+
+@pytest.mark.slow
+def test_a_model_whose_modes_give_other_shapes_is_told():
+    with pytest.raises(ValueError, match=r"shape \(2,\), and not \(\) as in evaluation"):
+        jg.predict(nn.Sequential(nn.Linear(3, 2), nn.Dropout(), Decides()), X, samples=2)
+
+
 class Flagged(nnx.Module):
     def __init__(self, *, is_on):
         self.drop, self.is_on = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), is_on
