@@ -219,7 +219,7 @@ def _settings(value: External) -> list[object]:
     for each in list(found):  # As in `args.warmup` or `config["warmup"]`.
         found += map((each if type(each) is dict else getattr(each, "__dict__", {})).get, words)
 
-    def counts(each: object) -> bool:
+    def counts(each: External) -> bool:
         if isinstance(each, types.FunctionType):  # A helper, and not a library's function.
             return each.__globals__ is value.__globals__
         if type(each) in (list, tuple):  # Milestones. A list that is appended to is a log.

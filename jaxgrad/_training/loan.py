@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxgrad._aten.model import arrays_of, definition_of, graph_with
+from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Json, Leaves, Model, Params
 from jaxgrad._data.columns import to_numpy
@@ -135,8 +135,10 @@ class Loan:
 
     def show_weights(self, model: External, arrays: Params) -> Params:
         """Gives the modules those that go with the state. Returns them as the modules hold them."""
-        arrays, shown = self._placement.fetch(arrays), {}
+        arrays = self._placement.fetch(arrays)
+        shown: Params = {}
         for prefix, graph, origin in stand_ins(model):
+            assert isinstance(graph, Graph)
             module = vars(origin)["module"]
             own = {path: arrays[prefix + path] for path in arrays_of(graph)}
             live.write_back(graph_with(definition_of(graph), own), module)
@@ -241,9 +243,9 @@ class ScheduledRates:
             schedule.step(*monitored)
         if not read:
             return
-        state, own = self._optimizer.state, []
+        own: list[External] = []
         for _, tensor in optimizers.parameters_in(self._optimizer):
-            own += tensor, tensor.grad, *state.get(tensor, {}).values()
+            own += tensor, tensor.grad, *self._optimizer.state.get(tensor, {}).values()
         if not read.isdisjoint(storage_of(each) for each in own if torch.is_tensor(each)):
             self._is_watched = False
             checks.warn(
