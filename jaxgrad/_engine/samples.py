@@ -73,6 +73,7 @@ def sample_pass(
 
             return summary(jax.lax.map(sample, jnp.arange(count), batch_size=min(count, _AT_ONCE)))
 
+        assert chunk.weights is not None  # They are the positions.
         return Results(jax.vmap(of_row)(chunk.x, chunk.weights))
 
     return Pass(job, ("samples", name, count, model_key), of_chunk, chunk_size)
