@@ -1,13 +1,12 @@
 """A DataLoader as a Dataset: the rows that it would hand out, in the order of its data set.
 
 Its own iterator is never made, so its generator, its sampler and torch's random state stay as
-they are. torch is never imported here: whoever holds a loader has done that.
+they are.
 """
 
 import dataclasses
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,9 +23,18 @@ from jaxgrad._data.collation import (
     on_host,
     row_of,
 )
-from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.indices import spans, spread_over
 from jaxgrad._data.padded import Padded, padded_like
+from jaxgrad._data.torch_data import (
+    behind_subsets,
+    collates_by_default,
+    has_own_iterator,
+    imported_torch,
+    indexes_by_batch,
+    is_loader,
+    is_stream,
+    is_torch,
+)
 
 _BYTES_OF_AN_ITEM = 1024
 """What Python's objects take, besides the numbers."""
@@ -34,71 +42,13 @@ _MOST_BYTES = 2**31
 """Of a stream, which may have no end."""
 
 
-class Loader(Protocol):
-    """A `torch.utils.data.DataLoader`."""
-
-    dataset: External
-    collate_fn: External
-
-
-def is_loader(data: object) -> bool:
-    return is_torch(data, "DataLoader", exactly=False)
-
-
-def is_torch(data: object, kind: str, *, exactly: bool = True) -> bool:
-    """A subclass may transform its items, so most uses ask for exactly that class."""
-    cls = getattr(sys.modules.get("torch.utils.data"), kind, None)
-    return cls is not None and (type(data) is cls if exactly else isinstance(data, cls))
-
-
-def is_stream(loader: External) -> bool:
-    """Whether its rows can be reached only by going through them all."""
-    if is_torch(loader.dataset, "IterableDataset", exactly=False):
-        return True
-    if type(loader).__iter__ is not _torch().utils.data.DataLoader.__iter__:
-        return True
-    return loader.batch_sampler is None and not _samples_batches(loader)
-
-
-def collates_by_default(loader: External) -> bool:
-    data = _torch().utils.data
-    return loader.collate_fn in (data.default_collate, data.default_convert)
-
-
 def dataset_of(name: str, loader: External, subset: np.ndarray | None = None) -> External:
     """Its items are what the loader makes of each of its own. Only `subset` is looked at."""
     if is_stream(loader):
         return _read_through(name, loader)
-    if collates_by_default(loader) and _holds_tensors(loader.dataset):
+    if collates_by_default(loader) and is_torch(behind_subsets(loader.dataset), "TensorDataset"):
         return loader.dataset
     return LoadedItems(name, loader, subset)
-
-
-def sampled(loader: External, *, draw: bool = False) -> np.ndarray | None:
-    """The positions that it can hand out, in rising order, or None if that is all of them.
-
-    A sampler of the user's own shows them only if it is run, which `draw` allows.
-    """
-    if is_stream(loader):
-        return None
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while is_torch(sampler, "BatchSampler"):
-        sampler = sampler.sampler
-    if is_torch(sampler, "SequentialSampler") or is_torch(sampler, "RandomSampler"):
-        positions = np.arange(len(sampler.data_source))
-    elif is_torch(sampler, "WeightedRandomSampler"):
-        positions = np.flatnonzero(to_numpy("weights", sampler.weights))
-    elif is_torch(sampler, "SubsetRandomSampler"):
-        positions = _flat(sampler.indices)
-    elif is_torch(sampler, "DistributedSampler"):  # A mesh gives each process its share.
-        return None
-    elif draw or isinstance(sampler, Sequence) or hasattr(sampler, "__array__"):
-        positions = _flat(sampler)
-    else:
-        return None
-    total = len(loader.dataset)
-    positions = np.sort(np.where(positions < 0, positions + total, positions))
-    return None if np.array_equal(positions, np.arange(total)) else positions
 
 
 def padded_behind(data: External) -> Padded | None:
@@ -117,7 +67,7 @@ def padded_if_ragged(items: External) -> External:
     if not isinstance(items, LoadedItems | ReadItems):
         return items
     fills = items.collation.fills
-    if isinstance(items, ReadItems):
+    if isinstance(items, ReadItems):  # They are all at hand, so their shapes tell.
         if len({tuple(part.shape for part in arrays_in(item)) for item in items}) <= 1:
             return items
     elif not fills:
@@ -145,7 +95,7 @@ class LoadedItems:
         """What the workers do next."""
         self._workers: External = None
         collate = None if collates_by_default(loader) else loader.collate_fn
-        self._fetch = _Fetch(name, loader.dataset, collate, _samples_batches(loader))
+        self._fetch = _Fetch(name, loader.dataset, collate, indexes_by_batch(loader))
         self.collation = Collation({}, set())
         if collate and len(self) > 1:
             known = np.arange(len(self)) if subset is None else subset
@@ -196,8 +146,7 @@ class _Fetch:
     name: str
     dataset: External
     collate: Callable[[External], External] | None
-    takes_lists: bool
-    """Whether the data set is indexed by a batch of positions, and gives a batch."""
+    indexes_by_batch: bool
 
     def __getitem__(self, task: _Task) -> list[External]:
         if task.compares:
@@ -214,23 +163,23 @@ class _Fetch:
         return items
 
     def _fetched(self, indices: list[int]) -> External:
-        if self.takes_lists:
+        if self.indexes_by_batch:
             return self.dataset[indices]
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices)
         return [self.dataset[index] for index in indices]
 
     def _one(self, index: int) -> External:
-        if self.collate is None and not self.takes_lists:
+        if self.collate is None and not self.indexes_by_batch:
             return on_host(self._fetched([index])[0])
         collate = self.collate or _as_it_is
         return alone(lambda copies: collate(self._fetched([index] * copies)))
 
-    def _collation(self, indices: list[int]) -> "Collation":
+    def _collation(self, indices: list[int]) -> Collation:
         assert self.collate is not None
         try:
             items = self._fetched(indices)
-            if isinstance(items, list) and len(items) == len(indices) and not self.takes_lists:
+            if isinstance(items, list) and len(items) == len(indices) and not self.indexes_by_batch:
                 return collation_of(self.collate, items)
         except Exception:  # A bad item is reported when it is used.
             pass
@@ -238,7 +187,8 @@ class _Fetch:
 
 
 def _read_through(name: str, loader: External) -> ReadItems:
-    if type(loader).__iter__ is not _torch().utils.data.DataLoader.__iter__:
+    """Results are by position, so the rows of a stream must be held."""
+    if has_own_iterator(loader):
         raise TypeError(
             f"{name} is a {type(loader).__name__}, which makes its batches in a way of its own, so "
             "their rows cannot be traced to its data set. Pass a plain DataLoader."
@@ -297,7 +247,7 @@ class _RowsOf:
 
 def _like(loader: External, dataset: External, **options: External) -> External:
     """A loader with the same workers, and a generator of its own."""
-    torch = _torch()
+    torch = imported_torch()
     seed = torch.initial_seed() if loader.generator is None else loader.generator.initial_seed()
     return torch.utils.data.DataLoader(
         dataset,
@@ -317,7 +267,7 @@ class _Start:
     function: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
-        info = _torch().utils.data.get_worker_info()
+        info = imported_torch().utils.data.get_worker_info()
         if isinstance(info.dataset, _Fetch):
             object.__setattr__(info, "dataset", info.dataset.dataset)  # The worker is ours.
         if self.function is not None:
@@ -326,25 +276,3 @@ class _Start:
 
 def _as_it_is(items: External) -> External:
     return items
-
-
-def _flat(indices: Iterable[External]) -> np.ndarray:
-    """Of a sampler, or of a sampler of batches."""
-    if hasattr(indices, "__array__"):
-        return to_numpy("sampler", indices).ravel().astype(np.int64)
-    parts = [np.ravel(to_numpy("sampler", each)) for each in indices]
-    return np.concatenate([np.empty(0, np.int64), *parts]).astype(np.int64)
-
-
-def _samples_batches(loader: External) -> bool:
-    return loader.batch_sampler is None and is_torch(loader.sampler, "BatchSampler", exactly=False)
-
-
-def _holds_tensors(dataset: External) -> bool:
-    while is_torch(dataset, "Subset"):
-        dataset = dataset.dataset
-    return is_torch(dataset, "TensorDataset")
-
-
-def _torch() -> External:
-    return sys.modules["torch"]

@@ -4,18 +4,18 @@ PyTorch's samplers hand out one Python integer at a time, which would take a ten
 So for its own, the same calls to the same generators are made here, and their results kept whole.
 """
 
+import contextlib
 import json
 import random
-import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgrad._base.types import External, Json
 from jaxgrad._data.columns import to_numpy
-from jaxgrad._data.loaders import is_stream, is_torch
+from jaxgrad._data.torch_data import imported_torch, is_stream, is_torch
 
 
 class Sampled(NamedTuple):
@@ -33,8 +33,7 @@ def sample(loader: External) -> Sampled:
         drawing = iter(sampler)  # It may draw at once, and then does so before the seed.
         draw_seed(loader.generator)
         batches = [np.ravel(to_numpy("The DataLoader's sampler", each)) for each in drawing]
-        indices = np.concatenate([np.empty(0, np.int64), *batches]).astype(np.int64)
-        return Sampled(indices, np.array([len(each) for each in batches], np.int64))
+        return Sampled(_joined(batches), np.array([len(each) for each in batches], np.int64))
     draw_seed(loader.generator)
     indices, size = _order(sampler.sampler), sampler.batch_size
     whole, rest = divmod(len(indices), size)
@@ -53,6 +52,33 @@ def pass_over(loader: External, *, is_first: bool) -> None:
         sample(loader)
 
 
+def reachable(loader: External, *, draw: bool = False) -> np.ndarray | None:
+    """The positions that it can hand out, in rising order, or None if that is all of them.
+
+    A sampler of the user's own shows them only if it is run, which `draw` allows.
+    """
+    if is_stream(loader):
+        return None
+    sampler = sampler_of(loader)
+    while is_torch(sampler, "BatchSampler"):
+        sampler = sampler.sampler
+    if is_torch(sampler, "SequentialSampler") or is_torch(sampler, "RandomSampler"):
+        positions = np.arange(len(sampler.data_source))
+    elif is_torch(sampler, "WeightedRandomSampler"):
+        positions = np.flatnonzero(to_numpy("weights", sampler.weights))
+    elif is_torch(sampler, "SubsetRandomSampler"):
+        positions = _positions_in(sampler.indices)
+    elif is_torch(sampler, "DistributedSampler"):  # A mesh gives each process its share.
+        return None
+    elif draw or isinstance(sampler, Sequence) or hasattr(sampler, "__array__"):
+        positions = _positions_in(sampler)
+    else:
+        return None
+    total = len(loader.dataset)
+    positions = np.sort(np.where(positions < 0, positions + total, positions))
+    return None if np.array_equal(positions, np.arange(total)) else positions
+
+
 def sampler_of(loader: External) -> External:
     """That of its batches."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -60,18 +86,19 @@ def sampler_of(loader: External) -> External:
 
 def draw_seed(generator: External) -> int:
     """Each pass begins with this, for its workers, even if it has none."""
-    torch = _torch()
+    torch = imported_torch()
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 def seed_state(loader: External) -> int:
     """A checksum of the generator that the next pass will draw its seed from."""
-    generator = loader.generator or _torch().default_generator
+    generator = loader.generator or imported_torch().default_generator
     return zlib.crc32(generator.get_state().numpy())
 
 
 def _order(sampler: External) -> np.ndarray:
-    torch, generator = _torch(), getattr(sampler, "generator", None)
+    """`list(sampler)`, as an array."""
+    torch, generator = imported_torch(), getattr(sampler, "generator", None)
     if is_torch(sampler, "SequentialSampler"):
         return np.arange(len(sampler))
     if is_torch(sampler, "RandomSampler") and not sampler.replacement:
@@ -93,10 +120,20 @@ def _order(sampler: External) -> np.ndarray:
 
 def _shuffled(count: int, generator: External) -> np.ndarray:
     device = "cpu" if generator is None else generator.device
-    return _torch().randperm(count, generator=generator, device=device).cpu().numpy()
+    return imported_torch().randperm(count, generator=generator, device=device).cpu().numpy()
 
 
-# For a checkpoint.
+def _positions_in(sampler: Iterable[External]) -> np.ndarray:
+    """It may give them one by one, or in batches."""
+    batches = [sampler] if hasattr(sampler, "__array__") else sampler
+    return _joined(np.ravel(to_numpy("sampler", each)) for each in batches)
+
+
+def _joined(batches: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *batches]).astype(np.int64)
+
+
+# The generators' states, as JSON, since a checkpoint keeps them.
 
 
 class _Generator(NamedTuple):
@@ -116,8 +153,19 @@ def restore(loader: External, saved: dict[str, Json]) -> None:
             each.set(saved[name])
 
 
+@contextlib.contextmanager
+def undoing_draws(loader: External) -> Iterator[None]:
+    """For a look at its items, which the user's own loop would not have taken."""
+    before = states(loader)
+    try:
+        yield
+    finally:
+        after = states(loader)
+        restore(loader, {name: state for name, state in before.items() if state != after[name]})
+
+
 def _generators(loader: External) -> dict[str, _Generator]:
-    torch, sampler = _torch(), sampler_of(loader)
+    torch, sampler = imported_torch(), sampler_of(loader)
     while hasattr(sampler, "sampler"):
         sampler = sampler.sampler
 
@@ -143,7 +191,3 @@ def _generators(loader: External) -> dict[str, _Generator]:
         ),
         **{name: of_torch(g) for name, g in held.items() if isinstance(g, torch.Generator)},
     }
-
-
-def _torch() -> External:
-    return sys.modules["torch"]

@@ -18,10 +18,12 @@ from jaxgrad._data.padded import Padded, PaddedItems
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
 from jaxgrad._data.rows import ArrayRows, Rows, as_positions
+from jaxgrad._data.sampling import reachable
 from jaxgrad._data.tables import Table, warn_if_misaligned
+from jaxgrad._data.torch_data import Loader, is_loader, is_stream
 from jaxgrad._windows.windows import WindowRows, Windows
 
-Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset | loaders.Loader
+Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset | Loader
 """What users pass as `x`. A `Windows` holds its targets too, and the last three may."""
 Targets: TypeAlias = ArrayData | TargetName | None
 """What users pass as `y`: the targets, or where `x` holds them."""
@@ -51,7 +53,7 @@ def as_rows(
         if y is not None:
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
-    elif loaders.is_loader(x):
+    elif is_loader(x):
         rows = _loader_rows(x, y, subset, name, signature)
     elif loaders.padded_behind(x) is not None or isinstance(y, Padded):
         rows = _padded_rows(loaders.padded_if_ragged(x), y, subset, name, signature)
@@ -66,18 +68,19 @@ def _has_entries(x: External, names: External) -> bool:
     """Whether a list of text is meant as names. Otherwise it is refused as targets."""
     if isinstance(x, Mapping):
         return names[0] in x
-    return loaders.is_loader(x) or (not offers_arrow(x) and is_dataset(x) and len(x) != len(names))
+    return is_loader(x) or (not offers_arrow(x) and is_dataset(x) and len(x) != len(names))
 
 
 def _loader_rows(
     x: External, y: External, subset: Subset | None, name: str, signature: Signature
 ) -> Rows:
     """Without a `subset`, the rows that its sampler can draw."""
-    used = None
-    if not loaders.is_stream(x):
-        used = (
-            loaders.sampled(x) if subset is None else as_positions("subset", subset, len(x.dataset))
-        )
+    if is_stream(x):
+        used = None  # Its rows are not counted until they are read.
+    elif subset is None:
+        used = reachable(x)
+    else:
+        used = as_positions("subset", subset, len(x.dataset))
     items = loaders.padded_if_ragged(loaders.dataset_of(name, x, used))
     read = _padded_rows if isinstance(items, Padded) or isinstance(y, Padded) else _dataset_rows
     return read(items, y, used, name, signature).at(used)

@@ -26,10 +26,10 @@ from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.indices import spans
 from jaxgrad._data.lengths import at_same_lengths
-from jaxgrad._data.loaders import is_loader
 from jaxgrad._data.named_columns import are_names, is_frame
 from jaxgrad._data.roles import is_name
 from jaxgrad._data.rows import Payload, Rows, require_same_order
+from jaxgrad._data.torch_data import is_loader
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands

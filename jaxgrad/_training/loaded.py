@@ -12,36 +12,27 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from flax import nnx
 
-from jaxgrad._aten.ir import Definition
-from jaxgrad._aten.model import Graph, definition_of
-from jaxgrad._aten.rowwise import rows_meet_only_in_norms
 from jaxgrad._base import checks
 from jaxgrad._base.machine import free_bytes, nbytes
 from jaxgrad._base.types import External, Json, PyTree
 from jaxgrad._data import loaders, sampling
-from jaxgrad._data.datasets import dataset_tables
 from jaxgrad._data.indices import power_of_two_above, spans
-from jaxgrad._data.loaders import is_loader, is_torch
-from jaxgrad._data.resident import as_table_in_place
-from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, is_name
-from jaxgrad._data.rows import ArrayRows, Rows
-from jaxgrad._data.tables import as_table
-from jaxgrad._engine.job import Job
-from jaxgrad._engine.keys import digest, raw_bytes
+from jaxgrad._data.roles import Signature, TargetName, is_name
+from jaxgrad._data.rows import Rows
+from jaxgrad._data.torch_data import is_loader, is_stream, is_torch
+from jaxgrad._engine.keys import raw_bytes
 from jaxgrad._engine.placement import place
-from jaxgrad._engine.programs import FACTS
 from jaxgrad._files import container
 from jaxgrad._torch.own_loss import with_labels_as_input
 from jaxgrad._training.batches import Drawn
+from jaxgrad._training.loader_rows import InMemory, arrays_of, as_array_rows, in_memory, roles_of
 from jaxgrad._training.options import Options
 from jaxgrad._training.validation import own_data
 
@@ -50,22 +41,24 @@ T = TypeVar("T")
 
 _MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
-_MOST_COUNTED = 100_000, 2**30
-"""The batches and bytes of a stream that are held in memory, to find where it ends."""
+_MOST_COUNTED_BATCHES, _MOST_COUNTED_BYTES = 100_000, 2**30
+"""So much of a stream is held in memory, to find where it ends."""
 _MANY_SHAPES = 12
 _RANGES_KEPT = 4
 """A round that diverges is replayed from its start, which is at most this many draws back."""
 _END = object()
 
 
-class _Pass(NamedTuple):
+class _Order(NamedTuple):
     """One epoch's indices."""
 
     places: np.ndarray
     """Among the rows."""
     sizes: np.ndarray
     edges: np.ndarray
+    """Where each batch starts among `places`, and where the last ends."""
     first_number: int
+    """Of `Drawn.numbers`, which count on from it."""
 
 
 class LoaderBatches:
@@ -74,7 +67,9 @@ class LoaderBatches:
     share = 1.0
     """The step itself divides by the rows that it has."""
 
-    def __init__(self, loader: External, y: External, takes: Signature, options: Options) -> None:
+    def __init__(
+        self, loader: External, y: External, signature: Signature, options: Options
+    ) -> None:
         _require_alone(y, options)
         if (loader.batch_size or 1) > 1 and loaders.padded_behind(loader) is not None:
             raise TypeError(
@@ -82,14 +77,16 @@ class LoaderBatches:
                 "pad the items of a Padded. Pass loader.dataset, with batch_size=, or give the "
                 "loader a collate_fn that pads."
             )
-        self._loader, self._options, self._takes = loader, options, takes
+        self._loader, self._options, self._signature = loader, options, signature
         self._target: TargetName | None = y
         self.isolates_single_rows = False
         """Whether a batch of one row is not topped up, since BatchNorm may have to refuse it."""
-        self._passes: dict[int, _Pass] = {}
+        self._orders: dict[int, _Order] = {}
         self._asked: collections.deque[int] = collections.deque(maxlen=_RANGES_KEPT)
         self._batches: Iterator[PyTree] | None = None
         """What is left of the epoch that has begun."""
+        self._first_number: int | None = None
+        """Of that epoch's `Drawn.numbers`. None if it drew no seed, and they are its steps."""
         self._shapes: set[Hashable] = set()
         self._first_states: dict[str, Json] = {}
         self._states: dict[str, Json] = {}
@@ -100,10 +97,10 @@ class LoaderBatches:
         length, may_change = _length(loader), options.on_epoch is not None
         if length == 0:
             raise _empty()
-        self._memory = _in_memory(loader, self._target, takes, may_change) if length else None
+        self._memory = in_memory(loader, self._target, signature, may_change) if length else None
         self._is_endless = length is None and options.steps is not None
         if self._memory is None:
-            self.rows, length = self._start(takes, length)
+            self.rows, length = self._start(length)
         else:
             self.rows, self._roles = self._memory.rows, self._memory.roles
         assert length is not None
@@ -119,7 +116,7 @@ class LoaderBatches:
     def last_size(self) -> int:
         """Of an epoch's last batch, as far as that can be told."""
         sampler = sampling.sampler_of(self._loader)
-        is_plain = not loaders.is_stream(self._loader) and is_torch(sampler, "BatchSampler")
+        is_plain = not is_stream(self._loader) and is_torch(sampler, "BatchSampler")
         if not is_plain or sampler.drop_last or _length(sampler) is None:
             return self.size
         return (len(sampler.sampler) - 1) % sampler.batch_size + 1
@@ -177,14 +174,15 @@ class LoaderBatches:
 
     # Indices alone.
 
-    def _gathered(self, steps: range, memory: "_Memory") -> list[Drawn]:
+    def _gathered(self, steps: range, memory: InMemory) -> list[Drawn]:
+        # An epoch cannot be drawn twice, so its order is kept while a replay may ask for it.
         self._asked.append(steps.start // self.per_epoch)
-        self._passes = {i: each for i, each in self._passes.items() if i >= min(self._asked)}
+        self._orders = {i: each for i, each in self._orders.items() if i >= min(self._asked)}
         places, sizes, numbers = [], [], []
         for epoch in range(self._asked[-1], (steps.stop - 1) // self.per_epoch + 1):
-            if epoch not in self._passes:
-                self._passes[epoch] = self._sampled(epoch, memory)
-            own, first = self._passes[epoch], epoch * self.per_epoch
+            if epoch not in self._orders:
+                self._orders[epoch] = self._sampled(epoch, memory)
+            own, first = self._orders[epoch], epoch * self.per_epoch
             start, stop = max(steps.start - first, 0), min(steps.stop - first, self.per_epoch)
             places.append(own.places[own.edges[start] : own.edges[stop]])
             sizes.append(own.sizes[start:stop])
@@ -192,18 +190,18 @@ class LoaderBatches:
         joined = map(np.concatenate, (places, sizes, numbers))
         return self._topped_up(np.arange(steps.start, steps.stop), *joined)
 
-    def _sampled(self, epoch: int, memory: "_Memory") -> _Pass:
+    def _sampled(self, epoch: int, memory: InMemory) -> _Order:
         self._begin()
         first_number = sampling.seed_state(self._loader)
         indices, sizes = sampling.sample(self._loader)
         self._note(indices, sizes)
         self._end(epoch, len(sizes))
         edges = np.concatenate([[0], sizes.cumsum()])
-        return _Pass(memory.places(indices), sizes, edges, first_number)
+        return _Order(memory.places(indices), sizes, edges, first_number)
 
     # The loader itself.
 
-    def _start(self, takes: Signature, length: int | None) -> tuple[Rows, int]:
+    def _start(self, length: int | None) -> tuple[Rows, int]:
         """Begins the first epoch, for the rows of a batch and the number of batches.
 
         Reading any other item would draw from the generators of its transforms.
@@ -216,12 +214,12 @@ class LoaderBatches:
         batches = self._iterated()
         if (first := next(batches, _END)) is _END:
             raise _empty()
-        self._roles = _roles_of(loader, first, self._target, takes)
+        self._roles = roles_of(loader, first, self._target, self._signature)
         held, self._batches = [self._split(first)], map(self._split, batches)
         if self._is_endless:
             length = self._options.steps
         # Each worker ends with a short batch of its own, which `len` does not count.
-        elif length is None or (loader.num_workers and loaders.is_stream(loader)):
+        elif length is None or (loader.num_workers and is_stream(loader)):
             length = _counted(self._batches, held) or length
         if length is None:
             raise ValueError(
@@ -229,7 +227,9 @@ class LoaderBatches:
                 "Give its data set a __len__, or if it never ends, pass steps= and not epochs=."
             )
         self._batches = itertools.chain(held, self._batches)
-        return _rows_of(held[0], self._roles, self._target, "the DataLoader's first batch"), length
+        return as_array_rows(
+            held[0], self._roles, self._target, "the DataLoader's first batch"
+        ), length
 
     def _iterated(self) -> Iterator[External]:
         self._begin()
@@ -248,13 +248,14 @@ class LoaderBatches:
             if self._batches is None:
                 self._batches = map(self._split, self._iterated())
             if (batch := next(self._batches, None)) is None:
-                self._end(epoch, place)
+                self._end(epoch, place)  # It raises, since that is too early.
             self._note(*jax.tree.leaves(batch))
             number = step if self._first_number is None else self._first_number + place
             shapes = tuple((each.shape[1:], each.dtype) for each in jax.tree.leaves(batch))
             by_shape.setdefault(shapes, []).append((step, number, batch))
             if place == self.per_epoch - 1:  # A sampler may draw once more as it ends.
-                self._end(epoch, self.per_epoch + (next(self._batches, None) is not None))
+                has_more = next(self._batches, None) is not None
+                self._end(epoch, self.per_epoch + 1 if has_more else self.per_epoch)
         self._warn_if_many(set(by_shape))
 
         drawn = []
@@ -263,36 +264,15 @@ class LoaderBatches:
             own_steps, numbers, batches = zip(*own, strict=True)
             sizes = np.array([len(jax.tree.leaves(each)[0]) for each in batches])
             joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-            rows = _rows_of(joined, self._roles, self._target, name)
+            rows = as_array_rows(joined, self._roles, self._target, name)
             if self._options.loss == "model":
-                rows = with_labels_as_input(rows, self._takes)
+                rows = with_labels_as_input(rows, self._signature)
             parts = np.array(own_steps), np.arange(len(rows)), sizes, np.array(numbers)
             drawn += [each._replace(rows=rows) for each in self._topped_up(*parts)]
         return drawn
 
     def _split(self, batch: External) -> PyTree:
-        """Its `x` and `y` as copies, since a loader may fill one buffer again and again."""
-
-        def copied(part: External) -> np.ndarray:
-            whole = _stacked(part) if loaders.collates_by_default(self._loader) else part
-            return np.array(as_table("A part of the DataLoader's batch", whole).values)
-
-        try:
-            x, y = self._roles.split(batch)
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"The DataLoader gave a {type(batch).__name__}, without a part of its first "
-                f"batch ({error!r}). All batches must have the same parts, and none can be skipped."
-            ) from error
-        x = {name: copied(x[name]) for name in x} if isinstance(x, dict) else copied(x)
-        arrays = x, None if y is None else copied(y)
-        if len({len(each) for each in jax.tree.leaves(arrays)}) > 1:
-            shapes = checks.listing(each.shape for each in jax.tree.leaves(arrays))
-            raise ValueError(
-                f"The parts of a batch of the DataLoader have the shapes {shapes}, but each must "
-                "have the rows on its first axis. For pad_sequence, pass batch_first=True."
-            )
-        return arrays
+        return arrays_of(self._loader, self._roles, batch)
 
     def _warn_if_many(self, shapes: set[Hashable]) -> None:
         if len(self._shapes) < _MANY_SHAPES <= len(self._shapes | shapes):
@@ -328,6 +308,7 @@ class LoaderBatches:
             sampling.pass_over(given.x, is_first=epoch == 0)
 
     def _usual_size(self) -> int:
+        """The rows that the main program takes."""
         size = getattr(sampling.sampler_of(self._loader), "batch_size", None)
         if self.is_collated:  # Its `collate_fn` may make more rows, or a stream have no size.
             size = max(size or 0, len(self.rows)) if isinstance(size, int) else len(self.rows)
@@ -347,7 +328,8 @@ class LoaderBatches:
                 "mean loss. Leave such batches out."
             )
         stops, widths = sizes.cumsum(), np.full(len(sizes), self.size)
-        widths[sizes > self.size] = [power_of_two_above(int(n)) for n in sizes[sizes > self.size]]
+        is_large = sizes > self.size  # Each width is a program, so these are rounded up.
+        widths[is_large] = [power_of_two_above(int(size)) for size in sizes[is_large]]
         if self.isolates_single_rows:
             widths[sizes == 1] = 1
         drawn = []
@@ -358,143 +340,6 @@ class LoaderBatches:
         return drawn
 
 
-def can_be_masked(job: Job) -> bool:
-    """Whether rows meet nowhere but in BatchNorm, which can be told to leave some out."""
-    if not job.network.is_stock or job.network.traits.sparse is not None:
-        return False
-    return all(
-        FACTS.get(("masked", each.digest), functools.partial(rows_meet_only_in_norms, each))
-        for each in _graphs_in(job.model)
-    )
-
-
-def has_norms(job: Job) -> bool:
-    """A graph's BatchNorm need not keep statistics."""
-    programs = [each.training for each in _graphs_in(job.model) if each.training]
-    has_node = any(node.op == "batch_norm" for each in programs for node in each.nodes)
-    return has_node or bool(job.network.indices(nnx.BatchStat))
-
-
-def _graphs_in(model: nnx.Module) -> list[Definition]:
-    if type(model) is Graph:  # Flax's walk takes longer than a short run.
-        return [definition_of(model)]
-    return [definition_of(each) for _, each in nnx.iter_modules(model) if type(each) is Graph]
-
-
-# Rows that are in memory.
-
-
-class _Memory:
-    """The rows of the items that a loader can draw."""
-
-    def __init__(self, loader: External, rows: Rows, roles: Roles, *, may_change: bool) -> None:
-        self._loader, self.roles = loader, roles
-        _, positions = _unwrapped(loader.dataset)
-        sampled = loaders.sampled(loader)
-        self._total, self._lookup = len(loader.dataset), None
-        # No other row is checked, since it may well have no label yet.
-        if sampled is not None:
-            sampled = np.unique(sampled)
-            self._require_in_range(sampled)
-            self._lookup = np.zeros(self._total, np.int64)
-            self._lookup[sampled] = np.arange(len(sampled))
-            positions = sampled if positions is None else positions[sampled]
-        self.rows = rows.at(positions)
-        self._seen = self._reading() if may_change else None
-
-    def places(self, indices: np.ndarray) -> np.ndarray:
-        if len(indices) and not 0 <= indices.min() <= indices.max() < self._total:
-            self._require_in_range(indices)
-            indices = indices % self._total
-        return indices if self._lookup is None else self._lookup[indices]
-
-    def is_outdated(self) -> bool:
-        return self._reading() != self._seen
-
-    def _reading(self) -> Hashable:
-        """What `on_epoch` may replace. Edits in place reach the rows by themselves."""
-        root, positions = _unwrapped(self._loader.dataset)
-        chosen = [each for each in (positions, loaders.sampled(self._loader)) if each is not None]
-        tensors = [(id(each), each.data_ptr()) for each in getattr(root, "tensors", ())]
-        return *tensors, len(chosen), digest(*chosen), self._loader.collate_fn
-
-    def _require_in_range(self, indices: np.ndarray) -> None:
-        if len(outside := indices[(indices < -self._total) | (indices >= self._total)]):
-            raise IndexError(
-                f"The DataLoader's sampler gave the index {outside[0]}, but its data set has "
-                f"{self._total} items."
-            )
-
-
-def _in_memory(
-    loader: External, y: TargetName | None, takes: Signature, may_change: bool
-) -> _Memory | None:
-    """None unless each batch is sure to be the rows at its indices, and nothing else is drawn."""
-    if loaders.is_stream(loader) or not loaders.collates_by_default(loader):
-        return None
-    is_plain = is_torch(loader.batch_sampler, "BatchSampler") and not loader.worker_init_fn
-    if loader.num_workers and (loader.persistent_workers or not is_plain):
-        return None
-    root, _ = _unwrapped(loader.dataset)
-    if is_torch(root, "TensorDataset"):
-        whole = root.tensors
-    elif type(root) is list and root and not may_change:  # Its copy would miss an edit.
-        try:
-            whole = sys.modules["torch.utils.data"].default_collate(root)
-        except (RuntimeError, TypeError, KeyError):  # Its items may still be alike within a batch.
-            return None
-    else:
-        return None
-    roles = dataset_tables("x", loader.dataset, None, y, takes).roles
-    x, targets = roles.split(whole)
-    x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)
-    rows = _rows_of((x, _stacked(targets)), roles, y, "the DataLoader's data")
-    return _Memory(loader, rows, roles, may_change=may_change)
-
-
-def _unwrapped(dataset: External) -> tuple[External, np.ndarray | None]:
-    """What is behind any `Subset`s, and where their items lie in it."""
-    if not is_torch(dataset, "Subset"):
-        return dataset, None
-    root, outer = _unwrapped(dataset.dataset)
-    positions = np.arange(len(root)) if outer is None else outer
-    return root, positions[np.asarray(dataset.indices, np.int64)]
-
-
-# Reading a batch.
-
-
-def _roles_of(loader: External, batch: External, y: TargetName | None, takes: Signature) -> Roles:
-    if loaders.is_stream(loader) or not isinstance(batch, tuple | list) or len(batch) <= 2:
-        return find_roles("x", [batch], y, takes)
-    # A shuffled batch does not show which of its parts is an index. Some single items do.
-    before = sampling.states(loader)
-    try:
-        items = loaders.dataset_of("x", loader)
-        return dataset_tables("x", items, loaders.sampled(loader), y, takes).roles
-    finally:
-        after = sampling.states(loader)
-        sampling.restore(loader, {k: state for k, state in before.items() if state != after[k]})
-
-
-def _stacked(part: External) -> External:
-    """The default collation makes a list of columns of a list of numbers in each item."""
-    if isinstance(part, list | tuple) and part and not isinstance(part[0], str | bytes):
-        return np.stack([as_table("x", _stacked(each)).values for each in part], axis=1)
-    return part
-
-
-def _rows_of(arrays: PyTree, roles: Roles, target: TargetName | None, source: str) -> Rows:
-    x, y = arrays
-    inputs = (
-        {name: as_table_in_place(f"x[{name!r}] in {source}", x[name]) for name in x}
-        if isinstance(x, Mapping)
-        else as_table_in_place(f"x in {source}", x)
-    )
-    targets = None if y is None else as_table_in_place(f"y in {source}", y)
-    return ArrayRows(inputs, targets, roles.hint, roles=roles, target_name=target)
-
-
 def _length(loader: External) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(loader)
@@ -503,11 +348,11 @@ def _length(loader: External) -> int | None:
 
 def _counted(batches: Iterator[PyTree], held: list[PyTree]) -> int | None:
     """Moves the rest of a stream to `held`, and gives their number, unless they are too many."""
-    room = min(_MOST_COUNTED[1], free_bytes() / 4)
+    room = min(_MOST_COUNTED_BYTES, free_bytes() / 4)
     for batch in batches:
         held.append(batch)
         room -= nbytes(batch)
-        if room < 0 or len(held) >= _MOST_COUNTED[0]:
+        if room < 0 or len(held) >= _MOST_COUNTED_BATCHES:
             return None
     return len(held)
 

@@ -18,8 +18,8 @@ from jaxgrad._base import checks
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Model
 from jaxgrad._data.datasets import runs_users_code
-from jaxgrad._data.loaders import is_loader
 from jaxgrad._data.rows import Rows
+from jaxgrad._data.torch_data import is_loader
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
@@ -34,7 +34,8 @@ from jaxgrad._training import jobs, padded, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.history import Monitor
-from jaxgrad._training.loaded import LoaderBatches, can_be_masked, has_norms
+from jaxgrad._training.loaded import LoaderBatches
+from jaxgrad._training.masking import can_be_masked, has_norms
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
     Optimizer,

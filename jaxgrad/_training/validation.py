@@ -20,10 +20,11 @@ from jaxgrad._base.settings import signature
 from jaxgrad._base.types import ArrayData, External, Leaves, ModelInput, Subset
 from jaxgrad._data.datasets import Dataset, is_dataset
 from jaxgrad._data.fields import row_count
-from jaxgrad._data.loaders import Loader, is_loader, sampled
 from jaxgrad._data.named_columns import is_frame
 from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Payload, Rows, as_positions
+from jaxgrad._data.sampling import reachable
+from jaxgrad._data.torch_data import Loader, is_loader
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.losses import ExampleLoss
@@ -108,7 +109,7 @@ def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows
             target_columns=training.target_columns,
         )
     y = name if given.y is None and not isinstance(given.x, Windows) else given.y
-    subset = sampled(given.x, draw=True) if is_loader(given.x) else None
+    subset = reachable(given.x, draw=True) if is_loader(given.x) else None
     try:
         return as_rows(given.x, y, subset, name="validation x", signature=signature)
     except ValueError as error:
