@@ -32,7 +32,7 @@ from jaxgrad._engine.losses import (
     warn_if_loss_overflows,
 )
 from jaxgrad._engine.network import Network
-from jaxgrad._engine.padding import PAD_YOURSELF
+from jaxgrad._engine.one_length import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss

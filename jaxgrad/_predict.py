@@ -11,10 +11,11 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Model, PyTree, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._door import prepare
+from jaxgrad._engine.forward import loss_pass, padded_predictions, prediction_pass
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.packing import Packing
-from jaxgrad._engine.passes import IN_PARTS, loss_pass, padded_predictions, prediction_pass
+from jaxgrad._engine.passes import IN_PARTS
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.samples import sample_pass

@@ -7,7 +7,6 @@ rows in use, so a new number of rows compiles nothing.
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,13 +23,13 @@ from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import any_in_row, row_count
 from jaxgrad._data.indices import power_of_two_within
 from jaxgrad._data.rows import Payload, Rows
-from jaxgrad._engine.by_length import IN_PARTS, by_length
 from jaxgrad._engine.feed import FedBlock, Feed
 from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.jaxprs import layer_bytes, working_bytes
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
-from jaxgrad._losses.kinds import Sum
+
+IN_PARTS = "Take the rows in parts, with subset=."
 
 _MOST_QUEUED_BLOCKS = 64
 _MOST_QUEUED_BYTES = 2**30
@@ -229,76 +228,6 @@ def require_finite(what: str, results: PyTree, rows: Rows, part: slice) -> None:
             "root or division at 0 in the model or loss. To go on without the row, leave it out "
             "with subset=."
         )
-
-
-# The passes that need no gradient.
-
-
-def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    return _forward_pass(
-        job, "predict", lambda job, chunk: Results(predictions_of(job, chunk)), chunk_size
-    )
-
-
-def padded_predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
-    """Joined outputs would hide where each one's positions lie, so they are taken apart."""
-
-    def apart(job: Job, chunk: Chunk) -> Results:
-        return Results(job.packing.cut(predictions_of(job, chunk)))
-
-    outputs = _forward_pass(job, "predict apart", apart, chunk_size).run("predict", progress)
-    if len(outputs) == 1:
-        return outputs[0]
-    return np.hstack([each.reshape(len(each), math.prod(each.shape[1:])) for each in outputs])
-
-
-def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    """Each row's loss, and their sum. One program serves both `losses` and validation."""
-
-    def losses(job: Job, chunk: Chunk) -> Results:
-        each = _sums(job, chunk)
-        wide = jnp.promote_types(each.total.dtype, jnp.float32)  # A model may give bfloat16.
-        whole = Sum(*(jnp.sum(part.astype(wide), where=chunk.is_real) for part in each))
-        return Results(each.mean, whole)
-
-    return _forward_pass(job, "losses", losses, chunk_size)
-
-
-def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
-    """The mean of a `loss_pass`, for which only two numbers per block leave the device."""
-    total, count = losses.fold(rows, leaves)
-    if np.isinf(total):  # Finite losses can still overflow a sum in float32.
-        job = losses.job
-        by_row = _forward_pass(
-            job, "loss sums", lambda job, chunk: Results(_sums(job, chunk)), None
-        )
-        total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
-    return float(total) / (float(count) or 1.0)  # The loss may ignore every label.
-
-
-def _forward_pass(
-    job: Job, name: str, function: Callable[[Job, Chunk], Results], chunk_size: int | None
-) -> Pass:
-    # The key is a trace at about the chunk's size, since a model may branch on len(x).
-    placement = job.placement
-    rows = placement.limits.chunk_rows * placement.size
-    if chunk_size is not None:
-        rows = placement.round_up(int(chunk_size))
-
-    def make(job: Job) -> Pass:
-        key = name, job.network.forward_key(job.rows.x_field, rows)
-        return Pass(job, key, functools.partial(function, job), chunk_size)
-
-    return by_length(job, make)
-
-
-def _sums(job: Job, chunk: Chunk) -> Sum:
-    predictions = job.for_loss(chunk.x, predictions_of(job, chunk))
-    return job.loss.sums(chunk.loss_consts, predictions, jnp.asarray(chunk.y))
-
-
-def predictions_of(job: Job, chunk: Chunk) -> jax.Array:
-    return job.network.apply(chunk.leaves, chunk.x).reshape(len(chunk.is_real), *job.output.shape)
 
 
 # The program of a pass, at a size that fits.

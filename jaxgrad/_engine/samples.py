@@ -12,11 +12,12 @@ from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._engine.forms import TRIAL_ROWS
+from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.jaxprs import inputs_used
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network
-from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
-from jaxgrad._engine.passes import Chunk, Pass, Results, prediction_pass
+from jaxgrad._engine.one_length import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
+from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.direct_call import call

@@ -11,7 +11,7 @@ from jaxgrad._base.types import ModelInput, Params, PyTree, Wrt
 from jaxgrad._engine.by_length import by_length
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import ParamSet
-from jaxgrad._engine.padding import require_no_positions
+from jaxgrad._engine.one_length import require_no_positions
 from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.probe import require_independent_rows
 from jaxgrad._gradients.jaxpr import factorize, row_gradient

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgrad._base.types import PyTree, Wrt
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.padding import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
+from jaxgrad._engine.one_length import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.jaxpr import factorize
 

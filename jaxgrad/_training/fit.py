@@ -1,20 +1,22 @@
 """Training one network."""
 
+import functools
 import threading
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import optax
 from jax.sharding import Mesh
 
 from jaxgrad._base.types import ArrayData, External, FilePath, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
+from jaxgrad._data.torch_data import is_loader, is_torch
 from jaxgrad._engine.feed import Residence
 from jaxgrad._engine.inputs import Inputs, Targets
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import identity_of
-from jaxgrad._training.loaded import leaving_batches_to_loaders
 from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
@@ -23,9 +25,31 @@ from jaxgrad._training.privacy import Privacy
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.validation import Validation
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _leaving_batches_to_loaders(fit: Callable[P, T]) -> Callable[P, T]:
+    """Refuses options that a loader would overrule. Only here can they be told from defaults."""
+
+    @functools.wraps(fit)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        x: External = args[1] if len(args) > 1 else kwargs.get("x")
+        if is_loader(x):
+            own = {"batch_size": x.batch_size, "shuffle": is_torch(x.sampler, "RandomSampler")}
+            for name, value in own.items():
+                if kwargs.get(name, value) != value:
+                    raise ValueError(
+                        f"{name}={kwargs[name]!r} is not the DataLoader's own, and its batches are "
+                        f"taken as they come. Leave {name} out, or pass loader.dataset as x."
+                    )
+        return fit(*args, **kwargs)
+
+    return call
+
 
 @entry_point
-@leaving_batches_to_loaders
+@_leaving_batches_to_loaders
 def fit(
     model: Model,
     x: Inputs,

@@ -9,12 +9,11 @@ generators are left where that loop would leave them.
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 import zlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, ParamSpec, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -35,9 +34,6 @@ from jaxgrad._training.batches import Drawn
 from jaxgrad._training.loader_rows import InMemory, arrays_of, as_array_rows, in_memory, roles_of
 from jaxgrad._training.options import Options
 from jaxgrad._training.validation import own_data
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
@@ -399,30 +395,3 @@ def _require_alone(y: object, options: Options) -> None:
                 f"A DataLoader decides what each batch holds, so fit cannot take {name} beside "
                 f"one. {cure}"
             )
-
-
-def leaving_batches_to_loaders(fit: Callable[P, T]) -> Callable[P, T]:
-    """Refuses options that a loader would overrule. Only here can they be told from defaults."""
-
-    @functools.wraps(fit)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        x: External = args[1] if len(args) > 1 else kwargs.get("x")
-        if is_loader(x):
-            own = {"batch_size": x.batch_size, "shuffle": is_torch(x.sampler, "RandomSampler")}
-            for name, value in own.items():
-                if kwargs.get(name, value) != value:
-                    raise ValueError(
-                        f"{name}={kwargs[name]!r} is not the DataLoader's own, and its batches are "
-                        f"taken as they come. Leave {name} out, or pass loader.dataset as x."
-                    )
-        return fit(*args, **kwargs)
-
-    return call
-
-
-def refuse_loader(caller: str, x: object) -> None:
-    if is_loader(x):
-        raise TypeError(
-            f"{caller} does not take a DataLoader, whose one sampler cannot serve many networks at "
-            "once. Pass loader.dataset, with batch_size= and shuffle=, or call fit for each."
-        )

@@ -23,6 +23,7 @@ from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import Rows
+from jaxgrad._data.torch_data import is_loader
 from jaxgrad._engine.feed import Residence
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.placement import Placement
@@ -34,7 +35,6 @@ from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile, locked_folder
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity, identity_of
-from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending, running, train_network, train_stack
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
@@ -193,6 +193,14 @@ def for_threads(options: Options, lock: threading.Lock) -> Options:
             return on_epoch(epoch)
 
     return dataclasses.replace(options, on_epoch=locked)
+
+
+def refuse_loader(caller: str, x: object) -> None:
+    if is_loader(x):
+        raise TypeError(
+            f"{caller} does not take a DataLoader, whose one sampler cannot serve many networks at "
+            "once. Pass loader.dataset, with batch_size= and shuffle=, or call fit for each."
+        )
 
 
 def require_separate(models: Sequence[Model]) -> None:

@@ -30,7 +30,7 @@ from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.signatures import signature_of
-from jaxgrad._training import jobs, padded, privacy
+from jaxgrad._training import jobs, one_length, privacy
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import Batches, EvenBatches, read_weights
 from jaxgrad._training.history import Monitor
@@ -154,7 +154,7 @@ class Plan:
         jobs.check_rows(job, validation, shared)
         if self.loader is None:
             jobs.require_several_rows(job, batch_size)
-        self.job = job = padded.for_training(job, options)
+        self.job = job = one_length.for_training(job, options)
         jobs.check_loss(job, options, given)
         jobs.warn_if_unscaled(job, options)
         self.units = choose_units(job, options)
@@ -163,7 +163,7 @@ class Plan:
         self.validator: Validator | None = None
         if given and validation:
             make_validator = functools.partial(self._validator, shared=shared)
-            validation = padded.for_validation(validation, make_validator)
+            validation = one_length.for_validation(validation, make_validator)
             self.validator = make_validator(validation, given)
             if self._reads_again(job, validation.rows):
                 self.validator.own_leaves = LeafMap(network, validation).there

@@ -25,10 +25,11 @@ from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Payload, Rows, as_positions
 from jaxgrad._data.sampling import reachable
 from jaxgrad._data.torch_data import Loader, is_loader
+from jaxgrad._engine.forward import loss_pass, mean_loss, predictions_of
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.losses import ExampleLoss
-from jaxgrad._engine.passes import Chunk, Pass, Results, loss_pass, mean_loss, predictions_of
+from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import Sum
 from jaxgrad._training.batches import read_weights

@@ -24,10 +24,10 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.roles import ONE_ARRAY
 from jaxgrad._data.rows import ArrayRows, Columns, Rows
 from jaxgrad._door import prepare
+from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.inputs import as_rows
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import Network
-from jaxgrad._engine.passes import prediction_pass
 from jaxgrad._engine.placement import Placement
 from jaxgrad._losses.kinds import POINT_REGRESSION, kind_of, require_kind
 from jaxgrad._models.layers import default_float
@@ -40,9 +40,14 @@ from jaxgrad._torch.example import EXAMPLE_ROWS
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.checkpoint import Folder, locked_folder
 from jaxgrad._training.identity import RunIdentity, digest_key, identity_of
-from jaxgrad._training.loaded import refuse_loader
 from jaxgrad._training.loop import Ending
-from jaxgrad._training.many import first_failure, for_threads, require_separate, train_together
+from jaxgrad._training.many import (
+    first_failure,
+    for_threads,
+    refuse_loader,
+    require_separate,
+    train_together,
+)
 from jaxgrad._training.options import Options, passed_on
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared

@@ -15,9 +15,10 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import spans
 from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import Table
+from jaxgrad._engine.forward import loss_pass, prediction_pass
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network
-from jaxgrad._engine.passes import loss_pass, prediction_pass, require_finite
+from jaxgrad._engine.passes import require_finite
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.tree import ResidualTree, pick, regions_of, table_on_host
 

@@ -12,7 +12,7 @@ from flax import nnx
 import jaxgrad as jg
 from jaxgrad._data import resident
 from jaxgrad._door import prepare
-from jaxgrad._engine import passes
+from jaxgrad._engine import forward, passes
 from jaxgrad._engine.feed import Residence
 from jaxgrad._engine.placement import Placement
 from tests.helpers import assert_close, mlp, slow_except, table
@@ -115,7 +115,7 @@ def test_other_failures_of_the_compiler_are_raised(full_size, own_programs, monk
 
 def test_a_block_is_one_chunk_unless_the_caller_chose_its_size(full_size):
     job = prepare(mlp(depth=1, width=5000, batch_norm=False), X)
-    automatic, chosen = passes.prediction_pass(job), passes.prediction_pass(job, 32)
+    automatic, chosen = forward.prediction_pass(job), forward.prediction_pass(job, 32)
     assert automatic.block_rows == automatic.chunk_size < job.placement.limits.block_rows
     assert (chosen.chunk_size, chosen.block_rows) == (32, job.placement.limits.block_rows)
 

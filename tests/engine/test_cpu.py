@@ -13,7 +13,7 @@ import jaxgrad as jg
 from jaxgrad._door import prepare
 from jaxgrad._engine import cpu
 from jaxgrad._engine.cpu import is_slow
-from jaxgrad._engine.passes import prediction_pass
+from jaxgrad._engine.forward import prediction_pass
 from jaxgrad._engine.programs import compile_now
 from jaxgrad._training.driver import most_steps
 from tests.helpers import arrays, assert_close, compiles, flat, mlp, plain_grads, slow_except

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.padding import Measure, at_one_length, has_positions
+from jaxgrad._engine.one_length import Measure, at_one_length, has_positions
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._training.options import Options
@@ -55,11 +55,8 @@ def for_validation(job: Job, validator: Callable[[Job, ValidationData], Validato
 
 def _statistics(job: Job, options: Options) -> Measure:
     """How far a step moves them. Each call draws anew, so that dropout shows as noise."""
-    network, form, seeds = (
-        job.network.holding(options.frozen_stats),
-        job.rows.x_field,
-        itertools.count(),
-    )
+    network = job.network.holding(options.frozen_stats)
+    seeds = itertools.count()
 
     def moves(leaves: Leaves, x: ModelInput, seed: jax.Array) -> PyTree:
         _, after = network.train(leaves, x, jax.random.key(seed, impl="threefry2x32"))
@@ -69,7 +66,7 @@ def _statistics(job: Job, options: Options) -> Measure:
     def measure(rows: Rows, leaves: Leaves) -> PyTree:
         x, _ = rows.source.gather(*rows.read(rows.positions()))
         arguments = leaves, x, np.int32(next(seeds))
-        trace = network.training_key(form, len(rows), network.param_set([]))
+        trace = network.training_key(job.rows.x_field, len(rows), network.param_set([]))
         key = "statistics", job.key, network.held, trace, len(rows)
         build = lambda: compile_now(moves, *arguments, out=job.placement.whole)
         return job.placement.fetch(PROGRAMS.get(key, build)(*arguments))

@@ -1,10 +1,14 @@
-"""Shows that padding changes no result, by computing some rows with it and without."""
+"""The rows of a `Padded` at one length, once padding is shown to change no result.
+
+That is shown by computing some rows with it and without. The caller says what to compute, as the
+files of this name in `_gradients/` and `_training/` do.
+"""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +21,7 @@ from jaxgrad._data.padded import name_of
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import Table, TypedTable
 from jaxgrad._engine.job import Job
-
-if TYPE_CHECKING:
-    from jaxgrad._engine.passes import Pass
+from jaxgrad._engine.passes import Pass
 
 Measure: TypeAlias = Callable[[Rows, Leaves], PyTree]
 """Numbers that padding must not change, from some rows and the model's arrays."""
@@ -35,7 +37,7 @@ _IN_THE_MODEL = (
 )
 
 
-class Sample(NamedTuple):
+class ShortRows(NamedTuple):
     """Some rows that fit a size below the longest. The first `unpadded` have just that size."""
 
     size: Size
@@ -54,7 +56,7 @@ def at_size(job: Job, size: Size, positions: np.ndarray) -> Job:
     return dataclasses.replace(other, loss=loss, argument=job.argument, weights=job.weights)
 
 
-def samples(job: Job) -> Iterator[Sample]:
+def short_rows(job: Job) -> Iterator[ShortRows]:
     """The best first. Rows outside the subset serve too, so that every subset takes the same."""
     lengths, own = job.lengths, job.rows.positions()
 
@@ -66,19 +68,21 @@ def samples(job: Job) -> Iterator[Sample]:
         return True
 
     for size, exact in lengths.unpadded():
-        exact = exact[np.argsort(~np.isin(exact, own), kind="stable")]
+        exact = exact[np.argsort(~np.isin(exact, own), kind="stable")]  # Those in use first.
         unpadded = list(filter(is_readable, exact[:_UNPADDED_ROWS]))
         # These show a fault that spares some lengths, as a stride's may.
         shorter = own[lengths.fit_in(size, own) & lengths.own[own].all(axis=1)]
         shorter = shorter[~np.isin(shorter, exact)][: SAMPLE_ROWS - _UNPADDED_ROWS]
         if unpadded:
-            yield Sample(size, np.array([*unpadded, *filter(is_readable, shorter)]), len(unpadded))
+            yield ShortRows(
+                size, np.array([*unpadded, *filter(is_readable, shorter)]), len(unpadded)
+            )
 
 
-def enough_samples(job: Job) -> Iterator[Sample]:
+def enough_short_rows(job: Job) -> Iterator[ShortRows]:
     """Until each axis has been padded in one of them. As a rule the first does that."""
     is_left = job.lengths.is_ragged.copy()
-    for sample in samples(job):
+    for sample in short_rows(job):
         is_padded = np.not_equal(sample.size, job.lengths.longest)
         if (is_left & is_padded).any():
             yield sample
@@ -87,7 +91,7 @@ def enough_samples(job: Job) -> Iterator[Sample]:
             return
 
 
-def measure_of(run: "Pass") -> Measure:
+def measure_of(run: Pass) -> Measure:
     """Its results for each row, or else its sum."""
 
     def measure(rows: Rows, leaves: Leaves) -> PyTree:
@@ -108,7 +112,7 @@ def at_one_length(
     if job.prepare_size is None:
         return job
     longest = dataclasses.replace(job, prepare_size=None)
-    for sample in enough_samples(job):
+    for sample in enough_short_rows(job):
         if found := _difference(sample, at_size(job, sample.size, sample.positions), longest, make):
             raise ValueError(
                 f"Padding changes {what}: on row {sample.positions[0]} and its like, {found}. "
@@ -121,7 +125,7 @@ def has_positions(job: Job) -> bool:
     """Whether its rows are padded, and their outputs or targets grow with that."""
     if job.prepare_size is None:
         return False
-    shorter = (at_size(job, each.size, each.positions) for each in enough_samples(job))
+    shorter = (at_size(job, each.size, each.positions) for each in enough_short_rows(job))
     forms = job.output, job.rows.y_field
     return any((each.output, each.rows.y_field) != forms for each in shorter)
 
@@ -137,9 +141,9 @@ def require_no_positions(job: Job) -> None:
 
 
 def _difference(
-    sample: Sample, short: Job, long: Job, make: Callable[[Job], Measure]
+    sample: ShortRows, short: Job, long: Job, make: Callable[[Job], Measure]
 ) -> str | None:
-    """Names one that is not rounding."""
+    """Names one between the sample's numbers in the two jobs that is not rounding."""
     # Read once, since a Dataset may give other values each time.
     values = [table.take(sample.positions) for table, _ in long.rows.tables]
 
@@ -149,13 +153,12 @@ def _difference(
             for array, (table, field) in zip(values, job.rows.tables, strict=True)
         ]
         results = measure(job.rows.at(sample.positions).with_tables(tables), leaves)
+        # A product widens any dtype to 64 bits, and leaves a complex one complex.
         return [np.atleast_1d(each) * np.float64(1) for each in jax.tree.leaves(results)]
 
     unpadded = make(short)
-    expected, actual = (
-        numbers(unpadded, short, short.leaves),
-        numbers(make(long), long, long.leaves),
-    )
+    expected = numbers(unpadded, short, short.leaves)
+    actual = numbers(make(long), long, long.leaves)
     nudged = functools.cache(lambda: numbers(unpadded, short, _nudged(short)))
     dtypes = [each.dtype for each in (*short.leaves, short.output) if _is_real(each)]
     tolerance = float(max(jnp.finfo(each).eps for each in (np.float32, *dtypes))) ** 0.5
@@ -166,6 +169,7 @@ def _difference(
             ours = ours[: sample.unpadded]
             theirs = _cropped(theirs[: sample.unpadded], ours.shape[1:])
         with np.errstate(invalid="ignore"):
+            # What is not finite without padding is reported later, as the row's own fault.
             gap = np.where(np.isfinite(ours), np.nan_to_num(abs(theirs - ours), nan=np.inf), 0)
             excess = gap.max(initial=0) - tolerance * max(_largest(ours), floor)
             # The errors of a close fit are small differences, which magnify rounding.
