@@ -124,7 +124,12 @@ def in_jaxgrad(net: nn.Module, data: Data, steps: int) -> list[Contender]:
 
     def contender(name: str, privacy: jg.Privacy | None) -> Contender:
         own = copy.deepcopy(net)
-        train = lambda: fit(own, *data, steps=steps, batch_size=BATCH, privacy=privacy)
+
+        def train() -> None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This model has been trained with privacy")
+                fit(own, *data, steps=steps, batch_size=BATCH, privacy=privacy)
+
         return Contender(name, {"defaults": train}, steps, check)
 
     private = jg.Privacy(clip=CLIP, delta=1e-5, noise=NOISE)

@@ -118,6 +118,7 @@ def dataset_tables(
         }
     else:
         tables = _ItemReader(name, dataset, roles, sample).tables(sample)
+    tables = {key: dataclasses.replace(table, dataset=dataset) for key, table in tables.items()}
     targets = tables.pop(_Y, None)
     inputs = {str(input_name): table for (_, input_name), table in tables.items()}
     return DatasetTables(tables.get(_X, inputs), targets, roles)
@@ -145,7 +146,7 @@ def runs_users_code(table: Table) -> bool:
     """Whether a read may fail though the same rows were read before."""
     if not isinstance(table, _DatasetTable):
         return False
-    dataset = table.reader.dataset
+    dataset = table.dataset
     while is_torch(dataset, "Subset"):
         dataset = dataset.dataset
     return not (type(dataset) in (list, ReadItems) or is_torch(dataset, "TensorDataset"))
@@ -153,7 +154,7 @@ def runs_users_code(table: Table) -> bool:
 
 def is_resized(table: Table) -> bool:
     """Whether it is of a Dataset whose length has changed since."""
-    return isinstance(table, _DatasetTable) and len(table.reader.dataset) != len(table)
+    return isinstance(table, _DatasetTable) and len(table.dataset) != len(table)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

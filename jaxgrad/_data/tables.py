@@ -37,6 +37,8 @@ class Table:
     """In a DataFrame of mixed types, which columns were integers before they became floats."""
     reported: set[str] = dataclasses.field(default_factory=set, compare=False)
     """The topics that have been warned of, since a table is read many times."""
+    dataset: External = dataclasses.field(default=None, compare=False, repr=False, kw_only=True)
+    """The Dataset that it is a part of, if any."""
 
     def __len__(self) -> int:
         return len(self.values)

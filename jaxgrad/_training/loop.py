@@ -32,7 +32,7 @@ from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History, monitored
 from jaxgrad._training.metrics import warn_if_upside_down
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.privacy import warn_of_lost_rows
+from jaxgrad._training.privacy import note_trained, warn_if_trained_before, warn_of_lost_rows
 from jaxgrad._training.shared import data_key
 from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
@@ -500,6 +500,8 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
             plan.loan.resume(done, start.schedule, start.state.optimizer)
         elif plan.loan:  # A run that resumes was asked when it began.
             plan.loan.rates.require_room(plan.epochs)
+        if plan.guarantee and not len(start.history.seconds):
+            warn_if_trained_before(plan.model)
         run = Run(plan, start, checkpoint)
         del start  # The optimizer's first state is as large as the model.
         # Callbacks run in reverse: the model is handed back last, and even if the save fails.
@@ -520,6 +522,8 @@ def _hand_back(run: Run) -> None:
     job.network.write_to(job.model, job.placement.release(run.kept))
     if loan and run.epochs_done:
         loan.write(run.now.state.optimizer)
+    if run.plan.guarantee and run.epochs_done:
+        note_trained(run.plan.model)
     columns = columns_of(job.rows)
     if any(columns):  # An array has no names, and leaves the known ones as they are.
         remember_columns(run.plan.model, columns)

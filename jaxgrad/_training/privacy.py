@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 import secrets
+import weakref
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes
 from jaxgrad._base.types import Array, External, Leaves, ModelInput, Params
 from jaxgrad._data.loaders import is_stream, is_torch
+from jaxgrad._data.origins import origins
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.jaxprs import depends_on_last, working_bytes
 from jaxgrad._engine.job import Job
@@ -34,6 +36,9 @@ from jaxgrad._training.noise import noise_like
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.step import GradientFunction, Slope, StepBatch, looped, loss_gradient
 from jaxgrad._windows.windows import WindowRows
+
+_TRAINED: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+"""The models that have taken private steps, by `id`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -237,6 +242,20 @@ def private_gradient(job: Job, wrt: ParamSet, batch_size: int) -> GradientFuncti
     return GradientFunction(("private", batch_size, alone), compute)
 
 
+def note_trained(model: object) -> None:
+    _TRAINED[id(model)] = model
+
+
+def warn_if_trained_before(model: object) -> None:
+    """Opacus' accountant adds up over a loop of epochs, so a loop of `fit` looks as if it did."""
+    if id(model) in _TRAINED:
+        checks.warn(
+            "This model has been trained with privacy before, and history.privacy counts only "
+            "this call's steps. On the same rows the calls' epsilons and deltas add up. For one "
+            "tighter guarantee, make one call with all the epochs, and use on_epoch or checkpoint."
+        )
+
+
 def warn_of_lost_rows(losses: np.ndarray) -> None:
     if len(epochs := np.flatnonzero(~np.isfinite(losses))):
         checks.warn(
@@ -323,10 +342,7 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
         is_same = rows.source.series is validation.source.series
         are_shared = is_same and (rows.steps_read() & validation.steps_read()).any()
     else:
-        is_same = _identity(rows.tables[0].table.values) == _identity(
-            validation.tables[0].table.values
-        )
-        are_shared = is_same and np.isin(validation.positions(), rows.positions()).any()
+        are_shared = np.isin(origins(validation), origins(rows)).any()
     if are_shared:
         raise ValueError(
             f"{option} follows the validation scores, which have no noise, but the validation "
@@ -335,7 +351,12 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
 
 
 def check_job(job: Job) -> None:
-    network = job.network
+    network, rows = job.network, job.rows
+    if rows.tables[0].table.dataset is not None and len(np.unique(origins(rows))) < len(rows):
+        raise ValueError(
+            "privacy protects a row that is used once, but the Dataset repeats some rows, as in "
+            "oversampling. Pass each row once. To favour a class, weigh it in the loss."
+        )
     if job.known_loss == "model":
         raise ValueError(
             'privacy clips a gradient for each row, but loss="model" is of a whole batch. Name '
@@ -392,11 +413,6 @@ def _divides_by_weights(job: Job) -> bool:
         return False
     counted = lambda outputs, y, consts: loss.sums(consts, outputs, y).counted
     return any(depends_on_last(counted, job.output.batch(1), target.batch(1), loss.consts))
-
-
-def _identity(values: object) -> object:
-    """Equal for two views of all the same memory, as two reads of one tensor are."""
-    return getattr(values, "__array_interface__", id(values))
 
 
 def _moved_by_rows(job: Job) -> list[int]:

@@ -25,6 +25,18 @@ def net(*middle):
     return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 3))
 
 
+def part(rows, items=ITEMS):
+    return data.Subset(items, rows)
+
+
+class Own(data.Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index], Y[index]
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
@@ -83,10 +95,10 @@ def test_steps_equal_one_backward_for_each_row(case):
 
 def test_a_plain_loader_gives_only_its_items_and_batch_size():
     model = net(nn.Dropout(0.2))
-    loader = data.DataLoader(list(ITEMS), 5, shuffle=True, drop_last=True)
+    loader = data.DataLoader(part(range(5)) + part(range(5, 11)), 5, shuffle=True, drop_last=True)
     adam, state = torch.optim.Adam(model.parameters()), torch.get_rng_state()
     options = {"optimizer": adam, "scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(adam)}
-    options |= {"loss": "cross_entropy", "validation": (X + 1, Y)}
+    options |= {"loss": "cross_entropy", "validation": part([11])}
     spent = jg.fit(model, loader, epochs=2, privacy=PRIVACY, **options).privacy
     assert (spent.rate, spent.steps, adam.state[model[0].bias]["step"]) == (1 / 3, 6, 6)
     assert torch.equal(state, torch.get_rng_state())
@@ -103,11 +115,22 @@ def plateau(model):
     return {"model": model, "optimizer": sgd, "scheduler": scheduler}
 
 
+def collate(items):
+    return data.default_collate(items)
+
+
 def sampled(sampler):
     return {"x": data.DataLoader(ITEMS, 4, sampler=sampler)}
 
 
+OWN = Own()
 REFUSED = [
+    ("Dataset repeats", lambda: {"x": part([0, 11, -1])}),
+    ("Dataset repeats", lambda: {"x": data.DataLoader(OWN + part([3], OWN), 4)}),
+    ("Dataset repeats", lambda: {"x": jg.Padded(ITEMS + data.TensorDataset(X[9:], Y[9:]))}),
+    ("Dataset repeats", lambda: {"x": data.DataLoader(part([1, 1]), collate_fn=collate)}),
+    ("patience follows", lambda: {"x": part([1, 2]), "validation": (X, Y), "patience": 1}),
+    ("patience follows", lambda: {"x": OWN, "validation": data.DataLoader(OWN), "patience": 1}),
     ("own sampler", lambda: sampled(data.WeightedRandomSampler(torch.ones(12), 12))),
     ("own sampler", lambda: sampled(data.RandomSampler(ITEMS, replacement=True))),
     ("own sampler", lambda: sampled(data.RandomSampler(ITEMS, num_samples=24))),

@@ -204,11 +204,19 @@ def test_the_bits_are_threefry():
 
 def test_two_runs_of_one_seed_differ_and_compile_nothing():
     first = move(plain(), seed=1)
-    model = plain()
+    model, other = plain(), plain()
     with compiles() as seen:
         second = move(model, seed=1)
-        fit(model, *table(100), privacy=private(0.3, noise=2.0))
+        fit(other, *table(100), privacy=private(0.3, noise=2.0))
     assert not seen and np.all(first != second)
+
+
+def test_a_second_run_of_one_model_is_told_that_it_counts_only_itself(tmp_path):
+    call = {"epochs": 2, "checkpoint": tmp_path / "run"}
+    fit(model := plain(), **call, on_epoch=lambda epoch: True)
+    assert fit(model, **call).privacy.steps == 2  # It resumes, so it counts both.
+    with pytest.warns(UserWarning, match="counts only this call's steps"):
+        assert fit(model).privacy.steps == 1
 
 
 @slow
@@ -323,6 +331,11 @@ def test_a_run_without_privacy_does_not_go_on_with_it(tmp_path):
         fit(plain(), checkpoint=tmp_path / "run")
 
 
+@slow
+def test_patience_may_follow_other_rows_of_one_array():
+    assert fit(plain(), X[::2], Y[::2], validation=(X[1::2], Y[1::2]), patience=1).privacy
+
+
 # With the other options.
 
 
@@ -414,6 +427,8 @@ SLOWLY_REFUSED = {
     "reads the loss": lambda: fit(plain(), optimizer=optax.polyak_sgd()),
     "a line search": lambda: fit(plain(), optimizer=optax.lbfgs()),
     "patience follows": lambda: fit(plain(), validation=(X, Y), patience=1),
+    "validation reads": lambda: fit(plain(), validation=(X[9::2], Y[9::2]), patience=1),
+    "Dataset repeats": lambda: fit(plain(), list(zip(X[:8], Y[:8], strict=True)) * 2, None),
     "rows that privacy protects": lambda: fit(
         plain(), LATER, None, subset=[0, 4, 9], validation=[9, 5], patience=1
     ),
