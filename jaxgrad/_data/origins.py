@@ -4,9 +4,10 @@ import numpy as np
 
 from jaxgrad._base.types import External
 from jaxgrad._data.columns import library_of
-from jaxgrad._data.loaders import LoadedItems, is_torch
+from jaxgrad._data.loaders import LoadedItems
 from jaxgrad._data.padded import Padded, PaddedItems
 from jaxgrad._data.rows import Rows
+from jaxgrad._data.torch_data import is_torch
 
 
 def origins(rows: Rows) -> np.ndarray:
