@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -63,8 +63,17 @@ def nbytes(tree: PyTree) -> int:
 
 def aligned_zeros(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """Zeros that JAX adopts on the CPU without a copy. Pages never written take no memory."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
+    """The same, for a caller that writes all of it."""
+    return _aligned(np.empty, shape, dtype)
+
+
+def _aligned(allocate: Callable[..., np.ndarray], shape: Shape, dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    raw = allocate(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
+from jaxgrad._base.machine import aligned_empty
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
@@ -76,7 +77,9 @@ class Table:
         if isinstance(positions, slice):
             return values[positions]
         if values.flags.c_contiguous and values.flags.aligned:
-            return values.take(positions, axis=0)
+            # In its default mode `take` would fill a buffer of its own first.
+            rows = aligned_empty((*positions.shape, *values.shape[1:]), values.dtype)
+            return values.take(positions, axis=0, out=rows, mode="wrap")
         return values[positions]  # Slower, but `take` would first copy the whole array.
 
     def refuse(self, positions: np.ndarray | slice, bad: np.ndarray, expected: str) -> None:
