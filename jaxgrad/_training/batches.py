@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -14,7 +15,10 @@ from jaxgrad._base.types import ArrayData
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import as_table
 
+MOST_LISTED_WINDOWS = 2**27
+"""A list of their order takes 512 MiB. More windows than this get `ComputedBatches`."""
 _MOST_ROWS_AHEAD = 2**26
+_FEISTEL_ROUNDS = 4
 
 
 class Drawn(NamedTuple):
@@ -103,6 +107,11 @@ class EvenBatches:
     def steps_per_group(self) -> int:
         return self.epochs_per_group * self.per_epoch
 
+    def bounds(self, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where some batches start and stop in their epoch's order."""
+        # Rounded down from even shares, which spreads the remainder over the epoch.
+        return batches * self.rows // self.per_epoch, (batches + 1) * self.rows // self.per_epoch
+
     def draws(self, steps: int, threads: int) -> Draws:
         return _Shuffles(self, steps, ahead=min(threads, _MOST_ROWS_AHEAD // self.rows))
 
@@ -132,15 +141,20 @@ class EvenBatches:
         numbers = np.arange(steps.start, steps.stop)
         groups, within = np.divmod(numbers, self.steps_per_group)
         epochs, batches = np.divmod(within, self.per_epoch)
-        # Rounded down from even shares, which spreads the remainder over the epoch.
-        starts = batches * self.rows // self.per_epoch
-        stops = (batches + 1) * self.rows // self.per_epoch
+        starts, stops = self.bounds(batches)
         at = np.empty((len(steps), self.size), np.int32 if self.rows < 2**31 else np.int64)
         for group in range(groups[0], groups[-1] + 1):
             # A batch is a slice of its epoch's order, so drawing it is one copy.
             slices, here = sliding_window_view(orders(group), self.size, axis=1), groups == group
             at[here] = slices[epochs[here], starts[here]]
         return Drawn(numbers, at, stops - starts)
+
+
+class ComputedBatches(EvenBatches):
+    """The same, with no list of an epoch's order, which can be as large as a narrow series."""
+
+    def draws(self, steps: int, threads: int) -> Draws:
+        return _ComputedShuffles(self)
 
 
 def read_weights(
@@ -195,3 +209,38 @@ class _Shuffles:
                 upcoming = range(group + 1, self._groups)[: self._ahead]
                 self._latest[group] = self._shuffler.get(group, upcoming)
             return self._latest[group]
+
+
+class _ComputedShuffles(NamedTuple):
+    batches: EvenBatches
+
+    def draw(self, steps: range) -> list[Drawn]:
+        batches, numbers = self.batches, np.arange(steps.start, steps.stop)
+        epochs, within = np.divmod(numbers, batches.per_epoch)
+        starts, stops = batches.bounds(within)
+        at = (starts[:, None] + np.arange(batches.size)) % batches.rows
+        for epoch in np.unique(epochs) if batches.shuffle else ():
+            here, rng = epochs == epoch, np.random.default_rng([batches.seed, epoch])
+            at[here] = _permuted(at[here], batches.rows, rng)
+        return [Drawn(numbers, at, stops - starts)]
+
+    def close(self) -> None:
+        """It has no threads."""
+
+
+def _permuted(places: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Some entries of a random permutation of `count`, by a Feistel network.
+
+    A number is a cell of a square. Each round turns every row of the square by a random amount, and
+    then transposes it. A cell that ends past `count` goes through again, until it is inside.
+    """
+    side = math.isqrt(count - 1) + 1
+    rounds = rng.integers(side, size=(_FEISTEL_ROUNDS, side))
+    places, is_pending = places.copy(), np.ones(places.shape, bool)
+    while is_pending.any():
+        row, column = np.divmod(places[is_pending], side)
+        for turns in rounds:
+            row, column = (column + turns[row]) % side, row
+        places[is_pending] = row * side + column
+        is_pending = places >= count
+    return places

@@ -32,7 +32,13 @@ from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training import jobs, one_length, privacy
 from jaxgrad._training.accounting import Guarantee
-from jaxgrad._training.batches import Batches, EvenBatches, read_weights
+from jaxgrad._training.batches import (
+    MOST_LISTED_WINDOWS,
+    Batches,
+    ComputedBatches,
+    EvenBatches,
+    read_weights,
+)
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.loaded import LoaderBatches
 from jaxgrad._training.masking import can_be_masked, has_norms
@@ -61,6 +67,7 @@ from jaxgrad._training.validation import (
     ValidationData,
     Validator,
 )
+from jaxgrad._windows.windows import WindowRows
 
 if TYPE_CHECKING:
     from jaxgrad._training.loan import Loan, ScheduledRates
@@ -171,7 +178,8 @@ class Plan:
 
     def _settle_batches(self) -> None:
         job, options = self.job, self.options
-        self.batches: Batches = self.loader or EvenBatches(
+        is_vast = isinstance(job.rows, WindowRows) and len(job.rows) > MOST_LISTED_WINDOWS
+        self.batches: Batches = self.loader or (ComputedBatches if is_vast else EvenBatches)(
             len(job.rows), options.batch_size, options.shuffle, options.seed
         )
         self.size = self.batches.size

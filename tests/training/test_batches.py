@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from jaxgrad._training.batches import EvenBatches
+from jaxgrad._training.batches import ComputedBatches, EvenBatches
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -40,3 +40,31 @@ def test_batches_are_drawn_as_checkpoints_assume(n, size):
         start, stop = batch * n // per_epoch, (batch + 1) * n // per_epoch
         assert at.tolist() == order[np.arange(start, start + size) % n].tolist()
         assert count == stop - start
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_computed_shuffle_covers_each_row_once_wherever_the_run_is_cut(seed):
+    rng = np.random.default_rng(seed)
+    n, size = int(rng.integers(1, 3000)), int(rng.integers(1, 70))
+    draws, steps = ComputedBatches(n, size, True, seed).draws(0, 0), -(-n // size)
+    ((_, at, sizes, *_),) = draws.draw(range(2 * steps))
+    first, second = at[np.arange(size) < sizes[:, None]].reshape(2, n)
+    assert sorted(first) == sorted(second) == list(range(n)) != first.tolist() != second.tolist()
+    np.testing.assert_array_equal(
+        draws.draw(range(steps - 1, steps + 1))[0].at, at[steps - 1 :][:2]
+    )
+
+    computed, listed = (
+        kind(n, size, False, 0).draws(9, 0) for kind in (ComputedBatches, EvenBatches)
+    )
+    np.testing.assert_array_equal(computed.draw(range(9))[0].at, listed.draw(range(9))[0].at)
+
+
+def test_a_computed_shuffle_of_billions_is_uniform_and_never_changes():
+    n = 5 * 10**9
+    at = ComputedBatches(n, 256, True, 0).draws(0, 0).draw(range(400))[0].at.ravel()
+    # Pairs of neighbours, in 10 x 10 cells. Chi-squared passes 150 once in a thousand times.
+    for digits in (at * 10 // n, at % 10):
+        counts = np.bincount(10 * digits[::2] + digits[1::2])
+        assert np.sum((counts - 512) ** 2 / 512) < 150
+    assert at[:3].tolist() == [3029161153, 2206805694, 4062712660]  # Checkpoints assume it.
