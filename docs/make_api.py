@@ -11,7 +11,8 @@ import jaxgrad as jg
 
 PAGE = Path(__file__).with_name("api.md")
 TOPICS = {
-    "Models": "MLP Ensemble standardized from_torch to_torch save load load_metadata clear_cache",
+    "Models": "MLP GridMLP Ensemble standardized from_torch to_torch",
+    "Files": "save load load_metadata clear_cache",
     "Data": "Padded",
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
     "Sums over examples": "grad_sum grad_moments GradMoments grad_dot",

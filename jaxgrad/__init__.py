@@ -19,6 +19,7 @@ from jaxgrad._gradients.posterior import posterior_variance
 from jaxgrad._gradients.sums import GradMoments, grad_dot, grad_moments, grad_sum
 from jaxgrad._losses.kinds import Quantiles
 from jaxgrad._models.ensemble import Ensemble
+from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._predict import losses, predict
@@ -41,6 +42,7 @@ __all__ = [
     "Epoch",
     "GradMoments",
     "GradNorms",
+    "GridMLP",
     "History",
     "Padded",
     "Privacy",

@@ -311,7 +311,10 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
 def _fits_version_1(recipe: Json) -> bool:
     match recipe:
         case {"kind": "mlp", "options": options}:
-            return isinstance(options["in_features"], list) and "bias" not in options
+            return isinstance(options["in_features"], list) and not options.keys() & {
+                "bias",
+                "omega",
+            }
         case {"kind": "chain", "steps": steps}:
             return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
         case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
@@ -324,6 +327,8 @@ def _fits_version_1(recipe: Json) -> bool:
 
 def _fits_version_2(recipe: Json) -> bool:
     match recipe:
+        case {"kind": "grid"} | {"kind": "mlp", "options": {"omega": _}}:
+            return False
         case {"kind": "standardized", "model": inner}:
             has_axis = any("axis" in each for each in recipe.get("inputs", ()))
             return not has_axis and "target_axis" not in recipe and _fits_version_2(inner)

@@ -17,6 +17,7 @@ from jaxgrad._files.container import LimitError
 from jaxgrad._files.schema import Recipe, StackShape
 from jaxgrad._models.chain import Chain, Step, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
+from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
@@ -25,6 +26,9 @@ from jaxgrad._scaling.plan import LAST, InputScaling
 
 BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError
 """What the constructors, and JAX under them, raise on options that they cannot take."""
+
+BY_OPTIONS = {"mlp": (MLP, schema.MLPOptions), "grid": (GridMLP, schema.GridOptions)}
+"""The kinds whose recipe is their constructor's options, with the class and the form of those."""
 
 _NO_PART_OF_THE_OUTLINE = ("deterministic", "use_running_average", "param_dtype")
 
@@ -113,7 +117,12 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
         options = {name: getattr(model, name) for name in schema.MLPOptions.__struct_fields__}
         if not model.bias:  # Format 1 has no such option.
             del options["bias"]
+        if model.omega is None:  # Nor has format 2 this one.
+            del options["omega"]
         return {"kind": "mlp", "options": _as_json(options)}
+    if type(model) is GridMLP:
+        options = {name: getattr(model, name) for name in schema.GridOptions.__struct_fields__}
+        return {"kind": "grid", "options": _as_json(options)}
     if type(model) is Chain:
         steps = [
             {"op": op, "name": name, "options": dict(each)} for op, each, name in steps_of(model)
@@ -191,17 +200,18 @@ def _as_json(value: object) -> Json:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """Raises unless the recipe of an MLP, a chain or a graph makes a model that could run."""
+    """Raises unless the recipe, which is no wrapper's, makes a model that could run."""
     if recipe["kind"] == "graph":
         graphs.check_graph(recipe)
-    elif recipe["kind"] == "mlp":
-        schema.check_options("the MLP", recipe["options"], schema.MLPOptions)
+    elif recipe["kind"] in BY_OPTIONS:
+        made, form = BY_OPTIONS[recipe["kind"]]
+        schema.check_options(f"the {made.__name__}", recipe["options"], form)
     else:
         schema.check_chain(recipe)
 
 
 def blueprint(recipe: Recipe) -> Parts:
-    """The parts of an MLP, a chain or a graph, with shapes for leaves. Nothing is allocated."""
+    """The parts of a model that is no wrapper, with shapes for leaves. Nothing is allocated."""
     found = []  # Only arrays can leave a trace as results.
 
     def leaves() -> Leaves:
@@ -218,8 +228,9 @@ def _build(recipe: Recipe) -> nnx.Module:
         return Graph(definition, graphs.zeros_of(definition))
     rngs = nnx.Rngs(0)
     rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
-    if recipe["kind"] == "mlp":
-        return MLP(**recipe["options"], rngs=rngs)
+    if recipe["kind"] in BY_OPTIONS:
+        made, _ = BY_OPTIONS[recipe["kind"]]
+        return made(**recipe["options"], rngs=rngs)
     return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
 
 

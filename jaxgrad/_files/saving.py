@@ -38,6 +38,7 @@ from jaxgrad._scaling.model import Standardized
 
 _ALTERED = {
     "MLP": "an MLP that was edited or has a function as its activation",
+    "GridMLP": "a GridMLP that was edited",
     "Ensemble": "an Ensemble whose members share arrays",
 }
 """Why a model of one of the library's own classes has no recipe."""
@@ -155,15 +156,15 @@ def _restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Mod
         return _tree(recipe, stored, like)
     if kind == "ensemble":
         return _ensemble(recipe, stored, like)
-    if kind not in ("mlp", "chain", "graph", "custom"):
+    if kind not in (*recipes.BY_OPTIONS, "chain", "graph", "custom"):
         raise MismatchError(f"it holds an unknown kind of model, {reprlib.repr(kind)}.")
 
     if like is not None:
         model = fill(take_apart(like), stored, "`like`")
         if kind != "custom":
             _require_same_recipe(recipe, like)
-        elif recipe["class"] == "MLP":
-            _warn_if_unedited(like)
+        elif recipe["class"] in ("MLP", "GridMLP"):
+            _warn_if_unedited(_ALTERED[recipe["class"]], like)
         return model
     if kind == "custom":
         raise _needs_like(_ALTERED.get(recipe["class"], f"a {recipe['class']}"))
@@ -239,19 +240,20 @@ def _require_same_recipe(recipe: Recipe, like: nnx.Module) -> None:
         return
     if "graph" in (recipe["kind"], own["kind"]):
         raise MismatchError("it holds other operations than `like` does. Omit like=.")
-    if recipe["kind"] != "mlp" or own["kind"] != "mlp":
+    if recipe["kind"] != own["kind"] or "options" not in own:
         raise MismatchError(f"it holds {recipe}, but `like` is {own}.")
     held, given = recipe["options"], own["options"]
     names = [name for name in held | given if held.get(name) != given.get(name)]
     # An option that a recipe leaves out is off.
     first, second = (", ".join(f"{n}={o.get(n, False)!r}" for n in names) for o in (held, given))
-    raise MismatchError(f"it holds an MLP with {first}, but `like` has {second}.")
+    what = "an MLP" if own["kind"] == "mlp" else "a GridMLP"
+    raise MismatchError(f"it holds {what} with {first}, but `like` has {second}.")
 
 
-def _warn_if_unedited(like: nnx.Module) -> None:
-    if recipes.for_saving(like)["kind"] == "mlp":
+def _warn_if_unedited(held: str, like: nnx.Module) -> None:
+    if recipes.for_saving(like)["kind"] in recipes.BY_OPTIONS:
         checks.warn(
-            f"The file holds {_ALTERED['MLP']}, but `like` is a plain one. Only arrays were saved, "
+            f"The file holds {held}, but `like` is a plain one. Only arrays were saved, "
             "so the loaded model may compute something else. Make the same changes to `like`."
         )
 
@@ -265,7 +267,7 @@ def _needs_like(what: str) -> MismatchError:
 
 def _check_length(recipe: Recipe, tensors: NamedArrays) -> None:
     """Even shapes take time to lay out, so a header may not ask for more layers than it brings."""
-    if recipe["kind"] == "mlp":
+    if recipe["kind"] in recipes.BY_OPTIONS:
         layers = recipe["options"]["depth"]
     else:  # A LayerNorm may have no arrays.
         steps = recipe.get("steps", ())

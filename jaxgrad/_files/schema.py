@@ -74,6 +74,18 @@ class MLPOptions(Strict):
     fourier_features: _Count
     fourier_scale: _Number
     bias: bool = False
+    omega: _Number | None = None
+
+
+class GridOptions(Strict):
+    in_features: _Count
+    out_features: BoundedShape
+    resolution: BoundedShape
+    levels: Annotated[int, Meta(le=2**10)]  # They are laid out before the arrays are compared.
+    features: _Count
+    table_size: _Count
+    depth: _Count
+    width: _Count
 
 
 class _WrittenStep(Strict):

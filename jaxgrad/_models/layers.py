@@ -52,16 +52,21 @@ def default_float() -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(float)
 
 
-def linear(in_features: int, out_features: int, *, bias: bool, rngs: nnx.Rngs) -> nnx.Linear:
-    """A dense layer whose kernel and bias are uniform within 1 / sqrt(in_features)."""
-    bound = 1 / math.sqrt(in_features)
-    uniform = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
+def linear(
+    in_features: int, out_features: int, *, bias: bool, rngs: nnx.Rngs, bound: float | None = None
+) -> nnx.Linear:
+    """Its bias is uniform within 1 / sqrt(in_features), and so is a kernel without a `bound`."""
+
+    def uniform(bound: float) -> Callable[..., jax.Array]:
+        return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
+
+    usual = 1 / math.sqrt(in_features)
     return nnx.Linear(
         in_features,
         out_features,
         use_bias=bias,
-        kernel_init=uniform,
-        bias_init=uniform,
+        kernel_init=uniform(bound or usual),
+        bias_init=uniform(usual),
         param_dtype=default_float(),
         rngs=rngs,
     )

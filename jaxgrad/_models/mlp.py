@@ -32,9 +32,15 @@ class Shapes(dict[str, Shape]):
 
 class Block(nnx.Module):
     def __init__(
-        self, in_features: int, width: int, batch_norm: bool, dropout: float, rngs: nnx.Rngs
+        self,
+        in_features: int,
+        width: int,
+        batch_norm: bool,
+        dropout: float,
+        rngs: nnx.Rngs,
+        bound: float | None = None,
     ) -> None:
-        self.linear = layers.linear(in_features, width, bias=True, rngs=rngs)
+        self.linear = layers.linear(in_features, width, bias=True, rngs=rngs, bound=bound)
         self.norm = nnx.data(layers.BatchNorm(width) if batch_norm else None)
         self.dropout = nnx.data(nnx.Dropout(dropout, rngs=rngs) if dropout else None)
 
@@ -59,6 +65,9 @@ class MLP(Described):
         batch_norm: Whether the blocks normalise.
         activation: One of "relu", "leaky_relu", "relu6", "elu", "selu", "gelu", "silu", "mish",
             "softplus", "sigmoid", "tanh" and "sin", or a function.
+        omega: With "sin", makes the model a SIREN (Sitzmann et al., NeurIPS 2020), where 30 is
+            usual. Each block gives sin(omega * linear(x)), the kernels start as in that paper, and
+            there is no BatchNorm, whatever `batch_norm` says.
         dropout: The share of each block's units dropped in training.
         fourier_features: With m above 0, the input becomes the sine and cosine of 2 pi x B, for a
             fixed random B with m columns. It lets the model fit fine detail of few coordinates.
@@ -71,6 +80,9 @@ class MLP(Described):
         MLP((24, 3) -> (1,), 2 x 64, BatchNorm, leaky_relu; 9,152 parameters)
     """
 
+    omega: float | None = None
+    """Only a SIREN has its own, so that other models equal those in older pickles."""
+
     def __init__(
         self,
         in_features: Size | Mapping[str, Size],
@@ -80,6 +92,7 @@ class MLP(Described):
         width: int = 64,
         batch_norm: bool = True,
         activation: str | Callable[[jax.Array], jax.Array] = "leaky_relu",
+        omega: float | None = None,
         dropout: float = 0.0,
         fourier_features: int = 0,
         fourier_scale: float = 10.0,
@@ -87,15 +100,21 @@ class MLP(Described):
         rngs: nnx.Rngs,
     ) -> None:
         require_own_jax()
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
+        require_rngs(rngs)
         if not callable(activation):
             checks.choice("activation", activation, layers.ACTIVATIONS)
+        if omega is not None:
+            self.omega = checks.number("omega", omega)
+            if activation != "sin" or not omega:
+                raise ValueError(
+                    'omega must be above 0, and goes with activation="sin", but got '
+                    f"omega={omega} and activation={activation!r}."
+                )
         self.in_features = _input_shapes(in_features)
-        self.out_features = _shape("out_features", out_features)
+        self.out_features = as_shape("out_features", out_features)
         self.depth = checks.integer("depth", depth, minimum=0)
         self.width = checks.integer("width", width)
-        self.batch_norm = bool(batch_norm)
+        self.batch_norm = bool(batch_norm) and omega is None
         self.bias = bool(bias)
         self.activation = activation
         self.dropout = checks.number("dropout", dropout, below=1)
@@ -109,24 +128,31 @@ class MLP(Described):
             normal = jax.random.normal(rngs.params(), (size, self.fourier_features))
             size, frequencies = 2 * self.fourier_features, layers.Constant(fourier_scale * normal)
         self.frequencies = nnx.data(frequencies)
-        *sizes, last = [size] + [self.width] * self.depth
+        first = later = None
+        if self.omega:  # Each later sine's argument then has a variance of about 1, at any depth.
+            first, later = 1 / size, math.sqrt(6 / self.width) / self.omega
+        *hidden, (last, bound) = [(size, first)] + [(self.width, later)] * self.depth
         self.blocks = nnx.List(
-            [Block(size, self.width, self.batch_norm, self.dropout, rngs) for size in sizes]
+            [Block(n, self.width, self.batch_norm, self.dropout, rngs, b) for n, b in hidden]
         )
-        self.head = layers.linear(last, math.prod(self.out_features), bias=self.bias, rngs=rngs)
+        outputs = math.prod(self.out_features)
+        self.head = layers.linear(last, outputs, bias=self.bias, rngs=rngs, bound=bound)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         x = self._joined(x, inputs)
         if self.frequencies is not None:
             angles = 2 * jnp.pi * (x @ self.frequencies[...])
             x = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
+        for block in self.blocks:
+            x = block(x, self._activate)
+        x = self.head(x)
+        return x if len(self.out_features) == 1 else x.reshape(len(x), *self.out_features)
+
+    def _activate(self, x: jax.Array) -> jax.Array:
         activation = self.activation  # A name is kept as a name, so that a file can hold it.
         if not callable(activation):
             activation = layers.ACTIVATIONS[activation]
-        for block in self.blocks:
-            x = block(x, activation)
-        x = self.head(x)
-        return x if len(self.out_features) == 1 else x.reshape(len(x), *self.out_features)
+        return activation(x if self.omega is None else self.omega * x)
 
     def _joined(self, x: ArrayData | None, inputs: dict[str, ArrayData]) -> jax.Array:
         shapes = self.in_features
@@ -162,10 +188,16 @@ class MLP(Described):
             f"{self.depth} x {self.width}",
             self.batch_norm and "BatchNorm",
             getattr(self.activation, "__name__", self.activation),
+            self.omega and f"omega {self.omega:g}",
             self.dropout and f"dropout {self.dropout:g}",
             self.bias and "bias",
         ]
         return ", ".join(str(part) for part in parts if part)
+
+
+def require_rngs(rngs: object) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
 
 
 def _flat(x: jax.Array, shape: Shape, expected: str) -> jax.Array:
@@ -178,11 +210,11 @@ def _flat(x: jax.Array, shape: Shape, expected: str) -> jax.Array:
 
 def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:
     if not isinstance(features, Mapping):
-        return _shape("in_features", features)
+        return as_shape("in_features", features)
     checks.input_names("in_features", features)
-    return Shapes({name: _shape(f"in_features[{name!r}]", features[name]) for name in features})
+    return Shapes({name: as_shape(f"in_features[{name!r}]", features[name]) for name in features})
 
 
-def _shape(name: str, features: Size) -> Shape:
+def as_shape(name: str, features: Size) -> Shape:
     sizes = features if isinstance(features, Sequence) else [features]
     return tuple(checks.integer(name, size) for size in sizes)
