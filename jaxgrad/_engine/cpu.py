@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxgrad._base.interpreter import AnyJaxpr, bind, interpret, jaxpr_of
+from jaxgrad._engine import trigonometry
 from jaxgrad._engine.jaxprs import dtype_of, shape_of
 from jaxgrad._engine.patches import padded, patches, patches_fit, sides_of
 
@@ -112,9 +113,9 @@ def _rewritten(param: object) -> object:
 # along the axis that the CPU's vectors run on.
 
 _ELEMENTWISE = frozenset(
-    "abs add add_any and convert_element_type div eq erf erfc exp expm1 ge gt integer_pow le log "
-    "log1p logistic lt max min mul ne neg not one_minus_square or rsqrt select_n sign sqrt square "
-    "stop_gradient sub tanh".split()
+    "abs add add_any and convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow le "
+    "log log1p logistic lt max min mul ne neg not one_minus_square or rsqrt select_n sign sin sqrt "
+    "square stop_gradient sub tanh".split()
 )
 _POOL = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
 _BY_AXIS = {
@@ -406,9 +407,24 @@ _POOLINGS: dict[str, _Rewrite] = {
 }
 
 
+# Functions of angles, which sine networks and Fourier features spend most of their time in.
+
+_FEWEST_ANGLES = 256
+"""With fewer, the longer formula would add more to compiling than it could save."""
+_ANGLES = {"sin": trigonometry.sin, "cos": trigonometry.cos, "atan": trigonometry.atan}
+
+
+def _for_angles(eqn: core.JaxprEqn) -> _Rewrite | None:
+    (result,) = eqn.outvars
+    if dtype_of(result) != np.float32 or math.prod(shape_of(result)) < _FEWEST_ANGLES:
+        return None
+    return lambda eqn, x: _ANGLES[eqn.primitive.name](x)
+
+
 _CHOOSERS: dict[str, Callable[[core.JaxprEqn], _Rewrite | None]] = {
     "dot_general": _for_product,
     "conv_general_dilated": _for_convolution,
     **dict.fromkeys(_POOLINGS, _for_pooling),
+    **dict.fromkeys(_ANGLES, _for_angles),
 }
 """Each gives the rewrite that suits an equation's shapes, or None to leave it to XLA."""

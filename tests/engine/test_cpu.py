@@ -160,6 +160,34 @@ def test_loops_branches_and_calls_are_entered():
     assert layouts <= {"b0f_0io->b0f", "b01f_01io->b01f"} and layouts
 
 
+ANGLES = {
+    "sin": (jnp.sin, np.sin, np.cos),
+    "cos": (jnp.cos, np.cos, lambda x: -np.sin(x)),
+    "atan": (jnp.arctan, np.arctan, lambda x: 1 / (1 + x * x)),
+}
+
+
+@pytest.mark.parametrize("name", ANGLES)
+def test_functions_of_angles_are_within_two_ulps_of_one_for_any_float(name, optimized):
+    function, exact, slope = ANGLES[name]
+    rng = np.random.default_rng(0)
+    any_float = rng.integers(2**32, size=2**16, dtype=np.uint32).view(np.float32)
+    edges = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, np.finfo(np.float32).max]
+    octants = np.arange(4096) * np.pi / 4
+    x = np.concatenate([edges, any_float, octants, rng.normal(0, 3, 2**16)], dtype=np.float32)
+    both = jax.vmap(jax.value_and_grad(function))
+    assert is_slow(jax.make_jaxpr(both)(x))
+    values, slopes = map(np.asarray, compile_now(both, x)(x))
+    with np.errstate(invalid="ignore"):
+        wide = x.astype(float)
+        np.testing.assert_allclose(values, exact(wide), rtol=0, atol=2**-22)
+        np.testing.assert_allclose(slopes, slope(wide), rtol=0, atol=2**-22)
+        small = (1e-30 < np.abs(x)) & (np.abs(x) < 1)
+    np.testing.assert_allclose(values[small], exact(wide[small]), rtol=2**-22)
+    assert values[:2].tobytes() == exact(x[:2]).tobytes()  # With the sign of zero.
+    assert name == "atan" or np.nanmax(np.abs(values)) == 1
+
+
 def test_a_dense_network_is_left_as_it_is():
     gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())
     assert not is_slow(jax.make_jaxpr(gradient)(normal(3, 4), normal(5, 3)))
