@@ -75,7 +75,7 @@ def _forward_pass(
 
 
 def _sums(job: Job, chunk: Chunk) -> Sum:
-    predictions = job.for_loss(chunk.x, predictions_of(job, chunk))
+    predictions = job.for_loss(chunk.leaves, chunk.x, predictions_of(job, chunk))
     return job.loss.sums(chunk.loss_consts, predictions, jnp.asarray(chunk.y))
 
 

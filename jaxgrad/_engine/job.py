@@ -97,13 +97,12 @@ class Job:
     def forward(self, leaves: Leaves, row: ModelInput) -> jax.Array:
         """The prediction for one row, as the loss sees it."""
         x = jax.tree.map(lambda array: array[None], row)
-        return self.for_loss(x, self.network.apply(leaves, x)).reshape(self.output.shape)
+        return self.for_loss(leaves, x, self.network.apply(leaves, x)).reshape(self.output.shape)
 
-    def for_loss(self, x: ModelInput, outputs: jax.Array) -> jax.Array:
+    def for_loss(self, leaves: Leaves, x: ModelInput, outputs: jax.Array) -> jax.Array:
         """A batch of outputs in the loss's units. A model may squeeze away a batch axis of one."""
         outputs = outputs.reshape(row_count(x), *self.output.shape)
-        units = self.network.traits.loss_units
-        return outputs if units is None else units(x, outputs)
+        return self.network.in_loss_units(leaves, x, outputs)
 
     def payload_shapes(self, lead: tuple[int, ...], sharding: Sharding | None = None) -> PyTree:
         """A payload with these leading axes, as shapes and dtypes."""
@@ -118,14 +117,15 @@ class Job:
             return rows
         return rows.with_tables([*rows.tables, self.weights], keep_positions=True)
 
-    def gather(self, source: Source, payload: Payload) -> tuple[ModelInput, jax.Array | None]:
+    def gather(
+        self, leaves: Leaves, source: Source, payload: Payload
+    ) -> tuple[ModelInput, jax.Array | None]:
         """Inside a program, the batch that a payload stands for, with `y` in the loss's units."""
         x, y = source.gather(*self.placement.split_batch(payload))
-        x, units = self.rows.x_field.conform(x), self.network.traits.loss_units
+        x = self.rows.x_field.conform(x)
         if y is None or self.rows.y_field is None:
             return x, None
-        y = self.rows.y_field.conform(y)
-        return x, y if units is None else units(x, y)
+        return x, self.network.in_loss_units(leaves, x, self.rows.y_field.conform(y))
 
     def warn_if_loss_underflows(self) -> None:
         """For a function whose results are in raw units."""

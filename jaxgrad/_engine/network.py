@@ -22,7 +22,7 @@ from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._engine.stray_state import watched_call
 from jaxgrad._models.direct_call import call
-from jaxgrad._models.layers import Constant
+from jaxgrad._models.layers import Constant, Setting
 from jaxgrad._models.modes import flax_modes, unwrapped, warn_if_undone
 from jaxgrad._models.origins import StandIn, stand_ins, write_back
 from jaxgrad._models.outputs import as_pytree
@@ -160,7 +160,8 @@ class Network:
         # The model's generators start afresh, so that a resumed run draws as a whole one would.
         seeded = list(leaves)
         for i in self.indices(nnx.RngKey):
-            seeded[i] = jax.random.bits(jax.random.fold_in(key, i), leaves[i].shape, jnp.uint32)
+            own = jax.random.fold_in(key, self.parts.saved.index(i))  # As in every release.
+            seeded[i] = jax.random.bits(own, leaves[i].shape, jnp.uint32)
         for i in self.indices(nnx.RngCount):
             seeded[i] = jnp.zeros_like(leaves[i])
         model = self.parts.in_mode(seeded, training=True)
@@ -196,9 +197,14 @@ class Network:
         self._unwatched.discard(training)  # Not before: a trial may fail on its form of rows.
         return y
 
+    def in_loss_units(self, leaves: Leaves, x: ModelInput, values: jax.Array) -> jax.Array:
+        """A batch of outputs or targets. The model is built anew, so its arrays are data."""
+        units = self.traits.loss_units and traits_of(self.parts.evaluating(leaves)).loss_units
+        return values if units is None else units(x, values)
+
     def running_state(self) -> list[int]:
         """The leaves that a forward pass in training mode may change."""
-        fixed = self.indices((nnx.Param, nnx.RngState))
+        fixed = self.indices((nnx.Param, nnx.RngState, Setting))
         return [i for i in self.indices(nnx.Variable) if i not in fixed]
 
     def write_to(self, model: nnx.Module, leaves: Leaves) -> None:

@@ -264,7 +264,7 @@ def _compile(job: Job, function: _ChunkFunction, chunk_size: int | None) -> _Blo
         weights = None
         if job.weights is not None:
             payload, weights = payload[:-1], jnp.asarray(payload[-1])
-        x, y = job.gather(operands.source, payload)
+        x, y = job.gather(leaves, operands.source, payload)
         is_real = jnp.arange(row_count(x)) < count
         return function(Chunk(leaves, operands.loss, x, y, is_real, operands.argument, weights))
 

@@ -24,7 +24,8 @@ _WRAPPERS = Standardized, tree.ResidualTree, ensemble.Ensemble
 _MODELS = mlp.MLP, grid.GridMLP, chain.Chain, Graph, *_WRAPPERS
 _LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
 _CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx.Sequential])
-_VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, layers.Constant])
+_FIXED = layers.Constant, layers.Setting
+_VARIABLES = frozenset([nnx.Param, nnx.BatchStat, nnx.RngKey, nnx.RngCount, *_FIXED])
 _FUNCTIONS = (jax.lax.dot_general, dtypes.promote_dtype, *layers.ACTIVATIONS.values())
 """What an `nnx.Linear` holds by default, and the named activations, such as `jnp.tanh`."""
 _FUNCTION_IDS = frozenset(map(id, _FUNCTIONS))  # What a model holds need not be hashable.

@@ -188,7 +188,7 @@ def _functions(parts: Parts, attributes: list[_Attribute]) -> object:
 
 def _arrays_outside(model: nnx.Module, prefix: str) -> dict[str, Array]:
     parts = take_apart(model)
-    pairs = zip(parts.names, parts.leaves, strict=True)
+    pairs = parts.to_save(parts.leaves).items()
     return {name: leaf for name, leaf in pairs if not name.startswith(prefix)}
 
 

@@ -72,7 +72,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
     except LimitError as error:
         raise container.unwritable(path, str(error)) from None
     header |= {"keys": generators(parts), "seen_columns": seen_columns(model)._asdict()}
-    tensors = dict(zip(parts.names, map(np.asarray, parts.leaves), strict=True))
+    tensors = parts.to_save([np.asarray(leaf) for leaf in parts.leaves])
     container.write(path, container.Contents(header, tensors))
 
 

@@ -420,7 +420,7 @@ def _shapes(job: Job, wrt: Wrt) -> PyTree:
     params = job.network.parameters(wrt)
 
     def of_a_row(leaves: Leaves, operands: Operands, payload: Payload) -> list[_Sides]:
-        x, y = job.gather(operands.source, payload)
+        x, y = job.gather(leaves, operands.source, payload)
         is_real = jnp.ones(job.placement.size, bool)
         chunk = Chunk(leaves, operands.loss, x, y, is_real, operands.argument)
         terms = jax.vmap(lambda x, y: _layer_terms(Example(job, params, chunk, x, y)))(x, y)

@@ -20,6 +20,10 @@ class Constant(nnx.Variable):
     """State that is saved with a model and never trained."""
 
 
+class Setting(Constant):
+    """Numbers that programs take as data, but that a file holds in its recipe, and in no array."""
+
+
 def leaky_relu(x: jax.Array, negative_slope: float = 0.01) -> jax.Array:
     return jnp.where(x > 0, x, negative_slope * x)  # At 0, JAX's own has slope 1.
 

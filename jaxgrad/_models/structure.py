@@ -15,6 +15,7 @@ from flax.typing import Key
 
 from jaxgrad._base.types import Array, Leaves
 from jaxgrad._data.columns import library_of
+from jaxgrad._models.layers import Setting
 
 T = TypeVar("T")
 
@@ -59,6 +60,14 @@ class Parts:
             else:  # A variable may hold a whole pytree.
                 names += [f"{name}.{i}" for i in range(count)]
         return names
+
+    @functools.cached_property
+    def saved(self) -> list[int]:
+        """The leaves that a file holds as arrays."""
+        return [i for i, (_, owner) in enumerate(self.owners) if not isinstance(owner, Setting)]
+
+    def to_save(self, leaves: Leaves) -> dict[str, Array]:
+        return {self.names[i]: leaves[i] for i in self.saved}
 
     def holding(self, leaves: Sequence[Any]) -> "Parts":
         """The same structure with other arrays, or with their shapes and dtypes."""

@@ -15,7 +15,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import as_batch, by_name, call
-from jaxgrad._models.layers import Constant
+from jaxgrad._models.layers import Constant, Setting
 from jaxgrad._models.traits import SparseForm, Traits, label, traits_of
 from jaxgrad._scaling.plan import InputName, InputScaling, ScalingPlan
 
@@ -34,6 +34,9 @@ class Standardized(origins.MayStandIn):
     or scaled for each window, has 0 and 1 there.
     """
 
+    _floors: Setting | None = None
+    """Those of its windows. In the plan, where older pickles have them, they are in its key."""
+
     def __init__(
         self,
         model: External,
@@ -49,18 +52,22 @@ class Standardized(origins.MayStandIn):
         self.model = model
         self._outputs_were_chosen = outputs_were_chosen
         self._plan = plan or ScalingPlan()
+        if (window := self._plan.window) is not None:
+            # In float64, so that a recipe gets them back exactly. A tree stacks them like the rest.
+            self._floors = Setting(np.tile(window.floors, (*x_mean.shape[:-1], 1)))
+            self._plan = self._plan._replace(window=window._replace(floors=()))
         self.columns = None if columns is None else tuple(columns)
         self.x_mean, self.x_scale = Constant(x_mean), Constant(x_scale)
         self.y_mean = nnx.data(None if y_mean is None else Constant(y_mean))
         self.y_scale = nnx.data(None if y_scale is None else Constant(y_scale))
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
-        raw = self._batches(x, inputs)
-        y = call(self.model, as_given(self._plan.scale(raw, self.x_mean[...], self.x_scale[...])))
+        raw, plan = self._batches(x, inputs), plan_of(self)
+        y = call(self.model, as_given(plan.scale(raw, self.x_mean[...], self.x_scale[...])))
         if self._scales_outputs and not isinstance(y, jax.Array | np.ndarray):
             raise TypeError(SEVERAL_OUTPUTS)
-        if self._plan.scales_outputs_by_window:
-            return self._plan.unscale_by_window(as_given(raw), y)
+        if plan.scales_outputs_by_window:
+            return plan.unscale_by_window(as_given(raw), y)
         return self._unscale(y)
 
     @property
@@ -100,7 +107,8 @@ class Standardized(origins.MayStandIn):
         return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))
 
     def _scale_on_host(self, x: np.ndarray) -> np.ndarray:
-        return self._plan.scale({None: x}, _beside(x, self.x_mean), _beside(x, self.x_scale))[None]
+        mean, scale = _beside(x, self.x_mean), _beside(x, self.x_scale)
+        return plan_of(self).scale({None: x}, mean, scale)[None]
 
     def _unscale(self, y: Batch) -> Batch:
         if self.y_mean is None or self.y_scale is None:
@@ -108,7 +116,7 @@ class Standardized(origins.MayStandIn):
         return self._plan.unscale(y, _beside(y, self.y_mean), _beside(y, self.y_scale))
 
     def _traits(self) -> Traits:
-        inner, plan = traits_of(self.model), self._plan
+        inner, plan = traits_of(self.model), plan_of(self)
         traits = dataclasses.replace(
             inner,
             columns=self.columns or inner.columns,
@@ -144,7 +152,13 @@ class Standardized(origins.MayStandIn):
 
 def plan_of(model: Standardized) -> ScalingPlan:
     """A function, because every public name of a model is promised to users."""
-    return model._plan
+    plan = model._plan
+    if plan.window is None or model._floors is None:
+        return plan
+    floors = model._floors[...]
+    if not isinstance(floors, jax.core.Tracer):
+        floors = tuple(np.asarray(floors).reshape(-1, floors.shape[-1])[0].tolist())
+    return plan._replace(window=plan.window._replace(floors=floors))
 
 
 def as_given(batches: Mapping[InputName, T]) -> T | dict[str, T]:

@@ -38,17 +38,15 @@ class Measured(NamedTuple, Generic[Batch]):
 
 
 class WindowUnits(NamedTuple):
-    """Plain numbers, since programs apply them to targets, where no array of a model is at hand."""
-
-    floors: tuple[float, ...]
-    """The least deviation of each channel."""
+    floors: tuple[float, ...] | jax.Array
+    """The least deviation of each channel. Inside a program they are an array."""
     targets: tuple[int, ...]
     """The channel that holds each target column. Without any, the outputs are not scaled."""
 
     def measure(self, past: Batch) -> Measured[Batch]:
         """`past` has the axes (windows, steps, channels)."""
         xp, tiny = past.__array_namespace__(), float(jnp.finfo(past.dtype).tiny)
-        floors = np.maximum(self.floors, tiny).astype(past.dtype).reshape(1, 1, -1)
+        floors = xp.maximum(xp.asarray(self.floors, past.dtype), tiny).reshape(1, 1, -1)
         # Counted in the window's largest value, squares stay in range whatever the data's unit.
         unit = xp.clip(xp.abs(past).max(axis=1, keepdims=True), floors, 1 / tiny)
         if not isinstance(past, np.ndarray):  # It cancels, and so has no part in a derivative.

@@ -69,7 +69,7 @@ class Checkpoint:
 
     @property
     def _names(self) -> list[str]:
-        return self._network.parts.names
+        return list(self._network.parts.to_save(self._network.leaves))
 
     def follow(self, plan: Plan, *, are_arrays_edited: bool = False) -> None:
         """`on_epoch` has changed the run. Its file is then that of the call as it would be now."""
@@ -113,7 +113,7 @@ class Checkpoint:
             functions = {"model": traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
         training = {
-            "start": digest(*job.network.leaves),
+            "start": digest(*job.network.parts.to_save(job.network.leaves).values()),
             # It is in the gradients that the default Adam's moments are made of.
             "loss_weight": plan.units.function_weight,
         } | identity.header(shared)
@@ -160,7 +160,7 @@ class Checkpoint:
 
         def named(prefix: str, leaves: Leaves) -> dict[str, Array]:
             exact = self._network.with_exact_constants(placement.fetch(leaves))
-            return {prefix + name: leaf for name, leaf in zip(self._names, exact, strict=True)}
+            return {prefix + n: leaf for n, leaf in self._network.parts.to_save(exact).items()}
 
         self._header["training"]["before"] = digest(*named("", before).values())
         self._header["training"]["is_stopped"] = snapshot.is_stopped
@@ -228,14 +228,14 @@ class Checkpoint:
         optimizer = [a.astype(b.dtype) for a, b in zip(saved, like.optimizer, strict=True)]
         if factor != 1:
             optimizer = rescaled_adam(optimizer, factor)
-        leaves = [tensors[name] for name in self._names]
+        leaves = self._leaves_in(tensors, "")
         by_path = dict(zip(self._network.architecture.paths, leaves, strict=True))
         masters = {
             path: np.asarray(tensors.get(_MASTER + path, by_path[path]), array.dtype)
             for path, array in like.masters.items()
         }
         has_best = BEST + self._names[0] in tensors
-        best = [tensors[BEST + name] for name in self._names] if has_best else None
+        best = self._leaves_in(tensors, BEST) if has_best else None
         history = dataclasses.replace(
             start.history,
             train_loss=tensors[f"{TRAINING}train_loss"],
@@ -247,6 +247,12 @@ class Checkpoint:
             (State(list(leaves), list(optimizer), dict(masters)), best)
         )
         return Snapshot(state, history, best)
+
+    def _leaves_in(self, tensors: dict[str, np.ndarray], prefix: str) -> list[Array]:
+        parts, leaves = self._network.parts, list(self._network.leaves)
+        for i in parts.saved:
+            leaves[i] = tensors[prefix + parts.names[i]]
+        return leaves
 
     def _require_same_run(self, contents: container.Contents) -> None:
         theirs = contents.header.get("training")

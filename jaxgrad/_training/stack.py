@@ -19,7 +19,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgrad._base import checks
@@ -34,8 +33,7 @@ from jaxgrad._engine.job import Operands
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
-from jaxgrad._models.traits import label, wrapped_by
-from jaxgrad._scaling.model import Standardized, plan_of
+from jaxgrad._models.traits import label
 from jaxgrad._training.driver import StepsTaken, most_steps
 from jaxgrad._training.failure import blaming
 from jaxgrad._training.plan import Plan
@@ -175,13 +173,6 @@ def difference_between(a: Plan, b: Plan) -> str | None:
     """The last line decides. Those before it name the part of `step_key` that differs."""
     ours, theirs = a.step_job, b.step_job
     if ours.network.architecture is not theirs.network.architecture:
-        floors = _floors(ours.model), _floors(theirs.model)
-        if all(floors) and floors[0] != floors[1]:
-            return (
-                "the rows that they were standardized on. With per_window=True, those set a least "
-                "deviation that is part of the program, so standardize all on the same rows, such "
-                "as the first fold's."
-            )
         labels = f"{label(ours.model)} and {label(theirs.model)}"
         found = _array_difference(ours.network, theirs.network)
         return f"architecture: {found or f'{labels} have other layers or settings'}."
@@ -205,13 +196,6 @@ def difference_between(a: Plan, b: Plan) -> str | None:
             "use learning_rate with the default Adam."
         )
     return None if a.step_key == b.step_key else "the form of their inputs, targets or loss."
-
-
-def _floors(model: nnx.Module) -> list[tuple[float, ...]]:
-    """Those of each wrapper that scales by window, at any depth."""
-    window = plan_of(model).window if isinstance(model, Standardized) else None
-    inner = [floors for each in wrapped_by(model).values() for floors in _floors(each)]
-    return [window.floors, *inner] if window else inner
 
 
 def _array_difference(a: Network, b: Network) -> str | None:
@@ -606,7 +590,7 @@ def _sums_by_batch(
 
     @functools.partial(jax.vmap, in_axes=(0, _OWN_LOSS, 0, 0))
     def of_batch(leaves: Leaves, operands: Operands, payload: Payload, weights: Array) -> jax.Array:
-        x, y = validator.job.gather(operands.source, payload)
+        x, y = validator.job.gather(leaves, operands.source, payload)
         sums = jnp.stack(validator.sums(leaves, operands.loss, x, jnp.asarray(y)))
         return jnp.sum(weights[:, None] * sums, axis=1, where=weights[:, None] > 0)
 

@@ -121,7 +121,7 @@ def make_step(
     job: Job, wrt: ParamSet, batch_size: int, gradient: GradientFunction, update: Update
 ) -> StepFunction:
     def step(state: State, operands: Operands, steps: Steps, i: jax.Array) -> tuple[State, Array]:
-        batch = _batch_at(job, batch_size, operands, steps, i)
+        batch = _batch_at(job, batch_size, state.leaves, operands, steps, i)
         params = wrt.get(state.leaves) | state.masters
         slope = gradient.compute(params, state.leaves, batch)
         updates, moments = update(
@@ -144,7 +144,7 @@ def loss_gradient(job: Job, wrt: ParamSet) -> GradientFunction:
         def objective(params: Params) -> tuple[jax.Array, list[Array]]:
             before = _with_params(wrt, leaves, params)
             outputs, after = job.network.train(before, batch.x, batch.key)
-            predictions, y = job.for_loss(batch.x, outputs), jnp.asarray(batch.y)
+            predictions, y = job.for_loss(leaves, batch.x, outputs), jnp.asarray(batch.y)
             loss = job.loss.weighted(batch.loss_consts, predictions, y, batch.weights)
             return loss if gain is None else gain * loss, after
 
@@ -212,13 +212,13 @@ def masters_of(params: Params) -> Params:
 
 
 def _batch_at(
-    job: Job, batch_size: int, operands: Operands, steps: Steps, i: jax.Array
+    job: Job, batch_size: int, leaves: Leaves, operands: Operands, steps: Steps, i: jax.Array
 ) -> StepBatch:
     # Indexed first: slicing off the padding first would gather the block on each device.
     payload, weights = jax.tree.map(lambda a: a[i][:batch_size], (steps.payload, steps.weights))
     size = jnp.asarray(steps.sizes)[i]
     weights = jnp.where(jnp.arange(batch_size) < size, weights, 0)
-    x, y = job.gather(operands.source, payload)
+    x, y = job.gather(leaves, operands.source, payload)
     # The kind of key is named, so that JAX's default kind does not decide the masks.
     root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
     number = jnp.asarray(steps.numbers)[i]

@@ -170,8 +170,8 @@ class Validator:
     def sums(self, leaves: Leaves, consts: Leaves, x: ModelInput, y: jax.Array) -> Sum:
         """Inside a program, each row's part in the loss and in each metric, as columns."""
         job, outputs = self._plain, _outputs(self._plain, leaves, x)
-        units = job.network.traits.loss_units
-        cases = [(job.loss, job.for_loss(x, outputs), y if units is None else units(x, y))]
+        scaled = job.network.in_loss_units(leaves, x, y)
+        cases = [(job.loss, job.for_loss(leaves, x, outputs), scaled)]
         for each in self.metrics.values():  # XLA sees that the model has run on these rows already.
             own = outputs if each.job is None else _outputs(each.job, leaves, x)
             cases.append((each.score, own, each.target.conform(y)))
@@ -252,8 +252,8 @@ class Validator:
         job, network = self._plain, self._plain.network.on_whole_batches()
 
         def of_batch(leaves: Leaves, operands: Operands, payload: Payload) -> jax.Array:
-            x, y = job.gather(operands.source, payload)
-            outputs = job.for_loss(x, network.apply(leaves, x))
+            x, y = job.gather(leaves, operands.source, payload)
+            outputs = job.for_loss(leaves, x, network.apply(leaves, x))
             each = jnp.full(len(outputs), 1 / len(outputs))
             return job.loss.weighted(operands.loss, outputs, jnp.asarray(y), each)
 

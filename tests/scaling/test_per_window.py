@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, mlp
+from tests.helpers import assert_close, compiles, mlp
 from tests.scaling.forecasts import by_window, every_window, shops, windows_of
 
 LEVELS = [0.1, 0.9]
@@ -91,6 +91,20 @@ def test_flat_windows_have_a_floor_and_no_result_depends_on_the_unit():
     assert_close(results[0][2][122], floor * at_rest)
     far = 20 + np.log1p(y[122] / floor - 20)
     assert_close(results[0][0][122], np.mean((at_rest - far) ** 2))
+
+
+def test_floors_from_other_rows_are_used_and_compile_nothing():
+    inner, counts = mlp(8, 2, batch_norm=False), []
+    for unit in (1, 1000):
+        windows = jg.Windows(unit * with_flat_stretches(), length=8, horizon=2)
+        with compiles() as seen:
+            model = jg.standardized(nnx.clone(inner), windows, per_window=True)
+            jg.fit(model, windows, epochs=1, validation=windows, learning_rate=0)
+            flat = jg.losses(model, windows)[122], jg.predict(model, windows)[122] / unit
+        counts.append((len(seen), *flat))
+    assert counts[1][0] == 0
+    for found, expected in zip(counts[1][1:], counts[0][1:], strict=True):
+        assert_close(found, expected, 1e-3)
 
 
 def in_float64(inner, series):

@@ -153,7 +153,8 @@ def test_windows_with_scales_of_their_own():
 @pytest.mark.slow
 def test_windows_scaled_one_by_one_have_metrics_in_raw_units():
     train, later = jg.Windows(50 * Y + 7, length=3, horizon=1).split(0.7)
-    make = lambda seed: jg.standardized(plain(seed), train, per_window=True)
+    rows = lambda seed: range(50 * seed + 20)  # So that each has floors of its own.
+    make = lambda seed: jg.standardized(plain(seed), train, per_window=True, subset=rows(seed))
     options = {"epochs": 1, "validation": later, "metrics": ["mae"]}
     history, _ = assert_as_fit(make, (train,), [{}, {"seed": 1}], **options)
     jg.fit(model := make(0), train, epochs=1)
@@ -308,11 +309,3 @@ def test_memory_stays_flat_over_1000_networks():
     pytest.importorskip("resource")
     # Their bookkeeping takes 50 MiB. One block of rows left behind by each stack would add 50.
     assert float(finish(start("thousand_networks"))[0]) < 80
-
-
-def test_networks_scaled_per_window_on_other_rows_are_refused_with_the_cure():
-    series = table(80, 1)[0] * np.arange(80)[:, None]
-    windows = [jg.Windows(series[:n], 0, length=4, horizon=1) for n in (30, 80)]
-    models = [jg.standardized(mlp((4, 1), 1), each, per_window=True) for each in windows]
-    with pytest.raises(ValueError, match="standardize all on the same rows"):
-        jg.fit_many(models, windows[1], epochs=1, stack=True)
