@@ -4,8 +4,8 @@ Whatever is PyTorch's is settled here, so that the engine behind it sees only Fl
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ from jaxgrad._base.types import Model, Subset, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import Field, Fields
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.lengths import Lengths, Size
+from jaxgrad._data.lengths import Size
 from jaxgrad._data.padded import name_of
+from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forms import find_forms, warn_of_leaks
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -78,6 +79,31 @@ _NO_LOSS: Loss = lambda prediction, target: prediction
 """Stands for a `loss` that was not passed. None would hide a user's `loss=None` from its error."""
 
 
+class Purpose(NamedTuple):
+    """What a job is for."""
+
+    task: Literal["differentiate", "evaluate", "sample", "train", "validate"] = "differentiate"
+    """Samples run the model in training mode for its draws, and do not train it."""
+    batch_size: int | None = None
+    """Of a job that trains."""
+    metrics: Sequence[object] = ()
+    """Those of a run, which may need other outputs of the model than its loss does."""
+    is_whole: bool = False
+    """Whether the model must give all that `predict` does. Without a loss, that is the output."""
+
+    @property
+    def is_of_a_run(self) -> bool:
+        return self.task in ("train", "validate")
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.task in ("differentiate", "train")
+
+    @property
+    def in_training_mode(self) -> bool:
+        return self.task in ("sample", "train")
+
+
 def prepare(
     model: Model,
     x: Inputs | Rows,
@@ -86,14 +112,8 @@ def prepare(
     *,
     subset: Subset | None = None,
     mesh: Mesh | None = None,
-    name: str = "x",
     wrt: Wrt = None,
-    gradient: bool = True,
-    batch_size: int | None = None,
-    validates: bool = False,
-    metrics: Sequence[object] = (),
-    everything: bool = False,
-    is_sampled: bool = False,
+    purpose: Purpose = Purpose(),  # noqa: B008 (It is a tuple.)
 ) -> Job:
     """Checks a model, its rows and its loss against each other. The cheap checks come first.
 
@@ -104,15 +124,8 @@ def prepare(
         loss: Without it, the job reads no targets.
         subset: The rows to work on.
         mesh: The devices to work on.
-        name: What errors call `x`.
         wrt: Is checked first, so that a wrong name is reported before a module is read.
-        gradient: Whether the loss will be differentiated.
-        batch_size: Is given by a job that will train, and by no other.
-        validates: Whether the rows are a run's validation. The run has looked at the model's modes.
-        metrics: Those of a run, which may need other outputs of the model than its loss does.
-        everything: Whether the model must give all that `predict` does. Without a loss, that is
-            then the job's output, and not the one prediction.
-        is_sampled: Whether the model will run in training mode for its draws, and not be trained.
+        purpose: By default, to take gradients in evaluation mode.
     """
     placement = place(mesh)
     # With several processes, an error in one is raised in all, or the others would wait for it.
@@ -120,74 +133,109 @@ def prepare(
         require_model(model)
         require_parts(model, "wrt", wrt)
         known = None if loss is _NO_LOSS else known_loss(loss)
-        signature = signature_of(model, known)
-        rows = as_rows(x, y, subset, name=name, signature=signature)
-        if known == "model":
-            rows = with_labels_as_input(rows, signature, keep_targets=validates and bool(metrics))
-        if known is not None:
-            require_targets(rows)
-
-        lengths = rows.lengths
-        if lengths is not None and batch_size is None and not validates:
+        request = _Request(known, signature_of(model, known), wrt, placement, purpose)
+        rows = as_rows(x, y, subset, signature=request.signature)
+        if rows.lengths is not None and not purpose.is_of_a_run:
             model = unread(model)  # What has been read takes only the shape that it was read on.
-        reader = EVERYTHING if everything and known is None else known
-        # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
-        is_whole = everything or (isinstance(model, nnx.Module) and bool(wrapped_by(model)))
-        training = is_sampled or batch_size is not None
-        needs = Needs(reader, metrics, rows, training, is_whole, is_sampled)
-        try:
-            job = _fitted_to_inputs(model, rows, needs, placement, batch_size)
-        except ValueError as error:
-            if rows.hint not in str(error):  # A module's refusal does not know what was left out.
-                error.add_note(rows.hint.strip())
-            raise
-        if known != "model":
-            warn_of_leaks(job.network, job.rows)
-        if not (training or validates):
-            job.network.warn_if_modes_are_undone(job.model, training=False)
-            if job.network.traits.draws:
-                checks.warn(_DRAWS)
-        if known not in (None, "model"):
-            warn_if_given_labels(rows, signature, job.packing)
-        if known is None:
-            job = dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
-        else:
-            job = _with_loss(job, known, wrt, gradient=gradient)
-            if batch_size is None and not validates:
-                warn_if_meant_for_a_batch(
-                    "The loss", known, job.loss, job.rows.y_field, job, like=["any"]
-                )
-        if batch_size is not None:
+
+        job = request.job(model, rows)
+        request.warn_of_slips(job)
+        if purpose.task == "train":
             remember_target(model, rows)
-        if lengths is not None and lengths.is_ragged.any():
-            again = functools.partial(
-                prepare,
-                loss=loss,
-                mesh=mesh,
-                wrt=wrt,
-                gradient=gradient,
-                # Of training mode, only running statistics are compared between sizes.
-                batch_size=batch_size if job.network.indices(nnx.BatchStat) else None,
-                validates=True,  # The model's modes have been looked at.
-                metrics=metrics if validates else (),
-                everything=everything,
-                is_sampled=is_sampled,
-            )
-            job = dataclasses.replace(job, prepare_size=_other_sizes(again, model, lengths))
+        if rows.lengths is not None and rows.lengths.is_ragged.any():
+            job = dataclasses.replace(job, prepare_size=request.other_sizes(model, job))
         agreement.view = _describe(job)
     return job
 
 
-def _other_sizes(
-    again: Callable[..., Job], model: Model, lengths: Lengths
-) -> Callable[[Size, np.ndarray], Job]:
-    """A call may make several passes, and reads the model once for each size."""
-    jobs: dict[Size, Job] = {}
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """All that a job is made from, besides a model and its rows."""
 
-    def at(size: Size, positions: np.ndarray) -> Job:
-        if size not in jobs:
+    loss: KnownLoss | None
+    signature: Signature
+    wrt: Wrt
+    placement: Placement
+    purpose: Purpose
+
+    def job(self, model: Model, rows: Rows) -> Job:
+        if self.loss == "model":
+            has_metrics = self.purpose.task == "validate" and bool(self.purpose.metrics)
+            rows = with_labels_as_input(rows, self.signature, keep_targets=has_metrics)
+        if self.loss is not None:
+            require_targets(rows)
+        try:
+            job = self._fitted_to_inputs(model, rows)
+        except ValueError as error:
+            if rows.hint not in str(error):  # A module's refusal does not know what was left out.
+                error.add_note(rows.hint.strip())
+            raise
+        if self.loss is None:
+            return dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
+        return _with_loss(job, self.loss, self.wrt, gradient=self.purpose.has_gradient)
+
+    def _fitted_to_inputs(self, given: Model, rows: Rows) -> Job:
+        """Its rows have an `x_field`, but cannot be read until they are typed."""
+        purpose, training = self.purpose, self.purpose.in_training_mode
+        reader = EVERYTHING if purpose.is_whole and self.loss is None else self.loss
+        # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
+        is_whole = purpose.is_whole or (isinstance(given, nnx.Module) and bool(wrapped_by(given)))
+        needs = Needs(reader, purpose.metrics, rows, training, is_whole, purpose.task == "sample")
+        with waiting.deferring():  # The check of a conversion runs beside the work's own compiling.
+            model = adopted(
+                given,
+                rows.example,
+                training=training,
+                batch_size=purpose.batch_size,
+                choose=needs.choice,
+            )
+        network = Network(model)
+        network.warn_if_narrowed()
+        network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
+        warn_if_reordered(given, columns_of(rows))
+        rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
+        rows.x_field, traced, trace_key = find_forms(model, network, rows)
+        returned, packings = needs.seen.get(False, traced), needs.packings(traced)
+        packing = packings[training]
+        is_scaled = network.traits.target_scale is not None or network.traits.loss_units is not None
+        if is_scaled and packing.outputs != (usual(returned),):
+            raise TypeError(SEVERAL_OUTPUTS)
+        network = network.packed(packings)
+        return Job(
+            model, network, rows, packing.field, packing, returned, self.placement, trace_key
+        )
+
+    def warn_of_slips(self, job: Job) -> None:
+        if self.loss != "model":
+            warn_of_leaks(job.network, job.rows)
+        if self.loss not in (None, "model"):
+            warn_if_given_labels(job.rows, self.signature, job.packing)
+        # A run has checks of its own, since it knows its optimizer and its frozen statistics.
+        if self.purpose.is_of_a_run or self.purpose.in_training_mode:
+            return
+        job.network.warn_if_modes_are_undone(job.model, training=False)
+        if job.network.traits.draws:
+            checks.warn(_DRAWS)
+        target = job.rows.y_field
+        warn_if_meant_for_a_batch("The loss", job.known_loss, job.loss, target, job, like=["any"])
+
+    def other_sizes(self, model: Model, longest: Job) -> Callable[[Size, np.ndarray], Job]:
+        """A call may make several passes over padded rows, and reads each size once."""
+        purpose, lengths = self.purpose, longest.lengths
+        if purpose.task == "train":
+            purpose = purpose._replace(metrics=())
+            # Of training mode, only running statistics are compared between sizes.
+            if not longest.network.indices(nnx.BatchStat):
+                purpose = Purpose(is_whole=purpose.is_whole)
+        request = dataclasses.replace(self, purpose=purpose)
+        jobs: dict[Size, Job] = {}
+
+        def at(size: Size, positions: np.ndarray) -> Job:
+            if size in jobs:
+                return jobs[size]
             try:
-                jobs[size] = again(unread(model), lengths.rows(size, positions))
+                with self.placement.processes.agreement():
+                    jobs[size] = request.job(unread(model), lengths.rows(size, positions))
             except ValueError as error:
                 shapes = {name_of(path): shape for path, shape in lengths.shapes(size).items()}
                 raise ValueError(
@@ -195,32 +243,9 @@ def _other_sizes(
                     f"longest row and not one of {shapes}. Of a converted model, pass the PyTorch "
                     f"module itself. {PAD_YOURSELF} The cause: {error}"
                 ) from error
-        return jobs[size]
+            return jobs[size]
 
-    return at
-
-
-def _fitted_to_inputs(
-    given: Model, rows: Rows, needs: Needs, placement: Placement, batch_size: int | None
-) -> Job:
-    """Its rows have an `x_field`, but cannot be read until they are typed."""
-    with waiting.deferring():  # The check of a conversion runs beside the work's own compiling.
-        model = adopted(
-            given, rows.example, training=needs.training, batch_size=batch_size, choose=needs.choice
-        )
-    network = Network(model)
-    network.warn_if_narrowed()
-    network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
-    warn_if_reordered(given, columns_of(rows))
-    rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
-    rows.x_field, traced, trace_key = find_forms(model, network, rows)
-    returned, packings = needs.seen.get(False, traced), needs.packings(traced)
-    packing = packings[needs.training]
-    is_scaled = network.traits.target_scale is not None or network.traits.loss_units is not None
-    if is_scaled and packing.outputs != (usual(returned),):
-        raise TypeError(SEVERAL_OUTPUTS)
-    network = network.packed(packings)
-    return Job(model, network, rows, packing.field, packing, returned, placement, trace_key)
+        return at
 
 
 def for_metric(job: Job, metric: object) -> Job:

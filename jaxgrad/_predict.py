@@ -10,7 +10,7 @@ from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Model, PyTree, Subset
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._door import prepare
+from jaxgrad._door import Purpose, prepare
 from jaxgrad._engine.forward import loss_pass, padded_predictions, prediction_pass
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
@@ -70,13 +70,13 @@ def predict(
         count, seed = checks.integer("samples", samples), checks.integer("seed", seed, minimum=0)
         if each:
             raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
-        job = prepare(model, x, subset=subset, mesh=mesh, everything=True, is_sampled=True)
+        job = prepare(model, x, subset=subset, mesh=mesh, purpose=Purpose("sample", is_whole=True))
         sampled = sample_pass(job, count, seed, chunk_size).run("predict", progress)
         return job.packing.on_host(sampled)
 
-    members = members_of(model)
+    members, purpose = members_of(model), Purpose("evaluate", is_whole=True)
     if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
-        job = prepare(model, x, subset=subset, mesh=mesh, everything=True)
+        job = prepare(model, x, subset=subset, mesh=mesh, purpose=purpose)
         return job.packing.on_host(_predictions(job, chunk_size, progress))
 
     # Each member is a job of its own, and members of one architecture share a program.
@@ -95,7 +95,7 @@ def predict(
 
         def outputs() -> Iterator[np.ndarray]:
             for member in members:
-                job = prepare(member, rows, mesh=mesh, everything=True)
+                job = prepare(member, rows, mesh=mesh, purpose=purpose)
                 packings.append(job.packing)
                 _require_same_outputs(packings[0], job.packing, len(packings) - 1)
                 yield _predictions(job, chunk_size, False)
@@ -168,7 +168,7 @@ def losses(
         >>> jg.losses(model, x, y, loss="mae").shape
         (512,)
     """
-    job = prepare(model, x, y, loss, gradient=False, subset=subset, mesh=mesh)
+    job = prepare(model, x, y, loss, subset=subset, mesh=mesh, purpose=Purpose("evaluate"))
     warn_if_chunks_matter(job, chunk_size)
     job.warn_if_loss_underflows()
     if routing.applies_to(job):

@@ -17,7 +17,7 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Array, Model, Subset, Wrt
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.rows import Rows, as_positions
-from jaxgrad._door import prepare
+from jaxgrad._door import Purpose, prepare
 from jaxgrad._engine.inputs import Inputs, as_rows
 from jaxgrad._engine.jaxprs import last_used
 from jaxgrad._engine.job import Job
@@ -113,7 +113,8 @@ def select(
         agreement.view = f"{method}, k={k}, seed={seed}, sketch={sketch}, {digest(known)[:8]}"
     pool = _candidates(rows, known, k)
     is_sampled = method == "bald" and members_of(model) is None
-    job = prepare(model, rows, mesh=mesh, wrt=wrt, is_sampled=is_sampled)
+    purpose = Purpose("sample" if is_sampled else "differentiate")
+    job = prepare(model, rows, mesh=mesh, wrt=wrt, purpose=purpose)
     if loss is not None:
         check_logits(job.network.traits, loss)
     job = dataclasses.replace(job, rows=job.rows.at(pool))

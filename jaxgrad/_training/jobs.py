@@ -8,7 +8,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Model
 from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.rows import Rows, require_same_order
-from jaxgrad._door import prepare
+from jaxgrad._door import Purpose, prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import MIXES_ROWS
@@ -57,21 +57,15 @@ def job_of(
     model: Model, rows: Inputs | Rows, options: Options, *, batch_size: int | None = None
 ) -> Job:
     """Without a `batch_size`, it is the job that validates."""
-    trains = batch_size is not None
-    return prepare(
-        model,
-        rows,
-        None,
-        options.loss,
-        mesh=options.mesh,
-        wrt=options.wrt if trains else None,
-        gradient=trains,
-        batch_size=batch_size,
-        validates=not trains,
-        metrics=list(options.known_metrics.values()),
+    purpose = Purpose(
+        "validate" if batch_size is None else "train",
+        batch_size,
+        list(options.known_metrics.values()),
         # `Epoch.model` and a checkpoint's model must predict as the user's own does.
-        everything=options.on_epoch is not None or options.checkpoint is not None,
+        is_whole=options.on_epoch is not None or options.checkpoint is not None,
     )
+    wrt = None if batch_size is None else options.wrt
+    return prepare(model, rows, None, options.loss, mesh=options.mesh, wrt=wrt, purpose=purpose)
 
 
 # Checks of a run's data against each other and against the model.

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._door import prepare
+from jaxgrad._door import Purpose, prepare
 from jaxgrad._training.masking import can_be_masked
 from tests.helpers import assert_close, compiles
 
@@ -225,7 +225,7 @@ EXACT = {
 @pytest.mark.parametrize("name", MASKED | EXACT)
 def test_a_short_batch_is_masked_only_where_that_is_right(name):
     net = (MASKED | EXACT)[name]()
-    assert can_be_masked(prepare(net, X, batch_size=8)) == (name in MASKED)
+    assert can_be_masked(prepare(net, X, purpose=Purpose("train", 8))) == (name in MASKED)
     check(LOADERS["shuffled"], net, epochs=2)
 
 
