@@ -62,6 +62,22 @@ class SeriesLayout:
     """The given position of each stored row, or None if that is its own."""
     absent: np.ndarray | None = None
     """A mask of the steps that had no row. In `order` they stand for the last row before them."""
+    origins: np.ndarray | None = None
+    """See `firsts`."""
+    lasts: np.ndarray | None = None
+    """See `known_ends`."""
+    spoiled: dict[str, np.ndarray] | None = None
+    """The starts of the windows that were left out, by cause."""
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Where each series has its first row, from which places count. Padding comes before it."""
+        return self.edges[:-1] if self.origins is None else self.origins
+
+    @property
+    def known_ends(self) -> np.ndarray:
+        """Each series' own end. With masks, `ends` is one moment for all, and may be later."""
+        return self.ends if self.lasts is None else self.lasts
 
     def given(self, stored: np.ndarray) -> np.ndarray:
         """The positions of some stored rows in the caller's data."""
@@ -69,6 +85,22 @@ class SeriesLayout:
 
     def series_of(self, stored: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, stored, side="right") - 1
+
+    def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple["SeriesLayout", np.ndarray]:
+        """The layout of rows low[i] to high[i] of each series i, and each row's place in this one.
+
+        A row that lies outside its series is absent, and stands for the nearest one inside.
+        """
+        counts = high - low
+        edges = _edges(counts)
+        shift = edges[:-1] - low
+        wanted = np.arange(edges[-1]) - np.repeat(shift, counts)
+        rows = wanted.clip(self.edges[:-1].repeat(counts), (self.edges[1:] - 1).repeat(counts))
+        absent = rows != wanted
+        if self.absent is not None:
+            absent |= self.absent[rows]
+        order = self.given(rows).astype(np.int32)
+        return SeriesLayout(edges, self.ends + shift, order, absent, self.firsts + shift), rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,7 +185,7 @@ def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
     """The error for a window that reads an absent step, given its stored row."""
     timeline, series = labels.timeline, layout.series_of(np.array([row]))
     assert isinstance(timeline, EvenTimeline)
-    moment = timeline.times.show(timeline.moments(series, row - layout.edges[series])[0])
+    moment = timeline.times.show(timeline.moments(series, row - layout.firsts[series])[0])
     is_daily = timeline.calendar.unit in ("day", "business day") and timeline.calendar.step == 1
     closed = ""
     if is_daily:
@@ -164,8 +196,8 @@ def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
         f"There is no row for {moment} in {labels.listing(series)}, after row "
         f"{layout.given(np.array([row]))[0]}, and the step is {timeline.calendar.describe_step()}. "
         'Pass on_nan="skip" to leave out the windows that span a hole, "ffill" to fill their '
-        f"inputs, or freq= if the step is another.{closed} To count only "
-        "the rows that there are, sort them and leave out time=."
+        f'inputs, "mask" to keep all that is known, or freq= if the step is another.{closed} To '
+        "count only the rows that there are, sort them and leave out time=."
     )
 
 

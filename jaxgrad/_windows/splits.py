@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._data.indices import in_ranges
 from jaxgrad._windows.calendar import EvenTimeline, Timeline
 from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.storage import StoredWindows
@@ -49,7 +48,7 @@ def folds(
     needed = len(whole.source.geometry.target_offsets)
     count = checks.integer("n", count)
     size = needed if size is None else checks.integer("size", size, minimum=needed)
-    firsts, (low, high) = whole.layout.edges[:-1], whole.own_rows
+    firsts, (low, high) = whole.layout.firsts, whole.own_rows
 
     def cut(steps: int) -> np.ndarray:
         if labels.timeline is None:
@@ -81,12 +80,8 @@ def folds(
 
 def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
     """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
-    starts, offsets = whole.starts, whole.source.geometry.target_offsets
-    # In the dtype of the starts, or NumPy would make a wider copy of them all.
-    first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
-    stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
-    kept = starts[in_ranges(len(starts), first, stop)]
-    return whole._replace(starts=kept, own_rows=np.stack([low, high]))
+    kept = whole.starts[whole.targets_in(whole.starts, low, high)]
+    return whole.between(low, high)._replace(starts=kept)
 
 
 def _bounded(whole: StoredWindows, rows: np.ndarray) -> np.ndarray:
@@ -96,7 +91,7 @@ def _bounded(whole: StoredWindows, rows: np.ndarray) -> np.ndarray:
 
 
 def _rows_at_numbers(whole: StoredWindows, cuts: Sequence[object]) -> np.ndarray:
-    (low, high), edges = whole.own_rows, whole.layout.edges
+    (low, high), layout = whole.own_rows, whole.layout
     values = np.array([checks.number("A cut", cut) for cut in cuts])
     if not cuts or np.any(np.diff(values) <= 0):
         raise ValueError(
@@ -105,23 +100,24 @@ def _rows_at_numbers(whole: StoredWindows, cuts: Sequence[object]) -> np.ndarray
         )
     is_whole = [isinstance(cut, numbers.Integral) for cut in cuts]
     if all(is_whole):
-        longest = np.diff(edges).max()
+        longest = (layout.edges[1:] - layout.firsts).max()
         if values[-1] > longest:
             raise ValueError(f"The cut {cuts[-1]} is past the end: there are {longest} rows.")
-        return edges[:-1] + values[:, None]
+        return layout.firsts + values[:, None]
     if any(is_whole) or values[-1] > 1:
         raise ValueError(
             f"Cuts must be all row positions or all fractions up to 1, but got {cuts}."
         )
-    return low + np.floor(values[:, None] * (high - low) + 1e-6)  # 0.29 * 100 < 29.
+    rows = np.minimum(high, layout.known_ends) - low
+    return low + np.floor(values[:, None] * rows + 1e-6)  # 0.29 * 100 < 29.
 
 
 def _rows_at_times(whole: StoredWindows, timeline: Timeline, cuts: Sequence[object]) -> np.ndarray:
     moments = [read_moment(cut, timeline.times) for cut in cuts]
     if np.any(np.diff(moments) <= 0):
         raise ValueError(f"split needs rising cuts, but got {cuts}.")
-    edges, show = whole.layout.edges, timeline.times.show
-    series, lengths = np.arange(len(edges) - 1), np.diff(edges)
+    firsts, show = whole.layout.firsts, timeline.times.show
+    series, lengths = np.arange(len(firsts)), whole.layout.edges[1:] - firsts
     first = timeline.moments(series, np.zeros_like(lengths)).min()
     last = timeline.moments(series, lengths - 1).max()
     # A cut may be one step past the last row, if the calendar tells when that is.
@@ -134,13 +130,13 @@ def _rows_at_times(whole: StoredWindows, timeline: Timeline, cuts: Sequence[obje
                 f"The cut {cut} is outside the series, which runs from {show(first)} to "
                 f"{show(last)}.{hint}"
             )
-    return edges[:-1] + np.stack([timeline.rows_before(moment) for moment in moments])
+    return firsts + np.stack([timeline.rows_before(moment) for moment in moments])
 
 
 def _warn_if_parts_overlap(
     whole: StoredWindows, bounds: np.ndarray, timeline: Timeline, labels: Labels
 ) -> None:
-    places = bounds - whole.layout.edges[:-1]
+    places = bounds - whole.layout.firsts
     for cut in places[1:-1]:
         before, after = np.flatnonzero(cut > places[0]), np.flatnonzero(cut < places[-1])
         if not len(before) or not len(after):

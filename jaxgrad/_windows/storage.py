@@ -16,13 +16,17 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import aligned_zeros
 from jaxgrad._base.types import ModelInput, Shape
 from jaxgrad._data.fields import Field, any_in_row
-from jaxgrad._data.indices import power_of_two_above, slabs, spread_over
+from jaxgrad._data.indices import in_ranges, power_of_two_above, slabs, spread_over
 from jaxgrad._data.rows import Columns
 from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
+from jaxgrad._windows import filling
+from jaxgrad._windows.calendar import Timeline
 from jaxgrad._windows.layout import Labels, SeriesLayout, describe_hole
 from jaxgrad._windows.roles import Roles
 
 _SMALLEST_CAPACITY = 4096
+_FILLING = ("ffill", "mask")
+"""The kinds of `on_nan` that fill inputs from the past."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Geometry:
         """The rows that one window and its targets need."""
         return self.target_offsets[-1] + 1
 
+    def padding(self, min_length: int | None) -> int:
+        """The rows by which a window may reach back before its series' first."""
+        return (self.length - (min_length or self.length)) * self.dilation
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +77,15 @@ class WindowSource:
     """A row for each series."""
     edges: jax.Array | None = None
     """The first row of each series, by which a window finds its row of `static`."""
+    observed: jax.Array | None = None
+    """A mark for each value of `series`: see `filling`."""
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
-        """One window's "past", and its "future" and "static" if it has them."""
+        """One window's "past", and its "observed", "future" and "static" if it has them."""
         shapes = {"past": (self.geometry.length, *self.series.shape[1:])}
+        if self.observed is not None:
+            shapes["observed"] = shapes["past"]
         if self.future is not None:
             shapes["future"] = (*self.geometry.target_steps, *self.future.shape[1:])
         if self.static is not None:
@@ -87,6 +99,9 @@ class WindowSource:
     def gather(self, starts: jax.Array) -> tuple[ModelInput, jax.Array]:
         """The inputs and the targets of the windows that start at these stored rows."""
         x = {"past": _slices(self.series, starts, self.geometry.input_offsets)}
+        if self.observed is not None:
+            marks = _slices(self.observed, starts, self.geometry.input_offsets)
+            x = filling.observed_in(x["past"], marks)
         if self.future is not None:
             x["future"] = self._at_targets(self.future, starts)
         if self.static is not None and self.edges is not None:
@@ -106,6 +121,8 @@ class WindowSource:
             else:
                 rows = starts[:, None] + self.geometry.input_offsets
             x[name] = np.asarray(self.array(name))[rows].reshape(len(starts), *shape)
+        if self.observed is not None:
+            x |= filling.observed_in(x["past"], x["observed"])
         return x if len(x) > 1 else x["past"]
 
     def _at_targets(self, array: jax.Array, starts: jax.Array) -> jax.Array:
@@ -143,6 +160,9 @@ class WindowFacts:
     stride: int
     has_time: bool
     has_targets: bool = True
+    min_length: int | None = None
+    dropped: tuple[tuple[str, int], ...] = ()
+    """The number of windows that were left out, for each cause that there was."""
 
 
 class StoredWindows(NamedTuple):
@@ -158,6 +178,9 @@ class StoredWindows(NamedTuple):
 
     def is_missing(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Which of these stored rows lack a value of "past", "future" or "targets"."""
+        if name == "past" and self.source.observed is not None:
+            marks = np.asarray(self.source.observed)[rows.ravel()]
+            return any_in_row(marks < filling.LEAST_MARK[self.facts.on_nan]).reshape(rows.shape)
         values = np.asarray(self.source.array(name))[rows.ravel()]
         return any_in_row(np.isnan(values)).reshape(rows.shape) | self.is_blank(name, rows)
 
@@ -166,9 +189,27 @@ class StoredWindows(NamedTuple):
         layout = self.layout
         if layout.absent is None:
             return np.zeros(rows.shape, bool)
-        if name == "targets" or self.facts.on_nan != "ffill":
+        if name == "targets" or self.facts.on_nan not in _FILLING:
             return layout.absent[rows]
         return layout.absent[rows] & (rows >= layout.ends[layout.series_of(rows)])
+
+    def between(self, low: np.ndarray, high: np.ndarray) -> "StoredWindows":
+        """As the owner of rows low[i] to high[i] of each series i, with what it dropped there."""
+        dropped = {
+            cause: int(self.targets_in(starts, low, high).sum())
+            for cause, starts in sorted((self.layout.spoiled or {}).items())
+        }
+        counts = tuple((cause, count) for cause, count in dropped.items() if count)
+        facts = dataclasses.replace(self.facts, dropped=counts)
+        return self._replace(own_rows=np.stack([low, high]), facts=facts)
+
+    def targets_in(self, starts: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Which of some windows have all their targets in rows low[i] to high[i] of a series i."""
+        offsets = self.source.geometry.target_offsets
+        # In the dtype of the starts, or NumPy would make a wider copy of them all.
+        first = np.searchsorted(starts, (low - offsets[0]).astype(starts.dtype))
+        stop = np.searchsorted(starts, (high - offsets[-1]).astype(starts.dtype))
+        return in_ranges(len(starts), first, stop)
 
 
 def store_windows(
@@ -179,43 +220,71 @@ def store_windows(
     *,
     stride: int,
     on_nan: str,
+    min_length: int | None,
 ) -> StoredWindows:
-    """Stores the tables, and lists the windows that fit in a series and lack no value."""
+    """Stores the tables, and lists the windows that fit in a series and that `on_nan` keeps."""
     x, y, future = roles.inputs["past"], roles.targets, roles.inputs.get("future")
+    is_masked, padding = on_nan == "mask", geometry.padding(min_length)
+    has_marks = is_masked or min_length is not None
+    # With masks, a series that stops early has unknown targets while the others go on.
+    timeline = labels.timeline if is_masked and roles.time is not None else None
+    layout = _with_room(layout, padding, max(geometry.horizon - 1, 0), timeline)
+
     past, x_missing = _store(x, layout)
-    is_shared = y is x and not (on_nan == "ffill" and x_missing.any())  # Targets are not filled.
-    targets, y_missing = (past, x_missing) if is_shared else _store(y, layout)
+    is_filled = has_marks or (on_nan == "ffill" and x_missing.any())
+    is_shared = y is x and not is_filled  # Targets are not filled.
+    as_floats = keeps_unknown_targets(on_nan, geometry, y.row_size)
+    targets, y_missing = (past, x_missing) if is_shared else _store(y, layout, as_floats=as_floats)
     # With `time`, `future` or `static`, last rows that lack their targets are steps still to come.
     # Without, a NaN at the end of a series is as missing as any other.
     may_look_ahead = roles.time is not None or len(roles.inputs) > 1
     if may_look_ahead and geometry.horizon:
-        layout = dataclasses.replace(layout, ends=_known_ends(targets, y_missing, layout))
+        layout = _with_ends(layout, _has_value(targets, y_missing), timeline)
 
     arrays = {"past": past}
-    reads = [(x, x_missing, geometry.input_offsets), (y, y_missing, geometry.target_offsets)]
-    if on_nan == "ffill":
-        _fill_forward(past, x_missing, layout)
+    if has_marks:
+        arrays["observed"] = padded(len(x_missing), past.shape[1:], np.int8)
+        filling.fill_and_mark(past, arrays["observed"], x_missing, layout)
+        marks = arrays["observed"][: len(x_missing)]
+        if is_masked:  # A row is then missing only if all its values are.
+            x_missing = ~any_in_row(marks == filling.REAL)
+            y_missing = ~_has_value(targets, y_missing)
+        else:
+            x_missing = any_in_row(marks < filling.LEAST_MARK[on_nan])
+    elif on_nan == "ffill":
+        filling.fill_forward(past, x_missing, layout)
+    reads = {
+        "input": (x, x_missing, geometry.input_offsets),
+        "target": (y, y_missing, geometry.target_offsets),
+    }
     if future is not None:
         arrays["future"], future_missing = _store(future, layout)
-        reads.append((future, future_missing, geometry.target_offsets))
-        if on_nan == "ffill":
-            _fill_forward(arrays["future"], future_missing, layout)
+        reads["future"] = future, future_missing, geometry.target_offsets
+        if on_nan in _FILLING:
+            filling.fill_forward(arrays["future"], future_missing, layout)
 
-    firsts, stops = layout.edges[:-1], layout.ends - geometry.span + 1
+    # Padded windows keep in step with those that start at the series' first row.
+    firsts = layout.firsts - padding // stride * stride
+    stops = layout.edges[1:] if is_masked else layout.ends
+    starts, spoiled = _stepping_through(firsts, stops - geometry.span + 1, stride), {}
     if "static" in roles.inputs:
         arrays["static"], is_unknown = _store_static(roles.inputs["static"], layout, on_nan)
-        arrays["edges"] = padded(len(layout.edges), (), np.int32)
-        # The padding must sort after every start, for the search in `gather`.
-        arrays["edges"][:] = np.iinfo(np.int32).max
-        arrays["edges"][: len(firsts)] = firsts
-        stops = np.where(is_unknown, firsts, stops)
-    starts = _stepping_through(firsts, stops, stride)
-    for table, missing, offsets in reads:
-        spoiled = _touches(missing, starts, offsets)
-        if spoiled.any():
+        arrays["edges"] = _searchable(layout.edges)
+        if is_unknown.any():
+            is_spoiled = is_unknown[layout.series_of(starts)]
+            starts, spoiled["missing static"] = starts[~is_spoiled], starts[is_spoiled]
+    for what, (table, missing, offsets) in reads.items():
+        if is_masked and what != "future":  # Nothing would tell a model that its future is unknown.
+            is_spoiled = ~_touches(~missing, starts, offsets)
+        else:
+            is_spoiled = _touches(missing, starts, offsets)
+        if is_spoiled.any():
             if on_nan == "raise":
-                _refuse_window(table, starts[spoiled.argmax()] + np.array(offsets), layout, labels)
-            starts = starts[~spoiled]
+                _refuse_window(
+                    table, starts[is_spoiled.argmax()] + np.array(offsets), layout, labels
+                )
+            starts, spoiled[f"missing {what}"] = starts[~is_spoiled], starts[is_spoiled]
+    layout = dataclasses.replace(layout, spoiled=spoiled)
 
     placed = jax.device_put(arrays)
     targets_placed = placed["past"] if is_shared else jax.device_put(targets)
@@ -229,22 +298,78 @@ def store_windows(
         on_nan,
         stride,
         has_time=roles.time is not None,
+        min_length=min_length,
     )
-    return StoredWindows(source, starts, layout, np.stack([firsts, layout.ends]), facts)
+    own_rows = np.stack([layout.firsts, layout.ends])
+    return StoredWindows(source, starts, layout, own_rows, facts).between(*own_rows)
+
+
+def ending_at(whole: StoredWindows, stops: np.ndarray) -> StoredWindows:
+    """A copy of the rows of one window for each series i, whose inputs end before stops[i].
+
+    That may be past the series' end. The steps up to there are then missing, as holes are.
+    """
+    source, needed = whole.source, whole.source.geometry.input_offsets[-1] + 1
+    layout, rows = whole.layout.spanning(stops - needed, stops - needed + source.geometry.span)
+    stops = layout.edges[:-1] + needed
+    # A series that ended before its window began is not filled.
+    ends = np.where(layout.ends > layout.edges[:-1], np.maximum(layout.ends, stops), layout.ends)
+    layout = dataclasses.replace(layout, ends=ends, lasts=stops)
+    assert layout.absent is not None
+
+    arrays = {} if source.edges is None else {"edges": _searchable(layout.edges)}
+    for name in ("series", "targets", "future", "observed"):
+        if (array := getattr(source, name)) is not None:
+            arrays[name] = padded(len(rows), array.shape[1:], array.dtype)
+            arrays[name][: len(rows)] = np.asarray(array)[rows]
+    if "observed" in arrays:
+        marks, is_later = arrays["observed"], np.flatnonzero(layout.absent)
+        marks[is_later] = np.where(marks[is_later] == filling.REAL, filling.FILLED, marks[is_later])
+    elif whole.facts.on_nan == "ffill":
+        filling.fill_forward(arrays["series"], np.ones(len(rows), bool), layout)
+    source = dataclasses.replace(source, **jax.device_put(arrays))
+    own_rows = np.stack([layout.firsts.clip(layout.edges[:-1], stops), stops])
+    return whole._replace(source=source, layout=layout, own_rows=own_rows)
+
+
+def keeps_unknown_targets(on_nan: str, geometry: Geometry, row_size: int) -> bool:
+    """Whether a window's `y` may hold NaN. If it is one value, that is known or it is dropped."""
+    return on_nan == "mask" and len(geometry.target_offsets) * row_size > 1
+
+
+def _with_room(
+    layout: SeriesLayout, before: int, after: int, timeline: Timeline | None
+) -> SeriesLayout:
+    """With absent rows before each series, and with a timeline after it, up to the last time."""
+    low, high = layout.edges[:-1] - before, layout.edges[1:]
+    if timeline is not None:
+        high = np.minimum(high + after, _latest(layout, high, timeline))
+    is_same = not before and np.array_equal(high, layout.edges[1:])
+    return layout if is_same or not layout.edges[-1] else layout.spanning(low, high)[0]
+
+
+def _latest(layout: SeriesLayout, stops: np.ndarray, timeline: Timeline) -> np.ndarray:
+    """Where the latest of the series' `stops` falls in each of them."""
+    places = stops - layout.firsts
+    return layout.firsts + timeline.rows_before_last(0, np.zeros_like(places), places)
 
 
 def _refuse_window(table: Table, rows: np.ndarray, layout: SeriesLayout, labels: Labels) -> None:
     """Names the first absent step among these stored rows, or else the first NaN."""
+    rows = rows[rows >= layout.firsts[layout.series_of(rows)]]  # Padding is not missing.
     if layout.absent is not None and layout.absent[rows].any():
         raise ValueError(describe_hole(rows[layout.absent[rows].argmax()], layout, labels))
     given = layout.given(rows)
-    advice = 'Pass on_nan="skip" to leave such windows out, or "ffill" to fill inputs.'
+    advice = 'Pass on_nan="skip" to leave such windows out, "ffill" to fill inputs, or "mask" to '
+    advice += "keep all that is known."
     table.refuse(given, np.isnan(table.take(given)), advice)
 
 
-def _store(table: Table, layout: SeriesLayout) -> tuple[np.ndarray, np.ndarray]:
+def _store(
+    table: Table, layout: SeriesLayout, *, as_floats: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The rows in stored order and JAX's dtype, and a mask of those that are absent or hold NaN."""
-    dtype = _stored_dtype(table)
+    dtype = jax.dtypes.canonicalize_dtype(float) if as_floats else _stored_dtype(table)
     total = int(layout.edges[-1])
     stored = padded(total, table.values.shape[1:], dtype)
     missing = np.zeros(total, bool)
@@ -309,11 +434,26 @@ def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndar
     return aligned_zeros((capacity, *row_shape), dtype)
 
 
-def _known_ends(targets: np.ndarray, missing: np.ndarray, layout: SeriesLayout) -> np.ndarray:
-    """Where each series ends if the trailing rows that have no target at all are left off."""
-    is_known = ~missing
-    if targets.dtype.kind == "f":
-        is_known[missing] = any_in_row(~np.isnan(targets[: len(missing)][missing]))
+def _searchable(edges: np.ndarray) -> np.ndarray:
+    """The padding must sort after every start, for the search in `gather`."""
+    room = padded(len(edges), (), np.int32)
+    room[:] = np.iinfo(np.int32).max
+    room[: len(edges) - 1] = edges[:-1]
+    return room
+
+
+def _has_value(stored: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """A mask of the rows in which any column is known."""
+    has_value = ~missing
+    if stored.dtype.kind == "f":
+        has_value[missing] = any_in_row(~np.isnan(stored[: len(missing)][missing]))
+    return has_value
+
+
+def _with_ends(
+    layout: SeriesLayout, is_known: np.ndarray, timeline: Timeline | None
+) -> SeriesLayout:
+    """Each series ends with its last known target, or with a timeline with the last of any."""
     # The last known row of a series ends a run of known rows, or else the series itself.
     is_last = is_known.copy()
     is_last[:-1] &= ~is_known[1:]
@@ -321,25 +461,11 @@ def _known_ends(targets: np.ndarray, missing: np.ndarray, layout: SeriesLayout) 
     is_last[finals] = is_known[finals]
     stops = np.concatenate([[0], np.flatnonzero(is_last) + 1])
     ends = stops[np.searchsorted(stops, layout.edges[1:], side="right") - 1]
-    return np.maximum(ends, layout.edges[:-1])
-
-
-def _fill_forward(stored: np.ndarray, missing: np.ndarray, layout: SeriesLayout) -> None:
-    """Fills each NaN from the last value in its column and series, and updates `missing`.
-
-    Absent rows of integers hold that value already. Rows past a series' known end are not filled.
-    """
-    candidates = np.flatnonzero(missing)
-    candidates = candidates[candidates < layout.ends[layout.series_of(candidates)]]
-    missing[candidates] = False
-    for column in stored.reshape(len(stored), -1).T:
-        gaps = candidates[np.isnan(column[candidates])]
-        # Every NaN in a run of them takes the value from the row before the run.
-        opens_run = np.diff(gaps, prepend=-2) != 1
-        before = np.maximum.accumulate(np.where(opens_run, gaps, 0)) - 1
-        has_past = before >= layout.edges[layout.series_of(gaps)]
-        column[gaps[has_past]] = column[before[has_past]]
-        missing[gaps[~has_past]] = True
+    ends = np.maximum(ends, layout.firsts)
+    if timeline is None or not is_known.any():
+        return dataclasses.replace(layout, ends=ends)
+    shared = _latest(layout, ends, timeline).clip(ends, layout.edges[1:])
+    return dataclasses.replace(layout, ends=shared, lasts=ends)
 
 
 def _stepping_through(starts: np.ndarray, stops: np.ndarray, step: int) -> np.ndarray:

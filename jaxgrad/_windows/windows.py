@@ -14,6 +14,7 @@ is other starts in the same storage.
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -29,6 +30,7 @@ from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.indices import in_ranges, slabs
 from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
 from jaxgrad._data.tables import Table, TypedTable
+from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.frequency import Frequency
 from jaxgrad._windows.layout import Labels, arrange
@@ -38,6 +40,7 @@ from jaxgrad._windows.storage import (
     Geometry,
     StoredWindows,
     WindowSource,
+    keeps_unknown_targets,
     padded,
     rows_read,
     store_windows,
@@ -77,7 +80,11 @@ class Windows:
             `future` or `static`, `x` is a dict, and the window itself is `x["past"]`.
         on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
             leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
-            missing targets.
+            missing targets. `"mask"` keeps every window that has a known input and a known target.
+            It fills inputs from the past, `x["observed"]` says which values of `x["past"]` are
+            real, and unknown targets are NaN, which count in no loss, metric or statistic.
+        min_length: The fewest input rows that a window needs within its series. A shorter history
+            than `length` is padded in front, which `x["observed"]` shows.
 
     Example:
         >>> w = jg.Windows(np.arange(10.0), length=3, horizon=2)
@@ -105,6 +112,7 @@ class Windows:
         future: Names | None = None,
         static: Names | None = None,
         on_nan: str = "raise",
+        min_length: int | None = None,
     ) -> None:
         geometry = Geometry(
             length=checks.integer("length", length),
@@ -113,7 +121,11 @@ class Windows:
             dilation=checks.integer("dilation", dilation),
         )
         stride = checks.integer("stride", stride)
-        checks.choice("on_nan", on_nan, ("raise", "skip", "ffill"))
+        checks.choice("on_nan", on_nan, ("raise", "skip", "ffill", "mask"))
+        if min_length is not None:
+            min_length = checks.integer("min_length", min_length)
+            if min_length > length:
+                raise ValueError(f"min_length must be at most length={length}, not {min_length}.")
         if horizon == 0 and (targets is None or gap):
             raise ValueError(
                 "horizon=0 labels each window by its own last row, so it needs targets and takes "
@@ -132,7 +144,11 @@ class Windows:
         )
         layout, labels = arrange(roles, freq)
         self._labels, self._token = labels, labels.token
-        self._hold(store_windows(roles, layout, labels, geometry, stride=stride, on_nan=on_nan))
+        self._hold(
+            store_windows(
+                roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
+            )
+        )
 
     def __len__(self) -> int:
         return self._count
@@ -141,11 +157,22 @@ class Windows:
         count = len(self._layout.edges) - 1
         series = f" in {count:,} series" if count > 1 else ""
         targets = self.target_shape if self._facts.has_targets else "no targets"
-        return f"Windows({len(self):,} of {self.input_shape} -> {targets}{series})"
+        causes = ", ".join(f"{count:,} for {cause}" for cause, count in self.dropped.items())
+        dropped = f"; dropped {causes}" if causes else ""
+        return f"Windows({len(self):,} of {self.input_shape} -> {targets}{series}{dropped})"
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many windows were left out, for each cause that there was. Each counts under one.
+
+        The causes are "missing input", "missing target", "missing future" and "missing static", and
+        for `ahead()` also "short history". A part of a split counts those of its own period.
+        """
+        return dict(self._facts.dropped)
 
     @property
     def input_shape(self) -> Shape | dict[str, Shape]:
-        """The shape of one window's `x`. With `future` or `static`, a dict of shapes."""
+        """The shape of one window's `x`. If that is a dict, a dict of shapes."""
         shapes = self._source.input_shapes
         return shapes if len(shapes) > 1 else shapes["past"]
 
@@ -158,16 +185,20 @@ class Windows:
     def starts(self) -> np.ndarray:
         """Each window's first row, as a position in the series as it was given.
 
-        Where `"ffill"` has filled an absent step, it is the row that the step was filled from.
+        For an absent step it is the last row before, and for padding the series' first.
         """
         return self._layout.given(self._stored().starts)
 
     @property
     def target_rows(self) -> np.ndarray:
-        """The positions of each window's targets: (n, horizon), or (n,) if the horizon is 0."""
+        """The positions of each window's targets: (n, horizon), or (n,) if the horizon is 0.
+
+        With `"mask"`, a step that has no row is -1.
+        """
         self._require_targets("target_rows")
-        geometry = self._source.geometry
-        rows = self._layout.given(self._stored().starts[:, None] + geometry.target_offsets)
+        geometry, stored = self._source.geometry, self._stored()
+        rows = stored.starts[:, None] + geometry.target_offsets
+        rows = np.where(stored.is_blank("targets", rows), -1, stored.layout.given(rows))
         return rows if geometry.horizon else rows[:, 0]
 
     def batch(self, indices: ArrayData | int) -> tuple[ModelInput, jax.Array | None]:
@@ -221,14 +252,18 @@ class Windows:
         pairs = folds(self._stored(), self._own_labels(), n, size)
         return [(self._with(train), self._with(test)) for train, test in pairs]
 
-    def ahead(self) -> Self:
+    def ahead(self, *, cutoff: str | int | External = None) -> Self:
         """Each series' last input window, with no targets, to forecast from.
 
         It ends at the last row with a known target, or for a part of a split at the part's final
         row. The rows after that supply `future`. A series that is too short, or that lacks a value,
-        is left out with a warning.
+        is left out with a warning. Series that end at different times also get one.
+
+        Args:
+            cutoff: The time of the last input in every series, or without times its row. Steps
+                between a series' end and this one are missing, and `on_nan` may fill them.
         """
-        return self._with(ahead(self._stored(), self._own_labels()))
+        return self._with(ahead(self._stored(), self._own_labels(), cutoff))
 
     def latest(self) -> np.ndarray | dict[str, np.ndarray]:
         """The inputs of `ahead()` as an array: (number of series, *input_shape), or a dict of them.
@@ -304,7 +339,8 @@ class Windows:
     def _require_some(self) -> None:
         if self._count:
             return
-        span = self._source.geometry.span
+        geometry = self._source.geometry
+        span = geometry.span - geometry.padding(self._facts.min_length)
         is_traced = isinstance(self._own_rows, jax.core.Tracer)
         why = "." if is_traced else _why_empty(self._stored())
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
@@ -323,7 +359,9 @@ class WindowRows(Rows):
         self._starts, facts = stored.starts, stored.facts
         self.total, self.source = len(windows), stored.source
         fields = {
-            name: Field(shape, self.source.array(name).dtype)
+            name: Field(
+                shape, np.dtype(bool) if name == "observed" else self.source.array(name).dtype
+            )
             for name, shape in self.source.input_shapes.items()
         }
         columns = {name: notes.columns for name, notes in facts.input_notes}
@@ -335,6 +373,9 @@ class WindowRows(Rows):
         self.target_channels = facts.target_channels
         self.y_shape = windows.target_shape if facts.has_targets else None
         self.y_is_integer = facts.has_targets and self.source.targets.dtype.kind == "i"
+        self.has_unknown_targets = keeps_unknown_targets(
+            facts.on_nan, self.source.geometry, math.prod(self.source.targets.shape[1:])
+        )
 
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         return self.source.inputs_on_host(self._starts[self.positions(slice(count))])
@@ -345,7 +386,7 @@ class WindowRows(Rows):
         for part in slabs(len(self), 1):
             yield self._starts[:0], self._starts[self.positions(part)]
         source, stored = self.source, self._windows.layout.edges[-1]
-        by_row = jax.tree.leaves((source.series, source.targets, source.future))
+        by_row = jax.tree.leaves((source.series, source.targets, source.future, source.observed))
         by_series = jax.tree.leaves((source.static, source.edges))
         yield *(np.asarray(each)[:stored] for each in by_row), *map(np.asarray, by_series)
 
@@ -381,7 +422,8 @@ class WindowRows(Rows):
     def _check_up_front(self) -> None:
         facts = self._windows.facts
         notes = dict(facts.input_notes) | {"targets": facts.target_notes}
-        fields = dict(zip(notes, fields_of(self.x_field), strict=False))
+        fields = dict(zip(sorted(self.source.input_shapes), fields_of(self.x_field), strict=True))
+        fields.pop("observed", None)
         if self.y_field is not None:
             fields["targets"] = self.y_field
         for name, field in fields.items():
@@ -401,7 +443,7 @@ class WindowRows(Rows):
                 bad = field.constraint.violations(values)
                 self._refuse(name, rows, values, bad, field.constraint.message)
             if is_truncated:
-                self._refuse(name, rows, values, values % 1 != 0, "Values must be whole.")
+                self._refuse(name, rows, values, values % 1 > 0, "Values must be whole.")
 
     def _refuse(
         self, name: str, rows: np.ndarray, values: np.ndarray, bad: np.ndarray, expected: str
@@ -422,37 +464,43 @@ class WindowRows(Rows):
         return rows_read(layout.edges[-1], starts, offsets)
 
     def _stored(self, used: np.ndarray, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """In slabs, the stored rows that a mask picks, and their values."""
+        """In slabs, the stored rows that a mask picks, and their values. Unknown ones are NaN."""
         stored = np.asarray(self.source.array(name))
         for part in slabs(len(used), stored[0].size):
             rows = part.start + np.flatnonzero(used[part])
             if name != "static" and stored.dtype.kind != "f":
                 # Among floats an absent step is NaN. Among integers it would pass for a value.
                 rows = rows[~self._windows.is_blank(name, rows)]
-            if len(rows):
+            if not len(rows):
+                continue
+            if name == "past" and self.source.observed is not None:
+                is_real = np.asarray(self.source.observed)[rows] == REAL
+                yield rows, np.where(is_real, stored[rows], np.nan)
+            else:
                 yield rows, stored[rows]
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
     is_float = jnp.issubdtype(rows.dtype, jnp.floating)
-    filler = jnp.nan if is_float else jnp.iinfo(rows.dtype).min
+    filler = jnp.nan if is_float else (False if rows.dtype == bool else jnp.iinfo(rows.dtype).min)
     return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
 
 
 def _why_empty(windows: StoredWindows) -> str:
     """The rest of a sentence that gives the rows which one window needs."""
     geometry, layout = windows.source.geometry, windows.layout
-    longest = np.diff(layout.edges).max()
+    longest = (layout.edges[1:] - layout.firsts).max()
     message = f", and the longest has {longest}."
-    if longest < geometry.span:
+    if longest < geometry.span - geometry.padding(windows.facts.min_length):
         return message
     if column := _empty_column(windows):
         return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
+    need = "a known input and target" if windows.facts.on_nan == "mask" else "no NaN"
     message += (
-        f" Those rows must hold no NaN, and the {len(geometry.target_offsets)} with its targets "
+        f" Those rows must hold {need}, and the {len(geometry.target_offsets)} with its targets "
         f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."
     )
-    if layout.absent is not None:
+    if layout.absent is not None and layout.origins is None:  # Padding is absent too.
         message += (
             f" {layout.absent.sum():,} of the {len(layout.absent):,} steps have no row, and count "
             "as NaN. If no row is due then, as on days off, pass a freq= that says so."

@@ -1,6 +1,7 @@
 """Windows with `time`, on random panels, against a plain pandas oracle."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -190,12 +191,13 @@ def test_a_random_panel_equals_the_oracle(freq, library):
         assert_holds(test, between(low, high), gap)
         assert_statistics_end_at(train, known, low, options["inputs"])
 
-    if len(lasts) == 4:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         ahead = windows.ahead()
-        np.testing.assert_array_equal(windows.latest()["past"], [each["past"] for each in lasts])
-    else:
-        with pytest.warns(UserWarning, match=f"leaves out {4 - len(lasts)} of 4 series"):
-            ahead = windows.ahead()
+    said = " ".join(str(each.message) for each in caught)
+    assert (f"leaves out {4 - len(lasts)} of 4 series" in said) == (len(lasts) < 4)
+    assert ("series end before" in said) == (len({each["cutoff"] for each in lasts}) > 1)
+    assert len(caught) == said.count("leaves out") + said.count("series end before")
+    np.testing.assert_array_equal(ahead.latest()["past"], [each["past"] for each in lasts])
     assert_holds(ahead, lasts, gap, has_targets=False)
 
 

@@ -27,10 +27,12 @@ def test_one_short_series_is_left_out_by_ahead_and_named_by_latest():
     windows, model = shops((10, 2, 5)), mlp((3, 2), 2)
     with pytest.raises(ValueError, match=r"has 2 \(its id is 'b'\)\. ahead\(\) leaves"):
         windows.latest()
-    with pytest.warns(
-        UserWarning, match="1 of 3 series. In series 'b', there are fewer than the 3"
+    with (
+        pytest.warns(UserWarning, match="1 of 3 series. In series 'b', there are fewer than the 3"),
+        pytest.warns(UserWarning, match="1 of 2 series end before 2024-01-10"),
     ):
         ahead = windows.ahead()
+    assert ahead.dropped == {"short history": 1}
     x, y = ahead.batch([0, 1])
     assert y is None and x[..., 0].tolist() == [[1.75, 2, 2.25], [0.5, 0.75, 1]]
     table = ahead.to_frame(jg.predict(model, ahead))
