@@ -40,6 +40,7 @@ from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.outputs import usual
+from jaxgrad._models.questions import question_of, warn_of_another_question
 from jaxgrad._models.seen_columns import columns_of, remember_target, warn_if_reordered
 from jaxgrad._models.traits import wrapped_by
 from jaxgrad._scaling.model import SEVERAL_OUTPUTS
@@ -135,6 +136,8 @@ def prepare(
         known = None if loss is _NO_LOSS else known_loss(loss)
         request = _Request(known, signature_of(model, known), wrt, placement, purpose)
         rows = as_rows(x, y, subset, signature=request.signature)
+        if purpose.task != "validate":  # A run's validation has the run's codes.
+            rows = rows.for_model(question_of(model), learns=purpose.task == "train")
         if rows.lengths is not None and not purpose.is_of_a_run:
             model = unread(model)  # What has been read takes only the shape that it was read on.
 
@@ -206,6 +209,8 @@ class _Request:
         )
 
     def warn_of_slips(self, job: Job) -> None:
+        if self.purpose.task != "validate":
+            warn_of_another_question(job.model, job.question)
         if self.loss != "model":
             warn_of_leaks(job.network, job.rows)
         if self.loss not in (None, "model"):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Protocol, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -85,6 +85,18 @@ class Ids:
 
     def violations(self, values: Batch) -> Batch:
         return (values < 0) | (values >= self.count)
+
+
+class Codes(tuple[int, ...]):
+    """The shape of an input that holds codes below `limit`. It equals the plain shape."""
+
+    limit: int
+
+    @classmethod
+    def of(cls, shape: Shape, limit: int) -> Self:
+        codes = cls(shape)
+        codes.limit = limit
+        return codes
 
 
 def row_count(batch: PyTree) -> int:

@@ -20,6 +20,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.lengths import Lengths
+from jaxgrad._data.questions import Question
 from jaxgrad._data.roles import USUAL_TARGETS, Roles, TargetName
 from jaxgrad._data.tables import Table, TypedTable, as_table, flattened_column
 
@@ -59,6 +60,8 @@ class Rows(abc.ABC):
     """Of the parts of an item, if the data have any."""
     target_name: TargetName | list[TargetName] | None = None
     """The `y` that said where the data hold their targets."""
+    question: Question = Question()
+    """Only windows ask one by themselves."""
     is_for_own_loss: bool = False
     """Whether they come from `for_own_loss`, so that `y` is not for the model."""
     x_field: InputForm
@@ -84,6 +87,10 @@ class Rows(abc.ABC):
         rows = copy.copy(self)
         rows.subset = positions
         return rows
+
+    def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:
+        """With a model's own codes for any categories. If it `learns`, new values get codes too."""
+        return self
 
     def typed(self, x: InputForm, y: Field | None = None) -> Self:
         """The rows ready to be read in this form. Without `y`, targets are not read."""

@@ -15,13 +15,14 @@ from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, row_count
 from jaxgrad._data.lengths import Lengths, Size
+from jaxgrad._data.questions import Question
 from jaxgrad._data.rows import Payload, Rows, Source
 from jaxgrad._data.tables import TypedTable
 from jaxgrad._engine.losses import ExampleLoss, named_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.placement import Placement
-from jaxgrad._losses.kinds import KnownLoss
+from jaxgrad._losses.kinds import KnownLoss, Quantiles
 from jaxgrad._losses.targets import warn_if_loss_underflows
 from jaxgrad._models.outputs import Returned
 
@@ -66,6 +67,12 @@ class Job:
     def lengths(self) -> Lengths:
         assert self.rows.lengths is not None
         return self.rows.lengths
+
+    @property
+    def question(self) -> Question:
+        loss = self.known_loss
+        levels = loss.levels if isinstance(loss, Quantiles) else None
+        return dataclasses.replace(self.rows.question, levels=levels)
 
     @functools.cached_property
     def leaves(self) -> Leaves:

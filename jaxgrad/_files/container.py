@@ -327,7 +327,7 @@ def _fits_version_1(recipe: Json) -> bool:
 
 def _fits_version_2(recipe: Json) -> bool:
     match recipe:
-        case {"kind": "grid"} | {"kind": "mlp", "options": {"omega": _}}:
+        case {"kind": "grid"} | {"kind": "mlp", "options": {"omega": _} | {"embedded": _}}:
             return False
         case {"kind": "standardized", "model": inner}:
             has_axis = any("axis" in each for each in recipe.get("inputs", ()))

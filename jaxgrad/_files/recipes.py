@@ -12,13 +12,14 @@ from flax import nnx
 
 from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base.types import Array, Json, Leaves
+from jaxgrad._data.fields import Codes
 from jaxgrad._files import container, graphs, schema
 from jaxgrad._files.container import LimitError
 from jaxgrad._files.schema import Recipe, StackShape
 from jaxgrad._models.chain import Chain, Step, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.grid import GridMLP
-from jaxgrad._models.mlp import MLP
+from jaxgrad._models.mlp import MLP, codes_in
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._scaling.model import Standardized, plan_of
@@ -114,7 +115,10 @@ def _input_recipe(input: InputScaling) -> Recipe:
 def _claimed_recipe(model: nnx.Module) -> Recipe | None:
     """What the model's own attributes say that it is."""
     if type(model) is MLP and isinstance(model.activation, str):
-        options = {name: getattr(model, name) for name in schema.MLPOptions.__struct_fields__}
+        names = [name for name in schema.MLPOptions.__struct_fields__ if name != "embedded"]
+        options = {name: getattr(model, name) for name in names}
+        if codes := codes_in(model.in_features):
+            options["embedded"] = {name: shape.limit for name, shape in codes.items()}
         if not model.bias:  # Format 1 has no such option.
             del options["bias"]
         if model.omega is None:  # Nor has format 2 this one.
@@ -230,7 +234,11 @@ def _build(recipe: Recipe) -> nnx.Module:
     rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
     if recipe["kind"] in BY_OPTIONS:
         made, _ = BY_OPTIONS[recipe["kind"]]
-        return made(**recipe["options"], rngs=rngs)
+        options = dict(recipe["options"])
+        for name, limit in options.pop("embedded", {}).items():
+            shapes = options["in_features"]
+            options["in_features"] = shapes | {name: Codes.of(shapes[name], limit)}
+        return made(**options, rngs=rngs)
     return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
 
 

@@ -31,6 +31,7 @@ from jaxgrad._files.container import LimitError, NamedArrays
 from jaxgrad._files.schema import Recipe
 from jaxgrad._models import origins
 from jaxgrad._models.ensemble import Ensemble, require_converted
+from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, set_mode, take_apart
 from jaxgrad._models.tree import ResidualTree
@@ -72,6 +73,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
     except LimitError as error:
         raise container.unwritable(path, str(error)) from None
     header |= {"keys": generators(parts), "seen_columns": seen_columns(model)._asdict()}
+    header |= schema.question_entry(question_of(model))
     tensors = parts.to_save([np.asarray(leaf) for leaf in parts.leaves])
     container.write(path, container.Contents(header, tensors))
 
@@ -107,6 +109,7 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
         model = _restore(header["model"], stored, like)
         seen = header.get("seen_columns", {})
         remember_columns(model, SeenColumns(*(schema.as_columns(seen.get(side)) for side in "xy")))
+        remember_question(model, schema.question_in(header))
     except (MismatchError, LimitError) as error:
         raise container.unreadable(path, str(error)) from None
     except jax.errors.JaxRuntimeError:  # A device that is out of memory is no fault of the file.

@@ -17,6 +17,7 @@ import numpy as np
 from msgspec import UNSET, Meta, UnsetType
 
 from jaxgrad._base.types import Array, Json
+from jaxgrad._data.questions import Question
 from jaxgrad._data.rows import Columns
 from jaxgrad._files import container
 from jaxgrad._models import tree
@@ -75,6 +76,7 @@ class MLPOptions(Strict):
     fourier_scale: _Number
     bias: bool = False
     omega: _Number | None = None
+    embedded: dict[str, Annotated[int, Meta(ge=1, lt=2**31)]] | None = None
 
 
 class GridOptions(Strict):
@@ -177,6 +179,15 @@ def check_path(what: str, path: str) -> None:
 
 def as_columns(names: Json) -> Columns:
     return None if names is None else parsed("the list of columns", names, tuple[str, ...])
+
+
+def question_entry(question: Question) -> dict[str, Json]:
+    """For a header. A release that has no such entry passes over it."""
+    return {} if question == Question() else {"question": msgspec.to_builtins(question)}
+
+
+def question_in(header: Mapping[str, Json]) -> Question:
+    return parsed("the question", header.get("question", {}), Question)
 
 
 # A standardized model's own part: its plan and its statistics.

@@ -1,6 +1,7 @@
 """Several models as one."""
 
 import copy
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._models.outputs import combined
+from jaxgrad._models.questions import question_of
 from jaxgrad._models.seen_columns import seen_columns
 from jaxgrad._models.structure import is_one_model, is_torch_module, require_module
 from jaxgrad._models.traits import Described, Traits, label, traits_of, wrapped_by
@@ -45,7 +47,8 @@ class Ensemble(origins.MayStandIn):
         _require_same_columns(models)
         self.members = nnx.List([_as_member(model) for model in models])
         seen_columns(self)  # It refuses targets in different orders.
-        _warn_of_other_targets(models)
+        question_of(self)  # And other codes for the categories.
+        _warn_of_other_questions(models)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         seen_columns(self)  # Members may have been trained since.
@@ -172,7 +175,7 @@ def _require_same_columns(models: Sequence[Model]) -> None:
         )
 
 
-def _warn_of_other_targets(models: Sequence[Model]) -> None:
+def _warn_of_other_questions(models: Sequence[Model]) -> None:
     """It may be meant, as where members learn from several raters' labels."""
     known = list(dict.fromkeys(seen.y for seen in map(seen_columns, models) if seen.y))
     if len(known) > 1:
@@ -180,6 +183,14 @@ def _warn_of_other_targets(models: Sequence[Model]) -> None:
             f"The Ensemble averages a model of the targets {checks.listing(known[0])} with one of "
             f"{checks.listing(known[1])}. If those are one quantity, give them one name."
         )
+        return
+    for (i, one), (j, other) in itertools.pairwise(enumerate(map(question_of, models))):
+        if differences := one.differences(other):
+            checks.warn(
+                f"The Ensemble averages answers to other questions: unlike member {j}, member {i} "
+                f"was trained with {', and '.join(differences)}."
+            )
+            return
 
 
 def _shared(values: Sequence[T]) -> T | None:

@@ -1,7 +1,9 @@
 """The multilayer perceptron."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,20 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, Shape
-from jaxgrad._data.fields import Field, Fields
+from jaxgrad._data.fields import Codes, Field, Fields, Ids
+from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.questions import with_question_of
 from jaxgrad._models.traits import Described, Traits
 
 Size = int | Sequence[int]
+
+_WIDTH_ONCE, _WIDTH_BY_STEP = 8, 2
+"""The numbers that stand for a code, in an input of one code and in one of several.
+
+They do not grow with the categories, or a value that training never sees would change the model.
+"""
 
 
 class Shapes(dict[str, Shape]):
@@ -44,8 +54,13 @@ class Block(nnx.Module):
         self.norm = nnx.data(layers.BatchNorm(width) if batch_norm else None)
         self.dropout = nnx.data(nnx.Dropout(dropout, rngs=rngs) if dropout else None)
 
-    def __call__(self, x: jax.Array, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        x = self.linear(x)
+    def __call__(
+        self,
+        x: jax.Array,
+        activation: Callable[[jax.Array], jax.Array],
+        shift: jax.Array | None = None,
+    ) -> jax.Array:
+        x = _shifted(self.linear(x), shift)
         x = activation(x if self.norm is None else self.norm(x))
         return x if self.dropout is None else self.dropout(x)
 
@@ -55,6 +70,9 @@ class MLP(Described):
 
     Initialisation, BatchNorm's momentum and its unbiased running variance are PyTorch's. The
     parameter paths are `blocks.<i>.linear`, `blocks.<i>.norm` and `head`.
+
+    Built from the `input_shape` of windows with categories, it looks the i-th of those up in
+    `embeddings.<i>`. The layer `mixer` adds what it finds to the output of the first Linear.
 
     Args:
         in_features: The size or shape of one input, such as `windows.input_shape`. For several
@@ -82,6 +100,8 @@ class MLP(Described):
 
     omega: float | None = None
     """Only a SIREN has its own, so that other models equal those in older pickles."""
+    _embedded: tuple[str, ...] = ()
+    """The inputs that hold codes. Likewise, only a model with some has its own."""
 
     def __init__(
         self,
@@ -122,7 +142,10 @@ class MLP(Described):
         self.fourier_scale = checks.number("fourier_scale", fourier_scale)
 
         shapes = self.in_features
-        size = sum(map(math.prod, shapes.values() if isinstance(shapes, Shapes) else [shapes]))
+        every = shapes.values() if isinstance(shapes, Shapes) else [shapes]
+        size = sum(math.prod(shape) for shape in every if not isinstance(shape, Codes))
+        if size == 0:
+            raise ValueError("An MLP needs an input of numbers, but in_features has only codes.")
         frequencies = None
         if fourier_features:
             normal = jax.random.normal(rngs.params(), (size, self.fourier_features))
@@ -137,16 +160,33 @@ class MLP(Described):
         )
         outputs = math.prod(self.out_features)
         self.head = layers.linear(last, outputs, bias=self.bias, rngs=rngs, bound=bound)
+        if codes := codes_in(shapes):
+            self._embed(codes, rngs)
+
+    def _embed(self, codes: dict[str, Codes], rngs: nnx.Rngs) -> None:
+        self._embedded, tables, size = tuple(codes), [], 0
+        for shape in codes.values():
+            width = _WIDTH_ONCE if math.prod(shape) == 1 else _WIDTH_BY_STEP
+            # From zero, so that a code which is never trained adds nothing to a prediction.
+            tables.append(nnx.Param(jnp.zeros((shape.limit, width), layers.default_float())))
+            size += width * math.prod(shape)
+        self.embeddings = nnx.List(tables)
+        # Joined to the numbers, they would make each step take a gradient for those too.
+        first = self.blocks[0].linear if self.depth else self.head
+        self.mixer = layers.linear(size, first.out_features, bias=False, rngs=rngs)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
-        x = self._joined(x, inputs)
+        x, shift = self._joined(x, inputs)
         if self.frequencies is not None:
             angles = 2 * jnp.pi * (x @ self.frequencies[...])
             x = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
         for block in self.blocks:
-            x = block(x, self._activate)
-        x = self.head(x)
+            x, shift = block(x, self._activate, shift), None
+        x = _shifted(self.head(x), shift)
         return x if len(self.out_features) == 1 else x.reshape(len(x), *self.out_features)
+
+    def __deepcopy__(self, memo: dict[int, object] | None = None) -> Self:
+        return with_question_of(self, super().__deepcopy__(memo))
 
     def _activate(self, x: jax.Array) -> jax.Array:
         activation = self.activation  # A name is kept as a name, so that a file can hold it.
@@ -154,7 +194,10 @@ class MLP(Described):
             activation = layers.ACTIVATIONS[activation]
         return activation(x if self.omega is None else self.omega * x)
 
-    def _joined(self, x: ArrayData | None, inputs: dict[str, ArrayData]) -> jax.Array:
+    def _joined(
+        self, x: ArrayData | None, inputs: dict[str, ArrayData]
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The numbers side by side, and what the codes add to the first layer."""
         shapes = self.in_features
         if not isinstance(shapes, Shapes):
             if x is None or inputs or isinstance(x, Mapping):
@@ -162,28 +205,37 @@ class MLP(Described):
                     "This MLP takes one array. For several inputs, give it a dict of their "
                     "shapes as in_features."
                 )
-            return _flat(as_batch(self, x), shapes, f"in_features={shapes}")
+            return _flat(as_batch(self, x), shapes, f"in_features={shapes}"), None
         inputs = by_name(x, inputs)
         if inputs.keys() != shapes.keys():
             raise TypeError(
                 f"This MLP takes the inputs {checks.listing(shapes)} by name, but got "
                 f"{checks.listing(inputs)}."
             )
-        parts = [
-            _flat(as_batch(self, inputs[name], name), shape, f"{name!r} of shape {shape}")
-            for name, shape in shapes.items()
-        ]
-        return jnp.concatenate(parts, axis=1)
+        parts = {}
+        for name, shape in shapes.items():
+            if isinstance(shape, Codes):
+                batch = _as_codes(name, inputs[name], _field(shape))
+            else:
+                batch = as_batch(self, inputs[name], name)
+            parts[name] = _flat(batch, shape, f"{name!r} of shape {shape}")
+        codes = [parts.pop(name) for name in self._embedded]
+        return jnp.concatenate([*parts.values()], axis=1), self._mixed(codes) if codes else None
+
+    def _mixed(self, codes: list[jax.Array]) -> jax.Array:
+        pairs = zip(self.embeddings, codes, strict=True)
+        found = [jax.lax.collapse(jnp.take(table[...], ids, axis=0), 1) for table, ids in pairs]
+        return self.mixer(jnp.concatenate(found, axis=1))
 
     def _traits(self) -> Traits:
         if not isinstance(self.in_features, Shapes):
             return Traits()
-        real = layers.default_float()
-        return Traits(inputs=Fields.of({k: Field(v, real) for k, v in self.in_features.items()}))
+        return Traits(inputs=Fields.of({k: _field(v) for k, v in self.in_features.items()}))
 
     def _summary(self) -> str:
         parts = [
             f"{self.in_features} -> {self.out_features}",
+            self._embedded and f"embeds {checks.listing(self._embedded)}",
             self.fourier_features and f"{self.fourier_features} Fourier features",
             f"{self.depth} x {self.width}",
             self.batch_norm and "BatchNorm",
@@ -200,6 +252,30 @@ def require_rngs(rngs: object) -> None:
         raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
 
 
+def codes_in(shapes: Shape | Shapes) -> dict[str, Codes]:
+    named = shapes.items() if isinstance(shapes, Shapes) else ()
+    return {name: shape for name, shape in named if isinstance(shape, Codes)}
+
+
+def _field(shape: Shape) -> Field:
+    if isinstance(shape, Codes):
+        return Field(tuple(shape), jax.dtypes.canonicalize_dtype(int), Ids(shape.limit))
+    return Field(shape, layers.default_float())
+
+
+def _as_codes(name: str, x: ArrayData, field: Field) -> jax.Array:
+    """Codes on the host are checked. On a device, one that is past the table gives NaN."""
+    if isinstance(x, jax.Array):
+        return x
+    table = as_table(name, x)
+    own = dataclasses.replace(field, shape=table.field.shape)
+    return jnp.asarray(TypedTable(table, own).read(slice(0, len(table))))
+
+
+def _shifted(x: jax.Array, shift: jax.Array | None) -> jax.Array:
+    return x if shift is None else x + shift
+
+
 def _flat(x: jax.Array, shape: Shape, expected: str) -> jax.Array:
     if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed(shape):
         raise ValueError(
@@ -212,7 +288,10 @@ def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:
     if not isinstance(features, Mapping):
         return as_shape("in_features", features)
     checks.input_names("in_features", features)
-    return Shapes({name: as_shape(f"in_features[{name!r}]", features[name]) for name in features})
+    return Shapes(
+        (name, size if isinstance(size, Codes) else as_shape(f"in_features[{name!r}]", size))
+        for name, size in features.items()
+    )
 
 
 def as_shape(name: str, features: Size) -> Shape:

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxgrad._base.cache import notes_on
 from jaxgrad._models.modes import Modes
 from jaxgrad._models.outputs import PREDICTIONS, Choice
+from jaxgrad._models.questions import with_question_of
 from jaxgrad._models.traits import Described, wrapped_by
 
 
@@ -22,7 +23,7 @@ class MayStandIn(Described):
     def __deepcopy__(self, memo: dict[int, object] | None = None) -> Self:
         # Flax copies the whole tree of models at once, so each wrapper must do this for its own.
         refresh_for_copy(self)
-        return super().__deepcopy__(memo)
+        return with_question_of(self, super().__deepcopy__(memo))
 
 
 class Origin(Protocol):

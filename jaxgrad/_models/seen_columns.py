@@ -27,7 +27,7 @@ def columns_of(rows: Rows) -> SeenColumns:
 
 def seen_columns(model: Model) -> SeenColumns:
     """Its own, or those of the models inside it. Raises if an ensemble's members disagree."""
-    own = _notes(model).get("columns", SeenColumns())
+    own = notes_of(model).get("columns", SeenColumns())
     inner = [seen_columns(each) for each in wrapped_by(model).values()]
     if len(inner) > 1:  # Members are asked each time, since one may be trained after it has joined.
         x, y = zip(*inner, strict=True)
@@ -37,7 +37,7 @@ def seen_columns(model: Model) -> SeenColumns:
 
 def remember_columns(model: Model, columns: SeenColumns, *, inside_too: bool = True) -> None:
     """To train a wrapper is to train the models inside it, which users may also hold."""
-    _notes(model)["columns"] = columns
+    notes_of(model)["columns"] = columns
     for inner in wrapped_by(model).values() if inside_too else ():
         remember_columns(inner, columns)
 
@@ -45,12 +45,12 @@ def remember_columns(model: Model, columns: SeenColumns, *, inside_too: bool = T
 def seen_target(model: Model) -> TargetName | None:
     """The key, position or column that was its target, if `y` named one."""
     inner = (seen_target(each) for each in wrapped_by(model).values())
-    return _notes(model).get("target", next(inner, None))
+    return notes_of(model).get("target", next(inner, None))
 
 
 def remember_target(model: Model, rows: Rows) -> None:
     """A list of columns is among the seen columns."""
-    _notes(model)["target"] = None if isinstance(rows.target_name, list) else rows.target_name
+    notes_of(model)["target"] = None if isinstance(rows.target_name, list) else rows.target_name
     for inner in wrapped_by(model).values():
         remember_target(inner, rows)
 
@@ -67,7 +67,7 @@ def warn_if_reordered(model: Model, given: SeenColumns) -> None:
             )
 
 
-def _notes(model: Model) -> dict[str, Any]:
+def notes_of(model: Model) -> dict[str, Any]:
     """A PyTorch module's own, also for its stand-in, or for a member that is not yet converted."""
     notes = notes_on(model)
     if not isinstance(model, Described):

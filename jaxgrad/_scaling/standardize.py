@@ -19,6 +19,7 @@ from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.outputs import usual
+from jaxgrad._models.questions import question_of
 from jaxgrad._models.seen_columns import (
     columns_of,
     remember_columns,
@@ -88,7 +89,7 @@ def standardized(
     require_model(model)
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
-    rows = as_rows(x, y, subset, signature=signature_of(model))
+    rows = as_rows(x, y, subset, signature=signature_of(model)).for_model(question_of(model))
     if rows.lengths is not None:
         raise TypeError(
             "standardized takes no Padded, since it would measure and shift the padding too. Scale "

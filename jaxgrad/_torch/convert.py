@@ -13,6 +13,7 @@ from jaxgrad._engine.inputs import Inputs
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
 from jaxgrad._models.modes import warn_if_undone
+from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._models.seen_columns import remember_columns, seen_columns
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import Refusal, require_graphs
@@ -51,6 +52,7 @@ def from_torch(module: External, example: Inputs | None = None) -> Chain | Graph
     modules.with_names(module)  # Refuses what is not a module.
     model = _converted(module, example)
     remember_columns(model, seen_columns(module))
+    remember_question(model, question_of(module))
     remember_arguments(model, module)
     modes_of = functools.partial(modules.modes_of, module)
     warn_if_undone("", modes_of, training=False)
@@ -115,6 +117,7 @@ def to_torch(model: nnx.Module, *, like: External) -> External:
     optional_import("torch", needed_by="to_torch")
     result = _copy_like(model, like)
     remember_columns(result, seen_columns(model))
+    remember_question(result, question_of(model))
     return result
 
 

@@ -21,9 +21,10 @@ from jaxgrad._base import checks
 from jaxgrad._base.cache import notes_on
 from jaxgrad._base.types import Array, FilePath, Json, Leaves
 from jaxgrad._engine.keys import digest
-from jaxgrad._files import container, graphs, recipes
+from jaxgrad._files import container, graphs, recipes, schema
 from jaxgrad._files.arrays import generators, repeated
 from jaxgrad._files.container import BEST, TRAINING
+from jaxgrad._models.questions import after_training
 from jaxgrad._models.seen_columns import columns_of
 from jaxgrad._training.history import History
 from jaxgrad._training.identity import RunIdentity, identity_of, traced_model, warn_of_upgrade
@@ -127,6 +128,7 @@ class Checkpoint:
             "keys": generators(job.network.parts),
             "seen_columns": columns_of(job.rows)._asdict(),
             "training": training,
+            **schema.question_entry(after_training(plan.model, job.question)),
         }
 
     @contextlib.contextmanager

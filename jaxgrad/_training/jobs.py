@@ -83,6 +83,11 @@ def check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
     if validation is not None:
         targets = job.rows.target_columns, validation.rows.target_columns
         require_same_order("y", targets[0], "validation y", targets[1])
+        if differences := job.question.differences(validation.question):
+            checks.warn(
+                f"The validation asks another question than x, which has "
+                f"{', and '.join(differences)}. Make both by a split of one Windows."
+            )
         warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
 
 

@@ -24,6 +24,7 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Leaves
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import EditWatch, Residence
+from jaxgrad._models.questions import after_training, remember_question
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.changes import Follower, Revision, warn_if_loss_has_moved
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
@@ -502,6 +503,8 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
             plan.loan.rates.require_room(plan.epochs)
         if plan.guarantee and not len(start.history.seconds):
             warn_if_trained_before(plan.model)
+        # Before the first step, since `on_epoch` may predict with the model, or save it.
+        remember_question(plan.model, after_training(plan.model, plan.job.question))
         run = Run(plan, start, checkpoint)
         del start  # The optimizer's first state is as large as the model.
         # Callbacks run in reverse: the model is handed back last, and even if the save fails.

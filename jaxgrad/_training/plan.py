@@ -139,7 +139,7 @@ class Plan:
     def _validation_job(self, job: Job, rows: Rows) -> Job:
         """A PyTorch module's stand-in serves both jobs if it can, so that they share its leaves."""
         model = self.model if self._reads_again(job, rows) else job.model
-        return jobs.job_of(model, rows, self.options)
+        return jobs.job_of(model, rows.for_model(job.question), self.options)
 
     def _reads_again(self, job: Job, validation: Rows) -> bool:
         """A loader that pads has a first batch of any length, and a stand-in takes one shape."""

@@ -178,6 +178,8 @@ def difference_between(a: Plan, b: Plan) -> str | None:
         return f"architecture: {found or f'{labels} have other layers or settings'}."
     if a.batches.size != b.batches.size:
         return f"batch_size: {a.batches.size} and {b.batches.size}."
+    if ours.question.categories != theirs.question.categories:
+        return "the categories that they were trained on before."
     if a.wrt != b.wrt:
         return f"wrt: only one trains {checks.listing(sorted({*a.wrt.paths} ^ {*b.wrt.paths}))}."
     if ours.network.held != theirs.network.held:
