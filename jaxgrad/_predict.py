@@ -158,8 +158,9 @@ def losses(
         y: The targets, or the key, position or column at which `x` holds them. Items such as
             `(x, y)` need none.
         loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", `Quantiles`, any
-            function or module `loss(output, target)` in torch, which gets a batch of one, or a JAX
-            function `f(prediction, target)` of one example. A function's result is averaged.
+            function or module `loss(output, target)` in torch, which gets a batch of one, a JAX
+            function `f(prediction, target)` of one example, or an `Objective`, which sees the
+            model. A function's result is averaged.
 
     Raises:
         FloatingPointError: If a row's loss is not finite.

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxgrad._aten.ir import OpNode, Ref
+from jaxgrad._aten.ir import DERIVATIVE, OpNode, Ref
 from jaxgrad._aten.ops import OPERATIONS, linalg, norms, products, views
 from jaxgrad._aten.ops.dtypes import as_floats
 from jaxgrad._aten.ops.floats import settled, with_slope
@@ -48,7 +48,7 @@ def exact_nodes(nodes: Sequence[OpNode]) -> set[str]:
     shifted: set[Ref] = set()  # The values that a number is added to.
     bounded: set[Ref] = set()  # The values that must stay within a domain.
     choices = {Ref(node.name) for node in nodes if _CHOICES.fullmatch(node.op)}
-    for node in reversed(nodes):
+    for node in reversed([each for each in nodes if each.op != DERIVATIVE]):
         ref, operation = Ref(node.name), OPERATIONS[node.op]
         family = operation.function.__module__
         is_view, is_sum = family == views.__name__, node.op in ("add", "sub")

@@ -22,6 +22,13 @@ Argument: TypeAlias = Ref | bool | int | float | str | tuple["Argument", ...] | 
 """A dtype is its NumPy name, such as "float32". A size that depends on the batch is a `Ref`."""
 
 
+DERIVATIVE = "autograd.grad"
+"""The `op` of a node that differentiates its `outputs` by its `input`, with `grad_outputs`.
+
+It runs earlier nodes again. So it is not in the table, and no file can ask for that work.
+"""
+
+
 @dataclasses.dataclass(frozen=True)
 class OpNode:
     name: str

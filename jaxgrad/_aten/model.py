@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._aten.ir import Definition, GraphInput, Tensor
+from jaxgrad._aten.ir import Definition, GraphInput, Subgraph, Tensor
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._aten.run import is_random, owner, run
 from jaxgrad._aten.traits import traits_of_graph
@@ -47,20 +47,10 @@ class Graph(origins.MayStandIn):
         program = definition.evaluation if self.deterministic else definition.training
         if program is None:
             raise ValueError("The model was converted for evaluation alone. Call model.eval().")
-        # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
-        batch = self._inputs(x, inputs)
-        values = batch | {
-            each.path: _conformed(each, at_path(self, each.path)[...])
-            for each in definition.tensors
-        }
-        key = None
+        batch, key = self._inputs(x, inputs), None
         if is_random(program):
-            key = _key_of(batch.values()) if self.deterministic else self._stream()
-        held = () if self.deterministic else self._held_layers()
-        y, updates = run(program, values, key, held=held)
-        for path, value in updates.items():
-            variable = at_path(self, path)
-            variable.set_value(value.astype(variable.dtype))
+            key = key_of(batch.values()) if self.deterministic else self._stream()
+        y = run_on(self, program, batch, key)
         if program.form is None:
             return y
         return together(program.form, dict(zip(places_in(program.form), y, strict=True)).get)
@@ -125,7 +115,22 @@ class Graph(origins.MayStandIn):
         return f"{inputs} > {len(self._definition.evaluation.nodes):,} operations"
 
 
-def _key_of(arrays: Iterable[jax.Array]) -> jax.Array:
+def run_on(
+    graph: Graph, program: Subgraph, given: Mapping[str, Array], key: jax.Array | None
+) -> PyTree:
+    """Runs a program on the graph's tensors and on `given`, and updates those that it changes."""
+    # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
+    tensors = graph._definition.tensors
+    own = {each.path: _conformed(each, at_path(graph, each.path)[...]) for each in tensors}
+    held = () if graph.deterministic else graph._held_layers()
+    y, updates = run(program, {**own, **given}, key, held=held)
+    for path, value in updates.items():
+        variable = at_path(graph, path)
+        variable.set_value(value.astype(variable.dtype))
+    return y
+
+
+def key_of(arrays: Iterable[jax.Array]) -> jax.Array:
     """A hash, so that the same inputs always get the same draws, and others get others."""
     key = jax.random.key(0, impl="threefry2x32")
     for array in arrays:

@@ -1,13 +1,14 @@
 """Runs a program, as a pure function of its inputs and tensors."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._aten.exact import exact_nodes, exactly
-from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
+from jaxgrad._aten.ir import DERIVATIVE, Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._aten.ops.dtypes import is_float, missing
 from jaxgrad._aten.ops.floats import settled
@@ -26,6 +27,13 @@ _SHIFTS = frozenset(["bitwise_left_shift", "__lshift__"])
 _DIVISIONS = frozenset("div floor_divide fmod remainder".split())
 _BEYOND_ROUNDING = 2.0**16
 """float32 rounds an int32 by at most 64, and an overflow changes it by far more."""
+
+
+class _Computed(NamedTuple):
+    result: Value
+    statistics: dict[str, jax.Array]
+    """A norm's new ones."""
+    fault: jax.Array | None
 
 
 def run(
@@ -52,28 +60,32 @@ def run(
     faults = []
     # The trial of a file hands over one node at a time, and asks only for shapes.
     exact = exact_nodes(program.nodes) if isinstance(program.nodes, tuple) else set()
+
+    def compute(place: int, node: OpNode, known: Mapping[str, Value]) -> _Computed:
+        if node.op == DERIVATIVE:
+            return _Computed(_derivative(node, program.nodes[:place], known, compute), {}, None)
+        arguments = _arguments(node, known)
+        statistics = _track(node, arguments, held) if node.op in TRACKING else {}
+        is_drawn = needs_key(node) if dropout else is_draw(node)
+        # Keys go by the node's place, so a graph with other nodes draws other numbers.
+        own_key = _key_for(place, key) if is_drawn else None
+        if node.name in exact:
+            result = _rounded_if_half(exactly(node.op, arguments))
+        else:
+            result = _rounded_if_half(OPERATIONS[node.op](arguments, own_key))
+        return _Computed(result, statistics, _fault_in(node.op, arguments, result))
+
     for place, node in enumerate(program.nodes):
         try:
-            arguments = _arguments(node, known)
-            if node.op in TRACKING:
-                statistics = _track(node, arguments, held)
-                # A layer that is called twice goes on from its first update.
-                known |= statistics
-                changed |= {path: new for path, new in statistics.items() if path in values}
-            is_drawn = needs_key(node) if dropout else is_draw(node)
-            # Keys go by the node's place, so a graph with other nodes draws other numbers.
-            own_key = _key_for(place, key) if is_drawn else None
-            if node.name in exact:
-                result = exactly(node.op, arguments)
-            else:
-                result = OPERATIONS[node.op](arguments, own_key)
-            known[node.name] = _rounded_if_half(result)
-            if (fault := _fault_in(node.op, arguments, known[node.name])) is not None:
-                faults.append(fault)
+            known[node.name], statistics, fault = compute(place, node, known)
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             # A graph may come from a file, so any misfit is a ValueError that names its place.
             layer = f" in layer {node.layer!r}" if node.layer else ""
             raise ValueError(f"The operation {node.op!r}{layer} failed. {error}") from error
+        known |= statistics  # A layer that is called twice goes on from its first update.
+        changed |= {path: new for path, new in statistics.items() if path in values}
+        if fault is not None:
+            faults.append(fault)
         if watch is not None:
             watch(node, known[node.name])
     changed |= {
@@ -82,6 +94,35 @@ def run(
     updates = {path: jax.lax.stop_gradient(jnp.asarray(new)) for path, new in changed.items()}
     outputs = [_marked(jnp.asarray(_single(each, known)), faults) for each in program.outputs]
     return outputs[0] if isinstance(program.output, Ref) else tuple(outputs), updates
+
+
+def _derivative(
+    node: OpNode,
+    earlier: Sequence[OpNode],
+    known: Mapping[str, Value],
+    compute: Callable[[int, OpNode, Mapping[str, Value]], _Computed],
+) -> jax.Array:
+    """Runs the nodes from the input to the outputs once more, which XLA merges with the first run.
+
+    They keep their places, and so their dropout. What they would make of statistics is dropped.
+    """
+    input, outputs = node.given["input"], node.given["outputs"]
+    needed, moved = set(outputs), {input}
+    for each in reversed(earlier):
+        if Ref(each.name) in needed:
+            needed.update(each.refs)
+
+    def outputs_at(value: jax.Array) -> list[Value]:
+        values = {**known, input.name: value}
+        for place, each in enumerate(earlier):
+            if Ref(each.name) in needed and not moved.isdisjoint(each.refs):
+                moved.add(Ref(each.name))
+                values[each.name] = compute(place, each, values).result
+        return [values[ref.name] for ref in outputs]
+
+    results, pull_back = jax.vjp(outputs_at, known[input.name])
+    weights = [1 if ref is None else known[ref.name] for ref in node.given["grad_outputs"]]
+    return pull_back([jnp.full_like(*pair) for pair in zip(results, weights, strict=True)])[0]
 
 
 def owner(path: str) -> str:
@@ -94,13 +135,16 @@ def is_random(program: Subgraph) -> bool:
 
 
 def needs_key(node: OpNode) -> bool:
-    has_dropout = OPERATIONS[node.op].key_name == "dropout_rng"
-    return drops_out(node.given) if has_dropout else is_draw(node)
+    return drops_out(node.given) if _key_name(node) == "dropout_rng" else is_draw(node)
 
 
 def is_draw(node: OpNode) -> bool:
     """Whether it is a random array, rather than dropout."""
-    return OPERATIONS[node.op].key_name == "rng"
+    return _key_name(node) == "rng"
+
+
+def _key_name(node: OpNode) -> str | None:
+    return None if node.op == DERIVATIVE else OPERATIONS[node.op].key_name
 
 
 def drops_out(given: Mapping[str, object]) -> bool:

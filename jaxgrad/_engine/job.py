@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
@@ -128,11 +129,22 @@ class Job:
         self, leaves: Leaves, source: Source, payload: Payload
     ) -> tuple[ModelInput, jax.Array | None]:
         """Inside a program, the batch that a payload stands for, with `y` in the loss's units."""
-        x, y = source.gather(*self.placement.split_batch(payload))
-        x = self.rows.x_field.conform(x)
-        if y is None or self.rows.y_field is None:
-            return x, None
-        return x, self.network.in_loss_units(leaves, x, self.rows.y_field.conform(y))
+        return self.conformed(leaves, *source.gather(*self.placement.split_batch(payload)))
+
+    def conformed(
+        self, leaves: Leaves, x: ModelInput, y: jax.Array | None
+    ) -> tuple[ModelInput, jax.Array | None]:
+        """A batch as the network and the loss take it."""
+        network, x = self.network, self.rows.x_field.conform(x)
+        if y is not None and self.rows.y_field is not None:
+            y = network.in_loss_units(leaves, x, self.rows.y_field.conform(y))
+            return network.input_of(x, y), y
+        # An objective needs no targets, but whatever calls a loss hands it some.
+        return network.input_of(x, None), jnp.zeros(row_count(x)) if network.objective else None
+
+    def batch(self, rows: int) -> PyTree:
+        """The network's input as shapes, to trace with."""
+        return self.network.batch(self.rows.x_field, rows)
 
     def warn_if_loss_underflows(self) -> None:
         """For a function whose results are in raw units."""

@@ -18,6 +18,7 @@ from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import InputForm, row_count
 from jaxgrad._engine import keys
+from jaxgrad._engine.objective import BoundObjective, Labelled
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._engine.stray_state import watched_call
@@ -80,15 +81,23 @@ class Network:
     the `*_key` methods.
     """
 
-    def __init__(self, model: nnx.Module) -> None:
-        self.traits = traits_of(model)
+    def __init__(self, model: nnx.Module, objective: BoundObjective | None = None) -> None:
+        self.traits, self.objective = traits_of(model), objective
+        if objective is not None:  # What the model says of its rows and outputs no longer holds.
+            self.traits = dataclasses.replace(
+                self.traits,
+                inputs=objective.inputs,
+                draws=self.traits.draws or objective.draws,
+                loss_units=None,
+                sparse=None,
+            )
         self.held: tuple[int, ...] = ()
         """The running statistics that training uses and leaves alone."""
         self.packings: dict[bool, Packing] = {}
         """By `training`, what makes one array of what the model returns, if that is not one."""
         self._takes_rows_alone = False
         self._stand_ins = list(stand_ins(model))
-        reading = read_stock(model)
+        reading = None if objective else read_stock(model)
         self.is_stock = reading is not None
         if reading is None:
             self.parts = take_apart(model)
@@ -138,17 +147,26 @@ class Network:
         network._takes_rows_alone = False
         return network
 
+    def input_of(self, x: PyTree, y: PyTree) -> PyTree:
+        """What `apply` and `train` take. Only an objective is given the targets."""
+        return Labelled(y, x) if self.objective and not isinstance(x, Labelled) else x
+
+    def batch(self, x: InputForm, rows: int) -> PyTree:
+        """The same as shapes, to trace with."""
+        target = self.objective and self.objective.target
+        return self.input_of(x.batch(rows), target and target.batch(rows))
+
     def apply(self, leaves: Leaves, x: ModelInput) -> PyTree:
         """The model in evaluation mode. Once the network is packed, this is one array."""
         if self.packings:
             return self.packings[False].joined(self.outputs(leaves, x))
-        return as_pytree(self._call(self.parts.evaluating(leaves), leaves, x, training=False))
+        return as_pytree(self._call(self.parts.evaluating(leaves), leaves, x))
 
     def outputs(self, leaves: Leaves, x: ModelInput) -> list[jax.Array]:
         """What `apply` joins."""
 
         def of_batch(x: ModelInput) -> list[jax.Array]:
-            y = self._call(self.parts.evaluating(leaves), leaves, x, training=False)
+            y = self._call(self.parts.evaluating(leaves), leaves, x)
             return self.packings[False].by_rows(y, row_count(x))
 
         if not self._takes_rows_alone or row_count(x) == 1:
@@ -170,7 +188,7 @@ class Network:
             for path, layer in nnx.iter_modules(model):
                 if path in held_layers:
                     layer.set_attributes(use_running_average=True, raise_if_not_found=False)
-        y = self._call(model, seeded, x, training=True)
+        y = self._call(model, seeded, x, key)
         if packing := self.packings.get(True):
             y = packing.joined(packing.by_rows(y, row_count(x)))
 
@@ -189,11 +207,16 @@ class Network:
         return y, updated
 
     def _call(
-        self, model: nnx.Module, leaves: Leaves, x: ModelInput, *, training: bool
+        self, model: nnx.Module, leaves: Leaves, x: PyTree, key: jax.Array | None = None
     ) -> jax.Array:
-        if training not in self._unwatched:
-            return call(model, x)
-        y = watched_call(model, x, self.parts.holding(leaves), training=training)
+        """Training mode has a `key`."""
+
+        def on_rows(model: nnx.Module) -> jax.Array:
+            return self.objective(model, x, key) if self.objective else call(model, x)
+
+        if (training := key is not None) not in self._unwatched:
+            return on_rows(model)
+        y = watched_call(on_rows, model, self.parts.holding(leaves), training=training)
         self._unwatched.discard(training)  # Not before: a trial may fail on its form of rows.
         return y
 
@@ -299,7 +322,7 @@ class Network:
         # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
         trace = jax.make_jaxpr(lambda leaves, x: function(leaves, x), return_shape=True)
         with full_precision():
-            return trace(self.leaves, x.batch(rows))
+            return trace(self.leaves, self.batch(x, rows))
 
     def parameters(self, wrt: Wrt) -> ParamSet:
         """The parameters that `wrt` names, in the model's order."""

@@ -4,6 +4,7 @@ Chunks and per-row gradients both assume that it does not. So a small program ru
 few real rows, changes some of them, and looks at whether the others' outputs move.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -38,8 +39,8 @@ _PLACE = (
 
 
 class _Findings(NamedTuple):
-    rows_mix: jax.Array
-    place_matters: jax.Array
+    rows_mix: jax.Array | np.bool_
+    place_matters: jax.Array | np.bool_
 
 
 def require_independent_rows(job: Job, *, is_sampled: bool = False) -> None:
@@ -84,6 +85,20 @@ def warn_if_chunks_matter(job: Job, chunk_size: int | None, way_out: str | None 
         _probe(job, _neighbours, judge)
 
 
+def rows_meet(job: Job) -> _Findings:
+    """For an objective, whose findings decide how it is run. So they cannot be put off."""
+    assert job.network.objective is not None
+    if len(job.rows) == 0:
+        return _Findings(np.False_, np.False_)
+    if not job.network.objective.draws:
+        return waiting.alongside(_program(job, _made_up, training=False)[1])
+    # One that draws is scored on each row alone, which would hide a mixing.
+    whole = job.network.on_whole_batches()
+    job = dataclasses.replace(job, network=whole, trace_key=("whole", job.trace_key))
+    found = waiting.alongside(_program(job, _made_up, training=False)[1])
+    return found._replace(place_matters=np.False_)
+
+
 def _probe(
     job: Job,
     other_rows: Callable[[jax.Array], jax.Array],
@@ -92,11 +107,25 @@ def _probe(
     training: bool = False,
 ) -> None:
     """It runs on every call, because weights of zero can hide the mixing until they are trained."""
-    rows, network, placement = job.rows, job.network, job.placement
+    rows, network = job.rows, job.network
     # What the stock layers do is known, so only other code needs the probe. That is known of
     # evaluation mode alone.
     if (network.is_stock and not network.traits.may_mix_rows and not training) or len(rows) == 0:
         return
+    key, compute = _program(job, other_rows, training=training)
+    # On a mesh, two programs that run at once could start their collectives in different orders.
+    if job.placement.size > 1 or PROGRAMS.holds(key):
+        judge(compute())
+    else:  # It must be compiled first, which can go on beside the call's own work.
+        with waiting.deferring():
+            waiting.require(lambda: waiting.Verdict(compute, judge))
+
+
+def _program(
+    job: Job, other_rows: Callable[[jax.Array], jax.Array], *, training: bool
+) -> tuple[Hashable, Callable[[], _Findings]]:
+    """Its key, and a function that compiles it if need be, and runs it."""
+    rows, network, placement = job.rows, job.network, job.placement
 
     def apply(leaves: Leaves, x: ModelInput) -> jax.Array:
         if training:
@@ -107,7 +136,7 @@ def _probe(
         def outputs(x: ModelInput) -> jax.Array:
             return apply(leaves, x).reshape(row_count(x), -1)
 
-        x = rows.x_field.conform(source.gather(*(array[0, :_ROWS] for array in block))[0])
+        x, _ = job.conformed(leaves, *source.gather(*(array[0, :_ROWS] for array in block)))
         # Half the rows change, and the others' outputs must stay. One loop runs all three batches,
         # so where sums repeat there is no rounding to allow for.
         odd = np.arange(_ROWS) % 2 == 1
@@ -144,12 +173,7 @@ def _probe(
         program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))
         return placement.fetch(program(*arguments))
 
-    # On a mesh, two programs that run at once could start their collectives in different orders.
-    if placement.size > 1 or PROGRAMS.holds(key):
-        judge(compute())
-    else:  # It must be compiled first, which can go on beside the call's own work.
-        with waiting.deferring():
-            waiting.require(lambda: waiting.Verdict(compute, judge))
+    return key, compute
 
 
 def _reordering_error(trials: jax.Array, eps: float) -> jax.Array:

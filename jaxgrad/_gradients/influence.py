@@ -104,7 +104,7 @@ def influence(
         raise ValueError("damping must be above 0, or a dead unit would leave H with no inverse.")
     pair = None if on is None else _as_pair(on, y)
     with place(mesh).processes.agreement():
-        signature = signature_of(model)
+        signature = signature_of(model, loss)
         rows = as_rows(x, y, subset, signature=signature)
         with _about_on():
             queries = None if pair is None else as_rows(*pair, name="on's x", signature=signature)

@@ -28,6 +28,7 @@ from jaxgrad._losses.kinds import (
     Loss,
     kind_of,
 )
+from jaxgrad._losses.objective import refuse_objective
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
 
@@ -129,6 +130,7 @@ def expected_grad_norms(
         (512,)
     """
     known = known_loss(loss)
+    refuse_objective("expected_grad_norms", known, "Use grad_norms, where it needs no y.")
     job = prepare(model, x, subset=subset, mesh=mesh, wrt=wrt)
     check_logits(job.network.traits, known)
     return expected_norms(job, known, wrt, chunk_size, progress)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.errors import TraceContextError
 from jax.typing import ArrayLike
 
 _COUNTED: contextvars.ContextVar[jax.Array | None] = contextvars.ContextVar(
@@ -127,7 +128,14 @@ class BatchNorm(_Norm):
         mean, variance = unbiased_moments(jax.lax.stop_gradient(rows))
         for running, seen in ((self.mean, mean), (self.var, variance)):
             updated = running[...] + self.momentum * (seen - running[...])
-            running[...] = updated.astype(running.dtype)
+            try:
+                running[...] = updated.astype(running.dtype)
+            except TraceContextError:
+                raise ValueError(
+                    "BatchNorm is in training mode, and cannot update its statistics from inside "
+                    "jax.grad or jax.jit. Nor would a row's slope be its own. Call model.eval() "
+                    "first, or for an MLP pass batch_norm=False. To train it, use nnx.grad."
+                ) from None
         scale = 1.0 if self.scale is None else self.scale[...]
         bias = 0.0 if self.bias is None else self.bias[...]
         return jnp.moveaxis(batch_norm(self.eps, rows, scale, bias).reshape(x.shape), -1, 1)

@@ -33,6 +33,7 @@ from jaxgrad._gradients.norms import expected_norms
 from jaxgrad._gradients.sketch import ProbedJacobian, sketches
 from jaxgrad._gradients.terms import Factors
 from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, kind_of, require_kind
+from jaxgrad._losses.objective import refuse_objective
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._models.ensemble import members_of
 from jaxgrad._selection import rules
@@ -101,6 +102,8 @@ def select(
     seed = checks.integer("seed", seed, minimum=0)
     chosen = _METHODS[checks.choice("method", method, list(_METHODS))]
     loss = None if loss is None else known_loss(loss)
+    if chosen.losses:
+        refuse_objective(f"method={method!r}", loss, "To pick by one, sort its grad_norms.")
     if chosen.losses and (loss is None or kind_of(loss)):  # One of the user's is tried out later.
         require_kind(f"With method={method!r}, loss", loss, chosen.losses)
     sketch = chosen.settle_sketch(None if sketch is None else checks.integer("sketch", sketch))

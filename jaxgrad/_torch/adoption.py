@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from flax import nnx
 
+from jaxgrad._aten.model import Graph
 from jaxgrad._base import checks
+from jaxgrad._base.cache import notes_on
 from jaxgrad._base.types import External, Model, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._models import origins
@@ -84,6 +86,12 @@ def adopted(
         )
     _check_sharing(model, training=training)
     return model
+
+
+def standing_for(module: External, graph: Graph, example: ExampleInput) -> Graph:
+    """Makes a graph with the module's tensors its stand-in, for one call."""
+    notes_on(graph)["origin"] = _Module(module, example)
+    return graph
 
 
 def unread(model: Model) -> Model:

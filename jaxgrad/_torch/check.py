@@ -216,7 +216,8 @@ def refuse_state(source: UserModule, batch: TorchBatch, *, training: bool) -> No
 def refuse_mixing_rows(source: UserModule, batch: TorchBatch) -> None:
     """A row's scores are those of a batch of one, and its prediction is made among others."""
     axes = [each.axis for each in source.chosen[False].outputs] if source.chosen else [0]
-    if all(axis is None for axis in axes):  # Such an output is always taken on a batch of one.
+    # An output without rows is always taken on a batch of one. The door judges an Objective.
+    if all(axis is None for axis in axes) or source.is_objective:
         return
     batch, dtype = widest(source, batch, training=False)
     values = random_values(source, dtype)
@@ -269,7 +270,7 @@ def refuse_fast_path(source: UserModule, batch: TorchBatch) -> None:
     rows = batches.each(lambda x: copy_of(x, weight.dtype).to(weight.device), batch)
     module = replicate(source.module)
     modules.set_mode(module, training=False)
-    output = batches.joined(batches.picked(batches.forward(module, rows), sandbox.chosen))
+    output = batches.joined(batches.picked(source.call(module, rows), sandbox.chosen))
     # The two paths use other kernels, perhaps in half precision, so only a gross gap counts.
     tolerance = torch.finfo(weight.dtype).eps ** (1 / 3)
     if differ(ordinary, copy_of(output, source.dtype).numpy(), tolerance, slack=0.0):
@@ -396,6 +397,12 @@ def _gradients(output: torch.Tensor, trained: Tensors) -> dict[str, np.ndarray]:
         # torch runs some modules that it cannot differentiate. They have outputs to compare.
         if "inplace" in str(error).lower() or "is not implemented" in str(error):
             return {}
+        if "graph a second time" in str(error):
+            raise refusal(
+                "a torch.autograd.grad that frees the graph which the loss still needs",
+                "Pass it create_graph=True. For a derivative that is to count as a constant, pass "
+                "retain_graph=True.",
+            ) from error
         raise
     return {path: _summary(g.to_dense().numpy()) for path, g in zip(trained, found, strict=True)}
 

@@ -6,6 +6,7 @@ Trained weights go back the same way, into the module itself or into a copy.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, NamedTuple, TypeVar
@@ -50,6 +51,7 @@ from jaxgrad._torch.modules import (
 )
 from jaxgrad._torch.read import Evidence, Premises, naming_mode
 from jaxgrad._torch.record import Precedent, Recording, record, repeated, returned_by
+from jaxgrad._torch.sandbox import Sandbox
 
 T = TypeVar("T")
 
@@ -123,6 +125,37 @@ def graph_of_loss(module: nn.Module, example: ExampleInput) -> Graph:
     source = dataclasses.replace(source_of(module), chosen={False: scalar}, is_loss=True)
     refuse_opaque(source)
     return _graph_of(source, example, training=False, stands_in=False)
+
+
+def graph_of_objective(source: UserModule, example: ExampleInput, *, training: bool) -> Graph:
+    """For a module whose `call` gives a loss for each row."""
+    refuse_opaque(source)
+    return _graph_of(source, example, training=training, stands_in=True)
+
+
+def first_call(source: UserModule, example: ExampleInput) -> ExampleInput | None:
+    """The rows that an Objective first calls its module on. None if it calls only parts of it."""
+    calls: list[tuple[tuple, dict]] = []
+
+    def run(source: UserModule, batch: TorchBatch, *, training: bool) -> None:
+        calls.clear()
+        sandbox = Sandbox(source, modules.tensors_of(source), source.dtype, training=training)
+        note = lambda _, *arguments: calls.append(arguments)
+        sandbox.module.register_forward_pre_hook(note, with_kwargs=True)
+        sandbox.call(batch)
+
+    with modules.isolated():
+        _on_first_form(run, source, example)
+    if not calls:
+        return None
+    args, named = calls[0]
+    if len(args) == 1 and not named:
+        if isinstance(args[0], torch.Tensor):
+            return to_numpy("x", args[0])
+        named = args[0]  # One dict.
+    else:
+        named |= zip(inspect.signature(source.module.forward).parameters, args, strict=False)
+    return {name: to_numpy(name, x) for name, x in named.items() if isinstance(x, torch.Tensor)}
 
 
 def _graph_of(
@@ -345,6 +378,11 @@ def _on_first_form(
     telling = [] if source.is_loss else [f for f in failures if not _is_about_dtype(f[1])]
     batch, cause = (telling or failures)[0]
     given = ", ".join(f"{name} {tuple(x.shape)}" for name, x in batches.named(batch).items())
+    if source.is_objective:
+        raise refusal(
+            f"the Objective, which fails on a batch of {given}: {cause}",
+            "It is called as f(model, x, y), and for a PyTorch module is written in torch.",
+        ) from cause
     raise refusal(
         f"this {type(source.module).__name__}, which fails on a batch of {given}: {cause}",
         _CURE_FOR_A_LOSS if source.is_loss else _cure_for(cause),

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from jaxgrad._aten.exact import exact_nodes
-from jaxgrad._aten.ir import Argument, OpNode, Ref, Subgraph, instances_in
+from jaxgrad._aten.ir import DERIVATIVE, Argument, OpNode, Ref, Subgraph, instances_in
 from jaxgrad._aten.ops import check_node
 from jaxgrad._aten.run import is_draw, needs_key, updates_statistics
 from jaxgrad._base.types import External
@@ -198,6 +198,9 @@ class _Player:
         self._branches: list[Branch] = []
         self._failures: dict[Ref, Refusal] = {}
         self._questions = 0
+        derivatives = [c for c in recording.script.calls if c.function.value is torch.autograd.grad]
+        self._variables = set(instances_in(Placeholder, [call.args[1] for call in derivatives]))
+        """The tensors that will be differentiated by, until they are first read."""
 
         self._tensors: dict[Placeholder, torch.Tensor] = {}
         self._own: dict[str, _LiveTensor] = {}
@@ -245,11 +248,40 @@ class _Player:
             self._ask(place, tensors_in(args))
         elif call.name in VALUE_READS and not isinstance(call.result, Placeholder):
             self._lowering.settle(call.name, tensors_in(args))
+        elif func is torch.autograd.grad:
+            self._differentiate(call, *args, **kwargs)
         elif instances_in(Placeholder, call.result) or _writes_in_place(call):
             self._lowering.settle(call.name, _read_as_numbers(call, args))
             self._lower(call, *self._as_lowered(func, args, kwargs, in_general))
             if call.name in _RANGES and not instances_in(Formula, in_general):
                 self._list_range(call, func, args, kwargs)
+
+    def _differentiate(
+        self,
+        call: Call,
+        outputs: Sequence[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        *,
+        grad_outputs: External,
+        create_graph: bool,
+        is_grads_batched: bool,
+        **_: object,
+    ) -> None:
+        """Autograd is off here, and its operations are not the table's. So JAX will do the work."""
+        if is_grads_batched:
+            raise refusal("is_grads_batched=True", "Call torch.autograd.grad once for each.")
+        if not isinstance(grad_outputs, list | tuple):
+            grad_outputs = [grad_outputs] * len(outputs)
+        given = {
+            "outputs": list(map(self._ref_of, outputs)),
+            "grad_outputs": [None if each is None else self._ref_of(each) for each in grad_outputs],
+        }
+        for input, slot in zip(inputs, call.result.items, strict=True):
+            if slot is not None:
+                ref = self._writer.add(DERIVATIVE, input=self._ref_of(input), **given)
+                ref = ref if create_graph else self._writer.detach(ref)
+                self._tensors[slot] = tensor = torch.ones_like(input)
+                self._lowering[tensor] = _LiveTensor(ref, tensor.shape)
 
     def _list_range(
         self, call: Call, func: TorchFunction, args: list[External], kwargs: dict[str, External]
@@ -275,7 +307,13 @@ class _Player:
                 self._lowering.add_constant(constant)
                 with self._lowering:  # Dropout's keys count nodes, and saved runs have this one.
                     self._tensors[slot] = constant.to(constant.dtype, copy=True)
-        return self._tensors[slot]
+        tensor = self._tensors[slot]
+        if slot in self._variables:
+            # A node of its own tells its uses from those of an alias, as after `x.detach()`.
+            self._variables.remove(slot)
+            self._lowering[tensor].ref = ref = self._writer.add("clone", input=self._ref_of(tensor))
+            self._writer.attached.add(ref)
+        return tensor
 
     def _ask(self, place: int, tensors: Sequence[torch.Tensor]) -> None:
         try:
@@ -418,7 +456,8 @@ class _Writer:
         encoded = tuple((name, _encode(value)) for name, value in arguments.items())
         node = OpNode(f"%{len(self._nodes)}", op, encoded, self.layer)
         try:
-            check_node(node)
+            if op != DERIVATIVE:
+                check_node(node)
         except ValueError as error:
             raise _Unsupported(str(error)) from error
         self._nodes[node.name], ref = node, Ref(node.name)

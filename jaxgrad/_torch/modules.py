@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -21,7 +21,8 @@ from jaxgrad._base import checks
 from jaxgrad._models.hidden_state import Kept
 from jaxgrad._models.modes import Modes
 from jaxgrad._models.outputs import Chosen
-from jaxgrad._torch import compat
+from jaxgrad._torch import batches, compat
+from jaxgrad._torch.batches import TorchBatch
 from jaxgrad._torch.errors import refusal, state_refusal
 
 # These hooks of torch's own only compute a weight from other tensors.
@@ -58,6 +59,13 @@ class UserModule:
     """Whether it is a loss. That has one mode, and is differentiated by its input `output`."""
     is_sampled: bool = False
     """See `Choice`."""
+    call: Callable[[nn.Module, TorchBatch], object] = batches.forward
+    """What is read of the module, or of a replica."""
+
+    @property
+    def is_objective(self) -> bool:
+        """Whether that is an `Objective`, which may take derivatives and may mix its rows."""
+        return self.call is not batches.forward
 
     def with_answers(self, answers: Answers) -> "UserModule":
         return dataclasses.replace(self, answers=answers)
@@ -66,6 +74,8 @@ class UserModule:
         kind = type(self.layers[layer]).__name__
         if self.is_loss and layer in ("", "loss"):
             return f"the loss {kind}" if layer else "the loss"
+        if self.is_objective and not layer:
+            return "the Objective"
         return f"{layer!r} ({kind})" if layer else f"the forward of {kind}"
 
 

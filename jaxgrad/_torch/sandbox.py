@@ -103,7 +103,7 @@ class Sandbox(TorchFunctionMode):
         # Questions are numbered anew in each call.
         del self.asked[self._asked_by_train :]
         with torch.enable_grad(), self.draws, self, self.rewriting():
-            return batches.forward(self.module, batch)
+            return self.source.call(self.module, batch)
 
     def rewriting(self) -> contextlib.AbstractContextManager[object]:
         """A mode that sees the forward's calls first, and may make others in their place."""
@@ -249,8 +249,12 @@ class Sandbox(TorchFunctionMode):
             raise self.refusal(
                 f"the operation {func.name()!r}", "Use torch.where, or a plain loop."
             )
-        if func in _GRADIENTS:
-            raise self.refusal("a backward pass", "Write the derivative out, or use an nnx.Module.")
+        if func in _GRADIENTS and not (func is torch.autograd.grad and self.source.is_objective):
+            raise self.refusal(
+                "a backward pass",
+                "Only an Objective may take a derivative, by torch.autograd.grad. Move it into "
+                "one, or write it out.",
+            )
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")
         if compat.is_in_autograd_function():
@@ -305,6 +309,8 @@ class Sandbox(TorchFunctionMode):
         # The forward may be in inference mode here, and use the same constant outside it later.
         with torch.inference_mode(False):
             copied = self._admit(copy_of(tensor, self.dtype))
+            if self.source.is_objective:  # It may differentiate by some fixed points.
+                copied.requires_grad_(tensor.requires_grad)
         self._known[id(tensor)] = tensor, copied
         self.constants.append(copied)
 

@@ -12,6 +12,7 @@ from jaxgrad._base.cache import notes_on
 from jaxgrad._base.types import External, Model
 from jaxgrad._data.fields import Fields
 from jaxgrad._data.roles import ONE_ARRAY, Signature
+from jaxgrad._losses.objective import Objective
 from jaxgrad._models.direct_call import signature_of_function
 from jaxgrad._models.ensemble import Ensemble, Unconverted
 from jaxgrad._models.seen_columns import seen_columns, seen_target
@@ -27,6 +28,10 @@ def signature_of(model: Model, loss: object = None) -> Signature:
         return Signature()
     seen = seen_columns(model)
     arguments = without_labels(_arguments(model)) if loss == "model" else _arguments(model)
+    if isinstance(loss, Objective):
+        # It gets every entry of a dict. The model's arguments only name the parts of a tuple.
+        names = arguments.required if len(arguments.required) > 1 else ()
+        arguments = Signature(names, places=names)
     return dataclasses.replace(
         arguments, target=seen_target(model), columns=seen.x, target_columns=seen.y
     )

@@ -111,7 +111,8 @@ class Checkpoint:
             )
         recipe = recipes.describe(job.model)
         if not (job.network.is_stock and _is_complete(recipe)):
-            functions = {"model": traced_model(job)} | identity.functions
+            what = "model or Objective" if job.network.objective else "model"
+            functions = {what: traced_model(job)} | identity.functions
             identity = dataclasses.replace(identity, functions=functions)
         training = {
             "start": digest(*job.network.parts.to_save(job.network.leaves).values()),

@@ -64,7 +64,7 @@ def _statistics(job: Job, options: Options) -> Measure:
         return [after[i] - leaves[i] for i in real]
 
     def measure(rows: Rows, leaves: Leaves) -> PyTree:
-        x, _ = rows.source.gather(*rows.read(rows.positions()))
+        x = network.input_of(*rows.source.gather(*rows.read(rows.positions())))
         arguments = leaves, x, np.int32(next(seeds))
         trace = network.training_key(job.rows.x_field, len(rows), network.param_set([]))
         key = "statistics", job.key, network.held, trace, len(rows)

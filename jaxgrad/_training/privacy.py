@@ -427,7 +427,7 @@ def _moved_by_rows(job: Job) -> list[int]:
 
     # A step sees one row. BatchNorm refuses that, so two come first.
     for rows in (2, 1):
-        moves = depends_on_last(after, network.leaves, job.rows.x_field.batch(rows))
+        moves = depends_on_last(after, network.leaves, job.batch(rows))
         if any(moves):
             return list(itertools.compress(state, moves))
     return []

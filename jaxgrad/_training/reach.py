@@ -36,7 +36,8 @@ def paths_with_gradient(job: Job, wrt: ParamSet, size: int) -> tuple[str, ...]:
         return [found[path] for path in wrt.paths]
 
     def find() -> tuple[str, ...]:
-        x, y = rows.x_field.batch(size), rows.y_field and rows.y_field.batch(size)
+        target = rows.y_field or job.output  # An objective may have none, and its loss reads none.
+        x, y = job.batch(size), target.batch(size)
         others = job.network.leaves, x, y, job.loss.consts
         trace = jax.make_jaxpr(gradients)(np.ones(size, np.float32), others)
         varies: list[_Varies] = [np.bool_(i == 0) for i in range(len(trace.in_avals))]

@@ -144,7 +144,7 @@ def _step_bytes(plan: Plan) -> int:
         # The function that `vjp` returns is a pytree of what the backward pass needs.
         return jax.tree.leaves(jax.vjp(outputs, wrt.get(leaves)))
 
-    batch = job.rows.x_field.batch(plan.batches.size)
+    batch = job.batch(plan.batches.size)
     activations = jax.eval_shape(kept_for_gradient, job.network.leaves, batch)
     state = job.network.leaves, plan.optimizer.start
     return 2 * nbytes(state) + nbytes((activations, job.operands.loss))
@@ -185,6 +185,8 @@ def difference_between(a: Plan, b: Plan) -> str | None:
     if ours.network.held != theirs.network.held:
         return "frozen_stats."
     if (a.model_key, ours.trace_key, ours.output) != (b.model_key, theirs.trace_key, theirs.output):
+        if ours.network.objective or theirs.network.objective:
+            return "what their Objectives compute, with any number or array that those read."
         return f"traced code: their arrays are alike, but not what they compute. {_CALLBACK}"
     if ours.loss.key != theirs.loss.key:
         return "loss." + ("" if ours.loss.trace is None else f" {_CALLBACK}")
