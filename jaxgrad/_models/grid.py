@@ -21,13 +21,12 @@ from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.mlp import Block, Size, as_shape, require_rngs
 from jaxgrad._models.traits import Described, Traits
 
-# A file holds only the table, so these three are part of the format.
+# A file holds only the table, so these, and the layout in `levels_of`, are part of the format.
 PRIMES = 1, 2654435761, 805459861
 """A corner's hash is the exclusive or of its coordinates times these, in 32 bits."""
-GAIN = 100.0
+GAIN = 30.0
 """What the table's entries are multiplied by. Few rows of a batch reach any one entry, so it needs
 far larger steps than the layers do. With this, one rate suits both, and that is Adam's usual."""
-_COARSEST = 16
 
 _MOST_SAMPLES = 2**24
 """Along an axis. float32 tells no more of them apart."""
@@ -48,7 +47,7 @@ class UnitBox:
 
 
 class Levels(NamedTuple):
-    """Where each level keeps its corners in the table. Levels are on each array's last axis."""
+    """Where each level keeps its corners in the table. Each array ends in (levels, 1)."""
 
     cells: np.ndarray
     """Along each axis of the points."""
@@ -116,7 +115,7 @@ class GridMLP(Described):
         self.depth = checks.integer("depth", depth, minimum=0)
         self.width = checks.integer("width", width)
 
-        shape, bound = (levels_of(self).entries, self.features), 1e-4 / GAIN
+        shape, bound = (self.features, levels_of(self).entries), 1e-4 / GAIN
         table = jax.random.uniform(rngs.params(), shape, layers.default_float(), -bound, bound)
         self.table = nnx.Param(table)
         *sizes, last = [self.levels * self.features] + [self.width] * self.depth
@@ -137,21 +136,22 @@ class GridMLP(Described):
     def _encoded(self, x: jax.Array) -> jax.Array:
         levels = levels_of(self)
         x = jnp.where(x < 0, 0, jnp.where(x > 1, 1, x))  # `clip` would halve the slope at 0 and 1.
-        # A cell has two sides along each axis. Broadcast together, those make its corners.
+        # A cell has two sides along each axis. Broadcast together, those make its corners. The
+        # points are on the last axis throughout, which halves a step's time on a CPU.
         weights, terms = [], []
-        for axis, (cells, factors) in enumerate(zip(levels.cells, levels.factors, strict=True)):
+        for axis, cells in enumerate(levels.cells.astype(x.dtype)):
             side = np.arange(2, dtype=np.uint32).reshape(2, *[1] * axis, 1, 1)
-            position = x[:, axis, None] * cells.astype(x.dtype)
-            low = jnp.minimum(position.astype(np.uint32), cells - 1)
+            position = x[:, axis] * cells
+            low = jnp.minimum(jnp.floor(position), cells - 1)
             weights.append(jnp.where(side == 1, position - low, 1 - (position - low)))
-            terms.append((low + side) * factors)
+            terms.append((low.astype(np.uint32) + side) * levels.factors[axis])
         hashed = functools.reduce(operator.xor, terms) % np.uint32(self.table_size)
-        ids = levels.starts + jnp.where(levels.is_hashed, hashed, sum(terms))
-        # One lookup of whole rows, so that a point's gradient is held as those rows alone.
-        corners = self.table[...].at[ids].get(mode="promise_in_bounds")
-        corners = corners * (GAIN * math.prod(weights))[..., None]
-        corners = corners.reshape(2**self.in_features, len(x), self.levels * self.features)
-        return sum(corners[1:], corners[0])
+        shape = 2**self.in_features, self.levels, len(x)
+        ids = (levels.starts + jnp.where(levels.is_hashed, hashed, sum(terms))).reshape(shape)
+        # One lookup of whole entries, so that a point's gradient is held as those entries alone.
+        corners = self.table[...].at[:, ids].get(mode="promise_in_bounds")
+        values = jnp.sum(corners * (GAIN * math.prod(weights)).reshape(shape), axis=1)
+        return values.reshape(self.features * self.levels, len(x)).T
 
     def _traits(self) -> Traits:
         return Traits(inputs=Field((self.in_features,), layers.default_float(), UnitBox()))
@@ -165,17 +165,18 @@ class GridMLP(Described):
 
 def levels_of(grid: GridMLP) -> Levels:
     """From the coarsest to the finest. Cells keep the shape of the samples' own."""
-    finest = np.array(grid.resolution)[:, None] - 1
-    shrinking = np.geomspace(1, min(_COARSEST / finest.max(), 1), grid.levels)[::-1]
+    finest = np.reshape(grid.resolution, (-1, 1, 1)) - 1
+    coarsest = np.clip(max(grid.resolution) / 32, 4, 16)  # In cells along the longest axis.
+    shrinking = np.geomspace(1, min(coarsest / finest.max(), 1), grid.levels)[::-1, None]
     cells = np.maximum(np.rint(finest * shrinking), 1)
     corners = np.prod(cells + 1, axis=0)  # In floats, which do not overflow.
     is_hashed, sizes = corners > grid.table_size, np.minimum(corners, grid.table_size)
     if sizes.sum() >= 2**31:
         raise ValueError(f"The grids would need {sizes.sum():,.0f} entries. Lower table_size.")
     strides = corners / np.cumprod(cells + 1, axis=0)
-    factors = np.where(is_hashed, np.array(PRIMES)[: len(cells), None], strides)
-    cells, factors, starts = (a.astype(np.uint32) for a in (cells, factors, sizes.cumsum() - sizes))
-    return Levels(cells, is_hashed, factors, starts, int(sizes.sum()))
+    factors = np.where(is_hashed, np.reshape(PRIMES[: len(cells)], finest.shape), strides)
+    starts = (sizes.cumsum(axis=0) - sizes).astype(np.uint32)
+    return Levels(cells, is_hashed, factors.astype(np.uint32), starts, int(sizes.sum()))
 
 
 def _resolution(given: int | Sequence[int], axes: int) -> Shape:
