@@ -17,7 +17,7 @@ TOPICS = {
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
     "Sums over examples": "grad_sum grad_moments GradMoments grad_dot",
     "Active learning": "expected_grad_norms grad_kernel select influence",
-    "Windows": "Windows Quantiles",
+    "Windows": "Windows Quantiles Masked",
     "Training": "fit History Epoch fit_many fit_tree ResidualTree",
 }
 
@@ -30,7 +30,12 @@ def signature(name: str, function: Any) -> str:
 
 def is_record(item: Any) -> bool:
     """Whether it is a result, which users read and never make."""
-    return dataclasses.is_dataclass(item) and item not in (jg.Privacy, jg.Quantiles, jg.WholeSet)
+    return dataclasses.is_dataclass(item) and item not in (
+        jg.Masked,
+        jg.Privacy,
+        jg.Quantiles,
+        jg.WholeSet,
+    )
 
 
 def entry(name: str, item: Any, level: int = 3) -> str:

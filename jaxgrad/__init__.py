@@ -17,7 +17,7 @@ from jaxgrad._gradients.norms import (
 )
 from jaxgrad._gradients.posterior import posterior_variance
 from jaxgrad._gradients.sums import GradMoments, grad_dot, grad_moments, grad_sum
-from jaxgrad._losses.kinds import Quantiles
+from jaxgrad._losses.kinds import Masked, Quantiles
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP
@@ -44,6 +44,7 @@ __all__ = [
     "GradNorms",
     "GridMLP",
     "History",
+    "Masked",
     "Padded",
     "Privacy",
     "Quantiles",

@@ -32,11 +32,12 @@ from jaxgrad._engine.losses import (
     model_loss,
     warn_if_loss_overflows,
 )
+from jaxgrad._engine.masks import masked_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.one_length import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.watch import reach_of
-from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss
+from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss, Masked
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.outputs import usual
@@ -134,7 +135,9 @@ def prepare(
         require_model(model)
         require_parts(model, "wrt", wrt)
         known = None if loss is _NO_LOSS else known_loss(loss)
-        request = _Request(known, signature_of(model, known), wrt, placement, purpose)
+        request = _Request(
+            known, signature_of(model, known), wrt, placement, purpose, isinstance(loss, Masked)
+        )
         rows = as_rows(x, y, subset, signature=request.signature)
         if purpose.task != "validate":  # A run's validation has the run's codes.
             rows = rows.for_model(question_of(model), learns=purpose.task == "train")
@@ -160,6 +163,7 @@ class _Request:
     wrt: Wrt
     placement: Placement
     purpose: Purpose
+    is_masked: bool
 
     def job(self, model: Model, rows: Rows) -> Job:
         if self.loss == "model":
@@ -180,6 +184,8 @@ class _Request:
     def _fitted_to_inputs(self, given: Model, rows: Rows) -> Job:
         """Its rows have an `x_field`, but cannot be read until they are typed."""
         purpose, training = self.purpose, self.purpose.in_training_mode
+        rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
+        rows.has_unknown_targets |= self.is_masked and not rows.y_is_integer
         reader = EVERYTHING if purpose.is_whole and self.loss is None else self.loss
         # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
         is_whole = purpose.is_whole or (isinstance(given, nnx.Module) and bool(wrapped_by(given)))
@@ -196,7 +202,6 @@ class _Request:
         network.warn_if_narrowed()
         network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
         warn_if_reordered(given, columns_of(rows))
-        rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
         rows.x_field, traced, trace_key = find_forms(model, network, rows)
         returned, packings = needs.seen.get(False, traced), needs.packings(traced)
         packing = packings[training]
@@ -294,7 +299,10 @@ def fitted_loss(
         return given if traits.loss_units is None else given.astype(float)
 
     loss, read = traced_loss(known, job, target, wrt, gradient=gradient, examples=examples)
-    return loss, loss.target or target, read
+    target = loss.target or target
+    if job.rows.has_unknown_targets:
+        return masked_loss(loss, known, job.output, target), target.with_nan(), read
+    return loss, target, read
 
 
 def traced_loss(

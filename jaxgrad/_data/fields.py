@@ -30,10 +30,17 @@ class Field:
     constraint: Constraint | None = None
     holds_ids: bool = False
     """Whether the model makes integers of some of these floats."""
+    allows_nan: bool = False
+    """Whether NaN stands for a value that is unknown."""
 
     @property
     def is_integer(self) -> bool:
         return self.dtype.kind in "iub"
+
+    def with_nan(self) -> "Field":
+        """Whole numbers, such as labels, then come as floats."""
+        dtype = jax.dtypes.canonicalize_dtype(float) if self.is_integer else self.dtype
+        return dataclasses.replace(self, dtype=dtype, allows_nan=True)
 
     def conform(self, batch: PyTree) -> jax.Array:
         """A batch in this shape and dtype."""

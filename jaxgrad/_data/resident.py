@@ -98,7 +98,7 @@ def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:
     The tests are those of `TypedTable.read`, which is given that row to say what is wrong with it.
     """
     values = raw.astype(field.dtype)
-    is_bad = ~jnp.isfinite(values)
+    is_bad = jnp.isinf(values) if field.allows_nan else ~jnp.isfinite(values)
     if field.dtype.kind in "iu":
         # The cast back alone would miss an unsigned number that has wrapped around.
         is_bad |= (values.astype(raw.dtype) != raw) | ((values < 0) != (raw < 0))

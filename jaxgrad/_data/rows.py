@@ -62,6 +62,8 @@ class Rows(abc.ABC):
     """The `y` that said where the data hold their targets."""
     question: Question = Question()
     """Only windows ask one by themselves."""
+    has_unknown_targets: bool = False
+    """Whether a NaN in `y` is a target that counts for nothing, and no mistake."""
     is_for_own_loss: bool = False
     """Whether they come from `for_own_loss`, so that `y` is not for the model."""
     x_field: InputForm
@@ -219,7 +221,8 @@ class ArrayRows(Rows):
 
     def example_targets(self, count: int) -> np.ndarray:
         assert self._y is not None
-        return self._y.take(self.positions(slice(count)))
+        targets = self._y.take(self.positions(slice(count)))
+        return np.nan_to_num(targets) if self.has_unknown_targets else targets
 
     def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
         for part in slabs(len(self), sum(table.row_size for table in self._x)):
@@ -230,7 +233,9 @@ class ArrayRows(Rows):
         index = 0 if self._names is None or name is None else self._names.index(name)
         table = self._y if targets else self._x[index]
         assert table is not None
-        exact = TypedTable(table, Field(table.values.shape[1:], np.dtype(np.float64)))
+        # Only the loss can tell whether a target may be NaN. Statistics pass over it.
+        field = Field(table.values.shape[1:], np.dtype(np.float64), allows_nan=targets)
+        exact = TypedTable(table, field)
         row_size = table.row_size
         if table.is_lazy:
             # A Dataset reads whole items, so the inputs too count towards the size of a slab.

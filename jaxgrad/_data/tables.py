@@ -134,8 +134,12 @@ class TypedTable(NamedTuple):
         if raw.dtype.kind == "f":
             # A cast to integers hides a NaN, and one to narrower floats can make an infinity.
             is_finite = np.isfinite(raw if dtype.kind in "iu" else values)
+            if self.field.allows_nan:
+                is_finite |= np.isnan(raw)
             if not is_finite.all():
                 advice = "Fill it in, or leave the row out with subset=."
+                if table.name.split()[-1] == "y" and np.isnan(raw[~is_finite][0]):
+                    advice += ' To pass over unknown targets, wrap the loss, as in Masked("mse").'
                 table.refuse(positions, ~is_finite, f"Values must be finite in {dtype}. {advice}")
         if constraint is not None:
             table.refuse(positions, constraint.violations(raw), constraint.message)

@@ -331,7 +331,8 @@ def _fits_version_2(recipe: Json) -> bool:
             return False
         case {"kind": "standardized", "model": inner}:
             has_axis = any("axis" in each for each in recipe.get("inputs", ()))
-            return not has_axis and "target_axis" not in recipe and _fits_version_2(inner)
+            is_new = has_axis or "target_axis" in recipe or "is_masked" in recipe
+            return not is_new and _fits_version_2(inner)
         case {"kind": "tree", "networks": inner}:
             return _fits_version_2(inner)
         case {"kind": "ensemble", "members": members}:

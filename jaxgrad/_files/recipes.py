@@ -102,6 +102,8 @@ def _scaling_recipe(model: Standardized) -> Recipe:
         recipe["target_shape"] = plan.target_shape
     if plan.target_axis != LAST:
         recipe["target_axis"] = plan.target_axis
+    if plan.is_masked:
+        recipe["is_masked"] = True
     return _as_json(recipe)
 
 

@@ -22,7 +22,7 @@ from jaxgrad._data.rows import Columns
 from jaxgrad._files import container
 from jaxgrad._models import tree
 from jaxgrad._models.layers import ACTIVATIONS
-from jaxgrad._scaling.plan import LAST, InputScaling, ScalingPlan, WindowUnits
+from jaxgrad._scaling.plan import LAST, OBSERVED, PAST, InputScaling, ScalingPlan, WindowUnits
 
 T = TypeVar("T")
 
@@ -216,6 +216,7 @@ class _WrittenScaling(Strict):
     window: _WrittenWindow | UnsetType = UNSET
     target_shape: tuple[_Count, ...] | UnsetType = UNSET
     target_axis: _Axis = LAST
+    is_masked: bool = False
 
 
 def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape) -> ScalingPlan:
@@ -227,7 +228,10 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape)
         None if window is UNSET else WindowUnits(window.floors, window.targets),
         None if written.target_shape is UNSET else written.target_shape,
         written.target_axis,
+        written.is_masked,
     )
+    if plan.is_masked and not {PAST, OBSERVED} <= {each.name for each in plan.inputs}:
+        raise RecipeError("the past is masked, but it or its mask is not among the inputs")
     if set(arrays) not in ({"x_mean", "x_scale"}, set(STATISTICS)):
         raise RecipeError(f"the statistics are {sorted(arrays)}, not pairs of a mean and a scale")
     planned = sum(each.channels for each in plan.inputs) if plan.inputs else None

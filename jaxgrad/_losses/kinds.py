@@ -58,14 +58,22 @@ class Rule:
     label_smoothing: float = 0.0
     ignore_index: int = _PADDING
 
-    def __call__(self, weights: LossWeights, output: jax.Array, target: jax.Array) -> Sum:
+    def __call__(
+        self,
+        weights: LossWeights,
+        output: jax.Array,
+        target: jax.Array,
+        is_known: jax.Array | None = None,
+    ) -> Sum:
         # A sum in half precision would lose its small terms.
         output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
         losses, counts = KINDS[self.kind].formula(self, weights, output, target)
-        if self.reduction == "sum":
-            return Sum(jnp.sum(losses), jnp.ones((), losses.dtype))
         if self.reduction == "none":  # Averaged as `.mean()` would, so ignored targets count too.
             counts = 1
+        if is_known is not None:
+            losses, counts = jnp.where(is_known, losses, 0), counts * is_known
+        if self.reduction == "sum":
+            return Sum(jnp.sum(losses), jnp.ones((), losses.dtype))
         return Sum(jnp.sum(losses), jnp.broadcast_to(counts, losses.shape).sum(dtype=losses.dtype))
 
 
@@ -118,6 +126,32 @@ LossFunction: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 
 Loss: TypeAlias = str | LossFunction | External
 """What users pass as `loss`: a name, a JAX function of one example, or a torch one of a batch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Masked:
+    """A loss that passes over the targets that are NaN, as the metrics of its run then do.
+
+    In a batch every known target counts alike, as in `loss(output[known], y[known])`. A row's own
+    loss is the mean over its known targets, and 0 if it has none. Windows with `on_nan="mask"` need
+    no wrapper.
+
+    Args:
+        loss: A name, `Quantiles`, one of PyTorch's, or a function of your own that is a sum or a
+            mean of a term for each target. It never sees a NaN.
+
+    Example:
+        >>> holes = np.where(np.arange(512) % 3, y.ravel(), np.nan)
+        >>> float(jg.losses(model, x, holes, loss=jg.Masked("mse"))[0])
+        0.0
+    """
+
+    loss: Loss
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loss, str) and self.loss == "model":
+            raise ValueError('Masked cannot reach into loss="model". Mask the targets in forward.')
+
 
 KnownLoss: TypeAlias = str | LossFunction | Criterion
 """A `Loss` that has been checked and, if it is one of PyTorch's with a formula here, read."""

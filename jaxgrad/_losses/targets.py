@@ -162,7 +162,7 @@ class ClassRange:
         )
 
     def violations(self, values: Batch) -> Batch:
-        is_bad = (values < 0) | (values >= self.classes) | (values % 1 != 0)
+        is_bad = (values < 0) | (values >= self.classes) | (values % 1 > 0)
         # As floats, because an unsigned label cannot be compared with -100.
         return is_bad & (values != float(self.ignored))
 

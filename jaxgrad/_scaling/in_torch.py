@@ -21,6 +21,8 @@ from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.model import Standardized, as_given, plan_of
 from jaxgrad._scaling.plan import (
     LAST,
+    OBSERVED,
+    PAST,
     RESOLUTION,
     InputName,
     by_input,
@@ -120,12 +122,17 @@ class StandardizedModule(nn.Module):
             values = values.reshape(
                 values.shape[0], math.prod(values.shape[1:]) // input.channels, input.channels
             )
+            observed = None
+            if self._plan.is_masked and input.name == PAST:
+                observed = raw[OBSERVED].reshape(values.shape) != 0
             if self._plan.window is not None and self._plan.is_window(input):
-                result, mean, deviation = self._by_window(values)
+                result, mean, deviation = self._by_window(values, observed)
                 if targets := list(self._plan.window.targets):
                     y_mean, y_scale = mean[..., targets], deviation[..., targets]
             else:
                 result = (values - self.x_mean[span]) / self.x_scale[span]
+                if observed is not None:
+                    result = result * observed.any(1, keepdim=True)
             if input.skipped:
                 is_skipped = [channel in input.skipped for channel in range(input.channels)]
                 result = torch.where(torch.tensor(is_skipped, device=batch.device), values, result)
@@ -158,19 +165,28 @@ class StandardizedModule(nn.Module):
             raise TypeError(f"The model takes {wanted}.")
         return given
 
-    def _by_window(self, past: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _by_window(
+        self, past: torch.Tensor, observed: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """What `WindowUnits.measure` computes."""
         assert self.floors is not None
         floors = self.floors.clamp(min=torch.finfo(self.floors.dtype).tiny)
-        unit = torch.maximum(past.detach().abs().amax(1, keepdim=True), floors)
         first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
-        typical = middle.clamp(first.minimum(last), first.maximum(last))
-        values = (past - typical) / unit
-        shift = values.mean(1, keepdim=True)
-        variance, mean = (values - shift).square().mean(1, keepdim=True), typical + unit * shift
+        if observed is None:
+            typical = middle.clamp(first.minimum(last), first.maximum(last))
+            observed = torch.ones_like(past, dtype=torch.bool)
+        else:
+            typical = last
+        real, count = torch.where(observed, past, typical), observed.sum(1, keepdim=True).clamp(1)
+        unit = torch.maximum(real.detach().abs().amax(1, keepdim=True), floors)
+        values = (real - typical) / unit
+        shift = values.sum(1, keepdim=True) / count
+        variance = ((values - shift) * observed).square().sum(1, keepdim=True) / count
+        mean, reach = typical + unit * shift, math.sqrt(past.shape[1])
         least = torch.maximum(floors, RESOLUTION * mean.abs()) / unit
         deviation = torch.maximum(variance, least.square()).sqrt()
-        return (values - shift) / deviation, mean, unit * deviation
+        scaled = ((past - typical) / unit - shift) / deviation
+        return scaled.clamp(-reach, reach), mean, unit * deviation
 
     def _unscale(self, y: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         by_target = y.reshape(y.shape[0], *self._plan.output_axes(y.shape[1:], mean.shape[-1]))

@@ -16,6 +16,7 @@ from jaxgrad._models.layers import default_float
 from jaxgrad._scaling.model import as_given
 from jaxgrad._scaling.plan import (
     LAST,
+    OBSERVED,
     PAST,
     RESOLUTION,
     InputName,
@@ -69,6 +70,7 @@ class Planner:
             rows, axis if self.scales_outputs else None
         )
         self._rows = rows
+        self._is_masked = isinstance(rows, WindowRows) and rows.source.observed is not None
         self._measured: dict[InputName, tuple[np.ndarray, np.ndarray]] = {}
         self._window = self._window_units() if per_window else None
 
@@ -79,7 +81,7 @@ class Planner:
         if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
             inputs = ()  # It means the same, and a file of format 1 can hold it.
         target_axis = _kept(self._target_axis, self._target_count)
-        return ScalingPlan(inputs, self._window, target_axis=target_axis)
+        return ScalingPlan(inputs, self._window, target_axis=target_axis, is_masked=self._is_masked)
 
     def input_statistics(self, plan: ScalingPlan) -> list[np.ndarray]:
         """`x_mean` and `x_scale`."""
@@ -138,6 +140,8 @@ class Planner:
 
     def _is_code(self, given: ScaledInput, declared: Field | None) -> bool:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
+        if self._is_masked and given.name == OBSERVED:
+            return True
         if given.name is None or not given.field.is_integer or isinstance(self._rows, WindowRows):
             return False
         if declared is None or declared.is_integer or given.field.dtype == np.bool_:
@@ -180,7 +184,10 @@ class Planner:
             )
         count = min(_SAMPLE_WINDOWS, 1 + _SAMPLE_VALUES // math.prod(past.field.shape))
         sample = rows.at(rows.positions(spread_over(len(rows), count)))
-        windows = _select(sample.example(len(sample)), past.name)
+        x = sample.example(len(sample))
+        windows = _select(x, past.name)
+        if self._is_masked:
+            windows = np.where(_select(x, OBSERVED), windows, np.nan)
         windows = windows.reshape(len(windows), -1, len(past.columns))
         least = _least_deviations(rows.past_by_series(), (rows.series_count, len(past.columns)))
         overall = self._moments(past)[1]
@@ -353,17 +360,20 @@ def _least_deviations(
     """For each channel, the deviation of the quietest series that is not flat, or infinity.
 
     Args:
-        slabs: Rows without NaN, after the rising numbers of their series.
+        slabs: Rows, after the rising numbers of their series. NaN is passed over.
         shape: The numbers of series and of channels.
     """
     count, origin, sums, squares = np.zeros((4, *shape))
     for series, values in slabs:
         firsts = np.flatnonzero(np.diff(series, prepend=-1))
         present = series[firsts]
-        # Counted from the series' first row, a flat series has no rounding error.
-        origin[present] = np.where(count[present], origin[present], values[firsts])
-        shifted = values - origin[series]
-        count[present] += np.diff(firsts, append=len(series))[:, None]
+        is_known, leading = ~np.isnan(values), values[firsts]
+        # Counted from one of its own values, a flat series has no rounding error.
+        if not is_known.all():
+            leading = np.nan_to_num(np.fmin.reduceat(values, firsts))
+        origin[present] = np.where(count[present], origin[present], leading)
+        shifted = np.where(is_known, values - origin[series], 0)
+        count[present] += np.add.reduceat(is_known, firsts, dtype=np.int64)
         sums[present] += np.add.reduceat(shifted, firsts)
         squares[present] += np.add.reduceat(np.square(shifted), firsts)
     shift, square = sums / np.maximum(count, 1), squares / np.maximum(count, 1)
@@ -380,13 +390,16 @@ def _deviation_floors(
     So it has the channel's own unit, and leaves small series their own scale beside large ones.
 
     Args:
-        windows: A sample, with the axes (windows, steps, channels). Flat ones do not count.
+        windows: A sample, with the axes (windows, steps, channels). Flat ones do not count,
+            and NaN is passed over.
         overall: Each channel's scale, for one that is flat in every window.
         ceilings: What each floor may not pass, since small series may be under a tenth of all.
     """
     windows = windows.astype(np.float64)
-    deviations = windows.std(axis=1)
-    varies = deviations > RESOLUTION * np.abs(windows.mean(axis=1))
+    counts = np.maximum(np.sum(~np.isnan(windows), axis=1), 1)
+    means = np.nansum(windows, axis=1) / counts
+    deviations = np.sqrt(np.nansum(np.square(windows - means[:, None]), axis=1) / counts)
+    varies = deviations > RESOLUTION * np.abs(means)
     quiet = [
         np.quantile(own[keep], 0.1, method="lower") if keep.any() else fallback
         for own, keep, fallback in zip(deviations.T, varies.T, overall, strict=True)

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 PAST = "past"
 """The input that holds the window, where there are several."""
+OBSERVED = "observed"
+"""The input that says which values of the window are real."""
 LAST = -1
 """The usual axis of channels. Any other is counted from that of the rows, which is 0."""
 RESOLUTION = 1e-6
@@ -43,30 +45,38 @@ class WindowUnits(NamedTuple):
     targets: tuple[int, ...]
     """The channel that holds each target column. Without any, the outputs are not scaled."""
 
-    def measure(self, past: Batch) -> Measured[Batch]:
-        """`past` has the axes (windows, steps, channels)."""
+    def measure(self, past: Batch, observed: Batch | None = None) -> Measured[Batch]:
+        """`past` has the axes (windows, steps, channels). Only its `observed` values count."""
         xp, tiny = past.__array_namespace__(), float(jnp.finfo(past.dtype).tiny)
         floors = xp.maximum(xp.asarray(self.floors, past.dtype), tiny).reshape(1, 1, -1)
-        # Counted in the window's largest value, squares stay in range whatever the data's unit.
-        unit = xp.clip(xp.abs(past).max(axis=1, keepdims=True), floors, 1 / tiny)
-        if not isinstance(past, np.ndarray):  # It cancels, and so has no part in a derivative.
-            unit = jax.lax.stop_gradient(unit)
+        first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
         # Counted from a typical value, the median of three, squares do not cancel, and a flat
         # window has no rounding error.
-        first, middle, last = past[:, :1], past[:, past.shape[1] // 2, None], past[:, -1:]
-        typical = xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last))
+        if observed is None:
+            real, typical = past, xp.clip(middle, xp.minimum(first, last), xp.maximum(first, last))
+        else:  # The last input is the latest real one. In its place the unknown add nothing.
+            real, typical = xp.where(observed, past, last), last
+        # Counted in the window's largest value, squares stay in range whatever the data's unit.
+        unit = xp.clip(xp.abs(real).max(axis=1, keepdims=True), floors, 1 / tiny)
+        if not isinstance(past, np.ndarray):  # It cancels, and so has no part in a derivative.
+            unit = jax.lax.stop_gradient(unit)
         per_unit = _once(1 / unit)
-        shift, square = _means_of_powers((past - typical) * per_unit)
+        shift, square = _means_of_powers((real - typical) * per_unit, observed)
         mean = typical + unit * shift
         least = xp.maximum(floors, xp.abs(mean) * RESOLUTION) * per_unit
         # The floor comes before the square root, which has no derivative at 0.
         deviation = xp.sqrt(xp.maximum(square - shift * shift, least * least))
         centre, gain = _once((mean, 1 / deviation))
-        return Measured((past - centre) * per_unit * gain, mean, unit * deviation)
+        scaled = (past - centre) * per_unit * gain
+        if observed is not None:  # Only a value filled in from before the window can lie further.
+            scaled = xp.clip(scaled, -math.sqrt(past.shape[1]), math.sqrt(past.shape[1]))
+        return Measured(scaled, mean, unit * deviation)
 
-    def of_targets(self, past: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def of_targets(
+        self, past: jax.Array, observed: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
         """The mean and deviation of the targets' channels, with shape (windows, 1, targets, 1)."""
-        measured = self.measure(past)
+        measured = self.measure(past, observed)
         mean, deviation = (
             jnp.stack([moment[:, :, channel, None] for channel in self.targets], axis=2)
             for moment in (measured.mean, measured.deviation)
@@ -98,6 +108,8 @@ class ScalingPlan(NamedTuple):
     """If given, an output has this shape and maybe one more axis, such as of quantiles."""
     target_axis: int = LAST
     """Where a batch of targets has its channels. If it is another, no shape is needed."""
+    is_masked: bool = False
+    """Whether the input "observed" says which values of "past" are real."""
 
     @property
     def takes_keywords(self) -> bool:
@@ -122,24 +134,29 @@ class ScalingPlan(NamedTuple):
         self, x: Mapping[InputName, Batch], mean: Batch, scale: Batch
     ) -> dict[InputName, Batch]:
         return {
-            input.name: self._scaled(input, x[input.name], mean[span], _part(scale, span, mean))
+            input.name: self._scaled(input, x, mean[span], _part(scale, span, mean))
             for input, span in self.spans(len(mean))
         }
 
-    def _scaled(self, input: InputScaling, batch: Batch, mean: Batch, scale: Batch) -> Batch:
+    def _scaled(
+        self, input: InputScaling, x: Mapping[InputName, Batch], mean: Batch, scale: Batch
+    ) -> Batch:
+        batch = x[input.name]
         if input.channels == 0:
             return batch
-        values = _by_channel(input, batch)
+        values, observed = self._with_mask(input, x)
+        xp = values.__array_namespace__()
         if self.window is not None and self.is_window(input):
-            scaled = self.window.measure(values).scaled
+            scaled = self.window.measure(values, observed).scaled
         else:
             scaled = (values - mean) / scale
+            if observed is not None:  # A column that has had no value holds 0, whatever its mean.
+                scaled = xp.where(observed.any(axis=1, keepdims=True), scaled, 0)
         if input.skipped:
             is_skipped = np.isin(np.arange(input.channels), input.skipped).reshape(1, 1, -1)
-            scaled = values.__array_namespace__().where(is_skipped, values, scaled)
+            scaled = xp.where(is_skipped, values, scaled)
         if input.axis == LAST:
             return scaled.reshape(batch.shape)
-        xp = scaled.__array_namespace__()
         moved = xp.moveaxis(batch, input.axis, LAST)
         return xp.moveaxis(scaled.reshape(moved.shape), LAST, input.axis)
 
@@ -192,7 +209,18 @@ class ScalingPlan(NamedTuple):
     def _target_moments(self, x: ModelInput) -> tuple[jax.Array, jax.Array]:
         assert self.window is not None
         input = next(filter(self.is_window, self.inputs))
-        return self.window.of_targets(_by_channel(input, x[PAST] if isinstance(x, dict) else x))
+        return self.window.of_targets(
+            *self._with_mask(input, x if isinstance(x, dict) else {None: x})
+        )
+
+    def _with_mask(
+        self, input: InputScaling, x: Mapping[InputName, Batch]
+    ) -> tuple[Batch, Batch | None]:
+        """An input by channel, and which of its values are real if some may not be."""
+        values = _by_channel(input, x[input.name])
+        if not self.is_masked or input.name != PAST:
+            return values, None
+        return values, x[OBSERVED].reshape(values.shape) != 0
 
     def _by_target(self, y: Batch, channels: int) -> Batch:
         return y.reshape(len(y), *self.output_axes(y.shape[1:], channels))
@@ -239,15 +267,18 @@ def _once(values: T) -> T:
     return values if is_on_host else jax.lax.optimization_barrier(values)
 
 
-def _means_of_powers(values: Batch) -> tuple[Batch, Batch]:
-    """The mean and the mean square along the steps."""
+def _means_of_powers(values: Batch, observed: Batch | None) -> tuple[Batch, Batch]:
+    """The mean and the mean square along the steps. Values that are not `observed` must be 0."""
+    terms = [values, values * values]
+    if observed is not None:
+        terms.append(observed.astype(values.dtype))
     if isinstance(values, np.ndarray):
-        sums = values.sum(axis=1), np.square(values).sum(axis=1)
-    else:  # One reduction for both halves the cost on a CPU, where XLA stores each one's operand.
-        zero = np.zeros((), values.dtype)
-        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
-        sums = jax.lax.reduce((values, values * values), (zero, zero), add, (1,))
-    return sums[0][:, None] / values.shape[1], sums[1][:, None] / values.shape[1]
+        sums = [each.sum(axis=1) for each in terms]
+    else:  # One reduction for all halves the cost on a CPU, where XLA stores each one's operand.
+        zeros = [np.zeros((), values.dtype)] * len(terms)
+        sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (1,))
+    count = values.shape[1] if observed is None else sums[2][:, None].clip(1)
+    return sums[0][:, None] / count, sums[1][:, None] / count
 
 
 def _compressed(offset: jax.Array, deviation: jax.Array) -> jax.Array:

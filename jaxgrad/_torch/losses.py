@@ -29,6 +29,7 @@ from jaxgrad._losses.kinds import (
     Criterion,
     KnownLoss,
     Loss,
+    Masked,
     Rule,
     kind_of,
 )
@@ -41,6 +42,8 @@ _OPTIONS = ("reduction", "beta", "delta", "label_smoothing", "ignore_index", "we
 
 def known_loss(loss: Loss) -> KnownLoss:
     """The one way in for losses. One of PyTorch's that has a formula here is taken as it is now."""
+    if isinstance(loss, Masked):  # That says something of the targets, which `prepare` notes.
+        return known_loss(loss.loss)
     if isinstance(loss, str):
         return checks.choice("loss", loss, [*NAMED, "model"])
     if is_torchs(loss):

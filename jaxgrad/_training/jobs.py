@@ -14,7 +14,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import MIXES_ROWS
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
-from jaxgrad._losses.kinds import REGRESSION, kind_of
+from jaxgrad._losses.kinds import REGRESSION, Masked, kind_of
 from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.options import Options
@@ -65,7 +65,12 @@ def job_of(
         is_whole=options.on_epoch is not None or options.checkpoint is not None,
     )
     wrt = None if batch_size is None else options.wrt
-    return prepare(model, rows, None, options.loss, mesh=options.mesh, wrt=wrt, purpose=purpose)
+    loss = (
+        Masked(options.loss)
+        if isinstance(vars(options)["as_given"]["loss"], Masked)
+        else options.loss
+    )
+    return prepare(model, rows, None, loss, mesh=options.mesh, wrt=wrt, purpose=purpose)
 
 
 # Checks of a run's data against each other and against the model.

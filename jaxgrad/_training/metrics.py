@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes, require_room
-from jaxgrad._base.types import Wrt
+from jaxgrad._base.types import Batch, Wrt
 from jaxgrad._data.fields import Field
 from jaxgrad._door import fitted_loss, for_metric
 from jaxgrad._engine.job import Job
@@ -146,7 +146,7 @@ def _prepared(
     name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
 ) -> Metric | WholeMetric:
     if isinstance(metric, WholeSet):
-        return _of_the_user(metric, job, is_weighted=is_weighted)
+        return _of_the_user(metric, loss, job, is_weighted=is_weighted)
     is_named = metric in _OF_CLASSES or kind_of(metric) in MULTICLASS
     if loss == "model" and is_named and len(checks.squeezed(job.output.shape)) > 1:
         raise ValueError(
@@ -192,7 +192,7 @@ def _in_the_terms_of(loss: KnownLoss, metric: KnownLoss) -> KnownLoss:
     return metric
 
 
-def _of_the_user(metric: WholeSet, job: Job, *, is_weighted: bool) -> WholeMetric:
+def _of_the_user(metric: WholeSet, loss: KnownLoss, job: Job, *, is_weighted: bool) -> WholeMetric:
     if is_weighted and not whole_set.takes_weights(metric):
         raise ValueError(
             "The validation rows have weights, so its function needs an argument sample_weight."
@@ -201,7 +201,18 @@ def _of_the_user(metric: WholeSet, job: Job, *, is_weighted: bool) -> WholeMetri
     assert target is not None
     dtype = jax.dtypes.canonicalize_dtype(int) if job.rows.y_is_integer else target.dtype
     as_given = Field(job.rows.y_shape or (), dtype)
-    return _whole(functools.partial(whole_set.value_of, metric), as_given, job)
+    compute = functools.partial(whole_set.value_of, metric)
+    if not job.rows.has_unknown_targets:
+        return _whole(compute, as_given, job)
+    outputs, targets = (checks.squeezed(field.shape) for field in (job.output, as_given))
+    is_last = outputs[: len(targets)] == targets
+    is_first = outputs[1:] == targets != () and (class_axis(loss) == 0 or not is_last)
+    if not (is_last or is_first):
+        raise ValueError(
+            f"Unknown targets are left out with their predictions, but a target of shape "
+            f"{as_given.shape} does not show which those are in a prediction of {job.output.shape}."
+        )
+    return _whole(lambda *arrays: compute(*whole_set.known(*arrays, is_first)), as_given, job)
 
 
 def _whole(compute: Callable[..., float], target: Field, job: Job) -> WholeMetric:
@@ -258,6 +269,7 @@ def _reading(
         if kind is not None:  # Any rising function of the logits has the same largest entry.
             plain = dataclasses.replace(traits, last_op=None)
             target = fit_targets(plain, loss, job.output, job.rows)
+            target = target.with_nan() if job.rows.has_unknown_targets else target
 
     if kind in MULTICLASS:
         if isinstance(target.constraint, ClassRange):
@@ -280,6 +292,7 @@ class _Table(NamedTuple):
     is_predicted: np.ndarray
     is_true: np.ndarray
     weights: np.ndarray
+    """One for each row, or for each row and class, with 0 where that label is unknown."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,17 +303,15 @@ class _LargestIsRight:
     ignored: int
 
     def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
-        labels = target.argmax(self.axis) if target.shape == output.shape else target
-        is_kept = labels != self.ignored
+        labels, is_kept = self._labels(output, target, self.axis)
         return _counted(is_kept & (output.argmax(self.axis) == labels), is_kept)
 
     def table(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Table:
         axis = 1 if self.axis == 0 else -1  # The rows now come first.
-        labels = (targets.argmax(axis) if targets.shape == outputs.shape else targets).ravel()
-        is_kept = labels != self.ignored
+        labels, is_kept = map(np.ravel, self._labels(outputs, targets, axis))
         weights = np.repeat(weights, len(labels) // len(weights))[is_kept]
         outputs = np.moveaxis(outputs, axis, -1).reshape(len(labels), -1)[is_kept]
-        labels, guesses = labels[is_kept, None], outputs.argmax(axis=1)[:, None]
+        labels, guesses = labels[is_kept, None].astype(int), outputs.argmax(axis=1)[:, None]
         if outputs.shape[1] == 2:  # Class 1 is the positive one.
             return _Table(np.diff(outputs), guesses == 1, labels == 1, weights)
         classes = np.union1d(labels, guesses)
@@ -308,6 +319,13 @@ class _LargestIsRight:
         if not is_softmax:  # A logit says nothing until it is set against the row's others.
             outputs = outputs - np.logaddexp.reduce(outputs, axis=1, keepdims=True)
         return _Table(outputs[:, classes], guesses == classes, labels == classes, weights)
+
+    def _labels(self, output: Batch, target: Batch, axis: int) -> tuple[Batch, Batch]:
+        """With a mask of those that count."""
+        is_known = ~target.__array_namespace__().isnan(target)
+        if target.shape == output.shape:
+            target, is_known = target.argmax(axis), is_known.all(axis)
+        return target, is_known & (target != self.ignored)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -317,16 +335,16 @@ class _SideIsRight:
     threshold: float
 
     def __call__(self, output: jax.Array, target: jax.Array) -> Sum:
-        is_right = (output > self.threshold) == (target > 0.5)
+        is_right, is_known = (output > self.threshold) == (target > 0.5), ~jnp.isnan(target)
         if len(checks.squeezed(output.shape)) <= 1:
-            is_right = is_right.all()
-        return _counted(is_right, jnp.ones_like(is_right))
+            is_right, is_known = (is_right | ~is_known).all(), is_known.any()
+        return _counted(is_right & is_known, is_known)
 
     def table(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Table:
         row = checks.squeezed(outputs.shape[1:])
         classes = row[0] if len(row) == 1 else 1
         outputs, targets = outputs.reshape(-1, classes), targets.reshape(-1, classes)
-        weights = np.repeat(weights, len(outputs) // len(weights))
+        weights = np.repeat(weights, len(outputs) // len(weights))[:, None] * ~np.isnan(targets)
         return _Table(outputs, outputs > self.threshold, targets > 0.5, weights)
 
 

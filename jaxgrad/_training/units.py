@@ -15,7 +15,8 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Leaves
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
-from jaxgrad._losses.kinds import LINEAR, NAMED, LossFunction, kind_of
+from jaxgrad._engine.masks import sum_of_known, with_parts
+from jaxgrad._losses.kinds import LINEAR, NAMED, LossFunction, LossWeights, Rule, Sum, kind_of
 from jaxgrad._training.options import Options
 
 _EXTREME_SCALE = 1e15
@@ -61,7 +62,7 @@ def choose_units(job: Job, options: Options) -> Units:
     if options.optimizer is None and isinstance(loss, str):
         if 1 / _EXTREME_SCALE < scale < _EXTREME_SCALE or job.output.dtype == np.float64:
             return Units(job.loss, weight=scale**-power)
-        return _in_standard_units(loss, scale, power)
+        return _in_standard_units(loss, scale, power, job.rows.has_unknown_targets)
     if options.optimizer is None and not is_safe and 1e-30 < size < 1e30:
         return Units(job.loss, weight=1 / size)
     if not is_safe:
@@ -73,15 +74,21 @@ def choose_units(job: Job, options: Options) -> Units:
     return Units(job.loss)
 
 
-def _in_standard_units(name: str, scale: float, power: int) -> Units:
+def _in_standard_units(name: str, scale: float, power: int, is_masked: bool) -> Units:
     """Scales the errors before they are squared. Huber's kink at 1 is then far to one side."""
-    function = NAMED["mse" if power == 2 else "mae"]
+    kind = "mse" if power == 2 else "mae"
+    function = NAMED[kind]
 
     def bind(consts: Leaves) -> LossFunction:
         gain = jnp.asarray(consts[0])
         return lambda prediction, target: function(gain * prediction, gain * target)
 
+    def of_known(consts: Leaves, prediction: jax.Array, target: jax.Array) -> Sum:
+        return sum_of_known(Rule(kind), LossWeights(), consts[0] * prediction, consts[0] * target)
+
     loss = ExampleLoss(("in standard units", power), [np.array(1 / scale, np.float32)], bind)
+    if is_masked:
+        loss = with_parts(loss, None, of_known)
     factor = 0.5 if name == "huber" and power == 2 else 1.0  # Below its kink it is half a square.
     return Units(loss, to_raw=factor * scale**power)
 

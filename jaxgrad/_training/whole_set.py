@@ -19,6 +19,7 @@ class WholeSet:
         f: `f(predictions, targets)` gives a number. Both are NumPy arrays of all the rows, the
             first as `predict` returns it. If its first argument is called `y_true`, as in
             scikit-learn, it gets the targets first. Weighted rows need it to take `sample_weight`.
+            Where targets may be unknown, it gets the known ones, flat, with their predictions.
         best: Whether "max" or "min" is its best value, for `monitor`.
 
     Example:
@@ -57,6 +58,19 @@ def value_of(
     return float(np.asarray(value).item())
 
 
+def known(
+    predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, is_first: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """A row for each known target. `is_first` says that its several predictions are on axis 1."""
+    is_known = ~np.isnan(targets).ravel()
+    if (count := targets.size // len(targets)) > 1:
+        predictions = np.moveaxis(predictions, 1, -1) if is_first else predictions
+        several = () if predictions.size == targets.size else (-1,)
+        predictions, targets = predictions.reshape(targets.size, *several), targets.ravel()
+    weights = None if weights is None else np.repeat(weights, count)[is_known]
+    return predictions[is_known], targets[is_known], weights
+
+
 def takes_weights(metric: WholeSet) -> bool:
     return "sample_weight" in _arguments(metric)
 
@@ -69,21 +83,25 @@ def _arguments(metric: WholeSet) -> list[str]:
 
 
 # Both take a column for each class, and average over the classes as scikit-learn's "macro" does.
+# `weights` may have those columns too. A class with no weight at all is left out.
 
 
 def f1(is_predicted: np.ndarray, is_true: np.ndarray, weights: np.ndarray) -> float:
     """2 TP / (2 TP + FP + FN). It is 0 for a class that is neither predicted nor true."""
-    hits = weights @ (is_predicted & is_true)
-    both = weights @ is_predicted + weights @ is_true
-    return float(np.mean(2 * hits / np.where(both > 0, both, 1))) if len(both) else np.nan
+    weights = np.broadcast_to(weights.T, is_true.T.shape).T
+    hits, predicted, true = (
+        weights.sum(axis=0, where=each) for each in (is_predicted & is_true, is_predicted, is_true)
+    )
+    scores = (2 * hits / np.where(predicted + true > 0, predicted + true, 1))[weights.any(axis=0)]
+    return float(np.mean(scores)) if len(scores) else np.nan
 
 
 def auc(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray) -> float:
     """The chance that a row of the class scores above a row of another. A tie counts half."""
-    areas = []
-    for score, is_member in zip(scores.T, is_true.T, strict=True):
+    areas, weights = [], np.broadcast_to(weights.T, is_true.T.shape)
+    for score, is_member, own in zip(scores.T, is_true.T, weights, strict=True):
         ranks = np.unique(score, return_inverse=True)[1]
-        members, others = (np.bincount(ranks, weights * side) for side in (is_member, ~is_member))
+        members, others = (np.bincount(ranks, own * side) for side in (is_member, ~is_member))
         if members.any() and others.any():  # Otherwise there is no pair to compare.
             below = np.cumsum(others) - others / 2
             areas.append(members @ below / (members.sum() * others.sum()))

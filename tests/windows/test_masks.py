@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._windows.windows import WindowRows
-from tests.helpers import slow_except
+from tests.helpers import assert_close, assert_same_model, mlp, slow_except
 
 DAYS = pd.date_range("2024-01-01", periods=40)
 INPUTS = ["sold", "price"]
@@ -224,3 +225,103 @@ def test_mistakes_are_named():
     windows = jg.Windows(pd.Series(1.0, hours), length=20, horizon=1, time="index", on_nan="mask")
     with pytest.raises(ValueError, match="is past the data"):
         windows.ahead(cutoff="2024-01-08")
+
+
+MASKED = {"length": 5, "horizon": 3, "on_nan": "mask", "min_length": 2} | ROLES
+
+
+def trained(frame, *, per_window=True, epochs=2):
+    train, _ = jg.Windows(frame, "sold", **MASKED).split(DAYS[20])
+    model = jg.standardized(mlp(train.input_shape, 3, depth=1), train, per_window=per_window)
+    jg.fit(model, train, epochs=epochs, batch_size=16)
+    return model
+
+
+@pytest.mark.parametrize("per_window", slow_except([True], [True, False]))
+def test_nothing_after_a_cut_or_under_a_mask_changes_a_weight(per_window):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        frame = panel(rng, 0.25)
+        frame.loc[(frame.shop == 1) & (frame.day < DAYS[21]), "price"] = np.nan
+        later, columns = frame.day >= DAYS[20], [*INPUTS, "promo"]
+        noise = rng.normal(size=(later.sum(), 3)) * 1000
+        changed, blanked = frame.copy(), frame.copy()
+        changed.loc[later, columns] = np.where(noise > 500, np.nan, noise)
+        blanked.loc[later & (frame.shop > 0), columns] = np.nan
+        others = [changed, blanked, frame[~later | (frame.shop == 0)]]
+        others += [in_library(frame, each, 1e30) for each in LIBRARIES[1:]]
+        expected = trained(frame, per_window=per_window)
+        for other in others:
+            assert_same_model(trained(other, per_window=per_window), expected)
+
+
+def test_statistics_are_those_of_the_known_values():
+    frame = panel(np.random.default_rng(0), 0.25).assign(area=1.0)
+    train, _ = jg.Windows(frame, "sold", **MASKED).split(DAYS[20])
+    model = jg.standardized(mlp(train.input_shape, 3), train)
+    known = frame.loc[frame.day < DAYS[20], INPUTS]
+    assert_close(model.x_mean[1:3], known.mean())  # After the one channel of "future".
+    assert_close(model.x_scale[1:3], known.std(ddof=0))
+    assert_close(model.y_scale[...], known[["sold"]].std(ddof=0))
+
+
+class Newest(nnx.Module):
+    """Gives the first column of its last inputs."""
+
+    def __call__(self, past, observed, future, static):
+        return past[:, -3:, 0] / 2 + 1
+
+
+def test_a_windows_units_and_loss_come_from_its_known_values():
+    windows = jg.Windows(panel(np.random.default_rng(1), 0.25), "sold", **MASKED)
+    model = jg.standardized(Newest(), windows, per_window=True)
+    x, y = jax.device_get(windows.batch(np.arange(len(windows))))
+    past = pd.DataFrame(x["past"][..., 0])
+    known = past.where(x["observed"][..., 0])
+    mean, deviation = (
+        each.to_numpy()[:, None] for each in (known.mean(axis=1), known.std(axis=1, ddof=0))
+    )
+    rows = np.flatnonzero(deviation > 5)  # Clear of the floor, and of the loss's compression.
+    mean, deviation, y = mean[rows], deviation[rows], y[rows]
+    outputs = np.clip((past.to_numpy()[rows, -3:] - mean) / deviation, -(5**0.5), 5**0.5) / 2 + 1
+    assert len(rows) > 30 and np.isnan(y).any()
+    assert_close(jg.predict(model, windows, subset=rows), outputs * deviation + mean)
+    errors = np.nanmean(np.abs(outputs - (y - mean) / deviation), axis=1)
+    assert_close(jg.losses(model, windows, loss="mae", subset=rows), errors)
+
+
+def test_a_column_with_no_value_yet_reaches_the_model_as_its_mean():
+    series = np.c_[[np.nan] * 6 + [1000, 1002], np.arange(8)]
+    windows = jg.Windows(series, length=3, horizon=1, on_nan="mask")
+
+    class First(nnx.Module):
+        def __call__(self, past, observed):
+            return past[:, :, 0]
+
+    found = jg.predict(jg.standardized(First(), windows, outputs=False), windows)
+    assert found.tolist() == [[0] * 3] * 4 + [[-1] * 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("per_window", [True, False])
+def test_a_masked_model_saves_and_goes_to_pytorch(per_window, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Forecaster(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = torch.nn.Linear(20, 3)
+
+        def forward(self, past, observed, future, static):
+            return self.head(torch.cat([past, ~observed], 2).flatten(1)) + future[..., 0] * static
+
+    frame = panel(np.random.default_rng(2), 0.25)
+    frame.loc[(frame.shop == 0) & (frame.day < DAYS[9]), "price"] = np.nan
+    windows, module = jg.Windows(frame, "sold", **MASKED), Forecaster()
+    model = jg.standardized(module, windows, per_window=per_window)
+    jg.fit(model, windows, epochs=1, loss=torch.nn.L1Loss())
+    expected = jg.predict(model, windows)
+    jg.save(model, tmp_path / "model")
+    assert_close(jg.predict(jg.load(tmp_path / "model"), windows), expected)
+    x = {name: torch.tensor(v) for name, v in WindowRows(windows).example(len(windows)).items()}
+    assert_close(jg.to_torch(model, like=module)(**x).detach().numpy(), expected)
