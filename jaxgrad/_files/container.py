@@ -334,7 +334,7 @@ def _fits_version_2(recipe: Json) -> bool:
             is_new = has_axis or "target_axis" in recipe or "is_masked" in recipe
             return not is_new and _fits_version_2(inner)
         case {"kind": "tree", "networks": inner}:
-            return _fits_version_2(inner)
+            return "has_inner_boxes" not in recipe and _fits_version_2(inner)
         case {"kind": "ensemble", "members": members}:
             return all(map(_fits_version_2, members))
         case {"kind": "graph", "evaluation": evaluation, "training": training}:

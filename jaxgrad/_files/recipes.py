@@ -21,7 +21,7 @@ from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP, codes_in
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
-from jaxgrad._models.tree import ResidualTree
+from jaxgrad._models.tree import BETWEEN, ResidualTree
 from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._scaling.plan import LAST, InputScaling
 
@@ -75,6 +75,8 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
                 return custom
             stack = table["table.low"].shape[:-1]
         tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
+        if BETWEEN in np.asarray(model.table["side"][...]):
+            tree["has_inner_boxes"] = True
         return tree if model.columns is None else tree | {"columns": list(model.columns)}
     if type(model) is Ensemble:
         container.MEMBERS.check(len(model.members))

@@ -316,7 +316,7 @@ def check_table(arrays: Mapping[str, Array], stack: StackShape) -> None:
             is_valid = column.dtype.kind in "iu"
         elif name == "side":
             is_signed = _is_float(column) or column.dtype.kind == "i"
-            is_valid = is_signed and bool(np.isin(column, (-1, 0, 1)).all())
+            is_valid = is_signed and bool(np.isin(column, (-1, 0, 1, tree.BETWEEN)).all())
         elif name == "high":  # Together with `low`, it sets the dtype of the networks' inputs.
             is_valid = column.dtype == low.dtype
         else:

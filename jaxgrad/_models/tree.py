@@ -1,8 +1,9 @@
 """A sum of small networks on nested, overlapping boxes."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,8 +16,11 @@ from jaxgrad._base.checks import axes_or_new
 from jaxgrad._base.types import Array, ArrayData, Batch, External
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant
-from jaxgrad._models.structure import take_apart
+from jaxgrad._models.structure import Parts, take_apart
 from jaxgrad._models.traits import Described, SparseForm, Traits, label
+
+BETWEEN = 2
+"""The `side` of a box that is cut at both ends of an axis."""
 
 
 class Region(NamedTuple):
@@ -30,6 +34,7 @@ class Region(NamedTuple):
     side: Array
     """-1 or 1 where the box is the lower or upper part of its parent's, and 0 where it is all."""
     cut: Array
+    """Of two cuts, the lower. The upper one lies half a blend below `high`."""
     blend: Array
     """The width, centred on `cut`, that the two parts share."""
 
@@ -44,9 +49,17 @@ class Region(NamedTuple):
         xp = x.__array_namespace__()
         # Across the blend the weight follows 3 t^2 - 2 t^3, whose slope is 0 at both ends.
         sharp = self.blend == 0  # There `t` is not used, and must only not divide by 0.
-        t = xp.clip(0.5 + self.side * (x - self.cut) / (self.blend + sharp), 0, 1)
-        ramp = xp.where(sharp, (x >= self.cut) == (self.side > 0), t * t * (3 - 2 * t))
-        return xp.prod(xp.where(self.side == 0, 1, ramp), axis=-1)
+        lower, upper = self.core()
+        inset = xp.minimum(x - lower, upper - x)  # No blend is wider than its box.
+        t = xp.clip(0.5 + inset / (self.blend + sharp), 0, 1)
+        ramp = xp.where(sharp, (lower <= x) & (x < upper), t * t * (3 - 2 * t))
+        return xp.prod(ramp, axis=-1)
+
+    def core(self) -> tuple[Array, Array]:
+        """The lower and upper corner as they were cut, with no blend. Other faces are infinite."""
+        xp = self.side.__array_namespace__()
+        upper = xp.where(self.side == BETWEEN, self.high - self.blend / 2, xp.inf)
+        return xp.where(self.side > 0, self.cut, -xp.inf), xp.where(self.side < 0, self.cut, upper)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +75,15 @@ class Node:
     seconds: float
     parent: int | None
     """The parent's place in `tree.nodes`."""
+    mean: np.ndarray
+    scale: np.ndarray
+    """The node adds `mean + scale * output` to its ancestors' prediction."""
+    _build: Callable[[], nnx.Module] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def model(self) -> nnx.Module:
+        """A copy of its network, which takes `box` mapped to [0, 1]."""
+        return self._build()
 
 
 class ResidualTree(Described):
@@ -91,8 +113,7 @@ class ResidualTree(Described):
         parts, regions = take_apart(self.networks), regions_of(table)
 
         def correction(node: int | jax.Array) -> jax.Array:
-            network = parts.evaluating([jnp.asarray(leaf)[node] for leaf in parts.leaves])
-            y = network(pick(regions, node).local(x))
+            y = _network_of(parts, node)(pick(regions, node).local(x))
             weight = pick(regions, table["lineage"][node]).share(x[:, None]).prod(axis=1)
             raw = y.reshape(len(x), math.prod(y.shape[1:])) * table["scale"][node]
             return (weight[:, None] * (raw + table["mean"][node])).reshape(y.shape)
@@ -108,9 +129,11 @@ class ResidualTree(Described):
         """The nodes, level by level from the root.
 
         Each has a `depth`, a `box` of its lower and upper corner, `n_points`, the `rmse` that it
-        leaves on them in raw units, its `seconds` of training, and its `parent`'s index.
+        leaves on them in raw units, its `seconds` of training, and its `parent`'s index. Its
+        `model` is a copy of its network, which takes the box mapped to [0, 1]. The node adds
+        `mean + scale * output` to its ancestors' prediction.
         """
-        table = table_on_host(self)
+        table, parts = table_on_host(self), take_apart(self.networks)
         return [
             Node(
                 depth=int(np.count_nonzero(lineage)),  # Only the root has the index 0.
@@ -119,22 +142,40 @@ class ResidualTree(Described):
                 rmse=float(table["rmse"][i]),
                 seconds=float(table["seconds"][i]),
                 parent=int(lineage[1]) if i else None,
+                mean=table["mean"][i],
+                scale=table["scale"][i],
+                _build=functools.partial(_network_of, parts, i),
             )
             for i, lineage in enumerate(table["lineage"])
         ]
 
     def plot(self, ax: External = None) -> External:
-        """Draws the boxes on their first two axes, a colour for each depth. Returns the axes."""
-        ax, labelled = axes_or_new(ax), set()
-        for node in reversed(self.nodes):
-            box = node.box
-            if box.shape[1] == 1:  # Intervals are drawn as bars, one above another by depth.
-                box = np.hstack([box, [[node.depth - 0.4], [node.depth + 0.4]]])
-            name = None if node.depth in labelled else f"depth {node.depth}"
-            labelled.add(node.depth)
-            corners = box[[0, 1, 1, 0, 0], 0], box[[0, 0, 1, 1, 0], 1]
-            ax.plot(*corners, color=f"C{node.depth}", linewidth=3 / (1 + node.depth), label=name)
-        ax.legend(reverse=True, loc="upper left", bbox_to_anchor=(1, 1))
+        """Fills each leaf's box by its RMSE, on the first two axes. Returns matplotlib's axes.
+
+        Further axes are cut through the middle. Intervals are drawn as bars, by depth.
+        """
+        ax, table = axes_or_new(ax), table_on_host(self)
+        from matplotlib.collections import PolyCollection
+
+        # Boxes are drawn without their blends, so that they tile.
+        lower, upper = (corner[table["lineage"]] for corner in regions_of(table).core())
+        low = np.maximum(lower.max(axis=1), table["low"][0])
+        high = np.minimum(upper.min(axis=1), table["high"][0])
+        middle = (low[0] + high[0]) / 2
+        is_shown = ((low < high) | (low[0] == high[0])).all(axis=1)
+        is_shown &= ((low <= middle) & (middle <= high))[:, 2:].all(axis=1)
+        boxes = np.stack([low, high], axis=1)
+        if boxes.shape[2] == 1:
+            depths = np.count_nonzero(table["lineage"], axis=1)
+            boxes = np.dstack([boxes, depths[:, None] + [-0.4, 0.4]])
+            ax.set_ylabel("depth")
+        # Children cover their parents, which show only where a child was left out.
+        corners = np.dstack([boxes[:, [0, 1, 1, 0], 0], boxes[:, [0, 0, 1, 1], 1]])[is_shown]
+        errors = table["rmse"][is_shown]
+        fill = PolyCollection(list(corners), array=errors, edgecolors="white", linewidths=0.4)
+        ax.add_collection(fill)
+        ax.autoscale(tight=True)
+        ax.figure.colorbar(fill, ax=ax, label="RMSE")
         return ax
 
     def _traits(self) -> Traits:
@@ -152,6 +193,10 @@ a network's outputs to raw units."""
 
 def table_on_host(tree: ResidualTree) -> dict[str, np.ndarray]:
     return {name: np.asarray(column[...]) for name, column in tree.table.items()}
+
+
+def _network_of(parts: Parts, node: int | jax.Array) -> nnx.Module:
+    return parts.evaluating([jnp.asarray(leaf)[node] for leaf in parts.leaves])
 
 
 def regions_of(table: Mapping[str, Array]) -> Region:

@@ -1,13 +1,14 @@
-"""Fitting a `ResidualTree`, level by level.
+"""Fitting a `ResidualTree`, in rounds.
 
-The nodes of a level depend only on what their ancestors left, so they train together, as the
-models of `fit_many` do. A node that is kept hands its residual on to the boxes that it is cut into.
+A node depends only on what its ancestors left. So a round divides some leaves, and trains all their
+children together, as the models of `fit_many` are. Without `max_nodes`, a round is a whole level.
 """
 
 import dataclasses
+import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,7 @@ from jaxgrad._training.options import Options, passed_on
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack import lay_out, stack_placement
+from jaxgrad._tree.division import Divide, bounding, halves, in_boxes
 
 
 @entry_point
@@ -60,9 +62,10 @@ def fit_tree(
     x: ArrayData,
     y: ArrayData,
     *,
-    max_depth: int,
+    max_depth: int | None = None,
+    max_nodes: int | None = None,
     tolerance: float = 0.0,
-    divide: str = "widest",
+    divide: str | Divide = "widest",
     overlap: float = 0.2,
     min_points: int = 256,
     stack: bool = False,
@@ -73,22 +76,26 @@ def fit_tree(
     """Fits a network to `y`, then networks on ever smaller boxes to what is left.
 
     Each node sees its box mapped to [0, 1], and what its ancestors left there, standardised.
-    Where siblings overlap they blend smoothly. A child that makes things worse is left out. The
-    nodes of a level train side by side, and without `stack` none compiles anything after the root.
+    Where siblings overlap they blend smoothly. A child that makes things worse is left out. Nodes
+    train side by side, and without `stack` none compiles anything after the root.
 
     Args:
         make_model: Builds a node from an `nnx.Rngs`. All nodes must have one architecture.
         x: The points, with shape (n, axes).
         y: The values at the points.
         max_depth: The deepest level. The root has depth 0.
+        max_nodes: The most networks. With it, the leaves that have the most squared error are
+            divided first, and without it level by level. Give this, `max_depth` or both.
         tolerance: A node whose RMSE, in the units of `y`, is within this has no children.
         divide: "widest" cuts the box's longest axis, in the units of `x`. "all" cuts every axis.
+            A function `divide(x, residual)` of a node's points returns its children's boxes, with
+            shape (children, 2, axes), or None. They must not overlap, and may leave gaps.
         overlap: The share of a cut axis that both children span. With 0.2 each spans 60%.
         min_points: A child with fewer points is left out.
-        stack: Whether to train the nodes of a level in one program, as `fit_many` does.
+        stack: Whether to train many nodes in one program, as `fit_many` does.
         checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
             there, and gives the same tree as an unbroken one.
-        mesh: With `stack`, the devices to share a level's nodes among.
+        mesh: With `stack`, the devices to share the nodes among.
         **fit_options: Those of `fit`, for each node, except `privacy`, `validation` and those
             that need validation.
 
@@ -116,10 +123,13 @@ def fit_tree(
     is_model = isinstance(make_model, nnx.Module) or is_torch_module(make_model)
     if is_model or not callable(make_model):  # A model is callable too.
         raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")
+    if max_depth is None and max_nodes is None:
+        raise TypeError("fit_tree must know where to stop. Pass max_depth=, max_nodes= or both.")
     growth = _Growth(
-        max_depth=checks.integer("max_depth", max_depth, minimum=0),
+        max_depth=None if max_depth is None else checks.integer("max_depth", max_depth, minimum=0),
+        max_nodes=None if max_nodes is None else checks.integer("max_nodes", max_nodes),
         tolerance=checks.number("tolerance", tolerance),
-        divide=checks.choice("divide", divide, ("widest", "all")),
+        divide=divide if callable(divide) else checks.choice("divide", divide, ("widest", "all")),
         overlap=checks.number("overlap", overlap, below=1),
         min_points=checks.integer("min_points", min_points, minimum=2),
     )
@@ -131,10 +141,12 @@ def fit_tree(
 
     # What a checkpoint's folder must agree with, for this call to go on from it.
     call = {"function": "fit_tree", "stack": stack, "seed": options.seed} | growth._asdict()
+    if callable(divide):  # It is known by its boxes, which each node's own file records.
+        call["divide"] = "a function"
     if checkpoint is not None:
         call["data"] = digest(points.x, points.residual, points.weight)
     with locked_folder(checkpoint, call) as folder:
-        nodes = _grow(_LevelFitter(make_model, y_shape, options, placement, folder), points, growth)
+        nodes = _grow(_RoundFitter(make_model, y_shape, options, placement, folder), points, growth)
     tree = _assemble(nodes, rows.columns)
     remember_columns(tree, columns_of(rows))
     remember_target(tree, rows)
@@ -144,9 +156,10 @@ def fit_tree(
 class _Growth(NamedTuple):
     """The options that say which nodes a tree gets."""
 
-    max_depth: int
+    max_depth: int | None
+    max_nodes: int | None
     tolerance: float
-    divide: str
+    divide: str | Divide
     overlap: float
     min_points: int
 
@@ -174,6 +187,15 @@ class _Box(NamedTuple):
     ancestors: list[int]
     """Their places in the tree, the parent first."""
     points: _Points
+
+
+class _Leaf(NamedTuple):
+    """A node that has no children yet."""
+
+    region: Region
+    lineage: list[int]
+    """Its own place in the tree, and then its ancestors'."""
+    left: _Points
 
 
 class _FittedNode(NamedTuple):
@@ -206,35 +228,69 @@ def _read(rows: Rows, options: Options) -> tuple[_Points, Shape]:
     return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
 
 
-def _grow(fitter: "_LevelFitter", points: _Points, growth: _Growth) -> list[_FittedNode]:
-    """Breadth first, so that every node comes after its parent."""
+def _grow(fitter: "_RoundFitter", points: _Points, growth: _Growth) -> list[_FittedNode]:
+    """The nodes in the order in which they were fitted."""
+    children = functools.partial(_children, growth=growth, y_shape=fitter.y_shape)
     nodes: list[_FittedNode] = []
-    level = [_Box(_bounding(points.x), [], points)]
-    while level:
-        next_level = []
-        for box, node, left in fitter.fit(level):
+    leaves: list[_Leaf] = []  # Those that may still be divided.
+    boxes = [_Box(bounding(points.x), [], points)]
+    while boxes:
+        for box, node, left in fitter.fit(boxes):
             lineage = [len(nodes), *box.ancestors]
             nodes.append(_FittedNode(node.network, node.columns | {"lineage": lineage}))
-            if len(box.ancestors) < growth.max_depth and node.columns["rmse"] > growth.tolerance:
-                for region, inside in _children(box.region, left.x, growth):
-                    next_level.append(_Box(region, lineage, left.within(region, inside)))
-        level = next_level
+            if len(box.ancestors) != growth.max_depth and node.columns["rmse"] > growth.tolerance:
+                leaves.append(_Leaf(box.region, lineage, left))
+        if growth.max_nodes is None:
+            boxes, leaves = [box for leaf in leaves for box in children(leaf)], []
+        else:
+            boxes = _divide_worst(leaves, children, room=growth.max_nodes - len(nodes))
     return nodes
 
 
+def _divide_worst(
+    leaves: list[_Leaf], children: Callable[[_Leaf], list[_Box]], room: int
+) -> list[_Box]:
+    """Takes the leaves with the most squared error out of `leaves`, and gives their children.
+
+    A child is seldom left with more than half of its parent's error. So all leaves with at least
+    half as much as the worst come before its children, and can be divided in the same round.
+    """
+    leaves.sort(key=lambda leaf: leaf.left.error())
+    boxes: list[_Box] = []
+    least = 0.0
+    while leaves and len(boxes) < room and leaves[-1].left.error() >= least:
+        leaf = leaves.pop()
+        boxes += sorted(children(leaf), key=lambda box: -box.points.error())
+        if boxes:
+            least = max(least, leaf.left.error() / 2)
+    return boxes[:room]
+
+
+def _children(leaf: _Leaf, growth: _Growth, y_shape: Shape) -> list[_Box]:
+    region, lineage, left = leaf
+    limits: dict[str, Any] = {"overlap": growth.overlap, "min_points": growth.min_points}
+    if callable(growth.divide):
+        # Copies, which the user's function may change.
+        given = growth.divide(left.x.copy(), left.residual.reshape(-1, *y_shape).copy())
+        parts = in_boxes(given, region, left.x, **limits)
+    else:
+        parts = halves(region, left.x, every_axis=growth.divide == "all", **limits)
+    return [_Box(part, lineage, left.within(part, inside)) for part, inside in parts]
+
+
 def _assemble(nodes: list[_FittedNode], x_columns: Columns) -> ResidualTree:
-    networks, rows = zip(*nodes, strict=True)
-    # The last node is a deepest one. The others are filled up with the root, whose share is 1.
-    longest = len(rows[-1]["lineage"])
-    for row in rows:
-        row["lineage"] += [0] * (longest - len(row["lineage"]))
+    order = sorted(range(len(nodes)), key=lambda i: len(nodes[i].columns["lineage"]))  # By level.
+    networks, rows = zip(*(nodes[i] for i in order), strict=True)
+    place, longest = np.argsort(order), len(rows[-1]["lineage"])
+    for row in rows:  # Shorter lineages are filled up with the root, whose share is 1.
+        row["lineage"] = place[row["lineage"] + [0] * (longest - len(row["lineage"]))]
     columns = {name: np.array([row[name] for row in rows]) for name in COLUMNS}
     stacked = [np.stack(leaves) for leaves in zip(*(n.leaves for n in networks), strict=True)]
     together = networks[0].parts.evaluating(jax.device_put(stacked))
     return ResidualTree(together, columns=x_columns, **jax.device_put(columns))
 
 
-# The nodes of one level.
+# The nodes of one round.
 
 
 class _Candidate(NamedTuple):
@@ -256,8 +312,8 @@ class _Candidate(NamedTuple):
 
 
 @dataclasses.dataclass
-class _LevelFitter:
-    """Fits a tree's levels in turn. With `stacks_on`, each level is stacked on those devices."""
+class _RoundFitter:
+    """Fits a tree's rounds in turn. With `stacks_on`, each round is stacked on those devices."""
 
     make_model: Callable[[nnx.Rngs], Model]
     y_shape: Shape
@@ -269,16 +325,18 @@ class _LevelFitter:
     _outline: Hashable = None
     """The root's."""
 
-    def fit(self, level: list[_Box]) -> list[_Fitted]:
+    def fit(self, boxes: list[_Box]) -> list[_Fitted]:
         """The nodes that are kept, in the order of their boxes."""
-        candidates, depth = self._candidates(level), len(level[0].ancestors)
+        candidates, depth = self._candidates(boxes), max(len(box.ancestors) for box in boxes)
         if not candidates:
             return []
         plans = self._plans(candidates)
         if self.options.on_epoch is None:
             self._require_alike(candidates)
         layout = lay_out(plans, self.stacks_on) if self.stacks_on else None
-        outcomes = train_together(plans, layout, self.folder, f"depth {depth}", _without_data)
+        regions = {plan: each.box.region for plan, each in zip(plans, candidates, strict=True)}
+        identity = lambda plan: _identity(plan, regions[plan])
+        outcomes = train_together(plans, layout, self.folder, f"depth {depth}", identity)
         # A child that diverged holds its last good epoch, and is judged like any other.
         if error := first_failure(outcomes, may_diverge=depth > 0):
             raise error
@@ -288,15 +346,15 @@ class _LevelFitter:
         judged = ordered_map(lambda pair: _judged(*pair), pairs, Placement().workers)
         return [each for each in judged if each is not None]
 
-    def _candidates(self, level: list[_Box]) -> list[_Candidate]:
-        numbers = range(self._tried, self._tried + len(level))
+    def _candidates(self, boxes: list[_Box]) -> list[_Candidate]:
+        numbers = range(self._tried, self._tried + len(boxes))
         self._tried = numbers.stop
         seeds = [
             int(np.random.default_rng([self.options.seed, i]).integers(2**31)) for i in numbers
         ]
         candidates = []
         for box, model, number, seed in zip(
-            level, self._models(level[0], seeds), numbers, seeds, strict=True
+            boxes, self._models(boxes[0], seeds), numbers, seeds, strict=True
         ):
             residual, weight = box.points.residual, box.points.weight
             if weight.any():  # `sample_weight` may be 0 all over a box.
@@ -318,7 +376,7 @@ class _LevelFitter:
         return [converted(model) if is_torch_module(model) else model for model in models]
 
     def _plans(self, candidates: list[_Candidate]) -> list[Plan]:
-        """The level's points are one table, in which each node has a range."""
+        """The round's points are one table, in which each node has a range."""
         x = np.concatenate([each.inputs() for each in candidates])
         y = np.concatenate([each.targets() for each in candidates], dtype=default_float())
         weights = np.concatenate([each.box.points.weight for each in candidates])
@@ -359,9 +417,13 @@ def _outline_of(model: nnx.Module, x: np.ndarray) -> Hashable:
     )
 
 
-def _without_data(plan: Plan) -> RunIdentity:
-    """The folder knows the tree's data. A node's residuals round differently on another machine."""
-    return dataclasses.replace(identity_of(plan), data={})
+def _identity(plan: Plan, region: Region) -> RunIdentity:
+    """A node is known by its box, and the folder knows the tree's data.
+
+    On another machine residuals round differently, and may even put two leaves in another order.
+    """
+    own, box = identity_of(plan), [region.low.tolist(), region.high.tolist()]
+    return dataclasses.replace(own, options={"box": box} | own.options, data={})
 
 
 def _judged(candidate: _Candidate, outcome: Ending) -> _Fitted | None:
@@ -381,50 +443,3 @@ def _judged(candidate: _Candidate, outcome: Ending) -> _Fitted | None:
         "seconds": outcome.history.seconds.sum(),
     }
     return _Fitted(box, _FittedNode(job.network, box.region._asdict() | figures), left)
-
-
-# How a box is divided.
-
-
-def _bounding(points: np.ndarray) -> Region:
-    zeros = np.zeros(points.shape[1], points.dtype)
-    return Region(points.min(axis=0), points.max(axis=0), zeros, zeros, zeros)
-
-
-def _children(
-    parent: Region, points: np.ndarray, growth: _Growth
-) -> Iterator[tuple[Region, np.ndarray]]:
-    """Yields each child that holds enough of `points`, and which ones it holds."""
-    width = parent.high - parent.low
-    offered = [int(width.argmax())] if growth.divide == "widest" else range(len(width))
-    axes = [axis for axis in offered if width[axis] > 0]
-
-    def cut(
-        region: Region, inside: np.ndarray, axes: list[int]
-    ) -> Iterator[tuple[Region, np.ndarray]]:
-        inside = inside[region.share(points[inside]) > 0]
-        if len(inside) < growth.min_points:  # Its own parts could only have fewer.
-            return
-        if not axes:
-            yield region, inside
-            return
-        for side in (-1, 1):
-            yield from cut(_part(region, axes[0], side, growth.overlap), inside, axes[1:])
-
-    if axes:
-        # A region holds only its own cuts. Its ancestors' shares are multiplied in later.
-        whole = parent._replace(side=np.zeros_like(width))
-        yield from cut(whole, np.arange(len(points)), axes)
-
-
-def _part(region: Region, axis: int, side: int, overlap: float) -> Region:
-    """The lower (-1) or upper (1) part of a box along one axis."""
-    part = Region(*(np.array(field) for field in region))
-    width = region.high[axis] - region.low[axis]
-    middle = region.low[axis] + width / 2
-    part.side[axis], part.cut[axis], part.blend[axis] = side, middle, overlap * width
-    if side < 0:
-        part.high[axis] = middle + overlap * width / 2
-    else:
-        part.low[axis] = middle - overlap * width / 2
-    return part
