@@ -154,14 +154,34 @@ def restore(loader: External, saved: dict[str, Json]) -> None:
 
 
 @contextlib.contextmanager
-def undoing_draws(loader: External) -> Iterator[None]:
-    """For a look at its items, which the user's own loop would not have taken."""
+def undoing_draws(loader: External, held: Iterable[object]) -> Iterator[None]:
+    """For a look at its items, which the user's own loop would not have taken.
+
+    The generators among `held` are set back too.
+    """
     before = states(loader)
+    own = [(each.set, each.get()) for each in map(_own_generator, held) if each]
     try:
         yield
     finally:
+        for set_state, state in own:
+            set_state(state)
         after = states(loader)
         restore(loader, {name: state for name, state in before.items() if state != after[name]})
+
+
+def _own_generator(held: External) -> _Generator | None:
+    kind = type(held)  # `isinstance` would run a proxy's own code.
+    if kind is random.Random:
+        return _Generator(held.getstate, held.setstate)
+    if kind is np.random.RandomState:
+        return _Generator(lambda: held.get_state(legacy=False), held.set_state)
+    if kind is np.random.Generator:
+        bits = held.bit_generator
+        return _Generator(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if kind is imported_torch().Generator:
+        return _Generator(held.get_state, held.set_state)
+    return None
 
 
 def _generators(loader: External) -> dict[str, _Generator]:

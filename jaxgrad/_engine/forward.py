@@ -46,8 +46,8 @@ def loss_pass(job: Job, chunk_size: int | None = None) -> Pass:
     return _forward_pass(job, "losses", losses, chunk_size)
 
 
-def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
-    """The mean of a `loss_pass`, for which only two numbers per block leave the device."""
+def total_loss(losses: Pass, rows: Rows, leaves: Leaves) -> tuple[float, float]:
+    """The total and count of a `loss_pass`, of which only two numbers per block are fetched."""
     total, count = losses.fold(rows, leaves)
     if np.isinf(total):  # Finite losses can still overflow a sum in float32.
         job = losses.job
@@ -55,7 +55,7 @@ def mean_loss(losses: Pass, rows: Rows, leaves: Leaves) -> float:
             job, "loss sums", lambda job, chunk: Results(_sums(job, chunk)), None
         )
         total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
-    return float(total) / (float(count) or 1.0)  # The loss may ignore every label.
+    return float(total), float(count)
 
 
 def _forward_pass(

@@ -135,7 +135,8 @@ def identity_of(plan: Plan) -> RunIdentity:
         if name in scores and not isinstance(given, str):  # A `WholeSet` cannot be traced.
             score = scores[name]
             functions[f"metric {name!r}"] = score.key, digest(*score.consts)
-    validation = plan.validator.rows if plan.validator else None
+    held = plan.loader.validation if plan.loader else None
+    validation = plan.validator.rows if plan.validator and not (held and held.is_collated) else None
     # Such a loader's rows cannot be read without drawing. Its last epoch is compared on resuming.
     is_collated = plan.loader is not None and plan.loader.is_collated
     data = {"data": None if is_collated else plan.job.rows, "validation": validation}

@@ -31,9 +31,9 @@ WEIGHTS = "sample_weight", "validation weights"
 
 
 def divided(
-    model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared
+    model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared, held: Rows | None
 ) -> tuple[Rows, Rows, ValidationData | None]:
-    """All rows of `x`, those to train on, and those to validate on."""
+    """All rows of `x`, those to train on, and those to validate on, unless they are `held`."""
     validation = options.validation
     with place(options.mesh).processes.agreement():
         takes = signature_of(model, options.loss)
@@ -41,6 +41,8 @@ def divided(
         every = rows if options.subset is None else rows.at(None)
         if validation is None:
             return every, rows, None
+        if held is not None:
+            return every, rows, ValidationData(held)
         given = own_data(validation)
         if given is None:
             return every, *hold_out(rows, validation, options.sample_weight)

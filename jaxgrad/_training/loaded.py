@@ -8,7 +8,6 @@ generators are left where that loop would leave them.
 """
 
 import collections
-import contextlib
 import itertools
 import os
 import zlib
@@ -31,7 +30,18 @@ from jaxgrad._engine.placement import place
 from jaxgrad._files import container
 from jaxgrad._torch.own_loss import with_labels_as_input
 from jaxgrad._training.batches import Drawn
-from jaxgrad._training.loader_rows import InMemory, arrays_of, as_array_rows, in_memory, roles_of
+from jaxgrad._training.loader_rows import (
+    InMemory,
+    arrays_of,
+    as_array_rows,
+    in_memory,
+    joined,
+    length_of,
+    roles_of,
+    shapes_of,
+    warn_of_many_shapes,
+)
+from jaxgrad._training.loader_validation import validation_batches
 from jaxgrad._training.options import Options
 from jaxgrad._training.validation import own_data
 
@@ -39,7 +49,6 @@ _MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
 _MOST_COUNTED_BATCHES, _MOST_COUNTED_BYTES = 100_000, 2**30
 """So much of a stream is held in memory, to find where it ends."""
-_MANY_SHAPES = 12
 _RANGES_KEPT = 4
 """A round that diverges is replayed from its start, which is at most this many draws back."""
 _END = object()
@@ -90,7 +99,7 @@ class LoaderBatches:
         self._checksum = 0
         """Of that epoch's batches, for the same."""
 
-        length, may_change = _length(loader), options.on_epoch is not None
+        length, may_change = length_of(loader), options.on_epoch is not None
         if length == 0:
             raise _empty()
         self._memory = in_memory(loader, self._target, signature, may_change) if length else None
@@ -102,6 +111,8 @@ class LoaderBatches:
         assert length is not None
         self.per_epoch: int = length
         self.size: int = self._usual_size()
+        self.validation = validation_batches(y, signature, options)
+        """Those of a loader that is validated on, which are taken as they come too."""
 
     @property
     def is_collated(self) -> bool:
@@ -113,7 +124,7 @@ class LoaderBatches:
         """Of an epoch's last batch, as far as that can be told."""
         sampler = sampling.sampler_of(self._loader)
         is_plain = not is_stream(self._loader) and is_torch(sampler, "BatchSampler")
-        if not is_plain or sampler.drop_last or _length(sampler) is None:
+        if not is_plain or sampler.drop_last or length_of(sampler) is None:
             return self.size
         return (len(sampler.sampler) - 1) % sampler.batch_size + 1
 
@@ -157,6 +168,8 @@ class LoaderBatches:
         first = (epochs - 1) * self.per_epoch
         for part in spans(self.per_epoch, 16):
             self.draw(range(first + part.start, first + part.stop))
+        if self.validation:
+            self.validation.resume()
         self._first_states = self._first_states | position["first"]
         sampling.restore(self._loader, position["after"])
         if self._checksum != position["checksum"]:
@@ -183,8 +196,8 @@ class LoaderBatches:
             places.append(own.places[own.edges[start] : own.edges[stop]])
             sizes.append(own.sizes[start:stop])
             numbers.append(np.arange(own.first_number + start, own.first_number + stop))
-        joined = map(np.concatenate, (places, sizes, numbers))
-        return self._topped_up(np.arange(steps.start, steps.stop), *joined)
+        parts = map(np.concatenate, (places, sizes, numbers))
+        return self._topped_up(np.arange(steps.start, steps.stop), *parts)
 
     def _sampled(self, epoch: int, memory: InMemory) -> _Order:
         self._begin()
@@ -247,20 +260,19 @@ class LoaderBatches:
                 self._end(epoch, place)  # It raises, since that is too early.
             self._note(*jax.tree.leaves(batch))
             number = step if self._first_number is None else self._first_number + place
-            shapes = tuple((each.shape[1:], each.dtype) for each in jax.tree.leaves(batch))
-            by_shape.setdefault(shapes, []).append((step, number, batch))
+            by_shape.setdefault(shapes_of(batch), []).append((step, number, batch))
             if place == self.per_epoch - 1:  # A sampler may draw once more as it ends.
                 has_more = next(self._batches, None) is not None
                 self._end(epoch, self.per_epoch + 1 if has_more else self.per_epoch)
-        self._warn_if_many(set(by_shape))
+        before, self._shapes = self._shapes, self._shapes | by_shape.keys()
+        warn_of_many_shapes("the DataLoader", len(before), len(self._shapes))
 
         drawn = []
         name = f"the DataLoader's batches from step {steps.start} on"
         for own in by_shape.values():
             own_steps, numbers, batches = zip(*own, strict=True)
-            sizes = np.array([len(jax.tree.leaves(each)[0]) for each in batches])
-            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-            rows = as_array_rows(joined, self._roles, self._target, name)
+            arrays, sizes = joined(list(batches))
+            rows = as_array_rows(arrays, self._roles, self._target, name)
             if self._options.loss == "model":
                 rows = with_labels_as_input(rows, self._signature)
             parts = np.array(own_steps), np.arange(len(rows)), sizes, np.array(numbers)
@@ -269,14 +281,6 @@ class LoaderBatches:
 
     def _split(self, batch: External) -> PyTree:
         return arrays_of(self._loader, self._roles, batch)
-
-    def _warn_if_many(self, shapes: set[Hashable]) -> None:
-        if len(self._shapes) < _MANY_SHAPES <= len(self._shapes | shapes):
-            checks.warn(
-                f"The DataLoader's batches have come in {_MANY_SHAPES} shapes so far, and each "
-                "compiles a program of its own. Pad them to a few lengths, such as multiples of 32."
-            )
-        self._shapes |= shapes
 
     # What the two have in common.
 
@@ -300,7 +304,8 @@ class LoaderBatches:
                 "call fit once for each epoch."
             )
         given = None if self._options.validation is None else own_data(self._options.validation)
-        if given and is_loader(given.x):  # The user's loop goes through it too, and so draws.
+        # The user's loop goes through it too, and so draws, even if its rows are read otherwise.
+        if given and is_loader(given.x) and self.validation is None:
             sampling.pass_over(given.x, is_first=epoch == 0)
 
     def _usual_size(self) -> int:
@@ -334,12 +339,6 @@ class LoaderBatches:
             at = np.minimum((stops - sizes)[here, None] + np.arange(width), stops[here, None] - 1)
             drawn.append(Drawn(steps[here], places.take(at), sizes[here], numbers=numbers[here]))
         return drawn
-
-
-def _length(loader: External) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(loader)
-    return None
 
 
 def _counted(batches: Iterator[PyTree], held: list[PyTree]) -> int | None:

@@ -1,5 +1,6 @@
 """The rows that a DataLoader trains on: all at once if they lie in memory, or else by the batch."""
 
+import contextlib
 from collections.abc import Hashable, Mapping
 
 import jax
@@ -9,6 +10,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import External, PyTree
 from jaxgrad._data import loaders, sampling
 from jaxgrad._data.datasets import dataset_tables
+from jaxgrad._data.fields import row_count
 from jaxgrad._data.resident import as_table_in_place
 from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles
 from jaxgrad._data.rows import ArrayRows, Rows
@@ -21,6 +23,18 @@ from jaxgrad._data.torch_data import (
     is_torch,
 )
 from jaxgrad._engine.keys import digest
+from jaxgrad._engine.watch import reach_of
+
+_MANY_SHAPES = 5
+"""One more than a `Padded` has."""
+
+
+def length_of(sized: External) -> int | None:
+    """Of a loader or a sampler, if it has one."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None
+
 
 # Rows that are in memory.
 
@@ -109,13 +123,37 @@ def _positions_behind(dataset: External) -> np.ndarray | None:
 # Batches that the loader has collated.
 
 
+def undoing_draws(loader: External) -> contextlib.AbstractContextManager[None]:
+    """With those of any generator that its data set, sampler or functions hold or name."""
+    roots = loader.dataset, loader.collate_fn, sampling.sampler_of(loader), type(loader).__iter__
+    return sampling.undoing_draws(loader, reach_of(*roots).holders)
+
+
+def shapes_of(arrays: PyTree) -> Hashable:
+    return tuple((each.shape[1:], each.dtype) for each in jax.tree.leaves(arrays))
+
+
+def joined(batches: list[PyTree]) -> tuple[PyTree, np.ndarray]:
+    """Batches of one shape as one, with their sizes."""
+    sizes = np.array([row_count(each) for each in batches])
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches), sizes
+
+
+def warn_of_many_shapes(name: str, before: int, now: int) -> None:
+    if before < _MANY_SHAPES <= now:
+        checks.warn(
+            f"The batches of {name} have come in {now} shapes so far, and each compiles a program "
+            "of its own. Pad them to a few lengths, such as multiples of 32."
+        )
+
+
 def roles_of(
     loader: External, batch: External, y: TargetName | None, signature: Signature
 ) -> Roles:
     if is_stream(loader) or not isinstance(batch, tuple | list) or len(batch) <= 2:
         return find_roles("x", [batch], y, signature)
     # A shuffled batch does not show which of its parts is an index. Some single items do.
-    with sampling.undoing_draws(loader):
+    with undoing_draws(loader):
         items = loaders.dataset_of("x", loader)
         return dataset_tables("x", items, sampling.reachable(loader), y, signature).roles
 

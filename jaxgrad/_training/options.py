@@ -90,6 +90,8 @@ class Options:
 
         if self.privacy is not None:
             check_options(self.privacy, shuffle=self.shuffle, sample_weight=self.sample_weight)
+        if self.loss == "model" and getattr(self.validation, "ndim", 1) > 1:  # It needs no y.
+            self._set("validation", (self.validation, None))
         if self.validation is not None:
             own_data(self.validation)  # It raises for what is neither data nor rows of x.
         self._set("metrics", known_metrics(self.metrics, self.monitor) or None)

@@ -7,14 +7,14 @@ chooses the two parts of a step, `gradient` and `optimizer`, and keys the step's
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxgrad._base import checks
+from jaxgrad._base import checks, waiting
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Model
 from jaxgrad._data.datasets import runs_users_code
@@ -41,6 +41,7 @@ from jaxgrad._training.batches import (
 )
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.loaded import LoaderBatches
+from jaxgrad._training.loader_validation import LoaderValidator
 from jaxgrad._training.masking import can_be_masked, has_norms
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
@@ -104,7 +105,9 @@ class Plan:
             self.loader = LoaderBatches(x, y, signature_of(model, options.loss), options)
             x, y = self.loader.rows, None
         batch_size = self.loader.size if self.loader else options.batch_size
-        every, rows, given = jobs.divided(model, x, y, options, shared)
+        self._held_batches = self.loader.validation if self.loader else None
+        held = self._held_batches.rows if self._held_batches else None
+        every, rows, given = jobs.divided(model, x, y, options, shared, held)
 
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
@@ -143,8 +146,8 @@ class Plan:
 
     def _reads_again(self, job: Job, validation: Rows) -> bool:
         """A loader that pads has a first batch of any length, and a stand-in takes one shape."""
-        is_collated = self.loader is not None and self.loader.is_collated
-        return is_collated and validation.x_given.shape != job.rows.x_given.shape
+        may_pad = self._held_batches or (self.loader and self.loader.is_collated)
+        return bool(may_pad) and validation.x_given.shape != job.rows.x_given.shape
 
     def _settle_jobs(
         self,
@@ -171,9 +174,10 @@ class Plan:
         if given and validation:
             make_validator = functools.partial(self._validator, shared=shared)
             validation = one_length.for_validation(validation, make_validator)
-            self.validator = make_validator(validation, given)
-            if self._reads_again(job, validation.rows):
-                self.validator.own_leaves = LeafMap(network, validation).there
+            kind: Callable[..., Validator] = Validator
+            if self._held_batches:
+                kind = functools.partial(LoaderValidator, self._held_batches, self._validator_for)
+            self.validator = make_validator(validation, given, kind=kind)
         self.wrt = self._trained(job, batch_size)
 
     def _settle_batches(self) -> None:
@@ -405,7 +409,21 @@ class Plan:
             "frozen_stats": job.network.held,
         } | {name: options[name] for name in jobs.WEIGHTS}
 
-    def _validator(self, job: Job, given: ValidationData, shared: Shared) -> Validator:
+    def _validator_for(self, rows: Rows) -> Validator:
+        """For a loader's rows of another form than its first batch."""
+        validator = self._validator(
+            self._validation_job(self.job, rows), ValidationData(rows), Shared()
+        )
+        waiting.settle()
+        return validator
+
+    def _validator(
+        self,
+        job: Job,
+        given: ValidationData,
+        shared: Shared,
+        kind: Callable[..., Validator] = Validator,
+    ) -> Validator:
         loss, metrics = self.options.loss, {}
         for name, each in self.options.known_metrics.items():
             metrics[name] = metric = prepare_metric(
@@ -414,7 +432,9 @@ class Plan:
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))
         size = self.loader.size if self.loader else self.options.batch_size
-        return Validator(self.units.applied_to(job), given, metrics, self.units.to_raw, size)
+        is_other = self._reads_again(self.job, job.rows)
+        own_leaves = LeafMap(self.job.network, job).there if is_other else list
+        return kind(self.units.applied_to(job), given, metrics, self.units.to_raw, size, own_leaves)
 
     def _optimizer(self, shared: Shared) -> Optimizer:
         given, per_epoch = self.options.optimizer, self.batches.per_epoch

@@ -1,7 +1,7 @@
 """The rows that a run is judged on after each epoch, and their mean loss and metrics.
 
 `Validator.sums` says what each row adds, and `Validator.scores` makes means of the totals. Between
-the two, one network adds its rows up in a pass, and a stack in a program of its own.
+the two, one network adds its rows up in a `Tally`, and a stack in a program of its own.
 """
 
 import copy
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -25,12 +25,13 @@ from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Payload, Rows, as_positions
 from jaxgrad._data.sampling import reachable
 from jaxgrad._data.torch_data import Loader, is_loader
-from jaxgrad._engine.forward import loss_pass, mean_loss, predictions_of
+from jaxgrad._engine.forward import loss_pass, predictions_of, total_loss
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.losses import ExampleLoss
+from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.passes import Chunk, Pass, Results
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._losses.kinds import Sum
 from jaxgrad._training.batches import read_weights
 from jaxgrad._training.failure import blaming
@@ -58,6 +59,19 @@ class ValidationScores(NamedTuple):
     metrics: dict[str, float]
 
 
+Pair: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""The outputs and the targets of some rows."""
+
+
+class Tally(NamedTuple):
+    """What some rows add to the scores."""
+
+    sums: np.ndarray
+    """The totals, and then the counts, each with the columns of `Validator.sums`."""
+    pairs: dict[str, Pair]
+    """What each metric of the whole set takes."""
+
+
 Scorer: TypeAlias = Callable[[Leaves, Mapping[int, StateLike]], dict[int, ValidationScores]]
 """From a program's leaves, and the networks that are due, to the scores of those that validate."""
 
@@ -81,8 +95,7 @@ def own_data(validation: External) -> ValidationData | None:
         return None
     raise TypeError(
         "validation must be (x, y), (x, y, weights), a Windows, a Dataset, a DataLoader, or some "
-        f"rows of x as indices or a mask, but got a {type(validation).__name__}. "
-        'For loss="model", inputs alone are (x, None).'
+        f"rows of x as indices or a mask, but got a {type(validation).__name__}."
     )
 
 
@@ -120,7 +133,10 @@ def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows
 
 
 class Validator:
-    """`job` has the loss that training computes, and `to_raw` takes it to the reported units."""
+    """`job` has the loss that training computes, and `to_raw` takes it to the reported units.
+
+    `own_leaves` makes its leaves of the run's, which are others if the model was read again.
+    """
 
     def __init__(
         self,
@@ -129,16 +145,16 @@ class Validator:
         metrics: Mapping[str, Metric | WholeMetric],
         to_raw: float,
         batch_size: int,
+        own_leaves: Callable[[Leaves], Leaves],
     ) -> None:
-        self._batch_size = batch_size
         self._plain, self._given, self._to_raw = job, given, to_raw
+        self._batch_size, self._own_leaves = batch_size, own_leaves
         self.rows = job.rows
-        self.own_leaves: Callable[[Leaves], Leaves] = lambda leaves: leaves
-        """From the run's, which are others if the model was read again for these rows."""
         self.metrics = {name: m for name, m in metrics.items() if isinstance(m, Metric)}
         self.whole_metrics = {name: m for name, m in metrics.items() if isinstance(m, WholeMetric)}
         self.job = _for_scores(job, list(self.metrics.values()))
         """Its targets stay in raw units, and its loss has the arrays of the metrics too."""
+        self._batch_programs: dict[int, Program] = {}
 
     @property
     def is_a_sum(self) -> bool:
@@ -159,7 +175,7 @@ class Validator:
         return read_weights(self._given.weights, self.rows, self._given.weights_name)
 
     def key(self, rows: int) -> Hashable:
-        """What `sums` computes on this many rows."""
+        """What `sums` and the metrics of the whole set compute on this many rows."""
         metrics = self.metrics | self.whole_metrics
         jobs = [self.job, *(each.job for each in metrics.values())]
         reads = [
@@ -188,67 +204,88 @@ class Validator:
 
     def scores(self, totals: np.ndarray, counts: np.ndarray) -> ValidationScores:
         """From the weighted sums of the columns of `sums`."""
-        loss = float(totals[0]) / (float(counts[0]) or 1.0)
+        loss = float(totals[0]) / (float(counts[0]) or 1.0)  # It may ignore every label.
         # A metric of nothing but ignored labels has no value.
         means = (totals / np.where(counts == 0, np.nan, counts))[1:].tolist()
         return ValidationScores(loss * self._to_raw, dict(zip(self.metrics, means, strict=True)))
 
     def scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
-        score = self._scorer(rows)
-        return lambda leaves: score(self.own_leaves(leaves))
+        """`rows` are its own, wherever they now are."""
+        _ = self._pass  # It compiles now, and not after an epoch.
+        return lambda leaves: self._scores_of(list(self._tallies(rows, leaves)))
 
-    def _scorer(self, rows: Rows) -> Callable[[Leaves], ValidationScores]:
-        weights = self.weights()
-        if self._takes_batches and not (self.metrics or self.whole_metrics):
-            return lambda leaves: ValidationScores(self._loss_in_batches(rows, leaves), {})
-        if weights is None and self.is_a_sum and not self.metrics:  # A device adds them up.
-            losses = loss_pass(self._plain)
-            return lambda leaves: ValidationScores(
-                mean_loss(losses, rows, leaves) * self._to_raw, {}
-            )
+    def tally(self, rows: Rows, sizes: Sequence[int], leaves: Leaves) -> Tally:
+        """`sizes` are those of the rows' batches, for a loss that is taken on batches."""
+        leaves, weights = self._own_leaves(leaves), self.weights()
+        sums, blocks = np.zeros((2, 1 + len(self.metrics))), []
+        if self._pass and self._needs_each_row:
+            for part, (own, block) in self._pass.blocks(rows, leaves):
+                weight = np.ones((1, 1)) if weights is None else weights[part, None]
+                # Selected first, since a row of weight 0 may have an infinite loss.
+                sums += (np.where(weight > 0, np.stack(own), 0) * weight).sum(axis=1)
+                blocks.append(block)
+        elif self._pass:
+            sums[:, 0] = total_loss(self._pass, rows, leaves)
+        if self._takes_batches:
+            sums[:, 0] = np.dot(self._losses_of_batches(rows, sizes, leaves), sizes), len(rows)
+        pairs = {}
+        for name, metric in self.whole_metrics.items():
+            place = list(self._readers).index((metric.job or self.job).packing)
+            # Joined anew for each, since a function may write to its arguments.
+            outputs = np.concatenate([own[place] for own, _ in blocks])
+            targets = np.concatenate([y for _, y in blocks])
+            pairs[name] = outputs, np.asarray(metric.target.conform(targets))
+        return Tally(sums, pairs)
+
+    def _tallies(self, rows: Rows, leaves: Leaves) -> Iterable[Tally]:
+        count, size = len(rows), self._given.batch_size
+        if size:  # A loader's are as in PyTorch, with a short last one.
+            sizes = [min(size, count - start) for start in range(0, count, size)]
+        else:
+            parts = -(-count // self._batch_size)
+            sizes = [count // parts + (i < count % parts) for i in range(parts)]
+        return [self.tally(rows, sizes, leaves)]
+
+    def _scores_of(self, tallies: list[Tally]) -> ValidationScores:
+        scores = self.scores(*np.sum([each.sums for each in tallies], axis=0))
+        if not np.isfinite(scores.loss):  # The run says so, better than a user's metric would.
+            return scores
+        for name, metric in self.whole_metrics.items():
+            outputs, y = self._joined(name, [each.pairs[name] for each in tallies])
+            scores.metrics[name] = metric.compute(outputs, y, self.weights())
+        return scores
+
+    def _joined(self, name: str, pairs: list[Pair]) -> Pair:
+        (pair,) = pairs
+        return pair
+
+    @property
+    def _needs_each_row(self) -> bool:
+        return bool(self.metrics or self.whole_metrics) or self._given.weights is not None
+
+    @property
+    def _readers(self) -> dict[Packing, Job]:
+        """A job for each set of outputs that a metric of the whole set reads."""
+        jobs = (each.job or self.job for each in self.whole_metrics.values())
+        return {job.packing: job for job in jobs}
+
+    @functools.cached_property
+    def _pass(self) -> Pass | None:
+        if not self._needs_each_row:  # A device adds the losses up.
+            return None if self._takes_batches else loss_pass(self._plain)
 
         def of_chunk(chunk: Chunk) -> Results:
-            sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, jnp.asarray(chunk.y))
-            if not self.whole_metrics:
-                return Results((sums, None))
-            outputs, y = predictions_of(self.job, chunk), jnp.asarray(chunk.y)
-            others = {
-                name: predictions_of(each.job, chunk)
-                for name, each in self.whole_metrics.items()
-                if each.job is not None
-            }
-            raw = outputs if len(others) < len(self.whole_metrics) else None, others, y
-            return Results((sums, raw))
+            y = jnp.asarray(chunk.y)
+            outputs = [predictions_of(job, chunk) for job in self._readers.values()]
+            sums = self.sums(chunk.leaves, chunk.loss_consts, chunk.x, y)
+            return Results((sums, (outputs, y) if outputs else None))
 
         placement = self.job.placement
         key = self.key(placement.limits.chunk_rows * placement.size), bool(self.whole_metrics)
-        scoring = Pass(self.job, key, of_chunk)
+        return Pass(self.job, key, of_chunk)
 
-        def score(leaves: Leaves) -> ValidationScores:
-            added, pairs = np.zeros((2, 1 + len(self.metrics))), []
-            for part, (sums, pair) in scoring.blocks(rows, leaves):
-                weight = np.ones((1, 1)) if weights is None else weights[part, None]
-                # Selected first, since a row of weight 0 may have an infinite loss.
-                added += (np.where(weight > 0, np.stack(sums), 0) * weight).sum(axis=1)
-                pairs.append(pair)
-            scores = self.scores(*added)
-            if self._takes_batches:
-                scores = scores._replace(loss=self._loss_in_batches(rows, leaves))
-            if not np.isfinite(scores.loss):  # The run says so, better than a user's metric would.
-                return scores
-            for name, metric in self.whole_metrics.items():
-                # Joined anew for each, since a function may write to its arguments.
-                outputs, others, y = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
-                predictions = others.get(name, outputs)
-                scores.metrics[name] = metric.compute(
-                    predictions, np.asarray(metric.target.conform(y)), weights
-                )
-            return scores
-
-        return score
-
-    def _loss_in_batches(self, rows: Rows, leaves: Leaves) -> float:
-        """As it is trained, so that the two losses compare."""
+    def _losses_of_batches(self, rows: Rows, sizes: Sequence[int], leaves: Leaves) -> np.ndarray:
+        """As they are trained, so that the two losses compare."""
         job, network = self._plain, self._plain.network.on_whole_batches()
 
         def of_batch(leaves: Leaves, operands: Operands, payload: Payload) -> jax.Array:
@@ -257,12 +294,8 @@ class Validator:
             each = jnp.full(len(outputs), 1 / len(outputs))
             return job.loss.weighted(operands.loss, outputs, jnp.asarray(y), each)
 
-        programs, values = {}, []
-        if own := self._given.batch_size:  # A loader's are as in PyTorch, with a short last one.
-            batches = np.split(rows.positions(), range(own, len(rows), own))
-        else:
-            batches = np.array_split(rows.positions(), -(-len(rows) // self._batch_size))
-        for positions in batches:
+        programs, values = self._batch_programs, []
+        for positions in np.split(rows.positions(), np.cumsum(sizes)[:-1]):
             size = len(positions)
             args = leaves, job.operands, job.placement.replicate(rows.read(positions))
             if size not in programs:
@@ -270,7 +303,7 @@ class Validator:
                 build = functools.partial(compile_now, of_batch, *args, out=job.placement.whole)
                 programs[size] = PROGRAMS.get(key, build)
             values.append(programs[size](*args))
-        return float(np.average(job.placement.fetch(values), weights=list(map(len, batches))))
+        return np.array(job.placement.fetch(values), np.float64)
 
 
 def _outputs(job: Job, leaves: Leaves, x: ModelInput) -> jax.Array:
