@@ -13,6 +13,7 @@ WITH_PEERS = ("norms", "training", "real_models", "private_steps", "selection")
 SUITES = (
     "scripts",
     *WITH_PEERS,
+    "sines",
     "sums",
     "own_losses",
     "recursion",

@@ -10,13 +10,15 @@ import jaxgrad as jg
 from benchmarks.harness import timed
 from benchmarks.pages import machine, publish, table
 
+_ADVISED = {"overlap": 0.05, "steps": 1000, "learning_rate": 0.005, "decay": "cosine"}
 
-def image(name: str, pixels: np.ndarray, held_out: float, depth: int, **options: Any) -> list[Any]:
+
+def image(name: str, pixels: np.ndarray, held_out: float = 0, **options: Any) -> list[Any]:
     x = np.indices(pixels.shape[:2]).reshape(2, -1).T / (len(pixels) - 1)
     y = pixels.reshape(len(x), -1) / 255
     seen = np.random.default_rng(0).random(len(x)) >= held_out
     make = lambda rngs: jg.MLP(2, y.shape[1], fourier_features=32, rngs=rngs)
-    options |= {"max_depth": depth, "divide": "all", "epochs": 10, "subset": seen}
+    options |= {"divide": "all", "subset": seen}
     seconds, tree = timed(lambda: jg.fit_tree(make, x, y, **options))
     errors = jg.losses(tree, x, y)
     psnr = lambda rows: f"{-10 * np.log10(errors[rows].mean()):.1f} dB"
@@ -58,11 +60,16 @@ def torus() -> list[Any]:
 
 
 if __name__ == "__main__":
+    camera, advised = data.camera(), _ADVISED | {"max_nodes": 41}
     rows = [
-        image("camera, depth 3", data.camera(), 0, 3),
-        image("the same, 10% of pixels held out", data.camera(), 0.1, 3),
-        image("the same, all pixels, `overlap=0`", data.camera(), 0, 3, overlap=0.0),
-        image("astronaut, in colour, depth 2", data.astronaut(), 0, 2),
+        image("camera, as above", camera, **advised),
+        image("10% of its pixels held out", camera, 0.1, **advised),
+        image("`overlap=0`", camera, **advised | {"overlap": 0.0}),
+        image("`max_nodes=61`", camera, **advised | {"max_nodes": 61}),
+        image("level by level: `max_depth=3`", camera, max_depth=3, **_ADVISED),
+        image("`max_nodes=41, epochs=10`, and the defaults", camera, max_nodes=41, epochs=10),
+        image("`max_depth=3, epochs=10`, and the defaults", camera, max_depth=3, epochs=10),
+        image("astronaut, in colour, as above", data.astronaut(), **advised),
         torus(),
     ]
     text = table(["data", "nodes", "time", "result"], rows)

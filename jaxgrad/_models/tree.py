@@ -71,7 +71,7 @@ class Node:
     """The lower and the upper corner, with shape (2, axes)."""
     n_points: int
     rmse: float
-    """What this node and its ancestors leave on its points, in raw units."""
+    """What this node and its ancestors leave on its points, blends included, in raw units."""
     seconds: float
     parent: int | None
     """The parent's place in `tree.nodes`."""
@@ -173,6 +173,8 @@ class ResidualTree(Described):
         corners = np.dstack([boxes[:, [0, 1, 1, 0], 0], boxes[:, [0, 0, 1, 1], 1]])[is_shown]
         errors = table["rmse"][is_shown]
         fill = PolyCollection(list(corners), array=errors, edgecolors="white", linewidths=0.4)
+        is_leaf = np.isin(table["lineage"][:, 0], table["lineage"][:, 1:], invert=True)
+        fill.set_clim(0, table["rmse"][is_leaf].max())
         ax.add_collection(fill)
         ax.autoscale(tight=True)
         ax.figure.colorbar(fill, ax=ax, label="RMSE")

@@ -304,7 +304,8 @@ class _Candidate(NamedTuple):
     scale: np.ndarray
 
     def inputs(self) -> np.ndarray:
-        return self.box.region.local(self.box.points.x)
+        # A point on the border may round to just outside, which a `GridMLP` would refuse.
+        return self.box.region.local(self.box.points.x).clip(0, 1)
 
     def targets(self) -> np.ndarray:
         # A constant channel has a scale of 0, so the node predicts exactly its mean.
