@@ -31,11 +31,11 @@ _SIGN = np.uint32(2**31)
 
 
 def sin(x: jax.Array) -> jax.Array:
-    return _flipped(_turned_sine(jnp.abs(x), quarters=0), _bits(x))
+    return _finished(_flipped(_turned_sine(jnp.abs(x), quarters=0), _bits(x)), x)
 
 
 def cos(x: jax.Array) -> jax.Array:
-    return _turned_sine(jnp.abs(x), quarters=1)
+    return _finished(_turned_sine(jnp.abs(x), quarters=1), x)
 
 
 def atan(x: jax.Array) -> jax.Array:
@@ -57,8 +57,16 @@ def _turned_sine(x: jax.Array, quarters: int) -> jax.Array:
     square, quadrant = rest**2, nearest + quarters * _QUARTER_TURN
     sine = rest + rest * square * _polynomial(_SINE, square)
     cosine = 1 + square * _polynomial(_COSINE, square)
-    value = _flipped(jnp.where(quadrant & _QUARTER_TURN, cosine, sine), quadrant)
-    return jnp.where(x < np.inf, value, np.nan)
+    return _flipped(jnp.where(quadrant & _QUARTER_TURN, cosine, sine), quadrant)
+
+
+def _finished(value: jax.Array, x: jax.Array) -> jax.Array:
+    """NaN where `x` is not finite.
+
+    XLA takes a division to be costly, and keeps its result. Any other formula it would work out
+    anew for each of its uses.
+    """
+    return value / jnp.where(jnp.isfinite(x), jnp.ones_like(x), np.nan)
 
 
 def _phase(x: jax.Array) -> jax.Array:
