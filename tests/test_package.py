@@ -20,7 +20,8 @@ from tests.helpers import ROOT, mlp, table
 FLOORS = [
     "_base",
     "_data",
-    "_windows _models",
+    "_models",
+    "_windows",
     "_aten _scaling",
     "_losses",
     "_engine",

@@ -142,6 +142,8 @@ class Planner:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
         if self._is_masked and given.name == OBSERVED:
             return True
+        if isinstance(self._rows, WindowRows) and given.name in self._rows.source.coded_inputs:
+            return True
         if given.name is None or not given.field.is_integer or isinstance(self._rows, WindowRows):
             return False
         if declared is None or declared.is_integer or given.field.dtype == np.bool_:

@@ -24,7 +24,7 @@ from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Leaves
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.feed import EditWatch, Residence
-from jaxgrad._models.questions import after_training, remember_question
+from jaxgrad._models.questions import after_training, question_of, remember_question
 from jaxgrad._models.seen_columns import columns_of, remember_columns
 from jaxgrad._training.changes import Follower, Revision, warn_if_loss_has_moved
 from jaxgrad._training.checkpoint import Checkpoint, Snapshot
@@ -470,6 +470,7 @@ class Run:
         if on_epoch is None:
             return False
         model = job.network.parts.evaluating(job.placement.release(self.now.state.leaves))
+        remember_question(model, question_of(self.plan.model))
         history, steps = self.history, self.steps_done
         rate = self.plan.learning_rate_at(steps - 1)
         epoch = Epoch(self.epochs_done - 1, model, history, self.plan.index, steps, rate)

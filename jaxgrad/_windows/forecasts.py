@@ -13,7 +13,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Shape
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import any_in_row
+from jaxgrad._data.questions import Category, same_levels
 from jaxgrad._windows.calendar import EvenTimeline, TimeType
+from jaxgrad._windows.codes import categories_of
 from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.storage import StoredWindows, ending_at
@@ -155,7 +157,7 @@ def _last_starts(
         rows = starts[series, None] + geometry.input_offsets
         is_blind = ~any_in_row(np.asarray(source.observed)[rows] == REAL)
         series = leave_out(is_blind, "missing input", "the last window has no known value.")
-    if source.future is not None:
+    if source.has("future"):
         rows = starts[series, None] + geometry.target_offsets
         is_beyond = rows >= layout.edges[series + 1, None]
         # Row 0 stands in for those beyond a series, which may lie outside the array.
@@ -165,8 +167,8 @@ def _last_starts(
             "row for each step, with its future values and NaN for the targets."
         )
         series = leave_out(is_missing.any(axis=1), "missing future", reason)
-    if source.static is not None:
-        is_unknown = any_in_row(np.isnan(np.asarray(source.static)[series]))
+    if source.has("static"):
+        is_unknown = whole.is_missing("static", starts[series])
         series = leave_out(
             is_unknown, "missing static", "a static column has no value. Fill it in."
         )
@@ -189,9 +191,9 @@ def long_table(
     """A row for each window and step, with its ids, times, true values and predictions."""
     geometry, layout = windows.source.geometry, windows.layout
     offsets, last_input = np.array(geometry.target_offsets), geometry.input_offsets[-1]
-    levels = None if quantiles is None else _levels(quantiles)
     shape = (*geometry.target_steps, *windows.source.targets.shape[1:])
     values = to_numpy("predictions", predictions)
+    levels = _levels_of(values.shape[1:], shape, quantiles, labels.levels)
     _check_shape(values.shape, len(windows.starts), shape, levels)
     suffixes = ["predicted"] if levels is None else [f"q{level:.10g}" for level in levels]
     values = values.reshape(-1, len(labels.target_names), len(suffixes))
@@ -217,10 +219,36 @@ def long_table(
         ("step", rows - starts - last_input),
     ]
     truth = _true_values(windows, series, rows)
+    if (label := windows.source.label) is not None:
+        truth = _decoded(np.nan_to_num(truth), labels.values[label])
+        if values.dtype.kind in "iu":
+            values = _decoded(values, categories_of(windows.source.coded, labels)[label])
     for i, target in enumerate(labels.target_names):
         columns.append((target, truth[:, i]))
         columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]
     return _as_frame(library, columns)
+
+
+def _levels_of(
+    row: Shape, target: Shape, quantiles: External, known: set[tuple[float, ...]]
+) -> list[float] | None:
+    """`known` are those of the models that have been given the windows."""
+    fitting = sorted(levels for levels in known if row[-1:] == (len(levels),))
+    if quantiles is None:
+        has_levels = len(fitting) == 1 and checks.squeezed(row) != checks.squeezed(target)
+        return list(fitting[0]) if has_levels else None
+    levels = _levels(quantiles)
+    if fitting and not any(same_levels(tuple(levels), each) for each in fitting):
+        checks.warn(
+            f"The columns are named for the levels {levels}, but the model that predicted these "
+            f"windows was trained on {list(fitting[0])}. Pass those, or leave quantiles out."
+        )
+    return levels
+
+
+def _decoded(codes: np.ndarray, values: tuple[Category, ...]) -> np.ndarray:
+    """None for a code that stands for no value."""
+    return np.array([None, *values, None], object)[codes.astype(int).clip(0, len(values) + 1)]
 
 
 def _levels(quantiles: External) -> list[float]:
@@ -284,6 +312,11 @@ def _as_times(library: ModuleType, moments: np.ndarray, times: TimeType) -> Exte
     return values.astype(times.dtype) if is_own else values
 
 
+def _for_polars(values: External) -> External:
+    """It finds the type of a list, and not always that of an array of objects."""
+    return values.tolist() if getattr(values, "dtype", None) is np.dtype(object) else values
+
+
 def _as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> External:
     names = [name for name, _ in columns]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -293,5 +326,6 @@ def _as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> 
         )
     if library.__name__ == "polars":
         # Polars takes only text as names, and marks what is missing with null.
-        return library.DataFrame({str(name): values for name, values in columns}, nan_to_null=True)
+        named = {str(name): _for_polars(values) for name, values in columns}
+        return library.DataFrame(named, nan_to_null=True)
     return library.DataFrame(dict(columns))

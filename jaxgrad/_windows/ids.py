@@ -82,7 +82,7 @@ def _check_spelling(
     stripped = np.char.strip(distinct[used].astype(str))
     bare, seen = (
         _unpadded(stripped),
-        _unpadded(np.array([_as_seen(each) for each in stripped], str)),
+        _unpadded(np.array([as_seen(each) for each in stripped], str)),
     )
     if np.any(stripped == ""):
         blank = place(int(np.argmax(stripped == "")))
@@ -105,7 +105,7 @@ def _unpadded(ids: np.ndarray) -> np.ndarray:
     return np.where(np.char.isdigit(ids), np.char.lstrip(ids, "0"), ids)
 
 
-def _as_seen(text: str) -> str:
+def as_seen(text: str) -> str:
     """One spelling for all that look like this one, such as those with a no-break space."""
     if not text.isascii():
         # The category Cf has the zero-width spaces, the soft hyphen and the byte-order mark.

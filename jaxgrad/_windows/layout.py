@@ -23,6 +23,7 @@ from jaxgrad._data.columns import Column, library_of
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
+from jaxgrad._data.questions import Categories
 from jaxgrad._windows.calendar import (
     Calendar,
     EvenTimeline,
@@ -118,11 +119,15 @@ class Labels:
     target_names: tuple[str, ...]
     time_name: Hashable = "time"
     timeline: Timeline | None = None
+    values: Categories = dataclasses.field(default_factory=dict)
+    """All of each column of categories, by their places."""
+    levels: set[tuple[float, ...]] = dataclasses.field(default_factory=set)
+    """Those of each quantile model that has been given the windows, since arrays carry none."""
 
     @functools.cached_property
     def token(self) -> np.ndarray:
         """Equal for two labels only if one can stand for the other."""
-        if self.ids or self.timeline is not None:
+        if self.ids or self.values or self.timeline is not None:
             return np.frombuffer(os.urandom(8), np.uint32)
         names = repr((self.library, self.target_names)).encode()
         return np.frombuffer(hashlib.sha256(names).digest()[:8], np.uint32)
@@ -150,7 +155,8 @@ def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
     columns = [*roles.groups, *([roles.time] if roles.time else [])]
     libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
     library = next((each for each in libraries if each in ("pandas", "polars")), None)
-    labels = Labels(library, [], roles.target_names)
+    values = {name: column.values for name, column in roles.categories.items()}
+    labels = Labels(library, [], roles.target_names, values=values)
     if roles.time is not None:
         labels = dataclasses.replace(labels, time_name=roles.time.name)
         if freq is None and not roles.groups:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,30 @@ from jaxgrad._data.columns import Column, library_of
 from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.tables import Table, as_table, warn_if_misaligned
-from jaxgrad._data.text import first_misfit, kind_of_text
-from jaxgrad._windows.times import readings_of
+from jaxgrad._data.text import first_misfit
+from jaxgrad._windows.categories import (
+    IF_CATEGORY,
+    CategoryColumn,
+    find_categories,
+    holds_numbers,
+    holds_times,
+    is_categorical,
+    read_categories,
+    text_categories,
+)
 
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
+
+_ByOption = dict[str, list[Hashable]]
+"""The columns that each argument of `Windows` names."""
+_ROLES = {"inputs": "past", "future": "future", "static": "static"}
+_APART = ("future", "targets"), ("static", "targets"), ("time", "groups"), ("time", "categorical")
+_ENTRIES = ("past", "observed", "future", "static", "targets")
+_LABEL_IS_INPUT = (
+    "With horizon=0 a window is labelled by its own last row, and column {} of the inputs is that "
+    "label, so a model can copy it. Name the columns that it should see in inputs=."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +56,10 @@ class Roles:
     """The channel of "past" that holds each target column, if all of them are there."""
     target_names: tuple[str, ...]
     """What a table of forecasts calls each value in a row of the targets."""
+    categories: dict[str, CategoryColumn]
+    """They are in no table of `inputs`. `targets` holds the places of one that is the label."""
+    named: dict[str, Any]
+    """The columns of each role, as a `WindowSpec` has them."""
 
 
 def assign_roles(
@@ -47,45 +71,48 @@ def assign_roles(
     inputs: Names | None,
     future: Names | None,
     static: Names | None,
+    categorical: Names | None,
     is_labelled: bool,
 ) -> Roles:
     """`is_labelled` says that a window's target is its own last row."""
     frame = Frame("series", series)
     if _is_list(groups) and not len(groups):  # As code that builds the list of ids may pass.
         groups = None
-    group_names = _names(frame, "groups", groups) if _are_names(frame, groups) else []
-    time_names = _names(frame, "time", time) if _are_names(frame, time) else []
-    target_names = _names(frame, "targets", targets) if _are_names(frame, targets) else []
-    future_names = [] if future is None else _names(frame, "future", future)
-    static_names = [] if static is None else _names(frame, "static", static)
-    _require_apart("future", future_names, "targets", target_names)
-    _require_apart("static", static_names, "targets", target_names)
-    _require_apart("time", time_names, "groups", group_names)
-    if len(time_names) > 1:
+    either = {"targets": targets, "groups": groups, "time": time}
+    by_name = {"inputs": inputs, "future": future, "static": static, "categorical": categorical}
+    names = _columns_by_option(frame, either, by_name)
+    label = _label(frame, targets, names, is_labelled=is_labelled)
+    if label and inputs is None:
+        names["inputs"] = [name for name in names["inputs"] if name not in names["targets"]]
+
+    coded = _coded_inputs(frame, names)
+    if time is None and groups is None:
+        _warn_of_ids({name: coded[name] for name in coded if name not in names["categorical"]})
+    numeric = {
+        role: [n for n in names[option] if n not in coded] for option, role in _ROLES.items()
+    }
+    if frame.columns and not numeric["past"]:
         raise ValueError(
-            f"time must name one column, but names {checks.listing(time_names)}. Join them first, "
-            "with pandas.to_datetime or polars.datetime."
+            "The windows need a column of numbers, but there are only categories and labels. Add "
+            "one, which may be a constant."
         )
-
-    if inputs is None:
-        set_aside = {*group_names, *time_names, *static_names}
-        input_names = [name for name in frame.columns if name not in set_aside]
-    else:
-        input_names = _names(frame, "inputs", inputs)
-    if not input_names and (frame.columns or inputs is not None):
-        raise ValueError("No column is left for the windows to hold. Name one or more in inputs=.")
-    past = _table("series", frame, input_names, has_time=time is not None)
+    past = _table("series", frame, numeric["past"], has_time=time is not None)
     tables = {"past": past}
-    for option, names in (("future", future_names), ("static", static_names)):
-        if names:
-            tables[option] = _table(option, frame, names, has_time=time is not None)
+    for option in ("future", "static"):
+        if numeric[option]:
+            tables[option] = _table(option, frame, numeric[option], has_time=time is not None)
 
+    target_names, is_flat = names["targets"], isinstance(targets, str | int | np.integer)
     # A column that is known ahead needs no forecast.
-    if targets is None and set(input_names) & set(future_names):
-        target_names = [name for name in input_names if name not in future_names]
+    if targets is None and set(numeric["past"]) & set(names["future"]):
+        target_names = [name for name in numeric["past"] if name not in names["future"]]
         if not target_names:
             raise ValueError("Every input is also in future, so name the column to forecast.")
-    if isinstance(targets, str | int | np.integer):
+    categories = {str(name): coded[name] for name in sorted(coded, key=str)}
+    if label:
+        name = _add_label(categories, *label, may_be_input=inputs is not None)
+        y = categories[name].as_table("targets", name, is_flat=is_flat or not target_names)
+    elif is_flat:
         # One name gives a flat column, and a list of names an axis of columns.
         y = as_table("targets", frame.column(target_names[0]).values)
         y = dataclasses.replace(y, columns=(str(target_names[0]),))
@@ -96,27 +123,138 @@ def assign_roles(
     if len(past) != len(y):
         raise ValueError(f"series has {len(past)} rows, but targets has {len(y)}.")
 
-    for option, values in (("targets", targets), ("groups", groups), ("time", time)):
+    for option, values in either.items():
         warn_if_misaligned(option, values, "series", series)
     # By value, since targets that are passed as an array have no names to go by.
-    channels = _channels_of(y, past)
+    channels = {} if label else _channels_of(y, past)
     if is_labelled and inputs is None:
         _warn_if_label_is_input(y, past, channels, is_named=bool(target_names))
     if "future" in tables:
         _refuse_target_in_future(y, tables["future"])
-    used = {*input_names, *target_names, *group_names, *future_names, *static_names}
-    times = _columns(frame, "time", time, time_names, len(past))
+    used = {name for option in names if option != "time" for name in names[option]}
+    times = _columns(frame, "time", time, names["time"], len(past))
+    value_names = _names_of_values(y, series if targets is None else targets)
+
+    names["categorical"] = list(dict.fromkeys([*coded, *(target_names if label else ())]))
+    named: dict[str, Any] = {option: tuple(map(str, each)) for option, each in names.items()}
+    named |= {
+        "targets": named["targets"][0] if is_flat else named["targets"],
+        "by_value": tuple(each for each in either if either[each] is not None and not names[each]),
+        "target_names": () if value_names[:1] in (("target",), ("target_0",)) else value_names,
+    }
     return Roles(
         frame=frame,
         inputs=tables,
-        input_names=input_names,
+        input_names=numeric["past"],
         targets=y,
-        groups=_columns(frame, "groups", groups, group_names, len(past)),
+        groups=_columns(frame, "groups", groups, names["groups"], len(past)),
         time=times[0] if times else None,
         unused=[name for name in frame.columns if name not in used and frame.has_names],
         target_channels=tuple(channels.values()) if len(channels) == _width(y) else None,
-        target_names=_names_of_values(y, series if targets is None else targets),
+        target_names=value_names,
+        categories=categories,
+        named=named,
     )
+
+
+def _columns_by_option(
+    frame: Frame, either: dict[str, External], by_name: dict[str, Names | None]
+) -> _ByOption:
+    """With the default for `inputs`. The options in `either` may hold values instead of names."""
+    given = {option: each for option, each in either.items() if _are_names(frame, each)}
+    given |= {option: each for option, each in by_name.items() if each is not None}
+    names: _ByOption = {option: [] for option in (*either, *by_name)}
+    names |= {option: _names(frame, option, each) for option, each in given.items()}
+    for option, other in _APART:
+        _require_apart(option, names[option], other, names[other])
+    if len(names["time"]) > 1:
+        raise ValueError(
+            f"time must name one column, but names {checks.listing(names['time'])}. Join them "
+            "first, with pandas.to_datetime or polars.datetime."
+        )
+    if "inputs" not in given:
+        set_aside = {*names["groups"], *names["time"], *names["static"]}
+        names["inputs"] = [name for name in frame.columns if name not in set_aside]
+    if not names["inputs"] and (frame.columns or "inputs" in given):
+        raise ValueError("No column is left for the windows to hold. Name one or more in inputs=.")
+    placed = {name for option in names if option != "categorical" for name in names[option]}
+    names["inputs"] += [name for name in names["categorical"] if name not in placed]
+    return names
+
+
+def _coded_inputs(frame: Frame, names: _ByOption) -> dict[Hashable, CategoryColumn]:
+    """The categories in `x`, with their roles. An id that is named as one is static."""
+    every = dict.fromkeys(name for option in _ROLES for name in names[option])
+    named = [name for name in names["categorical"] if name in every or name in names["groups"]]
+    static = [*names["static"], *names["groups"]]
+    found = find_categories(frame, [*every], named=named, static=static, targets=names["targets"])
+    for name, column in found.items():
+        if name in _ENTRIES:
+            raise ValueError(
+                f"A category is an entry of x under its own name, and {name!r} has another meaning "
+                "there. Rename the column."
+            )
+        roles = tuple(role for option, role in _ROLES.items() if name in names[option])
+        found[name] = dataclasses.replace(column, roles=("static",) if name in static else roles)
+    return found
+
+
+def _add_label(
+    categories: dict[str, CategoryColumn], name: str, label: CategoryColumn, *, may_be_input: bool
+) -> str:
+    """Gives the name that it has among the categories."""
+    twin = categories.get(name)
+    if twin and not (twin.values == label.values and np.array_equal(twin.places, label.places)):
+        name, twin = f"{name}_target", None  # Such as an input that was shifted by a step.
+    if twin and not may_be_input:
+        checks.warn(_LABEL_IS_INPUT.format(repr(name)))
+    categories[name] = dataclasses.replace(label, roles=(*(twin.roles if twin else ()), "targets"))
+    return name
+
+
+def _label(
+    frame: Frame, targets: External, by_option: _ByOption, *, is_labelled: bool
+) -> tuple[str, CategoryColumn] | None:
+    """The target and its name, if it is one column of categories."""
+    names, named = by_option["targets"], by_option["categorical"]
+    if len(names) == 1:
+        column = frame.column(names[0])
+    elif not names and _is_one_column(targets):
+        column = Column.of(getattr(targets, "name", None) or "target", targets)
+    else:
+        column = None
+    if coded := [name for name in names if name in named]:
+        found = read_categories(frame.column(coded[0]))
+    elif column is None or column.is_typed or holds_numbers(column):
+        return None
+    elif (found := text_categories(column, is_categorical(frame, column))) is None:
+        return None
+    if column is None or not is_labelled:
+        name, row = coded[0] if column is None else column.name, int(np.argmax(found.places > 0))
+        raise TypeError(
+            f"The target {name!r} holds categories, such as {checks.listing(found.values[:1])} at "
+            f"row {row}, and only numbers can be forecast. To classify windows by it, pass it as "
+            "the only target, with horizon=0."
+        )
+    return str(column.name), found
+
+
+def _is_one_column(given: External) -> bool:
+    """Told without reading it, which a stream allows only once."""
+    if isinstance(given, list | tuple):
+        return bool(given) and isinstance(given[0], str)
+    return len(getattr(given, "shape", ())) == 1 or hasattr(given, "dictionary_encode")
+
+
+def _warn_of_ids(coded: dict[Hashable, CategoryColumn]) -> None:
+    """Without times, nothing else shows that a frame holds one series after another."""
+    for name, column in coded.items():
+        runs = 1 + np.count_nonzero(np.diff(column.places))
+        if 1 < runs == len(column.values):
+            checks.warn(
+                f"Each value of {name!r} is one run of rows, and windows cross from one into the "
+                f"next. If it tells series apart, name it in groups=. {IF_CATEGORY}"
+            )
 
 
 def _is_list(given: External) -> bool:
@@ -182,29 +320,17 @@ def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bo
             as_table(option, column.values)
         except TypeError:
             leave_out = "leave it out with inputs=" if option == "series" else "leave it out"
-            if _holds_times(column):
+            if holds_times(column):
                 cure = "Convert it to a number" if has_time else f"Pass time={name!r}"
                 raise TypeError(
-                    f"Column {name!r} of {option} holds dates or durations, not numbers. {cure}, "
-                    f"or {leave_out}."
+                    f"Column {name!r} of {option} holds dates or durations, not numbers: it has "
+                    f"{str(column.item(0))!r} at row 0. {cure}, or {leave_out}."
                 ) from None
-            if option == "series" and _may_hold_ids(column.numpy()):
-                cure = f"If it tells series apart, name it in groups=. Or {leave_out}."
-                raise TypeError(f"{refusal} {cure}") from None
-            break
+            cure = IF_CATEGORY if "text" in str(refusal) else ""
+            if option == "series" and first_misfit(column.numpy()) is None:
+                cure += f" If it tells series apart, name it in groups=. Or {leave_out}."
+            raise TypeError(f"{refusal} {cure.strip()}".strip()) from None
     raise refusal
-
-
-def _may_hold_ids(values: np.ndarray) -> bool:
-    return kind_of_text(values) == "labels" or first_misfit(values) is None
-
-
-def _holds_times(column: Column) -> bool:
-    try:
-        sample = column.take(spread_over(len(column.values), 16))
-        return readings_of(sample)[0].type.kind != "number"
-    except ValueError:
-        return False
 
 
 def _columns(
@@ -264,11 +390,7 @@ def _warn_if_label_is_input(y: Table, x: Table, channels: dict[int, int], is_nam
     else:
         channel = _first_giveaway(y, channels)
     if channel is not None:
-        checks.warn(
-            f"With horizon=0 a window is labelled by its own last row, and column "
-            f"{x.column_name(channel)} of the inputs is that label, so a model can copy it. Name "
-            "the columns that it should see in inputs=."
-        )
+        checks.warn(_LABEL_IS_INPUT.format(x.column_name(channel)))
 
 
 def _refuse_target_in_future(y: Table, future: Table) -> None:

@@ -14,19 +14,22 @@ from numpy.typing import DTypeLike
 
 from jaxgrad._base import checks
 from jaxgrad._base.machine import aligned_zeros
-from jaxgrad._base.types import ModelInput, Shape
-from jaxgrad._data.fields import Field, any_in_row
+from jaxgrad._base.types import Batch, ModelInput, Shape
+from jaxgrad._data.fields import Codes, Field, any_in_row
 from jaxgrad._data.indices import in_ranges, power_of_two_above, slabs, spread_over
+from jaxgrad._data.questions import Categories, WindowSpec
 from jaxgrad._data.rows import Columns
 from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._windows import filling
 from jaxgrad._windows.calendar import Timeline
+from jaxgrad._windows.codes import CodedColumn, code_table, lacks_value, stored_places, with_holes
 from jaxgrad._windows.layout import Labels, SeriesLayout, describe_hole
 from jaxgrad._windows.roles import Roles
 
 _SMALLEST_CAPACITY = 4096
 _FILLING = ("ffill", "mask")
 """The kinds of `on_nan` that fill inputs from the past."""
+_NO_STATIC = 'Its series has no value there. Fill it in, or pass on_nan="skip" to leave it out.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Geometry:
         if self.horizon == 0:
             return range(last, last + 1)
         return range(last + 1 + self.gap, last + 1 + self.gap + self.horizon)
+
+    def offsets(self, role: str) -> range:
+        """The rows that a window reads of an input or of "targets". Any will do for "static"."""
+        if role == "static":
+            return range(1)
+        return self.input_offsets if role in ("past", "observed") else self.target_offsets
 
     @property
     def target_steps(self) -> Shape:
@@ -79,10 +88,25 @@ class WindowSource:
     """The first row of each series, by which a window finds its row of `static`."""
     observed: jax.Array | None = None
     """A mark for each value of `series`: see `filling`."""
+    coded: dict[str, CodedColumn] = dataclasses.field(default_factory=dict)
+    """The columns of categories. If one is the label, `targets` holds its places."""
+
+    @property
+    def label(self) -> str | None:
+        return next((name for name, each in self.coded.items() if "targets" in each.roles), None)
+
+    @property
+    def coded_inputs(self) -> dict[str, list[range]]:
+        """For each category in `x`, the rows that a window reads, in the order of its steps."""
+        offsets = {
+            name: [self.geometry.offsets(role) for role in each.roles if role != "targets"]
+            for name, each in self.coded.items()
+        }
+        return {name: each for name, each in offsets.items() if each}
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
-        """One window's "past", and its "observed", "future" and "static" if it has them."""
+        """One window's "past", and its "observed", "future", "static" and categories."""
         shapes = {"past": (self.geometry.length, *self.series.shape[1:])}
         if self.observed is not None:
             shapes["observed"] = shapes["past"]
@@ -90,11 +114,30 @@ class WindowSource:
             shapes["future"] = (*self.geometry.target_steps, *self.future.shape[1:])
         if self.static is not None:
             shapes["static"] = self.static.shape[1:]
+        for name, offsets in self.coded_inputs.items():
+            roles, limit = self.coded[name].roles, len(self.coded[name].codes)
+            has_steps = "past" in roles or ("future" in roles and self.geometry.horizon)
+            shapes[name] = Codes.of((sum(map(len, offsets)),) if has_steps else (), limit)
         return shapes
 
     def array(self, name: str) -> jax.Array:
         """What is stored of one of the inputs, or of "targets"."""
+        if name in self.coded_inputs:
+            return self.coded[name].places
         return self.series if name == "past" else getattr(self, name)
+
+    def has(self, role: str) -> bool:
+        """Whether any column, of numbers or of categories, is "future" or "static"."""
+        return getattr(self, role) is not None or any(role in c.roles for c in self.coded.values())
+
+    def as_read(self, name: str, stored: Batch) -> Batch:
+        """Some values of `array(name)` as a model gets them: for categories, their codes."""
+        column = self.label if name == "targets" else name if name in self.coded_inputs else None
+        if column is None:
+            return stored
+        xp = stored.__array_namespace__()
+        places = xp.nan_to_num(stored).astype(np.int32) if name == "targets" else stored
+        return xp.asarray(self.coded[column].codes)[places]
 
     def gather(self, starts: jax.Array) -> tuple[ModelInput, jax.Array]:
         """The inputs and the targets of the windows that start at these stored rows."""
@@ -108,7 +151,11 @@ class WindowSource:
             # Unrolled, so that the search puts no loop into the program.
             after = jnp.searchsorted(self.edges, starts, side="right", method="scan_unrolled")
             x["static"] = self.static[after - 1]
-        return x if len(x) > 1 else x["past"], self._at_targets(self.targets, starts)
+        for name, offsets in self.coded_inputs.items():
+            places = jnp.concatenate([_slices(self.array(name), starts, o) for o in offsets], 1)
+            x[name] = self.as_read(name, places).reshape(len(starts), *self.input_shapes[name])
+        y = self.as_read("targets", self._at_targets(self.targets, starts))
+        return x if len(x) > 1 else x["past"], y
 
     def inputs_on_host(self, starts: np.ndarray) -> np.ndarray | dict[str, np.ndarray]:
         """The inputs that `gather` gives, with nothing compiled."""
@@ -116,11 +163,11 @@ class WindowSource:
         for name, shape in self.input_shapes.items():
             if name == "static":
                 rows = np.searchsorted(np.asarray(self.edges), starts, side="right") - 1
-            elif name == "future":
-                rows = starts[:, None] + self.geometry.target_offsets
             else:
-                rows = starts[:, None] + self.geometry.input_offsets
-            x[name] = np.asarray(self.array(name))[rows].reshape(len(starts), *shape)
+                offsets = self.coded_inputs.get(name, [self.geometry.offsets(name)])
+                rows = starts[:, None] + np.concatenate(offsets)
+            values = self.as_read(name, np.asarray(self.array(name))[rows])
+            x[name] = values.reshape(len(starts), *shape)
         if self.observed is not None:
             x |= filling.observed_in(x["past"], x["observed"])
         return x if len(x) > 1 else x["past"]
@@ -163,6 +210,9 @@ class WindowFacts:
     min_length: int | None = None
     dropped: tuple[tuple[str, int], ...] = ()
     """The number of windows that were left out, for each cause that there was."""
+    spec: WindowSpec | None = None
+    keeps_codes: bool = False
+    """Whether the codes are a model's, so that neither a split nor training changes them."""
 
 
 class StoredWindows(NamedTuple):
@@ -177,7 +227,19 @@ class StoredWindows(NamedTuple):
     facts: WindowFacts
 
     def is_missing(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Which of these stored rows lack a value of "past", "future" or "targets"."""
+        """Which of these stored rows lack a value of "past", "future", "static" or "targets"."""
+        is_missing = np.zeros(rows.shape, bool)
+        for column in self.source.coded.values():
+            if name in column.roles and name != "targets":
+                places = np.asarray(column.places)
+                is_missing |= lacks_value(name, places, rows, self.layout, self.facts.on_nan)
+        has_numbers = self.source.array(name) is not None
+        return is_missing | self._lacks_number(name, rows) if has_numbers else is_missing
+
+    def _lacks_number(self, name: str, rows: np.ndarray) -> np.ndarray:
+        if name == "static":
+            series = self.layout.series_of(rows)
+            return any_in_row(np.isnan(np.asarray(self.source.static)[series]))
         if name == "past" and self.source.observed is not None:
             marks = np.asarray(self.source.observed)[rows.ravel()]
             return any_in_row(marks < filling.LEAST_MARK[self.facts.on_nan]).reshape(rows.shape)
@@ -237,7 +299,7 @@ def store_windows(
     targets, y_missing = (past, x_missing) if is_shared else _store(y, layout, as_floats=as_floats)
     # With `time`, `future` or `static`, last rows that lack their targets are steps still to come.
     # Without, a NaN at the end of a series is as missing as any other.
-    may_look_ahead = roles.time is not None or len(roles.inputs) > 1
+    may_look_ahead = roles.time is not None or roles.named["future"] or roles.named["static"]
     if may_look_ahead and geometry.horizon:
         layout = _with_ends(layout, _has_value(targets, y_missing), timeline)
 
@@ -253,15 +315,28 @@ def store_windows(
             x_missing = any_in_row(marks < filling.LEAST_MARK[on_nan])
     elif on_nan == "ffill":
         filling.fill_forward(past, x_missing, layout)
-    reads = {
-        "input": (x, x_missing, geometry.input_offsets),
-        "target": (y, y_missing, geometry.target_offsets),
-    }
+    reads = [
+        ("input", x, x_missing, geometry.input_offsets),
+        ("target", y, y_missing, geometry.target_offsets),
+    ]
     if future is not None:
         arrays["future"], future_missing = _store(future, layout)
-        reads["future"] = future, future_missing, geometry.target_offsets
+        reads.append(("future", future, future_missing, geometry.target_offsets))
         if on_nan in _FILLING:
             filling.fill_forward(arrays["future"], future_missing, layout)
+    coded = {}
+    for name, column in roles.categories.items():
+        places = stored_places(name, column, layout, on_nan)
+        coded[name] = CodedColumn(_placed(places), code_table(column.values, ()), column.roles)
+        for role in (role for role in column.roles if role != "targets"):
+            missing = lacks_value(role, places, np.arange(len(places)), layout, on_nan)
+            if not missing.any():
+                continue
+            what, option = ("input", "series") if role == "past" else (role, role)
+            table = column.as_table(option, name)
+            if role == "static" and on_nan == "raise":
+                table.refuse(layout.given(np.flatnonzero(missing)), np.array([[True]]), _NO_STATIC)
+            reads.append((what, table, missing, geometry.offsets(role)))
 
     # Padded windows keep in step with those that start at the series' first row.
     firsts = layout.firsts - padding // stride * stride
@@ -273,7 +348,7 @@ def store_windows(
         if is_unknown.any():
             is_spoiled = is_unknown[layout.series_of(starts)]
             starts, spoiled["missing static"] = starts[~is_spoiled], starts[is_spoiled]
-    for what, (table, missing, offsets) in reads.items():
+    for what, table, missing, offsets in reads:
         if is_masked and what != "future":  # Nothing would tell a model that its future is unknown.
             is_spoiled = ~_touches(~missing, starts, offsets)
         else:
@@ -283,12 +358,14 @@ def store_windows(
                 _refuse_window(
                     table, starts[is_spoiled.argmax()] + np.array(offsets), layout, labels
                 )
-            starts, spoiled[f"missing {what}"] = starts[~is_spoiled], starts[is_spoiled]
+            cause = f"missing {what}"
+            lost = np.sort(np.concatenate([spoiled.get(cause, starts[:0]), starts[is_spoiled]]))
+            starts, spoiled[cause] = starts[~is_spoiled], lost
     layout = dataclasses.replace(layout, spoiled=spoiled)
 
     placed = jax.device_put(arrays)
     targets_placed = placed["past"] if is_shared else jax.device_put(targets)
-    source = WindowSource(placed.pop("past"), targets_placed, geometry, **placed)
+    source = WindowSource(placed.pop("past"), targets_placed, geometry, coded=coded, **placed)
     notes = {name: _take_notes(table) for name, table in roles.inputs.items()}
     target_notes = notes["past"] if y is x else _take_notes(y)
     facts = WindowFacts(
@@ -327,7 +404,13 @@ def ending_at(whole: StoredWindows, stops: np.ndarray) -> StoredWindows:
         marks[is_later] = np.where(marks[is_later] == filling.REAL, filling.FILLED, marks[is_later])
     elif whole.facts.on_nan == "ffill":
         filling.fill_forward(arrays["series"], np.ones(len(rows), bool), layout)
-    source = dataclasses.replace(source, **jax.device_put(arrays))
+    coded = {}
+    for name, column in source.coded.items():
+        places = np.asarray(column.places)[rows]
+        if "static" not in column.roles:
+            places = with_holes(places, layout, whole.facts.on_nan)
+        coded[name] = dataclasses.replace(column, places=_placed(places))
+    source = dataclasses.replace(source, coded=coded, **jax.device_put(arrays))
     own_rows = np.stack([layout.firsts.clip(layout.edges[:-1], stops), stops])
     return whole._replace(source=source, layout=layout, own_rows=own_rows)
 
@@ -413,8 +496,7 @@ def _store_static(table: Table, layout: SeriesLayout, on_nan: str) -> tuple[np.n
     if np.isinf(values).any():
         table.refuse(rows[firsts], np.isinf(values), f"Values must be finite in {values.dtype}.")
     if on_nan == "raise" and np.isnan(values).any():
-        advice = 'Its series has no value there. Fill it in, or pass on_nan="skip" to leave it out.'
-        table.refuse(rows[firsts], np.isnan(values), advice)
+        table.refuse(rows[firsts], np.isnan(values), _NO_STATIC)
     return stored, any_in_row(np.isnan(values))
 
 
@@ -432,6 +514,21 @@ def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndar
     """Room for `length` rows, rounded up to a power of two so that programs are shared."""
     capacity = max(_SMALLEST_CAPACITY, power_of_two_above(length))
     return aligned_zeros((capacity, *row_shape), dtype)
+
+
+def _placed(places: np.ndarray) -> jax.Array:
+    room = padded(len(places), (), np.int32)
+    room[: len(places)] = places
+    return jax.device_put(room)
+
+
+def with_codes(source: WindowSource, labels: Labels, known: Categories) -> WindowSource:
+    """These values have the codes 1, 2 and so on, and all others 0."""
+    coded = {
+        name: dataclasses.replace(column, codes=code_table(labels.values[name], known[name]))
+        for name, column in source.coded.items()
+    }
+    return dataclasses.replace(source, coded=coded) if coded else source
 
 
 def _searchable(edges: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +24,24 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
-from jaxgrad._base.types import Array, ArrayData, External, ModelInput, PyTree, Shape
+from jaxgrad._base.types import Array, ArrayData, External, Model, ModelInput, PyTree, Shape
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
+from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import in_ranges, slabs
+from jaxgrad._data.questions import Categories, Category, Question
 from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
 from jaxgrad._data.tables import Table, TypedTable
+from jaxgrad._models.questions import question_of
+from jaxgrad._windows import specs
+from jaxgrad._windows.codes import (
+    CodedColumn,
+    categories_of,
+    code_table,
+    extended,
+    seen_before,
+    warn_if_respelt,
+)
 from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.frequency import Frequency
@@ -44,6 +56,7 @@ from jaxgrad._windows.storage import (
     padded,
     rows_read,
     store_windows,
+    with_codes,
 )
 
 _gather = jax.jit(WindowSource.gather)
@@ -78,6 +91,9 @@ class Windows:
         future: Columns that are known ahead. `x["future"]` holds them at the target steps.
         static: Columns that are constant within a series. `x["static"]` holds them once. With
             `future` or `static`, `x` is a dict, and the window itself is `x["past"]`.
+        categorical: Columns of categories, besides those of text or of a categorical type. Each is
+            an integer entry of `x` under its own name, at the input steps and then any `future`
+            ones, or once if it is `static` or in `groups`. See `categories`.
         on_nan: What to do about a window that reads a NaN. `"raise"` refuses it and `"skip"`
             leaves it out. `"ffill"` fills inputs from the past, and skips what stays missing and
             missing targets. `"mask"` keeps every window that has a known input and a known target.
@@ -111,6 +127,7 @@ class Windows:
         inputs: Names | None = None,
         future: Names | None = None,
         static: Names | None = None,
+        categorical: Names | None = None,
         on_nan: str = "raise",
         min_length: int | None = None,
     ) -> None:
@@ -140,14 +157,66 @@ class Windows:
             inputs=inputs,
             future=future,
             static=static,
+            categorical=categorical,
             is_labelled=horizon == 0,
         )
         layout, labels = arrange(roles, freq)
         self._labels, self._token = labels, labels.token
-        self._hold(
-            store_windows(
-                roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
+        stored = store_windows(
+            roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
+        )
+        facts = dataclasses.replace(stored.facts, spec=specs.spec_of(roles, labels, stored))
+        source = with_codes(stored.source, labels, _seen_by(stored, labels))
+        self._hold(stored._replace(source=source, facts=facts))
+
+    @classmethod
+    def like(cls, model: Model, series: ArrayData, **options: Any) -> Self:
+        """Windows of a new frame, like those that a model was last trained on.
+
+        They have the same columns, found by name, and the same step, geometry, `on_nan` and codes.
+        A category that the model does not know has the code 0. A classifier's frame needs no label.
+
+        Args:
+            model: One that `fit` has trained on a `Windows`, or that was loaded from its file.
+            series: The new rows. Columns that the model does not read are left out.
+            options: Arguments of `Windows` to change, and any that were not names of columns.
+
+        Example:
+            >>> forecaster = jg.MLP(3, 2, rngs=nnx.Rngs(0))
+            >>> history = jg.fit(forecaster, jg.Windows(y, length=3, horizon=2), epochs=1)
+            >>> jg.Windows.like(forecaster, y[:10])
+            Windows(6 of (3,) -> (2,))
+        """
+        question = question_of(model) if callable(model) else Question()
+        if (spec := question.windows) is None:
+            raise ValueError(
+                f"This {type(model).__name__} remembers no windows. Windows.like(model, frame) "
+                "takes a model that fit has trained on a Windows, or that load has read from such "
+                "a model's file. For any other, call Windows with the arguments that it had."
             )
+        frame = Frame("series", series)
+        is_unlabelled = "targets" not in options and specs.lacks_labels(spec, frame)
+        if is_unlabelled:
+            coded = tuple(name for name in spec.categorical if name not in spec.target_names)
+            spec = dataclasses.replace(spec, categorical=coded)
+            options["targets"] = np.zeros(len(frame))
+        self = cls(frame.data, **specs.arguments_like(spec, frame, options))
+        stored, labels = self._stored(), self._labels
+        if is_unlabelled:
+            stored, labels = _unlabelled(stored, labels, question)
+        if "freq" not in options:
+            specs.warn_if_sparser(stored, spec.step)
+
+        known = _codes_of(question, categories_of(stored.source.coded, labels), labels)
+        self._labels = labels = dataclasses.replace(
+            labels,
+            values={name: extended(values, known[name]) for name, values in labels.values.items()},
+            levels={question.levels} if question.levels else set(),
+        )
+        self._token = labels.token
+        facts = dataclasses.replace(stored.facts, keeps_codes=True)
+        return self._with(
+            stored._replace(source=with_codes(stored.source, labels, known), facts=facts)
         )
 
     def __len__(self) -> int:
@@ -169,6 +238,16 @@ class Windows:
         for `ahead()` also "short history". A part of a split counts those of its own period.
         """
         return dict(self._facts.dropped)
+
+    @property
+    def categories(self) -> dict[str, list[Category]]:
+        """For each column of categories, the values whose codes are 1, 2 and so on.
+
+        They come in order of time. Any other value has the code 0. The parts of a split or a fold
+        all have those of the first part, so 0 is a value that training never saw.
+        """
+        known = categories_of(self._source.coded, self._own_labels(may_do_without=True))
+        return {name: list(values) for name, values in known.items()}
 
     @property
     def input_shape(self) -> Shape | dict[str, Shape]:
@@ -235,7 +314,7 @@ class Windows:
         """
         self._require_targets("split")
         parts = split(self._stored(), self._own_labels(may_do_without=True), cuts)
-        return tuple(map(self._with, parts))
+        return self._parts(parts)
 
     def folds(self, n: int, size: int | None = None) -> list[tuple[Self, Self]]:
         """n pairs `(train, test)` with rolling origins. The last test ends with the data.
@@ -250,7 +329,7 @@ class Windows:
         self._require_targets("folds")
         self._require_some()
         pairs = folds(self._stored(), self._own_labels(), n, size)
-        return [(self._with(train), self._with(test)) for train, test in pairs]
+        return [(train, test) for train, test in map(self._parts, pairs)]
 
     def ahead(self, *, cutoff: str | int | External = None) -> Self:
         """Each series' last input window, with no targets, to forecast from.
@@ -284,7 +363,8 @@ class Windows:
         Args:
             predictions: What `predict` gives for these windows.
             quantiles: The `Quantiles` loss or its levels, if the last axis of `predictions` holds
-                quantiles. Each then gets a column such as `<target>_q0.9`.
+                quantiles. Each then gets a column such as `<target>_q0.9`. By default, the levels
+                that the model which predicted these windows was trained on.
         """
         self._require_some()
         return long_table(self._stored(), self._own_labels(), predictions, quantiles)
@@ -312,6 +392,14 @@ class Windows:
         other._hold(stored)
         return other
 
+    def _parts(self, parts: Sequence[StoredWindows]) -> tuple[Self, ...]:
+        """All get the codes of the first. Those of a later part were settled by an earlier cut."""
+        source, first = self._source, parts[0]
+        if source.coded and not self._facts.keeps_codes and _starts_the_series(first):
+            labels = self._own_labels()
+            source = with_codes(source, labels, _seen_by(first, labels))
+        return tuple(self._with(part._replace(source=source)) for part in parts)
+
     def _stored(self) -> StoredWindows:
         # After `jax.device_put` or `jax.jit`, every leaf is on the device.
         on_host = self._starts, self._layout, self._own_rows
@@ -322,7 +410,7 @@ class Windows:
         """Refuses labels that a compiled function swapped in from other windows: see `Labels`."""
         if np.array_equal(self._token, self._labels.token):
             return self._labels
-        if may_do_without and not self._facts.has_time:
+        if may_do_without and not (self._facts.has_time or self._source.coded):
             return Labels(None, [], ())
         raise ValueError(
             "These windows were returned by a compiled function, which does not carry ids and "
@@ -360,7 +448,8 @@ class WindowRows(Rows):
         self.total, self.source = len(windows), stored.source
         fields = {
             name: Field(
-                shape, np.dtype(bool) if name == "observed" else self.source.array(name).dtype
+                tuple(shape),
+                np.dtype(bool) if name == "observed" else self.source.array(name).dtype,
             )
             for name, shape in self.source.input_shapes.items()
         }
@@ -372,10 +461,28 @@ class WindowRows(Rows):
         self.target_columns = facts.target_notes.columns
         self.target_channels = facts.target_channels
         self.y_shape = windows.target_shape if facts.has_targets else None
-        self.y_is_integer = facts.has_targets and self.source.targets.dtype.kind == "i"
+        is_integer = self.source.targets.dtype.kind == "i" or self.source.label is not None
+        self.y_is_integer = facts.has_targets and is_integer
         self.has_unknown_targets = keeps_unknown_targets(
             facts.on_nan, self.source.geometry, math.prod(self.source.targets.shape[1:])
         )
+        self._labels = windows._own_labels() if self.source.coded else windows._labels
+        self.question = Question(facts.spec, categories_of(self.source.coded, self._labels))
+
+    def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:
+        windows, labels, own = self._windows, self._labels, self.question.categories
+        if trained_on.levels and not learns:
+            labels.levels.add(trained_on.levels)
+        known = _codes_of(trained_on, own, labels)
+        if learns and not windows.facts.keeps_codes:
+            seen = own if _starts_the_series(windows) else _seen_by(windows, labels)
+            known = {name: extended(values, seen[name]) for name, values in known.items()}
+        if known == own:
+            return self
+        rows = copy.copy(self)
+        rows.source = with_codes(self.source, labels, known)
+        rows.question = dataclasses.replace(self.question, categories=known)
+        return rows
 
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         return self.source.inputs_on_host(self._starts[self.positions(slice(count))])
@@ -387,7 +494,9 @@ class WindowRows(Rows):
             yield self._starts[:0], self._starts[self.positions(part)]
         source, stored = self.source, self._windows.layout.edges[-1]
         by_row = jax.tree.leaves((source.series, source.targets, source.future, source.observed))
+        by_row += [column.places for column in source.coded.values()]
         by_series = jax.tree.leaves((source.static, source.edges))
+        by_series += [column.codes for column in source.coded.values()]
         yield *(np.asarray(each)[:stored] for each in by_row), *map(np.asarray, by_series)
 
     def channels(self, *, targets: bool, name: str | None = None) -> Iterator[np.ndarray]:
@@ -424,6 +533,8 @@ class WindowRows(Rows):
         notes = dict(facts.input_notes) | {"targets": facts.target_notes}
         fields = dict(zip(sorted(self.source.input_shapes), fields_of(self.x_field), strict=True))
         fields.pop("observed", None)
+        for name in self.source.coded_inputs:
+            self._check_codes(name, fields.pop(name))
         if self.y_field is not None:
             fields["targets"] = self.y_field
         for name, field in fields.items():
@@ -433,6 +544,27 @@ class WindowRows(Rows):
                 break  # A series that is its own target would say the same again.
         for name, field in fields.items():
             self._check_values(name, field)
+
+    def _check_codes(self, name: str, field: Field) -> None:
+        if not field.is_integer:
+            checks.warn(
+                f"The model takes the codes of {name!r} as quantities. An MLP embeds them if it is "
+                "built from the windows' own input_shape, and not from a copy of its numbers."
+            )
+        codes = np.asarray(self.source.coded[name].codes)
+        if field.constraint is None or not field.constraint.violations(codes).any():
+            return
+        offsets = self.source.coded_inputs[name]
+        total, starts = self._windows.layout.edges[-1], self._starts[self.positions()]
+        used = np.any([rows_read(total, starts, each) for each in offsets], axis=0)
+        highest = codes[np.asarray(self.source.array(name))[:total][used]].max(initial=0)
+        if field.constraint.violations(highest):
+            value = self.question.categories[name][highest - 1]
+            raise ValueError(
+                f"The category {value!r} of {name!r} has the code {highest}. "
+                f"{field.constraint.message} Give the embedding a row for each of these windows' "
+                "categories and one for 0, or keep a trained model's with Windows.like."
+            )
 
     def _check_values(self, name: str, field: Field) -> None:
         is_truncated = field.is_integer and self.source.array(name).dtype.kind == "f"
@@ -460,8 +592,7 @@ class WindowRows(Rows):
         starts = self._starts if self.subset is None else self._starts[self.subset]
         if name == "static":
             return np.bincount(layout.series_of(starts), minlength=len(layout.ends)) > 0
-        offsets = geometry.input_offsets if name == "past" else geometry.target_offsets
-        return rows_read(layout.edges[-1], starts, offsets)
+        return rows_read(layout.edges[-1], starts, geometry.offsets(name))
 
     def _stored(self, used: np.ndarray, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """In slabs, the stored rows that a mask picks, and their values. Unknown ones are NaN."""
@@ -477,7 +608,40 @@ class WindowRows(Rows):
                 is_real = np.asarray(self.source.observed)[rows] == REAL
                 yield rows, np.where(is_real, stored[rows], np.nan)
             else:
-                yield rows, stored[rows]
+                yield rows, self.source.as_read(name, stored[rows])
+
+
+def _seen_by(part: StoredWindows, labels: Labels) -> Categories:
+    return seen_before(part.own_rows[1], part.source.coded, part.layout, labels)
+
+
+def _starts_the_series(part: StoredWindows) -> bool:
+    return np.array_equal(part.own_rows[0], part.layout.firsts)
+
+
+def _codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categories:
+    """The model's, for each column that it knows."""
+    known = {name: trained_on.categories.get(name, values) for name, values in own.items()}
+    for name in (name for name in own if known[name] != own[name]):
+        warn_if_respelt(name, labels.values[name], known[name])
+    return known
+
+
+def _unlabelled(
+    windows: StoredWindows, labels: Labels, question: Question
+) -> tuple[StoredWindows, Labels]:
+    """Takes away the stand-in for a classifier's labels."""
+    assert question.windows is not None
+    source, names = windows.source, question.windows.target_names or ("target",)
+    coded, values = dict(source.coded), dict(labels.values)
+    if names[0] in question.categories:
+        none = jnp.zeros(len(source.targets), np.int32)
+        coded[names[0]], values[names[0]] = CodedColumn(none, code_table((), ()), ("targets",)), ()
+    unknown = jnp.full((len(source.targets), len(names)), np.nan).squeeze()
+    source = dataclasses.replace(source, targets=unknown, coded=coded)
+    facts = dataclasses.replace(windows.facts, has_targets=False)
+    labels = dataclasses.replace(labels, target_names=names, values=values)
+    return windows._replace(source=source, facts=facts), labels
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:

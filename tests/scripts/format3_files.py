@@ -17,8 +17,29 @@ def signals(steps=6):
     return x, rng.normal(size=(20, 2, steps)) * [[0.1], [1e3]] + [[7], [0]]
 
 
+def sales(shops=("north", "south")):
+    """Twelve days of each shop, of which the last two have events but no sales yet."""
+    rows = [
+        (shop, np.datetime64("2024-01-01") + day, sold, "none" if day % 3 else "sale")
+        for shop in shops
+        for day, sold in enumerate([*len(shop) + np.sin(np.arange(10)), np.nan, np.nan])
+    ]
+    return np.array(rows, [("shop", "U8"), ("day", "M8[D]"), ("sold", float), ("event", "U8")])
+
+
+def write_categories(folder):
+    roles = {"groups": "shop", "time": "day", "future": "event", "categorical": "shop"}
+    windows = jg.Windows(sales(), "sold", length=3, horizon=2, **roles)
+    model = jg.standardized(mlp(windows.input_shape, (2, 2), depth=1), windows)
+    jg.fit(model, windows, epochs=5, learning_rate=0.1, loss=jg.Quantiles([0.1, 0.9]))
+    jg.save(model, folder / "categories.safetensors")
+    tomorrow = jg.Windows.like(model, sales(shops=("south", "new"))).ahead()
+    (folder / "categories.json").write_text(json.dumps(jg.predict(model, tomorrow).tolist()))
+
+
 if __name__ == "__main__":
     folder, (x, y) = Path(sys.argv[1]), signals()
     model = jg.standardized(mlp((3, 6), (2, 6), depth=0), x, y, axis=1)
     jg.save(model, folder / "axis.safetensors")
     (folder / "axis.json").write_text(json.dumps(jg.predict(model, x[:2]).tolist()))
+    write_categories(folder)

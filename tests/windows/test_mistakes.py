@@ -299,7 +299,7 @@ def test_stray_years_are_refused_before_they_take_memory(strays, message):
     ("options", "message"),
     [
         ({"time": None}, "Column 'date' of series holds dates.*time='date'"),
-        ({"groups": None}, "Column 'shop' of series holds text.*groups="),
+        ({"groups": None}, "is repeated in the series.*groups="),
         ({"groups": ["shop", "item"]}, "groups names 'item', but the series has the columns"),
         ({"time": ["date", "v"]}, "must name one column"),
         ({"time": "shop"}, "time and groups both name 'shop'"),
@@ -309,7 +309,7 @@ def test_stray_years_are_refused_before_they_take_memory(strays, message):
         ({"freq": 1}, "is not a step"),
         ({"freq": "W"}, "steps of 7 days: it has 2024-01-02 at row 1"),
         ({"freq": "B"}, "steps of 1 business day: it has 2024-01-06 at row 5"),
-        ({"static": "shop"}, "Column 'shop' of static holds text.*get_dummies"),
+        ({"categorical": "date"}, "time and categorical both name 'date'"),
         ({"static": "v", "inputs": "v"}, "changes within a series: it has 0.0 at row 0 and 39.0"),
         ({"inputs": []}, "No column is left"),
         ({"inputs": {"v"}}, "not a set"),
