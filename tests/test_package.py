@@ -28,10 +28,11 @@ FLOORS = [
     "_files _torch",
     "_scaling.in_torch",
     "_door _torch.convert",
-    "_gradients _scaling.standardize",
+    "_gradients _scaling.standardize _scaling.calibrate",
     "_training _selection",
     "_tree",
     "_predict",
+    "_windows.backtests",
     "__init__",
 ]
 FLOOR_OF = {part: height for height, floor in enumerate(FLOORS) for part in floor.split()}

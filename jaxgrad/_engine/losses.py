@@ -17,7 +17,7 @@ from jaxgrad._data.fields import Field
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine import keys
 from jaxgrad._engine.jaxprs import may_overflow
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import FACTS, PROGRAMS, compile_now
 from jaxgrad._losses.kinds import (
     KINDS,
     MULTICLASS,
@@ -196,6 +196,47 @@ def warn_if_loss_overflows(loss: ExampleLoss, rows: Rows) -> None:
             f"The loss multiplies or sums integer targets of up to {largest:,.0f}, which "
             "overflows their int32. Pass the targets as floats."
         )
+
+
+def warn_if_meant_for_raw_units(loss: ExampleLoss, output: Field, target: Field) -> None:
+    """For a loss of the user's that will get both its arguments in their windows' units."""
+    key = "in a window's units", loss.key, keys.digest(*loss.consts), output, target
+    if sign := FACTS.get(key, lambda: _sign_of_raw_units(loss, output, target)):
+        checks.warn(
+            "With per_window=True, the loss gets predictions and targets as deviations from their "
+            f"window's mean, which may be 0 or negative. But this loss {sign}, so it seems meant "
+            'for raw values. For a loss of log means, such as of counts, pass outputs="log" to '
+            "standardized, and for any other outputs=False."
+        )
+
+
+def _sign_of_raw_units(loss: ExampleLoss, output: Field, target: Field) -> str:
+    """Tries it on targets above 0, below 0 and at 0. The text is empty if nothing is amiss."""
+    rng, rows = np.random.default_rng(0), 4
+    high = rng.integers(3, 6, (rows, *target.shape)).astype(float)
+    some_zero = high * (np.arange(high.size).reshape(high.shape) % 4 == 3)
+    cases = [(high, 0), (high, 0.01), (some_zero, 0), (some_zero, 0.01)]
+    cases += [(-high, error) for error in (0, -1, 1)]
+    # An output with more numbers than its target may hold a variance, which must be positive.
+    is_alike = checks.squeezed(output.shape) == checks.squeezed(target.shape)
+    noise = rng.uniform(1, 2, (rows, *output.shape))
+    outputs = [y.reshape(noise.shape) + error * noise if is_alike else noise for y, error in cases]
+
+    of_batch = lambda outputs, y: loss.weighted(loss.consts, outputs, y, np.full(rows, 1 / rows))
+    targets = np.array([y for y, _ in cases], target.dtype)
+    values = np.asarray(jax.vmap(of_batch)(np.array(outputs, output.dtype), targets), float)
+    if not np.isfinite(values[:2]).all():  # Then made-up values tell nothing about it.
+        return ""
+    if not np.isfinite(values).all():
+        return "is not finite there"
+    if not is_alike:
+        return ""
+    rises = values[5:] - values[4]
+    if rises.min() < 0 or rises.max() == 0:
+        return "is not least where the prediction equals a negative target"
+    if values[3] - values[2] > 30 * max(values[1] - values[0], 1e-4):
+        return "divides by the size of the target"
+    return ""
 
 
 def _with_traced_gradient(run: Callable[[jax.Array, jax.Array], list[jax.Array]]) -> LossFunction:

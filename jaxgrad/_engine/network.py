@@ -141,6 +141,12 @@ class Network:
         network.architecture = _ARCHITECTURES.get(key, lambda: Architecture(*key))
         return network
 
+    def in_raw_units(self) -> "Network":
+        """The network whose outputs and targets reach a loss as they are."""
+        network = copy.copy(self)
+        network.traits = dataclasses.replace(self.traits, loss_units=None)
+        return network
+
     def on_whole_batches(self) -> "Network":
         """The network whose `apply` repeats a batch's scalars, as `train` does."""
         network = copy.copy(self)

@@ -18,9 +18,10 @@ from jaxgrad._aten.ir import Definition
 from jaxgrad._aten.model import Graph
 from jaxgrad._models import chain, ensemble, grid, layers, mlp, tree
 from jaxgrad._models.structure import EVALUATION_FLAGS
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized
 
-_WRAPPERS = Standardized, tree.ResidualTree, ensemble.Ensemble
+_WRAPPERS = Calibrated, Standardized, tree.ResidualTree, ensemble.Ensemble
 _MODELS = mlp.MLP, grid.GridMLP, chain.Chain, Graph, *_WRAPPERS
 _LAYERS = mlp.Block, chain.Group, layers.BatchNorm, layers.LayerNorm, nnx.Linear, nnx.Dropout
 _CLASSES = frozenset([*_MODELS, *_LAYERS, nnx.RngStream, nnx.List, nnx.Dict, nnx.Sequential])

@@ -329,9 +329,11 @@ def _fits_version_2(recipe: Json) -> bool:
     match recipe:
         case {"kind": "grid"} | {"kind": "mlp", "options": {"omega": _} | {"embedded": _}}:
             return False
+        case {"kind": "calibrated"}:
+            return False
         case {"kind": "standardized", "model": inner}:
             has_axis = any("axis" in each for each in recipe.get("inputs", ()))
-            is_new = has_axis or "target_axis" in recipe or "is_masked" in recipe
+            is_new = has_axis or recipe.keys() & {"target_axis", "gives_logs", "is_masked"}
             return not is_new and _fits_version_2(inner)
         case {"kind": "tree", "networks": inner}:
             return "has_inner_boxes" not in recipe and _fits_version_2(inner)

@@ -22,6 +22,7 @@ from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP, codes_in
 from jaxgrad._models.structure import AttributePath, Parts, take_apart
 from jaxgrad._models.tree import BETWEEN, ResidualTree
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._scaling.plan import LAST, InputScaling
 
@@ -66,6 +67,8 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
             except ValueError:
                 return custom
         return own | {"model": _describe(model.model, depth + 1, stack)}
+    if type(model) is Calibrated:
+        return {"kind": "calibrated", "model": _describe(model.model, depth + 1, stack)}
     if type(model) is ResidualTree:
         if stack is not None:
             table = _arrays_outside(model, "networks.")
@@ -106,6 +109,8 @@ def _scaling_recipe(model: Standardized) -> Recipe:
         recipe["target_axis"] = plan.target_axis
     if plan.is_masked:
         recipe["is_masked"] = True
+    if plan.gives_logs:
+        recipe["gives_logs"] = True
     return _as_json(recipe)
 
 

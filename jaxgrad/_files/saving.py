@@ -35,6 +35,7 @@ from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
 from jaxgrad._models.structure import require_module, set_mode, take_apart
 from jaxgrad._models.tree import ResidualTree
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized
 
 _ALTERED = {
@@ -155,6 +156,8 @@ def _restore(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Mod
     kind = recipe["kind"]
     if kind == "standardized":
         return _standardized(recipe, stored, like)
+    if kind == "calibrated":
+        return _calibrated(recipe, stored, like)
     if kind == "tree":
         return _tree(recipe, stored, like)
     if kind == "ensemble":
@@ -191,6 +194,15 @@ def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nn
         plan=plan,
         **stored.placer.place_all(own),
     )
+
+
+def _calibrated(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:
+    inner, own = stored.divide("model.")
+    if not own.keys() <= set(schema.CALIBRATION):
+        return _edited_wrapper(stored, like)
+    schema.check_calibration(own)
+    model = _restore(recipe["model"], inner, like.model if isinstance(like, Calibrated) else like)
+    return Calibrated(model, **stored.placer.place_all(own))
 
 
 def _tree(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:

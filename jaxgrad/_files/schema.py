@@ -216,6 +216,7 @@ class _WrittenScaling(Strict):
     window: _WrittenWindow | UnsetType = UNSET
     target_shape: tuple[_Count, ...] | UnsetType = UNSET
     target_axis: _Axis = LAST
+    gives_logs: bool = False
     is_masked: bool = False
 
 
@@ -228,6 +229,7 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape)
         None if window is UNSET else WindowUnits(window.floors, window.targets),
         None if written.target_shape is UNSET else written.target_shape,
         written.target_axis,
+        written.gives_logs,
         written.is_masked,
     )
     if plan.is_masked and not {PAST, OBSERVED} <= {each.name for each in plan.inputs}:
@@ -249,6 +251,8 @@ def checked_plan(recipe: Recipe, arrays: Mapping[str, Array], stack: StackShape)
         raise RecipeError(f"{outputs} outputs are scaled, for targets of shape {shape}")
     if plan.target_axis != LAST and (not outputs or shape is not None):
         raise RecipeError("the targets have an axis, but also a shape, or no statistics")
+    if plan.gives_logs and not outputs:
+        raise RecipeError("the outputs are logs, but are not scaled")
     return plan
 
 
@@ -293,6 +297,18 @@ def _check_window(plan: ScalingPlan, window: WindowUnits, *, has_statistics: boo
         raise RecipeError("the window's floors and targets are not those of its past")
     if has_statistics or (window.targets and plan.target_shape is None):
         raise RecipeError("outputs that are scaled by window have statistics, or no shape")
+
+
+CALIBRATION = ("shifts", "minimum")
+
+
+def check_calibration(arrays: Mapping[str, Array]) -> None:
+    shifts, minimum = (arrays[name] for name in CALIBRATION)
+    is_whole = _is_float(shifts) and _is_float(minimum) and shifts.ndim > 0
+    if not is_whole or shifts.shape[:-1] != minimum.shape:
+        raise RecipeError("the shifts and the minimum are not floats for the same outputs")
+    if not (np.isfinite(shifts).all() and np.all(minimum < np.inf)):
+        raise RecipeError("the shifts or the minimum are not finite")
 
 
 # A tree's own part: its table, with a row for each node.

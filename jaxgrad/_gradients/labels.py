@@ -53,6 +53,11 @@ def with_labels(
     """
     if kind_of(loss) is None:
         return _with_own_loss(job, loss, chunk_size, is_classifier, needs_slope)
+    if kind_of(loss) == "poisson":
+        raise ValueError(
+            f"Without targets, loss={loss!r} is not supported, since a count has no fixed set of "
+            'classes. Pass the targets, or loss="mse" for the gradients of the outputs themselves.'
+        )
     kind, axis, as_taken = str(kind_of(loss)), None, job.output
     if kind in MULTICLASS:
         axis = _axis_of_classes(job, loss)

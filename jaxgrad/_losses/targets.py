@@ -19,6 +19,7 @@ from jaxgrad._losses.kinds import (
     KINDS,
     LINEAR,
     MULTICLASS,
+    REGRESSION,
     KnownLoss,
     Quantiles,
     class_axis,
@@ -26,7 +27,7 @@ from jaxgrad._losses.kinds import (
     ignored_label,
     kind_of,
 )
-from jaxgrad._models.traits import Traits
+from jaxgrad._models.traits import LOG_MEANS, Traits
 
 
 def require_targets(rows: Rows) -> None:
@@ -55,22 +56,29 @@ def fit_targets(traits: Traits, loss: KnownLoss, output: Field, rows: Rows) -> F
 
 
 def check_logits(traits: Traits, loss: KnownLoss) -> None:
-    """Refuses a classification loss for a model that is known not to give what it takes."""
+    """Refuses a loss for a model that is known not to give what it takes."""
     kind, last = kind_of(loss), traits.last_op
-    if kind is None or kind not in CLASSIFICATION:
+    if last == LOG_MEANS and kind not in (None, "poisson"):
+        raise ValueError(
+            f"The model's outputs are the logs of means, which loss={loss!r} does not take. Pass "
+            'loss="poisson", or a function that takes the exp of the prediction.'
+        )
+    if kind is None or kind in REGRESSION:
         return
-    takes = KINDS[kind].takes
+    takes, is_count = KINDS[kind].takes, kind == "poisson"
     if traits.target_scale is not None or traits.loss_units is not None:
+        outputs = '"log"' if is_count else False
         raise ValueError(
             f"loss={loss!r} takes {takes}, but the model's outputs are scaled to its targets. "
-            "Pass outputs=False to standardized."
+            f"Pass outputs={outputs} to standardized."
         )
     if last not in KINDS[kind].wrong_endings:
         return
     problem = f"loss={loss!r} takes {takes}, but the model ends in a {last}."
     if isinstance(loss, str):
         raise ValueError(
-            f"{problem} Convert it without that layer, or pass a loss function of probabilities."
+            f"{problem} Convert it without that layer, or pass a loss function of "
+            f"{'means' if is_count else 'probabilities'}."
         )
     # PyTorch runs this pairing, and a user who compares with it must get its numbers.
     checks.warn(f"{problem} The results are PyTorch's, but are probably not what you mean.")
@@ -123,6 +131,8 @@ def _target_field(loss: KnownLoss, output: Field, shape: Shape, is_integer: bool
             expected += f" or {output.shape} for probabilities"
         if axis == 0 and checks.squeezed(shape) == checks.squeezed(output.shape[:-1]):
             expected += '. For classes on the last axis, pass loss="cross_entropy"'
+    elif same_shape and kind_of(loss) == "poisson":
+        return Field(output.shape, real, _Counts())
     elif same_shape:
         return Field(output.shape, real, _Probabilities() if kind_of(loss) in BINARY else None)
     # The rest are mistakes. The shapes may show which.
@@ -173,6 +183,14 @@ class _Probabilities:
 
     def violations(self, values: Batch) -> Batch:
         return (values < 0) | (values > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Counts:
+    message = "A Poisson loss takes counts, which cannot be negative."
+
+    def violations(self, values: Batch) -> Batch:
+        return values < 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,8 @@ from jaxgrad._data.rows import are_misplaced
 
 HostMap = Callable[[np.ndarray], np.ndarray]
 """A function of a batch, in NumPy."""
+LOG_MEANS = "log_means"
+"""The `last_op` of a standardized model whose outputs are the logs of its targets' means."""
 
 
 @dataclasses.dataclass(frozen=True)

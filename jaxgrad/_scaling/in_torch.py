@@ -21,6 +21,7 @@ from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.model import Standardized, as_given, plan_of
 from jaxgrad._scaling.plan import (
     LAST,
+    LEAST_MEAN,
     OBSERVED,
     PAST,
     RESOLUTION,
@@ -189,6 +190,9 @@ class StandardizedModule(nn.Module):
         return scaled.clamp(-reach, reach), mean, unit * deviation
 
     def _unscale(self, y: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if self._plan.gives_logs:
+            mean = mean.clamp(min=LEAST_MEAN)
+            mean, scale = mean.log(), (scale / mean).log1p()
         by_target = y.reshape(y.shape[0], *self._plan.output_axes(y.shape[1:], mean.shape[-1]))
         return (by_target * scale[..., None] + mean[..., None]).reshape(y.shape)
 

@@ -1,7 +1,8 @@
 """A wrapper that lets a model take, and give, raw units."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -16,7 +17,7 @@ from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import as_batch, by_name, call
 from jaxgrad._models.layers import Constant, Setting
-from jaxgrad._models.traits import SparseForm, Traits, label, traits_of
+from jaxgrad._models.traits import LOG_MEANS, SparseForm, Traits, label, traits_of, wrapped_by
 from jaxgrad._scaling.plan import InputName, InputScaling, ScalingPlan
 
 T = TypeVar("T")
@@ -126,6 +127,8 @@ class Standardized(origins.MayStandIn):
             wrapper_path=("model", *inner.wrapper_path),
             sparse=self._sparse(inner.sparse),
         )
+        if plan.gives_logs:
+            return dataclasses.replace(traits, last_op=LOG_MEANS)
         if plan.scales_outputs_by_window:
             return dataclasses.replace(
                 traits, loss_units=plan.loss_units, target_scale=None, last_op=None
@@ -147,7 +150,8 @@ class Standardized(origins.MayStandIn):
 
     def _summary(self) -> str:
         scaled = "inputs and outputs" if self._scales_outputs else "inputs"
-        return f"{label(self.model)}, {scaled}{' per window' if self._plan.window else ''}"
+        scaled += " per window" if self._plan.window else ""
+        return f"{label(self.model)}, {scaled}{', as logs' if self._plan.gives_logs else ''}"
 
 
 def plan_of(model: Standardized) -> ScalingPlan:
@@ -159,6 +163,38 @@ def plan_of(model: Standardized) -> ScalingPlan:
     if not isinstance(floors, jax.core.Tracer):
         floors = tuple(np.asarray(floors).reshape(-1, floors.shape[-1])[0].tolist())
     return plan._replace(window=plan.window._replace(floors=floors))
+
+
+def output_scalers(model: nnx.Module) -> Iterator[Standardized]:
+    """The outermost wrappers that scale its outputs: one, or one in each member of an ensemble."""
+    if isinstance(model, Standardized) and model._scales_outputs:
+        yield model
+    else:
+        for inner in wrapped_by(model).values():
+            yield from output_scalers(inner)
+
+
+def output_units(model: nnx.Module, x: ArrayData, y: jax.Array) -> jax.Array:
+    """For each entry of the model's outputs `y`, its window's deviation, or 1 if it has none."""
+    if traits_of(model).loss_units is None:
+        return jnp.ones_like(y)
+    scaler = next(output_scalers(model))
+    return plan_of(scaler).deviations(as_given(scaler._batches(x, {})), y)
+
+
+@contextlib.contextmanager
+def giving_logs(model: nnx.Module, gives_logs: bool) -> Iterator[None]:
+    """Says what the model's scaled outputs are from now on, unless the block raises."""
+    before = [(each, each._plan) for each in output_scalers(model)]
+    changed = [(each, plan) for each, plan in before if plan.gives_logs != gives_logs]
+    for each, plan in changed:
+        each._plan = plan._replace(gives_logs=gives_logs)
+    try:
+        yield
+    except BaseException:
+        for each, plan in changed:
+            each._plan = plan
+        raise
 
 
 def as_given(batches: Mapping[InputName, T]) -> T | dict[str, T]:

@@ -30,6 +30,8 @@ RESOLUTION = 1e-6
 """A deviation under this share of the mean is little more than float32's rounding."""
 FAR = 20.0
 """Past this many deviations from a window's mean, the loss's units grow as a logarithm."""
+LEAST_MEAN = 0.01
+"""Where outputs are logs, this stands for a lower mean, such as that of a window of zeros."""
 
 
 class Measured(NamedTuple, Generic[Batch]):
@@ -108,6 +110,8 @@ class ScalingPlan(NamedTuple):
     """If given, an output has this shape and maybe one more axis, such as of quantiles."""
     target_axis: int = LAST
     """Where a batch of targets has its channels. If it is another, no shape is needed."""
+    gives_logs: bool = False
+    """Whether an output is the log of a target's mean. Losses then get the targets as they are."""
     is_masked: bool = False
     """Whether the input "observed" says which values of "past" are real."""
 
@@ -162,6 +166,7 @@ class ScalingPlan(NamedTuple):
 
     def unscale(self, y: Batch, mean: Batch, scale: Batch) -> Batch:
         """By the targets' overall statistics."""
+        mean, scale = self._of_outputs(mean, scale)
         if self.target_shape is None and self.target_axis == LAST:
             hint = " For a classifier, pass outputs=False to standardized."
             return (_last_axis("output", y, len(mean), hint) * scale + mean).reshape(y.shape)
@@ -169,8 +174,14 @@ class ScalingPlan(NamedTuple):
         return (by_target * scale.reshape(1, 1, -1, 1) + mean.reshape(1, 1, -1, 1)).reshape(y.shape)
 
     def unscale_by_window(self, x: ModelInput, y: jax.Array) -> jax.Array:
-        mean, deviation = self._target_moments(x)
+        mean, deviation = self._of_outputs(*self._target_moments(x))
         return (self._by_target(y, mean.shape[2]) * deviation + mean).reshape(y.shape)
+
+    def deviations(self, x: ModelInput, y: jax.Array) -> jax.Array:
+        """That of its window for each entry of the outputs."""
+        _, deviation = self._target_moments(x)
+        by_target = self._by_target(y, deviation.shape[2])
+        return jnp.broadcast_to(deviation, by_target.shape).reshape(y.shape)
 
     def loss_units(self, x: ModelInput, y: jax.Array) -> jax.Array:
         """Outputs or targets, from raw units to those of their windows."""
@@ -205,6 +216,14 @@ class ScalingPlan(NamedTuple):
         if isinstance(inner, Fields):
             return Fields.of({name: raw(name, field) for name, field in inner.items})
         return None if inner is None else raw(None, inner)
+
+    def _of_outputs(self, mean: Batch, deviation: Batch) -> tuple[Batch, Batch]:
+        """Among logs too, an inner output of 0 stands for the mean, and 1 for a deviation more."""
+        if not self.gives_logs:
+            return mean, deviation
+        xp = mean.__array_namespace__()
+        mean = xp.maximum(mean, LEAST_MEAN)
+        return xp.log(mean), xp.log1p(deviation / mean)
 
     def _target_moments(self, x: ModelInput) -> tuple[jax.Array, jax.Array]:
         assert self.window is not None

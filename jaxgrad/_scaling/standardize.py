@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import jax
 import numpy as np
@@ -47,7 +48,7 @@ def standardized(
     x: Inputs,
     y: Targets = None,
     *,
-    outputs: bool | None = None,
+    outputs: bool | Literal["log"] | None = None,
     subset: Subset | None = None,
     per_window: bool = False,
     skip: Skip | None = None,
@@ -70,7 +71,8 @@ def standardized(
         y: The training targets.
         outputs: Whether to scale predictions to the targets. By default, where targets are floats,
             and with `per_window` also where they are among the inputs. A prediction may have one
-            more axis than a target, at the end, as for `Quantiles`.
+            more axis than a target, at the end, as for `Quantiles`. With "log" it is the log of
+            the target's mean, as a loss for counts takes it. `fit` sets that for "poisson".
         subset: The rows to take statistics from.
         per_window: For a `Windows`, scale each window's past by its own mean and deviation, and
             the outputs by those of the target's column. Losses are then in the window's units.
@@ -87,6 +89,9 @@ def standardized(
         (512, 1)
     """
     require_model(model)
+    if gives_logs := isinstance(outputs, str):
+        checks.choice("As text, outputs", outputs, ["log"])
+    outputs = None if outputs is None else bool(outputs)
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
     rows = as_rows(x, y, subset, signature=signature_of(model)).for_model(question_of(model))
@@ -105,7 +110,7 @@ def standardized(
     if traits.loss_units is not None:
         raise ValueError("The model is already scaled for each window, so it needs no wrapper.")
 
-    plan = planner.plan(traits.inputs)
+    plan = planner.plan(traits.inputs)._replace(gives_logs=gives_logs)
     statistics = planner.input_statistics(plan), planner.output_statistics()
     planner.warn_if_rounded(plan, statistics[1][0] if statistics[1] else None)
     of_x, of_y = jax.device_put(statistics)

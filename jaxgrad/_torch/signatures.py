@@ -18,6 +18,7 @@ from jaxgrad._models.ensemble import Ensemble, Unconverted
 from jaxgrad._models.seen_columns import seen_columns, seen_target
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.traits import Described, traits_of
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.own_loss import without_labels
@@ -49,6 +50,8 @@ def _arguments(model: Model) -> Signature:
     if isinstance(model, Ensemble):
         # No entry that one member takes may be left out, though another will then refuse it.
         return max(map(_arguments, model.members), key=lambda each: len(each.names))
+    if isinstance(model, Calibrated):
+        return _arguments(model.model)
     if isinstance(model, Standardized):
         return _settled(model._input_names(), _arguments(model.model))
     if isinstance(model, Graph):
