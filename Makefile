@@ -61,6 +61,7 @@ bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.m4 $(DATA)
 	$(BIN)/python -m benchmarks.weather $(DATA)
 	$(BIN)/python -m benchmarks.window_scaling
+	$(BIN)/python -m benchmarks.categories
 	$(BIN)/python -m benchmarks.panels
 	$(BIN)/python -m benchmarks.learning_curves $(DATA)
 	$(BIN)/python -m benchmarks.influence $(DATA)
