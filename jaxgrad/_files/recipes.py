@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxgrad._aten.model import Graph, definition_of
