@@ -19,6 +19,7 @@ from jaxgrad._data.indices import spread_over
 from jaxgrad._data.loaders import LoadedItems, ReadItems, is_torch
 from jaxgrad._data.padded import Padded
 from jaxgrad._data.roles import (
+    SEVERAL_TARGETS,
     Path,
     Roles,
     Signature,
@@ -283,6 +284,8 @@ class _ItemReader:
                 f"{first}."
             )
         parts = {key: part_at(item, path) for key, path in self._paths.items()}
+        if self._roles.has_several_targets and has_parts(parts[_Y]):
+            parts[_Y] = Unusable(SEVERAL_TARGETS)
         mixed = [key for key, part in parts.items() if part is None and key != _Y]
         if mixed or any(part_at(item, path) is not None for path in self._roles.nones):
             raise ValueError(

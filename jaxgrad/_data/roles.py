@@ -7,7 +7,9 @@ the model's arguments of those names, and the parts of a tuple go to its argumen
 import dataclasses
 import datetime
 import difflib
+import functools
 import os
+import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,7 +18,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Shape
-from jaxgrad._data.columns import library_of
+from jaxgrad._data.columns import library_of, to_numpy
 
 TargetName: TypeAlias = str | int
 """A key, a position or a column, passed as `y`."""
@@ -25,12 +27,20 @@ Path: TypeAlias = tuple[str | int, ...]
 
 USUAL_TARGETS = ("y", "label", "labels", "target", "targets")
 USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
+SEVERAL_TARGETS = (
+    "The target of each item is a tuple or a dict, but a loss is given one array. Join the parts, "
+    "as torch.cat does, and take them apart in the loss. Or make them inputs, compute the loss in "
+    'forward, and pass loss="model".'
+)
 _NOT_NUMBERS = str | bytes | os.PathLike | Mapping | datetime.date | np.datetime64 | uuid.UUID
 _MOST_PARTS = 16
 """To look at, since a list may also be a long row."""
 _ENOUGH_ITEMS = 4
 """To tell an index from a label by its values."""
 _AS_A_DICT = "Make each item a dict, by the names of the model's arguments"
+_LENGTHS = re.compile(r"(^|_)(len|length)s?$")
+_MASK = re.compile(r"(^|_)masks?$")
+"""Arguments whose values can be told from a target's."""
 _TO_RECONSTRUCT = "To reconstruct an input, make each item (x, x)."
 
 
@@ -84,6 +94,12 @@ class Roles:
     """Inputs that the model does not ask for, and that are named like a target or an index."""
     hint: str = ""
     """What was left out, for errors about the shape of the rest."""
+    has_several_targets: bool = False
+    """Whether the target is a tuple or a dict. Parts of one shape can be read as one array."""
+
+    def require_one_target(self) -> None:
+        if self.has_several_targets:
+            raise TypeError(SEVERAL_TARGETS)
 
     def split(self, item: External) -> tuple[External, External | None]:
         """The `x` and `y` of an item or a batch, as they are. Several inputs are a dict."""
@@ -114,9 +130,9 @@ def find_roles(
     sample = _Sample(name, items, positions)
     item = items[0]
     if entries_of(item) is not None:
-        return _noting_bare_input(sample, _of_entries(sample, y, signature))
+        return _noting_target(sample, _of_entries(sample, y, signature))
     if _is_tuple(item, y, signature):
-        return _noting_bare_input(sample, _of_tuple(sample, y, signature))
+        return _noting_target(sample, _of_tuple(sample, y, signature))
     if y is not None:
         raise TypeError(
             f"y={y!r} names a part of each item, but the items of {name} have no parts: each is "
@@ -128,9 +144,14 @@ def find_roles(
 def entries_of(item: External) -> Mapping[str, External] | None:
     if isinstance(item, Mapping):
         return item
-    if dataclasses.is_dataclass(item) and not hasattr(item, "__array__"):
+    if hasattr(item, "__array__"):
+        return None
+    if dataclasses.is_dataclass(item):
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-    return None
+    # A batch of a class of the user's own, such as one with a `pin_memory` method.
+    own = {key: part for key, part in getattr(item, "__dict__", {}).items() if key[0] != "_"}
+    holds_tensors = any(library_of(v) == "torch" and hasattr(v, "shape") for v in own.values())
+    return own if holds_tensors else None
 
 
 def part_at(item: External, path: Path) -> External:
@@ -226,9 +247,14 @@ class _Sample(NamedTuple):
         return self.is_index(path) or not (is_numbers(part) or isinstance(part, Mapping))
 
 
-def _noting_bare_input(sample: _Sample, roles: Roles) -> Roles:
-    """Whoever names the image of (image, label) as the target gives the label to the model."""
+def _noting_target(sample: _Sample, roles: Roles) -> Roles:
     path, target = roles.inputs.get(None), roles.target
+    part = sample.first(target) if target else None
+    is_group = isinstance(part, tuple | list) and any(hasattr(each, "shape") for each in part[:1])
+    # In a batch, a tuple of numbers is one for each row.
+    if is_group or (isinstance(part, tuple) and sample.positions) or entries_of(part) is not None:
+        return dataclasses.replace(roles, has_several_targets=True)
+    # Whoever names the image of (image, label) as the target gives the label to the model.
     if not (path and target) or sample.has_axes(path) or not sample.has_axes(target):
         return roles
     hint = f" The target is {shown(target)}, so the input is {shown(path)}. {_TO_RECONSTRUCT}"
@@ -405,7 +431,7 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
     item = sample.items[0]
     paths: list[Path] = [(position,) for position in range(len(item))]
     fields = dict(zip(getattr(item, "_fields", ()), paths, strict=False))
-    doubt, hint, target = "", "", None
+    doubt, hint, target, is_guessed = "", "", None, False
     if y is not None:
         target = _named_part(sample, y, fields)
     elif len(item) > 2 and len(usual := [key for key in fields if key in USUAL_TARGETS]) == 1:
@@ -422,6 +448,7 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
             doubt = _which_is_the_target(sample, fields)
     else:
         paths, target, doubt = _unnamed(sample, paths, signature)
+        is_guessed = True
     paths = [path for path in paths if path != target]
     fields = {key: path for key, path in fields.items() if path in paths}
 
@@ -429,6 +456,8 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
         roles = _by_name(sample, fields, signature, target is not None)
     else:
         roles = _by_position(sample, paths, target, signature)
+    if is_guessed and target:
+        _refuse_if_swapped(sample, roles, target)
     for key, path in fields.items():
         if key in signature.names and roles.inputs.get(key, path) != path:
             raise ValueError(
@@ -447,6 +476,48 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
         nones=nones,
         hint=roles.hint + hint,
     )
+
+
+def _refuse_if_swapped(sample: _Sample, roles: Roles, target: Path) -> None:
+    """(x, y, lengths) is as common as (x, lengths, y), and so it is with a mask."""
+    (_, first), *others = roles.inputs.items()
+    for name, path in others:
+        if _MASK.search(str(name)):
+            test = _is_mask
+        elif _LENGTHS.search(str(name)):
+            test = _is_length
+        else:
+            continue
+        # If both suit it, the order decides only where too few items were seen to tell.
+        is_told = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
+        suits = functools.partial(_holds_for_rows, test, sample, first)
+        if suits(target) and (is_told or not suits(path)):
+            raise ValueError(
+                f"In the items of {sample.name}, {shown(target)} would be the target, but its "
+                f"values suit the model's {name!r}. Name the target, as in y={path[0]} or "
+                f"y={target[0]}. For predict and select, which take no y, {_AS_A_DICT.lower()}."
+            )
+
+
+def _holds_for_rows(test: Callable[..., bool], sample: _Sample, *paths: Path) -> bool:
+    try:
+        rows: External = [[to_numpy("x", part_at(each, p)) for p in paths] for each in sample.items]
+        if not sample.positions:
+            rows = zip(*rows[0], strict=True)
+        return all(test(*row) for row in rows)
+    except (LookupError, TypeError, ValueError, RuntimeError):  # It is reported when it is used.
+        return False
+
+
+def _is_mask(x: np.ndarray, part: np.ndarray) -> bool:
+    return part.size > 1 and part.shape[0] in x.shape and bool(np.isin(part, (0, 1)).all())
+
+
+def _is_length(x: np.ndarray, part: np.ndarray) -> bool:
+    """Whether all of the row beyond so many positions is padding."""
+    if part.size != 1 or part.dtype.kind not in "iu" or not 0 < (length := part.item()) <= len(x):
+        return False
+    return len(np.unique(x[length:])) <= 1
 
 
 def _as_in_training(sample: _Sample, fields: dict[str, Path], signature: Signature) -> Path | None:
@@ -519,7 +590,8 @@ def _which_is_the_target(sample: _Sample, fields: dict[str, Path]) -> str:
     example = repr(list(fields)[-1]) if fields else f"1 or y={count - 1}"
     return (
         f"The items of {sample.name} have {count} parts, and more than one could be the target, an "
-        f"input or a weight. Name the target, as in y={example}. Weights go in sample_weight."
+        f"input or a weight. Name the target, as in y={example}. Weights go in sample_weight, "
+        "and several targets in one array."
     )
 
 

@@ -221,6 +221,8 @@ class ArrayRows(Rows):
 
     def example_targets(self, count: int) -> np.ndarray:
         assert self._y is not None
+        if self.roles:  # A loss in torch would index the rows, where it means the parts.
+            self.roles.require_one_target()
         targets = self._y.take(self.positions(slice(count)))
         return np.nan_to_num(targets) if self.has_unknown_targets else targets
 

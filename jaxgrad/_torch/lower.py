@@ -332,6 +332,8 @@ class _Player:
             return lambda tensor: tensor.detach().reshape(()), args, kwargs
         if func is torch.nn.functional.gaussian_nll_loss:
             return self._lowering.gaussian_nll_loss, args, kwargs
+        if func is torch.nn.functional.cross_entropy and _is_smoothed_mean(args, kwargs):
+            return _smoothed_cross_entropy, args, kwargs
         if general.name == "set_data":
             # `x.data = y` is a write that autograd does not see.
             self._lowering.is_tracked = False
@@ -384,6 +386,22 @@ class _Player:
 
     def _ref_of(self, tensor: torch.Tensor) -> Ref:
         return self._lowering.memory.read(self._lowering[tensor])
+
+
+def _is_smoothed_mean(args: Sequence[External], kwargs: _Arguments) -> bool:
+    """For a cross entropy. A mode is given all of its options by name."""
+    how = [kwargs.get(name) for name in ("reduction", "reduce", "size_average")]
+    is_mean = how == ["mean", None, None] and not args[1].is_floating_point()
+    return is_mean and bool(kwargs.get("label_smoothing"))
+
+
+def _smoothed_cross_entropy(
+    logits: torch.Tensor, labels: torch.Tensor, **options: External
+) -> torch.Tensor:
+    """As one ratio. torch adds two, whose graph does not show that they have one divisor."""
+    total = torch.nn.functional.cross_entropy(logits, labels, **options | {"reduction": "sum"})
+    is_kept, weight = labels != options["ignore_index"], options["weight"]
+    return total / (is_kept if weight is None else weight[labels.long() * is_kept] * is_kept).sum()
 
 
 def varying_slices(general: Call) -> Iterator[tuple[int, Formula | int, Sequence[External]]]:

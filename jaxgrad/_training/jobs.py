@@ -1,11 +1,14 @@
 """The rows that a run trains and validates on, taken through the door and checked."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Model
+from jaxgrad._base.types import Array, Model
+from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import Purpose, prepare
@@ -14,6 +17,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import MIXES_ROWS
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
+from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import REGRESSION, Masked, kind_of
 from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
@@ -117,12 +121,24 @@ def check_loss(job: Job, options: Options, validation: ValidationData | None) ->
     # A sum over one example is usual in JAX. With PyTorch's optimizer, its steps are expected.
     like = ["mean"] if options.has_torch_optimizer else ["mean", "sum"]
     warn_if_meant_for_a_batch("The loss", options.loss, loss, target, job, like=like)
-    if loss.parameters and not options.has_torch_optimizer:  # That has said what is trained.
-        checks.warn(
-            f"fit does not train the loss's own {checks.listing(loss.parameters, 3)}. To train "
-            'them, move the loss into the model and pass loss="model". To keep them as they are, '
-            "call the loss's requires_grad_(False)."
+    if options.has_torch_optimizer or loss.trace is not None:  # The first says what is trained.
+        return
+    if own := loss.parameters or _parameters_named_by(options.loss, loss.consts):
+        raise ValueError(
+            f"fit would not train the loss's own {checks.listing(own, 3)}. To train them, move "
+            'the loss into the model and pass loss="model". To keep them as they are, call '
+            "requires_grad_(False) on them."
         )
+
+
+def _parameters_named_by(function: object, consts: Sequence[Array]) -> list[str]:
+    """Those in a closure or a global. The loss's graph holds their values as constants."""
+    return [
+        f"tensor of shape {tuple(each.shape)}"
+        for each in (reach_of(function).arrays if consts else ())
+        if getattr(each, "requires_grad", False)
+        and any(np.array_equal(c, to_numpy("A tensor", each).astype(c.dtype)) for c in consts)
+    ]
 
 
 def require_one_row_to_work(job: Job) -> None:

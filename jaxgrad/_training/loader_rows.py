@@ -12,7 +12,7 @@ from jaxgrad._data import loaders, sampling
 from jaxgrad._data.datasets import dataset_tables
 from jaxgrad._data.fields import row_count
 from jaxgrad._data.resident import as_table_in_place
-from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles
+from jaxgrad._data.roles import Roles, Signature, TargetName, find_roles, has_parts
 from jaxgrad._data.rows import ArrayRows, Rows
 from jaxgrad._data.tables import as_table
 from jaxgrad._data.torch_data import (
@@ -105,6 +105,8 @@ def in_memory(
         return None
     roles = dataset_tables("x", loader.dataset, None, y, signature).roles
     x, targets = roles.split(whole)
+    if has_parts(targets):
+        roles.require_one_target()
     x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)
     rows = as_array_rows((x, _stacked(targets)), roles, y, "the DataLoader's data")
     return InMemory(loader, rows, roles, may_change=may_change)
@@ -172,6 +174,9 @@ def arrays_of(loader: External, roles: Roles, batch: External) -> PyTree:
             f"The DataLoader gave a {type(batch).__name__}, without a part of its first "
             f"batch ({error!r}). All batches must have the same parts, and none can be skipped."
         ) from error
+    # Only the default collation's list is known to have an entry for each column.
+    if has_parts(y) or (roles.has_several_targets and not collates_by_default(loader)):
+        roles.require_one_target()
     x = {name: copied(x[name]) for name in x} if isinstance(x, dict) else copied(x)
     arrays = x, None if y is None else copied(y)
     if len({len(each) for each in jax.tree.leaves(arrays)}) > 1:

@@ -124,6 +124,33 @@ def test_a_guess_that_could_be_wrong_is_refused(model, item, y, message):
         jg.losses(model(), Items(N, item), y)
 
 
+class WithLengths(nnx.Module):
+    def __call__(self, a, seq_lens):
+        return a.sum(1) / seq_lens
+
+
+class WithMask(nnx.Module):
+    def __call__(self, a, mask):
+        return (a * mask).sum(1)
+
+
+LENGTHS, RATINGS = 1 + np.arange(N) % 3, 1 + np.arange(N) // 2 % 3
+IS_REAL = np.arange(3) < LENGTHS[:, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "values"), [(WithLengths, "seq_lens", LENGTHS), (WithMask, "mask", IS_REAL)]
+)
+def test_lengths_or_a_mask_after_the_target_are_not_taken_for_it(model, name, values):
+    a = A * IS_REAL
+    expected = {"a": a, name: values}, RATINGS
+    np.testing.assert_equal(read(model(), list(zip(a, values, RATINGS, strict=True))), expected)
+    items = list(zip(a, RATINGS, values, strict=True))
+    with pytest.raises(ValueError, match=f"suit the model's '{name}'. Name the target, as in y=1"):
+        read(model(), items)
+    np.testing.assert_equal(read(model(), items, 1), expected)
+
+
 def test_a_label_that_equals_its_position_is_no_index():
     weighted = [(A[i], i % 2, W[i]) for i in range(N)]
     assert as_rows(weighted, subset=[0, 1], signature=signature_of(One())).y_shape is None

@@ -140,6 +140,19 @@ def test_a_step_is_on_the_mean_over_the_batchs_tokens(way):
 
 
 @pytest.mark.slow
+def test_inputs_alone_are_enough_to_validate_on():
+    class Autoencoder(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) - x).square().mean()
+
+    net, x = Autoencoder(X.shape[1], X.shape[1]), torch.tensor(X)
+    loader = data.DataLoader(list(x[:7]), 4, collate_fn=torch.stack)
+    for rows, held in ((x, x[:7]), (loader, loader)):
+        history = jg.fit(net, rows, loss="model", validation=held, epochs=1)
+        close(history.val_loss[0], net(x[:7]).item())
+
+
+@pytest.mark.slow
 def test_metrics_read_other_outputs_than_the_loss_does():
     net, x, y = Classifier(), torch.tensor(X), torch.tensor(LABELS)
     metrics = {"accuracy": "accuracy", "f1": "f1", "mine": lambda out, y: out[1].abs().amax(1)}

@@ -105,6 +105,10 @@ def modulated(p, y):
     return (weights * (p - y) ** 2).sum() / len(y)
 
 
+def smoothed_tokens(p, y):
+    return F.cross_entropy(p.view(-1, 2), y.view(-1), WEIGHT[:2], label_smoothing=0.2)
+
+
 MEAN, SUM, RATIO, MIXED = "mean", "sum", "ratio", "mixed"
 CASES = {
     "focal": (Focal(), LABELS, MEAN),
@@ -128,6 +132,8 @@ CASES = {
     "column": (lambda p, y: F.l1_loss(p[:, 0], y), REAL[:, 0], MEAN),
     "small labels": (lambda p, y: F.cross_entropy(p, y.long()), LABELS.astype(np.uint8), RATIO),
     "partial": (functools.partial(F.cross_entropy, weight=WEIGHT, reduce=None), LABELS, RATIO),
+    "smoothed": (lambda p, y: 2 * F.cross_entropy(p, y, label_smoothing=0.2), LABELS, RATIO),
+    "smoothed tokens": (smoothed_tokens, PADDED, RATIO),
     "root": (lambda p, y: F.mse_loss(p, y).sqrt(), REAL, MIXED),
     "normal": (lambda p, y: -torch.distributions.Normal(p, p.exp()).log_prob(y), REAL, MEAN),
     "probabilities": (lambda p, y: F.binary_cross_entropy(p.sigmoid(), y), ONES, MEAN),
@@ -425,16 +431,19 @@ class Learned(nn.Module):
 
 
 @pytest.mark.slow
-def test_the_parameters_of_a_loss_are_constants():
+def test_the_parameters_of_a_loss_are_refused_unless_they_are_frozen():
     net, loss = network(), Learned()
-    twin = copy.deepcopy(net)
-    with pytest.warns(UserWarning, match="does not train the loss's own 'spread'"):
-        fit(net, REAL, loss)
-    descend(twin, loss, REAL, BATCHES)
-    assert_close(net.weight.detach(), twin.weight.detach())
+    twin, enclosed = copy.deepcopy(net), lambda p, y: loss(p, y)
+    for given, name in ((loss, "spread"), (enclosed, r"tensor of shape \(\)")):
+        with pytest.raises(ValueError, match=f"would not train the loss's own '{name}'"):
+            fit(net, REAL, given)
     both = torch.optim.SGD([*net.parameters(), *loss.parameters()], 0.1)
     with pytest.raises(ValueError, match="holds tensors that are not the model's"):
         jg.fit(net, X, REAL, loss=loss, optimizer=both, epochs=1)
+    loss.requires_grad_(False)
+    fit(net, REAL, enclosed)
+    descend(twin, loss, REAL, BATCHES)
+    assert_close(net.weight.detach(), twin.weight.detach())
 
 
 @pytest.mark.slow

@@ -436,6 +436,32 @@ def test_what_cannot_be_followed_is_refused(options, message):
     assert_same(net, network())
 
 
+@pytest.mark.parametrize("way", ["list", "collated", "dataset"])
+@pytest.mark.parametrize(
+    "target", [lambda y: (y, -y), lambda y: (y, y[0]), lambda y: {"a": y, "b": -y}]
+)
+def test_several_targets_are_refused_with_the_cure(target, way):
+    items = [(x, target(y)) for x, y in TENSORS]
+    collate = (lambda some: data.default_collate(some)) if way == "collated" else None
+    x = items if way == "dataset" else loader_of(items, collate_fn=collate)
+    loss = lambda output, y: torch.mean(output - y[0])  # Of a stacked pair, that is a row.
+    with pytest.raises(TypeError, match="a loss is given one array"):
+        jg.fit(network(), x, epochs=1, loss=loss)
+    assert_close(jg.predict(network(), x), network().eval()(X).detach())
+
+
+def test_a_batch_may_be_of_a_class_of_its_own():
+    class Batch:
+        def __init__(self, items):
+            self.inputs, self.wanted = data.default_collate(items)
+
+    loop(theirs := network(), loader_of(), 1)
+    loader = loader_of(collate_fn=Batch)
+    jg.fit(ours := network(), loader, "wanted", epochs=1, optimizer=SGD)
+    assert_same(ours, theirs)
+    assert_close(jg.predict(ours, loader), theirs.eval()(X).detach())
+
+
 def test_many_networks_cannot_share_a_loader():
     with pytest.raises(TypeError, match="fit_many does not take a DataLoader"):
         jg.fit_many([network()], loader_of(), epochs=1)
