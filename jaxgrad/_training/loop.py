@@ -33,7 +33,12 @@ from jaxgrad._training.failure import SlotError
 from jaxgrad._training.history import Epoch, History, monitored
 from jaxgrad._training.metrics import warn_if_upside_down
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.privacy import note_trained, warn_if_trained_before, warn_of_lost_rows
+from jaxgrad._training.privacy import (
+    note_trained,
+    telling_the_cost,
+    warn_of_gaps,
+    warn_of_lost_rows,
+)
 from jaxgrad._training.shared import data_key
 from jaxgrad._training.stack import StackDriver, StackLayout, difference_between
 from jaxgrad._training.staging import BySlot, covering
@@ -503,7 +508,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         elif plan.loan:  # A run that resumes was asked when it began.
             plan.loan.rates.require_room(plan.epochs)
         if plan.guarantee and not len(start.history.seconds):
-            warn_if_trained_before(plan.model)
+            warn_of_gaps(plan.model, plan.job, plan.guarantee)
         # Before the first step, since `on_epoch` may predict with the model, or save it.
         remember_question(plan.model, after_training(plan.model, plan.job.question))
         run = Run(plan, start, checkpoint)
@@ -512,6 +517,8 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         stack.callback(_hand_back, run)
         if checkpoint:
             stack.callback(lambda: checkpoint.catch_up(run.now, before=run.kept))
+        if plan.guarantee:
+            stack.enter_context(telling_the_cost(plan.guarantee, lambda: run.steps_done))
         yield run
     run.warn_of_changes()
 

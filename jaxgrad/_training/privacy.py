@@ -4,11 +4,13 @@ Every draw comes from a secret that the system gives each call of `fit`. Dropout
 masks go by its place in the batch, so with known ones a row's absence would show in all the others.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import secrets
 import weakref
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -19,6 +21,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes
 from jaxgrad._base.types import Array, External, Leaves, ModelInput, Params
+from jaxgrad._data.indices import spread_over
 from jaxgrad._data.loaders import is_stream, is_torch
 from jaxgrad._data.origins import origins
 from jaxgrad._data.rows import Rows
@@ -30,6 +33,7 @@ from jaxgrad._engine.placement import Processes
 from jaxgrad._engine.probe import require_rows_apart_in_training
 from jaxgrad._gradients.jaxpr import row_gradient
 from jaxgrad._losses.kinds import MULTICLASS, Criterion
+from jaxgrad._scaling.model import Standardized
 from jaxgrad._training.accounting import Guarantee, accounting, noise_for
 from jaxgrad._training.batches import Drawn
 from jaxgrad._training.noise import noise_like
@@ -246,8 +250,27 @@ def note_trained(model: object) -> None:
     _TRAINED[id(model)] = model
 
 
-def warn_if_trained_before(model: object) -> None:
-    """Opacus' accountant adds up over a loop of epochs, so a loop of `fit` looks as if it did."""
+def warn_of_gaps(model: object, job: Job, guarantee: Guarantee) -> None:
+    """What is legal, and yet may leave the rows less protected than `history.privacy` suggests."""
+    if guarantee.delta > 1 / len(job.rows):
+        checks.warn(
+            f"delta={guarantee.delta:g} is above one over the {len(job.rows):,} rows. Publishing "
+            "whole rows at random would meet such a guarantee. Pass a delta well below "
+            f"{1 / len(job.rows):.2g}."
+        )
+    if any(isinstance(each, Standardized) for _, each in nnx.iter_modules(job.model)):
+        checks.warn(
+            "privacy does not cover standardized's statistics, which the model holds exactly. "
+            "Unless they were taken from public rows, the model is not private. Take them from "
+            "such rows, or scale the data by fixed numbers."
+        )
+    if job.question.categories:
+        checks.warn(
+            f"privacy does not cover the categories of {checks.listing(job.question.categories, 5)}"
+            ", which the model and its file list in full, even those of a single row. Keep only "
+            "values that are public."
+        )
+    # Opacus' accountant adds up over a loop of epochs, so a loop of `fit` looks as if it did.
     if id(model) in _TRAINED:
         checks.warn(
             "This model has been trained with privacy before, and history.privacy counts only "
@@ -256,12 +279,28 @@ def warn_if_trained_before(model: object) -> None:
         )
 
 
+@contextlib.contextmanager
+def telling_the_cost(guarantee: Guarantee, steps_done: Callable[[], int]) -> Iterator[None]:
+    """A run that ends in an error returns no history, but its model keeps what it has learnt."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if steps_done() or isinstance(error, FloatingPointError):
+            so_far = dataclasses.replace(guarantee, steps=steps_done())
+            error.add_note(
+                f"The finished epochs' {so_far.steps:,} private steps cost epsilon="
+                f"{so_far.epsilon:.4g} at delta={guarantee.delta:g}. If the rows decided when the "
+                f"run ended, count all {guarantee.steps:,}: epsilon={guarantee.epsilon:.4g}."
+            )
+        raise
+
+
 def warn_of_lost_rows(losses: np.ndarray) -> None:
     if len(epochs := np.flatnonzero(~np.isfinite(losses))):
         checks.warn(
             f"Some row's loss or gradient was not finite, first in epoch {epochs[0]}. A private "
             "run goes on without such a gradient, and its train_loss is then not finite. To find "
-            "the row, call grad_norms."
+            "the row, call grad_norms. If the weights have grown huge, lower the learning rate."
         )
 
 
@@ -341,6 +380,8 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
     if isinstance(rows, WindowRows) and isinstance(validation, WindowRows):
         is_same = rows.source.series is validation.source.series
         are_shared = is_same and (rows.steps_read() & validation.steps_read()).any()
+    elif _are_copies(rows, validation):  # As a frame or a list is, each time that it is read.
+        are_shared = np.isin(validation.positions(), rows.positions()).any()
     else:
         are_shared = np.isin(origins(validation), origins(rows)).any()
     if are_shared:
@@ -348,6 +389,16 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
             f"{option} follows the validation scores, which have no noise, but the validation "
             "reads rows that privacy protects. Validate on other rows, or leave it out."
         )
+
+
+def _are_copies(rows: Rows, other: Rows) -> bool:
+    """Whether the whole of their data is the same, by a sample. No Dataset's item is read."""
+    sample = spread_over(rows.total, 64)
+    return rows.total == other.total and all(
+        not (a.is_lazy or b.is_lazy)
+        and np.array_equal(a.take(sample), b.take(sample), equal_nan=True)
+        for (a, _), (b, _) in zip(rows.tables, other.tables, strict=False)
+    )
 
 
 def check_job(job: Job) -> None:

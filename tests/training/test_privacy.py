@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
 from jax.extend.random import threefry_2x32
@@ -33,6 +34,7 @@ pytest.importorskip("dp_accounting")
 stats = pytest.importorskip("scipy.stats")
 
 X, Y = table(16)
+FRAME = pd.DataFrame(X, columns=list("abc")).assign(t=Y)
 SGD = optax.sgd(1.0)
 SECRET = np.arange(1, 11, dtype=np.uint32) * np.uint32(0x1234567)
 slow = pytest.mark.slow
@@ -334,6 +336,42 @@ def test_a_run_without_privacy_does_not_go_on_with_it(tmp_path):
 @slow
 def test_patience_may_follow_other_rows_of_one_array():
     assert fit(plain(), X[::2], Y[::2], validation=(X[1::2], Y[1::2]), patience=1).privacy
+    assert fit(plain(), FRAME, "t", validation=range(8), patience=1).privacy.steps == 1
+
+
+def test_an_error_says_what_the_run_has_cost():
+    def cost(steps):
+        return f"epsilon={Guarantee(1, 1, 1e-5, 1, steps).epsilon:.4g}"
+
+    def fail(epoch):
+        return 1 / (2 - epoch.epoch)
+
+    with pytest.raises(ZeroDivisionError, match=f"3 private steps cost {cost(3)}.*5: {cost(5)}"):
+        fit(plain(), epochs=5, on_epoch=fail)
+    exploding = optax.sgd(lambda step: jnp.where(step < 2, 0.1, jnp.inf))
+    with pytest.raises(FloatingPointError, match=f"2 private steps cost {cost(2)}.*5: {cost(5)}"):
+        fit(plain(), epochs=5, optimizer=exploding)
+
+
+def test_a_delta_above_one_over_the_rows_is_warned_of():
+    fit(plain(), privacy=jg.Privacy(clip=1, delta=1 / 16, noise=1))
+    with pytest.warns(UserWarning, match="above one over the 16 rows"):
+        fit(plain(), privacy=jg.Privacy(clip=1, delta=0.07, noise=1))
+
+
+@slow
+def test_statistics_that_the_model_holds_are_warned_of():
+    with pytest.warns(UserWarning, match="does not cover standardized's statistics"):
+        fit(jg.Ensemble([plain(), jg.standardized(plain(), X)]))
+
+
+@slow
+def test_categories_that_the_model_lists_are_warned_of():
+    frame = pd.DataFrame({"sold": np.arange(64.0), "buyer": ["many"] * 60 + ["one"] * 4})
+    windows = jg.Windows(frame, "sold", length=3, horizon=1, stride=4, categorical="buyer")
+    model = jg.MLP(windows.input_shape, windows.target_shape, batch_norm=False, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="does not cover the categories of 'buyer'"):
+        fit(model, windows, None)
 
 
 # With the other options.
@@ -373,6 +411,7 @@ def cpus(count):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:privacy does not cover standardized")
 @pytest.mark.parametrize("case", LIKE_PLAIN)
 def test_without_clipping_and_noise_whole_batches_are_plain_steps(case):
     (model, data, options), (other, *_) = LIKE_PLAIN[case](), LIKE_PLAIN[case]()
@@ -428,6 +467,8 @@ SLOWLY_REFUSED = {
     "a line search": lambda: fit(plain(), optimizer=optax.lbfgs()),
     "patience follows": lambda: fit(plain(), validation=(X, Y), patience=1),
     "validation reads": lambda: fit(plain(), validation=(X[9::2], Y[9::2]), patience=1),
+    "Validate on other": lambda: fit(plain(), FRAME, "t", validation=(FRAME, "t"), patience=1),
+    "on other rows": lambda: fit(plain(), validation=(X.tolist(), Y.tolist()), patience=1),
     "Dataset repeats": lambda: fit(plain(), list(zip(X[:8], Y[:8], strict=True)) * 2, None),
     "rows that privacy protects": lambda: fit(
         plain(), LATER, None, subset=[0, 4, 9], validation=[9, 5], patience=1
