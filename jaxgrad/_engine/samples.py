@@ -7,13 +7,16 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
+from jaxgrad._base import checks
+from jaxgrad._base.interpreter import callee, interpret
 from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.tables import TypedTable, as_table
 from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.forward import prediction_pass
-from jaxgrad._engine.jaxprs import inputs_used
+from jaxgrad._engine.jaxprs import dtype_of, inputs_used
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.one_length import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
@@ -25,6 +28,8 @@ from jaxgrad._models.ensemble import members_of
 
 _AT_ONCE = 32
 """Samples of a row. More take turns, so that their activations stay small."""
+_LAYERS = ("dot_general", "conv_general_dilated", "scan")
+_CURVES = ("exp", "log", "logistic", "tanh", "max", "min", "clamp", "select_n", "round")
 
 
 def sample_pass(
@@ -48,6 +53,12 @@ def sample_pass(
         raise ValueError(
             "The model has no dropout and draws nothing, so its samples would all be the same. "
             "Give it dropout that train() turns on, or take the members of an Ensemble instead."
+        )
+    if FACTS.get(("endings", *fact, job.trace_key), lambda: _ends_differently(network, form)):
+        checks.warn(
+            "Samples come from training mode, where this model's output ends in other functions "
+            "than in evaluation mode, as with a softmax in only one of them. So they are not in "
+            "the units of its predictions. Let the model return the same in both."
         )
     field = Field((), np.dtype(np.uint32))
     positions = TypedTable(
@@ -106,6 +117,35 @@ def _draws(network: Network, form: InputForm) -> bool:
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     (used,) = inputs_used(jax.make_jaxpr(train)(key, network.leaves, form.batch(1)).jaxpr)
     return 0 in used
+
+
+def _ends_differently(network: Network, form: InputForm) -> bool:
+    """Training may add functions for the scale of its noise, but a log makes log-probabilities."""
+
+    def train(leaves: Leaves, x: ModelInput) -> jax.Array:
+        return network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[0]
+
+    predicted = _ending(network.trace_forward(form, 1)[0])
+    sampled = _ending(jax.make_jaxpr(train)(network.leaves, form.batch(1)))
+    return bool(predicted - sampled) or "log" in sampled - predicted
+
+
+def _ending(function: core.ClosedJaxpr) -> set[str]:
+    """Those of `_CURVES` that lie between the last layers and the output."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[set[str]]) -> list[set[str]]:
+        name = eqn.primitive.name
+        inner = eqn.params["call_jaxpr"] if name == "custom_jvp_call" else callee(eqn)
+        if inner is not None:
+            return interpret(inner, operands, apply, lambda _: set())
+        # A value that no layer has entered, such as a draw, keeps an empty set.
+        met = {"layer"} if name in _LAYERS else set().union(*operands)
+        if met and name in _CURVES:
+            met.add(name)
+        return [met if jnp.issubdtype(dtype_of(v), jnp.floating) else set() for v in eqn.outvars]
+
+    outputs = interpret(function, [set[str]()] * len(function.in_avals), apply, lambda _: set())
+    return set().union(*outputs) - {"layer"}
 
 
 def _at_one_length(job: Job) -> Job:

@@ -13,7 +13,7 @@ from flax import nnx
 from torch import nn
 
 import jaxgrad as jg
-from tests.helpers import compiles, mlp, table
+from tests.helpers import compiles, mlp, slow_except, table
 
 X, Y = table(40)
 
@@ -69,6 +69,54 @@ class Decides(nn.Module):
 def test_a_model_whose_modes_give_other_shapes_is_told():
     with pytest.raises(ValueError, match=r"shape \(2,\), and not \(\) as in evaluation"):
         jg.predict(nn.Sequential(nn.Linear(3, 2), nn.Dropout(), Decides()), X, samples=2)
+
+
+class ByMode(nn.Module):
+    def __init__(self, in_training, in_evaluation):
+        super().__init__()
+        self.functions = in_evaluation, in_training
+
+    def forward(self, h):
+        return self.functions[self.training](h)
+
+
+SOFTMAX, SAME = (lambda h: h.softmax(1)), (lambda h: h)
+ENDINGS = {
+    "softmax": (SAME, SOFTMAX),
+    "sigmoid": (SAME, torch.sigmoid),
+    "clamp": (SAME, lambda h: h.clamp(min=0)),
+    "log_softmax": (lambda h: h.log_softmax(1), SOFTMAX),
+}
+
+
+@pytest.mark.parametrize("case", slow_except(["softmax"], ENDINGS))
+def test_a_model_whose_modes_end_differently_is_told_and_sampled_as_in_pytorch(case):
+    plain = nn.Sequential(nn.Dropout(), nn.Linear(3, 2))
+    with pytest.warns(UserWarning, match="not in the units of its predictions"):
+        samples = jg.predict(nn.Sequential(*plain, ByMode(*ENDINGS[case])), X, samples=2)
+    logits = torch.tensor(jg.predict(plain, X, samples=2)).flatten(0, 1)
+    np.testing.assert_allclose(samples.reshape(-1, 2), ENDINGS[case][0](logits), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_noise_and_a_softmax_of_both_modes_are_no_other_ending():
+    noisy = ByMode(lambda h: h + h.exp() * torch.randn_like(h), SAME)
+    net = nn.Sequential(nn.Linear(3, 2), noisy, nn.Softmax(1))
+    np.testing.assert_allclose(jg.predict(net, X, samples=2).sum(-1), 1, rtol=1e-5)
+
+
+class Deciding(nnx.Module):
+    def __init__(self):
+        self.inner, self.deterministic = mlp(dropout=0.3), True
+
+    def __call__(self, x):
+        return jax.nn.softplus(self.inner(x)) if self.deterministic else self.inner(x)
+
+
+@pytest.mark.slow
+def test_bald_tells_a_flax_model_whose_modes_end_differently():
+    with pytest.warns(UserWarning, match="not in the units of its predictions"):
+        jg.select(Deciding(), X, 2, method="bald", loss="mse")
 
 
 class Flagged(nnx.Module):
