@@ -25,7 +25,7 @@ def value_and_clipped_grad(
         fun: `fun(params, *example)` returns a scalar, as for `value_and_grad_norm`. The sum has
             None for the leaves of `params` that are not floating-point arrays. For dropout, pass
             a key for each example as a part of the batch.
-        clip: The largest norm. It may be traced.
+        clip: The largest norm. It may be traced, and the sum is then NaN if it is negative or NaN.
 
     Example:
         >>> def loss(params, x, y):
@@ -52,7 +52,7 @@ def value_and_clipped_grad(
             return row_gradient(by_floats(lambda params: fun(params, *args, **kwargs), params))
 
         values, held = jax.vmap(one)(args, kwargs)
-        total, _ = held.clipped_sum(clip, jnp.ones(len(values)))
+        total, _ = held.clipped_sum(jnp.where(clip >= 0, clip, jnp.nan), jnp.ones(len(values)))
         leaves, treedef = jax.tree.flatten(params)
         sums = [
             total[i].astype(jnp.result_type(leaf)) if i in total else None

@@ -117,7 +117,7 @@ class RowGradients:
 
 def clipping_scale(norms: jax.Array, clip: jax.Array | float) -> jax.Array:
     """min(1, clip / norm), which is 1 for a norm of 0. It is 0 for a norm that is not finite."""
-    return jnp.where(jnp.isfinite(norms), jnp.where(norms > clip, clip / norms, 1), 0)
+    return jnp.where(jnp.isfinite(norms), jnp.where(norms <= clip, 1, clip / norms), 0)
 
 
 def unfused(weighted_sum: Callable[[], PyTree], weights: jax.Array) -> PyTree:

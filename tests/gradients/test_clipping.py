@@ -41,6 +41,13 @@ def test_an_empty_batch_sums_to_zero_in_the_parameters_dtype():
     assert values.shape == (0,) and total.dtype == jnp.bfloat16 and not np.any(total)
 
 
+def test_a_traced_clip_that_is_no_norm_gives_nan_and_not_an_unclipped_sum():
+    x = np.array([[3.0, 4.0]], np.float32)
+    total = jax.jit(lambda clip: jg.value_and_clipped_grad(jnp.dot, clip)(jnp.ones(2), x)[1])
+    expected = [[0.6, 0.8], [3, 4], [0, 0], [np.nan] * 2, [np.nan] * 2]
+    np.testing.assert_allclose([total(c) for c in (1.0, np.inf, 0.0, np.nan, -1.0)], expected, 1e-6)
+
+
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="fun must be"):
         jg.value_and_clipped_grad(None, 1.0)
