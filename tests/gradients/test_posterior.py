@@ -76,6 +76,40 @@ def test_wrt_subset_and_a_mesh_and_no_labels():
     assert not programs
 
 
+class Pooling(nn.Module):
+    def __init__(self, *, masks):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+        self.least = int(masks)
+
+    def forward(self, ids):
+        counts = (ids >= self.least)[..., None]
+        return self.head((self.mix(self.embed(ids)).tanh() * counts).sum(1) / counts.sum(1))
+
+
+@pytest.mark.slow
+def test_padded_rows_have_the_variances_of_unpadded_ones():
+    torch.manual_seed(0)
+    net, rows = Pooling(masks=True), [torch.randint(1, 9, (1 + i // 2,)) for i in range(20)]
+    features = np.concatenate([jacobians(net, row[None]) for row in rows])
+    short, long = np.arange(4), np.arange(14, 20)
+    for labeled, subset in (
+        (np.arange(0, 20, 3), np.arange(20)[::-1]),
+        (long, short),
+        (short, long),
+    ):
+        found = jg.posterior_variance(
+            net, jg.Padded(rows), labeled=labeled, subset=subset, noise=1e-3
+        )
+        np.testing.assert_allclose(found, solved(features, labeled, 1e-3)[subset], rtol=1e-4)
+    sketched = jg.posterior_variance(net, jg.Padded(rows), labeled=short, noise=1, sketch=1024)
+    np.testing.assert_allclose(sketched, solved(features, short, 1), rtol=0.3)
+    # The one row of the subset has no padding, but the labelled ones have.
+    with pytest.raises(ValueError, match="Padding changes"):
+        net = Pooling(masks=False)
+        jg.posterior_variance(net, jg.Padded(rows), labeled=short, subset=[19], noise=1)
+
+
 @pytest.mark.slow
 def test_a_sketch_comes_closer_as_it_grows():
     (x, _), model = table(200), mlp()
