@@ -222,6 +222,26 @@ def _merged(array: jax.Array, *groups: Sequence[int]) -> jax.Array:
     return lax.transpose(array, [axis for group in groups for axis in group]).reshape(shape)
 
 
+# Sums over the steps of a sequence, as in each row's gradient for a recurrent layer's bias.
+
+_WINDOW = 32
+"""XLA adds up so many entries at a time, and first copies an axis to a multiple of that."""
+_FEWEST_ENTRIES = 2**16
+
+
+def _for_sum(eqn: core.JaxprEqn) -> _Rewrite | None:
+    shape, axes = shape_of(eqn.invars[0]), eqn.params["axes"]
+    if len(shape) < 3 or len(axes) != 1 or axes[0] == len(shape) - 1:
+        return None
+    is_padded = _WINDOW < shape[axes[0]] < 2 * _WINDOW  # A longer axis gains nothing.
+    return _in_two_parts if is_padded and math.prod(shape) >= _FEWEST_ENTRIES else None
+
+
+def _in_two_parts(eqn: core.JaxprEqn, x: jax.Array) -> jax.Array:
+    parts = jnp.split(x, [_WINDOW], eqn.params["axes"][0])
+    return lax.add(*(bind(eqn, [part])[0] for part in parts))
+
+
 # Convolutions in the forms that a CPU runs quickly, inside a loop as well as outside.
 
 _PATCH_BYTES = 2**21
@@ -423,6 +443,7 @@ def _for_angles(eqn: core.JaxprEqn) -> _Rewrite | None:
 
 _CHOOSERS: dict[str, Callable[[core.JaxprEqn], _Rewrite | None]] = {
     "dot_general": _for_product,
+    "reduce_sum": _for_sum,
     "conv_general_dilated": _for_convolution,
     **dict.fromkeys(_POOLINGS, _for_pooling),
     **dict.fromkeys(_ANGLES, _for_angles),

@@ -93,6 +93,13 @@ def test_sums_over_rows_are_unchanged(monkeypatch):
         assert_close(compile_now(product, left, right)(left, right), expected)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_sums_over_steps_are_unchanged(axis):
+    x, total = normal(33, 63, 32), lambda x: x.sum(axis)
+    assert is_slow(jax.make_jaxpr(total)(x))
+    assert_close(compile_now(total, x)(x), np.asarray(x, float).sum(axis))
+
+
 def test_pooling_and_its_gradient_are_unchanged_even_with_ties():
     windows = [((2, 2), (2, 2)), ((3, 2), (2, 1)), ((2, 1), (3, 2))]
 
