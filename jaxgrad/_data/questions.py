@@ -68,7 +68,7 @@ class Question:
 
     def differences(self, other: "Question") -> list[str]:
         """Each as a phrase: what this one has, and not the other."""
-        pairs = []
+        pairs: list[tuple[str, str]] = []
         if self.windows and other.windows:
             pairs += self.windows.differences(other.windows)
         if self.levels and other.levels and not same_levels(self.levels, other.levels):
