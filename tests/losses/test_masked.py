@@ -196,3 +196,33 @@ def test_standardized_passes_over_nan_at_any_scale():
         assert_close(models[-1].y_scale[...], scale * np.nanstd(VALUES, axis=0))
         jg.fit(models[-1], X, scale * VALUES, loss=jg.Masked("mae"), epochs=3)
     assert_same_model(models[0].model, models[1].model, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_sums_and_influence_take_a_rows_mean_over_its_known_targets():
+    model, loss = mlp(3, 4, depth=0), jg.Masked("mse")
+
+    def of_known(p, t):
+        squares = jnp.where(jnp.isnan(t), 0, p - jnp.nan_to_num(t)) ** 2
+        return squares.sum() / jnp.maximum(jnp.sum(~jnp.isnan(t)), 1)
+
+    each = plain_grads(model, X, VALUES, of_known)[1]["head.kernel"]
+    assert_close(jg.grad_sum(model, X, VALUES, loss=loss)["head.kernel"], each.sum(0))
+    moments = jg.grad_moments(model, X, VALUES, loss=loss)
+    assert_close(moments.mean_square["head.kernel"], np.mean(each**2, 0))
+    found = jg.influence(model, X, VALUES, on=(X, VALUES), loss=loss, method="dot")
+    assert_close(found, np.einsum("iab,jab->ij", each, each))
+
+
+@pytest.mark.slow
+def test_a_stack_and_a_loader_train_as_fit_does():
+    torch = pytest.importorskip("torch")
+    options = {"loss": jg.Masked("mae"), "epochs": 2, "validation": (X, VALUES)}
+    alone, loaded, *stack = (mlp(3, 4, depth=0) for _ in range(4))
+    expected = jg.fit(alone, X, VALUES, **options).val_loss
+    rows = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(VALUES))
+    histories = [jg.fit(loaded, torch.utils.data.DataLoader(rows, batch_size=24), **options)]
+    histories += jg.fit_many(stack, X, VALUES, stack=True, **options)
+    for model, history in zip([loaded, *stack], histories, strict=True):
+        assert_same_model(model, alone, atol=1e-6)
+        assert_close(history.val_loss, expected)
