@@ -1,4 +1,4 @@
-"""Wraps a module as a standardized model is wrapped, and checks that the two then agree."""
+"""Wraps a module as a standardized or calibrated model is wrapped."""
 
 import contextlib
 import math
@@ -11,13 +11,14 @@ from torch import nn
 
 from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base import checks
-from jaxgrad._base.types import Shape
+from jaxgrad._base.types import External, Shape
 from jaxgrad._data.fields import Field
-from jaxgrad._models.direct_call import call
+from jaxgrad._models.direct_call import by_name, call
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import take_apart
 from jaxgrad._models.traits import traits_of
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized, as_given, plan_of
 from jaxgrad._scaling.plan import (
     LAST,
@@ -39,7 +40,7 @@ _NamedInputs = dict[InputName, np.ndarray]
 
 
 def wrap_like(model: Standardized, inner: nn.Module) -> nn.Module:
-    """`inner` is already known to compute `model.model`, though maybe on rows of another shape."""
+    """Checks that the two then agree. `inner` is known to compute `model.model`, in some shape."""
     rows, expected = _trial(model)
     parameter = next(inner.parameters(), torch.zeros(()))
     batch = {name: _tensor(values, parameter) for name, values in rows.items()}
@@ -111,7 +112,26 @@ class StandardizedModule(nn.Module):
         self.register_buffer(f"{side}_scale", torch.tensor(scales))
 
     def forward(self, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
-        raw = self._by_name(x, inputs)
+        scaled, y_mean, y_scale = self._scaled(self._by_name(x, inputs))
+        given = as_given(scaled)
+        y = self.model(**given) if isinstance(given, dict) else self.model(given)
+        if not isinstance(y, torch.Tensor):
+            (y,) = picked(y, None)
+        if self._output_shape is not None:
+            y = y.reshape(-1, *self._output_shape)
+        return y if y_mean is None or y_scale is None else self._unscale(y, y_mean, y_scale)
+
+    def _deviations(self, x: External, y: torch.Tensor) -> torch.Tensor:
+        """What `ScalingPlan.deviations` computes."""
+        *_, scale = self._scaled(self._by_name(x, {}))
+        assert scale is not None
+        axes = self._plan.output_axes(y.shape[1:], scale.shape[-1])
+        return scale[..., None].expand(y.shape[0], *axes).reshape(y.shape)
+
+    def _scaled(
+        self, raw: Mapping[InputName, torch.Tensor]
+    ) -> tuple[dict[InputName, torch.Tensor], torch.Tensor | None, torch.Tensor | None]:
+        """The inputs for `model`, and the mean and the scale of its outputs."""
         scaled, y_mean, y_scale = dict(raw), self.y_mean, self.y_scale
         for input, span in self._plan.spans(len(self.x_mean)):
             if input.channels == 0:
@@ -141,14 +161,7 @@ class StandardizedModule(nn.Module):
                 result = result.to(next(self.model.parameters(), self.x_mean).dtype)
             result = result.reshape(moved.shape).movedim(LAST, input.axis)
             scaled[input.name] = result.reshape(-1, *(self._row_shape or batch.shape[1:]))
-
-        given = as_given(scaled)
-        y = self.model(**given) if isinstance(given, dict) else self.model(given)
-        if not isinstance(y, torch.Tensor):
-            (y,) = picked(y, None)
-        if self._output_shape is not None:
-            y = y.reshape(-1, *self._output_shape)
-        return y if y_mean is None or y_scale is None else self._unscale(y, y_mean, y_scale)
+        return scaled, y_mean, y_scale
 
     def _by_name(
         self, x: torch.Tensor | None, inputs: dict[str, torch.Tensor]
@@ -195,6 +208,32 @@ class StandardizedModule(nn.Module):
             mean, scale = mean.log(), (scale / mean).log1p()
         by_target = y.reshape(y.shape[0], *self._plan.output_axes(y.shape[1:], mean.shape[-1]))
         return (by_target * scale[..., None] + mean[..., None]).reshape(y.shape)
+
+
+class CalibratedModule(nn.Module):
+    """`model`, with its levels moved as those of `source` are."""
+
+    shifts: torch.Tensor
+    minimum: torch.Tensor
+
+    def __init__(self, model: nn.Module, source: Calibrated) -> None:
+        super().__init__()
+        self.model, self._is_per_window = model, traits_of(source).loss_units is not None
+        device = next(model.parameters(), torch.zeros(())).device
+        for name in ("shifts", "minimum"):
+            values = np.asarray(getattr(source, name)[...])
+            self.register_buffer(name, torch.tensor(values, device=device))
+
+    def forward(self, /, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
+        given = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
+        (y,) = picked(self.model(**given) if isinstance(given, dict) else self.model(given), None)
+        shifts = self.shifts.reshape(y.shape[1:])
+        if self._is_per_window:  # The first wrapper has the units, as in `output_units`.
+            scaler = next(each for each in self.modules() if isinstance(each, StandardizedModule))
+            shifts = shifts * scaler._deviations(given, y)
+        moved = (y + shifts).reshape(y.shape[0], *self.shifts.shape)
+        ordered = moved.maximum(self.minimum[..., None]).sort().values
+        return torch.where(moved.isnan().any(-1, keepdim=True), torch.nan, ordered).reshape(y.shape)
 
 
 def _trial(model: Standardized) -> tuple[_NamedInputs, np.ndarray]:

@@ -7,6 +7,6 @@
     lower    turns that path into nodes
     check    runs the graph beside the module
 
-A plain chain of layers can also become Flax's own layers, by `chain` and `chain_check`. Every
-private name of torch is in `compat`.
+A plain chain of layers can also become Flax's own layers, by `chain` and `chain_check`.
+jaxgrad's own models go back as their `twins`. Every private name of torch is in `compat`.
 """

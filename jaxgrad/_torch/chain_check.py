@@ -158,13 +158,14 @@ def layout_of(model: nnx.Module) -> Alignment:
         steps = steps_of(model)
         placed = [_Placed(s, at_path(model, s.name) if s.name else None) for s in steps]
         return Alignment(placed, _row_shapes(steps))
-    if not isinstance(model, MLP) or model.fourier_features or callable(model.activation):
+    is_plain = isinstance(model, MLP) and not (model.fourier_features or model.omega)
+    if not isinstance(model, MLP) or not is_plain or callable(model.activation):
         raise TypeError(
-            "to_torch takes a model from from_torch, or an MLP with a named activation and no "
-            f"Fourier features, but got {label(model)}."
+            "With like=, to_torch takes a model from from_torch, or an MLP with a named activation "
+            f"and no Fourier features or omega, but got {label(model)}. Leave like out."
         )
     if isinstance(model.in_features, dict):
-        raise TypeError("to_torch takes an MLP of one input, but this one joins several.")
+        raise TypeError("With like=, to_torch takes an MLP of one input. Leave like out.")
     placed = []
     for index, block in enumerate(model.blocks):
         placed.append(_linear(f"blocks.{index}.linear", getattr(block, "linear", block)))

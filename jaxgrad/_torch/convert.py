@@ -1,20 +1,32 @@
 """Weights to and from PyTorch. The modules that import torch are imported only when called."""
 
+import copy
 import functools
 from collections.abc import Mapping
+from typing import cast
 
 from flax import nnx
 
 from jaxgrad._aten.model import Graph
-from jaxgrad._base.checks import optional_import
+from jaxgrad._base.checks import listing, optional_import
 from jaxgrad._base.types import External
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._engine.inputs import Inputs
+from jaxgrad._engine.programs import FACTS
+from jaxgrad._engine.stock import read_stock
+from jaxgrad._files import recipes
 from jaxgrad._models import origins
 from jaxgrad._models.chain import Chain, at_path
+from jaxgrad._models.ensemble import Ensemble, Unconverted
+from jaxgrad._models.grid import GridMLP
+from jaxgrad._models.layers import ACTIVATIONS
+from jaxgrad._models.mlp import MLP
 from jaxgrad._models.modes import warn_if_undone
 from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._models.seen_columns import remember_columns, seen_columns
+from jaxgrad._models.traits import wrapped_by
+from jaxgrad._models.tree import ResidualTree
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized
 from jaxgrad._torch.errors import Refusal, require_graphs
 from jaxgrad._torch.example import first_rows
@@ -103,26 +115,93 @@ def _chain_of(module: External) -> Chain:
 
 
 @entry_point
-def to_torch(model: nnx.Module, *, like: External) -> External:
-    """A copy of the PyTorch module `like`, in evaluation mode, with the weights of `model`.
+def to_torch(model: nnx.Module, *, like: External = None) -> External:
+    """The model as a PyTorch module, in evaluation mode and with a copy of its weights.
 
-    The copy's outputs and gradients are checked against the model's.
+    `torch.export` reads the result, with any batch size. A standardized model's takes and gives raw
+    units, with the statistics as buffers.
 
     Args:
-        model: An `MLP`, or a model from `from_torch`. If it is standardized, the copy is wrapped
-            in a module that takes and gives raw units, with the statistics as buffers.
-        like: A module with the same layers and activations in the same order. Names may differ,
-            unless the model was converted with an example and is not a chain.
+        model: An `MLP` or a `GridMLP`, a model from `from_torch`, or any of jaxgrad's wrappers,
+            ensembles and trees of those or of PyTorch modules.
+        like: A module to copy and give the weights to, in a wrapper for each network inside. It
+            has the same layers and activations in the same order. Names may differ, unless the
+            model was converted with an example and is not a chain. The copy's outputs and
+            gradients are checked. Only what was converted from PyTorch needs it.
+
+    Example:
+        >>> import torch
+        >>> jg.to_torch(jg.GridMLP(2, 3, resolution=64, rngs=nnx.Rngs(0)))(torch.rand(5, 2)).shape
+        torch.Size([5, 3])
     """
     optional_import("torch", needed_by="to_torch")
-    result = _copy_like(model, like)
+    from jaxgrad._torch import modules
+
+    if like is not None:
+        modules.with_names(like)  # Refuses what is not a module.
+    origins.refresh(model, training=False)
+    with modules.isolated():
+        return _in_torch(model, like)
+
+
+def _in_torch(model: nnx.Module, like: External) -> External:
+    from jaxgrad._scaling.in_torch import CalibratedModule, StandardizedModule, wrap_like
+    from jaxgrad._torch import modules, twins
+
+    result: External
+    if isinstance(model, Standardized):
+        inner = _in_torch(model.model, like)
+        is_twin = isinstance(inner, twins.MLPModule | twins.GridModule | twins.TreeModule)
+        if is_twin or wrapped_by(model.model):
+            result = StandardizedModule(inner, model)
+        else:  # A module of the user's may take its rows in another shape.
+            result = wrap_like(model, inner)
+    elif type(model) is Calibrated:
+        result = CalibratedModule(_in_torch(model.model, like), model)
+    elif type(model) is Ensemble:
+        result = twins.EnsembleModule([_in_torch(member, like) for member in model.members])
+    elif type(model) is ResidualTree:
+        result = twins.TreeModule(model, [_in_torch(node.model, like) for node in model.nodes])
+    elif isinstance(model, Unconverted):
+        result = modules.duplicate(model.module)
+    elif like is not None:
+        result = _copy_like(model, like)
+    elif own := next(origins.stand_ins(model), None):
+        result = _copy_like(model, cast(External, own.origin).module)
+    else:
+        result = (twins.GridModule if type(model) is GridMLP else twins.MLPModule)(_as_built(model))
+    result.eval()
     remember_columns(result, seen_columns(model))
     remember_question(result, question_of(model))
     return result
 
 
+def _as_built(model: External) -> External:
+    """An `MLP` or a `GridMLP` that is what its options say, as it must be for a file."""
+    if isinstance(model, Chain | Graph):
+        raise TypeError(
+            "A model that was converted from PyTorch goes back into a copy of its own module. Pass "
+            "one as like=. For a tree or an ensemble, pass that of one network."
+        )
+    if type(model) not in (MLP, GridMLP):
+        raise TypeError(f"to_torch takes jaxgrad's own models, but got a {type(model).__name__}.")
+    if callable(activation := getattr(model, "activation", None)):
+        model = copy.copy(model)
+        model.activation = next((k for k, f in ACTIVATIONS.items() if f is activation), activation)
+
+    def has_recipe() -> bool:
+        return recipes.for_saving(model)["kind"] != "custom"
+
+    stock = read_stock(model)  # Its key spares all but one node of a tree a trace.
+    if stock is None or not FACTS.get(("has a recipe", stock.key), has_recipe):
+        raise ValueError(
+            f"to_torch cannot rebuild this {type(model).__name__}, which was edited or has a "
+            f"function of your own as its activation. It knows {listing(ACTIVATIONS)}."
+        )
+    return model
+
+
 def _copy_like(model: nnx.Module, like: External) -> External:
-    from jaxgrad._scaling.in_torch import wrap_like
     from jaxgrad._torch import modules
     from jaxgrad._torch.chain import copy_to_torch, read
     from jaxgrad._torch.chain_check import (
@@ -132,10 +211,6 @@ def _copy_like(model: nnx.Module, like: External) -> External:
         share_statistics,
     )
 
-    modules.with_names(like)  # Refuses what is not a module.
-    origins.refresh(model, training=False)
-    if isinstance(model, Standardized):
-        return wrap_like(model, to_torch(model.model, like=like))
     if isinstance(model, Graph):
         require_graphs()
         from jaxgrad._torch.live import copy_like
@@ -149,5 +224,4 @@ def _copy_like(model: nnx.Module, like: External) -> External:
     copy_to_torch(named, steps, layers)
     training = share_statistics(layout, steps)
     check_to_torch(named, steps, model, layers, rows=layout.rows, training=training)
-    result.eval()
     return result
