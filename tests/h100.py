@@ -221,6 +221,10 @@ def mlp(inputs=14, outputs=1, **options):
     return jg.MLP(inputs, outputs, **{"depth": 1} | options, rngs=nnx.Rngs(0))
 
 
+def grid():
+    return jg.GridMLP(3, 1, resolution=512, depth=1, rngs=nnx.Rngs(0))
+
+
 def cnn():
     layers = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.MaxPool2d(8), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(576, 10))
@@ -354,6 +358,8 @@ WORK = {
     "stack": stack,
     "windows": lambda: (fit(forecaster(), SERIES), SERIES.batch([0])),
     "tree": tree,
+    "a grid, fit": lambda: fit(grid(), np.abs(np.sin(X[:, :3])), Y),
+    "a grid, norms": lambda: jg.grad_norms(grid(), np.abs(np.sin(X[:, :3])), Y),
     "a chain of layers": lambda: jg.from_torch(nn.Sequential(nn.Linear(14, 1), nn.ReLU())),
     "rounding": lambda: jg.predict(Rounding(14, 1), X),
     "cnn, norms": lambda: jg.grad_norms(cnn(), IMAGES, LABELS, **CLASSES),

@@ -13,6 +13,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
 from jaxgrad._models.direct_call import by_name
+from jaxgrad._models.grid import takes_unit_box
 from jaxgrad._models.outputs import combined
 from jaxgrad._models.questions import question_of
 from jaxgrad._models.seen_columns import seen_columns
@@ -61,10 +62,10 @@ class Ensemble(origins.MayStandIn):
     def _traits(self) -> Traits:
         each = [traits_of(member) for member in self.members]
         scales = [traits.target_scale for traits in each if traits.target_scale is not None]
-        units = [traits.loss_units for traits in each]
+        units, inputs = [t.loss_units for t in each], [t.inputs for t in each]
         return Traits(
             columns=next((traits.columns for traits in each if traits.columns), None),
-            inputs=_shared([traits.inputs for traits in each]),
+            inputs=next(filter(takes_unit_box, inputs), _shared(inputs)),
             may_mix_rows=any(traits.may_mix_rows for traits in each),
             draws=any(traits.draws for traits in each),
             path_order=tuple(

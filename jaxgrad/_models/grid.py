@@ -15,7 +15,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, Batch, Shape
-from jaxgrad._data.fields import Field
+from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.mlp import Block, Size, as_shape, require_rngs
@@ -44,6 +44,10 @@ class UnitBox:
 
     def violations(self, values: Batch) -> Batch:
         return (values < -_ROUNDING) | (values > 1 + _ROUNDING)
+
+
+def takes_unit_box(form: InputForm | None) -> bool:
+    return isinstance(form, Field) and isinstance(form.constraint, UnitBox)
 
 
 class Levels(NamedTuple):

@@ -85,7 +85,7 @@ class MLP(Described):
             "softplus", "sigmoid", "tanh" and "sin", or a function.
         omega: With "sin", makes the model a SIREN (Sitzmann et al., NeurIPS 2020), where 30 is
             usual. Each block gives sin(omega * linear(x)), the kernels start as in that paper, and
-            there is no BatchNorm, whatever `batch_norm` says.
+            there is no BatchNorm, whatever `batch_norm` says. Train it at a rate near 3e-4.
         dropout: The share of each block's units dropped in training.
         fourier_features: With m above 0, the input becomes the sine and cosine of 2 pi x B, for a
             fixed random B with m columns. It lets the model fit fine detail of few coordinates.

@@ -12,6 +12,7 @@ from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows, by_channel
+from jaxgrad._models.grid import takes_unit_box
 from jaxgrad._models.layers import default_float
 from jaxgrad._scaling.model import as_given
 from jaxgrad._scaling.plan import (
@@ -77,6 +78,9 @@ class Planner:
     def plan(self, declared: InputForm | None) -> ScalingPlan:
         """`declared` is the form in which the model says that it takes its inputs."""
         fields = {} if declared is None else by_input(declared)
+        if takes_unit_box(declared):
+            first = self.given[0]
+            self._measured[first.name] = _low_and_extent(self._inputs(self._rows, first))
         inputs = tuple(self._input(each, fields.get(each.name)) for each in self.given)
         if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
             inputs = ()  # It means the same, and a file of format 1 can hold it.
@@ -354,6 +358,15 @@ def _mean_and_scale(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray
     scale = np.sqrt(squares / count)
     # Summing a constant leaves a spread of rounding error, not of zero.
     return mean, np.where(scale > _ROUNDING * np.abs(mean), scale, 1.0)
+
+
+def _low_and_extent(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """In the place of a mean and a scale, these take each channel to [0, 1]."""
+    ends = [reduce(slab) for slab in slabs for reduce in (np.fmin.reduce, np.fmax.reduce)]
+    if not ends:
+        raise ValueError("There are no rows to take statistics from.")
+    low, high = np.fmin.reduce(ends), np.fmax.reduce(ends)
+    return low, np.where(high > low, high - low, 1.0)
 
 
 def _least_deviations(

@@ -18,6 +18,7 @@ from jaxgrad._engine.forms import Forms, find_forms
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.jaxprs import IntegerUse, integer_use, shape_of
 from jaxgrad._engine.network import Network
+from jaxgrad._models.grid import takes_unit_box
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.outputs import usual
 from jaxgrad._models.questions import question_of
@@ -61,6 +62,9 @@ def standardized(
     are saved with the model and never trained. The wrapper shares the model, as `.model`, and
     leaves its parameter paths as they were. It keeps a DataFrame's column names, as `.columns`,
     and refuses other ones or another order.
+
+    For a `GridMLP`, the points' bounding box is mapped to [0, 1] instead. A later point outside
+    that box gets the value of the nearest one inside.
 
     Args:
         model: The model to wrap. The wrapper follows a PyTorch module's weights, and `fit`
@@ -220,8 +224,8 @@ def _warn_of_misread_integers(
     model: Standardized, rows: Rows, inputs: Sequence[ScaledInput]
 ) -> None:
     """Finds ids that are scaled, and quantities that are left alone, among `inputs`."""
-    if type(model.model) is MLP:  # It takes every input as a quantity.
-        return
+    if type(model.model) is MLP or takes_unit_box(traits_of(model.model).inputs):
+        return  # These take every input as a quantity.
     sample = rows.example(_SAMPLE_ROWS)
     unchanged = {each.name for each in plan_of(model).inputs if each.channels == 0}
     for given in inputs:

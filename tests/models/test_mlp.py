@@ -31,6 +31,16 @@ def test_fourier_features_are_fixed():
     np.testing.assert_allclose(jg.predict(model, x), expected, atol=1e-5)
 
 
+def test_omega_makes_a_siren():
+    model, (x, _) = mlp(width=100, outputs=20, activation="sin", omega=12), table()
+    weights, y = arrays(model), x.astype(np.float64)
+    for layer in ("blocks.0.linear", "blocks.1.linear"):
+        y = np.sin(12 * (y @ weights[f"{layer}.kernel"] + weights[f"{layer}.bias"]))
+    np.testing.assert_allclose(jg.predict(model, x), y @ weights["head.kernel"], atol=1e-5)
+    largest = [np.abs(weights[path]).max() for path in weights if path.endswith("kernel")]
+    np.testing.assert_allclose(largest, [1 / 3, 0.06**0.5 / 12, 0.06**0.5 / 12], rtol=0.03)
+
+
 def test_batch_norm_does_not_cancel_on_offset_inputs():
     norm, x = mlp().blocks[0].norm, table(256, 8)[0] + np.float32(10_000)
     assert_close(np.std(norm(x), axis=0), np.ones(8), 1e-3)
@@ -75,7 +85,15 @@ def test_batch_norm_is_differentiable_on_other_dtypes(dtype, affine):
 
 
 @pytest.mark.parametrize(
-    "options", [{"depth": -1}, {"width": 2.5}, {"dropout": 1}, {"activation": "swoosh"}]
+    "options",
+    [
+        {"depth": -1},
+        {"width": 2.5},
+        {"dropout": 1},
+        {"activation": "swoosh"},
+        {"omega": 30},
+        {"omega": 0, "activation": "sin"},
+    ],
 )
 def test_bad_options_are_named(options):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))} must be"):

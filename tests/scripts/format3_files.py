@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from flax import nnx
 
 import jaxgrad as jg
 from tests.helpers import mlp
@@ -37,9 +38,19 @@ def write_categories(folder):
     (folder / "categories.json").write_text(json.dumps(jg.predict(model, tomorrow).tolist()))
 
 
+def write_grid(folder):
+    """One of its levels has an entry for each corner, and two are hashed."""
+    options = {"resolution": (40, 23, 9), "levels": 3, "table_size": 37, "depth": 1, "width": 4}
+    model = jg.GridMLP(3, 1, **options, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).random((9, 3))
+    jg.fit(model, x, x[:, 0], epochs=30)
+    jg.save(model, folder / "grid.safetensors", metadata={"x": x, "y": jg.predict(model, x)})
+
+
 if __name__ == "__main__":
     folder, (x, y) = Path(sys.argv[1]), signals()
     model = jg.standardized(mlp((3, 6), (2, 6), depth=0), x, y, axis=1)
     jg.save(model, folder / "axis.safetensors")
     (folder / "axis.json").write_text(json.dumps(jg.predict(model, x[:2]).tolist()))
     write_categories(folder)
+    write_grid(folder)
