@@ -14,6 +14,7 @@ SUITES = (
     "scripts",
     *WITH_PEERS,
     "sines",
+    "coordinates",
     "sums",
     "own_losses",
     "recursion",

@@ -26,8 +26,15 @@ def fit_image(figure: SubFigure) -> None:
         note = "as the first call" if seed == 0 else "with the same program"
         print(f"Trained on {subset.sum():,} points in {seconds:.1f} s, {note}")
         shown = np.where(subset, jg.predict(model, x)[:, 0], np.nan)
-        show(figure, 2 + seed, shown, f"{subset.sum():,} points, {seconds:.1f} s")
+        show(figure, 3 + seed, shown, f"MLP, {subset.sum():,} points, {seconds:.1f} s")
         models.append(model)
+
+    grid, started = jg.GridMLP(2, 1, resolution=512, rngs=nnx.Rngs(0)), time.perf_counter()
+    jg.fit(grid, x, y, epochs=14, batch_size=1024, decay="cosine")
+    seconds = time.perf_counter() - started
+    result = f"{-10 * np.log10(jg.losses(grid, x, y).mean()):.0f} dB in {seconds:.1f} s"
+    print(f"Fitted a hash grid to {result}")
+    show(figure, 2, jg.predict(grid, x), f"GridMLP, {result}")
 
     started = time.perf_counter()
     scores = jg.grad_norms(models[0], x, y)
@@ -36,7 +43,7 @@ def fit_image(figure: SubFigure) -> None:
     picks = jg.select(models[0], x, 64, wrt="head")
     print(f"Picked {len(picks)} of them to label in {time.perf_counter() - started:.1f} s")
     show(figure, 1, image, "the image")
-    show(figure, 4, scores.norm / np.quantile(scores.norm, 0.98), "gradient norms", "magma")
+    show(figure, 5, scores.norm / np.quantile(scores.norm, 0.98), "MLP's gradient norms", "magma")
 
 
 def forecast(figure: SubFigure) -> None:
@@ -64,14 +71,14 @@ def forecast(figure: SubFigure) -> None:
 
 
 def show(figure: SubFigure, place: int, values: np.ndarray, title: str, cmap: str = "gray") -> None:
-    ax = figure.add_subplot(1, 4, place)
+    ax = figure.add_subplot(1, 5, place)
     ax.imshow(values.reshape(512, 512), cmap=cmap, vmin=0, vmax=1)
     ax.set(title=title, xticks=[], yticks=[])
 
 
 if __name__ == "__main__":
     started = time.perf_counter()
-    picture = Figure((12, 6.8), layout="constrained")
+    picture = Figure((15, 6.8), layout="constrained")
     top, bottom = picture.subfigures(2)
     fit_image(top)
     forecast(bottom)
