@@ -18,7 +18,7 @@ TOPICS = {
     "Sums over examples": "grad_sum grad_moments GradMoments grad_dot",
     "Active learning": "expected_grad_norms grad_kernel select influence",
     "Windows": "Windows Quantiles Masked",
-    "Training": "fit History Epoch fit_many fit_tree ResidualTree",
+    "Training": "fit Objective History Epoch fit_many fit_tree ResidualTree",
 }
 
 
@@ -32,6 +32,7 @@ def is_record(item: Any) -> bool:
     """Whether it is a result, which users read and never make."""
     return dataclasses.is_dataclass(item) and item not in (
         jg.Masked,
+        jg.Objective,
         jg.Privacy,
         jg.Quantiles,
         jg.WholeSet,

@@ -18,6 +18,7 @@ from jaxgrad._gradients.norms import (
 from jaxgrad._gradients.posterior import posterior_variance
 from jaxgrad._gradients.sums import GradMoments, grad_dot, grad_moments, grad_sum
 from jaxgrad._losses.kinds import Masked, Quantiles
+from jaxgrad._losses.objective import Objective
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP
@@ -45,6 +46,7 @@ __all__ = [
     "GridMLP",
     "History",
     "Masked",
+    "Objective",
     "Padded",
     "Privacy",
     "Quantiles",

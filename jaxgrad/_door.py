@@ -38,6 +38,7 @@ from jaxgrad._engine.one_length import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss, Masked
+from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._models.outputs import usual
@@ -62,13 +63,14 @@ from jaxgrad._torch.losses import (
 )
 from jaxgrad._torch.needs import EVERYTHING, Needs, packing_for
 from jaxgrad._torch.noting import storage_of, storages_read
+from jaxgrad._torch.objective import bind, objective_job, of_metric, predicting, with_mixing_known
 from jaxgrad._torch.own_loss import warn_if_given_labels, with_labels_as_input
 from jaxgrad._torch.signatures import signature_of
 
 CONSTANT_WEIGHTS = (
     "but only its prediction is differentiated. So those are constants: a penalty on them shows in "
-    "the loss, and changes no gradient. To train with an L2 penalty, pass "
-    "optimizer=optax.chain(optax.add_decayed_weights(2 * strength), optax.adam(1e-3))."
+    "the loss, and changes no gradient. Pass loss=Objective(f), for an f(model, x, y) that sees "
+    "the model."
 )
 
 _DRAWS = (
@@ -151,6 +153,8 @@ def prepare(
         if rows.lengths is not None and rows.lengths.is_ragged.any():
             job = dataclasses.replace(job, prepare_size=request.other_sizes(model, job))
         agreement.view = _describe(job)
+    if job.network.objective:  # This runs a program, so all processes must have come this far.
+        return with_mixing_known(job, may_mix=purpose.is_of_a_run)
     return job
 
 
@@ -169,6 +173,10 @@ class _Request:
         if self.loss == "model":
             has_metrics = self.purpose.task == "validate" and bool(self.purpose.metrics)
             rows = with_labels_as_input(rows, self.signature, keep_targets=has_metrics)
+        rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
+        rows.has_unknown_targets |= self.is_masked and not rows.y_is_integer
+        if isinstance(self.loss, Objective):
+            return self._of_objective(self.loss, model, rows)
         if self.loss is not None:
             require_targets(rows)
         try:
@@ -181,11 +189,16 @@ class _Request:
             return dataclasses.replace(job, rows=job.rows.typed(job.rows.x_field))
         return _with_loss(job, self.loss, self.wrt, gradient=self.purpose.has_gradient)
 
+    def _of_objective(self, objective: Objective, given: Model, rows: Rows) -> Job:
+        predicts = self.purpose.is_whole or bool(self.purpose.metrics)
+        model, bound = bind(objective, given, rows, self.purpose.batch_size, predicts=predicts)
+        network = Network(model, bound)
+        _check_columns(given, network, rows)
+        return objective_job(objective, model, network, rows, self.placement)
+
     def _fitted_to_inputs(self, given: Model, rows: Rows) -> Job:
         """Its rows have an `x_field`, but cannot be read until they are typed."""
         purpose, training = self.purpose, self.purpose.in_training_mode
-        rows = rows.at(rows.subset)  # A copy, since the caller's rows may serve another model.
-        rows.has_unknown_targets |= self.is_masked and not rows.y_is_integer
         reader = EVERYTHING if purpose.is_whole and self.loss is None else self.loss
         # A wrapper's stand-in outlasts the call, and may then be called under the user's `jit`.
         is_whole = purpose.is_whole or (isinstance(given, nnx.Module) and bool(wrapped_by(given)))
@@ -199,9 +212,7 @@ class _Request:
                 choose=needs.choice,
             )
         network = Network(model)
-        network.warn_if_narrowed()
-        network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
-        warn_if_reordered(given, columns_of(rows))
+        _check_columns(given, network, rows)
         rows.x_field, traced, trace_key = find_forms(model, network, rows)
         returned, packings = needs.seen.get(False, traced), needs.packings(traced)
         packing = packings[training]
@@ -216,10 +227,11 @@ class _Request:
     def warn_of_slips(self, job: Job) -> None:
         if self.purpose.task != "validate":
             warn_of_another_question(job.model, job.question)
-        if self.loss != "model":
+        job.network.warn_if_narrowed()
+        if self.loss != "model" and not job.network.objective:  # Those two may read any input.
             warn_of_leaks(job.network, job.rows)
-        if self.loss not in (None, "model"):
-            warn_if_given_labels(job.rows, self.signature, job.packing)
+            if self.loss is not None:
+                warn_if_given_labels(job.rows, self.signature, job.packing)
         # A run has checks of its own, since it knows its optimizer and its frozen statistics.
         if self.purpose.is_of_a_run or self.purpose.in_training_mode:
             return
@@ -258,8 +270,16 @@ class _Request:
         return at
 
 
+def _check_columns(given: Model, network: Network, rows: Rows) -> None:
+    network.traits.check_columns(rows.columns, of_several=isinstance(rows.x_given, Fields))
+    warn_if_reordered(given, columns_of(rows))
+
+
 def for_metric(job: Job, metric: object) -> Job:
     """A validation job whose `output` is what `metric` reads, which its loss may not."""
+    if isinstance(metric, Objective):
+        return of_metric(metric, job)
+    job = predicting(job) if job.network.objective else job
     packing = packing_for(metric, job.returned, job.rows)
     network = job.network.packed({False: packing})
     return dataclasses.replace(job, network=network, output=packing.field, packing=packing)
@@ -270,8 +290,8 @@ def _with_loss(job: Job, known: KnownLoss, wrt: Wrt, *, gradient: bool) -> Job:
     if read and gradient and loss.trace is None:
         raise ValueError(
             f"The loss reads the model's own {checks.listing(read, 3)}, but only the model's "
-            "output is differentiated. Compute that term in forward, and return it beside the "
-            'output or pass loss="model". For an L2 penalty, use weight_decay.'
+            "output is differentiated. Pass loss=Objective(f), for an f(model, x, y) that sees the "
+            "model. For an L2 penalty, weight_decay will do."
         )
     if read and gradient:
         checks.warn(f"The loss reads the model's own {checks.listing(read, 3)}, {CONSTANT_WEIGHTS}")

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxgrad._aten.ir import Definition, GraphInput, Subgraph, Tensor
+from jaxgrad._aten.ir import Definition, GraphInput, Tensor
 from jaxgrad._aten.ops.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._aten.run import is_random, owner, run
 from jaxgrad._aten.traits import traits_of_graph
@@ -50,7 +50,7 @@ class Graph(origins.MayStandIn):
         batch, key = self._inputs(x, inputs), None
         if is_random(program):
             key = key_of(batch.values()) if self.deterministic else self._stream()
-        y = run_on(self, program, batch, key)
+        y = run_on(self, functools.partial(run, program), batch, key)
         if program.form is None:
             return y
         return together(program.form, dict(zip(places_in(program.form), y, strict=True)).get)
@@ -116,14 +116,14 @@ class Graph(origins.MayStandIn):
 
 
 def run_on(
-    graph: Graph, program: Subgraph, given: Mapping[str, Array], key: jax.Array | None
+    graph: Graph, run_program: Callable, given: Mapping[str, Array], key: jax.Array | None
 ) -> PyTree:
-    """Runs a program on the graph's tensors and on `given`, and updates those that it changes."""
+    """Hands `run` the graph's tensors and `given`, and updates those that the program changes."""
     # Tensors follow JAX's setting as it is now, which may not be the one they were made under.
     tensors = graph._definition.tensors
     own = {each.path: _conformed(each, at_path(graph, each.path)[...]) for each in tensors}
-    held = () if graph.deterministic else graph._held_layers()
-    y, updates = run(program, {**own, **given}, key, held=held)
+    held = frozenset(() if graph.deterministic else graph._held_layers())
+    y, updates = run_program({**own, **given}, key, held=held)
     for path, value in updates.items():
         variable = at_path(graph, path)
         variable.set_value(value.astype(variable.dtype))

@@ -31,8 +31,7 @@ from jaxgrad._gradients.labels import LabelSpace, with_labels
 from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, require_separate_labels
 from jaxgrad._gradients.rows import RowGradients, unfused
 from jaxgrad._gradients.terms import Dense, Factors
-from jaxgrad._losses.kinds import REGRESSION, KnownLoss, Loss, kind_of
-from jaxgrad._losses.objective import Objective
+from jaxgrad._losses.kinds import REGRESSION, KnownLoss, Loss, kind_of, needs_targets
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.signatures import signature_of
@@ -146,7 +145,7 @@ def grad_moments(
     rows = as_rows(x, y, subset, signature=signature_of(model, known))
     if len(rows) == 0:
         raise ValueError("There are no rows, so their gradients have no mean.")
-    if rows.y_shape is None and known != "model" and not isinstance(known, Objective):
+    if rows.y_shape is None and needs_targets(known):
         if loss is None:
             raise TypeError(
                 "Without targets, grad_moments takes the expectation over the labels that the "

@@ -20,6 +20,7 @@ from jaxgrad._aten.ops.reductions import binary_losses
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Field
+from jaxgrad._losses.objective import Objective
 
 _PADDING = -100
 """The label that counts for nothing, unless one of PyTorch's losses names another."""
@@ -124,7 +125,7 @@ class Quantiles:
 
 LossFunction: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 
-Loss: TypeAlias = str | LossFunction | External
+Loss: TypeAlias = str | LossFunction | Objective | External
 """What users pass as `loss`: a name, a JAX function of one example, or a torch one of a batch."""
 
 
@@ -151,9 +152,11 @@ class Masked:
     def __post_init__(self) -> None:
         if isinstance(self.loss, str) and self.loss == "model":
             raise ValueError('Masked cannot reach into loss="model". Mask the targets in forward.')
+        if isinstance(self.loss, Objective):
+            raise ValueError("Masked cannot reach into an Objective. Pass a mask in x, and use it.")
 
 
-KnownLoss: TypeAlias = str | LossFunction | Criterion
+KnownLoss: TypeAlias = str | LossFunction | Criterion | Objective
 """A `Loss` that has been checked and, if it is one of PyTorch's with a formula here, read."""
 
 
@@ -313,6 +316,10 @@ def kind_of(loss: KnownLoss) -> str | None:
     if isinstance(loss, Quantiles):
         return "quantiles"
     return loss if isinstance(loss, str) and loss != "model" else None
+
+
+def needs_targets(loss: KnownLoss) -> bool:
+    return loss != "model" and not isinstance(loss, Objective)
 
 
 def class_axis(loss: KnownLoss) -> int:

@@ -155,6 +155,11 @@ def _subclasses(base: type) -> Iterator[External]:
         yield from _subclasses(each)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is inside `torch.func.grad`, `vmap` or their like."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_checkpointing() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 

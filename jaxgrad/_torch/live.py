@@ -63,6 +63,11 @@ _CURE_FOR_A_LOSS = (
     "It is called as loss(output, target) on a batch, with the targets in their own shape and "
     "dtype. The outputs that it is tried on lie between 0 and 1."
 )
+_WRONG_DERIVATIVES = (
+    "Under a second derivative, PyTorch's own gradient is wrong through LayerNorm, and through "
+    "BatchNorm in training mode. Take those out, or use RMSNorm or GroupNorm. Otherwise look for a "
+    "use of `.data`, or of a tensor before its requires_grad_()."
+)
 
 
 class _Conversion(NamedTuple):
@@ -315,6 +320,10 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
     def judge(runs: list[TorchResult], outcomes: list[Outcome | str]) -> None:
         with modules.isolated():
             found = check.difference(runs, outcomes)
+        if found and source.is_objective:
+            raise refusal(
+                f"the Objective: its graph differs from it in {found}", _WRONG_DERIVATIVES
+            )
         if found:
             raise refusal(
                 f"this {type(source.module).__name__}: its graph differs from it in {found}",

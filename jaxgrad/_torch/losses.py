@@ -33,6 +33,7 @@ from jaxgrad._losses.kinds import (
     Rule,
     kind_of,
 )
+from jaxgrad._losses.objective import Objective
 from jaxgrad._models.hidden_state import uses_of
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.errors import Refusal, require_graphs
@@ -48,9 +49,9 @@ def known_loss(loss: Loss) -> KnownLoss:
         return checks.choice("loss", loss, [*NAMED, "model"])
     if is_torchs(loss):
         return _with_formula(loss) or _callable_on_two(loss)
-    if not (callable(loss) or isinstance(loss, Criterion)):
+    if not (callable(loss) or isinstance(loss, Criterion | Objective)):
         raise TypeError(
-            f"loss must be one of {checks.listing(NAMED)}, or a function or module "
+            f"loss must be one of {checks.listing(NAMED)}, an Objective, or a function or module "
             f"loss(output, target) in torch or in JAX, but got {loss!r}."
         )
     return loss

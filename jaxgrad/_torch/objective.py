@@ -1,114 +1,162 @@
-"""An `Objective` that is written in torch. It is read with its module, as that module's forward.
-
-The graph's program then runs on the tensors of the module's stand-in, which have the same paths.
-"""
+"""Makes the job of an `Objective`, in either library. This imports without torch."""
 
 import dataclasses
-import functools
-from typing import TypeVar
 
 import jax
-import torch
-from torch import nn
+from flax import nnx
+from jax.extend import core
 
-from jaxgrad._aten.ir import Definition, is_constant
-from jaxgrad._aten.model import Graph, arrays_of, definition_of, graph_with, key_of, run_on
-from jaxgrad._base.types import External, ModelInput, Params
-from jaxgrad._data.fields import Fields, row_count
+from jaxgrad._base import checks, waiting
+from jaxgrad._base.types import Model, ModelInput, PyTree
+from jaxgrad._data.roles import find_roles
 from jaxgrad._data.rows import Rows
-from jaxgrad._engine.objective import A_LOSS_FOR_EACH_ROW, BoundObjective, by_row
+from jaxgrad._engine.forms import TRIAL_ROWS, Forms, find_forms
+from jaxgrad._engine.jaxprs import inputs_used, shape_of
+from jaxgrad._engine.job import Job
+from jaxgrad._engine.keys import of_trace
+from jaxgrad._engine.losses import ExampleLoss, arrays_in, model_loss
+from jaxgrad._engine.network import Network
+from jaxgrad._engine.objective import BoundObjective, in_flax
+from jaxgrad._engine.packing import Packing
+from jaxgrad._engine.placement import Placement
+from jaxgrad._engine.probe import rows_meet
+from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.objective import Objective
-from jaxgrad._models.outputs import Choice
-from jaxgrad._models.traits import traits_of
-from jaxgrad._torch import live
-from jaxgrad._torch.adoption import standing_for
-from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.example import EXAMPLE_ROWS
-from jaxgrad._torch.modules import source_of
-
-T = TypeVar("T")
-
-_X, _Y = "<x>", "<y>"
-"""The graph's inputs. No tensor is called so. One of several has its own name after the first."""
+from jaxgrad._losses.targets import require_targets
+from jaxgrad._models.direct_call import call
+from jaxgrad._models.structure import is_torch_module
+from jaxgrad._torch.adoption import adopted, parameters_of, unread
+from jaxgrad._torch.errors import require_graphs
+from jaxgrad._torch.needs import EVERYTHING, Needs
+from jaxgrad._torch.signatures import signature_of
 
 
-class TorchObjective:
-    """What it computes now, on rows like these. `batch_size` is that of a run that trains."""
+def bind(
+    objective: Objective, model: Model, rows: Rows, batch_size: int | None, *, predicts: bool
+) -> tuple[nnx.Module, BoundObjective]:
+    """The Flax model that holds the weights, and the objective as a function of it.
 
-    def __init__(
-        self, objective: Objective, module: nn.Module, rows: Rows, batch_size: int | None
-    ) -> None:
-        call = functools.partial(_in_torch, objective)
-        self._source = dataclasses.replace(source_of(module), call=call, batch_size=batch_size)
-        self._x, self._trains = rows.example(EXAMPLE_ROWS), batch_size is not None
-        y = None if rows.y_shape is None else rows.example_targets(EXAMPLE_ROWS)
-        self._example = _joined(self._x, y)
-        self._graph = live.graph_of_objective(self._source, self._example, training=self._trains)
+    `batch_size` is that of a run that trains. With `predicts`, that model can be called too.
+    """
+    needs = Needs(EVERYTHING, (), rows, batch_size is not None, is_whole=True, is_sampled=False)
+    with waiting.deferring():  # The check of a conversion runs beside the work's own compiling.
+        if not is_torch_module(module := unread(model)):
+            model = adopted(model, rows.example, training=needs.training, choose=needs.choice)
+            return model, in_flax(objective, rows)
+        require_graphs()
+        from jaxgrad._torch.objective_graph import TorchObjective  # It imports torch.
 
-    def bound(self) -> BoundObjective:
-        traits = traits_of(self._graph)
-        assert isinstance(traits.inputs, Fields)
-        x, y = _parted(dict(traits.inputs.items))
-        constants = {path: a for path, a in arrays_of(self._graph).items() if is_constant(path)}
-        function = functools.partial(_in_jax, definition_of(self._graph), constants)
-        return BoundObjective(function, y, Fields.of(x) if type(x) is dict else x, traits.draws)
-
-    def stand_in(self, predictions: Choice | None) -> Graph:
-        """It holds the module's tensors. With `predictions`, it can also be called and saved."""
-        source, graph = self._source, self._graph
-        if predictions is not None:
-            example = live.first_call(source, self._example)
-            try:
-                predictor = live.graph_of(
-                    source.module,
-                    self._x if example is None else example,
-                    training=self._trains,
-                    stands_in=True,
-                    choose=predictions,
-                )
-            except Refusal as error:
-                error.add_note("on_epoch, checkpoint and metrics need the module's own forward.")
-                raise
-            # The objective decides what is trained, such as a coefficient that forward never reads.
-            own = {t.path: t for t in definition_of(graph).tensors if not is_constant(t.path)}
-            definition = definition_of(predictor)
-            tensors = tuple(own.get(each.path, each) for each in definition.tensors)
-            definition = dataclasses.replace(definition, tensors=tensors)
-            graph = graph_with(definition, arrays_of(predictor))
-        return standing_for(source.module, graph, self._x)
+        read = TorchObjective(objective, module, rows, batch_size)
+        if model is module or needs.training:  # Otherwise it is a run's, which validation shares.
+            model = read.stand_in(needs.choice if predicts else None)
+        return model, read.bound()
 
 
-def _in_torch(objective: Objective, module: nn.Module, batch: External) -> torch.Tensor:
-    losses = objective.function(module, *_parted(batch))
-    if not isinstance(losses, torch.Tensor):
-        raise refusal(f"an Objective that gives a {type(losses).__name__}", A_LOSS_FOR_EACH_ROW)
-    if losses.ndim == 0:
-        raise refusal("an Objective that gives a scalar", A_LOSS_FOR_EACH_ROW)
-    return losses
+def objective_job(
+    objective: Objective, model: nnx.Module, network: Network, rows: Rows, placement: Placement
+) -> Job:
+    """`network` calls the objective. The job still has to go through `with_mixing_known`."""
+    assert network.objective is not None
+    forms, target = _forms(model, network, rows), network.objective.target
+    _warn_of_slips(objective, model, network, forms)
+    rows = rows.typed(forms.x, target.with_nan() if target and rows.has_unknown_targets else target)
+    packing = Packing(forms.returned.outputs)
+    job = Job(
+        model,
+        network.packed({False: packing, True: packing}),
+        rows,
+        packing.field,
+        packing,
+        forms.returned,
+        placement,
+        forms.trace_key,
+    )
+    return dataclasses.replace(job, known_loss=objective, loss=_loss(job, is_of_batch=False))
 
 
-def _in_jax(
-    definition: Definition,
-    constants: Params,
-    model: Graph,
-    x: ModelInput,
-    y: jax.Array | None,
-    key: jax.Array | None,
-) -> jax.Array:
-    inputs, rows = _joined(x, y), row_count(x)
-    program = definition.evaluation if key is None else definition.training
-    assert program is not None
-    if key is None:
-        # A row by itself draws by its values. In a batch, that would make it depend on the others.
-        key = key_of(inputs.values() if rows == 1 else ())
-    return by_row(run_on(model, program, constants | inputs, key), rows)
+def with_mixing_known(job: Job, *, may_mix: bool) -> Job:
+    """A run takes a loss that depends on the rest of its batch on exact batches. Scores cannot."""
+    found = rows_meet(job)
+    if found.rows_mix and not may_mix:
+        raise ValueError(
+            "The Objective's loss for a row depends on other rows of the batch, so a row has no "
+            "score of its own. Look for a mean, softmax or product over axis 0. Such an Objective "
+            "can only be the loss of fit."
+        )
+    if may_mix and (found.rows_mix or found.place_matters):
+        return dataclasses.replace(job, loss=_loss(job, is_of_batch=True))
+    return job
 
 
-def _joined(x: T | dict[str, T], y: T | None) -> dict[str, T]:
-    inputs = {_X + name: each for name, each in x.items()} if isinstance(x, dict) else {_X: x}
-    return inputs if y is None else {_Y: y} | inputs
+def of_metric(metric: Objective, job: Job) -> Job:
+    """The validation job `job`, with the metric as its objective."""
+    _, bound = bind(metric, job.model, job.rows, None, predicts=False)
+    own = objective_job(metric, job.model, Network(job.model, bound), job.rows, job.placement)
+    # Its program reads the rows as the run's loss takes them.
+    return with_mixing_known(dataclasses.replace(own, rows=job.rows), may_mix=False)
 
 
-def _parted(inputs: dict[str, External]) -> tuple[External, External]:
-    x = {name.removeprefix(_X): each for name, each in inputs.items() if name != _Y}
-    return x.get("", x), inputs.get(_Y)
+def predicting(job: Job) -> Job:
+    """The validation job of an objective, with the model's own outputs for a plain metric."""
+    rows, roles = job.rows, None
+    require_targets(rows)
+    if isinstance(example := rows.example(1), dict):  # The objective gets more than the model.
+        roles = find_roles("x", [example], None, signature_of(job.model))
+
+    def predictions(model: nnx.Module, x: ModelInput, y: PyTree, key: PyTree) -> jax.Array:
+        return call(model, roles.split(x)[0] if roles else x)
+
+    network = Network(job.model, BoundObjective(predictions, rows.y_field, rows.x_field))
+    forms = _forms(job.model, network, rows)
+    return dataclasses.replace(
+        job, network=network, returned=forms.returned, trace_key=forms.trace_key
+    )
+
+
+def _forms(model: nnx.Module, network: Network, rows: Rows) -> Forms:
+    try:
+        return find_forms(model, network, rows)
+    except ValueError as error:
+        if str(error).startswith("The model cannot take") and (cause := error.__cause__):
+            raise cause from cause.__cause__  # It is about the objective, and says so.
+        raise
+
+
+def _loss(job: Job, *, is_of_batch: bool) -> ExampleLoss:
+    loss = model_loss(is_of_batch=is_of_batch)
+    return dataclasses.replace(loss, key=(loss.key, job.trace_key))
+
+
+def _warn_of_slips(objective: Objective, model: nnx.Module, network: Network, forms: Forms) -> None:
+    trace, _ = network.trace_forward(forms.x, TRIAL_ROWS)
+    # No two traces with a callback, such as `jax.debug.print`, are equal.
+    if not trace.effects and of_trace(trace) != forms.trace_key:
+        checks.warn(
+            "The Objective computes something else each time it is called, as by drawing from "
+            "NumPy, but a program keeps one call for all its steps. Put random points into x, or "
+            "draw them from an nnx.Rngs that the model holds."
+        )
+    constants, own = set(map(id, arrays_in(trace))), set(map(id, parameters_of(model)))
+    reached = [each for each in reach_of(objective).holders if isinstance(each, nnx.Param)]
+    if any(id(each) in own and id(each.get_raw_value()) in constants for each in reached):
+        checks.warn(
+            "The Objective reads the model's weights, but not through its first argument. So they "
+            "are constants there, and get no gradient."
+        )
+    if _crosses_rows(trace.jaxpr, target=len(network.leaves)):
+        checks.warn(
+            "The Objective broadcasts an array of shape (n, 1) against one of shape (n,), and so "
+            "sets each prediction against the targets of all rows. y comes in the shape that you "
+            "gave it, so take model(x)[:, 0]."
+        )
+
+
+def _crosses_rows(jaxpr: core.Jaxpr, target: int) -> bool:
+    """As `model(x) - y` does, for a column and a vector. `target` is a place among the inputs."""
+    for eqn in jaxpr.eqns:
+        shapes = list(map(shape_of, eqn.invars)) if eqn.primitive.name == "sub" else []
+        if sorted(shapes) == [(1, TRIAL_ROWS), (TRIAL_ROWS, 1)]:
+            used = dict(zip(shapes, inputs_used(jaxpr.replace(outvars=eqn.invars)), strict=True))
+            if used[1, TRIAL_ROWS] == {target} and target not in used[TRIAL_ROWS, 1]:
+                return True
+    return False

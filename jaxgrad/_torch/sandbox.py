@@ -300,6 +300,8 @@ class Sandbox(TorchFunctionMode):
         # No mode sees `Function.apply`. One that calls nothing shows only in its result.
         if name := compat.autograd_function_behind(tensor):
             raise self.refusal(f"the autograd function {name}", _OWN_BACKWARD)
+        if compat.is_transformed(tensor):
+            raise self.refusal("torch.func", "An Objective may use torch.autograd.grad instead.")
         if tensor.grad_fn is not None:
             raise self.refusal(
                 "a tensor with a gradient that was computed before the call",

@@ -99,7 +99,8 @@ def check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
                 f"The validation asks another question than x, which has "
                 f"{', and '.join(differences)}. Make both by a split of one Windows."
             )
-        warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
+        if validation.network.objective is None:  # One that mixes rows is taken in batches.
+            warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
 
 
 def require_several_rows(job: Job, batch_size: int) -> None:
@@ -145,7 +146,7 @@ def require_one_row_to_work(job: Job) -> None:
     """An image has many values for each channel, so one of them can be normalised."""
     key = jax.random.key(0, impl="threefry2x32")
     try:
-        jax.eval_shape(job.network.train, job.network.leaves, job.rows.x_field.batch(1), key)
+        jax.eval_shape(job.network.train, job.network.leaves, job.batch(1), key)
     except ValueError as error:
         if "more than one row" not in str(error):
             raise
@@ -162,7 +163,7 @@ def warn_if_unscaled(job: Job, options: Options) -> None:
         is_regression = kind in REGRESSION
     else:  # Labels have no axis for the classes. A user who passed `outputs` knows best.
         is_like_output = targets is not None and targets.shape == job.output.shape
-        is_regression = is_like_output and not traits.outputs_were_chosen
+        is_regression = is_like_output and not (traits.outputs_were_chosen or job.network.objective)
     is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
     if is_regression and is_unscaled and job.rows.y_is_integer:
         if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:

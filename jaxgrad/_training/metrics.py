@@ -31,6 +31,7 @@ from jaxgrad._losses.kinds import (
     ignored_label,
     kind_of,
 )
+from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
 from jaxgrad._torch.losses import known_loss, warn_if_meant_for_a_batch
 from jaxgrad._training import whole_set
@@ -98,7 +99,7 @@ def _known(name: str, metric: Loss | WholeSet) -> KnownMetric:
             f"metrics[{name!r}] is scikit-learn's, and needs all the rows at once. Pass it as "
             "WholeSet(f)."
         )
-    if not (callable(metric) or isinstance(metric, Criterion)):
+    if not (callable(metric) or isinstance(metric, Criterion | Objective)):
         raise TypeError(
             f"metrics[{name!r}] must be one of {checks.listing(_NAMES)}, a WholeSet, or anything "
             f"that loss takes, but got {metric!r}."
@@ -139,12 +140,15 @@ def prepare_metric(
         prepared = _prepared(name, metric, loss, own, wrt, is_weighted=is_weighted)
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
-    return prepared if own.packing == job.packing else prepared._replace(job=own)
+    is_alike = own.packing == job.packing and own.network.objective is job.network.objective
+    return prepared if is_alike else prepared._replace(job=own)
 
 
 def _prepared(
     name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
 ) -> Metric | WholeMetric:
+    if isinstance(metric, Objective):
+        return Metric(job.loss, job.rows.y_field or job.output)
     if isinstance(metric, WholeSet):
         return _of_the_user(metric, loss, job, is_weighted=is_weighted)
     is_named = metric in _OF_CLASSES or kind_of(metric) in MULTICLASS
@@ -162,7 +166,7 @@ def _prepared(
     if read:
         checks.warn(
             f"metrics[{name!r}] reads the model's own {checks.listing(read, 3)}, and will see "
-            "their starting values in every epoch. Compute it in on_epoch, from epoch.model."
+            "their starting values in every epoch. Make it an Objective."
         )
     if score.mixes_rows:  # Such as an F1 or a correlation, which is about the whole set.
         compute = lambda outputs, targets, _: score.on_all(outputs, targets)

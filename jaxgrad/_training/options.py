@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, FilePath, Subset, Wrt
 from jaxgrad._data.columns import library_of
-from jaxgrad._losses.kinds import Loss
+from jaxgrad._losses.kinds import Loss, needs_targets
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
@@ -90,7 +90,7 @@ class Options:
 
         if self.privacy is not None:
             check_options(self.privacy, shuffle=self.shuffle, sample_weight=self.sample_weight)
-        if self.loss == "model" and getattr(self.validation, "ndim", 1) > 1:  # It needs no y.
+        if not needs_targets(self.loss) and getattr(self.validation, "ndim", 1) > 1:
             self._set("validation", (self.validation, None))
         if self.validation is not None:
             own_data(self.validation)  # It raises for what is neither data nor rows of x.

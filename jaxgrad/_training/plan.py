@@ -25,6 +25,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._engine.watch import Watch
+from jaxgrad._losses.kinds import needs_targets
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
@@ -111,7 +112,7 @@ class Plan:
 
         # What can be checked without the model comes first, since reading a module takes a while.
         weights = read_weights(options.sample_weight, rows) if len(rows) else None
-        if given and options.loss != "model":
+        if given and needs_targets(options.loss):
             require_targets(as_rows(given.x))
         if options.privacy:
             privacy.check_rows(rows)

@@ -55,7 +55,8 @@ def choose_units(job: Job, options: Options) -> Units:
     kind = kind_of(loss)
     is_linear = kind in LINEAR or (kind in ("huber", "smooth_l1") and scale >= 1)
     power = 1 if is_linear else 2  # The loss grows as this power of the targets' scale.
-    size = scale**power if kind else _gradient_size(job, scale)
+    is_guess = job.network.objective is not None  # It is taken for a square, and never rescaled.
+    size = scale**power if kind or is_guess else _gradient_size(job, scale)
     is_safe = _SAFE_GRADIENTS[0] < size < _SAFE_GRADIENTS[1]
 
     # An optimizer of the user's has a rate that was chosen for raw units, so it is only warned of.
@@ -63,7 +64,7 @@ def choose_units(job: Job, options: Options) -> Units:
         if 1 / _EXTREME_SCALE < scale < _EXTREME_SCALE or job.output.dtype == np.float64:
             return Units(job.loss, weight=scale**-power)
         return _in_standard_units(loss, scale, power, job.rows.has_unknown_targets)
-    if options.optimizer is None and not is_safe and 1e-30 < size < 1e30:
+    if options.optimizer is None and not (is_safe or is_guess) and 1e-30 < size < 1e30:
         return Units(job.loss, weight=1 / size)
     if not is_safe:
         checks.warn(

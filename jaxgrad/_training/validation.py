@@ -185,11 +185,11 @@ class Validator:
 
     def sums(self, leaves: Leaves, consts: Leaves, x: ModelInput, y: jax.Array) -> Sum:
         """Inside a program, each row's part in the loss and in each metric, as columns."""
-        job, outputs = self._plain, _outputs(self._plain, leaves, x)
+        job, outputs = self._plain, _outputs(self._plain, leaves, x, y)
         scaled = job.network.in_loss_units(leaves, x, y)
         cases = [(job.loss, job.for_loss(leaves, x, outputs), scaled)]
         for each in self.metrics.values():  # XLA sees that the model has run on these rows already.
-            own = outputs if each.job is None else _outputs(each.job, leaves, x)
+            own = outputs if each.job is None else _outputs(each.job, leaves, x, y)
             cases.append((each.score, own, each.target.conform(y)))
         rest = iter(consts)  # The loss's arrays, and then each metric's in turn.
         columns = [
@@ -306,8 +306,9 @@ class Validator:
         return np.array(job.placement.fetch(values), np.float64)
 
 
-def _outputs(job: Job, leaves: Leaves, x: ModelInput) -> jax.Array:
-    return job.network.apply(leaves, x).reshape(row_count(x), *job.output.shape)
+def _outputs(job: Job, leaves: Leaves, x: ModelInput, y: jax.Array) -> jax.Array:
+    outputs = job.network.apply(leaves, job.network.input_of(x, y))
+    return outputs.reshape(row_count(x), *job.output.shape)
 
 
 def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows]) -> Scorer:
