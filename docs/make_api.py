@@ -59,7 +59,8 @@ def entry(name: str, item: Any, level: int = 3) -> str:
 def members(item: Any) -> dict[str, Any]:
     own = vars(item).items() if inspect.isclass(item) else ()
     public = {name: each for name, each in own if not name.startswith(("_", "tree_"))}
-    return {n: v for n, v in public.items() if isinstance(v, property) or inspect.isfunction(v)}
+    public |= {n: getattr(item, n) for n, v in public.items() if isinstance(v, classmethod)}
+    return {n: v for n, v in public.items() if isinstance(v, property) or inspect.isroutine(v)}
 
 
 def page() -> str:
