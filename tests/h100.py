@@ -347,6 +347,7 @@ WORK = {
     "entropy": lambda: jg.select(mlp(outputs=10), X, 3, method="entropy", **CLASSES),
     "fit": lambda: jg.fit(mlp(dropout=0.1), X, Y, epochs=1, validation=(X, Y), metrics=["mae"]),
     "fit, auc": lambda: fit(mlp(outputs=10), X, LABELS, validation=[0], monitor="auc", **CLASSES),
+    "a masked loss": lambda: jg.losses(mlp(outputs=14), X, X, loss=jg.Masked(optax.l2_loss)),
     "a loss that mixes rows": mixed_rows,
     "samples": lambda: jg.predict(mlp(dropout=0.1), X, samples=50),
     "bald": lambda: jg.select(jg.Ensemble([mlp(), mlp()]), X, 3, method="bald", loss="mse"),
