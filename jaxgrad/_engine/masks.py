@@ -35,8 +35,8 @@ _STAND_IN = 0.5
 """It serves as a value, a logit, a probability and a variance, and is cast to the label 0."""
 _NO_PARTS = (
     "Some targets may be unknown, and {loss!r} cannot leave them out, since it is no sum or mean "
-    "of a term for each target. Use one that is, such as the mean square in place of its root. A "
-    'metric can be a WholeSet, and on_nan="skip" or "ffill" gives windows with whole targets.'
+    "of a term for each target. Use one that is, such as the mean square in place of its root, or "
+    "an Objective that passes over NaN itself. A metric can be a WholeSet."
 )
 
 

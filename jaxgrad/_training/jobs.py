@@ -71,11 +71,7 @@ def job_of(
         is_whole=options.on_epoch is not None or options.checkpoint is not None,
     )
     wrt = None if batch_size is None else options.wrt
-    loss = (
-        Masked(options.loss)
-        if isinstance(vars(options)["as_given"]["loss"], Masked)
-        else options.loss
-    )
+    loss = Masked(options.loss) if options.is_masked else options.loss
     return prepare(model, rows, None, loss, mesh=options.mesh, wrt=wrt, purpose=purpose)
 
 

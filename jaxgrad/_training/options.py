@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, FilePath, Subset, Wrt
 from jaxgrad._data.columns import library_of
-from jaxgrad._losses.kinds import Loss, needs_targets
+from jaxgrad._losses.kinds import Loss, Masked, needs_targets
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
@@ -106,6 +106,10 @@ class Options:
     @property
     def has_torch_optimizer(self) -> bool:
         return library_of(self.optimizer) == "torch"
+
+    @property
+    def is_masked(self) -> bool:
+        return isinstance(vars(self)["as_given"]["loss"], Masked)
 
     @property
     def optax_optimizer(self) -> optax.GradientTransformation | None:

@@ -112,6 +112,8 @@ def fit_tree(
         )
     without = ("privacy", "validation", "metrics", "monitor", "patience")
     options = for_threads(passed_on("fit_tree", fit_options, without), threading.Lock())
+    if options.is_masked:
+        raise ValueError("A tree needs a residual at each point, so it takes no Masked loss.")
     if options.has_torch_optimizer:
         raise TypeError(
             "A PyTorch optimizer belongs to one model, but fit_tree makes a model for each node. "

@@ -186,6 +186,16 @@ def test_only_a_nan_in_the_targets_is_allowed_and_only_when_asked():
         jg.losses(mlp(3, (4, 3), depth=0), X, LABELS + 1, loss=jg.Masked("cross_entropy"))
     with pytest.raises(ValueError, match="Mask the targets in forward"):
         jg.Masked("model")
+    with pytest.raises(ValueError, match="takes no Masked loss"):
+        jg.fit_tree(mlp, X, VALUES, max_depth=1, steps=1, loss=masked)
+
+
+@pytest.mark.slow
+def test_an_objective_gets_the_nan():
+    model = mlp(3, 4, depth=0)
+    loss = jg.Masked(jg.Objective(lambda model, x, y: jnp.nansum(model(x) - y, axis=1)))
+    expected = np.nansum(jg.predict(model, X) - VALUES, axis=1)
+    assert_close(jg.losses(model, X, VALUES, loss=loss), expected)
 
 
 @pytest.mark.slow
