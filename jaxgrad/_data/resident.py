@@ -77,7 +77,7 @@ class ResidentTable(Table):
 def as_table_in_place(name: str, data: ArrayData) -> Table:
     """`as_table`, except that an array or tensor on an accelerator is left there."""
     array = shared_with_jax(data) if library_of(data) == "torch" else data
-    if not (isinstance(array, jax.Array) and _is_resident(array)):
+    if not (isinstance(array, jax.Array) and is_resident(array)):
         return as_table(name, data)
     sharding = array.sharding
     if isinstance(sharding, NamedSharding) and is_explicit(array):
@@ -116,7 +116,7 @@ def cast_and_check(raw: jax.Array, field: Field) -> tuple[jax.Array, jax.Array]:
     return field.conform(values), first.astype(jnp.int32)
 
 
-def _is_resident(array: jax.Array) -> bool:
+def is_resident(array: jax.Array) -> bool:
     """What is not, goes the host's way, which also has the errors for unusable data."""
     if isinstance(array, jax.core.Tracer) or array.ndim == 0 or array.size == 0:
         return False

@@ -153,7 +153,7 @@ class Rows(abc.ABC):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _ArraySource:
+class ArraySource:
     """It holds no arrays: the payload is the inputs, and then the targets if there are any."""
 
     names: tuple[str, ...] | None = None
@@ -196,7 +196,7 @@ class ArrayRows(Rows):
                     f"{first.name} has {len(first)} rows, but {other.name} has {len(other)}.{hint}"
                 )
         self._y, self.hint = y, hint
-        self.total, self.source = len(first), _ArraySource(self._names)
+        self.total, self.source = len(first), ArraySource(self._names)
         self.y_shape = None if y is None else y.values.shape[1:]
         self.target_columns = None if y is None else y.columns
         self.y_is_integer = y is not None and y.is_integer

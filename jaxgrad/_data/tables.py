@@ -59,6 +59,11 @@ class Table:
         return False
 
     @property
+    def is_checked(self) -> bool:
+        """Whether what its rows are made from has been checked, so that they need not be."""
+        return False
+
+    @property
     def row_size(self) -> int:
         return math.prod(self.values.shape[1:])
 
@@ -125,7 +130,7 @@ class TypedTable(NamedTuple):
         # What the cast spoils is reported by `_check`, with its row.
         with np.errstate(over="ignore", invalid="ignore"):
             values = raw.astype(self.field.dtype, copy=False)
-        if check and len(raw):
+        if check and len(raw) and not self.table.is_checked:
             self._check(positions, raw, values)
         return values.reshape(len(raw), *self.field.shape)
 

@@ -6,6 +6,8 @@ torch is never imported here: whoever holds such an object has done that.
 import sys
 from typing import Protocol
 
+import numpy as np
+
 from jaxgrad._base.types import External
 
 
@@ -51,6 +53,16 @@ def behind_subsets(dataset: External) -> External:
     while is_torch(dataset, "Subset"):
         dataset = dataset.dataset
     return dataset
+
+
+def positions_behind(dataset: External) -> np.ndarray | None:
+    """Where its items lie in `behind_subsets(dataset)`, or None if it is no `Subset`."""
+    if not is_torch(dataset, "Subset"):
+        return None
+    inner = positions_behind(dataset.dataset)
+    if inner is None:
+        inner = np.arange(len(dataset.dataset))
+    return inner[np.asarray(dataset.indices, np.int64)]
 
 
 def imported_torch() -> External:

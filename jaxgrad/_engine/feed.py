@@ -146,7 +146,8 @@ _SHARE_OF_FREE_MEMORY = 0.4
 def check_every_row(rows: Rows) -> None:
     """Raises for the first bad row of each table in turn. Each is checked where it is."""
     for typed in rows.tables:
-        if typed.table.is_lazy:  # `Feed.batches` checks its rows as it reads them.
+        # `Feed.batches` checks a lazy table's rows as it reads them.
+        if typed.table.is_lazy or typed.table.is_checked:
             continue
         if isinstance(typed.table, ResidentTable):
             feed = _pages(rows, typed, _FEWEST_PAGES * _page_rows(typed))

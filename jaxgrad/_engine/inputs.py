@@ -21,7 +21,8 @@ from jaxgrad._data.rows import ArrayRows, Rows, as_positions
 from jaxgrad._data.sampling import reachable
 from jaxgrad._data.tables import Table, warn_if_misaligned
 from jaxgrad._data.torch_data import Loader, is_loader, is_stream
-from jaxgrad._windows.windows import WindowRows, Windows
+from jaxgrad._windows.rows import WindowRows, rows_behind
+from jaxgrad._windows.windows import Windows
 
 Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset | Loader
 """What users pass as `x`. A `Windows` holds its targets too, and the last three may."""
@@ -53,6 +54,8 @@ def as_rows(
         if y is not None:
             raise TypeError("A Windows holds its own targets, so leave y out, or pass validation=.")
         rows = WindowRows(x)
+    elif y is None and (windows := rows_behind(x)) is not None:
+        rows = windows.at(reachable(x)) if is_loader(x) else windows
     elif is_loader(x):
         rows = _loader_rows(x, y, subset, name, signature)
     elif loaders.padded_behind(x) is not None or isinstance(y, Padded):

@@ -26,7 +26,7 @@ from jaxgrad._scaling.plan import (
     WindowUnits,
     by_input,
 )
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 
 _SAMPLE_WINDOWS, _SAMPLE_VALUES = 2048, 2**21
 """About as many windows set the floors, or fewer if they hold more values than this."""
@@ -71,7 +71,7 @@ class Planner:
             rows, axis if self.scales_outputs else None
         )
         self._rows = rows
-        self._is_masked = isinstance(rows, WindowRows) and rows.source.observed is not None
+        self._is_masked = isinstance(rows, WindowRows) and rows.windows.source.observed is not None
         self._measured: dict[InputName, tuple[np.ndarray, np.ndarray]] = {}
         self._window = self._window_units() if per_window else None
 
@@ -146,7 +146,10 @@ class Planner:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
         if self._is_masked and given.name == OBSERVED:
             return True
-        if isinstance(self._rows, WindowRows) and given.name in self._rows.source.coded_inputs:
+        if (
+            isinstance(self._rows, WindowRows)
+            and given.name in self._rows.windows.source.coded_inputs
+        ):
             return True
         if given.name is None or not given.field.is_integer or isinstance(self._rows, WindowRows):
             return False

@@ -34,7 +34,7 @@ from jaxgrad._scaling.model import Standardized, plan_of
 from jaxgrad._scaling.plan import LAST, InputName
 from jaxgrad._torch.adoption import adopted, require_model
 from jaxgrad._torch.signatures import signature_of
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 
 _SAMPLE_ROWS = 16
 _LARGE = 100

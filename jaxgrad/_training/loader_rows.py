@@ -21,9 +21,11 @@ from jaxgrad._data.torch_data import (
     imported_torch,
     is_stream,
     is_torch,
+    positions_behind,
 )
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.watch import reach_of
+from jaxgrad._windows.rows import rows_behind
 
 _MANY_SHAPES = 5
 """One more than a `Padded` has."""
@@ -44,7 +46,7 @@ class InMemory:
 
     def __init__(self, loader: External, rows: Rows, roles: Roles, *, may_change: bool) -> None:
         self._loader, self.roles = loader, roles
-        positions, reachable = _positions_behind(loader.dataset), sampling.reachable(loader)
+        positions, reachable = positions_behind(loader.dataset), sampling.reachable(loader)
         self._total, self._lookup = len(loader.dataset), None
         # No other row is checked, since it may well have no label yet.
         if reachable is not None:
@@ -69,7 +71,7 @@ class InMemory:
     def _reading(self) -> Hashable:
         """What `on_epoch` may replace. Edits in place reach the rows by themselves."""
         dataset = self._loader.dataset
-        choices = _positions_behind(dataset), sampling.reachable(self._loader)
+        choices = positions_behind(dataset), sampling.reachable(self._loader)
         chosen = [each for each in choices if each is not None]
         held = getattr(behind_subsets(dataset), "tensors", ())
         tensors = [(id(each), each.data_ptr()) for each in held]
@@ -94,6 +96,9 @@ def in_memory(
     if loader.num_workers and (loader.persistent_workers or not is_plain):
         return None
     root = behind_subsets(loader.dataset)
+    if y is None and (windows := rows_behind(root)) is not None:
+        roles = dataset_tables("x", loader.dataset, None, y, signature).roles
+        return InMemory(loader, windows, roles, may_change=may_change)
     if is_torch(root, "TensorDataset"):
         whole = root.tensors
     elif type(root) is list and root and not may_change:  # Its copy would miss an edit.
@@ -110,16 +115,6 @@ def in_memory(
     x = {name: _stacked(x[name]) for name in x} if isinstance(x, dict) else _stacked(x)
     rows = as_array_rows((x, _stacked(targets)), roles, y, "the DataLoader's data")
     return InMemory(loader, rows, roles, may_change=may_change)
-
-
-def _positions_behind(dataset: External) -> np.ndarray | None:
-    """Where its items lie in `behind_subsets(dataset)`, or None if it is no `Subset`."""
-    if not is_torch(dataset, "Subset"):
-        return None
-    inner = _positions_behind(dataset.dataset)
-    if inner is None:
-        inner = np.arange(len(dataset.dataset))
-    return inner[np.asarray(dataset.indices, np.int64)]
 
 
 # Batches that the loader has collated.

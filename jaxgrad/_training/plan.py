@@ -69,7 +69,7 @@ from jaxgrad._training.validation import (
     ValidationData,
     Validator,
 )
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 
 if TYPE_CHECKING:
     from jaxgrad._training.loan import Loan, ScheduledRates

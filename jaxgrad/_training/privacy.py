@@ -39,7 +39,8 @@ from jaxgrad._training.batches import Drawn
 from jaxgrad._training.noise import noise_like
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.step import GradientFunction, Slope, StepBatch, looped, loss_gradient
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
+from jaxgrad._windows.windows import Windows
 
 _TRAINED: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 """The models that have taken private steps, by `id`."""
@@ -360,10 +361,14 @@ def check_rows(rows: Rows) -> None:
     if rows.subset is not None and len(np.unique(rows.subset)) < len(rows):
         raise ValueError("privacy protects a row that is used once, but subset repeats some rows.")
     if isinstance(rows, WindowRows):
-        geometry = rows.source.geometry
-        if rows.steps_read().sum() < len(rows) * len(
-            {*geometry.input_offsets, *geometry.target_offsets}
-        ):
+        if rows.windows.facts.has_copies:
+            raise ValueError(
+                "privacy protects a row that is used once, but concat has joined windows of the "
+                "same data, which may overlap. Take them as one part of a split."
+            )
+        geometry = rows.windows.source.geometry
+        steps = len({*geometry.input_offsets, *geometry.target_offsets})
+        if sum(map(np.sum, rows.steps_read())) < len(rows) * steps:
             raise ValueError(
                 "privacy protects one window, but these windows overlap, so a step of the series "
                 f"is in several. Give Windows stride={geometry.span}, a window with its targets."
@@ -378,8 +383,8 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
             "validation=, with rows that need no protection, or use a fixed schedule."
         )
     if isinstance(rows, WindowRows) and isinstance(validation, WindowRows):
-        is_same = rows.source.series is validation.source.series
-        are_shared = is_same and (rows.steps_read() & validation.steps_read()).any()
+        both = map(np.logical_and, rows.steps_read(), validation.steps_read())
+        are_shared = rows.windows.has_series_of(validation.windows) and any(map(np.any, both))
     elif _are_copies(rows, validation):  # As a frame or a list is, each time that it is read.
         are_shared = np.isin(validation.positions(), rows.positions()).any()
     else:
@@ -403,6 +408,11 @@ def _are_copies(rows: Rows, other: Rows) -> bool:
 
 def check_job(job: Job) -> None:
     network, rows = job.network, job.rows
+    if _wraps_windows(rows.tables[0].table.dataset):
+        raise ValueError(
+            "privacy must see that no windows overlap, which this Dataset or collate_fn hides. "
+            "Pass the Windows itself, or several through Windows.concat."
+        )
     if rows.tables[0].table.dataset is not None and len(np.unique(origins(rows))) < len(rows):
         raise ValueError(
             "privacy protects a row that is used once, but the Dataset repeats some rows, as in "
@@ -452,6 +462,13 @@ def check_optimizer(optimizer: Optimizer, params: Params) -> None:
             "privacy adds noise to the gradient alone, but this optimizer also reads the loss, as "
             "a line search, polyak_sgd and reduce_on_plateau do. Use one that needs only gradients."
         )
+
+
+def _wraps_windows(dataset: External) -> bool:
+    if dataset is None or isinstance(dataset, Windows):
+        return dataset is not None
+    inner = getattr(dataset, "dataset", None), *getattr(dataset, "datasets", ())
+    return any(map(_wraps_windows, inner))
 
 
 def _divides_by_weights(job: Job) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._data.indices import in_ranges, power_of_two_above
-from jaxgrad._data.questions import Categories, Category
+from jaxgrad._data.questions import Categories, Category, Question
 from jaxgrad._windows.calendar import EvenTimeline, Timeline, UnevenTimeline
 from jaxgrad._windows.categories import CategoryColumn, loosely
 from jaxgrad._windows.layout import Labels, SeriesLayout
@@ -23,7 +23,7 @@ _FEWEST_CODES = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CodedColumn:
-    places: jax.Array
+    places: jax.Array | np.ndarray
     """For each stored row, as in `CategoryColumn`."""
     codes: jax.Array
     """The code of each place. It is padded, so that a few more values change no shape."""
@@ -85,7 +85,15 @@ def extended(known: tuple[Category, ...], more: tuple[Category, ...]) -> tuple[C
     return (*known, *(value for value in more if str(value) not in texts))
 
 
-def warn_if_respelt(name: str, values: tuple[Category, ...], known: tuple[Category, ...]) -> None:
+def codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categories:
+    """The model's, for each column that it knows."""
+    known = {name: trained_on.categories.get(name, values) for name, values in own.items()}
+    for name in (name for name in own if known[name] != own[name]):
+        _warn_if_respelt(name, labels.values[name], known[name])
+    return known
+
+
+def _warn_if_respelt(name: str, values: tuple[Category, ...], known: tuple[Category, ...]) -> None:
     new = extended(known, values)[len(known) :]
     spellings = {loosely(value): value for value in known} if new else {}
     for value in new:
@@ -130,7 +138,7 @@ def with_holes(places: np.ndarray, layout: SeriesLayout, on_nan: str) -> np.ndar
             len(places), layout.firsts.clip(low, high), layout.ends.clip(low, high)
         )
     if layout.absent is not None:
-        places = np.where(layout.absent & ~is_filled, 0, places)
+        places = np.where(layout.absent[:] & ~is_filled, 0, places)
     if not is_filled.any():
         return places
     is_source = places > 0

@@ -1,67 +1,137 @@
 """Fills in unknown inputs, and marks which values are real.
 
 No window may hold a value from after its last input. So a hole takes the value before it. Where
-there is none, it takes its column's first, which `observed_in` hides from windows that end earlier.
+there is none, it takes its column's first, which `without_unseen` hides from windows that end
+earlier.
 """
+
+import functools
+import math
 
 import numpy as np
 
 from jaxgrad._base.types import Batch
+from jaxgrad._data.fields import any_in_row
+from jaxgrad._data.indices import slabs
 from jaxgrad._windows.layout import SeriesLayout
+from jaxgrad._windows.lazy import HostArray, LazyArray, rows_at, windows_in
 
+FILLING = ("ffill", "mask")
+"""The kinds of `on_nan` that fill inputs from the past."""
 UNFILLED, FILLED, PADDING, REAL = range(4)
 """A value's mark: unknown with no past, unknown with one, before its series' first row, known."""
 LEAST_MARK = {"mask": UNFILLED, "ffill": FILLED, "skip": PADDING, "raise": PADDING}
 """What a window may read, by `on_nan`."""
 
+_SHORT_HOLE = 4
+"""So many rows are looked back over. A note of every hole could be as large as the series."""
 
-def fill_forward(stored: np.ndarray, missing: np.ndarray, layout: SeriesLayout) -> None:
-    """Fills each NaN from the last value in its column and series, and updates `missing`.
 
-    Absent rows of integers hold that value already. Rows past a series' known end are not filled.
+class Holes:
+    """What it takes to fill any rows of a stored array, without reading all that come before.
+
+    Absent rows of integers hold the value before them already.
     """
-    candidates = np.flatnonzero(missing)
-    candidates = candidates[candidates < layout.ends[layout.series_of(candidates)]]
-    missing[candidates] = False
-    for column in _columns(stored):
-        gaps = candidates[np.isnan(column[candidates])]
-        before = _before_runs(gaps)
-        has_past = before >= layout.edges[layout.series_of(gaps)]
-        column[gaps[has_past]] = column[before[has_past]]
-        missing[gaps[~has_past]] = True
+
+    def __init__(self, stored: HostArray, layout: SeriesLayout, *, has_nan: bool = True) -> None:
+        """Without `has_nan`, only padding is unknown, and the array need not be read through."""
+        self._stored, self._layout = stored, layout
+        self._total, self._width = int(layout.edges[-1]), math.prod(stored.shape[1:])
+        shape = len(layout.ends), self._width
+        # Of each series and column: the first known value, or 0, and its row.
+        self._first_values = np.zeros(shape, stored.dtype)
+        self._first_rows = np.full(shape, self._total)
+        # The values that come before longer holes, in the order of their keys.
+        keys, values = [np.array([-1])], [np.zeros(1, stored.dtype)]
+        if has_nan and stored.dtype.kind == "f":
+            for part in slabs(self._total, self._width):
+                slab = self._flat(stored[part.start : min(part.stop + _SHORT_HOLE, self._total)])
+                is_nan = np.isnan(slab)
+                self._note_firsts(part, slab, is_nan)
+                is_last = ~is_nan[:-_SHORT_HOLE]
+                for ahead in range(1, _SHORT_HOLE + 1):
+                    is_last &= is_nan[ahead:][: len(is_last)]
+                rows, columns = np.divmod(np.flatnonzero(is_last), self._width)
+                keys.append(self._key(part.start + rows, columns))
+                values.append(slab[rows, columns])
+        else:
+            self._first_values[:] = self._flat(stored[layout.firsts])
+            self._first_rows[:] = layout.firsts[:, None]
+        order = np.argsort(np.concatenate(keys))
+        self._keys, self._values = np.concatenate(keys)[order], np.concatenate(values)[order]
+
+    def filled_forward(self) -> LazyArray:
+        """A NaN stays if it has no past, or lies past its series' known end."""
+        read = functools.partial(self._fill, is_marked=False)
+        return LazyArray((self._total, *self._stored.shape[1:]), self._stored.dtype, read)
+
+    def filled_and_marked(self) -> tuple[LazyArray, LazyArray]:
+        """The values with no NaN left, and a mark for each."""
+        shape = self._total, *self._stored.shape[1:]
+        filled = LazyArray(shape, self._stored.dtype, functools.partial(self._fill, is_marked=True))
+        return filled, LazyArray(shape, np.dtype(np.int8), self._mark)
+
+    def _fill(self, starts: np.ndarray, offsets: range, *, is_marked: bool) -> np.ndarray:
+        windows, layout = windows_in(self._stored, starts, offsets), self._layout
+        values = self._flat(windows)
+        at = np.flatnonzero(any_in_row(np.isnan(values)))
+        rows = rows_at(starts, offsets).ravel()[at]
+        series = layout.series_of(starts[at // len(offsets)])
+        holes = np.stack([at, rows, series])
+        if not is_marked:
+            holes = holes[:, rows < layout.ends[series]]
+        for back in range(1, _SHORT_HOLE + 1):
+            at, rows, series = holes
+            earlier = self._flat(self._stored[np.maximum(rows - back, layout.edges[series])])
+            values[at] = found = np.where(np.isnan(values[at]), earlier, values[at])
+            holes = holes[:, any_in_row(np.isnan(found))]
+
+        hole, columns = np.nonzero(np.isnan(values[holes[0]]))
+        at, rows, series = holes[:, hole]
+        last = self._values[np.searchsorted(self._keys, self._key(rows, columns)) - 1]
+        first = self._first_values[series, columns] if is_marked else np.nan
+        values[at, columns] = np.where(rows > self._first_rows[series, columns], last, first)
+        return values.reshape(windows.shape)
+
+    def _mark(self, starts: np.ndarray, offsets: range) -> np.ndarray:
+        windows, layout = windows_in(self._stored, starts, offsets), self._layout
+        is_unknown = np.isnan(self._flat(windows))
+        if layout.absent is not None and windows.dtype.kind != "f":
+            is_unknown |= windows_in(layout.absent, starts, offsets).reshape(-1, 1)
+        at, columns = np.divmod(np.flatnonzero(is_unknown), self._width)
+        rows = rows_at(starts, offsets).ravel()[at]
+        series = layout.series_of(starts[at // len(offsets)])
+        kinds = [rows > self._first_rows[series, columns], rows < layout.firsts[series]]
+        marks = np.full(is_unknown.shape, REAL, np.int8)
+        marks[at, columns] = np.select(kinds, [FILLED, PADDING], UNFILLED)
+        return marks.reshape(windows.shape)
+
+    def _note_firsts(self, part: slice, slab: np.ndarray, is_nan: np.ndarray) -> None:
+        low, last = self._layout.series_of(np.array([part.start, part.stop - 1]))
+        rows, values = self._first_rows[low : last + 1], self._first_values[low : last + 1]
+        if np.all(rows < self._total):
+            return
+        count = part.stop - part.start
+        places = np.where(is_nan[:count], count, np.arange(count, dtype=np.int32)[:, None])
+        openings = np.maximum(self._layout.edges[low : last + 1] - part.start, 0)
+        first = np.minimum.reduceat(places, openings)
+        is_new = (rows == self._total) & (first < count)
+        rows[is_new] = part.start + first[is_new].astype(np.int64)
+        values[is_new] = slab[first[is_new], np.nonzero(is_new)[1]]
+
+    def _key(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return columns * self._total + rows
+
+    def _flat(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, self._width)
 
 
-def fill_and_mark(
-    stored: np.ndarray, marks: np.ndarray, missing: np.ndarray, layout: SeriesLayout
-) -> None:
-    """Leaves no NaN in `stored`, and says in `marks`, of the same shape, what each value is."""
-    marks[: len(missing)] = REAL
-    rows = np.flatnonzero(missing)
-    is_absent = False if layout.absent is None else layout.absent[rows]
-    for column, mark in zip(_columns(stored), _columns(marks), strict=True):
-        gaps = rows[np.isnan(column[rows]) | is_absent]
-        series = layout.series_of(gaps)
-        before, after = _before_runs(gaps), -_before_runs(-gaps[::-1])[::-1]
-        has_past = before >= layout.edges[series]
-        first = np.where(after < layout.edges[series + 1], column.take(after, mode="clip"), 0)
-        column[gaps] = np.where(has_past, column[before], first)
-        mark[gaps] = np.select(
-            [has_past, gaps < layout.firsts[series]], [FILLED, PADDING], UNFILLED
-        )
+def without_unseen(past: Batch, last_marks: Batch) -> Batch:
+    """Some windows, with 0 in a column that has had no value by their last row."""
+    return past.__array_namespace__().where(last_marks == UNFILLED, 0, past)
 
 
-def observed_in(past: Batch, marks: Batch) -> dict[str, Batch]:
-    """The entries of `x` for some windows. A column that has had no value yet is 0."""
-    xp = past.__array_namespace__()
-    return {"past": xp.where(marks[:, -1:] == UNFILLED, 0, past), "observed": marks == REAL}
-
-
-def _columns(stored: np.ndarray) -> np.ndarray:
-    """Views, to write to."""
-    return stored.reshape(len(stored), -1).T
-
-
-def _before_runs(rows: np.ndarray) -> np.ndarray:
-    """For each of some rising rows, the nearest earlier row that is not among them."""
-    opens_run = np.diff(rows, prepend=rows[:1] - 2) != 1
-    return np.maximum.accumulate(np.where(opens_run, rows, rows[:1])) - 1
+def has_value(stored: HostArray, layout: SeriesLayout, rows: np.ndarray) -> np.ndarray:
+    """Whether any column is known in each of these rows of an array that has not been filled."""
+    is_known = any_in_row(~np.isnan(stored[rows]))
+    return is_known if layout.absent is None else is_known & ~layout.absent[rows]

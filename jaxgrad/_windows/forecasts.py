@@ -18,7 +18,10 @@ from jaxgrad._windows.calendar import EvenTimeline, TimeType
 from jaxgrad._windows.codes import categories_of
 from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.layout import Labels
-from jaxgrad._windows.storage import StoredWindows, ending_at
+from jaxgrad._windows.lazy import on_host
+from jaxgrad._windows.starts import Starts
+from jaxgrad._windows.storage import ending_at
+from jaxgrad._windows.stored import StoredWindows
 from jaxgrad._windows.times import read_moment
 
 _USE_AHEAD = "ahead() leaves such series out, and its to_frame says which forecast is whose."
@@ -39,18 +42,18 @@ def ahead(whole: StoredWindows, labels: Labels, cutoff: object) -> StoredWindows
         _warn_of_early_ends(whole, labels, starts)
     dropped = tuple((lack.cause, len(lack.series)) for lack in lacks)
     facts = dataclasses.replace(whole.facts, has_targets=False, dropped=dropped)
-    return whole._replace(starts=starts, facts=facts)
+    return whole._replace(starts=Starts.of(starts, whole.starts.stride), facts=facts)
 
 
 def latest(whole: StoredWindows, labels: Labels) -> np.ndarray | dict[str, np.ndarray]:
     """The inputs of those windows. Arrays carry no ids, so no series may be left out."""
     if not whole.facts.has_targets:
-        return whole.source.inputs_on_host(whole.starts)
+        return whole.source.inputs(whole.starts[:])
     starts, lacks = _last_starts(whole, labels)
     if lacks:
         raise ValueError(f"{lacks[0].about_first} {_USE_AHEAD if len(starts) else ''}".strip())
     _warn_of_early_ends(whole, labels, starts)
-    return whole.source.inputs_on_host(starts)
+    return whole.source.inputs(starts)
 
 
 def _rows_up_to(cutoff: object, whole: StoredWindows, labels: Labels) -> np.ndarray | int:
@@ -155,7 +158,7 @@ def _last_starts(
 
     if source.observed is not None:
         rows = starts[series, None] + geometry.input_offsets
-        is_blind = ~any_in_row(np.asarray(source.observed)[rows] == REAL)
+        is_blind = ~any_in_row(on_host(source.observed)[rows] == REAL)
         series = leave_out(is_blind, "missing input", "the last window has no known value.")
     if source.has("future"):
         rows = starts[series, None] + geometry.target_offsets
@@ -172,7 +175,7 @@ def _last_starts(
         series = leave_out(
             is_unknown, "missing static", "a static column has no value. Fill it in."
         )
-    return starts[series].astype(np.int32), lacks
+    return starts[series], lacks
 
 
 class HasLevels(Protocol):
@@ -191,7 +194,7 @@ def long_table(
     """A row for each window and step, with its ids, times, true values and predictions."""
     geometry, layout = windows.source.geometry, windows.layout
     offsets, last_input = np.array(geometry.target_offsets), geometry.input_offsets[-1]
-    shape = (*geometry.target_steps, *windows.source.targets.shape[1:])
+    shape = windows.source.target_shape
     values = to_numpy("predictions", predictions)
     levels = _levels_of(values.shape[1:], shape, quantiles, labels.levels)
     _check_shape(values.shape, len(windows.starts), shape, levels)
@@ -199,8 +202,8 @@ def long_table(
     values = values.reshape(-1, len(labels.target_names), len(suffixes))
 
     library = _library(labels)
-    series = np.repeat(layout.series_of(windows.starts), len(offsets))
-    starts = np.repeat(windows.starts, len(offsets))
+    series = np.repeat(layout.series_of(windows.starts[:]), len(offsets))
+    starts = np.repeat(windows.starts[:], len(offsets))
     rows = starts + np.tile(offsets, len(windows.starts))
 
     def times_at(stored: np.ndarray) -> External:
@@ -279,7 +282,7 @@ def _true_values(windows: StoredWindows, series: np.ndarray, rows: np.ndarray) -
     """With NaN where they are unknown, as where `ahead` reaches past the data."""
     is_beyond = rows >= windows.layout.edges[series + 1]
     rows = np.where(is_beyond, 0, rows)
-    truth = np.asarray(windows.source.targets)[rows].reshape(len(rows), -1)
+    truth = on_host(windows.source.targets)[rows].reshape(len(rows), -1)
     is_unknown = is_beyond | windows.is_blank("targets", rows)
     return np.where(is_unknown[:, None], np.nan, truth) if is_unknown.any() else truth
 

@@ -33,7 +33,9 @@ from jaxgrad._windows.calendar import (
 )
 from jaxgrad._windows.frequency import Frequency, find_calendar
 from jaxgrad._windows.ids import number_series
+from jaxgrad._windows.lazy import HostArray, LazyArray, index_dtype, rows_at
 from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.starts import Starts
 from jaxgrad._windows.times import Times, read_times, readings_of
 
 _LONG_HOLE = 100
@@ -59,15 +61,15 @@ class SeriesLayout:
     """Series i is stored in rows edges[i] to edges[i + 1]."""
     ends: np.ndarray
     """From ends[i] on, the targets of series i are not known yet."""
-    order: np.ndarray | None = None
+    order: HostArray | None = None
     """The given position of each stored row, or None if that is its own."""
-    absent: np.ndarray | None = None
+    absent: HostArray | None = None
     """A mask of the steps that had no row. In `order` they stand for the last row before them."""
     origins: np.ndarray | None = None
     """See `firsts`."""
     lasts: np.ndarray | None = None
     """See `known_ends`."""
-    spoiled: dict[str, np.ndarray] | None = None
+    spoiled: dict[str, Starts] | None = None
     """The starts of the windows that were left out, by cause."""
 
     @property
@@ -87,21 +89,52 @@ class SeriesLayout:
     def series_of(self, stored: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, stored, side="right") - 1
 
-    def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple["SeriesLayout", np.ndarray]:
+    def spanning(self, low: np.ndarray, high: np.ndarray) -> tuple["SeriesLayout", LazyArray]:
         """The layout of rows low[i] to high[i] of each series i, and each row's place in this one.
 
         A row that lies outside its series is absent, and stands for the nearest one inside.
         """
-        counts = high - low
-        edges = _edges(counts)
-        shift = edges[:-1] - low
-        wanted = np.arange(edges[-1]) - np.repeat(shift, counts)
-        rows = wanted.clip(self.edges[:-1].repeat(counts), (self.edges[1:] - 1).repeat(counts))
-        absent = rows != wanted
-        if self.absent is not None:
-            absent |= self.absent[rows]
-        order = self.given(rows).astype(np.int32)
-        return SeriesLayout(edges, self.ends + shift, order, absent, self.firsts + shift), rows
+        edges = _edges(high - low)
+        span, shape = _Span(self, edges, edges[:-1] - low), (int(edges[-1]),)
+        dtype = index_dtype(self.edges[-1]) if self.order is None else self.order.dtype
+        order = LazyArray(shape, dtype, functools.partial(span.given, dtype))
+        absent = LazyArray(shape, np.dtype(bool), span.absent)
+        layout = SeriesLayout(
+            edges, self.ends + span.shift, order, absent, self.firsts + span.shift
+        )
+        return layout, LazyArray(shape, np.dtype(np.int64), span.rows)
+
+    def written_out(self) -> "SeriesLayout":
+        order, absent = (None if each is None else each[:] for each in (self.order, self.absent))
+        return dataclasses.replace(self, order=order, absent=absent)
+
+
+class _Span(NamedTuple):
+    """Reads the windows of a layout from `spanning`, out of the `inner` one."""
+
+    inner: SeriesLayout
+    edges: np.ndarray
+    shift: np.ndarray
+    """By how many rows each series has moved."""
+
+    def rows(self, starts: np.ndarray, offsets: range) -> np.ndarray:
+        return np.clip(*self._wanted(starts, offsets))
+
+    def given(self, dtype: np.dtype, starts: np.ndarray, offsets: range) -> np.ndarray:
+        return self.inner.given(self.rows(starts, offsets)).astype(dtype, copy=False)
+
+    def absent(self, starts: np.ndarray, offsets: range) -> np.ndarray:
+        rows, first, last = self._wanted(starts, offsets)
+        is_outside = (rows < first) | (rows > last)
+        if self.inner.absent is None:
+            return is_outside
+        return is_outside | self.inner.absent[rows.clip(first, last)]
+
+    def _wanted(self, starts: np.ndarray, offsets: range) -> tuple[np.ndarray, ...]:
+        """The inner rows, and the first and last of their series."""
+        series, edges = np.searchsorted(self.edges, starts, side="right") - 1, self.inner.edges
+        rows = rows_at(starts - self.shift[series], offsets)
+        return rows, edges[series, None], edges[series + 1, None] - 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,6 +156,8 @@ class Labels:
     """All of each column of categories, by their places."""
     levels: set[tuple[float, ...]] = dataclasses.field(default_factory=set)
     """Those of each quantile model that has been given the windows, since arrays carry none."""
+    parts: int = 0
+    """How many windows `concat` has joined. If any, the first of `ids` numbers them."""
 
     @functools.cached_property
     def token(self) -> np.ndarray:
@@ -515,7 +550,7 @@ def _inspect(
 ) -> tuple[Timeline | None, str | None]:
     """The timeline if the times rise, and a warning unless they are evenly spaced too."""
     moments, name = _in_stored_order(times.moments, layout), labels.time_name
-    given = np.arange(len(moments), dtype=np.int32) if layout.order is None else layout.order
+    given = np.arange(len(moments), dtype=np.int32) if layout.order is None else layout.order[:]
     rows = _SortedTimes(moments, times.type, layout.edges, given, labels)
     stalls = rows.follows & (moments[1:] <= moments[:-1])
     if stalls.any():
@@ -545,6 +580,8 @@ def _inspect(
 def _warn_of_falling_numbers(roles: Roles, layout: SeriesLayout, inspected: list[Hashable]) -> None:
     """Numbers may be anything, so they count as times only by their name or by being years."""
     frame, past = roles.frame, roles.inputs["past"]
+    if past.is_streamed and len(past) > _FEW_STEPS:  # Whole columns would be read into memory.
+        return
     names = list(roles.unused)
     if len(frame.levels) == 1 and not frame.data.index.is_monotonic_increasing:
         names += frame.levels
@@ -625,4 +662,4 @@ def _warn_of_repeats(frame: Frame, level: int, layout: SeriesLayout) -> None:
 
 
 def _in_stored_order(values: np.ndarray, layout: SeriesLayout) -> np.ndarray:
-    return values if layout.order is None else values[layout.order]
+    return values if layout.order is None else values[layout.order[:]]

@@ -10,7 +10,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import External
 from jaxgrad._data.columns import Column, library_of
 from jaxgrad._data.frames import Frame
-from jaxgrad._data.indices import spread_over
+from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.tables import Table, as_table, warn_if_misaligned
 from jaxgrad._data.text import first_misfit
 from jaxgrad._windows.categories import (
@@ -23,6 +23,7 @@ from jaxgrad._windows.categories import (
     read_categories,
     text_categories,
 )
+from jaxgrad._windows.lazy import columns_table
 
 Names = str | Sequence[Hashable]
 """The name of a column or of an index level, or a list of them."""
@@ -117,7 +118,7 @@ def assign_roles(
         y = as_table("targets", frame.column(target_names[0]).values)
         y = dataclasses.replace(y, columns=(str(target_names[0]),))
     elif target_names:
-        y = as_table("targets", frame.select(target_names))
+        y = columns_table("targets", frame, target_names)
     else:
         y = past if targets is None else as_table("targets", targets)
     if len(past) != len(y):
@@ -311,7 +312,7 @@ def _require_apart(
 def _table(option: str, frame: Frame, names: Sequence[Hashable], *, has_time: bool) -> Table:
     """A column that is not numbers is refused with the role that it may have been meant for."""
     try:
-        return as_table(option, frame.select(names))
+        return columns_table(option, frame, names)
     except TypeError as error:
         refusal = error
     for name in names if frame.has_names else ():
@@ -367,10 +368,9 @@ def _channels_of(y: Table, x: Table) -> dict[int, int]:
         return {i: i for i in range(_width(x))}
     if x.values.ndim > 2 or y.values.ndim > 2:
         return {}
-    xs, ys = (np.asarray(each.values).reshape(len(each), _width(each)) for each in (x, y))
     # A sample rules out most pairs, so that few columns are compared in full.
     sample = spread_over(len(x), 64)
-    x_sample, y_sample = xs[sample], ys[sample]
+    x_sample, y_sample = (each.take(sample).reshape(len(sample), _width(each)) for each in (x, y))
     found = {}
     for i in range(_width(y)):
         wanted = y_sample[:, i, None]
@@ -378,7 +378,8 @@ def _channels_of(y: Table, x: Table) -> dict[int, int]:
         alike = np.flatnonzero(is_alike.all(axis=0)).tolist()
         alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
         for j in alike:
-            if np.array_equal(xs[:, j], ys[:, i], equal_nan=True):
+            parts = slabs(len(x), max(_width(x), _width(y)))
+            if all(_are_equal(_column(x, j, part), _column(y, i, part)) for part in parts):
                 found[i] = j
                 break
     return found
@@ -405,10 +406,23 @@ def _refuse_target_in_future(y: Table, future: Table) -> None:
 def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
     """The first of these inputs that gives a target away. Equal constants may be chance."""
     for i, j in channels.items():
-        values = np.asarray(y.values).reshape(len(y), _width(y))[:, i]
-        if len(values) and np.fmin.reduce(values) < np.fmax.reduce(values):
-            return j
+        low, high = np.inf, -np.inf
+        for part in slabs(len(y), _width(y)):
+            values = _column(y, i, part)
+            low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+            if low < high:
+                return j
     return None
+
+
+def _column(table: Table, number: int, part: slice) -> np.ndarray:
+    """Of some rows, since the whole of a memmap's may not fit in memory."""
+    return table.take(part).reshape(-1, _width(table))[:, number]
+
+
+def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    # The second test is far slower.
+    return np.array_equal(ours, theirs) or np.array_equal(ours, theirs, equal_nan=True)
 
 
 def _width(table: Table) -> int:

@@ -12,7 +12,7 @@ from jaxgrad._data.questions import WindowSpec
 from jaxgrad._windows.calendar import Calendar, EvenTimeline
 from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.roles import Roles
-from jaxgrad._windows.storage import StoredWindows
+from jaxgrad._windows.stored import StoredWindows
 
 _NUMBERS = ("length", "horizon", "gap", "stride", "dilation", "on_nan", "min_length")
 _NAMES = ("targets", "groups", "time", "inputs", "future", "static", "categorical")
@@ -91,9 +91,9 @@ def _by_text(frame: Frame) -> dict[str, Hashable]:
 def warn_if_sparser(windows: StoredWindows, step: str | None) -> None:
     """Daily rows keep to an hourly calendar too, as one row and 23 holes."""
     layout = windows.layout
-    if layout.absent is None:
+    if layout.absent is None or step is None:
         return
-    rows = np.flatnonzero(~layout.absent)
+    rows = np.flatnonzero(~layout.absent[:])
     gaps = np.diff(rows)[np.diff(layout.series_of(rows)) == 0]
     if len(gaps) and gaps.min() > 1:
         checks.warn(

@@ -13,7 +13,7 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._windows.calendar import EvenTimeline, Timeline
 from jaxgrad._windows.layout import Labels
-from jaxgrad._windows.storage import StoredWindows
+from jaxgrad._windows.stored import StoredWindows
 from jaxgrad._windows.times import read_moment
 
 
@@ -39,7 +39,7 @@ def split(whole: StoredWindows, labels: Labels, cuts: Sequence[object]) -> list[
         )
     else:
         bounds = _bounded(whole, _rows_at_times(whole, timeline, cuts))
-    return [_part_between(whole, low, high) for low, high in itertools.pairwise(bounds)]
+    return [whole.between(low, high) for low, high in itertools.pairwise(bounds)]
 
 
 def folds(
@@ -61,7 +61,7 @@ def folds(
         later = count - 1 - i
         start = cut((later + 1) * size)
         stop = cut(later * size) if later else high
-        train, test = _part_between(whole, low, start), _part_between(whole, start, stop)
+        train, test = whole.between(low, start), whole.between(start, stop)
         if not len(train.starts):
             raise ValueError(
                 f"{count} folds of {size} steps leave no window to train the first on. Pass a "
@@ -76,12 +76,6 @@ def folds(
         pairs.append((train, test))
     _warn_if_stride_skips_series([test for _, test in pairs], size)
     return pairs
-
-
-def _part_between(whole: StoredWindows, low: np.ndarray, high: np.ndarray) -> StoredWindows:
-    """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
-    kept = whole.starts[whole.targets_in(whole.starts, low, high)]
-    return whole.between(low, high)._replace(starts=kept)
 
 
 def _bounded(whole: StoredWindows, rows: np.ndarray) -> np.ndarray:
@@ -165,7 +159,7 @@ def _warn_if_stride_skips_series(tests: Sequence[StoredWindows], size: int) -> N
     for i, test in enumerate(tests):
         low, high = test.own_rows
         is_skipped = (high - low == size) & (high - layout.edges[:-1] >= geometry.span)
-        is_skipped[layout.series_of(test.starts)] = False
+        is_skipped &= np.diff(test.starts.searchsorted(layout.edges)) == 0
         if is_skipped.any():
             checks.warn(
                 f"With stride={stride}, fold {i} tests no window of {is_skipped.sum():,} series "

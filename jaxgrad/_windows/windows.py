@@ -4,18 +4,17 @@
 
 1. `roles.assign_roles` takes the caller's frame apart, into tables of numbers, ids and times.
 2. `layout.arrange` decides where each row is stored, and keeps the ids and times as `Labels`.
-3. `storage.store_windows` puts the tables on the device, and lists the row at which each window
-   starts.
+3. `storage.store_windows` stores the tables, on the device unless they are a memmap's, and
+   `dropping` leaves the starts of the windows that `on_nan` keeps.
 
-A batch is then `WindowSource.gather` of some starts. `Windows.batch` calls it for users, and the
-library's programs call it on the starts that `WindowRows` hands them. A split, a fold or `ahead()`
-is other starts in the same storage.
+A batch is then cut from the `WindowSource` at some starts. `Windows.batch` does that for users, and
+`rows.WindowRows` for the library's programs. A split, a fold or `ahead()` is other starts in the
+same storage.
 """
 
 import copy
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -26,38 +25,24 @@ from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import Array, ArrayData, External, Model, ModelInput, PyTree, Shape
 from jaxgrad._data.columns import to_numpy
-from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.frames import Frame
-from jaxgrad._data.indices import in_ranges, slabs
-from jaxgrad._data.questions import Categories, Category, Question
-from jaxgrad._data.rows import Rows, by_channel, in_range, joined_columns
-from jaxgrad._data.tables import Table, TypedTable
+from jaxgrad._data.questions import Category, Question
+from jaxgrad._data.resident import is_resident
+from jaxgrad._data.rows import in_range
 from jaxgrad._models.questions import question_of
 from jaxgrad._windows import specs
-from jaxgrad._windows.codes import (
-    CodedColumn,
-    categories_of,
-    code_table,
-    extended,
-    seen_before,
-    warn_if_respelt,
-)
-from jaxgrad._windows.filling import REAL
+from jaxgrad._windows.codes import CodedColumn, categories_of, code_table, codes_of, extended
+from jaxgrad._windows.concat import concat
+from jaxgrad._windows.dropping import why_empty
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.frequency import Frequency
 from jaxgrad._windows.layout import Labels, arrange
+from jaxgrad._windows.lazy import on_host, rows_at
 from jaxgrad._windows.roles import Names, assign_roles
+from jaxgrad._windows.source import Geometry, WindowSource
 from jaxgrad._windows.splits import folds, split
-from jaxgrad._windows.storage import (
-    Geometry,
-    StoredWindows,
-    WindowSource,
-    keeps_unknown_targets,
-    padded,
-    rows_read,
-    store_windows,
-    with_codes,
-)
+from jaxgrad._windows.storage import store_windows
+from jaxgrad._windows.stored import StoredWindows
 
 _gather = jax.jit(WindowSource.gather)
 
@@ -73,7 +58,8 @@ class Windows:
         y = targets[last + 1 + gap :][:horizon]     # targets[last] if horizon is 0
 
     Args:
-        series: Rows in time order, or with `time` in any order. They are copied once.
+        series: Rows in time order, or with `time` in any order. They are copied once,
+            unless they are a memmap, which stays in its file and must not change.
         targets: A row for each row of `series`, or the name or names of its columns. By default
             the inputs, less those in `future`.
         length: The rows in an input window.
@@ -166,7 +152,7 @@ class Windows:
             roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
         )
         facts = dataclasses.replace(stored.facts, spec=specs.spec_of(roles, labels, stored))
-        source = with_codes(stored.source, labels, _seen_by(stored, labels))
+        source = stored.source.with_codes(labels, stored.categories_seen(labels))
         self._hold(stored._replace(source=source, facts=facts))
 
     @classmethod
@@ -207,7 +193,7 @@ class Windows:
         if "freq" not in options:
             specs.warn_if_sparser(stored, spec.step)
 
-        known = _codes_of(question, categories_of(stored.source.coded, labels), labels)
+        known = codes_of(question, categories_of(stored.source.coded, labels), labels)
         self._labels = labels = dataclasses.replace(
             labels,
             values={name: extended(values, known[name]) for name, values in labels.values.items()},
@@ -216,11 +202,75 @@ class Windows:
         self._token = labels.token
         facts = dataclasses.replace(stored.facts, keeps_codes=True)
         return self._with(
-            stored._replace(source=with_codes(stored.source, labels, known), facts=facts)
+            stored._replace(source=stored.source.with_codes(labels, known), facts=facts)
         )
+
+    @classmethod
+    def concat(cls, parts: Iterable["Windows"]) -> Self:
+        """The windows of several files or frames, one part after another.
+
+        Each series of each part stays a series of its own, so no window crosses two, and a split
+        cuts each. Memmaps stay in their files. The parts must have the same columns and arguments.
+        `to_frame` numbers them in a column `part`, and `starts` counts through their rows in turn.
+
+        Example:
+            >>> files = [np.arange(10.0), np.arange(6.0)]
+            >>> jg.Windows.concat(jg.Windows(each, length=3, horizon=2) for each in files)
+            Windows(8 of (3,) -> (2,) in 2 series)
+        """
+        if isinstance(parts, Windows):
+            raise TypeError("concat takes a list of Windows, as in Windows.concat([a, b]).")
+        if not (parts := list(parts)):
+            raise ValueError("concat needs one or more Windows, but got none.")
+        for number, part in enumerate(parts):
+            if not isinstance(part, Windows):
+                raise TypeError(
+                    f"concat joins Windows, but part {number} is a {type(part).__name__}. Make "
+                    "a Windows of each, with the same arguments."
+                )
+        self = cls.__new__(cls)
+        stored, labels = concat(
+            [each._stored() for each in parts], [p._own_labels() for p in parts]
+        )
+        self._labels, self._token = labels, labels.token
+        self._hold(stored)
+        return self
 
     def __len__(self) -> int:
         return self._count
+
+    def __getitem__(self, index: int | ArrayData) -> Any:
+        """One window's `(x, y)` in NumPy, so that a `DataLoader` takes a `Windows`.
+
+        Integers are int64, as PyTorch wants its labels. Without targets it is `x` alone.
+        """
+        if isinstance(index, slice):
+            raise TypeError(
+                "A Windows takes no slice. For a period use split, and for arrays use batch."
+            )
+        if isinstance(series := self._source.series, jax.Array) and is_resident(series):
+            require_own_jax()  # A DataLoader's forked worker can read only the host's memory.
+        indices = to_numpy("index", index)
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"A Windows is indexed by position, but got {index!r}.")
+        if np.any((indices < -len(self)) | (indices >= len(self))):
+            raise IndexError(f"There are {len(self):,} windows, so {index} is out of range.")
+
+        def as_item(values: np.ndarray) -> np.ndarray:
+            dtype = np.int64 if values.dtype.kind == "i" else values.dtype
+            return values.astype(dtype, copy=False).reshape(indices.shape + values.shape[1:])
+
+        x, y = jax.tree.map(as_item, self._on_host(indices.ravel().astype(np.int64) % len(self)))
+        return x if y is None else (x, y)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        """How a `DataLoader` fetches a batch."""
+        arrays, form = jax.tree.flatten(self[indices])
+        return [form.unflatten(item) for item in zip(*arrays, strict=True)]
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        # NumPy would otherwise read it as a sequence, window by window.
+        raise TypeError("A Windows is no array. Pass it as x, or take arrays from it with batch.")
 
     def __repr__(self) -> str:
         count = len(self._layout.edges) - 1
@@ -258,7 +308,7 @@ class Windows:
     @property
     def target_shape(self) -> tuple[int, ...]:
         """The shape of one window's `y`."""
-        return (*self._source.geometry.target_steps, *self._source.targets.shape[1:])
+        return self._source.target_shape
 
     @property
     def starts(self) -> np.ndarray:
@@ -266,7 +316,7 @@ class Windows:
 
         For an absent step it is the last row before, and for padding the series' first.
         """
-        return self._layout.given(self._stored().starts)
+        return self._layout.given(self._stored().starts[:])
 
     @property
     def target_rows(self) -> np.ndarray:
@@ -276,7 +326,7 @@ class Windows:
         """
         self._require_targets("target_rows")
         geometry, stored = self._source.geometry, self._stored()
-        rows = stored.starts[:, None] + geometry.target_offsets
+        rows = rows_at(stored.starts[:], geometry.target_offsets)
         rows = np.where(stored.is_blank("targets", rows), -1, stored.layout.given(rows))
         return rows if geometry.horizon else rows[:, 0]
 
@@ -294,8 +344,7 @@ class Windows:
         else:
             indices = in_range("indices", to_numpy("indices", indices), len(self))
         flat = indices.reshape(-1)
-        x, y = _gather(self._source, jnp.asarray(self._starts)[flat])
-        batch = (x, y) if self._facts.has_targets else (x, None)
+        batch = self._gathered(flat)
         if is_traced:
             # JAX clamps an index that is out of range, which would give another window.
             batch = jax.tree.map(lambda a: _blank(a, (flat < 0) | (flat >= len(self))), batch)
@@ -370,22 +419,49 @@ class Windows:
         return long_table(self._stored(), self._own_labels(), predictions, quantiles)
 
     def tree_flatten(self) -> tuple[PyTree, PyTree]:
+        if self._source.is_streamed:  # No program can take its arrays, so all of it is static.
+            return (), self
         children = self._source, self._starts, self._layout, self._own_rows, self._token
         return children, (self._count, self._facts, self._labels)
 
     @classmethod
     def tree_unflatten(cls, static: PyTree, children: PyTree) -> Self:
+        if not children:
+            return static
         self = cls.__new__(cls)
         self._source, self._starts, self._layout, self._own_rows, self._token = children
         self._count, self._facts, self._labels = static
         return self
 
     def _hold(self, stored: StoredWindows) -> None:
-        self._source, starts, self._layout, self._own_rows, self._facts = stored
-        # Padded like the series, so that `batch` looks starts up with one program for many counts.
-        room = padded(len(starts), (), np.int32)
-        room[: len(starts)] = starts
-        self._starts, self._count = jax.device_put(room), len(starts)
+        self._source, self._starts, self._layout, self._own_rows, self._facts = stored
+        self._count = len(stored.starts)
+
+    def _gathered(self, positions: Array) -> tuple[ModelInput, jax.Array | None]:
+        """A batch on the device. Traced positions may be out of range."""
+        source, starts = self._source, self._starts
+        if not source.is_streamed:
+            is_on_host = isinstance(positions, np.ndarray) and isinstance(starts.firsts, np.ndarray)
+            x, y = _gather(source, starts[positions] if is_on_host else starts.traced(positions))
+            return x, y if self._facts.has_targets else None
+        if isinstance(positions, np.ndarray):
+            return jax.device_put(self._on_host(positions))
+
+        def read(positions: jax.Array) -> PyTree:
+            at = np.asarray(positions, np.int64).clip(0, len(self) - 1)
+            batch = self._on_host(at.ravel())
+            return jax.tree.map(lambda a: a.reshape(at.shape + a.shape[1:]), batch)
+
+        def for_all(first: np.ndarray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(positions), *first.shape[1:]), first.dtype)
+
+        shapes = jax.tree.map(for_all, self._on_host(np.arange(1)))
+        return jax.pure_callback(read, shapes, positions, vmap_method="expand_dims")
+
+    def _on_host(self, positions: np.ndarray) -> tuple[PyTree, np.ndarray | None]:
+        source, starts = self._source, jax.tree.map(np.asarray, self._starts)[positions]
+        targets = source.entry("targets", starts) if self._facts.has_targets else None
+        return source.inputs(starts), targets
 
     def _with(self, stored: StoredWindows) -> Self:
         other = copy.copy(self)
@@ -395,16 +471,15 @@ class Windows:
     def _parts(self, parts: Sequence[StoredWindows]) -> tuple[Self, ...]:
         """All get the codes of the first. Those of a later part were settled by an earlier cut."""
         source, first = self._source, parts[0]
-        if source.coded and not self._facts.keeps_codes and _starts_the_series(first):
+        if source.coded and not self._facts.keeps_codes and first.starts_the_series:
             labels = self._own_labels()
-            source = with_codes(source, labels, _seen_by(first, labels))
+            source = source.with_codes(labels, first.categories_seen(labels))
         return tuple(self._with(part._replace(source=source)) for part in parts)
 
     def _stored(self) -> StoredWindows:
         # After `jax.device_put` or `jax.jit`, every leaf is on the device.
-        on_host = self._starts, self._layout, self._own_rows
-        starts, layout, own = jax.tree.map(np.asarray, on_host)
-        return StoredWindows(self._source, starts[: self._count], layout, own, self._facts)
+        held = self._starts, self._layout, self._own_rows
+        return StoredWindows(self._source, *jax.tree.map(on_host, held), self._facts)
 
     def _own_labels(self, *, may_do_without: bool = False) -> Labels:
         """Refuses labels that a compiled function swapped in from other windows: see `Labels`."""
@@ -430,201 +505,8 @@ class Windows:
         geometry = self._source.geometry
         span = geometry.span - geometry.padding(self._facts.min_length)
         is_traced = isinstance(self._own_rows, jax.core.Tracer)
-        why = "." if is_traced else _why_empty(self._stored())
+        why = "." if is_traced else why_empty(self._stored())
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
-
-
-class WindowRows(Rows):
-    """A `Windows` as the engine sees it. The payload is the starts, and the source the series."""
-
-    source: WindowSource
-    target_channels: tuple[int, ...] | None
-    """The channel of `x`, or of `x["past"]`, that holds each target column, if all are there."""
-
-    def __init__(self, windows: Windows) -> None:
-        windows._require_some()
-        self._windows = stored = windows._stored()
-        self._starts, facts = stored.starts, stored.facts
-        self.total, self.source = len(windows), stored.source
-        fields = {
-            name: Field(
-                tuple(shape),
-                np.dtype(bool) if name == "observed" else self.source.array(name).dtype,
-            )
-            for name, shape in self.source.input_shapes.items()
-        }
-        columns = {name: notes.columns for name, notes in facts.input_notes}
-        if len(fields) == 1:
-            self.x_given, self.columns = fields["past"], columns["past"]
-        else:
-            self.x_given, self.columns = Fields.of(fields), joined_columns(columns)
-        self.target_columns = facts.target_notes.columns
-        self.target_channels = facts.target_channels
-        self.y_shape = windows.target_shape if facts.has_targets else None
-        is_integer = self.source.targets.dtype.kind == "i" or self.source.label is not None
-        self.y_is_integer = facts.has_targets and is_integer
-        self.has_unknown_targets = keeps_unknown_targets(
-            facts.on_nan, self.source.geometry, math.prod(self.source.targets.shape[1:])
-        )
-        self._labels = windows._own_labels() if self.source.coded else windows._labels
-        self.question = Question(facts.spec, categories_of(self.source.coded, self._labels))
-
-    def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:
-        windows, labels, own = self._windows, self._labels, self.question.categories
-        if trained_on.levels and not learns:
-            labels.levels.add(trained_on.levels)
-        known = _codes_of(trained_on, own, labels)
-        if learns and not windows.facts.keeps_codes:
-            seen = own if _starts_the_series(windows) else _seen_by(windows, labels)
-            known = {name: extended(values, seen[name]) for name, values in known.items()}
-        if known == own:
-            return self
-        rows = copy.copy(self)
-        rows.source = with_codes(self.source, labels, known)
-        rows.question = dataclasses.replace(self.question, categories=known)
-        return rows
-
-    def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
-        return self.source.inputs_on_host(self._starts[self.positions(slice(count))])
-
-    def contents(self) -> Iterator[tuple[np.ndarray, ...]]:
-        # Checkpoints hold a digest of this, so neither its parts nor their order may change.
-        yield np.array(dataclasses.astuple(self.source.geometry)), self._starts[:0]
-        for part in slabs(len(self), 1):
-            yield self._starts[:0], self._starts[self.positions(part)]
-        source, stored = self.source, self._windows.layout.edges[-1]
-        by_row = jax.tree.leaves((source.series, source.targets, source.future, source.observed))
-        by_row += [column.places for column in source.coded.values()]
-        by_series = jax.tree.leaves((source.static, source.edges))
-        by_series += [column.codes for column in source.coded.values()]
-        yield *(np.asarray(each)[:stored] for each in by_row), *map(np.asarray, by_series)
-
-    def channels(self, *, targets: bool, name: str | None = None) -> Iterator[np.ndarray]:
-        name = "targets" if targets else name or "past"
-        low, high = self._windows.own_rows
-        if self.subset is not None:
-            used = self._rows_read(name)
-        elif name == "static":
-            used = low < high
-        else:
-            # The part's own rows, and not those before a cut that its first windows reach back to.
-            used = in_ranges(self._windows.layout.edges[-1], low, high)
-        return (by_channel(values) for _, values in self._stored(used, name))
-
-    def past_by_series(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """In slabs, the rows that the windows hold, each with the rising number of its series."""
-        for rows, values in self._stored(self._rows_read("past"), "past"):
-            flat, series = by_channel(values), self._windows.layout.series_of(rows)
-            yield np.repeat(series, len(flat) // len(rows)), flat
-
-    def steps_read(self) -> np.ndarray:
-        """A mask of the stored rows that are in any window, or among its targets."""
-        return self._rows_read("past") | self._rows_read("targets")
-
-    @property
-    def series_count(self) -> int:
-        return len(self._windows.layout.ends)
-
-    def _typed_tables(self) -> tuple[TypedTable, ...]:
-        return (TypedTable(Table("starts", self._starts), Field((), self._starts.dtype)),)
-
-    def _check_up_front(self) -> None:
-        facts = self._windows.facts
-        notes = dict(facts.input_notes) | {"targets": facts.target_notes}
-        fields = dict(zip(sorted(self.source.input_shapes), fields_of(self.x_field), strict=True))
-        fields.pop("observed", None)
-        for name in self.source.coded_inputs:
-            self._check_codes(name, fields.pop(name))
-        if self.y_field is not None:
-            fields["targets"] = self.y_field
-        for name, field in fields.items():
-            lost = notes[name].lost_in_float32
-            if field.dtype == np.float32 and lost:
-                checks.warn(lost)
-                break  # A series that is its own target would say the same again.
-        for name, field in fields.items():
-            self._check_values(name, field)
-
-    def _check_codes(self, name: str, field: Field) -> None:
-        if not field.is_integer:
-            checks.warn(
-                f"The model takes the codes of {name!r} as quantities. An MLP embeds them if it is "
-                "built from the windows' own input_shape, and not from a copy of its numbers."
-            )
-        codes = np.asarray(self.source.coded[name].codes)
-        if field.constraint is None or not field.constraint.violations(codes).any():
-            return
-        offsets = self.source.coded_inputs[name]
-        total, starts = self._windows.layout.edges[-1], self._starts[self.positions()]
-        used = np.any([rows_read(total, starts, each) for each in offsets], axis=0)
-        highest = codes[np.asarray(self.source.array(name))[:total][used]].max(initial=0)
-        if field.constraint.violations(highest):
-            value = self.question.categories[name][highest - 1]
-            raise ValueError(
-                f"The category {value!r} of {name!r} has the code {highest}. "
-                f"{field.constraint.message} Give the embedding a row for each of these windows' "
-                "categories and one for 0, or keep a trained model's with Windows.like."
-            )
-
-    def _check_values(self, name: str, field: Field) -> None:
-        is_truncated = field.is_integer and self.source.array(name).dtype.kind == "f"
-        if field.constraint is None and not is_truncated:
-            return
-        for rows, values in self._stored(self._rows_read(name), name):
-            if field.constraint is not None:
-                bad = field.constraint.violations(values)
-                self._refuse(name, rows, values, bad, field.constraint.message)
-            if is_truncated:
-                self._refuse(name, rows, values, values % 1 > 0, "Values must be whole.")
-
-    def _refuse(
-        self, name: str, rows: np.ndarray, values: np.ndarray, bad: np.ndarray, expected: str
-    ) -> None:
-        layout, bad = self._windows.layout, any_in_row(bad)
-        if bad.any():
-            row = layout.given(layout.edges[rows[bad]] if name == "static" else rows[bad])[0]
-            subject = "series" if name == "past" else name
-            raise ValueError(f"{subject} has {values[bad][0]} at row {row}. {expected}")
-
-    def _rows_read(self, name: str) -> np.ndarray:
-        """A mask over the stored rows, or for "static" over the series."""
-        geometry, layout = self.source.geometry, self._windows.layout
-        starts = self._starts if self.subset is None else self._starts[self.subset]
-        if name == "static":
-            return np.bincount(layout.series_of(starts), minlength=len(layout.ends)) > 0
-        return rows_read(layout.edges[-1], starts, geometry.offsets(name))
-
-    def _stored(self, used: np.ndarray, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """In slabs, the stored rows that a mask picks, and their values. Unknown ones are NaN."""
-        stored = np.asarray(self.source.array(name))
-        for part in slabs(len(used), stored[0].size):
-            rows = part.start + np.flatnonzero(used[part])
-            if name != "static" and stored.dtype.kind != "f":
-                # Among floats an absent step is NaN. Among integers it would pass for a value.
-                rows = rows[~self._windows.is_blank(name, rows)]
-            if not len(rows):
-                continue
-            if name == "past" and self.source.observed is not None:
-                is_real = np.asarray(self.source.observed)[rows] == REAL
-                yield rows, np.where(is_real, stored[rows], np.nan)
-            else:
-                yield rows, self.source.as_read(name, stored[rows])
-
-
-def _seen_by(part: StoredWindows, labels: Labels) -> Categories:
-    return seen_before(part.own_rows[1], part.source.coded, part.layout, labels)
-
-
-def _starts_the_series(part: StoredWindows) -> bool:
-    return np.array_equal(part.own_rows[0], part.layout.firsts)
-
-
-def _codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categories:
-    """The model's, for each column that it knows."""
-    known = {name: trained_on.categories.get(name, values) for name, values in own.items()}
-    for name in (name for name in own if known[name] != own[name]):
-        warn_if_respelt(name, labels.values[name], known[name])
-    return known
 
 
 def _unlabelled(
@@ -635,9 +517,9 @@ def _unlabelled(
     source, names = windows.source, question.windows.target_names or ("target",)
     coded, values = dict(source.coded), dict(labels.values)
     if names[0] in question.categories:
-        none = jnp.zeros(len(source.targets), np.int32)
+        none = jnp.zeros(source.targets.shape[0], np.int32)
         coded[names[0]], values[names[0]] = CodedColumn(none, code_table((), ()), ("targets",)), ()
-    unknown = jnp.full((len(source.targets), len(names)), np.nan).squeeze()
+    unknown = jnp.full((source.targets.shape[0], len(names)), np.nan).squeeze()
     source = dataclasses.replace(source, targets=unknown, coded=coded)
     facts = dataclasses.replace(windows.facts, has_targets=False)
     labels = dataclasses.replace(labels, target_names=names, values=values)
@@ -648,38 +530,3 @@ def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
     is_float = jnp.issubdtype(rows.dtype, jnp.floating)
     filler = jnp.nan if is_float else (False if rows.dtype == bool else jnp.iinfo(rows.dtype).min)
     return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
-
-
-def _why_empty(windows: StoredWindows) -> str:
-    """The rest of a sentence that gives the rows which one window needs."""
-    geometry, layout = windows.source.geometry, windows.layout
-    longest = (layout.edges[1:] - layout.firsts).max()
-    message = f", and the longest has {longest}."
-    if longest < geometry.span - geometry.padding(windows.facts.min_length):
-        return message
-    if column := _empty_column(windows):
-        return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
-    need = "a known input and target" if windows.facts.on_nan == "mask" else "no NaN"
-    message += (
-        f" Those rows must hold {need}, and the {len(geometry.target_offsets)} with its targets "
-        f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."
-    )
-    if layout.absent is not None and layout.origins is None:  # Padding is absent too.
-        message += (
-            f" {layout.absent.sum():,} of the {len(layout.absent):,} steps have no row, and count "
-            "as NaN. If no row is due then, as on days off, pass a freq= that says so."
-        )
-    return message
-
-
-def _empty_column(windows: StoredWindows) -> str | None:
-    layout, facts = windows.layout, windows.facts
-    for name, notes in (("targets", facts.target_notes), *facts.input_notes):
-        count = len(layout.ends) if name == "static" else layout.edges[-1]
-        values = np.asarray(windows.source.array(name))[:count].reshape(count, -1)
-        is_empty = np.isnan(np.fmax.reduce(values))
-        if is_empty.any():
-            i = int(is_empty.argmax())
-            table = "series" if name == "past" else name
-            return f"column {notes.columns[i] if notes.columns else i!r} of {table}"
-    return None

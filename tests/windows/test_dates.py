@@ -9,7 +9,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._windows import calendar
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 from tests.helpers import slow_except
 
 STEPS = 60

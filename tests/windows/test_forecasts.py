@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 from tests.helpers import assert_close, compiles, mlp
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxgrad as jg
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 from tests.helpers import assert_close, assert_same_model, mlp
 
 FRAME = pd.DataFrame(

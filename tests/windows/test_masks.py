@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._windows.windows import WindowRows
+from jaxgrad._windows.rows import WindowRows
 from tests.helpers import assert_close, assert_same_model, mlp, slow_except
 
 DAYS = pd.date_range("2024-01-01", periods=40)
