@@ -224,6 +224,7 @@ def _label(
         column = Column.of(getattr(targets, "name", None) or "target", targets)
     else:
         column = None
+    found: CategoryColumn | None
     if coded := [name for name in names if name in named]:
         found = read_categories(frame.column(coded[0]))
     elif column is None or column.is_typed or holds_numbers(column):
