@@ -45,7 +45,7 @@ def masked_loss(loss: ExampleLoss, known: KnownLoss, output: Field, target: Fiel
     if isinstance(known, str | Criterion):
         rule, axis = Rule(known) if isinstance(known, str) else known.rule, class_axis(known)
         return with_parts(
-            loss, axis, lambda consts, *row: sum_of_known(rule, LossWeights(*consts), *row, axis)
+            loss, axis, lambda consts, p, y: sum_of_known(rule, LossWeights(*consts), p, y, axis)
         )
     count = math.prod(target.shape)
     if not loss.mixes_rows and math.prod(output.shape) % count == 0:
@@ -136,7 +136,7 @@ def _adds_up(masked: ExampleLoss, output: Field, target: Field, grid: tuple[int,
         # Each stand-in is taken to add the same, which a weight for each place would undo.
         is_even = not blank.any() or is_whole(rolled)
         is_finite = np.isfinite([whole[0], blank[0]]).all()
-        return is_finite and is_even and is_whole(sum(halves[:2])) and is_whole(sum(halves[2:]))
+        return all([is_finite, is_even, is_whole(sum(halves[:2])), is_whole(sum(halves[2:]))])
 
     total, counted = jax.device_get(program(*arguments))
     with np.errstate(all="ignore"):

@@ -85,7 +85,8 @@ def _in_standard_units(name: str, scale: float, power: int, is_masked: bool) -> 
         return lambda prediction, target: function(gain * prediction, gain * target)
 
     def of_known(consts: Leaves, prediction: jax.Array, target: jax.Array) -> Sum:
-        return sum_of_known(Rule(kind), LossWeights(), consts[0] * prediction, consts[0] * target)
+        gain = jnp.asarray(consts[0])
+        return sum_of_known(Rule(kind), LossWeights(), gain * prediction, gain * target)
 
     loss = ExampleLoss(("in standard units", power), [np.array(1 / scale, np.float32)], bind)
     if is_masked:

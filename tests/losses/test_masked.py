@@ -191,11 +191,12 @@ def test_only_a_nan_in_the_targets_is_allowed_and_only_when_asked():
 
 
 @pytest.mark.slow
-def test_an_objective_gets_the_nan():
-    model = mlp(3, 4, depth=0)
-    loss = jg.Masked(jg.Objective(lambda model, x, y: jnp.nansum(model(x) - y, axis=1)))
-    expected = np.nansum(jg.predict(model, X) - VALUES, axis=1)
-    assert_close(jg.losses(model, X, VALUES, loss=loss), expected)
+def test_an_objective_gets_the_nan_of_masked_windows():
+    windows = jg.Windows(VALUES[:, 0], length=3, horizon=4, on_nan="mask")
+    model, (_, y) = mlp(windows.input_shape, 4, depth=0), windows.batch(range(len(windows)))
+    loss = jg.Objective(lambda model, x, y: jnp.nansum(model(x) - y, axis=1))
+    expected = np.nansum(jg.predict(model, windows) - y, axis=1)
+    assert_close(jg.losses(model, windows, loss=loss), expected)
 
 
 @pytest.mark.slow
