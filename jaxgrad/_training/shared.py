@@ -29,7 +29,7 @@ class Shared:
     def check(self, rows: Rows) -> None:
         """Raises for the first bad row, among those that no other network has had checked."""
         key = data_key(rows)
-        if ("whole", key) in self._known:
+        if ("whole", key) in self._known or all(table.is_checked for table, _ in rows.tables):
             return
         if rows.subset is None:
             self.once(("whole", key), lambda: check_every_row(rows), about=rows)

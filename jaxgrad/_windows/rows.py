@@ -79,9 +79,8 @@ class WindowRows(Rows):
                 _EntryTable.of(source, name, self._starts) for name in (*names, "targets")
             ]
             return
-        listed = np.empty(self.total, np.int32)
-        for part in slabs(self.total, 1):
-            listed[part] = self._starts[part]
+        starts = self._starts
+        listed = starts.listed if isinstance(starts, Starts) else starts.astype(np.int32)
         self.source, self._tables = source, [Table("starts", listed)]
 
     def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:

@@ -1,6 +1,7 @@
 """The rows at which windows start, held as runs, and the rows that those windows read."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._data.indices import in_ranges
+from jaxgrad._data.indices import in_ranges, slabs
 
 
 @jax.tree_util.register_dataclass
@@ -61,6 +62,14 @@ class Starts:
         counts = np.diff(self.edges[low : high + 1].clip(start, stop))
         origins = self.firsts[low:high] - self.edges[low:high] * self.stride
         return np.repeat(origins, counts) + np.arange(start, stop) * self.stride
+
+    @functools.cached_property
+    def listed(self) -> np.ndarray:
+        """The array itself, for a series that is in memory anyway. It is quicker to index."""
+        listed = np.empty(len(self), np.int32)
+        for part in slabs(len(self), 1):
+            listed[part] = self[part]
+        return listed
 
     def traced(self, numbers: jax.Array) -> jax.Array:
         """Indexing, inside a program."""

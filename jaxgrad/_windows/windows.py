@@ -37,7 +37,7 @@ from jaxgrad._windows.dropping import why_empty
 from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
 from jaxgrad._windows.frequency import Frequency
 from jaxgrad._windows.layout import Labels, arrange
-from jaxgrad._windows.lazy import on_host, rows_at
+from jaxgrad._windows.lazy import rows_at
 from jaxgrad._windows.roles import Names, assign_roles
 from jaxgrad._windows.source import Geometry, WindowSource
 from jaxgrad._windows.splits import folds, split
@@ -459,7 +459,7 @@ class Windows:
         return jax.pure_callback(read, shapes, positions, vmap_method="expand_dims")
 
     def _on_host(self, positions: np.ndarray) -> tuple[PyTree, np.ndarray | None]:
-        source, starts = self._source, jax.tree.map(np.asarray, self._starts)[positions]
+        source, starts = self._source, self._stored().starts[positions]
         targets = source.entry("targets", starts) if self._facts.has_targets else None
         return source.inputs(starts), targets
 
@@ -477,9 +477,10 @@ class Windows:
         return tuple(self._with(part._replace(source=source)) for part in parts)
 
     def _stored(self) -> StoredWindows:
-        # After `jax.device_put` or `jax.jit`, every leaf is on the device.
         held = self._starts, self._layout, self._own_rows
-        return StoredWindows(self._source, *jax.tree.map(on_host, held), self._facts)
+        if isinstance(self._own_rows, jax.Array):  # As after `jax.device_put` or `jax.jit`.
+            held = jax.tree.map(np.asarray, held)
+        return StoredWindows(self._source, *held, self._facts)
 
     def _own_labels(self, *, may_do_without: bool = False) -> Labels:
         """Refuses labels that a compiled function swapped in from other windows: see `Labels`."""

@@ -1,0 +1,84 @@
+"""Windows of a memmap, beside the same in memory. Usage: python -m benchmarks.memmaps [GiB]
+
+It needs Linux, and for the default of 4 GiB as much disk and 13 GiB of memory.
+"""
+
+import multiprocessing
+import re
+import resource
+import sys
+import tempfile
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+import jaxgrad as jg
+from benchmarks.harness import alternating, timed
+from benchmarks.pages import machine, publish, table
+
+CAP = 1.5 * 2**30
+STEPS = 2048
+
+
+def write(path: Path, size: float, columns: int) -> None:
+    """The same million rows again and again, since drawing them takes longer than the rest."""
+    block = np.random.default_rng(0).standard_normal((2**20, columns), np.float32)
+    with path.open("wb") as file:
+        for _ in range(-(-int(size) // block.nbytes)):
+            block.tofile(file)
+
+
+def watch_memory(readings: list[int], done: threading.Event) -> None:
+    """The process's own, in bytes. Pages of the file are the system's, which can drop them."""
+    while not done.wait(0.02):
+        status = Path("/proc/self/status").read_text()
+        readings.append(1024 * int(re.findall(r"RssAnon:\s+(\d+)", status)[0]))
+
+
+def measure(path: Path, columns: int) -> list[str]:
+    def train_part(series: np.ndarray) -> jg.Windows:
+        return jg.Windows(series, 0, length=64, horizon=8).split(0.8)[0]
+
+    def fit(train: jg.Windows) -> np.ndarray:
+        return jg.fit(nnx.clone(model), train, steps=STEPS, progress=False).train_loss
+
+    readings: list[int] = []
+    done, usual = threading.Event(), resource.getrlimit(resource.RLIMIT_DATA)
+    threading.Thread(target=watch_memory, args=(readings, done), daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_DATA, (int(CAP), usual[1]))
+    series = np.memmap(path, np.float32, "r").reshape(-1, columns)
+    making, mapped = timed(lambda: train_part(series))
+    network = jg.MLP(mapped.input_shape, mapped.target_shape, rngs=nnx.Rngs(0))
+    scaling, model = timed(lambda: jg.standardized(network, mapped))
+    losses = fit(mapped)
+    done.set()
+
+    resource.setrlimit(resource.RLIMIT_DATA, usual)
+    held = train_part(np.array(series))
+    np.testing.assert_allclose(fit(held), losses, rtol=1e-3)
+    ours, theirs = alternating(lambda: fit(mapped), lambda: fit(held), rounds=3)
+    return [
+        f"{series.nbytes / 2**30:.1f} GiB, {len(series) / 1e6:,.0f} million x {columns}",
+        *(f"{each:.1f} s" for each in (making, scaling)),
+        f"{max(readings) / 2**20:,.0f} MiB",
+        *(f"{each:.2f} s" for each in (ours, theirs)),
+        f"{theirs / ours:.2f}x",
+    ]
+
+
+def case(size: float, columns: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder) / "series", size, columns)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(measure, path, columns).result()
+
+
+if __name__ == "__main__":
+    size = 2**30 * float(sys.argv[1] if sys.argv[1:] else 4)
+    rows = [case(each, columns) for columns in (5, 1) for each in (size / 10, size)]
+    header = ["memmap", "`Windows` and `split`", "`standardized`", "own memory at the peak"]
+    header += [f"`fit`, {STEPS:,} steps", "the same in memory", "speed"]
+    publish("windows.md", "memmaps", f"{table(header, rows)}\n\n{machine()}")
