@@ -173,7 +173,7 @@ def measured(fit: Callable[..., Fitted], image: np.ndarray, held_out: float = 0)
 def race(image: np.ndarray) -> str:
     # Not timed: making PyTorch's weights in JAX, and what torch imports for its first optimizer.
     torch.optim.Adam(starting_net().parameters())
-    figure, rows = Figure((11, 4.2), layout="constrained"), []
+    figure, rows = Figure((10, 4.4), layout="constrained"), []
     axes = figure.subplots(1, 2, sharex=True)
     for name, (fit, label, settings) in WAYS.items():
         fits = [lambda x, y, fit=fit, each=each: fit(x, y, each) for each in settings]
@@ -189,7 +189,7 @@ def race(image: np.ndarray) -> str:
     for ax, title in zip(axes, ("all pixels", f"{HELD_OUT:.0%} of pixels, held out"), strict=True):
         ax.set(title=title, xlabel="seconds, with compiling", ylabel="dB", xlim=(0, None))
         ax.grid(alpha=0.3)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     save_figure(figure, "coordinates.png")
     text = table(["model", "setting", "parameters", "time", "dB", "dB held out"], rows)
     return f"![dB against seconds](images/coordinates.png)\n\n{text}"

@@ -154,7 +154,7 @@ class GridMLP(Described):
         ids = (levels.starts + jnp.where(levels.is_hashed, hashed, sum(terms))).reshape(shape)
         # One lookup of whole entries, so that a point's gradient is held as those entries alone.
         corners = self.table[...].at[:, ids].get(mode="promise_in_bounds")
-        values = jnp.sum(corners * (GAIN * math.prod(weights)).reshape(shape), axis=1)
+        values = jnp.sum(corners * jnp.reshape(GAIN * math.prod(weights), shape), axis=1)
         return values.reshape(self.features * self.levels, len(x)).T
 
     def _traits(self) -> Traits:

@@ -224,7 +224,7 @@ class CalibratedModule(nn.Module):
             values = np.asarray(getattr(source, name)[...])
             self.register_buffer(name, torch.tensor(values, device=device))
 
-    def forward(self, /, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, /, x: torch.Tensor | None = None, **inputs: External) -> torch.Tensor:
         given = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
         (y,) = picked(self.model(**given) if isinstance(given, dict) else self.model(given), None)
         shifts = self.shifts.reshape(y.shape[1:])

@@ -14,7 +14,7 @@ from flax import nnx
 from torch import nn
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, Shape
+from jaxgrad._base.types import Array, External, Shape
 from jaxgrad._models import grid, mlp, tree
 from jaxgrad._models.direct_call import by_name
 from jaxgrad._torch.batches import picked
@@ -43,7 +43,7 @@ class MLPModule(nn.Module):
             self.embeddings = nn.ModuleList(nn.Embedding.from_pretrained(t, False) for t in tables)
             self.mixer = _linear(source.mixer)
 
-    def forward(self, /, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, /, x: torch.Tensor | None = None, **inputs: External) -> torch.Tensor:
         x, shift = self._joined(x, inputs)
         if self.frequencies is not None:
             angles = 2 * math.pi * (x @ self.frequencies)
@@ -54,17 +54,17 @@ class MLPModule(nn.Module):
         return y.unflatten(1, self.out_features)
 
     def _joined(
-        self, x: torch.Tensor | None, inputs: dict[str, torch.Tensor]
+        self, x: torch.Tensor | None, inputs: dict[str, External]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         shapes, dtype = self.in_features, self.head.weight.dtype
         if not isinstance(shapes, dict):
             if inputs or not isinstance(x, torch.Tensor):
                 raise TypeError("The model takes one tensor.")
             return _flat(x, shapes).to(dtype), None
-        inputs = by_name(x, inputs)
-        if inputs.keys() != shapes.keys():
+        given: dict[str, External] = by_name(x, inputs)
+        if given.keys() != shapes.keys():
             raise TypeError(f"The model takes {checks.listing(shapes)} by name.")
-        parts = {name: _flat(inputs[name], shape) for name, shape in shapes.items()}
+        parts = {name: _flat(given[name], shape) for name, shape in shapes.items()}
         found = [self.embeddings[i](parts.pop(n).long()) for i, n in enumerate(self.embedded)]
         shift = self.mixer(torch.cat([each.flatten(1) for each in found], dim=1)) if found else None
         return torch.cat([part.to(dtype) for part in parts.values()], dim=1), shift
@@ -113,7 +113,7 @@ class EnsembleModule(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(members)
 
-    def forward(self, /, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, /, x: torch.Tensor | None = None, **inputs: External) -> torch.Tensor:
         if inputs or isinstance(x, Mapping):
             outputs = [member(**by_name(x, inputs)) for member in self.members]
         else:
@@ -138,9 +138,9 @@ class TreeModule(nn.Module):
         self.parents = [node.parent or 0 for node in source.nodes]
         table = tree.table_on_host(source)
         width, (lower, upper) = table["high"] - table["low"], tree.regions_of(table).core()
-        table |= {"width": width + (width == 0), "lower": lower, "upper": upper}
+        columns = {**table, "width": width + (width == 0), "lower": lower, "upper": upper}
         for name in ("low", "width", "lower", "upper", "blend", "mean", "scale"):
-            self.register_buffer(name, _tensor(table[name]))
+            self.register_buffer(name, _tensor(columns[name]))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = _flat(x, self.low.shape[1:]).to(self.low.dtype)
@@ -171,8 +171,10 @@ class _Block(nn.Module):
         self.linear, self.activation, self.omega = _linear(source.linear), activation, omega
         self.norm: nn.Module = nn.Identity()
         if (norm := source.norm) is not None:
+            assert norm.scale is not None and norm.bias is not None
             self.norm = nn.BatchNorm1d(self.linear.out_features, norm.eps, norm.momentum)
-            self.norm.weight, self.norm.bias = (_parameter(v[...]) for v in (norm.scale, norm.bias))
+            self.norm.weight = _parameter(norm.scale[...])
+            self.norm.bias = _parameter(norm.bias[...])
             self.norm.running_mean = _tensor(norm.mean[...])
             self.norm.running_var = _tensor(norm.var[...])
         self.dropout = nn.Identity() if source.dropout is None else nn.Dropout(source.dropout.rate)
