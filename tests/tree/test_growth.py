@@ -1,7 +1,6 @@
 """Which boxes a tree gets: by `max_nodes`, and by a user's `divide`."""
 
 import functools
-import json
 
 import jax
 import matplotlib.pyplot as plt
@@ -142,7 +141,7 @@ def test_a_users_boxes_are_fitted_and_saved(tmp_path):
     assert_close(jg.predict(jg.load(path), X), tree(X), 1e-4)
     assert np.isfinite(jax.grad(lambda x: tree(x).sum())(X[:50])).all()
     with safe_open(path, "np") as file:
-        assert json.loads(file.metadata()["jaxgrad"])["version"] == 3
+        assert file.metadata()["jaxgrad.format"] == "3"
 
 
 def test_a_gap_between_boxes_is_left_to_the_parent():
