@@ -70,7 +70,7 @@ def test_a_wrong_axis_is_refused():
         (x, 3, ValueError, "no axis of channels"),
         (x, 1.0, TypeError, "must be an integer"),
         (x, {"x": 1}, ValueError, "x is no dict"),
-        ({"a": x}, {"b": 1}, ValueError, "the inputs are 'a'"),
+        ({"x": x}, {"b": 1}, ValueError, "the inputs are 'x'"),
         (jg.Windows(x[:, :, 0], length=4, horizon=1), 1, ValueError, "leave axis out"),
     ):
         with pytest.raises(error, match=message):

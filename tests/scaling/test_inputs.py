@@ -93,11 +93,12 @@ def test_a_skip_that_names_nothing_is_refused():
     for inputs, skip, error, message in (
         (pd.DataFrame(x, columns=list("abc")), ["d"], ValueError, "'d'.*columns 'x.a', 'x.b'"),
         (x, [3], ValueError, "no input or column"),
-        ({"u": x, "v": x}, [0], ValueError, "several inputs"),
         (x, [True, False, False], TypeError, "names of columns"),
     ):
         with pytest.raises(error, match=message):
             jg.standardized(mlp(), inputs, skip=skip)
+    with pytest.raises(ValueError, match="several inputs"):
+        jg.standardized(mlp({"u": 3, "v": 3}), {"u": x, "v": x}, skip=[0])
 
 
 @pytest.mark.parametrize("levels", [2, 3])

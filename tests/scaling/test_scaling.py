@@ -84,7 +84,8 @@ def test_a_cast_that_comes_before_the_scaling_is_reported(dtype):
         (frame["noise"], frame[["time"]], "'time' of y"),
     ):
         with pytest.warns(match=f"{subject} .* steps of 128. Subtract its offset") as caught:
-            jg.standardized(nnx.Dropout(0), x, y, outputs=y is not None)
+            model = mlp({"a": 1, "b": 1}) if isinstance(x, dict) else nnx.Dropout(0)
+            jg.standardized(model, x, y, outputs=y is not None)
         assert len(caught) == 1
     jg.standardized(mlp(2), frame, skip="time")
     jg.standardized(mlp(2), frame - [0, seconds[0]])

@@ -67,5 +67,5 @@ def test_a_pytorch_module_and_its_dataset():
     assert_close(jg.influence(net, data, on=data, loss=loss, method="dot"), g @ g.T)
     parts = [jg.influence(net, data, loss=loss, wrt=layer) for layer in (net.conv, net.head)]
     assert_close(jg.influence(net, data, loss=loss), sum(parts))
-    with pytest.raises(TypeError, match=r"loader\.dataset"):
-        jg.influence(net, data, on=torch.utils.data.DataLoader(data), loss=loss)
+    loader = torch.utils.data.DataLoader(data, shuffle=True)
+    assert_close(jg.influence(net, data, on=loader, loss=loss, method="dot"), g @ g.T)
