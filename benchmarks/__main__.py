@@ -17,6 +17,7 @@ SUITES = (
     "coordinates",
     "sums",
     "own_losses",
+    "objectives",
     "recursion",
     "loaders",
     "limits",

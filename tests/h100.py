@@ -322,6 +322,8 @@ def variance():
 
 
 PRIVACY = jg.Privacy(clip=1.0, delta=1e-5, noise=1.0)
+SLOPE = jg.Objective(lambda model, x, y: jax.grad(lambda x: model(x).sum())(x) ** 2)
+
 WORK = {
     "predict, many outputs": lambda: jg.predict(mlp(outputs=50_000), X),
     "losses, many classes": lambda: jg.losses(mlp(outputs=50_000), X, LABELS, **CLASSES),
@@ -349,6 +351,7 @@ WORK = {
     "fit, auc": lambda: fit(mlp(outputs=10), X, LABELS, validation=[0], monitor="auc", **CLASSES),
     "a masked loss": lambda: jg.losses(mlp(outputs=14), X, X, loss=jg.Masked(optax.l2_loss)),
     "a loss that mixes rows": mixed_rows,
+    "an objective": lambda: fit(mlp(batch_norm=False), X, Y, loss=SLOPE),
     "samples": lambda: jg.predict(mlp(dropout=0.1), X, samples=50),
     "bald": lambda: jg.select(jg.Ensemble([mlp(), mlp()]), X, 3, method="bald", loss="mse"),
     "posterior": lambda: jg.posterior_variance(mlp(), X, labeled=[0], noise=1),
