@@ -280,7 +280,7 @@ def for_metric(job: Job, metric: object) -> Job:
     if isinstance(metric, Objective):
         return of_metric(metric, job)
     job = predicting(job) if job.network.objective else job
-    packing = packing_for(metric, job.returned, job.rows)
+    packing = packing_for(metric, job.returned, job.rows, job.packing.outputs)
     network = job.network.packed({False: packing})
     return dataclasses.replace(job, network=network, output=packing.field, packing=packing)
 

@@ -357,8 +357,11 @@ def predictions(returned: Returned) -> Output | tuple[Output, ...]:
     return usual(returned) or returned.outputs
 
 
-def prediction(returned: Returned) -> Output:
-    """The one array that a named loss, a kernel or a selection is about."""
+def prediction(returned: Returned, trained: Sequence[Output] = ()) -> Output:
+    """The one array that a named loss or metric, a kernel or a selection is about.
+
+    `trained` are those that a run's loss reads. If that is one, it settles any doubt.
+    """
     if found := usual(returned):
         return found
     with_rows = [each for each in returned.outputs if each.axis == 0]
@@ -369,6 +372,9 @@ def prediction(returned: Returned) -> Output:
             'is its loss, pass loss="model".'
         )
     first = candidates[0]
+    for each in candidates:
+        if [each] == list(trained) and (each == first or not each.weights <= first.weights):
+            return each
     # As with (features, logits). The first of (logits, features) has all the weights behind it.
     if later := [each for each in candidates if each.weights > first.weights]:
         raise ValueError(
@@ -379,8 +385,9 @@ def prediction(returned: Returned) -> Output:
     if beside := [each for each in candidates if not each.weights <= first.weights]:
         checks.warn(
             f"The model returns several arrays, and the first, {first.place}, is taken as its "
-            f"prediction. The layers that only {beside[0].place} comes from get no gradient. To "
-            "say which you mean, return it as `logits`, or pass a loss(output, target)."
+            f"prediction. The layers that only {beside[0].place} comes from get no gradient from "
+            "it. To say which you mean, return it as `logits`, or in place of a named loss or "
+            "metric pass a function (output, target)."
         )
     return first
 

@@ -76,11 +76,12 @@ class Needs:
     def _pick(self, returned: Returned) -> Output | tuple[Output, ...]:
         self.seen[returned.training] = returned
         metrics = () if returned.training else self.metrics
-        others = [packing_for(each, returned, self.rows) for each in metrics]
+        own = self._packing(returned).outputs
+        others = [packing_for(each, returned, self.rows, own) for each in metrics]
         if self.is_whole and isinstance(returned.form, Bundle):
             others.append(packing_for(EVERYTHING, returned, self.rows))
         constants = _as_constants([each for packing in others for each in packing.outputs])
-        needed = tuple(dict.fromkeys([*self._packing(returned).outputs, *constants]))
+        needed = tuple(dict.fromkeys([*own, *constants]))
         is_alone = len(needed) == 1 and (not self.is_whole or needed[0] == outputs.usual(returned))
         return needed[0] if is_alone else needed
 
@@ -94,7 +95,10 @@ def is_function(reader: object) -> bool:
     return callable(reader) and kind_of(reader) is None
 
 
-def packing_for(reader: object, returned: Returned, rows: Rows) -> Packing:
+def packing_for(
+    reader: object, returned: Returned, rows: Rows, trained: Sequence[Output] = ()
+) -> Packing:
+    """For a metric, `trained` are the outputs that the loss reads."""
     if reader == "model":
         return Packing((outputs.scalar(returned),))
     is_several = isinstance(returned.form, Bundle) and bool(returned.outputs)
@@ -102,7 +106,7 @@ def packing_for(reader: object, returned: Returned, rows: Rows) -> Packing:
         return Packing(returned.outputs, outputs.without_unread(returned.form))
     if is_function(reader) and is_several:
         return _for_function(reader, returned, rows)
-    return Packing((outputs.prediction(returned),))
+    return Packing((outputs.prediction(returned, trained),))
 
 
 def _for_function(function: External, returned: Returned, rows: Rows) -> Packing:

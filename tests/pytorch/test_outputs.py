@@ -274,3 +274,14 @@ def test_a_loss_in_jax_gets_the_record_of_one_row():
     close(scores.loss, ((mean - Y) * spread).sum(1))
     close(scores.norm**2, ((mean - Y) ** 2 + spread**2).sum(1) * (1 + (X**2).sum(1)))
     close(jg.predict(model, X).spread, spread)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("returns", "place"), [(lambda *all: all[:2], 0), (lambda *all: all[::-1], 1)]
+)
+def test_a_named_metric_takes_the_one_output_that_the_loss_reads(returns, place):
+    net, loss = Heads(returns), lambda output, y: F.l1_loss(output[place], y)
+    history = jg.fit(net, X, Y, loss=loss, validation=(X, Y), metrics=["mse"], epochs=1)
+    expected = F.mse_loss(net(torch.tensor(X))[place], torch.tensor(Y))
+    close(history.metrics["mse"][0], expected.item())
