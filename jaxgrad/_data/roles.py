@@ -7,7 +7,6 @@ the model's arguments of those names, and the parts of a tuple go to its argumen
 import dataclasses
 import datetime
 import difflib
-import functools
 import os
 import re
 import uuid
@@ -481,17 +480,17 @@ def _of_tuple(sample: _Sample, y: TargetName | None, signature: Signature) -> Ro
 def _refuse_if_swapped(sample: _Sample, roles: Roles, target: Path) -> None:
     """(x, y, lengths) is as common as (x, lengths, y), and so it is with a mask."""
     (_, first), *others = roles.inputs.items()
+    holds = lambda test, path: _holds_for_rows(test, sample, first, path)
+    is_told = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
     for name, path in others:
         if _MASK.search(str(name)):
-            test = _is_mask
+            may_be = seems = _is_mask
         elif _LENGTHS.search(str(name)):
-            test = _is_length
+            may_be, seems = _may_be_length, _is_length
         else:
             continue
-        # If both suit it, the order decides only where too few items were seen to tell.
-        is_told = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
-        suits = functools.partial(_holds_for_rows, test, sample, first)
-        if suits(target) and (is_told or not suits(path)):
+        is_only_one = holds(may_be, target) and not holds(may_be, path)
+        if is_only_one or (is_told and holds(seems, target)):
             raise ValueError(
                 f"In the items of {sample.name}, {shown(target)} would be the target, but its "
                 f"values suit the model's {name!r}. Name the target, as in y={path[0]} or "
@@ -513,11 +512,13 @@ def _is_mask(x: np.ndarray, part: np.ndarray) -> bool:
     return part.size > 1 and part.shape[0] in x.shape and bool(np.isin(part, (0, 1)).all())
 
 
+def _may_be_length(x: np.ndarray, part: np.ndarray) -> bool:
+    return part.size == 1 and part.dtype.kind in "iu" and 0 < part.item() <= max(x.shape)
+
+
 def _is_length(x: np.ndarray, part: np.ndarray) -> bool:
     """Whether all of the row beyond so many positions is padding."""
-    if part.size != 1 or part.dtype.kind not in "iu" or not 0 < (length := part.item()) <= len(x):
-        return False
-    return len(np.unique(x[length:])) <= 1
+    return _may_be_length(x, part) and len(np.unique(x[part.item() :])) <= 1
 
 
 def _as_in_training(sample: _Sample, fields: dict[str, Path], signature: Signature) -> Path | None:

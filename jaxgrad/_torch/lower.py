@@ -399,7 +399,8 @@ def _smoothed_cross_entropy(
     logits: torch.Tensor, labels: torch.Tensor, **options: External
 ) -> torch.Tensor:
     """As one ratio. torch adds two, whose graph does not show that they have one divisor."""
-    total = torch.nn.functional.cross_entropy(logits, labels, **options | {"reduction": "sum"})
+    options["reduction"] = "sum"
+    total = torch.nn.functional.cross_entropy(logits, labels, **options)
     is_kept, weight = labels != options["ignore_index"], options["weight"]
     return total / (is_kept if weight is None else weight[labels.long() * is_kept] * is_kept).sum()
 

@@ -151,6 +151,15 @@ def test_lengths_or_a_mask_after_the_target_are_not_taken_for_it(model, name, va
     np.testing.assert_equal(read(model(), items, 1), expected)
 
 
+def test_nor_are_lengths_of_rows_whose_padding_does_not_show():
+    labels = RATINGS - 1
+    np.testing.assert_equal(
+        read(WithLengths(), list(zip(A, LENGTHS, labels, strict=True)))[1], labels
+    )
+    with pytest.raises(ValueError, match="suit the model's 'seq_lens'"):
+        read(WithLengths(), list(zip(A, labels, LENGTHS, strict=True)))
+
+
 def test_a_label_that_equals_its_position_is_no_index():
     weighted = [(A[i], i % 2, W[i]) for i in range(N)]
     assert as_rows(weighted, subset=[0, 1], signature=signature_of(One())).y_shape is None
