@@ -189,5 +189,5 @@ def test_reprs_are_one_line_and_plots_draw_the_data():
     ):
         assert fact in repr(item) and len(repr(item)) < 120 and str(item) == repr(item)
     np.testing.assert_array_equal(history.plot().lines[1].get_ydata(), history.val_loss)
-    assert len(tree.plot().lines) == len(tree.nodes)
+    assert len(tree.plot().collections[0].get_paths()) == len(tree.nodes)
     plt.close("all")

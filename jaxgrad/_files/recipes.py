@@ -4,7 +4,7 @@ Only the library's own constructors are ever called, so a file runs no code. Any
 recipe "custom", and needs `like=` to be loaded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -30,7 +30,10 @@ from jaxgrad._scaling.plan import LAST, InputScaling
 BUILD_ERRORS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError
 """What the constructors, and JAX under them, raise on options that they cannot take."""
 
-BY_OPTIONS = {"mlp": (MLP, schema.MLPOptions), "grid": (GridMLP, schema.GridOptions)}
+BY_OPTIONS: dict[str, tuple[Callable[..., nnx.Module], type[schema.Strict]]] = {
+    "mlp": (MLP, schema.MLPOptions),
+    "grid": (GridMLP, schema.GridOptions),
+}
 """The kinds whose recipe is their constructor's options, with the class and the form of those."""
 
 _NO_PART_OF_THE_OUTLINE = ("deterministic", "use_running_average", "param_dtype")
@@ -78,7 +81,7 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
             except ValueError:
                 return custom
             stack = table["table.low"].shape[:-1]
-        tree = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
+        tree: Recipe = {"kind": "tree", "networks": _describe(model.networks, depth + 1, stack)}
         if BETWEEN in np.asarray(model.table["side"][...]):
             tree["has_inner_boxes"] = True
         return tree if model.columns is None else tree | {"columns": list(model.columns)}
