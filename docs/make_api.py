@@ -17,7 +17,7 @@ TOPICS = {
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
     "Sums over examples": "grad_sum grad_moments GradMoments grad_dot",
     "Active learning": "expected_grad_norms grad_kernel select influence",
-    "Windows": "Windows Quantiles Masked",
+    "Windows": "Windows backtest Backtest calibrated Quantiles Masked",
     "Training": "fit Objective History Epoch fit_many fit_tree ResidualTree",
 }
 

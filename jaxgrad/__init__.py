@@ -24,6 +24,7 @@ from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._predict import losses, predict
+from jaxgrad._scaling.calibrate import calibrated
 from jaxgrad._scaling.standardize import standardized
 from jaxgrad._selection.select import select
 from jaxgrad._torch.convert import from_torch, to_torch
@@ -33,12 +34,14 @@ from jaxgrad._training.many import fit_many
 from jaxgrad._training.privacy import Privacy
 from jaxgrad._training.whole_set import WholeSet
 from jaxgrad._tree.fitting import fit_tree
+from jaxgrad._windows.backtests import Backtest, backtest
 from jaxgrad._windows.windows import Windows
 
 __version__ = "0.1.0"
 
 __all__ = [
     "MLP",
+    "Backtest",
     "Ensemble",
     "Epoch",
     "GradMoments",
@@ -53,6 +56,8 @@ __all__ = [
     "ResidualTree",
     "WholeSet",
     "Windows",
+    "backtest",
+    "calibrated",
     "clear_cache",
     "expected_grad_norms",
     "fit",

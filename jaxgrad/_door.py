@@ -31,13 +31,14 @@ from jaxgrad._engine.losses import (
     example_loss,
     model_loss,
     warn_if_loss_overflows,
+    warn_if_meant_for_raw_units,
 )
 from jaxgrad._engine.masks import masked_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.one_length import PAD_YOURSELF
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.watch import reach_of
-from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss, Masked
+from jaxgrad._losses.kinds import Criterion, KnownLoss, Loss, Masked, kind_of
 from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import fit_targets, require_targets
 from jaxgrad._models.origins import stand_ins
@@ -232,6 +233,10 @@ class _Request:
             warn_of_leaks(job.network, job.rows)
             if self.loss is not None:
                 warn_if_given_labels(job.rows, self.signature, job.packing)
+        is_own = kind_of(job.known_loss) is None and not job.network.objective
+        is_scaled = job.network.traits.loss_units is not None
+        if is_own and is_scaled and job.rows.y_field and self.purpose.task != "validate":
+            warn_if_meant_for_raw_units(job.loss, job.output, job.rows.y_field)
         # A run has checks of its own, since it knows its optimizer and its frozen statistics.
         if self.purpose.is_of_a_run or self.purpose.in_training_mode:
             return

@@ -23,6 +23,7 @@ from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.outputs import Returned
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
+from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._torch.adoption import adopted
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._tree import routing
@@ -75,7 +76,9 @@ def predict(
         return job.packing.on_host(sampled)
 
     members, purpose = members_of(model), Purpose("evaluate", is_whole=True)
-    if not each and len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM:
+    # Quantiles are put in order and bounded after their mean is taken, and not before.
+    is_joint = len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM or isinstance(model, Calibrated)
+    if not each and is_joint:
         job = prepare(model, x, subset=subset, mesh=mesh, purpose=purpose)
         return job.packing.on_host(_predictions(job, chunk_size, progress))
 
@@ -157,10 +160,10 @@ def losses(
     Args:
         y: The targets, or the key, position or column at which `x` holds them. Items such as
             `(x, y)` need none.
-        loss: "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", `Quantiles`, any
-            function or module `loss(output, target)` in torch, which gets a batch of one, a JAX
-            function `f(prediction, target)` of one example, or an `Objective`, which sees the
-            model. A function's result is averaged.
+        loss: "mse", "mae", "huber", "poisson", "cross_entropy", "binary_cross_entropy",
+            `Quantiles`, any function or module `loss(output, target)` in torch, which gets a batch
+            of one, a JAX function `f(prediction, target)` of one example, or an `Objective`, which
+            sees the model. A function's result is averaged.
 
     Raises:
         FloatingPointError: If a row's loss is not finite.

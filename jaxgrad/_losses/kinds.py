@@ -188,6 +188,10 @@ def _smooth_l1(rule: Rule, weights: LossWeights, output: jax.Array, target: jax.
     return _huber(rule, weights, output, target)[0] / rule.delta, 1
 
 
+def _poisson(rule: Rule, weights: LossWeights, logs: jax.Array, counts: jax.Array) -> _Elements:
+    return jnp.exp(logs) - counts * logs, 1  # Without log(counts!), as in PyTorch.
+
+
 def _cross_entropy(
     rule: Rule, weights: LossWeights, logits: jax.Array, target: jax.Array
 ) -> _Elements:
@@ -242,7 +246,7 @@ def _mean_of(formula: _Formula) -> LossFunction:
 
 
 class LossKind(NamedTuple):
-    task: Literal["regression", "multiclass", "binary"]
+    task: Literal["regression", "counts", "multiclass", "binary"]
     """It decides which targets the loss takes, and which scores and selections take the loss."""
     formula: _Formula
     in_torch: tuple[str, str]
@@ -254,7 +258,7 @@ class LossKind(NamedTuple):
     is_linear: bool = False
     """Whether it is in proportion to the error, and not to its square, however small that is."""
     takes: str = ""
-    """What a classifier's outputs must be, for errors."""
+    """What the outputs must be, if not in the targets' units. It is for errors."""
     wrong_endings: tuple[str, ...] = ()
     """The last operations of a model that show that its outputs are something else."""
 
@@ -266,6 +270,14 @@ KINDS = {
     ),
     "smooth_l1": LossKind("regression", _smooth_l1, ("SmoothL1Loss", "smooth_l1_loss")),
     "huber": LossKind("regression", _huber, ("HuberLoss", "huber_loss"), by_name=_mean_of(_huber)),
+    "poisson": LossKind(
+        "counts",
+        _poisson,
+        ("PoissonNLLLoss", "poisson_nll_loss"),
+        by_name=_mean_of(_poisson),
+        takes="the logs of the counts' means",
+        wrong_endings=("softplus", "exp", "relu"),
+    ),
     "cross_entropy": LossKind(
         "multiclass",
         _cross_entropy,

@@ -174,6 +174,8 @@ def _libraries_named_by(loss: KnownLoss) -> set[str]:
 def _with_formula(loss: External) -> KnownLoss | None:
     """None for a loss that must be run to be known."""
     nn = sys.modules["torch"].nn
+    if isinstance(loss, nn.PoissonNLLLoss) and (loss.full or not loss.log_input):
+        return None
     function = loss.func if isinstance(loss, functools.partial) else loss
     for kind, known in KINDS.items():
         class_name, function_name = known.in_torch

@@ -17,6 +17,7 @@ from jaxgrad._losses.kinds import Loss
 from jaxgrad._training.checkpoint import Checkpoint
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import identity_of
+from jaxgrad._training.jobs import outputs_suited
 from jaxgrad._training.loop import running, train_network
 from jaxgrad._training.metrics import Metrics
 from jaxgrad._training.options import Options
@@ -169,7 +170,8 @@ def fit(
         progress=progress,
     )
     shared = Shared()
-    plan = Plan(model, x, y, options, shared)
+    with outputs_suited(model, options):
+        plan = Plan(model, x, y, options, shared)
     file = None if checkpoint is None else Checkpoint(checkpoint, plan, identity_of(plan), shared)
     with plan.job.bar(progress, "fit", plan.steps, "steps") as bar, running(plan, file) as run:
         # Ctrl-C is raised right in this thread, so nothing ever sets the event.

@@ -1,5 +1,6 @@
 """The rows that a run trains and validates on, taken through the door and checked."""
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +20,9 @@ from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import REGRESSION, Masked, kind_of
+from jaxgrad._models.traits import LOG_MEANS
+from jaxgrad._scaling.calibration import Calibrated
+from jaxgrad._scaling.model import giving_logs
 from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.options import Options
@@ -38,6 +42,10 @@ def divided(
     model: Model, x: Inputs | Rows, y: Targets, options: Options, shared: Shared, held: Rows | None
 ) -> tuple[Rows, Rows, ValidationData | None]:
     """All rows of `x`, those to train on, and those to validate on, unless they are `held`."""
+    if isinstance(model, Calibrated):
+        raise ValueError(
+            "Training would undo the model's calibration. Train its .model, and calibrate it again."
+        )
     validation = options.validation
     with place(options.mesh).processes.agreement():
         takes = signature_of(model, options.loss)
@@ -57,6 +65,14 @@ def divided(
             longer, own = shared.once((rows.lengths, own.lengths), both)
             rows = longer.at(rows.subset)
         return every, rows, given._replace(x=own, y=None)
+
+
+def outputs_suited(model: Model, options: Options) -> contextlib.AbstractContextManager[None]:
+    """Around the planning of a run. `standardized` could not know that the loss takes logs."""
+    kind = kind_of(options.loss)
+    if kind == "poisson" or kind in REGRESSION:
+        return giving_logs(model, kind == "poisson")
+    return contextlib.nullcontext()
 
 
 def job_of(
@@ -161,7 +177,7 @@ def warn_if_unscaled(job: Job, options: Options) -> None:
         is_like_output = targets is not None and targets.shape == job.output.shape
         is_regression = is_like_output and not (traits.outputs_were_chosen or job.network.objective)
     is_unscaled = traits.is_standardized and traits.target_scale is None and not traits.loss_units
-    if is_regression and is_unscaled and job.rows.y_is_integer:
+    if is_regression and is_unscaled and traits.last_op != LOG_MEANS and job.rows.y_is_integer:
         if np.abs(next(job.rows.channels(targets=True)).astype(np.float64)).max() > 10:
             checks.warn(
                 "The targets are large integers, which standardized does not scale by default, "

@@ -35,6 +35,7 @@ from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.checkpoint import Checkpoint, Folder, NetworkFile, locked_folder
 from jaxgrad._training.history import Epoch, History
 from jaxgrad._training.identity import RunIdentity, identity_of
+from jaxgrad._training.jobs import outputs_suited
 from jaxgrad._training.loop import Ending, running, train_network, train_stack
 from jaxgrad._training.options import Options, require_known
 from jaxgrad._training.plan import Plan
@@ -108,7 +109,8 @@ def fit_many(
         with _naming(index):
             options = for_threads(_merged(fit_options, own[index]), lock)
             rows = _rows_for(model, x, y, options.subset, known)
-            plans.append(plan := Plan(model, rows, None, options, shared, index))
+            with outputs_suited(model, options):
+                plans.append(plan := Plan(model, rows, None, options, shared, index))
             if plan.loan and checkpoint is None:  # With one, its file says how much is left.
                 plan.loan.rates.require_room(plan.epochs)
     if not plans:

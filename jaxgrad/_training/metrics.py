@@ -22,6 +22,7 @@ from jaxgrad._losses.kinds import (
     BINARY,
     MULTICLASS,
     NAMED,
+    POINT_REGRESSION,
     Criterion,
     KnownLoss,
     Loss,
@@ -33,6 +34,7 @@ from jaxgrad._losses.kinds import (
 )
 from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
+from jaxgrad._models.traits import LOG_MEANS, Traits
 from jaxgrad._torch.losses import known_loss, warn_if_meant_for_a_batch
 from jaxgrad._training import whole_set
 from jaxgrad._training.history import History, Monitor
@@ -160,6 +162,11 @@ def _prepared(
     if metric in _OF_CLASSES:
         return _of_classes(str(metric), loss, job)
     metric = _in_the_terms_of(loss, metric)
+    gives_logs = kind_of(loss) == "poisson" or job.network.traits.last_op == LOG_MEANS
+    if gives_logs and metric in POINT_REGRESSION:
+        fit_targets(Traits(), metric, job.output, job.rows)  # A function would take any shape.
+        of_means = NAMED[str(metric)]
+        metric = lambda logs, counts: of_means(jnp.exp(logs), counts)
     score, target, read = fitted_loss(metric, job, wrt, gradient=False)
     if score.mixes_rows and is_weighted:
         raise ValueError(f"The validation rows have weights, but {MIXES_ROWS}")

@@ -4,7 +4,6 @@
 the two, one network adds its rows up in a `Tally`, and a stack in a program of its own.
 """
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -327,8 +326,7 @@ def separate_scorer(validators: Mapping[int, Validator], rows: Mapping[int, Rows
 
 def _for_scores(job: Job, metrics: list[Metric]) -> Job:
     """The job that `Validator.sums` runs in. Its key covers the metrics."""
-    network, own = copy.copy(job.network), job.loss
-    network.traits = dataclasses.replace(network.traits, loss_units=None)
+    network, own = job.network.in_raw_units(), job.loss
     loss = dataclasses.replace(
         own,
         key=(own.key, *((m.score.key, signature(m.score.consts), m.target) for m in metrics)),

@@ -201,7 +201,7 @@ def long_table(
     suffixes = ["predicted"] if levels is None else [f"q{level:.10g}" for level in levels]
     values = values.reshape(-1, len(labels.target_names), len(suffixes))
 
-    library = _library(labels)
+    library = frame_library(labels)
     series = np.repeat(layout.series_of(windows.starts[:]), len(offsets))
     starts = np.repeat(windows.starts[:], len(offsets))
     rows = starts + np.tile(offsets, len(windows.starts))
@@ -221,7 +221,7 @@ def long_table(
         (labels.time_name, times_at(rows)),
         ("step", rows - starts - last_input),
     ]
-    truth = _true_values(windows, series, rows)
+    truth = true_values(windows, series, rows)
     if (label := windows.source.label) is not None:
         truth = _decoded(np.nan_to_num(truth), labels.values[label])
         if values.dtype.kind in "iu":
@@ -229,7 +229,7 @@ def long_table(
     for i, target in enumerate(labels.target_names):
         columns.append((target, truth[:, i]))
         columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]
-    return _as_frame(library, columns)
+    return as_frame(library, columns)
 
 
 def _levels_of(
@@ -278,7 +278,7 @@ def _check_shape(found: Shape, count: int, row: Shape, levels: list[float] | Non
     raise ValueError(f"predictions must have shape {wanted}, but has {found}.{hint}")
 
 
-def _true_values(windows: StoredWindows, series: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def true_values(windows: StoredWindows, series: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """With NaN where they are unknown, as where `ahead` reaches past the data."""
     is_beyond = rows >= windows.layout.edges[series + 1]
     rows = np.where(is_beyond, 0, rows)
@@ -287,7 +287,7 @@ def _true_values(windows: StoredWindows, series: np.ndarray, rows: np.ndarray) -
     return np.where(is_unknown[:, None], np.nan, truth) if is_unknown.any() else truth
 
 
-def _library(labels: Labels) -> ModuleType:
+def frame_library(labels: Labels) -> ModuleType:
     """The caller's, or for plain arrays whichever is installed."""
     for name in [labels.library] if labels.library else ["pandas", "polars"]:
         if importlib.util.find_spec(name):
@@ -320,7 +320,7 @@ def _for_polars(values: External) -> External:
     return values.tolist() if getattr(values, "dtype", None) is np.dtype(object) else values
 
 
-def _as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> External:
+def as_frame(library: ModuleType, columns: list[tuple[Hashable, External]]) -> External:
     names = [name for name, _ in columns]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(

@@ -477,7 +477,7 @@ def test_a_label_out_of_range_is_named_before_any_step():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", [absolute, nn.PoissonNLLLoss()])
+@pytest.mark.parametrize("loss", [absolute, nn.PoissonNLLLoss(full=True)])
 def test_a_column_against_a_vector_is_pytorchs_and_warns(loss):
     net, y = network(1), REAL[:, 0]
     twin = copy.deepcopy(net)

@@ -1,0 +1,351 @@
+"""A model trained on each fold, and its forecasts scored beside those of repeating a season."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxgrad._base import checks
+from jaxgrad._base.types import External, Model
+from jaxgrad._data.columns import library_of, to_numpy
+from jaxgrad._data.indices import slabs
+from jaxgrad._losses.kinds import CLASSIFICATION, kind_of
+from jaxgrad._models.questions import question_of
+from jaxgrad._models.structure import is_one_model
+from jaxgrad._models.traits import LOG_MEANS, traits_of
+from jaxgrad._predict import predict
+from jaxgrad._scaling.calibrate import calibrated
+from jaxgrad._torch.losses import known_loss
+from jaxgrad._training.fit import fit
+from jaxgrad._windows.forecasts import as_frame, frame_library, true_values
+from jaxgrad._windows.layout import Labels
+from jaxgrad._windows.starts import Starts
+from jaxgrad._windows.storage import StoredWindows
+from jaxgrad._windows.windows import Windows
+
+_Levels: TypeAlias = tuple[float, ...] | None
+
+_OF_ONE_RUN = {
+    "subset": "Pass a part of a split as the windows, or give some of them a sample_weight of 0.",
+    "checkpoint": "To resume long runs, loop over windows.folds(n) and give each fit a path.",
+    "scheduler": "Pass decay, or a function of the step as learning_rate.",
+}
+"""The options of `fit` that cannot serve several folds, each with what to do instead."""
+
+
+class _Fold(NamedTuple):
+    test: StoredWindows
+    predictions: np.ndarray
+    """With the axes (windows, steps, targets, levels). Without quantiles there is one level."""
+    levels: _Levels
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The stored rows that are forecast: (windows, steps)."""
+        return self.test.starts[:][:, None] + self.test.source.geometry.target_offsets
+
+    @property
+    def points(self) -> np.ndarray:
+        """The predictions, or their medians. Levels that lie on one side of 0.5 give none."""
+        if self.levels is None:
+            return self.predictions[..., 0]
+        each = np.eye(len(self.levels))
+        shares = [np.interp(0.5, self.levels, one, left=np.nan, right=np.nan) for one in each]
+        return self.predictions @ np.array(shares)
+
+    @property
+    def has_band(self) -> bool:
+        return self.predictions.shape[-1] > 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Backtest:
+    """The result of `backtest`. Its frames are of the series' own library, as `to_frame`'s are."""
+
+    table: Any
+    """The forecasts of all folds, as `to_frame` gives them, after a column `fold`."""
+    scores: Any
+    """A row for each fold and target. The columns that start with `naive_` are the baseline's."""
+    _folds: list[_Fold]
+    _labels: Labels
+
+    def plot(self, series: object = None, *, target: object = None, ax: External = None) -> Any:
+        """Draws one series, with its forecasts end to end. Returns the matplotlib axes.
+
+        Args:
+            series: Its id, or a tuple with one for each column of `groups`. By default the first.
+            target: The column to draw. By default the first.
+            ax: The axes to draw on. By default those of a new figure.
+        """
+        labels, stored = self._labels, self._folds[0].test
+        layout, geometry = stored.layout, stored.source.geometry
+        name = labels.target_names[0] if target is None else str(target)
+        column = labels.target_names.index(checks.choice("target", name, labels.target_names))
+        number, ax = self._number_of(series), checks.axes_or_new(ax)
+
+        def times(rows: np.ndarray) -> np.ndarray:
+            places = rows - layout.firsts[number]
+            if (timeline := labels.timeline) is None:
+                return places
+            moments = timeline.moments(np.full(len(rows), number), places)
+            return timeline.times.as_numpy(timeline.times.to_wall(moments))
+
+        drawn, style = [], {"color": "C0"}
+        for fold in self._folds:
+            rows, points = fold.rows, fold.points[..., column]
+            own = np.flatnonzero(layout.series_of(rows[:, 0]) == number)
+            for i in _end_to_end(own, rows):
+                at, marker = times(rows[i]), "." if geometry.horizon == 1 else None
+                ax.plot(at, points[i], marker=marker, label="forecast", **style)
+                if fold.levels and fold.has_band:
+                    low, *_, high = fold.predictions[i, :, column].T
+                    band = f"{100 * fold.levels[0]:g}% to {100 * fold.levels[-1]:g}%"
+                    ax.fill_between(at, low, high, alpha=0.25, label=band, **style)
+                drawn.append(rows[i])
+            if len(own):
+                ax.axvline(times(rows[own[0], :1])[0], c="grey", ls=":", label="a fold begins")
+
+        first = max(np.min(drawn) - geometry.span + geometry.horizon, layout.firsts[number])
+        rows = np.arange(first, np.max(drawn) + 1)
+        # With dots, or a value between two unknown ones would not show.
+        ax.plot(times(rows), _values(stored, rows)[:, column], "k.-", lw=0.7, ms=3, label="true")
+        if times(rows[:1]).dtype.kind == "M":
+            dates = checks.optional_import("matplotlib.dates", needed_by="plot()")
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
+        title = ", ".join(f"{each.name} {each.item(number)}" for each in labels.ids)
+        ax.set(xlabel=str(labels.time_name), ylabel=name, title=title)
+        once = {text: handle for handle, text in zip(*ax.get_legend_handles_labels(), strict=True)}
+        ax.legend(once.values(), once, ncols=2, fontsize="small")
+        return ax
+
+    def _number_of(self, series: object) -> int:
+        rows = np.concatenate([fold.rows[:, 0] for fold in self._folds])
+        tested = np.unique(self._folds[0].test.layout.series_of(rows)).tolist()
+        wanted = tuple(series) if isinstance(series, list) else series
+        for number in tested:
+            if series is None or self._labels.id_of(number) == wanted:
+                return number
+        others = self._labels.listing(np.array(tested))
+        raise ValueError(f"There are no forecasts for {series!r}, but only for {others}.")
+
+    def __repr__(self) -> str:
+        ours, naive = (np.mean(self.scores[name].to_numpy()) for name in ("mase", "naive_mase"))
+        count = len(self._folds)
+        return f"Backtest({count} fold{'s' * (count > 1)}, MASE {ours:.3g}, naive {naive:.3g})"
+
+
+def _end_to_end(windows: np.ndarray, rows: np.ndarray) -> Iterator[int]:
+    """Of windows in time order, those whose targets begin after the last one's have ended."""
+    end = -1
+    for i in windows:
+        if rows[i, 0] > end:
+            end = rows[i, -1]
+            yield i
+
+
+def backtest(
+    make_model: Callable[[Windows], Model],
+    windows: Windows,
+    *,
+    folds: int = 3,
+    size: int | None = None,
+    season: int = 1,
+    validation: int | None = None,
+    calibrate: bool = False,
+    **fit_options: Any,
+) -> Backtest:
+    """Trains a new model on each of `windows.folds(folds, size)`, and scores its forecasts.
+
+    No model sees a value from after its first forecast's cutoff, also where there is a `gap`.
+    Under a Poisson loss, the forecasts are the means and not their logs.
+
+    Args:
+        make_model: From a fold's training windows to an untrained model.
+        windows: The whole of the data.
+        folds: The number of test periods. The last one ends with the data.
+        size: The steps in each. By default the horizon, which is one window per series.
+        season: The steps in one cycle. The naive forecast repeats the last cycle, and MASE divides
+            by each series' mean absolute change over a cycle before the test.
+        validation: The steps at the end of each fold's training period to validate on instead.
+        calibrate: Whether to forecast with the model `calibrated` on those steps.
+        fit_options: The rest are `fit`'s. `sample_weight` has an entry for each of `windows`.
+
+    Example:
+        >>> w = jg.Windows(np.sin(np.arange(300) / 2), length=12, horizon=4)
+        >>> make = lambda train: jg.MLP(w.input_shape, w.target_shape, rngs=nnx.Rngs(0))
+        >>> result = jg.backtest(make, w, folds=2, epochs=5)
+        >>> list(result.table.columns)
+        ['fold', 'cutoff', 'time', 'step', 'target', 'target_predicted']
+    """
+    count, season = checks.integer("folds", folds), checks.integer("season", season)
+    _check_call(make_model, windows, validation, calibrate, fit_options)
+    kind = kind_of(known_loss(fit_options.get("loss", "mse")))
+    if kind in CLASSIFICATION or not windows._stored().source.geometry.horizon:
+        raise ValueError(
+            "backtest scores forecasts of quantities, with a horizon of 1 or more. For labels, "
+            "loop over windows.folds(n), and give fit each test part as validation, with metrics."
+        )
+    if calibrate and kind != "quantiles":
+        raise ValueError("calibrate=True takes loss=Quantiles([...]).")
+    pairs, labels = windows.folds(count, size), windows._own_labels()
+    whole, weights = windows._stored(), fit_options.pop("sample_weight", None)
+    if weights is not None and len(weights := to_numpy("sample_weight", weights)) != len(windows):
+        raise ValueError(
+            f"sample_weight has {len(weights):,} entries for {len(windows):,} windows."
+        )
+    library = frame_library(labels)
+    # A name that the table would have twice shows now, and not after the training.
+    _table(library, pairs[0][1], np.zeros((len(pairs[0][1]), *windows.target_shape)), None, 0)
+
+    results, tables, scores = [], [], []
+    placed = {name: fit_options.get(name) for name in ("mesh", "progress")}
+    for number, (train, test) in enumerate(pairs):
+        low, high = train._stored().own_rows
+        past = whole.between(low, np.maximum(high - whole.source.geometry.gap, low))
+        train, held_out = train._with(past), None
+        if validation is not None:
+            ((train, held_out),) = train.folds(1, validation)
+        if weights is not None:
+            positions = whole.starts.searchsorted(train._stored().starts[:])
+            fit_options["sample_weight"] = weights[positions]
+        model = make_model(train)
+        fit(model, train, validation=held_out, **fit_options)
+        if calibrate:
+            model = calibrated(model, held_out, **placed)
+
+        outputs, levels = predict(model, test, **placed), question_of(model).levels
+        if kind == "poisson" or traits_of(model).last_op == LOG_MEANS:
+            outputs = np.exp(outputs)
+        tables.append(_table(library, test, outputs, levels, number))
+        outputs = outputs.reshape(len(test), test.target_shape[0], len(labels.target_names), -1)
+        results.append(fold := _Fold(test._stored(), outputs, levels))
+        names = {"fold": np.full(outputs.shape[2], number), "target": list(labels.target_names)}
+        scores.append(names | _scores(fold, past, season))
+
+    columns = {name: np.concatenate([each[name] for each in scores]) for name in scores[0]}
+    if whole.facts.on_nan in ("skip", "ffill") and np.any(columns["scored"] < 1):
+        checks.warn(
+            f"The backtest scores as few as {np.nanmin(columns['scored']):.1%} of a fold's known "
+            f"values, since on_nan={whole.facts.on_nan!r} leaves out windows that lack any. To "
+            'score the rest, pass on_nan="mask" to Windows, and min_length for new series.'
+        )
+    table = library.concat(tables)
+    if library.__name__ == "pandas":
+        table = table.reset_index(drop=True)
+    return Backtest(table, as_frame(library, list(columns.items())), results, labels)
+
+
+def _check_call(
+    make_model: object,
+    windows: object,
+    validation: object,
+    calibrate: bool,
+    options: dict[str, Any],
+) -> None:
+    if not callable(make_model) or is_one_model(make_model):
+        raise TypeError(
+            "make_model must be a function that builds a new model for each fold, such as lambda "
+            f"train: standardized(MLP(...), train), but got a {type(make_model).__name__}."
+        )
+    if not isinstance(windows, Windows):
+        raise TypeError(f"backtest takes a Windows, but got a {type(windows).__name__}.")
+    for name, cure in _OF_ONE_RUN.items():
+        if options.get(name) is not None:
+            raise ValueError(f"{name} belongs to one run, and backtest makes several. {cure}")
+    if library_of(options.get("optimizer")) == "torch":
+        raise ValueError(
+            "A PyTorch optimizer holds one model's parameters, and backtest makes several. Pass "
+            "learning_rate and weight_decay, or an optax optimizer."
+        )
+    if validation is not None or calibrate:
+        name = "validation, the steps that each fold holds out at its end,"
+        checks.integer(name, validation, minimum=windows._stored().source.geometry.horizon)
+
+
+def _table(
+    library: ModuleType, test: Windows, outputs: np.ndarray, levels: _Levels, fold: int
+) -> External:
+    table = test.to_frame(outputs, quantiles=levels)
+    columns = [(name, table[name]) for name in table.columns]
+    return as_frame(library, [("fold", np.full(len(table), fold)), *columns])
+
+
+# Scores. Each has an entry for each target, and passes over the values that are unknown.
+
+
+def _scores(fold: _Fold, past: StoredWindows, season: int) -> dict[Hashable, np.ndarray]:
+    test, rows = fold.test, fold.rows.ravel()
+    truth, series = _values(test, rows), test.layout.series_of(rows)
+    scales = _seasonal_changes(past, season)
+    scales[scales == 0] = np.nan  # MASE is not defined for a series that has never changed.
+
+    def scaled(errors: np.ndarray) -> np.ndarray:
+        sums, counts = _by_series(np.abs(errors), series, len(scales))
+        return _ratio(sums, counts) / scales
+
+    def of(errors: np.ndarray) -> dict[Hashable, np.ndarray]:
+        rmse = np.sqrt(_mean(np.square(errors)))
+        return {"mae": _mean(np.abs(errors)), "rmse": rmse, "mase": _mean(scaled(errors))}
+
+    scores = of(truth - fold.points.reshape(truth.shape))
+    if fold.levels is not None:
+        errors, levels = truth[..., None] - fold.predictions.reshape(*truth.shape, -1), fold.levels
+        scores["pinball"] = _mean((errors * (np.array(levels) - (errors < 0))).mean(axis=-1))
+        if fold.has_band:
+            is_inside = (errors[..., 0] >= 0) & (errors[..., -1] <= 0)
+            scores["coverage"] = _mean(np.where(np.isnan(truth), np.nan, is_inside))
+    naive = of(truth - _seasonal_naive(fold, season))
+    scores |= {f"naive_{name}": values for name, values in naive.items()}
+
+    period = Starts.stepping(test.own_rows[0], test.own_rows[1], 1)[:]
+    is_known = ~np.isnan(_values(test, period))
+    scores["scored"] = _ratio(is_known[np.isin(period, rows)].sum(axis=0), is_known.sum(axis=0))
+    scores["mase_series"] = np.sum(~np.isnan(scaled(truth)), axis=0)
+    return scores
+
+
+def _seasonal_naive(fold: _Fold, season: int) -> np.ndarray:
+    """The last known value a whole number of seasons before, or else the last known one at all."""
+    test, rows = fold.test, fold.rows
+    cutoffs = rows[:, :1] - 1 - test.source.geometry.gap
+    firsts = test.layout.firsts[test.layout.series_of(rows.ravel())]
+    forecasts = np.full((rows.size, fold.predictions.shape[2]), np.nan)
+    for step in (season, 1):
+        sources = (cutoffs - (cutoffs - rows) % step).ravel()
+        while len(todo := np.flatnonzero(np.isnan(forecasts).any(axis=1) & (sources >= firsts))):
+            known = forecasts[todo]
+            forecasts[todo] = np.where(np.isnan(known), _values(test, sources[todo]), known)
+            sources -= step
+    return forecasts
+
+
+def _seasonal_changes(past: StoredWindows, season: int) -> np.ndarray:
+    """The mean absolute change over a season, with the axes (series, targets)."""
+    (low, high), columns = past.own_rows, math.prod(past.source.targets.shape[1:])
+    later, totals = Starts.stepping(low + season, high, 1), np.zeros((2, len(low), columns))
+    for part in slabs(len(later), columns):
+        rows = later[part]
+        changes = np.abs(_values(past, rows) - _values(past, rows - season))
+        totals += _by_series(changes, past.layout.series_of(rows), len(low))
+    return _ratio(*totals)
+
+
+def _values(windows: StoredWindows, rows: np.ndarray) -> np.ndarray:
+    return true_values(windows, windows.layout.series_of(rows), rows).astype(np.float64)
+
+
+def _by_series(values: np.ndarray, series: np.ndarray, count: int) -> np.ndarray:
+    """The sums of the known values and their numbers, with the axes (2, series, targets)."""
+    both = np.nan_to_num(values), ~np.isnan(values)
+    return np.array([[np.bincount(series, c, count) for c in each.T] for each in both]).mT
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return _ratio(np.nansum(values, axis=0), np.sum(~np.isnan(values), axis=0))
+
+
+def _ratio(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return sums / np.where(counts == 0, np.nan, counts)
