@@ -223,7 +223,7 @@ def _of_the_user(metric: WholeSet, loss: KnownLoss, job: Job, *, is_weighted: bo
             f"Unknown targets are left out with their predictions, but a target of shape "
             f"{as_given.shape} does not show which those are in a prediction of {job.output.shape}."
         )
-    return _whole(lambda *arrays: compute(*whole_set.known(*arrays, is_first)), as_given, job)
+    return _whole(lambda p, y, w: compute(*whole_set.known(p, y, w, is_first)), as_given, job)
 
 
 def _whole(compute: Callable[..., float], target: Field, job: Job) -> WholeMetric:
