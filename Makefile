@@ -59,6 +59,7 @@ h100: $(VENV)/.dev
 bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.forecasts $(DATA)
 	$(BIN)/python -m benchmarks.m4 $(DATA)
+	$(BIN)/python -m benchmarks.calibration $(DATA)
 	$(BIN)/python -m benchmarks.m4_holes $(DATA)
 	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.weather $(DATA)

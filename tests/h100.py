@@ -361,6 +361,7 @@ WORK = {
     "fit, padded rows": padded,
     "stack": stack,
     "windows": lambda: (fit(forecaster(), SERIES), SERIES.batch([0])),
+    "calibrated": lambda: jg.calibrated(mlp(outputs=3), X, Y, quantiles=[0.3, 0.5, 0.7]),
     "tree": tree,
     "a grid, fit": lambda: fit(grid(), np.abs(np.sin(X[:, :3])), Y),
     "a grid, norms": lambda: jg.grad_norms(grid(), np.abs(np.sin(X[:, :3])), Y),
