@@ -112,7 +112,7 @@ def _derivative(
         if Ref(each.name) in needed:
             needed.update(each.refs)
 
-    def outputs_at(value: jax.Array) -> list[Value]:
+    def outputs_at(value: jax.Array) -> list[PyTree]:
         values = {**known, input.name: value}
         for place, each in enumerate(earlier):
             if Ref(each.name) in needed and not moved.isdisjoint(each.refs):
@@ -121,7 +121,9 @@ def _derivative(
         return [values[ref.name] for ref in outputs]
 
     results, pull_back = jax.vjp(outputs_at, known[input.name])
-    weights = [1 if ref is None else known[ref.name] for ref in node.given["grad_outputs"]]
+    weights: list[PyTree] = [
+        1 if ref is None else known[ref.name] for ref in node.given["grad_outputs"]
+    ]
     return pull_back([jnp.full_like(*pair) for pair in zip(results, weights, strict=True)])[0]
 
 

@@ -112,6 +112,7 @@ def example_loss(loss: KnownLoss, output: Field, target: Field, *, gradient: boo
     if isinstance(loss, Criterion):
         return criterion_loss(loss, output)
 
+    assert callable(loss)  # An `Objective` is the network's to call.
     failures: list[Exception] = []
 
     def mean(prediction: jax.Array, y: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ class TorchObjective:
     """What it computes now, on rows like these. `batch_size` is that of a run that trains."""
 
     def __init__(
-        self, objective: Objective, module: nn.Module, rows: Rows, batch_size: int | None
+        self, objective: Objective, module: External, rows: Rows, batch_size: int | None
     ) -> None:
         call = functools.partial(_in_torch, objective)
         self._source = dataclasses.replace(source_of(module), call=call, batch_size=batch_size)
