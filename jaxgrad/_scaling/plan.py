@@ -228,7 +228,7 @@ class ScalingPlan(NamedTuple):
     def _target_moments(self, x: ModelInput) -> tuple[jax.Array, jax.Array]:
         assert self.window is not None
         input = next(filter(self.is_window, self.inputs))
-        named: dict[InputName, jax.Array] = {**x} if isinstance(x, dict) else {None: x}
+        named = dict[InputName, jax.Array](x.items() if isinstance(x, dict) else [(None, x)])
         return self.window.of_targets(*self._with_mask(input, named))
 
     def _with_mask(

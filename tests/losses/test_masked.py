@@ -57,6 +57,7 @@ CASES = {
     "huber": ("huber", optax.huber_loss, (4,), VALUES),
     "binary": ("binary_cross_entropy", optax.sigmoid_binary_cross_entropy, (4,), FLAGS),
     "labels": ("cross_entropy", of_labels, (4, 3), LABELS),
+    "poisson": ("poisson", poisson, (4,), LABELS),
     "quantiles": (jg.Quantiles(LEVELS), pinball, (4, 3), VALUES),
     "own": (lambda p, t: jnp.mean(poisson(p, t)), poisson, (4,), VALUES),
     "own, by step": (*[lambda p, t: DECAY * abs(p - t)] * 2, (4,), VALUES),
