@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxgrad._base.types import Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._door import Purpose, prepare
 from jaxgrad._engine.forward import predictions_of
-from jaxgrad._engine.inputs import Inputs, Targets
+from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.passes import Chunk, Pass, Results
 from jaxgrad._losses.kinds import Masked, Quantiles
@@ -23,9 +23,10 @@ from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import output_units
 from jaxgrad._torch.adoption import require_model
+from jaxgrad._windows.windows import Windows
 
-_PILE = 0.01
-"""With this share of the targets at 0 and none below, 0 is taken for a bound, as in sales."""
+_ZEROS = 5
+"""With this many targets at 0 and none below, 0 is taken for a bound, as in sales."""
 
 
 @entry_point
@@ -54,8 +55,8 @@ def calibrated(
         x: Rows that it was not trained on, such as a later part of a `Windows`.
         y: Their targets. Those that are NaN do not count.
         quantiles: The `Quantiles` loss or its levels, if `fit` did not train the model.
-        minimum: No prediction goes below it. By default it is 0 for a column in which no target is
-            negative and at least 1% are 0. Pass `-np.inf` for none.
+        minimum: No prediction goes below it. By default it is 0 for a column in which five targets
+            or more are 0 and none is negative. Pass `-np.inf` for none.
 
     Example:
         >>> bands = jg.MLP(2, 2, rngs=nnx.Rngs(0))
@@ -83,7 +84,7 @@ def calibrated(
 
     errors, targets = _errors(job, len(loss.levels), chunk_size, progress)
     shifts = _shifts(errors, np.array(loss.levels))
-    least = _minimum(targets, job) if minimum is None else np.full(targets.shape[1:], minimum)
+    least = _minimum(x, targets) if minimum is None else np.full(targets.shape[1:], minimum)
     arrays = jax.device_put([each.astype(default_float()) for each in (shifts, least)])
     wrapper = Calibrated(job.model, *arrays)
     remember_question(wrapper, dataclasses.replace(question_of(model), levels=loss.levels))
@@ -125,10 +126,13 @@ def _shifts(errors: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return np.take_along_axis(np.sort(errors, axis=0), ranks[None] - 1, axis=0)[0]
 
 
-def _minimum(targets: np.ndarray, job: Job) -> np.ndarray:
-    """The steps of a forecast share their column's. Other targets each have their own."""
-    has_steps = (windows := job.rows.question.windows) is not None and windows.horizon > 1
-    over = (0, 1) if has_steps else 0
-    is_piled = np.sum(targets == 0, over) >= _PILE * np.sum(~np.isnan(targets), over)
-    is_bounded = is_piled & ~np.any(targets < 0, over)
-    return np.broadcast_to(np.where(is_bounded, 0, -np.inf), targets.shape[1:])
+def _minimum(x: Inputs, targets: np.ndarray) -> np.ndarray:
+    """Windows show all their past, since a temperature may stay at 0 or above for one season."""
+    slabs: Iterable[np.ndarray] = [targets.reshape(len(targets), -1)]
+    if isinstance(x, Windows):
+        stored = x._stored()
+        past = x._with(stored.between(stored.layout.firsts, stored.own_rows[1]))
+        slabs = as_rows(past).channels(targets=True)
+    zeros, negatives = np.sum([[(slab == 0).sum(0), (slab < 0).sum(0)] for slab in slabs], axis=0)
+    by_column = np.where((zeros >= _ZEROS) & (negatives == 0), 0, -np.inf)
+    return np.resize(by_column, targets.shape[1:])

@@ -38,27 +38,11 @@ _OF_ONE_RUN = {
 
 class _Fold(NamedTuple):
     test: StoredWindows
+    rows: np.ndarray
+    """The stored rows that are forecast, with the axes (windows, steps)."""
     predictions: np.ndarray
     """With the axes (windows, steps, targets, levels). Without quantiles there is one level."""
     levels: _Levels
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The stored rows that are forecast: (windows, steps)."""
-        return self.test.starts[:][:, None] + self.test.source.geometry.target_offsets
-
-    @property
-    def points(self) -> np.ndarray:
-        """The predictions, or their medians. Levels that lie on one side of 0.5 give none."""
-        if self.levels is None:
-            return self.predictions[..., 0]
-        each = np.eye(len(self.levels))
-        shares = [np.interp(0.5, self.levels, one, left=np.nan, right=np.nan) for one in each]
-        return self.predictions @ np.array(shares)
-
-    @property
-    def has_band(self) -> bool:
-        return self.predictions.shape[-1] > 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -93,23 +77,22 @@ class Backtest:
             moments = timeline.moments(np.full(len(rows), number), places)
             return timeline.times.as_numpy(timeline.times.to_wall(moments))
 
-        drawn, style = [], {"color": "C0"}
-        for fold in self._folds:
-            rows, points = fold.rows, fold.points[..., column]
-            own = np.flatnonzero(layout.series_of(rows[:, 0]) == number)
-            for i in _end_to_end(own, rows):
-                at, marker = times(rows[i]), "." if geometry.horizon == 1 else None
-                ax.plot(at, points[i], marker=marker, label="forecast", **style)
-                if fold.levels and fold.has_band:
-                    low, *_, high = fold.predictions[i, :, column].T
-                    band = f"{100 * fold.levels[0]:g}% to {100 * fold.levels[-1]:g}%"
-                    ax.fill_between(at, low, high, alpha=0.25, label=band, **style)
-                drawn.append(rows[i])
-            if len(own):
-                ax.axvline(times(rows[own[0], :1])[0], c="grey", ls=":", label="a fold begins")
-
-        first = max(np.min(drawn) - geometry.span + geometry.horizon, layout.firsts[number])
-        rows = np.arange(first, np.max(drawn) + 1)
+        shown = list(_end_to_end(self._folds, number))
+        forecast = np.concatenate([fold.rows[i] for fold, i in shown])
+        first = max(forecast[0] - geometry.span + geometry.horizon, layout.firsts[number])
+        rows = np.arange(first, forecast[-1] + 1)
+        # The point, the lowest level and the highest. NaN leaves a gap where there is no forecast.
+        lines = np.full((len(rows), 3), np.nan)
+        values = np.concatenate([fold.predictions[i, :, column] for fold, i in shown])
+        levels = self._folds[0].levels
+        lines[forecast - first] = np.c_[_points(values, levels), values[:, [0, -1]]]
+        ax.plot(times(rows), lines[:, 0], "C0.-", ms=3, label="forecast")
+        if levels and len(levels) > 1:
+            band = f"{100 * levels[0]:g}% to {100 * levels[-1]:g}%"
+            ax.fill_between(times(rows), *lines[:, 1:].T, color="C0", alpha=0.25, label=band)
+        begins = np.unique([fold.test.own_rows[0, number] for fold, _ in shown])
+        for i, time in enumerate(times(begins)):
+            ax.axvline(time, color="grey", linestyle=":", label=None if i else "a fold begins")
         # With dots, or a value between two unknown ones would not show.
         ax.plot(times(rows), _values(stored, rows)[:, column], "k.-", lw=0.7, ms=3, label="true")
         if times(rows[:1]).dtype.kind == "M":
@@ -117,8 +100,7 @@ class Backtest:
             ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
         title = ", ".join(f"{each.name} {each.item(number)}" for each in labels.ids)
         ax.set(xlabel=str(labels.time_name), ylabel=name, title=title)
-        once = {text: handle for handle, text in zip(*ax.get_legend_handles_labels(), strict=True)}
-        ax.legend(once.values(), once, ncols=2, fontsize="small")
+        ax.legend(ncols=2, fontsize="small")
         return ax
 
     def _number_of(self, series: object) -> int:
@@ -137,13 +119,22 @@ class Backtest:
         return f"Backtest({count} fold{'s' * (count > 1)}, MASE {ours:.3g}, naive {naive:.3g})"
 
 
-def _end_to_end(windows: np.ndarray, rows: np.ndarray) -> Iterator[int]:
-    """Of windows in time order, those whose targets begin after the last one's have ended."""
+def _end_to_end(folds: list[_Fold], series: int) -> Iterator[tuple[_Fold, int]]:
+    """The windows of a series whose targets begin after the last one's have ended."""
     end = -1
-    for i in windows:
-        if rows[i, 0] > end:
-            end = rows[i, -1]
-            yield i
+    for fold in folds:
+        for i in np.flatnonzero(fold.test.layout.series_of(fold.rows[:, 0]) == series):
+            if fold.rows[i, 0] > end:
+                end = fold.rows[i, -1]
+                yield fold, int(i)
+
+
+def _points(predictions: np.ndarray, levels: _Levels) -> np.ndarray:
+    """The predictions, or their medians. Levels that lie on one side of 0.5 give none."""
+    if levels is None:
+        return predictions[..., 0]
+    shares = [np.interp(0.5, levels, one, left=np.nan, right=np.nan) for one in np.eye(len(levels))]
+    return predictions @ np.array(shares)
 
 
 def backtest(
@@ -221,7 +212,8 @@ def backtest(
             outputs = np.exp(outputs)
         tables.append(_table(library, test, outputs, levels, number))
         outputs = outputs.reshape(len(test), test.target_shape[0], len(labels.target_names), -1)
-        results.append(fold := _Fold(test._stored(), outputs, levels))
+        rows = test._stored().starts[:][:, None] + whole.source.geometry.target_offsets
+        results.append(fold := _Fold(test._stored(), rows, outputs, levels))
         names = {"fold": np.full(outputs.shape[2], number), "target": list(labels.target_names)}
         scores.append(names | _scores(fold, past, season))
 
@@ -290,11 +282,11 @@ def _scores(fold: _Fold, past: StoredWindows, season: int) -> dict[Hashable, np.
         rmse = np.sqrt(_mean(np.square(errors)))
         return {"mae": _mean(np.abs(errors)), "rmse": rmse, "mase": _mean(scaled(errors))}
 
-    scores = of(truth - fold.points.reshape(truth.shape))
+    scores = of(truth - _points(fold.predictions, fold.levels).reshape(truth.shape))
     if fold.levels is not None:
         errors, levels = truth[..., None] - fold.predictions.reshape(*truth.shape, -1), fold.levels
         scores["pinball"] = _mean((errors * (np.array(levels) - (errors < 0))).mean(axis=-1))
-        if fold.has_band:
+        if len(levels) > 1:
             is_inside = (errors[..., 0] >= 0) & (errors[..., -1] <= 0)
             scores["coverage"] = _mean(np.where(np.isnan(truth), np.nan, is_inside))
     naive = of(truth - _seasonal_naive(fold, season))

@@ -78,6 +78,15 @@ def test_counts_get_no_negative_bound_and_other_targets_do():
 
 
 @pytest.mark.slow
+def test_a_column_of_windows_has_its_bound_from_all_its_past():
+    series = np.random.default_rng(0).poisson(0.7, (80, 3)).astype(float)
+    series[2, 1] = series[-1, 2] = -1
+    _, val, _ = jg.Windows(series, length=4, horizon=2).split(30, 70)
+    wrapper = jg.calibrated(mlp((4, 3), (2, 3, 3), depth=0), val, quantiles=LEVELS)
+    np.testing.assert_array_equal(wrapper.minimum[...], [[0, -np.inf, 0]] * 2)
+
+
+@pytest.mark.slow
 def test_one_level_is_not_sorted_along_the_outputs_and_many_members_are_averaged_first():
     x, y = table()[0], table(columns=2, seed=1)[0] + [5, 0]
     model = jg.Ensemble(mlp(3, 2, seed, depth=0) for seed in range(17))

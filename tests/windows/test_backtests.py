@@ -182,12 +182,15 @@ def test_a_plot_has_one_series_with_its_forecasts_end_to_end():
     ax = result.plot("big")
     table = result.table.query("shop == 'big'")
     table = table[table["cutoff"].isin(DAYS[-17::4])]
-    drawn = [line for line in ax.lines if line.get_label() == "forecast"]
-    np.testing.assert_array_equal(np.concatenate([e.get_xdata() for e in drawn]), table["date"])
-    assert_close(np.concatenate([each.get_ydata() for each in drawn]), table["sold_q0.5"])
+    np.testing.assert_array_equal(ax.lines[0].get_xdata()[8:], table["date"])
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [np.nan] * 8 + [*table["sold_q0.5"]])
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert set(band) == {*table["sold_q0.1"], *table["sold_q0.9"]}
     truth = frame.query("shop == 'big'").sort_values("date")["sold"][-24:]
     np.testing.assert_array_equal(ax.lines[-1].get_ydata(), truth)
-    assert ax.get_title() == "shop big" and len(ax.collections) == 4
+    assert ax.get_title() == "shop big" and [e.get_xdata()[0] for e in ax.lines[1:3]] == [
+        *DAYS[-16::8]
+    ]
     plt.close(ax.figure)
     with pytest.raises(ValueError, match="no forecasts for 'small', but only for series"):
         result.plot("small")
