@@ -65,7 +65,8 @@ class Stored:
 def fill(parts: Parts, stored: Stored, whose: str) -> nnx.Module:
     """A model of these parts with the stored arrays. `whose` parts they are is for errors."""
     _check_names([parts.names[i] for i in parts.saved], stored.tensors, whose)
-    leaves, kinds = [], []
+    leaves: list[Array] = []
+    kinds: list[KeyKind] = []
     for name, leaf, kind in zip(parts.names, parts.leaves, parts.key_kinds, strict=True):
         if name not in stored.tensors:  # A setting, which `like` brings.
             leaves.append(np.broadcast_to(leaf, (*stored.stack, *leaf.shape)))

@@ -75,7 +75,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         raise container.unwritable(path, str(error)) from None
     header |= {"keys": generators(parts), "seen_columns": seen_columns(model)._asdict()}
     header |= schema.question_entry(question_of(model))
-    tensors = parts.to_save([np.asarray(leaf) for leaf in parts.leaves])
+    tensors = {name: np.asarray(leaf) for name, leaf in parts.to_save(parts.leaves).items()}
     container.write(path, container.Contents(header, tensors))
 
 

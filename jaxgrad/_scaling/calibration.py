@@ -29,7 +29,7 @@ class Calibrated(origins.MayStandIn):
         self.shifts, self.minimum = Constant(shifts), Constant(minimum)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
-        given = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
+        given: External = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
         y, shifts = call(self.model, given), self.shifts[...]
         if checks.squeezed(y.shape[1:]) != checks.squeezed(shifts.shape):
             raise ValueError(

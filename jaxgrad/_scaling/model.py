@@ -159,7 +159,7 @@ def plan_of(model: Standardized) -> ScalingPlan:
     plan = model._plan
     if plan.window is None or model._floors is None:
         return plan
-    floors = model._floors[...]
+    floors: External = model._floors[...]
     if not isinstance(floors, jax.core.Tracer):
         floors = tuple(np.asarray(floors).reshape(-1, floors.shape[-1])[0].tolist())
     return plan._replace(window=plan.window._replace(floors=floors))
@@ -174,7 +174,7 @@ def output_scalers(model: nnx.Module) -> Iterator[Standardized]:
             yield from output_scalers(inner)
 
 
-def output_units(model: nnx.Module, x: ArrayData, y: jax.Array) -> jax.Array:
+def output_units(model: nnx.Module, x: External, y: jax.Array) -> jax.Array:
     """For each entry of the model's outputs `y`, its window's deviation, or 1 if it has none."""
     if traits_of(model).loss_units is None:
         return jnp.ones_like(y)

@@ -192,7 +192,7 @@ def backtest(
     _table(library, pairs[0][1], np.zeros((len(pairs[0][1]), *windows.target_shape)), None, 0)
 
     results, tables, scores = [], [], []
-    placed = {name: fit_options.get(name) for name in ("mesh", "progress")}
+    placed: dict[str, Any] = {name: fit_options.get(name) for name in ("mesh", "progress")}
     for number, (train, test) in enumerate(pairs):
         low, high = train._stored().own_rows
         past = whole.between(low, np.maximum(high - whole.source.geometry.gap, low))
@@ -204,7 +204,7 @@ def backtest(
             fit_options["sample_weight"] = weights[positions]
         model = make_model(train)
         fit(model, train, validation=held_out, **fit_options)
-        if calibrate:
+        if calibrate and held_out is not None:
             model = calibrated(model, held_out, **placed)
 
         outputs, levels = predict(model, test, **placed), question_of(model).levels
