@@ -386,9 +386,9 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
         both = map(np.logical_and, rows.steps_read(), validation.steps_read())
         are_shared = rows.windows.has_series_of(validation.windows) and any(map(np.any, both))
     elif _are_copies(rows, validation):  # As a frame or a list is, each time that it is read.
-        are_shared = np.isin(validation.positions(), rows.positions()).any()
+        are_shared = bool(np.isin(validation.positions(), rows.positions()).any())
     else:
-        are_shared = np.isin(origins(validation), origins(rows)).any()
+        are_shared = bool(np.isin(origins(validation), origins(rows)).any())
     if are_shared:
         raise ValueError(
             f"{option} follows the validation scores, which have no noise, but the validation "
