@@ -74,6 +74,7 @@ bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
 	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.coordinates
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.memmaps
 	$(BIN)/python -m benchmarks.torch_models
 	$(BIN)/python -m benchmarks.texts
 

@@ -1,8 +1,10 @@
 """Windows of a memmap, beside the same in memory. Usage: python -m benchmarks.memmaps [GiB]
 
-It needs Linux, and for the default of 4 GiB as much disk and 13 GiB of memory.
+It needs Linux, and for the default of 4 GiB as much disk and 9 GiB of memory.
 """
 
+import _thread
+import contextlib
 import multiprocessing
 import re
 import resource
@@ -20,7 +22,8 @@ from benchmarks.harness import alternating, timed
 from benchmarks.pages import machine, publish, table
 
 CAP = 1.5 * 2**30
-STEPS = 2048
+STEPS = 1024
+SECONDS = 4
 
 
 def write(path: Path, size: float, columns: int) -> None:
@@ -39,11 +42,11 @@ def watch_memory(readings: list[int], done: threading.Event) -> None:
 
 
 def measure(path: Path, columns: int) -> list[str]:
-    def train_part(series: np.ndarray) -> jg.Windows:
-        return jg.Windows(series, 0, length=64, horizon=8).split(0.8)[0]
+    def train_part(series: np.ndarray, stride: int = 1) -> jg.Windows:
+        return jg.Windows(series, 0, length=64, horizon=8, stride=stride).split(0.8)[0]
 
     def fit(train: jg.Windows) -> np.ndarray:
-        return jg.fit(nnx.clone(model), train, steps=STEPS, progress=False).train_loss
+        return jg.fit(nnx.clone(model), train, epochs=1, progress=False).train_loss
 
     readings: list[int] = []
     done, usual = threading.Event(), resource.getrlimit(resource.RLIMIT_DATA)
@@ -53,18 +56,26 @@ def measure(path: Path, columns: int) -> list[str]:
     making, mapped = timed(lambda: train_part(series))
     network = jg.MLP(mapped.input_shape, mapped.target_shape, rngs=nnx.Rngs(0))
     scaling, model = timed(lambda: jg.standardized(network, mapped))
-    losses = fit(mapped)
+    fit(train_part(series[:9999]))  # Compiles.
+    (timer := threading.Timer(SECONDS, _thread.interrupt_main)).start()
+    with contextlib.suppress(KeyboardInterrupt):  # An epoch of a billion windows takes an hour.
+        fit(mapped)
+        timer.cancel()
     done.set()
 
     resource.setrlimit(resource.RLIMIT_DATA, usual)
-    held = train_part(np.array(series))
-    np.testing.assert_allclose(fit(held), losses, rtol=1e-3)
+    stride = max(len(mapped) // (256 * STEPS), 1)  # A short epoch, from all over the file.
+    hidden = np.asarray(series.data)  # Through a memoryview it is no memmap, and is copied once.
+    mapped, held = train_part(series, stride), train_part(hidden, stride)
+    assert mapped._source.is_streamed and not held._source.is_streamed
+    np.testing.assert_allclose(fit(held), fit(mapped), rtol=1e-3)
+    steps = -(-len(mapped) // 256)
     ours, theirs = alternating(lambda: fit(mapped), lambda: fit(held), rounds=3)
     return [
         f"{series.nbytes / 2**30:.1f} GiB, {len(series) / 1e6:,.0f} million x {columns}",
         *(f"{each:.1f} s" for each in (making, scaling)),
         f"{max(readings) / 2**20:,.0f} MiB",
-        *(f"{each:.2f} s" for each in (ours, theirs)),
+        *(f"{1e6 * each / steps:.0f} us" for each in (ours, theirs)),
         f"{theirs / ours:.2f}x",
     ]
 
@@ -80,5 +91,5 @@ if __name__ == "__main__":
     size = 2**30 * float(sys.argv[1] if sys.argv[1:] else 4)
     rows = [case(each, columns) for columns in (5, 1) for each in (size / 10, size)]
     header = ["memmap", "`Windows` and `split`", "`standardized`", "own memory at the peak"]
-    header += [f"`fit`, {STEPS:,} steps", "the same in memory", "speed"]
+    header += ["a step", "in memory", "speed"]
     publish("windows.md", "memmaps", f"{table(header, rows)}\n\n{machine()}")

@@ -14,7 +14,7 @@ from jaxgrad._base.types import Batch
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import slabs
 from jaxgrad._windows.layout import SeriesLayout
-from jaxgrad._windows.lazy import HostArray, LazyArray, rows_at, windows_in
+from jaxgrad._windows.lazy import HostArray, LazyArray, windows_in
 
 FILLING = ("ffill", "mask")
 """The kinds of `on_nan` that fill inputs from the past."""
@@ -36,6 +36,7 @@ class Holes:
     def __init__(self, stored: HostArray, layout: SeriesLayout, *, has_nan: bool = True) -> None:
         """Without `has_nan`, only padding is unknown, and the array need not be read through."""
         self._stored, self._layout = stored, layout
+        self._has_nan = has_nan and stored.dtype.kind == "f"
         self._total, self._width = int(layout.edges[-1]), math.prod(stored.shape[1:])
         shape = len(layout.ends), self._width
         # Of each series and column: the first known value, or 0, and its row.
@@ -43,7 +44,7 @@ class Holes:
         self._first_rows = np.full(shape, self._total)
         # The values that come before longer holes, in the order of their keys.
         keys, values = [np.array([-1])], [np.zeros(1, stored.dtype)]
-        if has_nan and stored.dtype.kind == "f":
+        if self._has_nan:
             for part in slabs(self._total, self._width):
                 slab = self._flat(stored[part.start : min(part.stop + _SHORT_HOLE, self._total)])
                 is_nan = np.isnan(slab)
@@ -74,9 +75,9 @@ class Holes:
     def _fill(self, starts: np.ndarray, offsets: range, *, is_marked: bool) -> np.ndarray:
         windows, layout = windows_in(self._stored, starts, offsets), self._layout
         values = self._flat(windows)
-        at = np.flatnonzero(any_in_row(np.isnan(values)))
-        rows = rows_at(starts, offsets).ravel()[at]
-        series = layout.series_of(starts[at // len(offsets)])
+        at = np.flatnonzero(np.isnan(values)) // self._width  # Far quicker than `any` by row.
+        at = at[np.diff(at, prepend=-1) > 0]
+        rows, series = self._located(at, starts, offsets)
         holes = np.stack([at, rows, series])
         if not is_marked:
             holes = holes[:, rows < layout.ends[series]]
@@ -94,17 +95,26 @@ class Holes:
         return values.reshape(windows.shape)
 
     def _mark(self, starts: np.ndarray, offsets: range) -> np.ndarray:
-        windows, layout = windows_in(self._stored, starts, offsets), self._layout
-        is_unknown = np.isnan(self._flat(windows))
-        if layout.absent is not None and windows.dtype.kind != "f":
-            is_unknown |= windows_in(layout.absent, starts, offsets).reshape(-1, 1)
+        layout, shape = self._layout, (len(starts), len(offsets), *self._stored.shape[1:])
+        is_unknown = np.zeros((len(starts) * len(offsets), self._width), bool)
+        if self._has_nan:
+            is_unknown = np.isnan(self._flat(windows_in(self._stored, starts, offsets)))
+        elif layout.absent is not None:
+            is_unknown[windows_in(layout.absent, starts, offsets).ravel()] = True
         at, columns = np.divmod(np.flatnonzero(is_unknown), self._width)
-        rows = rows_at(starts, offsets).ravel()[at]
-        series = layout.series_of(starts[at // len(offsets)])
+        rows, series = self._located(at, starts, offsets)
         kinds = [rows > self._first_rows[series, columns], rows < layout.firsts[series]]
         marks = np.full(is_unknown.shape, REAL, np.int8)
         marks[at, columns] = np.select(kinds, [FILLED, PADDING], UNFILLED)
-        return marks.reshape(windows.shape)
+        return marks.reshape(shape)
+
+    def _located(
+        self, at: np.ndarray, starts: np.ndarray, offsets: range
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The stored rows and the series of some steps, which count through all the windows."""
+        window, step = np.divmod(at, len(offsets))
+        rows = starts[window] + offsets.start + step * offsets.step
+        return rows, self._layout.series_of(starts[window])
 
     def _note_firsts(self, part: slice, slab: np.ndarray, is_nan: np.ndarray) -> None:
         low, last = self._layout.series_of(np.array([part.start, part.stop - 1]))

@@ -96,7 +96,7 @@ class _MappedColumns(Table):
     def picked(self, rows: np.ndarray) -> np.ndarray:
         if rows.dtype.names is None:
             return rows.take(np.array(self.names), axis=-1)
-        return np.stack([rows[name] for name in self.names], axis=rows.ndim)
+        return np.stack([rows[str(name)] for name in self.names], axis=rows.ndim)
 
 
 def columns_table(name: str, frame: Frame, names: Sequence[Hashable]) -> Table:

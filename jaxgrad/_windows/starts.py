@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._base.types import Array
 from jaxgrad._data.indices import in_ranges, slabs
 
 
@@ -71,7 +72,7 @@ class Starts:
             listed[part] = self[part]
         return listed
 
-    def traced(self, numbers: jax.Array) -> jax.Array:
+    def traced(self, numbers: Array) -> jax.Array:
         """Indexing, inside a program."""
         firsts, edges = jnp.asarray(self.firsts), jnp.asarray(self.edges)
         run = jnp.searchsorted(edges, numbers, side="right", method="scan_unrolled") - 1

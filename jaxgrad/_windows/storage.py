@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -115,7 +116,7 @@ def ending_at(whole: StoredWindows, stops: np.ndarray) -> StoredWindows:
     layout = dataclasses.replace(layout, ends=ends, lasts=stops)
     assert layout.absent is not None
 
-    arrays = {} if source.edges is None else {"edges": searchable(layout.edges)}
+    arrays: dict[str, Any] = {} if source.edges is None else {"edges": searchable(layout.edges)}
     for name in ("series", "targets", "future", "observed"):
         if (array := getattr(source, name)) is not None:
             arrays[name] = written_out(on_host(array)[rows])

@@ -266,7 +266,7 @@ class Windows:
     def __getitems__(self, indices: list[int]) -> list[Any]:
         """How a `DataLoader` fetches a batch."""
         arrays, form = jax.tree.flatten(self[indices])
-        return [form.unflatten(item) for item in zip(*arrays, strict=True)]
+        return [jax.tree.unflatten(form, item) for item in zip(*arrays, strict=True)]
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
         # NumPy would otherwise read it as a sequence, window by window.
@@ -441,8 +441,10 @@ class Windows:
         """A batch on the device. Traced positions may be out of range."""
         source, starts = self._source, self._starts
         if not source.is_streamed:
-            is_on_host = isinstance(positions, np.ndarray) and isinstance(starts.firsts, np.ndarray)
-            x, y = _gather(source, starts[positions] if is_on_host else starts.traced(positions))
+            if isinstance(positions, np.ndarray) and isinstance(starts.firsts, np.ndarray):
+                x, y = _gather(source, starts[positions])
+            else:
+                x, y = _gather(source, starts.traced(positions))
             return x, y if self._facts.has_targets else None
         if isinstance(positions, np.ndarray):
             return jax.device_put(self._on_host(positions))
