@@ -29,7 +29,7 @@ USUAL_INDICES = ("index", "indices", "idx", "id", "__index_level_0__")
 SEVERAL_TARGETS = (
     "The target of each item is a tuple or a dict, but a loss is given one array. Join the parts, "
     "as torch.cat does, and take them apart in the loss. Or make them inputs, compute the loss in "
-    'forward, and pass loss="model".'
+    'forward, and pass loss="model". Or, of the entries of a dict, name one of them as y.'
 )
 _NOT_NUMBERS = str | bytes | os.PathLike | Mapping | datetime.date | np.datetime64 | uuid.UUID
 _MOST_PARTS = 16
