@@ -88,12 +88,12 @@ class Starts:
 
     def within(self, low: np.ndarray, high: np.ndarray) -> Self:
         """Those from low[i] up to high[i], for some ranges that rise and do not overlap."""
-        first = self.searchsorted(low)
-        stop = np.maximum(self.searchsorted(high), first)
+        first, stop = self.searchsorted(low), self.searchsorted(np.maximum(low, high))
         # The runs are cut wherever a range begins or ends, and each piece is then in or out.
-        cuts = np.union1d(self.edges, np.concatenate([first, stop]))
-        pieces = np.searchsorted(cuts, [first, stop])
-        is_in = in_ranges(len(cuts) - 1, *pieces)
+        cuts = np.sort(np.concatenate([self.edges, first, stop]))
+        is_in = in_ranges(len(cuts) - 1, *np.searchsorted(cuts, [first, stop])) & (
+            np.diff(cuts) > 0
+        )
         return self.of_runs(self[cuts[:-1][is_in]], np.diff(cuts)[is_in], self.stride)
 
 

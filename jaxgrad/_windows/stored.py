@@ -83,7 +83,9 @@ class StoredWindows(NamedTuple):
             return np.zeros(rows.shape, bool)
         if name == "targets" or self.facts.on_nan not in filling.FILLING:
             return layout.absent[rows]
-        return layout.absent[rows] & (rows >= layout.ends[layout.series_of(rows)])
+        is_blank = layout.absent[rows]
+        is_blank[is_blank] = rows[is_blank] >= layout.ends[layout.series_of(rows[is_blank])]
+        return is_blank
 
     def between(self, low: np.ndarray, high: np.ndarray) -> "StoredWindows":
         """The windows whose targets all lie in rows low[i] to high[i] of their series i."""
