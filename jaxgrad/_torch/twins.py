@@ -122,7 +122,7 @@ class EnsembleModule(nn.Module):
 
 
 class TreeModule(nn.Module):
-    """Runs each node on the rows in its box, or in an exported program on all rows."""
+    """Runs each node on the rows in its box, or in a recorded program on all rows."""
 
     low: torch.Tensor
     width: torch.Tensor
@@ -145,10 +145,13 @@ class TreeModule(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = _flat(x, self.low.shape[1:]).to(self.low.dtype)
         total, weights = self._correction(0, x), [torch.ones_like(x[:, 0])]
+        # A program's shapes cannot follow the data. jaxgrad records one under a function mode.
+        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_recorded = is_exported or torch.overrides.has_torch_function([x])
         for node, parent in enumerate(self.parents[1:], start=1):
             weights.append(weights[parent] * self._share(node, x))
             weight = weights[node].reshape(-1, *[1] * (total.ndim - 1))
-            if torch.compiler.is_compiling():  # A program's shapes cannot follow the data.
+            if is_recorded:
                 total = total + weight * self._correction(node, x)
             elif len(rows := weights[node].nonzero()[:, 0]):
                 total = total.index_add(0, rows, weight[rows] * self._correction(node, x[rows]))

@@ -101,6 +101,16 @@ def test_the_module_and_its_export_match_predict(name):
         np.testing.assert_allclose(found, expected[rows], 1e-3, 2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_jaxgrad_and_a_trace_read_a_trees_module_too():
+    model, x = MODELS["tree"]()
+    module, expected = jg.to_torch(model), jg.predict(model, x)
+    assert_close(jg.predict(module, x), expected, 1e-3)
+    traced = torch.jit.trace(module, tensors(x, slice(1)))  # That row misses most nodes.
+    assert_close(traced(tensors(x)).detach(), expected, 1e-3)
+
+
 def test_every_activation_is_pytorchs():
     for name in ACTIVATIONS:
         model = mlp(2, depth=1, batch_norm=False, activation=name)
