@@ -61,7 +61,7 @@ def in_flax(objective: Objective, rows: Rows) -> BoundObjective:
             values = objective.function(model, x, y)
         except Exception as error:  # The user's function may raise anything.
             # Evaluation mode is always traced first.
-            cure = f"It is written in JAX, since a {type(model).__name__} is a Flax model."
+            cure = f"It is written in JAX, since this {type(model).__name__} is a Flax model."
             shapes = jax.tree.map(jnp.shape, (x, y))
             raise ValueError(
                 f"The Objective fails on an x of shape {shapes[0]} and a y of {shapes[1]}, with "

@@ -18,7 +18,7 @@ from jaxgrad._base.types import ArrayData, Batch, Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch
-from jaxgrad._models.mlp import Block, Size, as_shape, require_rngs
+from jaxgrad._models.mlp import Block, Size, as_shape, one_row_hint, require_rngs
 from jaxgrad._models.traits import Described, Traits
 
 # A file holds only the table, so these, and the layout in `levels_of`, are part of the format.
@@ -30,6 +30,7 @@ far larger steps than the layers do. With this, one rate suits both, and that is
 
 _MOST_SAMPLES = 2**24
 """Along an axis. float32 tells no more of them apart."""
+_MOST_ENTRIES = 2**31 - 1
 _ROUNDING = 1e-5
 
 
@@ -115,7 +116,7 @@ class GridMLP(Described):
         self.resolution = _resolution(resolution, self.in_features)
         self.levels = checks.integer("levels", levels)
         self.features = checks.integer("features", features)
-        self.table_size = checks.integer("table_size", table_size)
+        self.table_size = min(checks.integer("table_size", table_size), _MOST_ENTRIES)
         self.depth = checks.integer("depth", depth, minimum=0)
         self.width = checks.integer("width", width)
 
@@ -130,7 +131,8 @@ class GridMLP(Described):
         x = as_batch(self, x)
         if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed([self.in_features]):
             raise ValueError(
-                f"This GridMLP takes points of shape ({self.in_features},), not {x.shape[1:]}."
+                f"This GridMLP takes a batch of points of shape ({self.in_features},), not "
+                f"{x.shape[1:]}.{one_row_hint(x)}"
             )
         x = self._encoded(x.reshape(len(x), self.in_features).astype(layers.default_float()))
         for block in self.blocks:
@@ -175,7 +177,7 @@ def levels_of(grid: GridMLP) -> Levels:
     cells = np.maximum(np.rint(finest * shrinking), 1)
     corners = np.prod(cells + 1, axis=0)  # In floats, which do not overflow.
     is_hashed, sizes = corners > grid.table_size, np.minimum(corners, grid.table_size)
-    if sizes.sum() >= 2**31:
+    if sizes.sum() >= _MOST_ENTRIES:
         raise ValueError(f"The grids would need {sizes.sum():,.0f} entries. Lower table_size.")
     strides = corners / np.cumprod(cells + 1, axis=0)
     factors = np.where(is_hashed, np.reshape(PRIMES[: len(cells)], finest.shape), strides)
@@ -184,7 +186,7 @@ def levels_of(grid: GridMLP) -> Levels:
 
 
 def _resolution(given: int | Sequence[int], axes: int) -> Shape:
-    sizes = given if isinstance(given, Sequence) else [given] * axes
+    sizes = np.ravel(given).tolist() if np.ndim(given) else [given] * axes
     if len(sizes) != axes:
         raise ValueError(
             f"resolution must be one number, or one for each of the {axes} coordinates, but got "

@@ -280,8 +280,13 @@ def _flat(x: jax.Array, shape: Shape, expected: str) -> jax.Array:
     if x.ndim == 0 or checks.squeezed(x.shape[1:]) != checks.squeezed(shape):
         raise ValueError(
             f"This MLP takes a batch of rows with {expected}, but each row has shape {x.shape[1:]}."
+            + one_row_hint(x)
         )
     return x.reshape(len(x), math.prod(shape))
+
+
+def one_row_hint(x: jax.Array) -> str:
+    return " For a single row, as under jax.vmap, call model(x[None])[0]." if x.ndim < 2 else ""
 
 
 def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:

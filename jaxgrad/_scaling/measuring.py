@@ -12,7 +12,7 @@ from jaxgrad._base.types import Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows, by_channel
-from jaxgrad._models.grid import takes_unit_box
+from jaxgrad._models.grid import UnitBox, takes_unit_box
 from jaxgrad._models.layers import default_float
 from jaxgrad._scaling.model import as_given
 from jaxgrad._scaling.plan import (
@@ -81,6 +81,13 @@ class Planner:
         if takes_unit_box(declared):
             first = self.given[0]
             self._measured[first.name] = _low_and_extent(self._inputs(self._rows, first))
+            if skipped := list(self.skipped[first.name]):
+                slabs = self._inputs(self._rows, first)
+                if any(UnitBox().violations(slab[:, skipped]).any() for slab in slabs):
+                    raise ValueError(
+                        "skip leaves a coordinate outside [0, 1], where a GridMLP would keep its "
+                        "value at the edge. Take it out of skip."
+                    )
         inputs = tuple(self._input(each, fields.get(each.name)) for each in self.given)
         if self._window is None and inputs == (InputScaling(None, len(self.given[0].columns)),):
             inputs = ()  # It means the same, and a file of format 1 can hold it.

@@ -54,7 +54,17 @@ def known_loss(loss: Loss) -> KnownLoss:
             f"loss must be one of {checks.listing(NAMED)}, an Objective, or a function or module "
             f"loss(output, target) in torch or in JAX, but got {loss!r}."
         )
+    if inspect.isfunction(loss) and _needs_three(loss):
+        raise ValueError(
+            f"loss is called as loss(output, target), but {loss.__name__} needs three arguments. "
+            "If it is f(model, x, y), pass loss=Objective(f)."
+        )
     return loss
+
+
+def _needs_three(function: Callable[..., object]) -> bool:
+    arguments = inspect.getfullargspec(function)
+    return len(arguments.args) - len(arguments.defaults or ()) == 3
 
 
 def is_torchs(loss: Loss) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.extend import core
 
@@ -24,11 +25,15 @@ from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.direct_call import call
+from jaxgrad._models.grid import UnitBox, takes_unit_box
 from jaxgrad._models.structure import is_torch_module
+from jaxgrad._models.traits import traits_of
 from jaxgrad._torch.adoption import adopted, parameters_of, unread
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.needs import EVERYTHING, Needs
 from jaxgrad._torch.signatures import signature_of
+
+_FIRST_ROWS = 1024
 
 
 def bind(
@@ -59,6 +64,7 @@ def objective_job(
     assert network.objective is not None
     forms, target = _forms(model, network, rows), network.objective.target
     _warn_of_slips(objective, model, network, forms)
+    _warn_if_outside_a_grid(model, rows)
     rows = rows.typed(forms.x, target.with_nan() if target and rows.has_unknown_targets else target)
     packing = Packing(forms.returned.outputs)
     job = Job(
@@ -143,20 +149,38 @@ def _warn_of_slips(objective: Objective, model: nnx.Module, network: Network, fo
             "The Objective reads the model's weights, but not through its first argument. So they "
             "are constants there, and get no gradient."
         )
-    if _crosses_rows(trace.jaxpr, target=len(network.leaves)):
+    if _crosses_rows(trace.jaxpr, weights=set(range(len(network.leaves)))):
         checks.warn(
             "The Objective broadcasts an array of shape (n, 1) against one of shape (n,), and so "
-            "sets each prediction against the targets of all rows. y comes in the shape that you "
-            "gave it, so take model(x)[:, 0]."
+            "sets each row against all rows. Give both one shape, as by [:, 0]. y comes in the "
+            "shape that you gave it."
         )
 
 
-def _crosses_rows(jaxpr: core.Jaxpr, target: int) -> bool:
-    """As `model(x) - y` does, for a column and a vector. `target` is a place among the inputs."""
+def _crosses_rows(jaxpr: core.Jaxpr, weights: set[int]) -> bool:
+    """As `model(x) - y` or `u * slope` do, for a column and a vector. `weights` are input places.
+
+    A loss over pairs of rows is meant: it sets an array against itself or another input's output,
+    or multiplies it by data.
+    """
     for eqn in jaxpr.eqns:
-        shapes = list(map(shape_of, eqn.invars)) if eqn.primitive.name == "sub" else []
+        shapes = map(shape_of, eqn.invars) if eqn.primitive.name in ("add", "sub", "mul") else []
         if sorted(shapes) == [(1, TRIAL_ROWS), (TRIAL_ROWS, 1)]:
-            used = dict(zip(shapes, inputs_used(jaxpr.replace(outvars=eqn.invars)), strict=True))
-            if used[1, TRIAL_ROWS] == {target} and target not in used[TRIAL_ROWS, 1]:
+            a, b = inputs_used(jaxpr.replace(outvars=eqn.invars))
+            is_residual = eqn.primitive.name != "mul" and bool(a & weights) != bool(b & weights)
+            is_of_one_input = a & weights and b & weights and a != b and a ^ b <= weights
+            if is_residual or is_of_one_input:
                 return True
     return False
+
+
+def _warn_if_outside_a_grid(model: nnx.Module, rows: Rows) -> None:
+    """They cannot be refused, since the objective may map them before it calls the model."""
+    if not takes_unit_box(traits_of(model).inputs):
+        return
+    x = rows.example(_FIRST_ROWS)
+    if isinstance(x, np.ndarray) and UnitBox().violations(x).any():
+        checks.warn(
+            "x has values outside [0, 1]. Unless the Objective maps them, the grid gives its value "
+            f"at the edge. {UnitBox.message}"
+        )

@@ -252,8 +252,10 @@ class Sandbox(TorchFunctionMode):
         if func in _GRADIENTS and not (func is torch.autograd.grad and self.source.is_objective):
             raise self.refusal(
                 "a backward pass",
-                "Only an Objective may take a derivative, by torch.autograd.grad. Move it into "
-                "one, or write it out.",
+                "Take a derivative by torch.autograd.grad(u.sum(), x, create_graph=True)."
+                if self.source.is_objective
+                else "Only an Objective may take a derivative, by torch.autograd.grad. Move it "
+                "into one, or write it out.",
             )
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise self.refusal("torch.autocast", "Move it to where the module is called.")

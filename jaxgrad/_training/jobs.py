@@ -1,28 +1,33 @@
 """The rows that a run trains and validates on, taken through the door and checked."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._base.types import Array, Model
+from jaxgrad._base.types import Array, External, Model
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.rows import Rows, require_same_order
 from jaxgrad._door import Purpose, prepare
+from jaxgrad._engine.forms import TRIAL_ROWS
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.losses import MIXES_ROWS
+from jaxgrad._engine.losses import MIXES_ROWS, arrays_in
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.probe import warn_if_chunks_matter
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import REGRESSION, Masked, kind_of
+from jaxgrad._losses.objective import Objective
 from jaxgrad._models.traits import LOG_MEANS
 from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import giving_logs
+from jaxgrad._torch.adoption import parameters_of
 from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.options import Options
@@ -136,12 +141,34 @@ def check_loss(job: Job, options: Options, validation: ValidationData | None) ->
     warn_if_meant_for_a_batch("The loss", options.loss, loss, target, job, like=like)
     if options.has_torch_optimizer or loss.trace is not None:  # The first says what is trained.
         return
-    if own := loss.parameters or _parameters_named_by(options.loss, loss.consts):
+    if isinstance(options.loss, Objective):
+        _warn_of_other_parameters(options.loss, job)
+    elif own := loss.parameters or _parameters_named_by(options.loss, loss.consts):
         raise ValueError(
             f"fit would not train the loss's own {checks.listing(own, 3)}. To train them, move "
             'the loss into the model and pass loss="model". To keep them as they are, call '
             "requires_grad_(False) on them."
         )
+
+
+def _warn_of_other_parameters(objective: Objective, job: Job) -> None:
+    """Such as an equation's coefficient. A plain tensor with a gradient is usually some points."""
+    parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
+    own = set(map(id, parameters_of(job.model)))
+    reached = [each for each in reach_of(objective).arrays if isinstance(each, parameter)]
+    if others := [each for each in reached if id(each) not in own]:
+        trace, _ = job.network.trace_forward(job.rows.x_field, TRIAL_ROWS)
+        read = [np.asarray(a) for a in arrays_in(trace) if _is_real(a)]
+        if found := _parameters_named_by(others, read):
+            checks.warn(
+                "The Objective reads parameters that are not the model's, and fit will not train "
+                f"them: {checks.listing(found, 3)}. To train them, make them attributes of the "
+                "model. To keep them as they are, call requires_grad_(False) on them."
+            )
+
+
+def _is_real(array: External) -> bool:
+    return jnp.issubdtype(jax.typeof(array).dtype, jnp.floating)
 
 
 def _parameters_named_by(function: object, consts: Sequence[Array]) -> list[str]:

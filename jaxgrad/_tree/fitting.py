@@ -30,7 +30,9 @@ from jaxgrad._engine.inputs import as_rows
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement
+from jaxgrad._engine.watch import reach_of
 from jaxgrad._losses.kinds import POINT_REGRESSION, kind_of, require_kind
+from jaxgrad._losses.objective import Objective
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.outputs import usual
 from jaxgrad._models.seen_columns import columns_of, remember_columns, remember_target
@@ -54,6 +56,8 @@ from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.stack import lay_out, stack_placement
 from jaxgrad._tree.division import Divide, bounding, halves, in_boxes
+
+_DERIVATIVES = {"grad", "value_and_grad", "jvp", "vjp", "jacfwd", "jacrev", "jacobian", "hessian"}
 
 
 @entry_point
@@ -122,6 +126,12 @@ def fit_tree(
     placement = stack_placement(stack, mesh)
     if kind_of(options.loss):  # A user's own function has no kind, and is taken on trust.
         require_kind("A tree fits residuals, so loss", options.loss, POINT_REGRESSION)
+    if isinstance(options.loss, Objective) and reach_of(options.loss).words & _DERIVATIVES:
+        checks.warn(
+            "In fit_tree, an Objective sees one node, which fits a scaled residual on its box "
+            "mapped to [0, 1]. So a derivative there is not the tree's, nor in the units of x and "
+            "y. For an equation or an eikonal loss, use fit."
+        )
     is_model = isinstance(make_model, nnx.Module) or is_torch_module(make_model)
     if is_model or not callable(make_model):  # A model is callable too.
         raise TypeError("make_model must be a function, such as lambda rngs: MLP(2, 1, rngs=rngs).")

@@ -190,6 +190,9 @@ def test_batch_norm_under_a_derivative_is_refused_with_its_cause():
         (lambda model, x, y: model(x.requires_grad_()), "(?s)requires_grad_.*written in JAX"),
         (lambda model, x, y: model(x + np.random.default_rng().random(2)), "each time it is"),
         (lambda model, x, y: (model(x) - y) ** 2, r"shape \(n, 1\) against one of shape \(n,\)"),
+        (lambda model, x, y: model(x)[:, 0] - y[:, None], "sets each row against all rows"),
+        (lambda model, x, y: model(x) + jnp.sin(x[:, 0]), "sets each row against all rows"),
+        (lambda model, x, y: jax.vmap(model)(x), r"call model\(x\[None\]\)\[0\]"),
     ],
 )
 def test_mistakes_are_named(function, message):
@@ -197,8 +200,21 @@ def test_mistakes_are_named(function, message):
         fit(field(), function, y=Y)
 
 
+@pytest.mark.slow
+def test_a_loss_over_pairs_of_rows_is_no_slip():
+    def ranking(model, x, y):
+        return jax.nn.softplus((model(x).T - model(x)) * (y[:, None] - y))
+
+    fit(model := field(), ranking, y=Y, batch_size=24)
+    assert_same_model(model, descend(field(), ranking, [(X, Y)]), 1e-6)
+
+
 def test_misuses_are_named():
     model = field()
+    with pytest.raises(ValueError, match=r"pass loss=Objective\(f\)"):
+        jg.fit(model, X, loss=eikonal, epochs=1)
+    with pytest.raises(UserWarning, match="a derivative there is not the tree's"):
+        jg.fit_tree(lambda rngs: field(), X, Y, max_depth=0, epochs=1, loss=jg.Objective(eikonal))
     with pytest.raises(UserWarning, match="not through its first argument"):
         fit(model, lambda _, x, y: squared(model, x, y), y=Y)
     with pytest.raises(TypeError, match=r"f\(model, x, y\), but takes \(model, x\)"):

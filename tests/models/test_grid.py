@@ -119,6 +119,19 @@ def test_points_outside_the_box_are_refused(bad):
             call()
 
 
+def test_points_that_would_be_held_at_the_edge_are_told_of():
+    with pytest.raises(UserWarning, match="Unless the Objective maps them"):
+        jg.fit(grid(), 19 * X, loss=jg.Objective(lambda model, x, y: model(x)), epochs=1)
+    with pytest.raises(ValueError, match="skip leaves a coordinate outside"):
+        jg.standardized(grid(), 19 * X, skip=[0])
+    assert jg.standardized(grid(), X * [1, 19], skip=[0]).x_scale[0] == 1
+
+
+def test_sizes_may_be_an_array_or_beyond_any_need():
+    model = grid(resolution=np.array([20, 20]), table_size=10**10)
+    assert_close(jg.predict(model, X), jg.predict(grid(table_size=400), X))
+
+
 def test_a_direct_call_holds_the_edge_and_keeps_nan():
     model = grid()
     x = np.float32([[1, 0], [9, -np.inf], [1 - 1e-4, 1e-4], [0.5, np.nan]])

@@ -231,6 +231,17 @@ def test_a_loader_and_metrics():
     assert_close(history.metrics["size"][0], penalty(net, X[:5], Y[:5]).mean().item())
 
 
+@pytest.mark.slow
+def test_a_parameter_outside_the_model_is_said_not_to_train():
+    net, rate = network(), nn.Parameter(torch.tensor(0.3))
+    loss = jg.Objective(lambda model, x, y: rate * net(x) + model(EDGE).sum())
+    with pytest.raises(UserWarning, match=r"will not train them: 'tensor of shape \(\)'\. "):
+        jg.fit(net, X, loss=loss, epochs=1)
+    rate.requires_grad_(False)
+    expected = loss.function(net, X, None).mean().item()
+    assert_close(jg.fit(net, X, loss=loss, epochs=1).train_loss[0], expected)
+
+
 def forgetful(model, x, y):
     u = model(x.requires_grad_())
     return torch.autograd.grad(u.sum(), x)[0].sum(1) + u[:, 0]
@@ -239,9 +250,10 @@ def forgetful(model, x, y):
 MISTAKES = [
     (lambda model, x, y: penalty(model, x, y).mean(), "gives a scalar. It must give one"),
     (lambda model, x, y: slope(model(x), x), "the Objective, which fails.*not require grad"),
-    (lambda model, x, y: model(x).sum().backward(), "Only an Objective may take a derivative, by"),
+    (lambda model, x, y: model(x).sum().backward(), "Take a derivative by torch.autograd.grad"),
     (lambda model, x, y: model(x + random.random()), "NumPy's random numbers"),
     (lambda model, x, y: torch.func.vmap(model)(x), "Cannot convert torch.func"),
+    (lambda model, x, y: model(x.requires_grad_()) * slope(model(x), x)[:, 0], "against all rows"),
     (forgetful, "Pass it create_graph=True"),
     (lambda model, x, y: model(x - x.mean(0)), "depends on other rows"),
     (lambda model, x, y: model(x + torch.randn_like(x)).softmax(0), "depends on other rows"),
@@ -251,5 +263,5 @@ MISTAKES = [
 @pytest.mark.filterwarnings("ignore:The model draws")
 @pytest.mark.parametrize(("function", "message"), slow_except(MISTAKES[:3], MISTAKES))
 def test_mistakes_are_named(function, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, UserWarning), match=message):
         jg.grad_norms(network(), X, Y, loss=jg.Objective(function))
