@@ -22,11 +22,14 @@ from jaxgrad._engine.samples import sample_pass
 from jaxgrad._losses.kinds import Loss
 from jaxgrad._models.ensemble import members_of, require_one_shape
 from jaxgrad._models.outputs import Returned
+from jaxgrad._models.questions import question_of
 from jaxgrad._models.seen_columns import columns_of, warn_if_reordered
 from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._torch.adoption import adopted
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._tree import routing
+from jaxgrad._windows.forecasts import note_logs
+from jaxgrad._windows.windows import Windows
 
 _MOST_MEMBERS_IN_A_PROGRAM = 16
 """Compiling takes longer with each member. More take turns in the program of one."""
@@ -80,7 +83,10 @@ def predict(
     is_joint = len(members or ()) <= _MOST_MEMBERS_IN_A_PROGRAM or isinstance(model, Calibrated)
     if not each and is_joint:
         job = prepare(model, x, subset=subset, mesh=mesh, purpose=purpose)
-        return job.packing.on_host(_predictions(job, chunk_size, progress))
+        predictions = _predictions(job, chunk_size, progress)
+        if isinstance(x, Windows) and question_of(model).gives_logs:
+            note_logs(x._labels, predictions)
+        return job.packing.on_host(predictions)
 
     # Each member is a job of its own, and members of one architecture share a program.
     processes = place(mesh).processes

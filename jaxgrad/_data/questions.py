@@ -65,6 +65,8 @@ class Question:
     categories: Categories = dataclasses.field(default_factory=dict)
     levels: tuple[float, ...] | None = None
     """Those of a `Quantiles` loss."""
+    gives_logs: bool = False
+    """Whether a prediction is the log of its target's mean."""
 
     def differences(self, other: "Question") -> list[str]:
         """Each as a phrase: what this one has, and not the other."""

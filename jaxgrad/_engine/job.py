@@ -23,9 +23,10 @@ from jaxgrad._engine.losses import ExampleLoss, named_loss
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.placement import Placement
-from jaxgrad._losses.kinds import KnownLoss, Quantiles
+from jaxgrad._losses.kinds import KnownLoss, Quantiles, kind_of
 from jaxgrad._losses.targets import warn_if_loss_underflows
 from jaxgrad._models.outputs import Returned
+from jaxgrad._models.traits import LOG_MEANS
 
 
 class Operands(NamedTuple):
@@ -73,7 +74,8 @@ class Job:
     def question(self) -> Question:
         loss = self.known_loss
         levels = loss.levels if isinstance(loss, Quantiles) else None
-        return dataclasses.replace(self.rows.question, levels=levels)
+        gives_logs = kind_of(loss) == "poisson" or self.network.traits.last_op == LOG_MEANS
+        return dataclasses.replace(self.rows.question, levels=levels, gives_logs=gives_logs)
 
     @functools.cached_property
     def leaves(self) -> Leaves:

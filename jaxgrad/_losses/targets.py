@@ -36,7 +36,7 @@ def require_targets(rows: Rows) -> None:
     more = "The windows of ahead() have none."
     if rows.roles is not None:
         more = rows.roles.doubt
-    elif rows.columns:
+    elif rows.columns and not rows.question.windows:
         more = f"y may name a column of x, as in y={rows.columns[-1]!r}."
     if isinstance(rows.x_given, Fields) and "labels" in rows.x_given.shape:
         more += ' If the model computes its own loss from its labels, pass loss="model".'

@@ -23,6 +23,7 @@ def question_of(model: Model) -> Question:
         next((each.windows for each in inner if each.windows), None),
         {name: _agreed(name, [e.categories.get(name, ()) for e in inner]) for name in columns},
         next((each.levels for each in inner if each.levels), None),
+        any(each.gives_logs for each in inner),
     )
 
 
@@ -41,7 +42,8 @@ def with_question_of(source: Model, copy: T) -> T:
 
 def after_training(model: Model, given: Question) -> Question:
     """Plain rows, such as those of `batch`, leave the windows that it knows as they are."""
-    return given if given.windows else dataclasses.replace(question_of(model), levels=given.levels)
+    kept = given if given.windows else question_of(model)
+    return dataclasses.replace(given, windows=kept.windows, categories=kept.categories)
 
 
 def warn_of_another_question(model: Model, given: Question) -> None:

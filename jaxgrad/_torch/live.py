@@ -407,7 +407,7 @@ def _cure_for(error: Exception) -> str:
     if "unexpected keyword" in str(error) or re.search(r"\bdict\b", str(error)):
         return (
             "A dict's entries are passed to forward by name, or as one dict if it names none. "
-            'To keep the target from it, name that entry, as in y="label".'
+            'Give it an argument for each, or if one is the target, name that, as in y="label".'
         )
     return (
         "Pass rows as its forward takes them, with the batch axis first and ids as integers. "

@@ -15,7 +15,6 @@ from jaxgrad._data.indices import slabs
 from jaxgrad._losses.kinds import CLASSIFICATION, kind_of
 from jaxgrad._models.questions import question_of
 from jaxgrad._models.structure import is_one_model
-from jaxgrad._models.traits import LOG_MEANS, traits_of
 from jaxgrad._predict import predict
 from jaxgrad._scaling.calibrate import calibrated
 from jaxgrad._torch.losses import known_loss
@@ -114,9 +113,11 @@ class Backtest:
         raise ValueError(f"There are no forecasts for {series!r}, but only for {others}.")
 
     def __repr__(self) -> str:
-        ours, naive = (np.mean(self.scores[name].to_numpy()) for name in ("mase", "naive_mase"))
-        count = len(self._folds)
-        return f"Backtest({count} fold{'s' * (count > 1)}, MASE {ours:.3g}, naive {naive:.3g})"
+        names, count = ("mase", "naive_mase", "scored"), len(self._folds)
+        ours, naive, scored = (np.mean(self.scores[name].to_numpy()) for name in names)
+        scores = f"MASE {ours:.3g}, naive {naive:.3g}"
+        share = f", on {scored:.1%} of the known values" if scored < 1 else ""
+        return f"Backtest({count} fold{'s' * (count > 1)}, {scores}{share})"
 
 
 def _end_to_end(folds: list[_Fold], series: int) -> Iterator[tuple[_Fold, int]]:
@@ -196,9 +197,9 @@ def backtest(
     for number, (train, test) in enumerate(pairs):
         low, high = train._stored().own_rows
         past = whole.between(low, np.maximum(high - whole.source.geometry.gap, low))
-        train, held_out = train._with(past), None
+        (train,), held_out = windows._parts([past]), None  # It knows no later category.
         if validation is not None:
-            ((train, held_out),) = train.folds(1, validation)
+            train, held_out = _held_out(train, validation, number)
         if weights is not None:
             positions = whole.starts.searchsorted(train._stored().starts[:])
             fit_options["sample_weight"] = weights[positions]
@@ -208,7 +209,7 @@ def backtest(
             model = calibrated(model, held_out, **placed)
 
         outputs, levels = predict(model, test, **placed), question_of(model).levels
-        if kind == "poisson" or traits_of(model).last_op == LOG_MEANS:
+        if question_of(model).gives_logs:
             outputs = np.exp(outputs)
         tables.append(_table(library, test, outputs, levels, number))
         outputs = outputs.reshape(len(test), test.target_shape[0], len(labels.target_names), -1)
@@ -255,6 +256,16 @@ def _check_call(
     if validation is not None or calibrate:
         name = "validation, the steps that each fold holds out at its end,"
         checks.integer(name, validation, minimum=windows._stored().source.geometry.horizon)
+
+
+def _held_out(past: Windows, steps: int, fold: int) -> tuple[Windows, Windows]:
+    try:
+        return past.folds(1, steps)[0]
+    except ValueError:  # Its advice is about the arguments of `folds`.
+        raise ValueError(
+            f"validation={steps} leaves fold {fold} no window to train on, or none to validate on. "
+            f"It has {np.ptp(past._stored().own_rows, axis=0).max():,} steps before its test."
+        ) from None
 
 
 def _table(

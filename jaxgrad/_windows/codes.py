@@ -11,13 +11,15 @@ import jax
 import numpy as np
 
 from jaxgrad._base import checks
-from jaxgrad._data.indices import in_ranges, power_of_two_above
+from jaxgrad._data.indices import in_ranges, power_of_two_above, spread_over
 from jaxgrad._data.questions import Categories, Category, Question
 from jaxgrad._windows.calendar import EvenTimeline, Timeline, UnevenTimeline
 from jaxgrad._windows.categories import CategoryColumn, loosely
 from jaxgrad._windows.layout import Labels, SeriesLayout
 
 _FEWEST_CODES = 64
+_OFTEN = 0.1
+"""A column with this share of blanks, as of holidays' names, means something by them."""
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +95,16 @@ def codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categorie
     return known
 
 
+def warn_if_forgotten(trained_on: Question, own: Categories, labels: Labels) -> None:
+    """Codes follow from a frame's rows, so tomorrow's frame may give others than training's."""
+    if names := sorted(own.keys() - trained_on.categories.keys() - labels.handed_out):
+        checks.warn(
+            f"The model remembers no codes for {checks.listing(names, 5)}, as after a state_dict "
+            "or a pickle, so it gets those of these windows. They are right only if it was trained "
+            "on the same frame. Keep a trained model with save, and use Windows.like."
+        )
+
+
 def _warn_if_respelt(name: str, values: tuple[Category, ...], known: tuple[Category, ...]) -> None:
     new = extended(known, values)[len(known) :]
     spellings = {loosely(value): value for value in known} if new else {}
@@ -152,12 +164,21 @@ def lacks_value(
 ) -> np.ndarray:
     """Which of these stored rows a window may not read in this role.
 
-    Padding has the code 0. With "mask" so has a missing value, unless it is one still to come.
+    Padding has the code 0. With "mask" so has a missing value, unless it is one still to come that
+    has no row, or that seems to have been forgotten.
     """
     is_lacking = places[rows] == 0
     series = layout.series_of(rows[is_lacking])
     if on_nan == "mask":
         is_lacking[is_lacking] = (role == "future") & (rows[is_lacking] >= layout.ends[series])
+        if is_lacking.any() and _is_often_blank(places, layout):
+            is_lacking &= layout.is_absent(rows)
     elif role != "static":
         is_lacking[is_lacking] = rows[is_lacking] >= layout.firsts[series]
     return is_lacking
+
+
+def _is_often_blank(places: np.ndarray, layout: SeriesLayout) -> bool:
+    rows = spread_over(layout.edges[-1], 4096)
+    rows = rows[(rows < layout.ends[layout.series_of(rows)]) & ~layout.is_absent(rows)]
+    return bool(np.sum(places[rows] == 0) > _OFTEN * len(rows))

@@ -198,6 +198,11 @@ def long_table(
     values = to_numpy("predictions", predictions)
     levels = _levels_of(values.shape[1:], shape, quantiles, labels.levels)
     _check_shape(values.shape, len(windows.starts), shape, levels)
+    if hash(values[:1].tobytes()) in labels.logs:
+        checks.warn(
+            "These predictions are the logs of means, as a Poisson loss takes them. For a table "
+            "of the means, pass np.exp(predictions)."
+        )
     suffixes = ["predicted"] if levels is None else [f"q{level:.10g}" for level in levels]
     values = values.reshape(-1, len(labels.target_names), len(suffixes))
 
@@ -230,6 +235,11 @@ def long_table(
         columns.append((target, truth[:, i]))
         columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]
     return as_frame(library, columns)
+
+
+def note_logs(labels: Labels, predictions: np.ndarray) -> None:
+    """An array does not show whether `np.exp` has been applied to it since."""
+    labels.logs.add(hash(predictions[:1].tobytes()))
 
 
 def _levels_of(

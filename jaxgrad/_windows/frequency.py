@@ -50,7 +50,9 @@ def find_calendar(
         at = at[np.random.default_rng(0).integers(len(at), size=_SAMPLE)]
     pairs = np.stack([moments[at], moments[at + 1]])
     if freq is not None:
-        candidates = _named(freq, times, moments, pairs.ravel() if len(at) else moments[:_SAMPLE])
+        if not len(at):  # Rows without neighbours still show the day on which months fall.
+            pairs = np.stack([moments[:_SAMPLE]] * 2)
+        candidates = _named(freq, times, moments, pairs.ravel())
     elif len(at):
         candidates = list(_plausible(times, pairs))
     else:

@@ -86,6 +86,9 @@ class SeriesLayout:
         """The positions of some stored rows in the caller's data."""
         return (stored if self.order is None else self.order[stored]).astype(np.int64)
 
+    def is_absent(self, stored: np.ndarray) -> np.ndarray:
+        return np.zeros(stored.shape, bool) if self.absent is None else self.absent[stored]
+
     def series_of(self, stored: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, stored, side="right") - 1
 
@@ -156,6 +159,10 @@ class Labels:
     """All of each column of categories, by their places."""
     levels: set[tuple[float, ...]] = dataclasses.field(default_factory=set)
     """Those of each quantile model that has been given the windows, since arrays carry none."""
+    logs: set[int] = dataclasses.field(default_factory=set)
+    """A hash of the first row of each array of predictions that holds logs of means."""
+    handed_out: set[str] = dataclasses.field(default_factory=set)
+    """The columns whose codes a user has taken in batches, as to train a model in their loop."""
     parts: int = 0
     """How many windows `concat` has joined. If any, the first of `ids` numbers them."""
 

@@ -24,7 +24,7 @@ from jaxgrad._data.torch_data import (
     is_stream,
     positions_behind,
 )
-from jaxgrad._windows.codes import categories_of, codes_of, extended
+from jaxgrad._windows.codes import categories_of, codes_of, extended, warn_if_forgotten
 from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.lazy import index_dtype, on_host
 from jaxgrad._windows.source import WindowSource
@@ -87,6 +87,8 @@ class WindowRows(Rows):
         windows, labels, own = self.windows, self._labels, self.question.categories
         if trained_on.levels and not learns:
             labels.levels.add(trained_on.levels)
+        if not (learns or windows.facts.has_targets or windows.facts.keeps_codes):
+            warn_if_forgotten(trained_on, own, labels)
         known = codes_of(trained_on, own, labels)
         if learns and not windows.facts.keeps_codes:
             seen = own if windows.starts_the_series else windows.categories_seen(labels)
@@ -242,7 +244,10 @@ class WindowRows(Rows):
             if not is_used.any():
                 continue
             rows = part.start + np.flatnonzero(is_used)
-            if name != "static" and self.windows.layout.absent is not None:
+            if name != "static" and self.windows.facts.on_nan == "mask":
+                # A closed shop has such steps, filled in `future`, only if it opens again later.
+                rows = rows[~self.windows.layout.is_absent(rows)]
+            elif name != "static" and self.windows.layout.absent is not None:
                 # Among floats an absent step is NaN. Among integers it would pass for a value.
                 rows = rows[~self.windows.is_blank(name, rows)]
             if not len(rows):

@@ -79,10 +79,8 @@ class StoredWindows(NamedTuple):
     def is_blank(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Which rows are absent steps that were not filled. Integers have no NaN to show it."""
         layout = self.layout
-        if layout.absent is None:
-            return np.zeros(rows.shape, bool)
-        if name == "targets" or self.facts.on_nan not in filling.FILLING:
-            return layout.absent[rows]
+        if layout.absent is None or name == "targets" or self.facts.on_nan not in filling.FILLING:
+            return layout.is_absent(rows)
         is_blank = layout.absent[rows]
         is_blank[is_blank] = rows[is_blank] >= layout.ends[layout.series_of(rows[is_blank])]
         return is_blank

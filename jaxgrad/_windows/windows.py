@@ -256,6 +256,8 @@ class Windows:
         if np.any((indices < -len(self)) | (indices >= len(self))):
             raise IndexError(f"There are {len(self):,} windows, so {index} is out of range.")
 
+        self._labels.handed_out.update(self._source.coded)
+
         def as_item(values: np.ndarray) -> np.ndarray:
             dtype = np.int64 if values.dtype.kind == "i" else values.dtype
             return values.astype(dtype, copy=False).reshape(indices.shape + values.shape[1:])
@@ -338,6 +340,7 @@ class Windows:
         """
         require_own_jax()
         self._require_some()
+        self._labels.handed_out.update(self._source.coded)
         is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
         if is_traced:
             indices = jnp.asarray(indices)

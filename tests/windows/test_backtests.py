@@ -149,6 +149,19 @@ def test_a_new_fold_compiles_nothing():
     assert counts[1] == len(seen)
 
 
+@pytest.mark.parametrize("gap", slow_except([2], [0, 2]))
+def test_a_fold_knows_no_later_category_and_its_repr_says_what_was_not_scored(gap):
+    frame, made = sales(holes=0), []
+    frame["kind"] = frame["date"].dt.strftime("%b %d").where(frame["date"] > DAYS[61], "usual")
+    windows = windows_of(frame, gap=gap, min_length=None)
+    result = jg.backtest(maker(made=made), windows, folds=1, **OPTIONS)
+    known = ["usual", *DAYS[62 : 66 - gap].strftime("%b %d")]
+    assert made[0][0].categories == {"kind": known}
+    assert jg.Windows.like(made[0][1], frame).categories == {"kind": known}
+    # Of the four shops that are open, the new one has 8 rows before the test.
+    assert repr(result).endswith(", on 75.0% of the known values)") == bool(gap)
+
+
 @pytest.mark.slow
 def test_validation_weights_and_calibration_are_each_folds_own():
     windows, made = windows_of(sales()), []
@@ -201,6 +214,7 @@ def test_mistakes_are_refused_before_any_model_is_made():
     for options, message in (
         ({"validation": windows}, "the steps that each fold holds out"),
         ({"validation": 3}, "at least 4"),
+        ({"validation": 90}, "validation=90 leaves fold 0 no window .* has 58 steps"),
         ({"validation": 4, "calibrate": True}, "Quantiles"),
         ({"checkpoint": "run"}, "belongs to one run"),
         ({"sample_weight": [1.0]}, "1 entries"),

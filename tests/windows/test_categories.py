@@ -165,6 +165,19 @@ def test_each_role_gives_its_steps():
     assert by_position.batch(0)[0]["1"].tolist() == [1, 2, 1]
 
 
+@pytest.mark.parametrize("cutoff", [None, DAYS[-4]])
+def test_a_column_of_holidays_may_be_blank_in_the_rows_to_come(cutoff):
+    frame = pd.DataFrame({"day": DAYS, "sold": [1.0] * 27 + [np.nan] * 3, "holiday": None})
+    frame.loc[[2, 28], "holiday"] = "Easter"
+    options = {"length": 4, "horizon": 3, "time": "day", "future": "holiday", "on_nan": "mask"}
+    tomorrow = lambda frame: jg.Windows(frame, "sold", **options).ahead(cutoff=cutoff)
+    assert tomorrow(frame)[0]["holiday"].tolist() == [0, 0, 0, 0, 0, 1, 0]
+    forgotten = frame.assign(holiday=["none"] * 27 + [None] * 3)
+    for lacking in (forgotten, frame.drop(27), frame[:-1]):
+        with pytest.raises(ValueError, match="future columns are not known"):
+            tomorrow(lacking)
+
+
 def forecaster(windows, **options):
     network = mlp(windows.input_shape, windows.target_shape, depth=1)
     return jg.standardized(network, windows, **options)

@@ -255,6 +255,17 @@ def test_nothing_after_a_cut_or_under_a_mask_changes_a_weight(per_window):
             assert_same_model(trained(other, per_window=per_window), expected)
 
 
+def test_a_shop_that_opens_again_after_a_cut_changes_no_statistic_before_it():
+    frame = pd.DataFrame({"day": DAYS, "sold": np.arange(40.0), "promo": np.arange(40.0) ** 2})
+    frame = pd.concat([frame.assign(shop=0), frame.drop(range(12, 35)).assign(shop=1)])
+    options = {"groups": "shop", "time": "day", "inputs": "sold", "future": "promo"}
+    for each in (frame, frame[frame["day"] < DAYS[30]]):
+        windows = jg.Windows(each, "sold", length=4, horizon=2, on_nan="mask", **options)
+        train, _ = windows.split(DAYS[25])
+        model = jg.standardized(mlp(train.input_shape, 2, depth=0), train)
+        assert_close(model.x_mean[0], frame["promo"][frame["day"] < DAYS[25]].mean())
+
+
 def test_statistics_are_those_of_the_known_values():
     frame = panel(np.random.default_rng(0), 0.25).assign(area=1.0)
     train, _ = jg.Windows(frame, "sold", **MASKED).split(DAYS[20])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import jax
 import numpy as np
@@ -152,6 +153,40 @@ def test_like_keeps_the_step_though_a_few_rows_suggest_another(freq):
     frame = air(freq)
     tomorrow = jg.Windows.like(trained(air_windows(frame)), frame[1:5]).ahead()
     assert tomorrow.to_frame(np.zeros((1, 2)))["t"].tolist() == frame["t"][5:7].tolist()
+
+
+@pytest.mark.parametrize("freq", ["MS", "BME", "BMS", "QS", "SME"])
+def test_one_row_shows_the_day_on_which_a_named_step_falls(freq):
+    frame = air(freq)
+    for row in (2, 5):
+        windows = jg.Windows(frame[row : row + 1], "pm", length=1, horizon=1, time="t", freq=freq)
+        assert windows.ahead().to_frame([[0.0]])["cutoff"].item() == frame["t"][row]
+
+
+def test_a_forecast_from_a_model_that_has_forgotten_its_codes_warns(model):
+    frame = stores()
+    frame["sold"] = frame["sold"].where(frame["day"] < DAYS[-2])
+    windows = jg.Windows(frame, "sold", **OPTIONS, on_nan="mask", min_length=2)
+    forgetful = pickle.loads(pickle.dumps(model))
+    with pytest.warns(match="remembers no codes for 'event', 'region', 'store', 'wind'"):
+        jg.predict(forgetful, windows.ahead())
+    alike = jg.Windows.like(model, frame).ahead()
+    assert_close(jg.predict(forgetful, alike), jg.predict(model, windows.ahead()))
+    windows.split(DAYS[18])[0][0]  # A loop of the user's own trains on these very codes.
+    jg.predict(forgetful, windows.ahead())
+
+
+@pytest.mark.slow
+def test_a_table_of_the_logs_of_means_warns_also_after_saving(tmp_path):
+    windows = jg.Windows(np.arange(30) % 5, length=4, horizon=2)
+    jg.save(trained(windows, "poisson"), tmp_path / "model")
+    tomorrow = windows.ahead()
+    logs = jg.predict(jg.load(tmp_path / "model"), tomorrow)
+    with pytest.warns(match=r"logs of means.*np\.exp\(predictions\)"):
+        tomorrow.to_frame(logs)
+    assert_close(tomorrow.to_frame(np.exp(logs))["target_predicted"], np.exp(logs[0]))
+    with pytest.raises(TypeError, match=r"ahead\(\) have none"):
+        jg.losses(mlp((4, 2), 2), air_windows(air()).ahead())
 
 
 def test_like_says_what_it_lacks():
