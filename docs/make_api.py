@@ -15,10 +15,13 @@ TOPICS = {
     "Files": "save load load_metadata clear_cache",
     "Data": "Padded",
     "Gradients": "predict losses grad_norms GradNorms grads iter_grads value_and_grad_norm",
-    "Sums over examples": "grad_sum grad_moments GradMoments grad_dot",
+    "Sums over examples": (
+        "grad_sum grad_moments GradMoments grad_dot posterior_variance value_and_clipped_grad "
+        "Privacy"
+    ),
     "Active learning": "expected_grad_norms grad_kernel select influence",
     "Windows": "Windows backtest Backtest calibrated Quantiles Masked",
-    "Training": "fit Objective History Epoch fit_many fit_tree ResidualTree",
+    "Training": "fit Objective WholeSet History Epoch fit_many fit_tree ResidualTree",
 }
 
 

@@ -291,10 +291,14 @@ def _side_by_side(
 ) -> list[Future[T]]:
     """Runs tasks on threads, to their end. Ctrl-C sets the event that each is given."""
     interrupts: list[BaseException] = []
+    # A pool does not wait for a thread whose start Ctrl-C has cut short, so none works until all
+    # have started.
+    starting = threading.Lock()
 
     def run(task: Callable[[threading.Event], T]) -> T:
         try:
-            stop_if_abandoned()
+            with starting:
+                stop_if_abandoned()
             return task(pool.closing)
         except (KeyboardInterrupt, SystemExit) as interrupt:  # From `on_epoch`, it is for all.
             interrupts.append(interrupt)
@@ -304,7 +308,8 @@ def _side_by_side(
     pool = Pool(run, placement.concurrent_runs)
     # After Ctrl-C, closing waits for the running tasks, which leave their models at a whole epoch.
     with contextlib.closing(pool):
-        futures = [pool.submit(task) for task in tasks]
+        with starting:
+            futures = [pool.submit(task) for task in tasks]
         while wait(futures, timeout=0.2).not_done:
             pass  # A wait without a limit would not see Ctrl-C on every system.
     if interrupts:
