@@ -109,7 +109,7 @@ class Planner:
         """`y_mean` and `y_scale`, if the model has them."""
         if not self.scales_outputs or self._window is not None:
             return []
-        moments = _mean_and_scale(self._targets(self._rows))
+        moments = _mean_and_scale(self._targets(self._rows), "y", self._rows.target_columns)
         return [each.astype(default_float()) for each in moments]
 
     def sample(self, input: ScaledInput) -> np.ndarray:
@@ -168,7 +168,8 @@ class Planner:
 
     def _moments(self, input: ScaledInput) -> tuple[np.ndarray, np.ndarray]:
         if input.name not in self._measured:
-            self._measured[input.name] = _mean_and_scale(self._inputs(self._rows, input))
+            slabs = self._inputs(self._rows, input)
+            self._measured[input.name] = _mean_and_scale(slabs, input.label, input.columns)
         return self._measured[input.name]
 
     def _inputs(self, rows: Rows, input: ScaledInput) -> Iterator[np.ndarray]:
@@ -353,7 +354,9 @@ def _matches(item: str | int, given: ScaledInput) -> set[int]:
 # What `standardized` measures on the training rows, in float64.
 
 
-def _mean_and_scale(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _mean_and_scale(
+    slabs: Iterable[np.ndarray], label: str, columns: Sequence[str] | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's mean and scale, passing over NaN. Slabs merge by Chan's update."""
     count = mean = squares = np.zeros(())
     for slab in slabs:
@@ -363,8 +366,14 @@ def _mean_and_scale(slabs: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray
         share, shift = seen / np.maximum(count + seen, 1), centre - mean
         squares = squares + np.nansum(np.square(slab - centre), axis=0) + shift**2 * count * share
         count, mean = count + seen, mean + shift * share
-    if not count.all():
+    if not count.any():
         raise ValueError("There are no rows to take statistics from.")
+    if not count.all():
+        i = int(count.argmin())
+        raise ValueError(
+            f"Column {columns[i] if columns else i!r} of {label} has no value in these rows, so it "
+            "has no statistics. Leave it out, or train on rows that have some."
+        )
     scale = np.sqrt(squares / count)
     # Summing a constant leaves a spread of rounding error, not of zero.
     return mean, np.where(scale > _ROUNDING * np.abs(mean), scale, 1.0)

@@ -266,6 +266,13 @@ def test_a_shop_that_opens_again_after_a_cut_changes_no_statistic_before_it():
         assert_close(model.x_mean[0], frame["promo"][frame["day"] < DAYS[25]].mean())
 
 
+def test_a_column_that_starts_after_the_training_rows_is_named():
+    frame = pd.DataFrame({"sold": np.arange(40.0), "price": [np.nan] * 30 + [1.0] * 10})
+    train, _ = jg.Windows(frame, "sold", length=4, horizon=2, on_nan="mask").split(25)
+    with pytest.raises(ValueError, match="Column 'price' of past has no value in these rows"):
+        jg.standardized(mlp(train.input_shape, 2, depth=0), train)
+
+
 def test_statistics_are_those_of_the_known_values():
     frame = panel(np.random.default_rng(0), 0.25).assign(area=1.0)
     train, _ = jg.Windows(frame, "sold", **MASKED).split(DAYS[20])
