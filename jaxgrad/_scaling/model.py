@@ -78,10 +78,6 @@ class Standardized(origins.MayStandIn):
     def check_columns(self, columns: Sequence[str] | None) -> None:
         Traits(columns=self.columns, is_standardized=True).check_columns(columns)
 
-    def _input_names(self) -> list[str] | None:
-        """None if it takes one array."""
-        return [str(each.name) for each in self._plan.inputs] if self._plan.takes_keywords else None
-
     def _batches(
         self, x: ArrayData | None, keywords: dict[str, ArrayData]
     ) -> dict[InputName, jax.Array]:
@@ -205,3 +201,9 @@ def as_given(batches: Mapping[InputName, T]) -> T | dict[str, T]:
 def _beside(batch: Batch, statistic: Constant) -> Batch:
     """The statistic in the batch's own library, so that a batch on the host stays there."""
     return np.asarray(statistic[...]) if isinstance(batch, np.ndarray) else statistic[...]
+
+
+def input_names(model: Standardized) -> list[str] | None:
+    """None if it takes one array."""
+    plan = model._plan
+    return [str(each.name) for each in plan.inputs] if plan.takes_keywords else None

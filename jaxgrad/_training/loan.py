@@ -165,7 +165,7 @@ class ScheduledRates:
         per_epoch: int,
     ) -> None:
         self._optimizer, self._schedule, self._rule = optimizer, schedule, update.rule
-        self.shape = len(optimizer.param_groups), len(update.rule._fields)
+        self.shape = len(optimizer.param_groups), update.numbers_per_group
         self._steps_per_tick = 1 if schedule and schedule.unit == "step" else per_epoch
         self._ticks_per_epoch = per_epoch // self._steps_per_tick
         self._lock = threading.Lock()

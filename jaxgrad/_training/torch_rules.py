@@ -154,6 +154,10 @@ class GroupedUpdate:
     rule: type[Rule]
     members: tuple[Member, ...]
 
+    @property
+    def numbers_per_group(self) -> int:
+        return len(self.rule._fields)
+
     def __call__(
         self,
         gradients: Params,

@@ -209,7 +209,7 @@ def test_mistakes_between_the_libraries():
     with pytest.raises(TypeError, match=r"Expected a torch\.nn\.Module"):
         jg.from_torch(nn.Linear(1, 1).state_dict())
     with pytest.raises(TypeError, match=r"loader\.dataset"):
-        jg.Windows(torch.utils.data.DataLoader([0]), length=1)
+        jg.Windows(torch.utils.data.DataLoader([0]), length=1, horizon=1)
 
 
 @pytest.mark.slow
