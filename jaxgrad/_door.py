@@ -4,7 +4,7 @@ Whatever is PyTorch's is settled here, so that the engine behind it sees only Fl
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -312,11 +312,8 @@ def fitted_loss(
     traits = job.network.traits
     if known == "model":  # It reads no targets, but a metric may.
         dtype = jax.dtypes.canonicalize_dtype(int if job.rows.y_is_integer else float)
-        return (
-            model_loss(is_of_batch=job.packing.lacks_rows),
-            Field(job.rows.y_shape or (), dtype),
-            [],
-        )
+        loss = model_loss(is_of_batch=job.packing.lacks_rows)
+        return loss, Field(job.rows.y_shape or (), dtype), []
     target = fit_targets(traits, known, job.output, job.rows)
 
     def examples() -> np.ndarray:
@@ -352,17 +349,25 @@ def traced_loss(
         loss = traced_in_either(known, job.packing, target, examples, gradient=gradient)
     if loss.trace is None:
         refuse_leftovers(known, [module for _, module in modules_in(job.model)])
-    network, arrays = job.network, set(map(id, arrays_in(loss.trace) if loss.trace else ()))
+    arrays = set(map(id, arrays_in(loss.trace) if loss.trace else ()))
+    return loss, _parameters_read(known, job, wrt, arrays, storages)
+
+
+def _parameters_read(
+    known: KnownLoss, job: Job, wrt: Wrt, arrays: set[int], storages: Collection[object]
+) -> list[str]:
+    """Their paths, from the ids of the arrays and the storages of the tensors that a loss read."""
+    network = job.network
     held = {id(leaf) for leaf in network.leaves} & arrays
     if not (held or storages):
-        return loss, []
+        return []
 
     own = {id(each): each for each in parameters_of(job.model)}
     # A clone, such as a teacher, has variables of its own that hold the model's very arrays.
     variables = [each for each in reach_of(known).holders if isinstance(each, nnx.Param)]
-    held -= {id(v.get_raw_value()) for v in variables if id(v) not in own} - {
-        id(v.get_raw_value()) for v in variables if id(v) in own
-    }
+    of_model = {id(v.get_raw_value()) for v in variables if id(v) in own}
+    of_others = {id(v.get_raw_value()) for v in variables if id(v) not in own}
+    held -= of_others - of_model
     tensors = [t for t in own.values() if library_of(t) == "torch" and storage_of(t) in storages]
     in_torch = {
         prefix + path
@@ -371,7 +376,7 @@ def traced_loss(
         for path in origin.paths(tensor)
     }
     params = network.parameters(wrt).get(network.leaves) if own else {}
-    return loss, [path for path, leaf in params.items() if id(leaf) in held or path in in_torch]
+    return [path for path, leaf in params.items() if id(leaf) in held or path in in_torch]
 
 
 def _describe(job: Job) -> str:

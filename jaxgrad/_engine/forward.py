@@ -17,9 +17,8 @@ from jaxgrad._losses.kinds import Sum
 
 
 def prediction_pass(job: Job, chunk_size: int | None = None) -> Pass:
-    return _forward_pass(
-        job, "predict", lambda job, chunk: Results(predictions_of(job, chunk)), chunk_size
-    )
+    predict = lambda job, chunk: Results(predictions_of(job, chunk))
+    return _forward_pass(job, "predict", predict, chunk_size)
 
 
 def padded_predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
@@ -50,10 +49,8 @@ def total_loss(losses: Pass, rows: Rows, leaves: Leaves) -> tuple[float, float]:
     """The total and count of a `loss_pass`, of which only two numbers per block are fetched."""
     total, count = losses.fold(rows, leaves)
     if np.isinf(total):  # Finite losses can still overflow a sum in float32.
-        job = losses.job
-        by_row = _forward_pass(
-            job, "loss sums", lambda job, chunk: Results(_sums(job, chunk)), None
-        )
+        sums = lambda job, chunk: Results(_sums(job, chunk))
+        by_row = _forward_pass(losses.job, "loss sums", sums, None)
         total, count = (part.sum(dtype=np.float64) for part in by_row.collect(rows, leaves))
     return float(total), float(count)
 

@@ -92,17 +92,10 @@ class Job:
 
         For a model that is not stock, each program adds the trace that it uses: see `Network`.
         """
-        rows = self.rows
+        rows, network = self.rows, self.network
         data = rows.x_field, rows.y_field, self.output, signature(self.operands)
         devices = self.placement, self.placement.limits
-        return (
-            self.network.architecture,
-            self.network.held,
-            data,
-            self.loss.key,
-            devices,
-            settings(),
-        )
+        return network.architecture, network.held, data, self.loss.key, devices, settings()
 
     def forward(self, leaves: Leaves, row: ModelInput) -> jax.Array:
         """The prediction for one row, as the loss sees it."""

@@ -74,9 +74,8 @@ def short_rows(job: Job) -> Iterator[ShortRows]:
         shorter = own[lengths.fit_in(size, own) & lengths.own[own].all(axis=1)]
         shorter = shorter[~np.isin(shorter, exact)][: SAMPLE_ROWS - _UNPADDED_ROWS]
         if unpadded:
-            yield ShortRows(
-                size, np.array([*unpadded, *filter(is_readable, shorter)]), len(unpadded)
-            )
+            positions = np.array([*unpadded, *filter(is_readable, shorter)])
+            yield ShortRows(size, positions, len(unpadded))
 
 
 def enough_short_rows(job: Job) -> Iterator[ShortRows]:

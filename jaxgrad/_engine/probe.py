@@ -90,13 +90,13 @@ def rows_meet(job: Job) -> _Findings:
     assert job.network.objective is not None
     if len(job.rows) == 0:
         return _Findings(np.False_, np.False_)
-    if not job.network.objective.draws:
-        return waiting.alongside(_program(job, _made_up, training=False)[1])
-    # One that draws is scored on each row alone, which would hide a mixing.
-    whole = job.network.on_whole_batches()
-    job = dataclasses.replace(job, network=whole, trace_key=("whole", job.trace_key))
-    found = waiting.alongside(_program(job, _made_up, training=False)[1])
-    return found._replace(place_matters=np.False_)
+    draws = job.network.objective.draws
+    if draws:  # It is scored on each row alone, which would hide a mixing.
+        whole = job.network.on_whole_batches()
+        job = dataclasses.replace(job, network=whole, trace_key=("whole", job.trace_key))
+    _, compute = _program(job, _made_up, training=False)
+    found = waiting.alongside(compute)
+    return found._replace(place_matters=np.False_) if draws else found
 
 
 def _probe(

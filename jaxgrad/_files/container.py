@@ -311,10 +311,8 @@ def _serialize(contents: Contents, path: FilePath) -> bytes:
 def _fits_version_1(recipe: Json) -> bool:
     match recipe:
         case {"kind": "mlp", "options": options}:
-            return isinstance(options["in_features"], list) and not options.keys() & {
-                "bias",
-                "omega",
-            }
+            is_new = "bias" in options or "omega" in options
+            return isinstance(options["in_features"], list) and not is_new
         case {"kind": "chain", "steps": steps}:
             return not any(step["op"] in _STEPS_OF_VERSION_2 for step in steps)
         case {"kind": "standardized", "model": inner} | {"kind": "tree", "networks": inner}:
@@ -327,9 +325,9 @@ def _fits_version_1(recipe: Json) -> bool:
 
 def _fits_version_2(recipe: Json) -> bool:
     match recipe:
-        case {"kind": "grid"} | {"kind": "mlp", "options": {"omega": _} | {"embedded": _}}:
+        case {"kind": "grid" | "calibrated"}:
             return False
-        case {"kind": "calibrated"}:
+        case {"kind": "mlp", "options": {"omega": _} | {"embedded": _}}:
             return False
         case {"kind": "standardized", "model": inner}:
             has_axis = any("axis" in each for each in recipe.get("inputs", ()))

@@ -204,10 +204,10 @@ def _bundle(written: _WrittenBundle, keys: tuple[Key, ...], outputs: list[Ref]) 
         if isinstance(item, str):
             outputs.append(Ref(item))
             items[key] = Place((*keys, key))
+        elif isinstance(item, tuple):
+            items[key] = item[0]
         else:
-            items[key] = (
-                item[0] if isinstance(item, tuple) else _bundle(item, (*keys, key), outputs)
-            )
+            items[key] = _bundle(item, (*keys, key), outputs)
     if len(items) < len(written.items):
         raise RecipeError(f"two outputs have one name in {Place(keys)}")
     return Bundle(written.kind, tuple(items.items()))
@@ -275,8 +275,10 @@ def _try(
     distinct = Subgraph(trial.distinct(program.nodes), Ref(next(iter(inputs))))  # type: ignore[arg-type]
     _, updates = run(distinct, tensors | inputs, jax.random.key(0), watch=trial.note)
     returned = _program(msgspec.structs.replace(program, nodes=[]))
-    if not [trial.single(each.name) for each in returned.outputs]:
+    if not returned.outputs:
         raise RecipeError("the graph returns no array")
+    for each in returned.outputs:
+        trial.single(each.name)
     together(returned.form, lambda _: None)  # A record's names must be ones that Python takes.
     updates |= {path: trial.single(new) for path, new in program.updates.items()}
     for path, new in updates.items():

@@ -304,8 +304,8 @@ CALIBRATION = ("shifts", "minimum")
 
 def check_calibration(arrays: Mapping[str, Array]) -> None:
     shifts, minimum = (arrays[name] for name in CALIBRATION)
-    is_whole = _is_float(shifts) and _is_float(minimum) and shifts.ndim > 0
-    if not is_whole or shifts.shape[:-1] != minimum.shape:
+    are_floats = _is_float(shifts) and _is_float(minimum)
+    if not are_floats or shifts.ndim == 0 or shifts.shape[:-1] != minimum.shape:
         raise RecipeError("the shifts and the minimum are not floats for the same outputs")
     if not (np.isfinite(shifts).all() and np.all(minimum < np.inf)):
         raise RecipeError("the shifts or the minimum are not finite")

@@ -12,10 +12,10 @@ from flax import nnx
 
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, ModelInput
-from jaxgrad._data.fields import Field
+from jaxgrad._data.fields import Constraint, Field
 from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import joined_columns
-from jaxgrad._data.tables import TypedTable, as_table
+from jaxgrad._data.tables import Table, TypedTable, as_table
 from jaxgrad._models.layers import default_float
 from jaxgrad._models.seen_columns import SeenColumns, warn_if_reordered
 from jaxgrad._models.traits import traits_of
@@ -81,5 +81,9 @@ def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Ar
     if not table.is_integer:
         return jnp.asarray(table.values)
     # JAX would wrap large integers around, where the model wants them as floats anyway.
-    field = Field(table.values.shape[1:], default_float())
+    return read_whole(table, default_float())
+
+
+def read_whole(table: Table, dtype: np.dtype, constraint: Constraint | None = None) -> jax.Array:
+    field = Field(table.values.shape[1:], dtype, constraint)
     return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))

@@ -1,6 +1,5 @@
 """The multilayer perceptron."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
@@ -13,9 +12,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, Shape
 from jaxgrad._data.fields import Codes, Field, Fields, Ids
-from jaxgrad._data.tables import TypedTable, as_table
+from jaxgrad._data.tables import as_table
 from jaxgrad._models import layers
-from jaxgrad._models.direct_call import as_batch, by_name
+from jaxgrad._models.direct_call import as_batch, by_name, read_whole
 from jaxgrad._models.questions import with_question_of
 from jaxgrad._models.traits import Described, Traits
 
@@ -151,15 +150,15 @@ class MLP(Described):
             normal = jax.random.normal(rngs.params(), (size, self.fourier_features))
             size, frequencies = 2 * self.fourier_features, layers.Constant(fourier_scale * normal)
         self.frequencies = nnx.data(frequencies)
-        first = later = None
-        if self.omega:  # Each later sine's argument then has a variance of about 1, at any depth.
-            first, later = 1 / size, math.sqrt(6 / self.width) / self.omega
-        *hidden, (last, bound) = [(size, first)] + [(self.width, later)] * self.depth
-        self.blocks = nnx.List(
-            [Block(n, self.width, self.batch_norm, self.dropout, rngs, b) for n, b in hidden]
-        )
+        blocks, bound = [], 1 / size if self.omega else None
+        for _ in range(self.depth):
+            blocks.append(Block(size, self.width, self.batch_norm, self.dropout, rngs, bound))
+            size = self.width
+            if self.omega:  # Each later sine's argument then has a variance of about 1.
+                bound = math.sqrt(6 / size) / self.omega
+        self.blocks = nnx.List(blocks)
         outputs = math.prod(self.out_features)
-        self.head = layers.linear(last, outputs, bias=self.bias, rngs=rngs, bound=bound)
+        self.head = layers.linear(size, outputs, bias=self.bias, rngs=rngs, bound=bound)
         if codes := codes_in(shapes):
             self._embed(codes, rngs)
 
@@ -267,9 +266,7 @@ def _as_codes(name: str, x: ArrayData, field: Field) -> jax.Array:
     """Codes on the host are checked. On a device, one that is past the table gives NaN."""
     if isinstance(x, jax.Array):
         return x
-    table = as_table(name, x)
-    own = dataclasses.replace(field, shape=table.field.shape)
-    return jnp.asarray(TypedTable(table, own).read(slice(0, len(table))))
+    return read_whole(as_table(name, x), field.dtype, field.constraint)
 
 
 def _shifted(x: jax.Array, shift: jax.Array | None) -> jax.Array:

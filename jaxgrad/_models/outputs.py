@@ -205,7 +205,7 @@ def apart(
             return Place(keys)
         if value is None or type(value) in (bool, int, float, str):
             return value
-        opened = None if id(value) in around else _opened(value, is_whole=not keys)
+        opened = None if id(value) in around else _opened(value, is_outermost=not keys)
         if opened is None:
             what = f"{Place(keys)}, a {type(value).__name__}"
             return Unread(f"{what}, which jaxgrad does not look into. Return its tensors instead")
@@ -227,9 +227,9 @@ def together(form: Form, fill: Callable[[Place], object], rows: int | None = Non
         return form.make(items)
     if form.kind == "record":
         return _record_class(tuple(map(str, items)))(*items.values())
-    return (
-        items if form.kind == "dict" else {"tuple": tuple, "list": list}[form.kind](items.values())
-    )
+    if form.kind == "dict":
+        return items
+    return tuple(items.values()) if form.kind == "tuple" else list(items.values())
 
 
 @jax.tree_util.register_dataclass
@@ -289,7 +289,7 @@ def _record_class(names: tuple[str, ...]) -> type:
     return collections.namedtuple("Outputs", names)
 
 
-def _opened(value: External, *, is_whole: bool) -> External:
+def _opened(value: External, *, is_outermost: bool) -> External:
     """The `kind` of a `Bundle`, the items and `make`. None for any other object."""
     cls = type(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
@@ -306,13 +306,12 @@ def _opened(value: External, *, is_whole: bool) -> External:
         return "dict", value.items(), functools.partial(_mapping, cls)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [each.name for each in dataclasses.fields(value)]
-        items = {name: getattr(value, name, None) for name in names} | getattr(
-            value, "__dict__", {}
-        )
+        items = {name: getattr(value, name, None) for name in names}
+        items |= getattr(value, "__dict__", {})
         return "record", items.items(), functools.partial(_instance, cls)
     is_distribution = any(each.__module__.startswith("torch.distributions") for each in cls.__mro__)
     # Any other object inside a result, such as a cache or a layer, may lead anywhere.
-    is_record = is_whole or is_distribution or cls is types.SimpleNamespace
+    is_record = is_outermost or is_distribution or cls is types.SimpleNamespace
     if is_record and hasattr(value, "__dict__"):
         return "record", vars(value).items(), functools.partial(_instance, cls)
     return None

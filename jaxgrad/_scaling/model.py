@@ -12,10 +12,9 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, Batch, External
-from jaxgrad._data.fields import Field
-from jaxgrad._data.tables import TypedTable, as_table
+from jaxgrad._data.tables import as_table
 from jaxgrad._models import origins
-from jaxgrad._models.direct_call import as_batch, by_name, call
+from jaxgrad._models.direct_call import as_batch, by_name, call, read_whole
 from jaxgrad._models.layers import Constant, Setting
 from jaxgrad._models.traits import LOG_MEANS, SparseForm, Traits, label, traits_of, wrapped_by
 from jaxgrad._scaling.plan import InputName, InputScaling, ScalingPlan
@@ -100,8 +99,7 @@ class Standardized(origins.MayStandIn):
         table = as_table(input.name or "x", x)
         if not table.is_integer:
             return as_batch(self, x, input.name)
-        field = Field(table.values.shape[1:], jax.dtypes.canonicalize_dtype(table.values.dtype))
-        return jnp.asarray(TypedTable(table, field).read(slice(0, len(table))))
+        return read_whole(table, jax.dtypes.canonicalize_dtype(table.values.dtype))
 
     def _scale_on_host(self, x: np.ndarray) -> np.ndarray:
         mean, scale = _beside(x, self.x_mean), _beside(x, self.x_scale)

@@ -365,10 +365,8 @@ class _RoundFitter:
         seeds = [
             int(np.random.default_rng([self.options.seed, i]).integers(2**31)) for i in numbers
         ]
-        candidates = []
-        for box, model, number, seed in zip(
-            boxes, self._models(boxes[0], seeds), numbers, seeds, strict=True
-        ):
+        models, candidates = self._models(boxes[0], seeds), []
+        for box, model, number, seed in zip(boxes, models, numbers, seeds, strict=True):
             residual, weight = box.points.residual, box.points.weight
             if weight.any():  # `sample_weight` may be 0 all over a box.
                 mean = np.average(residual, axis=0, weights=weight)
@@ -402,11 +400,9 @@ class _RoundFitter:
             )
             plans.append(Plan(each.model, rows, None, own, shared, each.number))
             start = part.stop
-        job = plans[0].job if plans else None
+        job = plans[0].job
         # A module's graph gives its logits by themselves, and a Flax model its whole record.
-        if job and not (
-            job.packing.is_bare or (isinstance(job.model, Graph) and usual(job.returned))
-        ):
+        if not (job.packing.is_bare or (isinstance(job.model, Graph) and usual(job.returned))):
             raise TypeError(
                 "A tree adds up its nodes' predictions, so make_model must build a model that "
                 f"returns one array, but this one returns {job.returned.listing()}."
@@ -424,10 +420,9 @@ class _RoundFitter:
 
 def _outline_of(model: nnx.Module, x: np.ndarray) -> Hashable:
     network = Network(model)
+    key = network.forward_key(Field(x.shape[1:], default_float()), 2)
     # As a digest, because the keys of two traces with a callback are never equal.
-    return network.architecture, digest_key(
-        network.forward_key(Field(x.shape[1:], default_float()), 2)
-    )
+    return network.architecture, digest_key(key)
 
 
 def _identity(plan: Plan, region: Region) -> RunIdentity:

@@ -54,8 +54,9 @@ def find_categories(
         has_type, name = is_categorical(frame, column), column.name
         if holds_numbers(column):  # Only in pandas does that type say more than how it is stored.
             is_pandas = has_type and frame.library == "pandas"
-            is_whole = is_pandas and column.values.cat.categories.dtype.kind in "iu"
-            of_numbers += [name] if is_whole and name not in targets else []
+            is_integer = is_pandas and column.values.cat.categories.dtype.kind in "iu"
+            if is_integer and name not in targets:
+                of_numbers.append(name)
         elif each := text_categories(column, has_type, name in static):
             found[name] = each
     if of_numbers and not found:  # Such a call is older than categories, and keeps its result.
@@ -176,7 +177,9 @@ def _plain(value: object) -> Category:
     """As a file can hold it. A missing value turns a column's integers into floats."""
     value = plain_value(value)
     if isinstance(value, float):
-        return "" if np.isnan(value) else int(value) if value.is_integer() else value
+        if np.isnan(value):
+            return ""
+        return int(value) if value.is_integer() else value
     if isinstance(value, np.datetime64):  # Libraries differ in the unit.
         return str(np.datetime_as_string(value, unit="auto"))
     if isinstance(value, bytes):

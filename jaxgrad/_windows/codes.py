@@ -17,6 +17,10 @@ from jaxgrad._windows.calendar import EvenTimeline, Timeline, UnevenTimeline
 from jaxgrad._windows.categories import CategoryColumn, loosely
 from jaxgrad._windows.layout import Labels, SeriesLayout
 
+NOT_STATIC = (
+    "Column {} of static changes within a series: it has {} and {}. Pass it in inputs= or future=, "
+    "or check that groups tells the series apart."
+)
 _FEWEST_CODES = 64
 _OFTEN = 0.1
 """A column with this share of blanks, as of holidays' names, means something by them."""
@@ -90,8 +94,9 @@ def extended(known: tuple[Category, ...], more: tuple[Category, ...]) -> tuple[C
 def codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categories:
     """The model's, for each column that it knows."""
     known = {name: trained_on.categories.get(name, values) for name, values in own.items()}
-    for name in (name for name in own if known[name] != own[name]):
-        _warn_if_respelt(name, labels.values[name], known[name])
+    for name in own:
+        if known[name] != own[name]:
+            _warn_if_respelt(name, labels.values[name], known[name])
     return known
 
 
@@ -131,13 +136,8 @@ def stored_places(
         one = int(differs.argmax())
         start = layout.edges[layout.series_of(np.array(one))]
         other = start + int(np.argmax(places[start:] == own[one]))
-        first, second = (
-            f"{column.values[places[i] - 1]!r} at row {rows[i]}" for i in sorted((one, other))
-        )
-        raise ValueError(
-            f"Column {name!r} of static changes within a series: it has {first} and {second}. "
-            "Pass it in inputs= or future=, or check that groups tells the series apart."
-        )
+        cells = (f"{column.values[places[i] - 1]!r} at row {rows[i]}" for i in sorted((one, other)))
+        raise ValueError(NOT_STATIC.format(repr(name), *cells))
     return own
 
 

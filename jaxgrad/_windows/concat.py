@@ -12,7 +12,7 @@ import numpy as np
 from jaxgrad._data.columns import Column
 from jaxgrad._data.questions import Categories
 from jaxgrad._windows.calendar import EvenTimeline, ListedCalendar, Timeline
-from jaxgrad._windows.codes import CodedColumn, categories_of, extended
+from jaxgrad._windows.codes import categories_of, extended
 from jaxgrad._windows.layout import Labels, SeriesLayout
 from jaxgrad._windows.lazy import HostArray, LazyArray, StoredArray, index_dtype, joined, rows_at
 from jaxgrad._windows.source import WindowSource, searchable, written_out
@@ -22,7 +22,8 @@ from jaxgrad._windows.stored import StoredWindows, TableNotes, WindowFacts
 
 def concat(
     parts: Sequence[StoredWindows], labels: Sequence[Labels]
-) -> tuple[StoredWindows, Labels]:
+) -> tuple[StoredWindows, Labels, Categories]:
+    """With the categories that are to have codes."""
     _require_alike(parts, labels)
     shifts = np.cumsum([0, *(part.layout.edges[-1] for part in parts)])
     moved = list(zip(parts, shifts.tolist(), strict=False))
@@ -38,14 +39,12 @@ def concat(
         _facts(parts),
     )
     if windows.facts.keeps_codes:
-        known = categories_of(parts[0].source.coded, labels[0])
-    else:
-        known = windows.categories_seen(whole_labels)
-    return windows._replace(source=windows.source.with_codes(whole_labels, known)), whole_labels
+        return windows, whole_labels, categories_of(parts[0].source.coded, labels[0])
+    return windows, whole_labels, windows.categories_seen(whole_labels)
 
 
 def _require_alike(parts: Sequence[StoredWindows], labels: Sequence[Labels]) -> None:
-    first, *others = map(_traits, parts, labels)
+    first, *others = map(_description, parts, labels)
     for number, other in enumerate(others, 1):
         for name, value in first.items():
             if other[name] != value:
@@ -56,7 +55,7 @@ def _require_alike(parts: Sequence[StoredWindows], labels: Sequence[Labels]) -> 
                 )
 
 
-def _traits(windows: StoredWindows, labels: Labels) -> dict[str, object]:
+def _description(windows: StoredWindows, labels: Labels) -> dict[str, object]:
     source, facts = windows.source, windows.facts
     return dataclasses.asdict(source.geometry) | {
         "stride": facts.stride,
@@ -82,9 +81,9 @@ def _facts(parts: Sequence[StoredWindows]) -> WindowFacts:
 
     first, channels = every[0], {each.target_channels for each in every}
     names = [name for name, _ in first.input_notes]
-    dropped = sum(
-        (collections.Counter(dict(each.dropped)) for each in every), collections.Counter()
-    )
+    dropped: collections.Counter[str] = collections.Counter()
+    for each in every:
+        dropped.update(dict(each.dropped))
     is_repeated = len({id(part.source.series) for part in parts}) < len(parts)
     return dataclasses.replace(
         first,
@@ -110,18 +109,18 @@ def _source(
         dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{each.dtype for each in arrays}))
         return joined(arrays, edges, dtype)
 
-    def recoded(name: str, stored: Callable[[WindowSource], StoredArray]) -> np.ndarray:
+    def recoded(name: str, stored: Sequence[StoredArray]) -> np.ndarray:
         arrays = []
-        for source, new in zip(sources, places, strict=True):
-            old = np.asarray(stored(source))  # A label's places are floats, with NaN for none.
+        for array, new in zip(stored, places, strict=True):
+            old = np.asarray(array)  # A label's places are floats, with NaN for none.
             arrays.append(np.where(old > 0, new[name][np.nan_to_num(old).astype(int)], old))
-        return written_out(joined(arrays, shifts, stored(first).dtype))
+        return written_out(joined(arrays, shifts, stored[0].dtype))
 
     arrays: dict[str, HostArray] = {}
     is_shared = all(each.targets is each.series for each in sources)
     for name in ("series", "future", "observed", "targets"):
         if name == "targets" and first.label is not None:
-            arrays[name] = recoded(first.label, lambda source: source.targets)
+            arrays[name] = recoded(first.label, [each.targets for each in sources])
         elif name == "targets" and is_shared:
             arrays[name] = arrays["series"]
         elif getattr(first, name) is not None:
@@ -131,14 +130,10 @@ def _source(
         counts = np.cumsum([0, *(len(part.layout.ends) for part in parts)])
         arrays["static"] = written_out(join([each.array("static") for each in sources], counts))
     coded = {
-        name: CodedColumn(recoded(name, functools.partial(_places, name)), each.codes, each.roles)
-        for name, each in first.coded.items()
+        name: dataclasses.replace(c, places=recoded(name, [s.coded[name].places for s in sources]))
+        for name, c in first.coded.items()
     }
     return WindowSource(geometry=first.geometry, coded=coded, **arrays)
-
-
-def _places(name: str, source: WindowSource) -> StoredArray:
-    return source.coded[name].places
 
 
 def _new_places(labels: Labels, values: Categories) -> dict[str, np.ndarray]:
@@ -167,9 +162,8 @@ def _layout(parts: Sequence[StoredWindows], shifts: np.ndarray) -> SeriesLayout:
         order = joined([LazyArray((0,), dtype, read) for read in readers], shifts, dtype)
     if has("absent"):
         none = np.broadcast_to(False, shifts[-1])
-        absent = joined(
-            [none if a.absent is None else a.absent for a in layouts], shifts, none.dtype
-        )
+        masks = [none if layout.absent is None else layout.absent for layout in layouts]
+        absent = joined(masks, shifts, none.dtype)
     spoiled = collections.defaultdict(list)
     for layout, shift in moved:
         for cause, starts in (layout.spoiled or {}).items():

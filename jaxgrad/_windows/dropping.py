@@ -29,7 +29,9 @@ def without_spoiled(
 ) -> StoredWindows:
     """Of all the windows that fit. Only the roles that are `incomplete` may lack a value."""
     starts, spoiled = windows.starts, {}
-    for role in (role for role in _CAUSES if role in incomplete and len(starts)):
+    for role, cause in _CAUSES.items():
+        if role not in incomplete or not len(starts):
+            continue
         kept, lost = [], []
         for part in _slabs(windows, role):
             first, stop = starts.searchsorted(np.array([part.start, part.stop]))
@@ -42,7 +44,7 @@ def without_spoiled(
             kept.append(Starts.of(own[~is_spoiled], starts.stride))
             lost.append(Starts.of(own[is_spoiled], starts.stride))
         if any(map(len, lost)):
-            starts, spoiled[_CAUSES[role]] = Starts.joined(kept), Starts.joined(lost)
+            starts, spoiled[cause] = Starts.joined(kept), Starts.joined(lost)
     layout = dataclasses.replace(windows.layout, spoiled=spoiled)
     # `between` counts what was dropped. With masks, it would also take the last windows away.
     return windows._replace(layout=layout).between(*windows.own_rows)._replace(starts=starts)

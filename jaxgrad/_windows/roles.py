@@ -380,7 +380,7 @@ def _channels_of(y: Table, x: Table) -> dict[int, int]:
         alike.sort(key=lambda j: x.column_name(j) != y.column_name(i))  # Its namesake first.
         for j in alike:
             parts = slabs(len(x), max(_width(x), _width(y)))
-            if all(_are_equal(_column(x, j, part), _column(y, i, part)) for part in parts):
+            if all(_are_equal(_cells(x, j, part), _cells(y, i, part)) for part in parts):
                 found[i] = j
                 break
     return found
@@ -409,15 +409,15 @@ def _first_giveaway(y: Table, channels: dict[int, int]) -> int | None:
     for i, j in channels.items():
         low, high = np.inf, -np.inf
         for part in slabs(len(y), _width(y)):
-            values = _column(y, i, part)
+            values = _cells(y, i, part)
             low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
             if low < high:
                 return j
     return None
 
 
-def _column(table: Table, number: int, part: slice) -> np.ndarray:
-    """Of some rows, since the whole of a memmap's may not fit in memory."""
+def _cells(table: Table, number: int, part: slice) -> np.ndarray:
+    """Some rows of a column, since the whole of a memmap's may not fit in memory."""
     return table.take(part).reshape(-1, _width(table))[:, number]
 
 

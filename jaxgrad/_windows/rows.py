@@ -150,9 +150,8 @@ class WindowRows(Rows):
     def _check_up_front(self) -> None:
         facts = self.windows.facts
         notes = dict(facts.input_notes) | {"targets": facts.target_notes}
-        fields = dict(
-            zip(sorted(self.windows.source.input_shapes), fields_of(self.x_field), strict=True)
-        )
+        names = sorted(self.windows.source.input_shapes)
+        fields = dict(zip(names, fields_of(self.x_field), strict=True))
         fields.pop("observed", None)
         for name in self.windows.source.coded_inputs:
             self._check_codes(name, fields.pop(name))

@@ -126,11 +126,10 @@ class WindowSource:
     def field(self, name: str) -> Field:
         """One window's `entry`."""
         dtype = self.array(name).dtype
-        if name == "observed" or (name == "targets" and self.label is not None):
-            dtype = np.dtype(bool if name == "observed" else np.int32)
-        return Field(
-            tuple(self.target_shape if name == "targets" else self.input_shapes[name]), dtype
-        )
+        if name == "targets":
+            return Field(self.target_shape, dtype if self.label is None else np.dtype(np.int32))
+        shape = tuple(self.input_shapes[name])
+        return Field(shape, np.dtype(bool) if name == "observed" else dtype)
 
     def array(self, name: str) -> StoredArray:
         """What is stored of one of the inputs, or of "targets"."""
@@ -144,12 +143,11 @@ class WindowSource:
 
     def as_read(self, name: str, stored: Batch) -> Batch:
         """Some values of `array(name)` as a model gets them: for categories, their codes."""
-        column = self.label if name == "targets" else name if name in self.coded_inputs else None
-        if column is None:
-            return stored
         xp = stored.__array_namespace__()
-        places = xp.nan_to_num(stored).astype(np.int32) if name == "targets" else stored
-        return xp.asarray(self.coded[column].codes)[places]
+        if name == "targets" and self.label is not None:
+            places = xp.nan_to_num(stored).astype(np.int32)
+            return xp.asarray(self.coded[self.label].codes)[places]
+        return xp.asarray(self.coded[name].codes)[stored] if name in self.coded_inputs else stored
 
     def entry(self, name: str, starts: Batch) -> Batch:
         """One of the inputs, or "targets", of the windows that start at these stored rows.
@@ -206,24 +204,24 @@ def _cut(array: StoredArray, starts: Batch, offsets: range) -> Batch:
     return jax.vmap(window)(starts)
 
 
-def padded(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Room for `length` rows, rounded up to a power of two so that programs are shared."""
+def room_for(length: int, row_shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros for `length` rows, rounded up to a power of two so that programs are shared."""
     capacity = max(_SMALLEST_CAPACITY, power_of_two_above(length))
     return aligned_zeros((capacity, *row_shape), dtype)
 
 
 def written_out(array: HostArray) -> np.ndarray:
-    """A copy in memory, with padding."""
+    """A copy in memory, with spare rows at its end."""
     total, *row_shape = array.shape
-    copy = padded(total, tuple(row_shape), array.dtype)
+    copy = room_for(total, tuple(row_shape), array.dtype)
     for part in slabs(total, copy[0].size):
         copy[part] = array[part]
     return copy
 
 
 def searchable(edges: np.ndarray) -> np.ndarray:
-    """`WindowSource.edges`. The padding must sort after every start."""
-    room = padded(len(edges), (), index_dtype(edges[-1]))
+    """`WindowSource.edges`. The spare entries must sort after every start."""
+    room = room_for(len(edges), (), index_dtype(edges[-1]))
     room[:] = np.iinfo(room.dtype).max
     room[: len(edges) - 1] = edges[:-1]
     return room

@@ -91,10 +91,9 @@ class Starts:
         first, stop = self.searchsorted(low), self.searchsorted(np.maximum(low, high))
         # The runs are cut wherever a range begins or ends, and each piece is then in or out.
         cuts = np.sort(np.concatenate([self.edges, first, stop]))
-        is_in = in_ranges(len(cuts) - 1, *np.searchsorted(cuts, [first, stop])) & (
-            np.diff(cuts) > 0
-        )
-        return self.of_runs(self[cuts[:-1][is_in]], np.diff(cuts)[is_in], self.stride)
+        counts = np.diff(cuts)
+        is_in = in_ranges(len(counts), *np.searchsorted(cuts, [first, stop])) & (counts > 0)
+        return self.of_runs(self[cuts[:-1][is_in]], counts[is_in], self.stride)
 
 
 def rows_read(

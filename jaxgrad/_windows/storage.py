@@ -14,12 +14,12 @@ from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._windows import filling
 from jaxgrad._windows.calendar import Timeline
-from jaxgrad._windows.codes import CodedColumn, code_table, stored_places, with_holes
+from jaxgrad._windows.codes import NOT_STATIC, CodedColumn, code_table, stored_places, with_holes
 from jaxgrad._windows.dropping import without_spoiled
 from jaxgrad._windows.layout import Labels, SeriesLayout
 from jaxgrad._windows.lazy import HostArray, LazyArray, on_host, windows_in, windows_of
 from jaxgrad._windows.roles import Roles
-from jaxgrad._windows.source import Geometry, WindowSource, padded, searchable, written_out
+from jaxgrad._windows.source import Geometry, WindowSource, room_for, searchable, written_out
 from jaxgrad._windows.starts import Starts
 from jaxgrad._windows.stored import StoredWindows, TableNotes, WindowFacts, keeps_unknown_targets
 
@@ -44,7 +44,7 @@ def store_windows(
     # With masks, a series that stops early has unknown targets while the others go on.
     timeline = labels.timeline if is_masked and roles.time is not None else None
     has_holes = layout.absent is not None or timeline is not None
-    layout = _with_room(layout, padding, max(geometry.horizon - 1, 0), timeline)
+    layout = _with_margins(layout, padding, max(geometry.horizon - 1, 0), timeline)
     if not any(table.is_streamed for table in tables.values()):
         layout = layout.written_out()
 
@@ -136,7 +136,7 @@ def ending_at(whole: StoredWindows, stops: np.ndarray) -> StoredWindows:
     return whole._replace(source=source, layout=layout, own_rows=own_rows)
 
 
-def _with_room(
+def _with_margins(
     layout: SeriesLayout, before: int, after: int, timeline: Timeline | None
 ) -> SeriesLayout:
     """With absent rows before each series, and with a timeline after it, up to the last time."""
@@ -220,7 +220,7 @@ def _store_categories(roles: Roles, layout: SeriesLayout, on_nan: str) -> dict[s
 def _store_static(table: Table, layout: SeriesLayout, on_nan: str) -> np.ndarray:
     """One row for each series."""
     firsts, total = layout.edges[:-1], layout.edges[-1]
-    stored = padded(len(firsts), table.values.shape[1:], _stored_dtype(table))
+    stored = room_for(len(firsts), table.values.shape[1:], _stored_dtype(table))
     rows, values = layout.given(np.arange(total)), table.take(slice(None))
     for number in range(table.row_size if total else 0):
         column = values[rows, number]
@@ -231,11 +231,8 @@ def _store_static(table: Table, layout: SeriesLayout, on_nan: str) -> np.ndarray
             series = varies.argmax()
             own = slice(layout.edges[series], layout.edges[series + 1])
             at = own.start + np.sort([np.nanargmin(column[own]), np.nanargmax(column[own])])
-            raise ValueError(
-                f"Column {table.column_name(number)} of static changes within a series: it has "
-                f"{column[at[0]]} at row {rows[at[0]]} and {column[at[1]]} at row {rows[at[1]]}. "
-                "Pass it in inputs= or future=, or check that groups tells the series apart."
-            )
+            cells = (f"{column[i]} at row {rows[i]}" for i in at)
+            raise ValueError(NOT_STATIC.format(table.column_name(number), *cells))
         with np.errstate(over="ignore"):
             stored[: len(firsts), number] = lowest
     values = stored[: len(firsts)]

@@ -26,15 +26,16 @@ from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import Array, ArrayData, External, Model, ModelInput, PyTree, Shape
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.frames import Frame
-from jaxgrad._data.questions import Category, Question
+from jaxgrad._data.questions import Categories, Category, Question
 from jaxgrad._data.resident import is_resident
 from jaxgrad._data.rows import in_range
 from jaxgrad._models.questions import question_of
 from jaxgrad._windows import specs
+from jaxgrad._windows.ahead import ahead, latest
 from jaxgrad._windows.codes import CodedColumn, categories_of, code_table, codes_of, extended
 from jaxgrad._windows.concat import concat
 from jaxgrad._windows.dropping import why_empty
-from jaxgrad._windows.forecasts import HasLevels, ahead, latest, long_table
+from jaxgrad._windows.forecasts import HasLevels, long_table
 from jaxgrad._windows.frequency import Frequency
 from jaxgrad._windows.layout import Labels, arrange
 from jaxgrad._windows.lazy import rows_at
@@ -147,13 +148,11 @@ class Windows:
             is_labelled=horizon == 0,
         )
         layout, labels = arrange(roles, freq)
-        self._labels, self._token = labels, labels.token
         stored = store_windows(
             roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
         )
         facts = dataclasses.replace(stored.facts, spec=specs.spec_of(roles, labels, stored))
-        source = stored.source.with_codes(labels, stored.categories_seen(labels))
-        self._hold(stored._replace(source=source, facts=facts))
+        self._begin(stored._replace(facts=facts), labels, stored.categories_seen(labels))
 
     @classmethod
     def like(cls, model: Model, series: ArrayData, **options: Any) -> Self:
@@ -194,16 +193,14 @@ class Windows:
             specs.warn_if_sparser(stored, spec.step)
 
         known = codes_of(question, categories_of(stored.source.coded, labels), labels)
-        self._labels = labels = dataclasses.replace(
+        labels = dataclasses.replace(
             labels,
             values={name: extended(values, known[name]) for name, values in labels.values.items()},
             levels={question.levels} if question.levels else set(),
         )
-        self._token = labels.token
         facts = dataclasses.replace(stored.facts, keeps_codes=True)
-        return self._with(
-            stored._replace(source=stored.source.with_codes(labels, known), facts=facts)
-        )
+        self._begin(stored._replace(facts=facts), labels, known)
+        return self
 
     @classmethod
     def concat(cls, parts: Iterable["Windows"]) -> Self:
@@ -229,11 +226,7 @@ class Windows:
                     "a Windows of each, with the same arguments."
                 )
         self = cls.__new__(cls)
-        stored, labels = concat(
-            [each._stored() for each in parts], [p._own_labels() for p in parts]
-        )
-        self._labels, self._token = labels, labels.token
-        self._hold(stored)
+        self._begin(*concat([p._stored() for p in parts], [p._own_labels() for p in parts]))
         return self
 
     def __len__(self) -> int:
@@ -436,6 +429,11 @@ class Windows:
         self._count, self._facts, self._labels = static
         return self
 
+    def _begin(self, stored: StoredWindows, labels: Labels, known: Categories) -> None:
+        """For a storage of its own, in which the `known` values get their codes."""
+        self._labels, self._token = labels, labels.token
+        self._hold(stored._replace(source=stored.source.with_codes(labels, known)))
+
     def _hold(self, stored: StoredWindows) -> None:
         self._source, self._starts, self._layout, self._own_rows, self._facts = stored
         self._count = len(stored.starts)
@@ -533,6 +531,8 @@ def _unlabelled(
 
 
 def _blank(rows: jax.Array, is_outside: Array) -> jax.Array:
-    is_float = jnp.issubdtype(rows.dtype, jnp.floating)
-    filler = jnp.nan if is_float else (False if rows.dtype == bool else jnp.iinfo(rows.dtype).min)
+    if jnp.issubdtype(rows.dtype, jnp.floating):
+        filler = jnp.nan
+    else:
+        filler = False if rows.dtype == bool else jnp.iinfo(rows.dtype).min
     return jnp.where(is_outside.reshape((-1,) + (1,) * (rows.ndim - 1)), filler, rows)
