@@ -32,7 +32,7 @@ class Region(NamedTuple):
     low: Array
     high: Array
     side: Array
-    """-1 or 1 where the box is the lower or upper part of its parent's, and 0 where it is all."""
+    """The part of its parent's that the box is: -1 the lower, 1 the upper, 0 all, or `BETWEEN`."""
     cut: Array
     """Of two cuts, the lower. The upper one lies half a blend below `high`."""
     blend: Array

@@ -151,14 +151,9 @@ class Planner:
 
     def _is_code(self, given: ScaledInput, declared: Field | None) -> bool:
         """Whether an input holds ids or a mask. In windows, a dtype is an accident of columns."""
-        if self._is_masked and given.name == OBSERVED:
-            return True
-        if (
-            isinstance(self._rows, WindowRows)
-            and given.name in self._rows.windows.source.coded_inputs
-        ):
-            return True
-        if given.name is None or not given.field.is_integer or isinstance(self._rows, WindowRows):
+        if isinstance(self._rows, WindowRows):
+            return given.name == OBSERVED or given.name in self._rows.windows.source.coded_inputs
+        if given.name is None or not given.field.is_integer:
             return False
         if declared is None or declared.is_integer or given.field.dtype == np.bool_:
             return True

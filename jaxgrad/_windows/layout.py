@@ -102,9 +102,8 @@ class SeriesLayout:
         dtype = index_dtype(self.edges[-1]) if self.order is None else self.order.dtype
         order = LazyArray(shape, dtype, functools.partial(span.given, dtype))
         absent = LazyArray(shape, np.dtype(bool), span.absent)
-        layout = SeriesLayout(
-            edges, self.ends + span.shift, order, absent, self.firsts + span.shift
-        )
+        ends, firsts = self.ends + span.shift, self.firsts + span.shift
+        layout = SeriesLayout(edges, ends, order, absent, origins=firsts)
         return layout, LazyArray(shape, np.dtype(np.int64), span.rows)
 
     def written_out(self) -> "SeriesLayout":
