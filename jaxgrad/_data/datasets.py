@@ -16,7 +16,7 @@ from jaxgrad._data import resident
 from jaxgrad._data.collation import Unusable
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.loaders import LoadedItems, ReadItems, is_torch
+from jaxgrad._data.loaders import LoadedItems, ReadItems
 from jaxgrad._data.padded import Padded
 from jaxgrad._data.roles import (
     SEVERAL_TARGETS,
@@ -33,6 +33,7 @@ from jaxgrad._data.roles import (
 )
 from jaxgrad._data.rows import as_positions
 from jaxgrad._data.tables import Table, as_table
+from jaxgrad._data.torch_data import behind_subsets, is_torch
 
 
 class Dataset(Protocol):
@@ -102,7 +103,7 @@ def dataset_tables(
     at = spread_over(len(dataset), 16)
     if subset is not None and len(subset):
         at = subset[spread_over(len(subset), 16)]
-    sample = _Sample(name, dataset, at)
+    sample = _LazyItems(name, dataset, at)
     if type(dataset) is list and _is_batch(sample[0]):
         checks.warn(
             f"The items of {name} look like a DataLoader's batches, but each is read as one row. "
@@ -147,9 +148,7 @@ def runs_users_code(table: Table) -> bool:
     """Whether a read may fail though the same rows were read before."""
     if not isinstance(table, _DatasetTable):
         return False
-    dataset = table.dataset
-    while is_torch(dataset, "Subset"):
-        dataset = dataset.dataset
+    dataset = behind_subsets(table.dataset)
     return not (type(dataset) in (list, ReadItems) or is_torch(dataset, "TensorDataset"))
 
 
@@ -181,7 +180,7 @@ class _DatasetTable(Table):
         return self.reader.read(self.key, positions, self.values.shape[1:])
 
 
-class _Sample(Sequence[External]):
+class _LazyItems(Sequence[External]):
     """A few items. Each is read when it is first needed, since it may take long to decode."""
 
     def __init__(self, name: str, dataset: External, positions: np.ndarray) -> None:
@@ -200,7 +199,7 @@ class _Sample(Sequence[External]):
 class _ItemReader:
     """Reads each item once for all its parts, so that a random transform keeps x and y together."""
 
-    def __init__(self, name: str, dataset: External, roles: Roles, sample: _Sample) -> None:
+    def __init__(self, name: str, dataset: External, roles: Roles, sample: _LazyItems) -> None:
         self._name, self.dataset, self._roles, self._paths = name, dataset, roles, _paths(roles)
         self._lock = threading.Lock()  # A Dataset may seek in an open file.
         self._latest = threading.local()  # Each worker reads a chunk of its own.
@@ -209,7 +208,7 @@ class _ItemReader:
         self._first_index, self._layout = sample.positions[0], self._layout_of(sample[0])
         self._first = self._parts(self._first_index, sample[0])
 
-    def tables(self, sample: _Sample) -> dict[_Key, Table]:
+    def tables(self, sample: _LazyItems) -> dict[_Key, Table]:
         """The first item gives their shapes. The rest of the sample may widen their dtypes."""
         rows = {key: self._first_row(key) for key in self._first}
         dtypes = {key: row.dtype for key, row in rows.items()}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from jaxgrad._base.types import Shape
-from jaxgrad._data.padded import PaddedItems, Path
+from jaxgrad._data.padded import EntryPath, PaddedItems
 
 if TYPE_CHECKING:
     from jaxgrad._data.rows import Rows
@@ -59,7 +59,7 @@ class Lengths:
         smaller = [self._holding(self.own[reach <= rung]) for rung in _best_rungs(reach)]
         return list(dict.fromkeys([*smaller, self.longest]))
 
-    def shapes(self, size: Size) -> dict[Path, Shape]:
+    def shapes(self, size: Size) -> dict[EntryPath, Shape]:
         rest = iter(size)
         return {p: tuple(itertools.islice(rest, len(s))) for p, s in self.items.target.items()}
 

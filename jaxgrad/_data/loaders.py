@@ -55,8 +55,10 @@ def padded_behind(data: External) -> Padded | None:
     """The one whose items it hands out as they are, as a `Subset` or a plain loader does."""
     if is_loader(data):
         return padded_behind(data.dataset) if collates_by_default(data) else None
-    if is_torch(data, "Subset") or isinstance(data, LoadedItems):
-        return padded_behind(data.loader if isinstance(data, LoadedItems) else data.dataset)
+    if isinstance(data, LoadedItems):
+        return padded_behind(data.loader)
+    if is_torch(data, "Subset"):
+        return padded_behind(data.dataset)
     return data if isinstance(data, Padded) else None
 
 

@@ -18,7 +18,7 @@ from jaxgrad._data import roles
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.frames import Frame
 
-Path: TypeAlias = tuple[Hashable, ...]
+EntryPath: TypeAlias = tuple[Hashable, ...]
 """Of an array in an item: its position there, where 0 is x and 1 is y, and then any keys."""
 
 _SIDES = {0: "x", 1: "y"}
@@ -70,10 +70,10 @@ class Padded:
         count = len(self._items)
         if count == 0:
             raise ValueError("Padded has no rows, so their shape is not known.")
-        shapes: dict[Path, list[Shape]] = collections.defaultdict(list)
-        dtypes: dict[Path, set[np.dtype]] = collections.defaultdict(set)
+        shapes: dict[EntryPath, list[Shape]] = collections.defaultdict(list)
+        dtypes: dict[EntryPath, set[np.dtype]] = collections.defaultdict(set)
 
-        def note(path: Path, part: External) -> None:
+        def note(path: EntryPath, part: External) -> None:
             with contextlib.suppress(TypeError, ValueError):
                 array = to_numpy("", part)
                 if array.ndim and array.dtype.kind in "iufb":
@@ -118,8 +118,8 @@ class PaddedItems:
 
     sides: tuple[Padded, ...]
     """The user's `x`, and `y` if that is given apart."""
-    entries: dict[Path, Entry]
-    target: dict[Path, Shape]
+    entries: dict[EntryPath, Entry]
+    target: dict[EntryPath, Shape]
 
     @classmethod
     def of(cls, x: External, y: Padded | None = None) -> "PaddedItems":
@@ -142,7 +142,7 @@ class PaddedItems:
         return len(self.sides[0])
 
     def __getitem__(self, index: int) -> External:
-        def padded(path: Path, part: External) -> External:
+        def padded(path: EntryPath, part: External) -> External:
             if path not in self.entries:
                 return part
             array, (shapes, fill) = to_numpy(repr(name_of(path)), part), self.entries[path]
@@ -166,17 +166,17 @@ def padded_like(whole: Padded, items: External) -> Padded:
     return Padded(items, fill=whole._fill)
 
 
-def name_of(path: Path) -> Hashable:
+def name_of(path: EntryPath) -> Hashable:
     """What `fill` calls it."""
     return path[-1] if len(path) > 1 else _SIDES.get(path[0], path[0])  # type: ignore[call-overload]
 
 
 def _mapped(
-    function: Callable[[Path, External], External], item: External, has_parts: bool
+    function: Callable[[EntryPath, External], External], item: External, has_parts: bool
 ) -> External:
     """The item with `function(path, part)` in the place of each part."""
 
-    def of_part(path: Path, part: External) -> External:
+    def of_part(path: EntryPath, part: External) -> External:
         if (entries := roles.entries_of(part)) is not None:
             return {key: of_part((*path, key), entries[key]) for key in entries}
         return function(path, part)
@@ -243,7 +243,7 @@ def _checked_fill(fill: External) -> External:
     return dict(fill) if isinstance(fill, Mapping) else fill
 
 
-def _fills(fill: External, paths: list[Path]) -> dict[Path, External]:
+def _fills(fill: External, paths: list[EntryPath]) -> dict[EntryPath, External]:
     if not isinstance(fill, Mapping):
         return dict.fromkeys(paths, fill)
     # The most exact name comes first: an entry's own, and then that of its part of the item.
@@ -264,7 +264,7 @@ def _fill_as(fill: float, dtypes: set[np.dtype]) -> np.ndarray:
     return given.astype(np.promote_types(dtype, given.dtype))
 
 
-def _stacked(path: Path, shapes: list[Shape]) -> np.ndarray:
+def _stacked(path: EntryPath, shapes: list[Shape]) -> np.ndarray:
     fullest = max(shapes, key=len)
     empty = (0, *fullest[1:])  # An empty list does not show its other axes.
     shapes = [empty if shape == (0,) else shape for shape in shapes]

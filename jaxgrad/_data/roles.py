@@ -209,6 +209,11 @@ class _Sample(NamedTuple):
     items: Sequence[External]
     positions: Sequence[np.ndarray]
 
+    @property
+    def is_large_enough(self) -> bool:
+        """Whether a pattern in its values is unlikely to be chance. A batch is taken to be."""
+        return len(self.items) >= _ENOUGH_ITEMS or not self.positions
+
     def first(self, path: Path) -> External:
         return part_at(self.items[0], path)
 
@@ -280,7 +285,7 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
             f"The entries of {sample.name} are {checks.listing(entries)}. If one of them is the "
             f"target, name it, as in y={example!r}. Without a name, a Dataset's item is (x, y)."
         )
-        roles = _by_name(sample, paths, signature, False)
+        roles = _by_name(sample, paths, signature, has_target=False)
         left = (key for key in entries if (key,) not in roles.inputs.values())
         is_likely = any(key in (*USUAL_TARGETS, signature.target) for key in left)
         return dataclasses.replace(roles, doubt=doubt, may_hold_target=is_likely)
@@ -289,7 +294,7 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
             f"y={y!r} is not among the entries of {sample.name}: {checks.listing(entries)}."
         )
     target = paths.pop(str(y))
-    return dataclasses.replace(_by_name(sample, paths, signature, True), target=target)
+    return dataclasses.replace(_by_name(sample, paths, signature, has_target=True), target=target)
 
 
 def _by_name(
@@ -481,7 +486,6 @@ def _refuse_if_swapped(sample: _Sample, roles: Roles, target: Path) -> None:
     """(x, y, lengths) is as common as (x, lengths, y), and so it is with a mask."""
     (_, first), *others = roles.inputs.items()
     holds = lambda test, path: _holds_for_rows(test, sample, first, path)
-    is_told = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
     for name, path in others:
         if _MASK.search(str(name)):
             may_be = seems = _is_mask
@@ -490,7 +494,7 @@ def _refuse_if_swapped(sample: _Sample, roles: Roles, target: Path) -> None:
         else:
             continue
         is_only_one = holds(may_be, target) and not holds(may_be, path)
-        if is_only_one or (is_told and holds(seems, target)):
+        if is_only_one or (sample.is_large_enough and holds(seems, target)):
             raise ValueError(
                 f"In the items of {sample.name}, {shown(target)} would be the target, but its "
                 f"values suit the model's {name!r}. Name the target, as in y={path[0]} or "
@@ -578,8 +582,7 @@ def _unnamed(
     doubt = _which_is_the_target(sample, {})
     if len(kept) == least + 1:
         # For a model of two inputs, (x, y, index) must not pass for (a, b, y).
-        is_sure = len(sample.items) >= _ENOUGH_ITEMS or not sample.positions
-        is_numbered = is_sure and len(paths) > 2 and sample.is_index(kept[-1])
+        is_numbered = sample.is_large_enough and len(paths) > 2 and sample.is_index(kept[-1])
         return (kept[:-1], None, doubt) if is_numbered else (kept, kept[-1], "")
     if len(signature.places) > least or signature.has_args:
         raise ValueError(f"{doubt} For predict and select, which take no y, {_AS_A_DICT.lower()}.")

@@ -21,13 +21,7 @@ from jaxgrad._engine.passes import Pass, require_finite
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.jaxpr import factorize
 from jaxgrad._gradients.labels import LabelSpace, with_labels
-from jaxgrad._losses.kinds import (
-    REGRESSION,
-    Criterion,
-    KnownLoss,
-    Loss,
-    kind_of,
-)
+from jaxgrad._losses.kinds import REGRESSION, Criterion, KnownLoss, Loss, kind_of
 from jaxgrad._losses.objective import refuse_objective
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
@@ -267,10 +261,7 @@ def expected_norms(
     job: Job, loss: KnownLoss, wrt: Wrt, chunk_size: int | None, progress: bool | None
 ) -> np.ndarray:
     """`expected_grad_norms` of a job's rows."""
-    labels = None
-    if kind_of(loss) not in REGRESSION:
-        job, labels = with_labels(job, loss, chunk_size)
-        require_separate_labels(loss, labels)
+    job, labels = with_separate_labels(job, loss, chunk_size)
 
     def score(example: Example, careful: bool) -> _Scores:
         if labels is None:
@@ -304,7 +295,18 @@ def mean_and_deviations(labels: LabelSpace, example: Example, output: jax.Array)
     return jax.vmap(labels.flat)(jnp.concatenate([mean[None], each_alone.reshape(-1, *mean.shape)]))
 
 
-def require_separate_labels(loss: KnownLoss, labels: LabelSpace) -> None:
+def with_separate_labels(
+    job: Job, loss: KnownLoss, chunk_size: int | None
+) -> tuple[Job, LabelSpace | None]:
+    """The labels that an expectation is taken over, one by one. A regression has none."""
+    if kind_of(loss) in REGRESSION:
+        return job, None
+    job, labels = with_labels(job, loss, chunk_size)
+    _require_separate(loss, labels)
+    return job, labels
+
+
+def _require_separate(loss: KnownLoss, labels: LabelSpace) -> None:
     if labels.count > 1 and labels.is_own:
         raise ValueError(
             f"A prediction of shape {labels.output_shape} stands for several labels, which "

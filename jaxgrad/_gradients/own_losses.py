@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     """Whether the loss could not be run, so that only the outputs' shape was left to go by."""
 
 
-class _Trial(NamedTuple):
+class _Response(NamedTuple):
     """What a loss does on made-up outputs."""
 
     ignores_shift: bool
@@ -49,17 +49,17 @@ def reading_of(loss: KnownLoss, job: Job) -> Reading:
         if (of_labels := _traced(loss, job, labels)) is None:
             continue
         # Being traced shows little, since a label may just have been broadcast.
-        trials = {c: _trial(of_labels, job, labels, c) for c in range(shape[axis])[-2:]}
-        if all((each.slope.argmin(axis) == c).all() for c, each in trials.items()):
-            takes_negatives = all(each.takes_negatives for each in trials.values())
+        responses = {c: _response(of_labels, job, labels, c) for c in range(shape[axis])[-2:]}
+        if all((each.slope.argmin(axis) == c).all() for c, each in responses.items()):
+            takes_negatives = all(each.takes_negatives for each in responses.values())
             return Reading(axis, is_bounded or not takes_negatives, of_labels)
 
     values = Field(shape, jnp.promote_types(job.output.dtype, np.float32))
     if (of_values := _traced(loss, job, values)) is None:  # It may want the other outputs too.
         return Reading(axes[0] if axes else None, is_bounded, None, is_guess=True)
-    trial = _trial(of_values, job, values, 1)
-    is_bounded = is_bounded or not trial.takes_negatives
-    if axes and (trial.ignores_shift or last in ("softmax", "log_softmax")):
+    response = _response(of_values, job, values, 1)
+    is_bounded = is_bounded or not response.takes_negatives
+    if axes and (response.ignores_shift or last in ("softmax", "log_softmax")):
         return Reading(axes[0], is_bounded, None)
     return Reading(None, is_bounded, of_values)
 
@@ -74,7 +74,7 @@ def _traced(loss: KnownLoss, job: Job, target: Field) -> ExampleLoss | None:
         return None
 
 
-def _trial(loss: ExampleLoss, job: Job, target: Field, fill: int) -> _Trial:
+def _response(loss: ExampleLoss, job: Job, target: Field, fill: int) -> _Response:
     shape, dtype = job.output.shape, job.output.dtype
     # They may pass for probabilities, and are close enough that no hinge is flat.
     output = np.linspace(0.5, 0.4, math.prod(shape)).reshape(shape)
@@ -87,4 +87,4 @@ def _trial(loss: ExampleLoss, job: Job, target: Field, fill: int) -> _Trial:
     key = "loss on made-up outputs", loss.key, signature(arguments), settings()
     program = PROGRAMS.get(key, lambda: compile_now(both, *arguments))
     (plain, shifted), slopes = jax.device_get(program(*arguments))
-    return _Trial(math.isclose(plain, shifted, rel_tol=0.02), math.isfinite(shifted), slopes[0])
+    return _Response(math.isclose(plain, shifted, rel_tol=0.02), math.isfinite(shifted), slopes[0])

@@ -159,11 +159,11 @@ def _inverse_root(matrix: np.ndarray, noise: float) -> np.ndarray:
 
 
 def _group(rows: Embedded) -> Factors:
-    return _widened(rows.factors).expanded()
+    return _in_float64(rows.factors).expanded()
 
 
 def _inner(block: Embedded, group: Factors) -> jax.Array:
-    return _widened(block.factors).inner(group)
+    return _in_float64(block.factors).inner(group)
 
 
 def _with_itself(block: Embedded) -> jax.Array:
@@ -172,10 +172,10 @@ def _with_itself(block: Embedded) -> jax.Array:
     def of_row(row: Factors) -> jax.Array:
         return row.inner(jax.tree.map(lambda array: array[None], row))[0]
 
-    return jax.vmap(jax.vmap(of_row))(_widened(block.factors))
+    return jax.vmap(jax.vmap(of_row))(_in_float64(block.factors))
 
 
-def _widened(factors: Factors) -> Factors:
+def _in_float64(factors: Factors) -> Factors:
     def wide(array: jax.Array) -> jax.Array:
         return array.astype(float) if jnp.issubdtype(array.dtype, jnp.floating) else array
 

@@ -27,11 +27,11 @@ from jaxgrad._engine.passes import Results, require_finite
 from jaxgrad._gradients.derivatives import Example, Examples, example_pass, examples_pass
 from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import has_vanished
-from jaxgrad._gradients.labels import LabelSpace, with_labels
-from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, require_separate_labels
+from jaxgrad._gradients.labels import LabelSpace
+from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, with_separate_labels
 from jaxgrad._gradients.rows import RowGradients, unfused
 from jaxgrad._gradients.terms import Dense, Factors
-from jaxgrad._losses.kinds import REGRESSION, KnownLoss, Loss, kind_of, needs_targets
+from jaxgrad._losses.kinds import KnownLoss, Loss, needs_targets
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.signatures import signature_of
@@ -377,11 +377,9 @@ def _expected_moments(
     mesh: Mesh | None,
     progress: bool | None,
 ) -> GradMoments:
-    job, labels = prepare(model, rows, mesh=mesh, wrt=wrt), None
+    job = prepare(model, rows, mesh=mesh, wrt=wrt)
     check_logits(job.network.traits, loss)
-    if kind_of(loss) not in REGRESSION:
-        job, labels = with_labels(job, loss, chunk_size)
-        require_separate_labels(loss, labels)
+    job, labels = with_separate_labels(job, loss, chunk_size)
     mean, mean_square = _means(job, _ExpectedMoments(labels), wrt, chunk_size, progress)
 
     # Unless the loss weighs or smooths the classes, the mean is 0, and all of it here is rounding.

@@ -27,6 +27,7 @@ from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.samples import member_pass, sample_pass
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
+from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, with_labels
 from jaxgrad._gradients.norms import expected_norms
@@ -194,7 +195,7 @@ def _bald(query: _Query) -> np.ndarray:
 
     def disagreement(outputs: jax.Array) -> jax.Array:
         if labels is None:  # Under Gaussian noise, the information rises with the variance.
-            score = jnp.var(gain * _widened(outputs), axis=0).sum()
+            score = jnp.var(gain * widened(outputs), axis=0).sum()
         else:
             logs = jax.vmap(functools.partial(_log_probabilities, labels))(outputs)
             score = rules.mutual_information(logs)
@@ -212,11 +213,7 @@ def _bald(query: _Query) -> np.ndarray:
 
 
 def _log_probabilities(labels: LabelSpace, output: jax.Array) -> jax.Array:
-    return jnp.maximum(labels.log_probabilities(_widened(output.ravel())), _LOG_OF_ZERO)
-
-
-def _widened(output: jax.Array) -> jax.Array:
-    return output.astype(jnp.promote_types(output.dtype, jnp.float32))
+    return jnp.maximum(labels.log_probabilities(widened(output.ravel())), _LOG_OF_ZERO)
 
 
 def _by_distance(rule: rules.GreedyRule, query: _Query) -> np.ndarray:

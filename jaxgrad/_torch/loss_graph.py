@@ -32,19 +32,11 @@ from jaxgrad._losses.targets import ClassRange
 from jaxgrad._models.layers import default_float
 from jaxgrad._torch import batches, live
 from jaxgrad._torch.errors import refusal
-from jaxgrad._torch.unpacking import unpacked
+from jaxgrad._torch.unpacking import LossHolder, unpacked
 
 
-class Loss(nn.Module):
+class Loss(LossHolder):
     """Refusals call it by this name."""
-
-    def __init__(self, loss: External, packing: Packing) -> None:
-        super().__init__()
-        self.loss, self.packing = loss, packing
-
-    def train(self, mode: bool = True) -> "Loss":
-        """A training loop switches the model, and leaves its loss in the mode that it has."""
-        return self
 
     def forward(self, target: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         value = self.loss(unpacked(self.packing, output), target)

@@ -10,6 +10,7 @@ from torch import optim
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._torch import compat, modules
+from jaxgrad._torch.sandbox import is_torch_code
 
 _KINDS = optim.SGD, optim.Adam, optim.RMSprop  # An AdamW is an Adam.
 _SQUARES = "exp_avg_sq", "max_exp_avg_sq", "square_avg"
@@ -49,8 +50,7 @@ def kind_of(optimizer: External) -> str:
 def _is_torchs(function: External) -> bool:
     """With all that it wraps. torch wraps each class's step, and a scheduler an optimizer's own."""
     while function is not None:
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        if not home.startswith("torch."):
+        if not is_torch_code(getattr(function, "__globals__", {})):
             return False
         function = getattr(function, "__wrapped__", None)
     return True

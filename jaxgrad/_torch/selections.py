@@ -60,7 +60,7 @@ class Selections(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), func.__name__
         if name == "__get__":  # Of a property.
             name = getattr(func.__self__, "__name__", name)  # type: ignore[attr-defined]
-        call = func, self._writes, self._text([*args, *kwargs.items()])
+        call = func, self._writes, self._key([*args, *kwargs.items()])
         result = self._result(func, name, list(args), kwargs)
         self._held += args, kwargs, result
         if isinstance(result, torch.Tensor):
@@ -70,13 +70,13 @@ class Selections(TorchFunctionMode):
             self._writes += 1  # The same call may now give other values.
         return result
 
-    def _text(self, value: object) -> object:
+    def _key(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return "tensor", self._origins.get(id(value), id(value))
         if isinstance(value, slice):
-            return slice, self._text([value.start, value.stop, value.step])
+            return slice, self._key([value.start, value.stop, value.step])
         if isinstance(value, list | tuple):
-            return tuple(map(self._text, value))
+            return tuple(map(self._key, value))
         return digest(value) if isinstance(value, np.ndarray) else repr(value)
 
     def _result(self, func: External, name: str, args: list[External], kwargs: dict) -> External:
@@ -116,13 +116,9 @@ class Selections(TorchFunctionMode):
             if args[0] is first:
                 return result
         dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
-        if (
-            is_alike
-            and name in _ALONG
-            and type(dim) is int
-            and dim % (rank + (name == "unsqueeze"))
-        ):
-            if name != "gather" or len(chosen) == 2:
+        if is_alike and name in _ALONG and type(dim) is int:
+            is_first_axis = dim % (rank + 1 if name == "unsqueeze" else rank) == 0
+            if not is_first_axis and (name != "gather" or len(chosen) == 2):
                 return self._selection(func(*args, **kwargs), mask)
         if name == "__getitem__" and len(tensors) == 1 and type(args[1]) is tuple:
             if args[1][:1] == (slice(None),) and {*map(type, args[1])} <= {int, slice, type(None)}:
@@ -135,7 +131,7 @@ class Selections(TorchFunctionMode):
         raise _refusal(f"{name!r} of a selection by a mask")
 
     def _origin(self, flags: torch.Tensor) -> object:
-        return self._text(flags), self._writes
+        return self._key(flags), self._writes
 
     def _is_mask(self, index: External) -> bool:
         is_varying = isinstance(index, torch.Tensor) and self._varies(index)
@@ -160,9 +156,9 @@ class Selections(TorchFunctionMode):
             labels = target.masked_fill(~mask.over(target), kwargs["ignore_index"])
             return func(output, labels, **kwargs)
         each = func(output, target, **kwargs | {"reduction": "none"})
-        return (
-            self._selection(each, mask) if reduction == "none" else _reduced(reduction, each, mask)
-        )
+        if reduction == "none":
+            return self._selection(each, mask)
+        return _reduced(reduction, each, mask)
 
 
 def _reduced(name: str, values: torch.Tensor, mask: _Mask) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Sequence
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -38,19 +38,19 @@ def _as_returned(output: Output, rows_first: torch.Tensor) -> torch.Tensor:
 
 def use_in_torch(loss: External, packing: Packing, targets: np.ndarray) -> Use:
     """What it does with a made-up batch."""
-    source, looks_inside = modules.source_of(_Trial(loss, packing)), False
+    source, looks_inside = modules.source_of(_OnSeparateOutputs(loss, packing)), False
     with modules.isolated():
         tensors = {}
         for index, each in enumerate(packing.outputs):
             values = torch.full((batches.ROWS, *each.shape), 0.5, dtype=source.dtype)
             tensors[f"output{index}"] = _as_returned(each, values)
         for target in batches.forms(targets, source.dtype):
-            watcher, value = _Watcher(source), None
+            sandbox, value = _Touches(source), None
             try:
-                value = watcher.forward({"target": cast(torch.Tensor, target), **tensors})
+                value = sandbox.forward({"target": cast(torch.Tensor, target), **tensors})
             except Exception as error:  # The user's loss may raise anything.
                 looks_inside |= isinstance(error, LookupError | UnreadError)
-            touched = {id(value), *watcher.touched}
+            touched = {id(value), *sandbox.touched}
             pairs = zip(packing.outputs, tensors.values(), strict=True)
             used = tuple(each for each, tensor in pairs if id(tensor) in touched)
             if isinstance(value, torch.Tensor):
@@ -96,20 +96,24 @@ def differs_on_a_batch(
     return bool(verdicts) and all(verdicts)
 
 
-class _Trial(nn.Module):
+class LossHolder(nn.Module):
+    """A loss inside a module, which a sandbox can run."""
+
     def __init__(self, loss: External, packing: Packing) -> None:
         super().__init__()
         self.loss, self.packing = loss, packing
 
-    def train(self, mode: bool = True) -> "_Trial":
-        """The loss stays in the mode that it has."""
+    def train(self, mode: bool = True) -> Self:
+        """A training loop switches the model, and leaves its loss in the mode that it has."""
         return self
 
+
+class _OnSeparateOutputs(LossHolder):
     def forward(self, target: torch.Tensor, **outputs: torch.Tensor) -> object:
         return self.loss(self.packing.in_places(list(outputs.values()), batches.ROWS), target)
 
 
-class _Watcher(Sandbox):
+class _Touches(Sandbox):
     def __init__(self, source: modules.UserModule) -> None:
         self.touched: set[int] = set()
         super().__init__(source, modules.tensors_of(source), source.dtype, training=False)

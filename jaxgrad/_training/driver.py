@@ -26,7 +26,7 @@ from jaxgrad._engine.passes import activation_bytes
 from jaxgrad._engine.programs import PROGRAMS, Program, compile_now
 from jaxgrad._training.batches import Drawn
 from jaxgrad._training.plan import Plan
-from jaxgrad._training.staging import Block, BySlot, Stager
+from jaxgrad._training.staging import BySlot, StagedSteps, Stager
 from jaxgrad._training.step import Report, State, StateLike, Steps, report_on, state_of, take_steps
 from jaxgrad._training.validation import Scorer, separate_scorer
 
@@ -106,7 +106,7 @@ class NetworkDriver:
         feed = _NetworkFeed(plan, rows, _capacity(plan, rows), plan.size)
         self._plan, self._job, self._capacity = plan, plan.step_job, feed.capacity
         self._stager = stager = Stager([plan], feed, feed.like)
-        self._staged = Prefetcher[range, list[Block]](lambda steps: stager.stage({0: steps}))
+        self._staged = Prefetcher[range, list[StagedSteps]](lambda steps: stager.stage({0: steps}))
         self._upcoming = range(0)
         """The steps that are being staged."""
         self._programs: dict[Plan, Program] = {}
@@ -167,7 +167,7 @@ class NetworkDriver:
                 yield launched.popleft()
         yield from launched
 
-    def _launch(self, state: State, steps: range, blocks: list[Block]) -> _Launch:
+    def _launch(self, state: State, steps: range, blocks: list[StagedSteps]) -> _Launch:
         plan, drawn = self._plan, [block.drawn[0] for block in blocks]
         variants = [plan.variant(each.at.shape[1], each.rows) for each in drawn]
         programs = [

@@ -32,12 +32,7 @@ from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.options import Options
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.validation import (
-    ValidationData,
-    hold_out,
-    own_data,
-    rows_of,
-)
+from jaxgrad._training.validation import ValidationData, hold_out, own_data, rows_of
 
 WEIGHTS = "sample_weight", "validation weights"
 """What errors and a run's identity call the two kinds of weights."""
@@ -80,9 +75,7 @@ def outputs_suited(model: Model, options: Options) -> contextlib.AbstractContext
     return contextlib.nullcontext()
 
 
-def job_of(
-    model: Model, rows: Inputs | Rows, options: Options, *, batch_size: int | None = None
-) -> Job:
+def job_of(model: Model, rows: Rows, options: Options, *, batch_size: int | None = None) -> Job:
     """Without a `batch_size`, it is the job that validates."""
     purpose = Purpose(
         "validate" if batch_size is None else "train",
@@ -120,10 +113,13 @@ def check_rows(job: Job, validation: Job | None, shared: Shared) -> None:
             warn_if_chunks_matter(validation, None, "The validation loss will depend on that.")
 
 
+def learns_statistics(job: Job) -> bool:
+    """Those that are held are not taken from the batch."""
+    return len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
+
+
 def require_several_rows(job: Job, batch_size: int) -> None:
-    # Statistics that are held are not taken from the batch.
-    is_normalising = len(job.network.indices(nnx.BatchStat)) > len(job.network.held)
-    if min(len(job.rows), batch_size) == 1 and is_normalising:
+    if min(len(job.rows), batch_size) == 1 and learns_statistics(job):
         raise ValueError(
             f"BatchNorm cannot train on one row at a time, but there are {len(job.rows)} rows and "
             f"batch_size is {batch_size}. Use more of both, or a model without BatchNorm."

@@ -28,8 +28,8 @@ from jaxgrad._torch.noting import storage_of, storages_read
 from jaxgrad._training.history import Monitor
 from jaxgrad._training.optimizer import Optimizer
 from jaxgrad._training.options import Options
-from jaxgrad._training.reach import paths_with_gradient
 from jaxgrad._training.torch_rules import RULES, GroupedUpdate, Member
+from jaxgrad._training.with_gradient import paths_with_gradient
 
 
 class Loan:

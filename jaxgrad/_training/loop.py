@@ -105,7 +105,7 @@ class _EpochLoop:
     is_alone: bool = False
     _suspects: set[int] = dataclasses.field(default_factory=set)
     """They fail in an epoch that is yet to be found."""
-    _tally: "_Tally" = dataclasses.field(default_factory=lambda: _Tally())
+    _so_far: "_RoundLosses" = dataclasses.field(default_factory=lambda: _RoundLosses())
 
     def train(
         self, make_driver: Callable[[Sequence[Plan], Residence], Driver], residence: Residence
@@ -208,18 +208,18 @@ class _EpochLoop:
             one_by_one = self._needs_every_epoch()
             done = {slot: run.steps_done for slot, run in self.active.items()}
             for call in driver.calls(state, done, one_by_one=one_by_one):
-                tally = self._tally
-                self.bar.advance(tally.add(call.losses, call.sizes), **call.figures)
-                if unclear := [i for i in call.not_finite if tally.steps[i] > per_epoch[i]]:
+                so_far = self._so_far
+                self.bar.advance(so_far.add(call.losses, call.sizes), **call.figures)
+                if unclear := [i for i in call.not_finite if so_far.steps[i] > per_epoch[i]]:
                     self._suspects.update(unclear)
                     self._rewind()
                     break  # To replay the round: `state` is still the one that it began with.
                 for slot in call.not_finite:  # In the first epoch after its last good one.
-                    tally.drop(slot)
+                    so_far.drop(slot)
                     self._end(driver, slot, self.active[slot].divergence())
-                if tally.steps and all(n % per_epoch[i] == 0 for i, n in tally.steps.items()):
-                    state, self._tally = call.state, _Tally()
-                    yield state, tally.by_epoch(self.plans)
+                if so_far.steps and all(n % per_epoch[i] == 0 for i, n in so_far.steps.items()):
+                    state, self._so_far = call.state, _RoundLosses()
+                    yield state, so_far.by_epoch(self.plans)
                     if self._needs_every_epoch() != one_by_one:  # The last that did has ended.
                         break
                 if self.active:
@@ -227,15 +227,15 @@ class _EpochLoop:
 
     def _has_passed_an_epoch(self, slot: int) -> bool:
         """In a round that is not over. A stack's networks end their epochs at different steps."""
-        is_past = self._tally.steps.get(slot, 0) >= self.plans[slot].batches.per_epoch
+        is_past = self._so_far.steps.get(slot, 0) >= self.plans[slot].batches.per_epoch
         return is_past and not self._needs_every_epoch()
 
     def _needs_every_epoch(self) -> bool:
         return any(run.needs_every_epoch or i in self._suspects for i, run in self.active.items())
 
     def _rewind(self) -> None:
-        self.bar.advance(-sum(self._tally.steps.values()))
-        self._tally = _Tally()
+        self.bar.advance(-sum(self._so_far.steps.values()))
+        self._so_far = _RoundLosses()
 
     def _end(self, driver: Driver, slot: int, error: Exception | None) -> None:
         driver.retire(slot)
@@ -255,7 +255,7 @@ def _own_error(end: _End, slot: int) -> Iterator[None]:
         end(slot, error)
 
 
-class _Tally:
+class _RoundLosses:
     """The steps that each network has taken so far in a round, and their losses."""
 
     def __init__(self) -> None:

@@ -17,6 +17,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.one_length import Measure, at_one_length, has_positions
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._gradients.one_length import with_same_gradients
+from jaxgrad._training.jobs import learns_statistics
 from jaxgrad._training.options import Options
 from jaxgrad._training.validation import ValidationData, Validator
 
@@ -31,7 +32,7 @@ def for_training(job: Job, options: Options) -> Job:
     if job.prepare_size is None:
         return job
     plain = with_same_gradients(job, options.wrt)
-    if len(job.network.indices(nnx.BatchStat)) > len(job.network.held):
+    if learns_statistics(job):
         measure = lambda each: _statistics(each, options)
         at_one_length(job, measure, what="BatchNorm's statistics", cure=_BATCH_NORM)
     return plain

@@ -16,7 +16,8 @@ from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.history import Epoch
 from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
 from jaxgrad._training.optimizer import require_optax
-from jaxgrad._training.privacy import Privacy, check_options
+from jaxgrad._training.privacy import Privacy
+from jaxgrad._training.privacy_checks import check_options
 from jaxgrad._training.validation import Validation, own_data
 
 

@@ -16,7 +16,7 @@ from flax import nnx
 
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.settings import signature
-from jaxgrad._base.types import Json, Model
+from jaxgrad._base.types import Json, Model, Params
 from jaxgrad._data.datasets import runs_users_code
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.torch_data import is_loader
@@ -31,7 +31,7 @@ from jaxgrad._models.origins import stand_ins
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.signatures import signature_of
-from jaxgrad._training import jobs, one_length, privacy
+from jaxgrad._training import jobs, one_length, privacy, privacy_checks
 from jaxgrad._training.accounting import Guarantee
 from jaxgrad._training.batches import (
     MOST_LISTED_WINDOWS,
@@ -41,18 +41,17 @@ from jaxgrad._training.batches import (
     read_weights,
 )
 from jaxgrad._training.history import Monitor
-from jaxgrad._training.loaded import LoaderBatches
+from jaxgrad._training.loader_batches import LoaderBatches
 from jaxgrad._training.loader_validation import LoaderValidator
-from jaxgrad._training.masking import can_be_masked, has_norms
 from jaxgrad._training.metrics import monitor_of, prepare_metric
 from jaxgrad._training.optimizer import (
     Optimizer,
-    Rates,
     check_optimizer,
     default_optimizer,
     make_optimizer,
 )
 from jaxgrad._training.options import Options
+from jaxgrad._training.rates import Rates
 from jaxgrad._training.shapes import LeafMap, form_of
 from jaxgrad._training.shared import Shared
 from jaxgrad._training.step import (
@@ -64,11 +63,9 @@ from jaxgrad._training.step import (
     masters_of,
     on_own_rows,
 )
+from jaxgrad._training.topping_up import can_be_masked, has_norms
 from jaxgrad._training.units import choose_units
-from jaxgrad._training.validation import (
-    ValidationData,
-    Validator,
-)
+from jaxgrad._training.validation import ValidationData, Validator
 from jaxgrad._windows.rows import WindowRows
 
 if TYPE_CHECKING:
@@ -94,7 +91,7 @@ class Plan:
         earlier: "Plan | None" = None,
     ) -> None:
         if options.privacy and is_loader(x):
-            options = dataclasses.replace(options, batch_size=privacy.batch_size_of(x))
+            options = dataclasses.replace(options, batch_size=privacy_checks.batch_size_of(x))
         self.model, self.options, self.index = model, options, index
         self.monitor = monitor_of(options.monitor, options.known_metrics)
         self.owner: object = earlier.owner if earlier else None
@@ -115,7 +112,7 @@ class Plan:
         if given and needs_targets(options.loss):
             require_targets(as_rows(given.x))
         if options.privacy:
-            privacy.check_rows(rows)
+            privacy_checks.check_rows(rows)
         require_parts(model, "frozen_stats", options.frozen_stats)
 
         job = jobs.job_of(model, rows, options, batch_size=batch_size)
@@ -339,12 +336,11 @@ class Plan:
     def _check_privacy(self) -> None:
         validation = self.validator.rows if self.validator else None
         if self.options.patience:
-            privacy.check_validation(self.job.rows, validation, "patience")
+            privacy_checks.check_validation(self.job.rows, validation, "patience")
         if self.loan and self.loan.waits_for_epochs:
-            privacy.check_validation(self.job.rows, validation, "ReduceLROnPlateau")
-        params = self.wrt.get(self.job.network.leaves)
-        privacy.check_optimizer(self.optimizer, params | masters_of(params))
-        privacy.check_job(self.job)
+            privacy_checks.check_validation(self.job.rows, validation, "ReduceLROnPlateau")
+        privacy_checks.check_optimizer(self.optimizer, self._params_to_update())
+        privacy_checks.check_job(self.job)
 
     def _make_private(self, guarantee: Guarantee) -> None:
         secret = privacy.new_secret(self.job.placement.processes)
@@ -357,6 +353,11 @@ class Plan:
         if self.loan is None:
             return wrt
         return self.loan.trained(job, wrt, size, is_named=self.options.wrt is not None)
+
+    def _params_to_update(self) -> Params:
+        """As the optimizer sees them."""
+        params = self.wrt.get(self.job.network.leaves)
+        return params | masters_of(params)
 
     def _gradient(self) -> GradientFunction:
         if self.guarantee:
@@ -439,8 +440,7 @@ class Plan:
 
     def _optimizer(self, shared: Shared) -> Optimizer:
         given, per_epoch = self.options.optimizer, self.batches.per_epoch
-        params = self.wrt.get(self.job.network.leaves)
-        params |= masters_of(params)
+        params = self._params_to_update()
         if self.loan:
             return self.loan.optimizer(params, per_epoch)
         decays = self.options.weight_decay is not None

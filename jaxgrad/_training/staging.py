@@ -49,8 +49,8 @@ class StepFeed(Protocol):
         """Each network's part, filled up with zeros along its first axis to `shape`."""
 
 
-class Block(NamedTuple):
-    """Staged steps that one program takes."""
+class StagedSteps(NamedTuple):
+    """Those that one program takes."""
 
     drawn: dict[int, Drawn]
     inputs: Steps
@@ -77,7 +77,7 @@ class Stager:
         self._equal_weights: dict[Shape, Array] = {}
         """One block then serves every call of its shape."""
 
-    def stage(self, steps: dict[int, range]) -> list[Block]:
+    def stage(self, steps: dict[int, range]) -> list[StagedSteps]:
         """A block for each program that is needed. A slot that is not in `steps` gets no step."""
         rates = {}
         for slot, own in steps.items():
@@ -88,7 +88,7 @@ class Stager:
             drawn = dict(zip(draws, parts, strict=True))
             own_rates = {i: rates[i][each.steps - steps[i].start] for i, each in drawn.items()}
             feed = self._feed_for(parts[0]) if self._feed_for else self._feed
-            blocks.append(Block(drawn, self._inputs(feed, drawn, own_rates)))
+            blocks.append(StagedSteps(drawn, self._inputs(feed, drawn, own_rates)))
         return blocks
 
     def close(self) -> None:

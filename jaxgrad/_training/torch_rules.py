@@ -124,8 +124,8 @@ class RMSprop(NamedTuple):
         return -self.rate * buffer, after
 
 
-Rule: TypeAlias = SGD | Adam | RMSprop
-RULES: dict[str, type[Rule]] = {"SGD": SGD, "Adam": Adam, "RMSprop": RMSprop}
+TorchRule: TypeAlias = SGD | Adam | RMSprop
+RULES: dict[str, type[TorchRule]] = {"SGD": SGD, "Adam": Adam, "RMSprop": RMSprop}
 
 
 def _common(group: Group) -> tuple[float, float, float]:
@@ -151,7 +151,7 @@ class GroupedUpdate:
     The state is every member's count of steps, in one array, and then each member's moments.
     """
 
-    rule: type[Rule]
+    rule: type[TorchRule]
     members: tuple[Member, ...]
 
     @property

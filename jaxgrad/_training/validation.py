@@ -111,12 +111,12 @@ def hold_out(
     return left, ValidationData(rows.at(positions), None, sample_weight, "sample_weight")
 
 
-def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows:
+def rows_of(given: ValidationData, training: Rows, takes: Signature) -> Rows:
     """What `y` names in the training data, it names here too."""
     name = training.target_name
     if name is not None:
-        signature = dataclasses.replace(
-            signature,
+        takes = dataclasses.replace(
+            takes,
             target=None if isinstance(name, list) else name,
             columns=training.columns,
             target_columns=training.target_columns,
@@ -124,7 +124,7 @@ def rows_of(given: ValidationData, training: Rows, signature: Signature) -> Rows
     y = name if given.y is None and not isinstance(given.x, Windows) else given.y
     subset = reachable(given.x, draw=True) if is_loader(given.x) else None
     try:
-        return as_rows(given.x, y, subset, name="validation x", signature=signature)
+        return as_rows(given.x, y, subset, name="validation x", signature=takes)
     except ValueError as error:
         if y is not given.y:
             error.add_note("If its target has another name, pass validation=(data, name).")

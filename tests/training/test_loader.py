@@ -13,7 +13,7 @@ from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad._door import Purpose, prepare
-from jaxgrad._training.masking import can_be_masked
+from jaxgrad._training.topping_up import can_be_masked
 from tests.helpers import assert_close, compiles
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from jaxgrad._training.optimizer import Rates
+from jaxgrad._training.rates import Rates
 from tests.helpers import assert_close, assert_same_model, table
 from tests.training.counter import Counter, downhill
 

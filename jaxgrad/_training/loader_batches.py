@@ -236,9 +236,8 @@ class LoaderBatches:
                 "Give its data set a __len__, or if it never ends, pass steps= and not epochs=."
             )
         self._batches = itertools.chain(held, self._batches)
-        return as_array_rows(
-            held[0], self._roles, self._target, "the DataLoader's first batch"
-        ), length
+        rows = as_array_rows(held[0], self._roles, self._target, "the DataLoader's first batch")
+        return rows, length
 
     def _iterated(self) -> Iterator[External]:
         self._begin()
@@ -253,15 +252,15 @@ class LoaderBatches:
     def _collated(self, steps: range) -> list[Drawn]:
         by_shape: dict[Hashable, list[tuple[int, int, PyTree]]] = {}
         for step in steps:
-            epoch, place = divmod(step, self.per_epoch)
+            epoch, within = divmod(step, self.per_epoch)
             if self._batches is None:
                 self._batches = map(self._split, self._iterated())
             if (batch := next(self._batches, None)) is None:
-                self._end(epoch, place)  # It raises, since that is too early.
+                self._end(epoch, within)  # It raises, since that is too early.
             self._note(*jax.tree.leaves(batch))
-            number = step if self._first_number is None else self._first_number + place
+            number = step if self._first_number is None else self._first_number + within
             by_shape.setdefault(shapes_of(batch), []).append((step, number, batch))
-            if place == self.per_epoch - 1:  # A sampler may draw once more as it ends.
+            if within == self.per_epoch - 1:  # A sampler may draw once more as it ends.
                 has_more = next(self._batches, None) is not None
                 self._end(epoch, self.per_epoch + 1 if has_more else self.per_epoch)
         before, self._shapes = self._shapes, self._shapes | by_shape.keys()
