@@ -8,6 +8,7 @@ from flax import nnx
 from jax.extend import core
 
 from jaxgrad._base import checks, waiting
+from jaxgrad._base.interpreter import callee, jaxpr_of
 from jaxgrad._base.types import Model, ModelInput, PyTree
 from jaxgrad._data.roles import find_roles
 from jaxgrad._data.rows import Rows
@@ -163,7 +164,12 @@ def _crosses_rows(jaxpr: core.Jaxpr, weights: set[int]) -> bool:
     A loss over pairs of rows is meant: it sets an array against itself or another input's output,
     or multiplies it by data.
     """
+    own = [jaxpr.invars[i] for i in weights]
     for eqn in jaxpr.eqns:
+        if (inner := callee(eqn)) is not None:  # As a graph is, in later releases of JAX.
+            passed = {i for i, var in enumerate(eqn.invars) if any(var is each for each in own)}
+            if _crosses_rows(jaxpr_of(inner), passed):
+                return True
         shapes = map(shape_of, eqn.invars) if eqn.primitive.name in ("add", "sub", "mul") else []
         if sorted(shapes) == [(1, TRIAL_ROWS), (TRIAL_ROWS, 1)]:
             a, b = inputs_used(jaxpr.replace(outvars=eqn.invars))

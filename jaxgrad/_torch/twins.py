@@ -91,7 +91,8 @@ class GridModule(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = _flat(x, self.in_features)
-        x = x.to(torch.promote_types(self.table.dtype, torch.float32)).clamp(0, 1)
+        x = x.to(torch.promote_types(self.table.dtype, torch.float32))
+        x = torch.where(x < 0, 0, torch.where(x > 1, 1, x))  # `clamp` may have no slope at 0 and 1.
         weights, terms = [], []
         for axis in range(x.shape[1]):
             side = torch.arange(2, device=x.device).reshape(2, *[1] * axis, 1, 1)

@@ -144,7 +144,7 @@ def test_a_file_that_digests_one_read_of_a_rare_transform_resumes(tmp_path):
 
 def test_an_integer_in_the_first_item_does_not_make_integers_of_the_rest():
     x, y = table()
-    x[0], y = (1, 2, 3), np.append(5000, 5000 + 100 * y[1:])
+    x[0], y = (1, 2, 3), np.concatenate([[5000], 5000 + 100 * y[1:]])
     data = Items(64, lambda i: (x[i], y[i]) if i else ([1, 2, 3], 5000))
     ours, theirs = jg.standardized(mlp(), data), jg.standardized(mlp(), x, y)
     np.testing.assert_array_equal(jg.predict(ours, x), jg.predict(theirs, x))

@@ -164,7 +164,12 @@ def test_batch_norm_under_a_derivative_is_pytorchs_and_counts_each_call_once():
 def test_a_gradient_that_pytorch_gets_wrong_is_refused(norm):
     net = network(norm(6)).double()
     weight, loss = net[0].weight, lambda: poisson(net, X.double(), None).mean()
-    claimed, before = torch.autograd.grad(loss(), weight)[0][0, 0], loss()
+    try:
+        claimed, before = torch.autograd.grad(loss(), weight)[0][0, 0], loss()
+    except RuntimeError:  # Later releases of torch refuse it, and jaxgrad passes that on.
+        with pytest.raises(RuntimeError, match="does not support 3rd"):
+            jg.fit(net.float(), X, loss=jg.Objective(poisson), epochs=1)
+        return
     weight.data[0, 0] += 1e-7
     if torch.isclose(claimed, (loss() - before) / 1e-7, rtol=1e-3):
         pytest.skip("This release of torch has it right.")

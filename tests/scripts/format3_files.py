@@ -21,7 +21,7 @@ def signals(steps=6):
 def sales(shops=("north", "south")):
     """Twelve days of each shop, of which the last two have events but no sales yet."""
     rows = [
-        (shop, np.datetime64("2024-01-01") + day, sold, "none" if day % 3 else "sale")
+        (shop, np.datetime64(f"2024-01-{day + 1:02}"), sold, "none" if day % 3 else "sale")
         for shop in shops
         for day, sold in enumerate([*len(shop) + np.sin(np.arange(10)), np.nan, np.nan])
     ]
