@@ -102,8 +102,11 @@ class GridModule(nn.Module):
             terms.append((low + side) * self.factors[axis])
         hashed = functools.reduce(operator.xor, terms) % 2**32 % self.table_size
         ids = self.starts + torch.where(self.is_hashed, hashed, sum(terms[1:], terms[0]))
-        corners = self.table[:, ids] * (grid.GAIN * math.prod(weights))
-        x = corners.flatten(1, -3).sum(dim=1).transpose(0, 1).flatten(1).to(self.table.dtype)
+        corners = (
+            self.table.T[ids] * (grid.GAIN * functools.reduce(operator.mul, weights))[..., None]
+        )
+        # The rows stay in front, or torch 2.11 would export only the example's number of them.
+        x = corners.sum(dim=tuple(range(len(terms)))).mT.flatten(1).to(self.table.dtype)
         for block in self.blocks:
             x = block(x)
         return self.head(x).unflatten(1, self.out_features)
