@@ -285,6 +285,16 @@ def padded():
     fit(nnx.Sequential(*layers), jg.Padded([X[:3], X[3:6], X[:5]]), Y[:3])
 
 
+def auc():
+    fit(mlp(outputs=10), X, LABELS, validation=range(20), monitor="auc", **CLASSES)
+
+
+def masked():
+    jg.losses(mlp(outputs=14), X, X, loss=jg.Masked("mse"))
+    with pytest.raises(ValueError, match="cannot leave them out"):  # Ones do not add up.
+        jg.losses(mlp(outputs=14), X, X, loss=jg.Masked(optax.l2_loss))
+
+
 def mixed_rows():
     root = lambda output, y: (output[:, 0] - y).square().mean().sqrt()
     fit(mlp(), X, Y, loss=root, validation=(X, Y), metrics={"root": root})
@@ -348,8 +358,8 @@ WORK = {
     "bait": lambda: jg.select(mlp(), X, 3, labeled=[0], method="bait", loss="mse"),
     "entropy": lambda: jg.select(mlp(outputs=10), X, 3, method="entropy", **CLASSES),
     "fit": lambda: jg.fit(mlp(dropout=0.1), X, Y, epochs=1, validation=(X, Y), metrics=["mae"]),
-    "fit, auc": lambda: fit(mlp(outputs=10), X, LABELS, validation=[0], monitor="auc", **CLASSES),
-    "a masked loss": lambda: jg.losses(mlp(outputs=14), X, X, loss=jg.Masked(optax.l2_loss)),
+    "fit, auc": auc,
+    "a masked loss": masked,
     "a loss that mixes rows": mixed_rows,
     "an objective": lambda: fit(mlp(batch_norm=False), X, Y, loss=SLOPE),
     "samples": lambda: jg.predict(mlp(dropout=0.1), X, samples=50),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgrad._base.types import PyTree, Wrt
 from jaxgrad._engine.job import Job
-from jaxgrad._engine.one_length import SAMPLE_ROWS, at_one_length, measure_of, require_no_positions
+from jaxgrad._engine.one_length import at_one_length, measure_of, require_no_positions
 from jaxgrad._gradients.derivatives import Example, example_pass
 from jaxgrad._gradients.jaxpr import factorize
 
@@ -19,9 +19,7 @@ def with_same_gradients(job: Job, wrt: Wrt) -> Job:
     require_no_positions(job)
     measure = _of_outputs if job.rows.y_field is None else _of_loss
     name = "padding", measure
-    return at_one_length(
-        job, lambda each: measure_of(example_pass(each, name, measure, wrt, SAMPLE_ROWS))
-    )
+    return at_one_length(job, lambda each: measure_of(example_pass(each, name, measure, wrt, None)))
 
 
 def _of_loss(example: Example) -> PyTree:

@@ -102,9 +102,8 @@ class GridModule(nn.Module):
             terms.append((low + side) * self.factors[axis])
         hashed = functools.reduce(operator.xor, terms) % 2**32 % self.table_size
         ids = self.starts + torch.where(self.is_hashed, hashed, sum(terms[1:], terms[0]))
-        corners = (
-            self.table.T[ids] * (grid.GAIN * functools.reduce(operator.mul, weights))[..., None]
-        )
+        shares = grid.GAIN * functools.reduce(operator.mul, weights)
+        corners = self.table.T[ids] * shares[..., None]
         # The rows stay in front, or torch 2.11 would export only the example's number of them.
         x = corners.sum(dim=tuple(range(len(terms)))).mT.flatten(1).to(self.table.dtype)
         for block in self.blocks:
