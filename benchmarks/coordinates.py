@@ -96,9 +96,11 @@ def fitted(model: nnx.Module) -> Fitted:
     return functools.partial(jg.predict, model), sum(sizes)
 
 
-def by_grid(x: np.ndarray, y: np.ndarray, epochs: int, resolution: int = 512) -> Fitted:
+def by_grid(
+    x: np.ndarray, y: np.ndarray, epochs: int, resolution: int = 512, **options: Any
+) -> Fitted:
     model = grid(resolution, x.shape[1], y.shape[1])
-    jg.fit(model, x, y, epochs=epochs, batch_size=BATCH, decay="cosine")
+    jg.fit(model, x, y, epochs=epochs, decay="cosine", **{"batch_size": BATCH} | options)
     return fitted(model)
 
 
@@ -220,12 +222,18 @@ def torus(resolution: int, rows: int = 100_000) -> list[str]:
 
 
 def other_signals() -> str:
-    def image(name: str, pixels: np.ndarray, resolution: Any, held_out: float = 0) -> list[str]:
-        fit = functools.partial(by_grid, epochs=14, resolution=resolution)
+    def image(
+        name: str, pixels: np.ndarray, resolution: Any, held_out: float = 0, **options: Any
+    ) -> list[str]:
+        fit = functools.partial(by_grid, resolution=resolution, **{"epochs": 14} | options)
         parameters, seconds, decibels = measured(fit, pixels, held_out)
         return [name, f"{parameters:,}", f"{seconds:.1f} s", f"{decibels:.1f} dB"]
 
+    quick = {"epochs": 18, "batch_size": 4096, "learning_rate": 0.003}
     rows = [
+        image(
+            "camera, `epochs=18, batch_size=4096, learning_rate=0.003`", data.camera(), 512, **quick
+        ),
         image("astronaut, in colour, 512 x 512", data.astronaut(), 512),
         image("cat, in colour, 300 x 451", data.chelsea(), (300, 451)),
         image("camera's held-out pixels, `resolution=256`", data.camera(), 256, HELD_OUT),

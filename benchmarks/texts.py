@@ -1,6 +1,6 @@
 """Norms of LoRA weights on texts of different lengths. It needs transformers and peft.
 
-`python -m benchmarks.texts` prints the comparison. The model is downloaded from Hugging Face.
+`python -m benchmarks.texts` writes the comparison. The model is downloaded from Hugging Face.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ import jaxgrad as jg
 from benchmarks import report
 from benchmarks.harness import Comparison, Contender, compare
 from benchmarks.networks import torch_settings
+from benchmarks.pages import publish
 from benchmarks.torch_models import vision_models
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -75,4 +76,4 @@ def run() -> list[Comparison]:
 
 
 if __name__ == "__main__":
-    print(*map(report.section, run()))
+    publish("benchmarks.md", "texts", "\n\n".join(map(report.section, run())))
