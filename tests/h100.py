@@ -286,7 +286,8 @@ def padded():
 
 
 def auc():
-    fit(mlp(outputs=10), X, LABELS, validation=range(20), monitor="auc", **CLASSES)
+    with pytest.warns(match="the same label"):  # The labels too come back as ones.
+        fit(mlp(outputs=10), X, LABELS, validation=range(20), metrics=["auc"], **CLASSES)
 
 
 def masked():
@@ -358,6 +359,7 @@ WORK = {
     "bait": lambda: jg.select(mlp(), X, 3, labeled=[0], method="bait", loss="mse"),
     "entropy": lambda: jg.select(mlp(outputs=10), X, 3, method="entropy", **CLASSES),
     "fit": lambda: jg.fit(mlp(dropout=0.1), X, Y, epochs=1, validation=(X, Y), metrics=["mae"]),
+    "badge, a user's loss": lambda: jg.select(mlp(), X, 3, method="badge", loss=optax.l2_loss),
     "fit, auc": auc,
     "a masked loss": masked,
     "a loss that mixes rows": mixed_rows,
