@@ -184,8 +184,8 @@ class ResidualTree(Described):
         return Traits(columns=self.columns, sparse=SparseForm(self))
 
     def _summary(self) -> str:
-        nodes = self.nodes
-        return f"{len(nodes)} x {label(self.networks)}, depth {nodes[-1].depth}"
+        lineage = np.asarray(self.table["lineage"][...])
+        return f"{len(lineage)} x {label(self.networks)}, depth {np.count_nonzero(lineage[-1])}"
 
 
 COLUMNS = (*Region._fields, "lineage", "mean", "scale", "n_points", "rmse", "seconds")

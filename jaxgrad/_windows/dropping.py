@@ -76,8 +76,8 @@ def _refuse(windows: StoredWindows, role: str, start: int, roles: Roles, labels:
     layout = windows.layout
     rows = start + np.array(windows.source.geometry.offsets(role))
     rows = rows[rows >= layout.firsts[layout.series_of(rows)]]  # Padding is not missing.
-    if layout.absent is not None and layout.absent[rows].any():
-        raise ValueError(describe_hole(rows[layout.absent[rows].argmax()], layout, labels))
+    if (is_absent := layout.is_absent(rows)).any():
+        raise ValueError(describe_hole(rows[is_absent.argmax()], layout, labels))
     tables = [roles.targets if role == "targets" else roles.inputs.get(role)]
     for name, column in roles.categories.items():
         if role in column.roles:

@@ -143,5 +143,4 @@ def without_unseen(past: Batch, last_marks: Batch) -> Batch:
 
 def has_value(stored: HostArray, layout: SeriesLayout, rows: np.ndarray) -> np.ndarray:
     """Whether any column is known in each of these rows of an array that has not been filled."""
-    is_known = any_in_row(~np.isnan(stored[rows]))
-    return is_known if layout.absent is None else is_known & ~layout.absent[rows]
+    return any_in_row(~np.isnan(stored[rows])) & ~layout.is_absent(rows)

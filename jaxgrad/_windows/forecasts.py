@@ -47,8 +47,9 @@ def long_table(
     values = values.reshape(-1, len(labels.target_names), len(suffixes))
 
     library = frame_library(labels)
-    series = np.repeat(layout.series_of(windows.starts[:]), len(offsets))
-    starts = np.repeat(windows.starts[:], len(offsets))
+    firsts = windows.starts[:]
+    series = np.repeat(layout.series_of(firsts), len(offsets))
+    starts = np.repeat(firsts, len(offsets))
     rows = starts + np.tile(offsets, len(windows.starts))
 
     def times_at(stored: np.ndarray) -> External:
