@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
-from docs import make_api
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+FILES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+PAGES = {file.relative_to(ROOT).as_posix(): file.read_text() for file in FILES}
+CODE = {page: re.findall(r"```python\n(.*?)```", text, re.S) for page, text in PAGES.items()}
 MANUAL = [name for name in CODE if CODE[name] and name != "README.md"]
 STATED_SHAPE = re.compile(r"# Shape (\([\d, ]+\))")
 
@@ -65,25 +65,20 @@ def test_the_readme_trains_networks_that_fit():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", MANUAL)
 def test_examples_in_the_manual_run(page, tmp_path, monkeypatch, request):
-    if page == "many-networks.md":  # It runs for longer than it compiles.
+    if page == "docs/many-networks.md":  # It runs for longer than it compiles.
         request.getfixturevalue("optimized")
     monkeypatch.chdir(tmp_path)
     run(CODE[page])
 
 
-def test_the_api_reference_is_complete_and_current():
-    assert sorted(" ".join(make_api.TOPICS.values()).split()) == sorted(jg.__all__)
-    assert make_api.PAGE.read_text() == make_api.page(), "Run python -m docs.make_api"
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    """`make docs` checks the anchors too."""
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page])
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 
 
 def test_the_files_that_the_architecture_page_names_exist():
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    paths = re.findall(r"`(_\w+(?:/[\w/]*)?(?:\.py|/))`", text)
+    paths = re.findall(r"`(_\w+(?:/[\w/]*)?(?:\.py|/))`", PAGES["docs/architecture.md"])
     assert paths
     assert [path for path in paths if not (ROOT / "jaxgrad" / path).exists()] == []

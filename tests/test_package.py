@@ -13,7 +13,6 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import jaxgrad as jg
-from docs import make_api
 from tests.helpers import ROOT, mlp, table
 
 # A part imports only from itself and from the floors below it. A file may stand above its folder.
@@ -36,6 +35,9 @@ FLOORS = [
     "__init__",
 ]
 FLOOR_OF = {part: height for height, floor in enumerate(FLOORS) for part in floor.split()}
+
+# Users read these and never make them, so their constructors are not public.
+RESULTS = (jg.Backtest, jg.Epoch, jg.GradMoments, jg.GradNorms, jg.History, jg.ResidualTree)
 
 
 def part_of(name):
@@ -127,11 +129,22 @@ def public_api():
         if dataclasses.is_dataclass(item):
             fields = [field.name for field in dataclasses.fields(item)]
             yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
-        if not make_api.is_record(item) and item is not jg.ResidualTree:
-            yield make_api.signature(name, item.__init__ if inspect.isclass(item) else item)
-        for member, value in make_api.members(item).items():
-            path = f"{name}.{member}"
-            yield path if isinstance(value, property) else make_api.signature(path, value)
+        if item not in RESULTS:
+            yield signature(name, item.__init__ if inspect.isclass(item) else item)
+        for member in vars(item) if inspect.isclass(item) else ():
+            if member.startswith(("_", "tree_")):
+                continue
+            value = getattr(item, member)
+            if isinstance(value, property):
+                yield f"{name}.{member}"
+            elif inspect.isroutine(value):
+                yield signature(f"{name}.{member}", value)
+
+
+def signature(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return name + str(inspect.Signature(bare))
 
 
 def pins_in(file):
