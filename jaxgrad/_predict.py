@@ -66,7 +66,7 @@ def predict(
         mesh: The devices to shard the rows over.
         progress: Whether to show a bar. By default, for long work in a terminal or notebook.
 
-    Example:
+    Examples:
         >>> jg.predict(model, x, subset=[3, 0]).shape
         (2, 1)
     """
@@ -174,7 +174,7 @@ def losses(
     Raises:
         FloatingPointError: If a row's loss is not finite.
 
-    Example:
+    Examples:
         >>> jg.losses(model, x, y, loss="mae").shape
         (512,)
     """

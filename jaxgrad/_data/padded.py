@@ -38,7 +38,7 @@ class Padded:
         fill: What to pad with: one number, or a dict by the entries' names. The parts of a pair are
             "x" and "y". Entries that it does not name get 0.
 
-    Example:
+    Examples:
         >>> class Bag(nnx.Module):
         ...     def __call__(self, x):
         ...         return x.sum(axis=1)

@@ -55,7 +55,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
         path: The file. Missing folders are made.
         metadata: Anything that JSON can hold, for `load_metadata`.
 
-    Example:
+    Examples:
         >>> jg.save(model, "model.safetensors", metadata={"round": 3})
         >>> jg.load_metadata("model.safetensors")
         {'round': 3}

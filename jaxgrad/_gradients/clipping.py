@@ -27,7 +27,7 @@ def value_and_clipped_grad(
             a key for each example as a part of the batch.
         clip: The largest norm. It may be traced, and the sum is then NaN if it is negative or NaN.
 
-    Example:
+    Examples:
         >>> def loss(params, x, y):
         ...     return jnp.sum((x @ params["w"] - y) ** 2)
         >>> step = jax.jit(jg.value_and_clipped_grad(loss, clip=5.0))

@@ -95,7 +95,7 @@ def influence(
     Raises:
         FloatingPointError: If a gradient or a score is not finite.
 
-    Example:
+    Examples:
         >>> jg.influence(model, x, y, on=(x[:3], y[:3])).shape
         (512, 3)
     """

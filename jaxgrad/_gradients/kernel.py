@@ -63,7 +63,7 @@ def grad_kernel(
         x2: Its columns. By default, the same as its rows.
         subset: The rows of `x1` to take.
 
-    Example:
+    Examples:
         >>> jg.grad_kernel(model, x[:5], x[:3]).shape
         (5, 3)
     """

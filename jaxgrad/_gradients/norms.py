@@ -75,7 +75,7 @@ def grad_norms(
     Raises:
         FloatingPointError: If a row's loss or norm is not finite.
 
-    Example:
+    Examples:
         >>> scores = jg.grad_norms(model, x, y, wrt="head.kernel")
         >>> scores.loss.shape, scores.norm.shape
         ((512,), (512,))
@@ -119,7 +119,7 @@ def expected_grad_norms(
         loss: The loss that the model is trained with. One of your own must take a class as its
             target, and the outputs as logits or probabilities.
 
-    Example:
+    Examples:
         >>> jg.expected_grad_norms(model, x, loss="mse").shape
         (512,)
     """
@@ -143,7 +143,7 @@ def value_and_grad_norm(
         fun: `fun(params, *example)` returns a scalar. `params` is any pytree, such as a dict or
             a Linen or Equinox model. Leaves that are not floating-point arrays are held fixed.
 
-    Example:
+    Examples:
         >>> def loss(params, x, y):
         ...     return jnp.sum((x @ params["w"] - y) ** 2)
         >>> score = jax.jit(jax.vmap(jg.value_and_grad_norm(loss), in_axes=(None, 0, 0)))
@@ -201,7 +201,7 @@ def grads(
     (in, out), and the weight of a PyTorch module (out, in). For more rows than fit in memory, use
     `iter_grads`.
 
-    Example:
+    Examples:
         >>> jg.grads(model, x, y, wrt="head")["head.kernel"].shape
         (512, 64, 1)
     """
@@ -231,7 +231,7 @@ def iter_grads(
 
     All chunks use the weights that the model has at the time of this call.
 
-    Example:
+    Examples:
         >>> for rows, gradient in jg.iter_grads(model, x, y, wrt="head", chunk_size=300):
         ...     print(rows[0], gradient["head.kernel"].shape)
         0 (300, 64, 1)

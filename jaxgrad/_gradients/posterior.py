@@ -63,7 +63,7 @@ def posterior_variance(
             with its square, and not with that of the labelled rows.
         seed: For the sketch.
 
-    Example:
+    Examples:
         >>> variance = jg.posterior_variance(model, x, labeled=np.arange(100), noise=0.01)
         >>> variance.shape, bool(variance[:100].max() < 0.01)
         ((512,), True)

@@ -84,7 +84,7 @@ def grad_sum(
     Raises:
         FloatingPointError: If a row's gradient, or the sum, is not finite.
 
-    Example:
+    Examples:
         >>> jg.grad_sum(model, x, y, clip=1.0)["head.kernel"].shape
         (64, 1)
     """
@@ -136,7 +136,7 @@ def grad_moments(
     Raises:
         FloatingPointError: If a row's gradient, or its square, is not finite.
 
-    Example:
+    Examples:
         >>> moments = jg.grad_moments(model, x, y)
         >>> moments.mean_square["head.kernel"].shape, moments.noise_scale > 0
         ((64, 1), True)
@@ -190,7 +190,7 @@ def grad_dot(
     Raises:
         FloatingPointError: If a row's result is not finite.
 
-    Example:
+    Examples:
         >>> direction = jg.grad_sum(model, x[:10], y[:10])
         >>> jg.grad_dot(model, x, y, direction=direction).shape
         (512,)

@@ -99,7 +99,7 @@ class Quantiles:
     For a level q and an error e = target - prediction, it is `max(q * e, (q - 1) * e)`, averaged
     over the levels and the targets. Each level is fitted by itself, so predictions may cross.
 
-    Example:
+    Examples:
         >>> bands = jg.MLP(2, 3, rngs=nnx.Rngs(0))
         >>> history = jg.fit(bands, x, y, loss=jg.Quantiles([0.1, 0.5, 0.9]), epochs=2)
         >>> low, median, high = jg.predict(bands, x).T
@@ -141,7 +141,7 @@ class Masked:
         loss: A name, `Quantiles`, one of PyTorch's, or a function of your own that is a sum or a
             mean of a term for each target. It never sees a NaN.
 
-    Example:
+    Examples:
         >>> holes = np.where(np.arange(512) % 3, y.ravel(), np.nan)
         >>> float(jg.losses(model, x, holes, loss=jg.Masked("mse"))[0])
         0.0

@@ -17,7 +17,7 @@ class Objective:
             inputs and read its weights. It is written in torch for a PyTorch module, and in JAX
             for any other model.
 
-    Example:
+    Examples:
         >>> def eikonal(model, x, y):
         ...     slope = jax.grad(lambda x: model(x).sum())(x)
         ...     return (jnp.linalg.norm(slope, axis=1) - 1) ** 2

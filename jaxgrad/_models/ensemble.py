@@ -33,7 +33,7 @@ class Ensemble(origins.MayStandIn):
     Args:
         models: Flax or PyTorch modules that take the same rows and give outputs of one shape.
 
-    Example:
+    Examples:
         >>> ensemble = jg.Ensemble([jg.MLP(2, 1, rngs=nnx.Rngs(seed)) for seed in range(3)])
         >>> jg.predict(ensemble, x).shape, jg.predict(ensemble, x, each=True).shape
         ((512, 1), (512, 3, 1))

@@ -86,7 +86,7 @@ class GridMLP(Described):
         width: The units in each.
         rngs: The source of the starting weights.
 
-    Example:
+    Examples:
         >>> jg.GridMLP(2, 1, resolution=512, rngs=nnx.Rngs(0))
         GridMLP(512 x 512 -> (1,), 8 levels of 2, 2 x 64; 245,575 parameters)
     """

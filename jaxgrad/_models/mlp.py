@@ -92,7 +92,7 @@ class MLP(Described):
         bias: Whether the head has a bias.
         rngs: The source of the starting weights.
 
-    Example:
+    Examples:
         >>> jg.MLP((24, 3), 1, depth=2, rngs=nnx.Rngs(0))
         MLP((24, 3) -> (1,), 2 x 64, BatchNorm, leaky_relu; 9,152 parameters)
     """

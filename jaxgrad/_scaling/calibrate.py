@@ -58,7 +58,7 @@ def calibrated(
         minimum: No prediction goes below it. By default it is 0 for a column in which five targets
             or more are 0 and none is negative. Pass `-np.inf` for none.
 
-    Example:
+    Examples:
         >>> bands = jg.MLP(2, 2, rngs=nnx.Rngs(0))
         >>> history = jg.fit(bands, x[:256], y[:256], loss=jg.Quantiles([0.1, 0.9]), epochs=2)
         >>> low, high = jg.predict(jg.calibrated(bands, x[256:], y[256:]), x[256:]).T

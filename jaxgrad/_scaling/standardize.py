@@ -86,7 +86,7 @@ def standardized(
             default, and 1 for PyTorch's convolutions. Targets with as many axes as `x` follow it.
             A dict gives it for some of the inputs, by name.
 
-    Example:
+    Examples:
         >>> raw = 1000 * x + 5000
         >>> model = jg.standardized(jg.MLP(2, 1, rngs=nnx.Rngs(0)), raw, y)
         >>> jg.predict(model, raw).shape

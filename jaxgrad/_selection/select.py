@@ -94,7 +94,7 @@ def select(
         seed: For the sketch, "badge", "bald" and "random".
         subset: The rows to pick from.
 
-    Example:
+    Examples:
         >>> picks = jg.select(model, x, 8, labeled=np.arange(100))
         >>> len(set(picks)), bool(picks.min() >= 100)
         (8, True)

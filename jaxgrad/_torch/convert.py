@@ -52,7 +52,7 @@ def from_torch(module: External, example: Inputs | None = None) -> Chain | Graph
         example: A batch, a dict of batches by the names of `forward`'s arguments, or any other data
             that `predict` takes. Only a chain converts without it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
         >>> jg.grad_norms(jg.from_torch(net), x, y, wrt="2.weight").norm.shape
@@ -129,7 +129,7 @@ def to_torch(model: nnx.Module, *, like: External = None) -> External:
             model was converted with an example and is not a chain. The copy's outputs and
             gradients are checked. Only what was converted from PyTorch needs it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> jg.to_torch(jg.GridMLP(2, 3, resolution=64, rngs=nnx.Rngs(0)))(torch.rand(5, 2)).shape
         torch.Size([5, 3])

@@ -138,7 +138,7 @@ def fit(
         FloatingPointError: If the loss stops being finite. After that, as after Ctrl-C, the model
             holds the last good epoch, or with `patience` the best one.
 
-    Example:
+    Examples:
         >>> history = jg.fit(model, x, y, epochs=20)
         >>> bool(history.train_loss[-1] < history.train_loss[0])
         True

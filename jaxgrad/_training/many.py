@@ -78,7 +78,7 @@ def fit_many(
         **fit_options: Those of `fit`, except `subset`. `on_epoch` is called from worker threads,
             one call at a time, and stops only its own model.
 
-    Example:
+    Examples:
         >>> models = [jg.MLP(2, 1, rngs=nnx.Rngs(seed)) for seed in range(2)]
         >>> rates = [{"learning_rate": rate} for rate in (1e-3, 1e-2)]
         >>> histories = jg.fit_many(models, x, y, each=rates, epochs=2, validation=x[:, 0] > 0.8)

@@ -49,7 +49,7 @@ class Privacy:
         epsilon: What the whole run may cost. The least noise that keeps to it is used.
         noise: Instead of `epsilon`: the noise's standard deviation, over `clip`.
 
-    Example:
+    Examples:
         >>> plain = jg.MLP(2, 1, batch_norm=False, rngs=nnx.Rngs(0))
         >>> privacy = jg.Privacy(clip=1.0, delta=1e-5, epsilon=3.0)
         >>> history = jg.fit(plain, x, y, epochs=5, privacy=privacy)

@@ -22,7 +22,7 @@ class WholeSet:
             Where targets may be unknown, it gets the known ones, flat, with their predictions.
         best: Whether "max" or "min" is its best value, for `monitor`.
 
-    Example:
+    Examples:
         >>> worst = jg.WholeSet(lambda p, y: np.abs(p.ravel() - y.ravel()).max(), best="min")
         >>> history = jg.fit(model, x, y, epochs=2, validation=range(64), metrics={"worst": worst})
         >>> history.metrics["worst"].shape

@@ -103,7 +103,7 @@ def fit_tree(
         **fit_options: Those of `fit`, for each node, except `privacy`, `validation` and those
             that need validation.
 
-    Example:
+    Examples:
         >>> make = lambda rngs: jg.MLP(2, 1, rngs=rngs)
         >>> tree = jg.fit_tree(make, x, y, max_depth=1, min_points=64, steps=100)
         >>> tree.nodes[0].n_points, jg.predict(tree, x).shape

@@ -165,7 +165,7 @@ def backtest(
         calibrate: Whether to forecast with the model `calibrated` on those steps.
         fit_options: The rest are `fit`'s. `sample_weight` has an entry for each of `windows`.
 
-    Example:
+    Examples:
         >>> w = jg.Windows(np.sin(np.arange(300) / 2), length=12, horizon=4)
         >>> make = lambda train: jg.MLP(w.input_shape, w.target_shape, rngs=nnx.Rngs(0))
         >>> result = jg.backtest(make, w, folds=2, epochs=5)

@@ -89,7 +89,7 @@ class Windows:
         min_length: The fewest input rows that a window needs within its series. A shorter history
             than `length` is padded in front, which `x["observed"]` shows.
 
-    Example:
+    Examples:
         >>> w = jg.Windows(np.arange(10.0), length=3, horizon=2)
         >>> len(w)
         6
@@ -166,7 +166,7 @@ class Windows:
             series: The new rows. Columns that the model does not read are left out.
             options: Arguments of `Windows` to change, and any that were not names of columns.
 
-        Example:
+        Examples:
             >>> forecaster = jg.MLP(3, 2, rngs=nnx.Rngs(0))
             >>> history = jg.fit(forecaster, jg.Windows(y, length=3, horizon=2), epochs=1)
             >>> jg.Windows.like(forecaster, y[:10])
@@ -210,7 +210,7 @@ class Windows:
         cuts each. Memmaps stay in their files. The parts must have the same columns and arguments.
         `to_frame` numbers them in a column `part`, and `starts` counts through their rows in turn.
 
-        Example:
+        Examples:
             >>> files = [np.arange(10.0), np.arange(6.0)]
             >>> jg.Windows.concat(jg.Windows(each, length=3, horizon=2) for each in files)
             Windows(8 of (3,) -> (2,) in 2 series)
