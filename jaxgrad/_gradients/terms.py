@@ -517,7 +517,17 @@ def _scaled_norm(vector: jax.Array) -> jax.Array:
     """The norm as the largest entry times the norm of what is left, which stays in range."""
     sizes = jnp.abs(vector)
     largest = sizes.max(axis=-1, initial=0, keepdims=True)
-    return largest[..., 0] * jnp.sqrt(_sum_of_squares(sizes / jnp.where(largest > 0, largest, 1)))
+    return largest[..., 0] * jnp.sqrt(_sum_of_squares(_divided(sizes, largest)))
+
+
+def _divided(vector: jax.Array, size: jax.Array) -> jax.Array:
+    """`vector / size`, where a size of 0 counts as 1.
+
+    XLA multiplies by the reciprocal, which a CPU flushes to 0 for the largest sizes. So both are
+    first quartered, which rounds nothing.
+    """
+    quarter = jnp.where(size > 1, 0.25, 1).astype(size.dtype)
+    return vector * quarter / jnp.where(size > 0, size * quarter, 1)
 
 
 def _orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -529,9 +539,8 @@ def _orthonormalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     def take_out(rest: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         vector = jax.lax.dynamic_index_in_dim(rest, step, rest.ndim - 2)
-        length = _scaled_norm(vector)[..., None]
         # A step that depends on the earlier ones may leave exactly 0, and then adds nothing.
-        unit = vector / jnp.where(length > 0, length, 1)
+        unit = _divided(vector, _scaled_norm(vector)[..., None])
         shares = jnp.sum(rest * unit.conj(), axis=-1, keepdims=True)
         return rest - shares * unit, (unit[..., 0, :], shares[..., 0])
 

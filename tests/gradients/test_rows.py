@@ -76,6 +76,11 @@ def test_no_row_moves_a_clipped_sum_by_more_than_the_clip(kind, monkeypatch):
     # A square overflows, vanishes, or does both.
     for left, right in [(1, 1), (1e18, 1e18), (1e35, 1), (1, 1e35), (1e18, 1e-20), (1e-25, 1e25)]:
         assert_close(added_by(left * first, right * second), clip * unit, rtol=1e-4)
+    # The reciprocal of a factor's size is below float32's range.
+    for size in (9e37, 2e38, 3.4e38):
+        top = first * (size / np.linalg.norm(first.astype(np.float64)))
+        assert_close(added_by(top, 1e-3 * second), clip * unit, rtol=1e-4)
+        assert np.linalg.norm(added_by(size * np.eye(steps, m), second)) < 1.0001 * clip
     for left, right in [(np.nan, 1), (1, np.inf), (0, np.inf), (1e30, 1e30)]:
         assert np.linalg.norm(added_by(left * first, right * second)) < 1e-5 * clip
     if steps == 2:

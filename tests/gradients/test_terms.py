@@ -29,6 +29,19 @@ def test_steps_that_nearly_cancel_keep_their_digits(width):
     np.testing.assert_allclose(np.diag(kept.inner(kept)), (exact**2).sum(axis=1), rtol=2e-3)
 
 
+def test_careful_norms_reach_the_largest_numbers():
+    def norms(inputs, errors):
+        summed = OuterSum(inputs[:, None, None], errors[:, None, None])
+        each = Outer(inputs, errors), summed, summed.orthogonal(), summed.dense()
+        return [term.careful_norm() for term in each], Dense(inputs).careful_norm()
+
+    sizes = np.array([1e-30, 1, 8e37, 9e37, 3.4e38])
+    inputs, errors = np.float32(sizes[:, None] * [0.6, 0.8]), np.full((5, 4), 0.25, np.float32)
+    products, alone = jax.jit(norms)(inputs, errors)
+    np.testing.assert_allclose(products, [sizes / 2] * 4, rtol=1e-6)
+    np.testing.assert_allclose(alone, sizes, rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_steps_that_repeat_or_vanish_or_are_nearly_dependent_can_be_orthonormalized():
     inputs, errors = normal(4, 1, 12, 2) @ normal(2, 60, seed=1), normal(4, 1, 12, 70, seed=2)

@@ -114,16 +114,16 @@ class Risky(nnx.Module):
 
 
 @slow
-def test_no_row_moves_the_sum_by_more_than_the_clip_with_dropout_on():
+def test_no_row_moves_the_sum_by_more_than_the_clip_with_dropout_on(known_secret):
     clip, (x, y) = 0.1, table(40)
     options = Options(epochs=1, batch_size=16, privacy=private(clip, noise=0))
     plan = Plan(Risky(), x, y, options, Shared())
     leaves, argument = plan.job.leaves, plan.job.operands.argument._replace(gain=jnp.float32(1))
 
     @jax.jit
-    def total(x, y, is_in):
-        weights = is_in.astype(np.float32)
-        batch = StepBatch(x, y[:, None], weights, jnp.int32(40), None, [], jnp.uint32(3), argument)
+    def total(x, y, is_in, step=3):
+        weights, number = is_in.astype(np.float32), jnp.uint32(step)
+        batch = StepBatch(x, y[:, None], weights, jnp.int32(40), None, [], number, argument)
         gradients = plan.gradient.compute(plan.wrt.get(leaves), leaves, batch).gradients
         return jnp.concatenate([each.ravel() for each in gradients.values()])
 
@@ -136,13 +136,16 @@ def test_no_row_moves_the_sum_by_more_than_the_clip_with_dropout_on():
     assert np.all(norms <= clip * 1.0001)
     assert np.all(norms[[0, 5]] < 1e-5) and np.median(norms) > clip * 0.999
     assert norms[1] == pytest.approx(clip, rel=1e-3)
+    # Only a few masks leave the largest row finite.
+    for step in range(300):
+        assert np.linalg.norm(np.float64(total(x, y, np.arange(40) == 3, step))) <= clip * 1.0001
     # Copies of one row have masks of their own.
     copies = effects(np.tile(x[9], (40, 1)), np.full(40, y[9]))
     assert len(np.unique(copies.round(4), axis=0)) > 35
 
 
 @slow
-def test_a_row_that_gives_nan_neither_ends_nor_spoils_the_run():
+def test_a_row_that_gives_nan_neither_ends_nor_spoils_the_run(known_secret):
     model, x = Risky(), X.copy()
     x[3, 0] = -99
     with pytest.warns(UserWarning, match="not finite, first in epoch 0"):
@@ -298,7 +301,7 @@ def test_a_run_that_stops_early_counts_the_steps_it_took():
 
 
 @slow
-def test_patience_counts_the_epochs_after_the_best():
+def test_patience_counts_the_epochs_after_the_best(known_secret):
     history = fit(plain(), *table(64), epochs=500, validation=range(16), patience=2)
     assert history.privacy.steps == 3 * (history.best_epoch + 3) < 1500
 
