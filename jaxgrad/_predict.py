@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
+from jaxgrad._aten.model import Graph
+from jaxgrad._aten.ops.dtypes import default_int, missing
 from jaxgrad._base import checks
 from jaxgrad._base.machine import require_room
 from jaxgrad._base.progress import Bar
 from jaxgrad._base.types import Model, PyTree, Subset
 from jaxgrad._base.waiting import entry_point
+from jaxgrad._data.fields import any_in_row
 from jaxgrad._door import Purpose, prepare
 from jaxgrad._engine.forward import loss_pass, padded_predictions, prediction_pass
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -76,6 +80,7 @@ def predict(
             raise ValueError("Pass each or samples. For both, sample each of ensemble.members.")
         job = prepare(model, x, subset=subset, mesh=mesh, purpose=Purpose("sample", is_whole=True))
         sampled = sample_pass(job, count, seed, chunk_size).run("predict", progress)
+        _warn_of_faults(job, sampled)
         return job.packing.on_host(sampled)
 
     members, purpose = members_of(model), Purpose("evaluate", is_whole=True)
@@ -117,10 +122,33 @@ def predict(
 def _predictions(job: Job, chunk_size: int | None, progress: bool | None) -> np.ndarray:
     warn_if_chunks_matter(job, chunk_size)
     if routing.applies_to(job):
-        return routing.predict(job, chunk_size, progress)
-    if job.prepare_size is not None:
-        return padded_predictions(job, chunk_size, progress)
-    return prediction_pass(job, chunk_size).run("predict", progress)
+        predictions = routing.predict(job, chunk_size, progress)
+    elif job.prepare_size is not None:
+        predictions = padded_predictions(job, chunk_size, progress)
+    else:
+        predictions = prediction_pass(job, chunk_size).run("predict", progress)
+    _warn_of_faults(job, predictions)
+    return predictions
+
+
+def _warn_of_faults(job: Job, predictions: np.ndarray) -> None:
+    """A program cannot raise, so a graph gives `missing` for a row whose integers went wrong."""
+
+    def is_missing(values: np.ndarray) -> np.ndarray:
+        return (
+            values == missing(values.dtype) if values.dtype == default_int() else np.isnan(values)
+        )
+
+    with np.errstate(invalid="ignore"):
+        least = predictions.min(initial=0)  # NaN wins, and no mask as large as the result is made.
+    if is_missing(least) and any(type(each) is Graph for _, each in nnx.iter_modules(job.model)):
+        rows = job.rows.positions()[any_in_row(is_missing(predictions))]
+        checks.warn(
+            f"The prediction is {least} for {len(rows):,} of the rows, first for row {rows[0]}. If "
+            "PyTorch gives a number there, the module's integers overflow JAX's 32 bits, as a hash "
+            "may: turn on jax_enable_x64. Otherwise look for an index out of range, a division by "
+            "0, or NaN in the weights."
+        )
 
 
 def _require_same_outputs(first: Packing, other: Packing, index: int) -> None:

@@ -47,11 +47,37 @@ def test_a_fault_in_integers_or_booleans_spoils_its_row_alone():
     right = expected(net, x)
     x[4, 0], x[5, 1], x[7, 2] = 9, 50_000, 5000
     right[[4, 5, 7]] = np.nan
-    np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
+    with pytest.warns(UserWarning, match="nan for 3 of the rows, first for row 4"):
+        np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
     with pytest.raises(FloatingPointError, match="row 4"):
         jg.expected_grad_norms(net, x, loss="mse")
     with jax.enable_x64(True):
         assert_close(jg.predict(net, x[5:]), expected(net, x[5:]))
+
+
+class HashGrid(nn.Module):
+    def __init__(self, gives_ids):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.drop, self.gives_ids = nn.Embedding(97, 2), nn.Dropout(0.1), gives_ids
+
+    def forward(self, x):
+        cell = (x * 512).long()
+        ids = (cell[:, 0] ^ cell[:, 1] * 805_459_861) % 97
+        return ids if self.gives_ids else self.drop(self.table(ids))
+
+
+@pytest.mark.parametrize("how", slow_except(["floats"], ["floats", "ids", "samples", "members"]))
+def test_predict_tells_of_a_hash_that_overflows_and_of_its_cure(how):
+    net, x = HashGrid(gives_ids=how == "ids").eval(), np.zeros((12, 2), np.float32)
+    x[:, 0], x[10, 1] = np.arange(12) / 16, 0.75  # Past the rows that the module is read on.
+    model = jg.Ensemble([net]) if how == "members" else net
+    options = {"samples": {"samples": 2}, "members": {"each": True}}.get(how, {})
+    jg.predict(model, x, subset=range(10), **options)  # A warning would be an error.
+    with pytest.warns(UserWarning, match="1 of the rows, first for row 10.*jax_enable_x64"):
+        jg.predict(model, x, subset=range(2, 12), **options)
+    with jax.enable_x64(True):
+        assert_close(jg.predict(model, x), expected(net, x))
 
 
 def test_a_divisor_of_zero_spoils_its_row_alone():
@@ -62,7 +88,8 @@ def test_a_divisor_of_zero_spoils_its_row_alone():
     net, x = Of(features), np.arange(1, 33).reshape(8, 4)
     right = expected(net, x)
     x[[4, 5, 6, 7], [0, 1, 2, 3]], right[4:] = 0, np.nan
-    np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
+    with pytest.warns(UserWarning, match="division by 0"):
+        np.testing.assert_allclose(jg.predict(net, x), right, 1e-5)
     with pytest.raises(FloatingPointError, match="row 4"):
         jg.grad_norms(net, x, np.zeros(8))
 
