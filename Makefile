@@ -6,7 +6,7 @@ DATA ?= data
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo gpu h100 test test-all test-newest test-oldest-torch check-install lint notebooks bench bench-quality
+.PHONY: demo gpu h100 test test-all test-newest test-oldest-torch check-install lint docs notebooks bench bench-quality
 .SECONDARY:
 
 demo: $(VENV)/.demo
@@ -35,6 +35,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 # NOTEBOOK_FLAGS= runs them without rewriting their outputs.
 NOTEBOOK_FLAGS ?= --inplace

@@ -71,6 +71,12 @@ def test_examples_in_the_manual_run(page, tmp_path, monkeypatch, request):
     run(CODE[page])
 
 
+def test_the_reference_has_each_public_name_once():
+    entries = re.findall(r"^::: jaxgrad\.(.+)$", "\n".join(PAGES.values()), re.M)
+    listed = re.findall(r"`(\w+)`(?=,| \|)", PAGES["docs/reference/index.md"])
+    assert sorted(entries) == sorted(listed) == sorted(jg.__all__)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     """`make docs` checks the anchors too."""

@@ -87,8 +87,8 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
         path: The file.
         like: For a model that is not the library's own, one of the same architecture. It is not
             changed. For a standardized model or a tree, the inner network will do.
-        best: From the checkpoint of a run with `validation`, take the weights of the epoch with
-            the least validation loss, not those of the last.
+        best: From the checkpoint of a run with `validation`, take the weights of the best epoch,
+            by `monitor` or else the validation loss, and not those of the last.
     """
     if like is not None:
         require_module(like)

@@ -32,7 +32,9 @@ class GradNorms:
     """The result of `grad_norms`. Each array has an entry for each row."""
 
     loss: np.ndarray
+    """The loss, in evaluation mode."""
     norm: np.ndarray
+    """The Euclidean norm of the gradient, by all of `wrt` together."""
     by_param: dict[str, np.ndarray] | None = None
     """The norm by each parameter alone, if it was asked for."""
 

@@ -47,6 +47,7 @@ class GradMoments:
     """The result of `grad_moments`. The arrays have the paths and shapes of the parameters."""
 
     mean: dict[str, np.ndarray]
+    """The mean of the rows' gradients."""
     mean_square: dict[str, np.ndarray]
     """The mean of each entry's square, which is the diagonal of the Fisher information."""
     noise_scale: float

@@ -26,7 +26,7 @@ class History:
     val_loss: np.ndarray | None
     """The mean loss on `validation` after the epoch, or None without it."""
     seconds: np.ndarray
-    """Epochs that ran in one compiled call share its time evenly."""
+    """The time that it took. Epochs that ran in one compiled call share its time evenly."""
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """Each of `fit`'s `metrics` on `validation` after the epoch, by name."""
     privacy: Guarantee | None = None
@@ -82,6 +82,7 @@ class Epoch:
     model: Any
     """A copy of the model in evaluation mode, safe to keep. Changes to it do not reach the run."""
     history: History
+    """The run so far, this epoch included."""
     index: int
     """0 in `fit`, the model's place in `fit_many`'s list, or a node's in the order of training."""
     step: int = 0
