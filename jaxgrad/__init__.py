@@ -37,7 +37,7 @@ from jaxgrad._tree.fitting import fit_tree
 from jaxgrad._windows.backtests import Backtest, backtest
 from jaxgrad._windows.windows import Windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MLP",
