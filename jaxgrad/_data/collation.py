@@ -57,7 +57,7 @@ def collation_of(collate: Collate, items: list[External]) -> Collation:
         return [_by_path(collated_alone(collate, item)) for item in items]
 
     def together() -> list[dict[Path, np.ndarray]]:
-        batch = on_host(collate(copy.deepcopy(items)))
+        batch = numpy_copy(collate(copy.deepcopy(items)))
         return [_by_path(row_of(batch, row, len(items))) for row in range(len(items))]
 
     rows, batch = apart(), together()
@@ -113,14 +113,14 @@ def collated_alone(collate: Collate, item: External) -> External:
 
 def alone(collated: Callable[[int], External]) -> External:
     """The row in a batch of one item. If `squeeze()` has taken that axis, in one of two copies."""
-    batch = on_host(collated(1))
+    batch = numpy_copy(collated(1))
     if any(size != 1 for size in leading_sizes(batch)):
-        return row_of(on_host(collated(2)), 0, 2)
+        return row_of(numpy_copy(collated(2)), 0, 2)
     return row_of(batch, 0, 1)
 
 
-def on_host(nest: External) -> External:
-    """With copies in NumPy, since a Dataset may fill one buffer again and again."""
+def numpy_copy(nest: External) -> External:
+    """A Dataset may fill one buffer again and again."""
 
     def copied(_: Path, part: External) -> External:
         is_array = isinstance(part, np.ndarray) or hasattr(part, "detach")

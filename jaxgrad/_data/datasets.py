@@ -32,7 +32,7 @@ from jaxgrad._data.roles import (
     part_at,
 )
 from jaxgrad._data.rows import as_positions
-from jaxgrad._data.tables import Table, as_table
+from jaxgrad._data.tables import Table, VirtualTable, as_table, placeholder
 from jaxgrad._data.torch_data import behind_subsets, is_torch
 
 
@@ -158,19 +158,12 @@ def is_resized(table: Table) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _DatasetTable(Table):
-    """One part of every item. `values` has only the shape and dtype of the whole."""
+class _DatasetTable(VirtualTable):
+    """One part of every item."""
 
+    is_lazy = True
     reader: "_ItemReader"
     key: _Key
-
-    @property
-    def is_streamed(self) -> bool:
-        return True
-
-    @property
-    def is_lazy(self) -> bool:
-        return True
 
     def take(self, positions: np.ndarray | slice) -> np.ndarray:
         if isinstance(positions, slice):
@@ -222,10 +215,8 @@ class _ItemReader:
                             dtypes[key] = np.promote_types(dtypes[key], item[key].dtype)
 
         def table(key: _Key) -> Table:
-            # One zero, broadcast, has the shape and dtype of the whole and takes no memory.
-            shape = len(self.dataset), *rows[key].shape
-            outline = np.broadcast_to(np.zeros((), dtypes[key]), shape)
-            return _DatasetTable(_label(key), outline, reader=self, key=key)
+            values = placeholder(len(self.dataset), rows[key].shape, dtypes[key])
+            return _DatasetTable(_label(key), values, reader=self, key=key)
 
         return {key: table(key) for key in rows}
 
@@ -296,9 +287,9 @@ class _ItemReader:
     def _layout_of(self, item: External) -> list[int | frozenset[str]]:
         """For each holder, its length or its keys. A row has no parts. Text may come and go."""
         layout: list[int | frozenset[str]] = []
+        is_row = self._paths.get(_X) == ()
         for path in self._holders:
             holder = part_at(item, path)
-            is_row = self._paths.get(_X) == ()
             if (entries := entries_of(holder)) is not None:
                 used = {each[-1] for each in self._paths.values() if each}
                 keys = (key for key in entries if key in used or is_numbers(entries[key]))
@@ -307,7 +298,8 @@ class _ItemReader:
                 layout.append(len(holder))
             else:
                 layout.append(0)
-            if layout != getattr(self, "_layout", layout)[: len(layout)]:
+            first = getattr(self, "_layout", layout)  # The first item has only itself to match.
+            if layout != first[: len(layout)]:
                 break  # The next holder may not be there.
         return layout
 

@@ -135,14 +135,8 @@ def _require_loaded(name: str, data: External) -> None:
     if library == "pyarrow" and hasattr(data, "to_table"):
         raise TypeError(f"{name} is a {kind}. Pass {name}.to_table().")
     if library == "torch" and not hasattr(data, "detach"):
-        require_no_loader(name, data)
+        if hasattr(data, "batch_sampler"):
+            raise TypeError(f"{name} is a {kind}. Pass loader.dataset: batches are made for you.")
         raise TypeError(f"{name} must be an array or a tensor here, but is a {kind}.")
     if isinstance(data, Mapping):
         raise TypeError(f"{name} must be one array here, but is a {kind}. {FOR_A_DICT}")
-
-
-def require_no_loader(name: str, data: External) -> None:
-    if library_of(data) == "torch" and hasattr(data, "batch_sampler"):
-        raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass loader.dataset: batches are made for you."
-        )

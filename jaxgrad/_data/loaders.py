@@ -14,13 +14,14 @@ from jaxgrad._base.machine import free_bytes
 from jaxgrad._base.threads import stop_if_abandoned
 from jaxgrad._base.types import External
 from jaxgrad._data.collation import (
+    Collate,
     Collation,
     alone,
     arrays_in,
     collated_alone,
     collation_of,
     leading_sizes,
-    on_host,
+    numpy_copy,
     row_of,
 )
 from jaxgrad._data.indices import spans, spread_over
@@ -40,6 +41,7 @@ _BYTES_OF_AN_ITEM = 1024
 """What Python's objects take, besides the numbers."""
 _MOST_BYTES = 2**31
 """Of a stream, which may have no end."""
+_NOTHING_SEEN = Collation({}, set())
 
 
 def dataset_of(name: str, loader: External, subset: np.ndarray | None = None) -> External:
@@ -85,7 +87,7 @@ def padded_if_ragged(items: External) -> External:
 class ReadItems(list[External]):
     """All the items of a stream."""
 
-    collation = Collation({}, set())
+    collation = _NOTHING_SEEN
 
 
 class LoadedItems:
@@ -98,7 +100,7 @@ class LoadedItems:
         self._workers: External = None
         collate = None if collates_by_default(loader) else loader.collate_fn
         self._fetch = _Fetch(name, loader.dataset, collate, indexes_by_batch(loader))
-        self.collation = Collation({}, set())
+        self.collation = _NOTHING_SEEN
         if collate and len(self) > 1:
             known = np.arange(len(self)) if subset is None else subset
             sample = known[spread_over(len(known), 16)].tolist()
@@ -147,7 +149,7 @@ class _Fetch:
 
     name: str
     dataset: External
-    collate: Callable[[External], External] | None
+    collate: Collate | None
     indexes_by_batch: bool
 
     def __getitem__(self, task: _Task) -> list[External]:
@@ -173,7 +175,7 @@ class _Fetch:
 
     def _one(self, index: int) -> External:
         if self.collate is None and not self.indexes_by_batch:
-            return on_host(self._fetched([index])[0])
+            return numpy_copy(self._fetched([index])[0])
         collate = self.collate or _as_it_is
         return alone(lambda copies: collate(self._fetched([index] * copies)))
 
@@ -185,7 +187,7 @@ class _Fetch:
                 return collation_of(self.collate, items)
         except Exception:  # A bad item is reported when it is used.
             pass
-        return Collation({}, set())
+        return _NOTHING_SEEN
 
 
 def _read_through(name: str, loader: External) -> ReadItems:
@@ -221,7 +223,7 @@ class _RowsOf:
     """The `collate_fn` that a stream is read with."""
 
     name: str
-    collate: Callable[[External], External] | None
+    collate: Collate | None
     are_batches: bool
     collation: Collation | None = None
 
@@ -232,11 +234,11 @@ class _RowsOf:
         collate = self.collate
         if not self.are_batches:
             if collate is None:
-                return [on_host(item) for item in fetched]
+                return [numpy_copy(item) for item in fetched]
             self.collation = self.collation or collation_of(collate, fetched[:16])
             rows = (collated_alone(collate, item) for item in fetched)
             return [self.collation.marked(row) for row in rows]
-        batch = on_host(collate(fetched) if collate else fetched)
+        batch = numpy_copy(collate(fetched) if collate else fetched)
         sizes = set(leading_sizes(batch))
         if len(sizes) != 1 or None in sizes:
             raise ValueError(

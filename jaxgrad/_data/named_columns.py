@@ -44,14 +44,15 @@ def split_frame(name: str, x: External, y: External, signature: Signature) -> Sp
     if not frame.has_names:
         return None if is_named else SplitFrame(frame.data, y, None, "")
 
-    targets = (list(y) if is_list else [y]) if is_named else []
-    if lacking := [each for each in targets if not frame.has(each)]:
-        raise ValueError(
-            f"y names {checks.listing(lacking, 3)}, but the columns of {name} are "
-            f"{checks.listing(frame.columns)}."
-        )
-    target_name = targets if is_list else y if is_named else None
+    targets, target_name = [], None
     if is_named:
+        targets = list(y) if is_list else [y]
+        if lacking := [each for each in targets if not frame.has(each)]:
+            raise ValueError(
+                f"y names {checks.listing(lacking, 3)}, but the columns of {name} are "
+                f"{checks.listing(frame.columns)}."
+            )
+        target_name = targets if is_list else y
         y = frame.select(targets) if is_list else frame.column(y).values
     rest = [each for each in frame.columns if each not in targets]
     if _are_arguments(frame, rest, signature):
@@ -60,8 +61,8 @@ def split_frame(name: str, x: External, y: External, signature: Signature) -> Sp
 
     if not is_named:
         rest = _as_in_training(frame, signature)
-    if len(rest) == len(frame.columns) and not is_named:
-        return SplitFrame(frame.data, y, None, "")
+        if len(rest) == len(frame.columns):
+            return SplitFrame(frame.data, y, None, "")
     labels = [each for each in rest if _is_label(frame, each)]
     if len(rest) > len(labels) + 1:  # A sole column of numbers is the input, whatever its name.
         labels += [each for each in rest if each not in labels and _is_id(frame, each, signature)]

@@ -224,6 +224,7 @@ def _indexable(data: External) -> External:
         if frame.has_names:
             return _Columns({column.name: column.numpy() for column in frame.each_column()})
         return to_numpy("dataset", frame.data)
+    # By its name, since Hugging Face's class of that name is not always PyTorch's.
     is_stream = any(each.__name__ == "IterableDataset" for each in type(data).__mro__)
     if is_stream or isinstance(data, str) or not {"__len__", "__getitem__"} <= set(dir(data)):
         cure = "Pass loader.dataset." if hasattr(data, "batch_sampler") else "Pass list(dataset)."

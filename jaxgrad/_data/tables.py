@@ -8,14 +8,14 @@ import dataclasses
 import math
 import mmap
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base import checks
 from jaxgrad._base.machine import aligned_empty
-from jaxgrad._base.types import Array, External
+from jaxgrad._base.types import Array, External, Shape
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.fields import Field
 from jaxgrad._data.frames import FOR_A_DICT, Frame
@@ -40,6 +40,10 @@ class Table:
     """The topics that have been warned of, since a table is read many times."""
     dataset: External = dataclasses.field(default=None, compare=False, repr=False, kw_only=True)
     """The Dataset that it is a part of, if any."""
+    is_lazy: ClassVar[bool] = False
+    """Whether reading a row runs the user's code, so that it is checked at every read."""
+    is_checked: ClassVar[bool] = False
+    """Whether what its rows are made from has been checked, so that they need not be."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -52,16 +56,6 @@ class Table:
     def field(self) -> Field:
         """A row as it was given."""
         return Field(self.values.shape[1:], np.dtype(self.values.dtype))
-
-    @property
-    def is_lazy(self) -> bool:
-        """Whether reading a row runs the user's code, so that it is checked at every read."""
-        return False
-
-    @property
-    def is_checked(self) -> bool:
-        """Whether what its rows are made from has been checked, so that they need not be."""
-        return False
 
     @property
     def row_size(self) -> int:
@@ -112,6 +106,19 @@ class Table:
         if message is not None and topic not in self.reported:
             self.reported.add(topic)
             checks.warn(message)
+
+
+class VirtualTable(Table):
+    """Its `take` makes the rows, and `values` is only a `placeholder`."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return True
+
+
+def placeholder(rows: int, row_shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """One zero, broadcast, has the shape and dtype of a whole table and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), (rows, *row_shape))
 
 
 class TypedTable(NamedTuple):

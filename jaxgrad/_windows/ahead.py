@@ -9,9 +9,8 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._windows.calendar import EvenTimeline
-from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.layout import Labels
-from jaxgrad._windows.lazy import on_host
+from jaxgrad._windows.lazy import rows_at
 from jaxgrad._windows.starts import Starts
 from jaxgrad._windows.storage import ending_at
 from jaxgrad._windows.stored import StoredWindows
@@ -129,7 +128,7 @@ def _last_starts(
         lacks.append(_Lack(series[is_short], "short history", reason, error))
         series = series[~is_short]
 
-    rows = starts[series, None] + geometry.input_offsets
+    rows = rows_at(starts[series], geometry.input_offsets)
     is_missing = whole.is_missing("past", rows)
     is_spoiled = is_missing.any(axis=1)
     if is_spoiled.any():
@@ -150,11 +149,10 @@ def _last_starts(
         return series[~is_lacking]
 
     if source.observed is not None:
-        rows = starts[series, None] + geometry.input_offsets
-        is_blind = ~any_in_row(on_host(source.observed)[rows] == REAL)
+        is_blind = ~any_in_row(source.is_real(rows_at(starts[series], geometry.input_offsets)))
         series = leave_out(is_blind, "missing input", "the last window has no known value.")
     if source.has("future"):
-        rows = starts[series, None] + geometry.target_offsets
+        rows = rows_at(starts[series], geometry.target_offsets)
         is_beyond = rows >= layout.edges[series + 1, None]
         # Row 0 stands in for those beyond a series, which may lie outside the array.
         is_missing = is_beyond | whole.is_missing("future", np.where(is_beyond, 0, rows))
@@ -164,8 +162,6 @@ def _last_starts(
         )
         series = leave_out(is_missing.any(axis=1), "missing future", reason)
     if source.has("static"):
-        is_unknown = whole.is_missing("static", starts[series])
-        series = leave_out(
-            is_unknown, "missing static", "a static column has no value. Fill it in."
-        )
+        reason = "a static column has no value. Fill it in."
+        series = leave_out(whole.is_missing("static", starts[series]), "missing static", reason)
     return starts[series], lacks

@@ -21,8 +21,9 @@ from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.fit import fit
 from jaxgrad._windows.forecasts import as_frame, frame_library, true_values
 from jaxgrad._windows.layout import Labels
+from jaxgrad._windows.lazy import rows_at
 from jaxgrad._windows.starts import Starts
-from jaxgrad._windows.storage import StoredWindows
+from jaxgrad._windows.stored import StoredWindows
 from jaxgrad._windows.windows import Windows
 
 _Levels: TypeAlias = tuple[float, ...] | None
@@ -117,7 +118,7 @@ class Backtest:
         ours, naive, scored = (np.mean(self.scores[name].to_numpy()) for name in names)
         scores = f"MASE {ours:.3g}, naive {naive:.3g}"
         share = f", on {scored:.1%} of the known values" if scored < 1 else ""
-        return f"Backtest({count} fold{'s' * (count > 1)}, {scores}{share})"
+        return f"Backtest({count} fold{'s' if count > 1 else ''}, {scores}{share})"
 
 
 def _end_to_end(folds: list[_Fold], series: int) -> Iterator[tuple[_Fold, int]]:
@@ -197,7 +198,8 @@ def backtest(
     for number, (train, test) in enumerate(pairs):
         low, high = train._stored().own_rows
         past = whole.between(low, np.maximum(high - whole.source.geometry.gap, low))
-        (train,), held_out = windows._parts([past]), None  # It knows no later category.
+        (train,) = windows._parts([past])  # It knows no later category.
+        held_out = None
         if validation is not None:
             train, held_out = _held_out(train, validation, number)
         if weights is not None:
@@ -208,13 +210,14 @@ def backtest(
         if calibrate and held_out is not None:
             model = calibrated(model, held_out, **placed)
 
-        outputs, levels = predict(model, test, **placed), question_of(model).levels
-        if question_of(model).gives_logs:
+        outputs, question = predict(model, test, **placed), question_of(model)
+        if question.gives_logs:
             outputs = np.exp(outputs)
-        tables.append(_table(library, test, outputs, levels, number))
+        tables.append(_table(library, test, outputs, question.levels, number))
         outputs = outputs.reshape(len(test), test.target_shape[0], len(labels.target_names), -1)
-        rows = test._stored().starts[:][:, None] + whole.source.geometry.target_offsets
-        results.append(fold := _Fold(test._stored(), rows, outputs, levels))
+        rows = rows_at(test._stored().starts[:], whole.source.geometry.target_offsets)
+        fold = _Fold(test._stored(), rows, outputs, question.levels)
+        results.append(fold)
         names = {"fold": np.full(outputs.shape[2], number), "target": list(labels.target_names)}
         scores.append(names | _scores(fold, past, season))
 

@@ -102,7 +102,7 @@ def codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categorie
 
 def warn_if_forgotten(trained_on: Question, own: Categories, labels: Labels) -> None:
     """Codes follow from a frame's rows, so tomorrow's frame may give others than training's."""
-    if names := sorted(own.keys() - trained_on.categories.keys() - labels.handed_out):
+    if names := sorted(own.keys() - trained_on.categories.keys() - labels.usage.handed_out):
         checks.warn(
             f"The model remembers no codes for {checks.listing(names, 5)}, as after a state_dict "
             "or a pickle, so it gets those of these windows. They are right only if it was trained "

@@ -195,6 +195,7 @@ def _labels(parts: Sequence[StoredWindows], labels: Sequence[Labels]) -> Labels:
         # NumPy would make text of numbers that are joined with text.
         dtype = None if len({each.dtype.kind for each in values}) == 1 else object
         ids.append(Column(columns[0].name, np.concatenate(values, dtype=dtype)))
+    levels = set().union(*(each.usage.levels for each in labels))
     return dataclasses.replace(
         labels[0],
         ids=ids,
@@ -203,7 +204,7 @@ def _labels(parts: Sequence[StoredWindows], labels: Sequence[Labels]) -> Labels:
             name: functools.reduce(extended, (each.values[name] for each in labels))
             for name in labels[0].values
         },
-        levels=set().union(*(each.levels for each in labels)),
+        usage=dataclasses.replace(labels[0].usage, levels=levels),
         parts=count,
     )
 

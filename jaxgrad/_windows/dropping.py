@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.indices import slabs, spans
-from jaxgrad._windows.filling import REAL, has_value
+from jaxgrad._windows.filling import has_value
 from jaxgrad._windows.layout import Labels, describe_hole
 from jaxgrad._windows.lazy import on_host
-from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.roles import ColumnRoles
 from jaxgrad._windows.starts import Starts, any_ahead
 from jaxgrad._windows.stored import StoredWindows
 
@@ -25,7 +25,7 @@ _CAUSES = {
 
 
 def without_spoiled(
-    windows: StoredWindows, incomplete: Collection[str], roles: Roles, labels: Labels
+    windows: StoredWindows, incomplete: Collection[str], roles: ColumnRoles, labels: Labels
 ) -> StoredWindows:
     """Of all the windows that fit. Only the roles that are `incomplete` may lack a value."""
     starts, spoiled = windows.starts, {}
@@ -65,13 +65,15 @@ def _are_spoiled(windows: StoredWindows, role: str, starts: np.ndarray) -> np.nd
     if windows.facts.on_nan != "mask" or role in ("future", "static"):
         return any_ahead(windows.is_missing(role, rows), offsets)[starts - starts[0]]
     if role == "past":
-        is_known = any_in_row(on_host(source.array("observed"))[rows] == REAL)
+        is_known = any_in_row(source.is_real(rows))
     else:
         is_known = has_value(on_host(source.targets), windows.layout, rows)
     return ~any_ahead(is_known, offsets)[starts - starts[0]]
 
 
-def _refuse(windows: StoredWindows, role: str, start: int, roles: Roles, labels: Labels) -> None:
+def _refuse(
+    windows: StoredWindows, role: str, start: int, roles: ColumnRoles, labels: Labels
+) -> None:
     """Names the first absent step that a window reads in this role, or else the first NaN."""
     layout = windows.layout
     rows = start + np.array(windows.source.geometry.offsets(role))

@@ -36,9 +36,9 @@ def long_table(
     offsets, last_input = np.array(geometry.target_offsets), geometry.input_offsets[-1]
     shape = windows.source.target_shape
     values = to_numpy("predictions", predictions)
-    levels = _levels_of(values.shape[1:], shape, quantiles, labels.levels)
+    levels = _levels_of(values.shape[1:], shape, quantiles, labels.usage.levels)
     _check_shape(values.shape, len(windows.starts), shape, levels)
-    if hash(values[:1].tobytes()) in labels.logs:
+    if hash(values[:1].tobytes()) in labels.usage.logs:
         checks.warn(
             "These predictions are the logs of means, as a Poisson loss takes them. For a table "
             "of the means, pass np.exp(predictions)."
@@ -80,7 +80,7 @@ def long_table(
 
 def note_logs(labels: Labels, predictions: np.ndarray) -> None:
     """An array does not show whether `np.exp` has been applied to it since."""
-    labels.logs.add(hash(predictions[:1].tobytes()))
+    labels.usage.logs.add(hash(predictions[:1].tobytes()))
 
 
 def _levels_of(

@@ -80,14 +80,11 @@ def _check_spelling(
         )
 
     stripped = np.char.strip(distinct[used].astype(str))
-    bare, seen = (
-        _unpadded(stripped),
-        _unpadded(np.array([as_seen(each) for each in stripped], str)),
-    )
+    seen = _unpadded(np.array([as_seen(each) for each in stripped], str))
     if np.any(stripped == ""):
         blank = place(int(np.argmax(stripped == "")))
         slip = f"groups has missing ids: {column.name!r} has {blank}. Give every row an id."
-    elif len(twins := _first_twins(bare)):
+    elif len(twins := _first_twins(_unpadded(stripped))):
         slip = about(twins, "padding")
     elif len(twins := _first_twins(seen)):
         slip, is_strict = about(twins, "characters that look alike or do not show", ascii), False

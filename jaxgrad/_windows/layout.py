@@ -34,7 +34,7 @@ from jaxgrad._windows.calendar import (
 from jaxgrad._windows.frequency import Frequency, find_calendar
 from jaxgrad._windows.ids import number_series
 from jaxgrad._windows.lazy import HostArray, LazyArray, index_dtype, rows_at
-from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.roles import ColumnRoles
 from jaxgrad._windows.starts import Starts
 from jaxgrad._windows.times import Times, read_times, readings_of
 
@@ -139,6 +139,18 @@ class _Span(NamedTuple):
         return rows, edges[series, None], edges[series + 1, None] - 1
 
 
+@dataclasses.dataclass
+class Usage:
+    """What some windows have been used for, which arrays cannot tell. A split's parts share it."""
+
+    levels: set[tuple[float, ...]] = dataclasses.field(default_factory=set)
+    """Those of each quantile model that has been given the windows."""
+    logs: set[int] = dataclasses.field(default_factory=set)
+    """A hash of the first row of each array of predictions that holds logs of means."""
+    handed_out: set[str] = dataclasses.field(default_factory=set)
+    """The columns whose codes a user has taken in batches, as to train a model in their loop."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
     """The ids, times and names of the series, for messages, cuts and tables of forecasts.
@@ -156,12 +168,8 @@ class Labels:
     timeline: Timeline | None = None
     values: Categories = dataclasses.field(default_factory=dict)
     """All of each column of categories, by their places."""
-    levels: set[tuple[float, ...]] = dataclasses.field(default_factory=set)
-    """Those of each quantile model that has been given the windows, since arrays carry none."""
-    logs: set[int] = dataclasses.field(default_factory=set)
-    """A hash of the first row of each array of predictions that holds logs of means."""
-    handed_out: set[str] = dataclasses.field(default_factory=set)
-    """The columns whose codes a user has taken in batches, as to train a model in their loop."""
+    usage: Usage = dataclasses.field(default_factory=Usage)
+    """The only part that changes."""
     parts: int = 0
     """How many windows `concat` has joined. If any, the first of `ids` numbers them."""
 
@@ -191,7 +199,7 @@ class Labels:
         return f"series {checks.listing(map(self.id_of, series[:10]))}{rest}"
 
 
-def arrange(roles: Roles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
+def arrange(roles: ColumnRoles, freq: Frequency) -> tuple[SeriesLayout, Labels]:
     # `to_frame` answers in the library of the series, or else of its ids or times.
     columns = [*roles.groups, *([roles.time] if roles.time else [])]
     libraries = [roles.frame.library, *(library_of(column.values) for column in columns)]
@@ -249,7 +257,7 @@ def describe_hole(row: int, layout: SeriesLayout, labels: Labels) -> str:
 
 
 def _by_time(
-    roles: Roles, times: Times, freq: Frequency, labels: Labels
+    roles: ColumnRoles, times: Times, freq: Frequency, labels: Labels
 ) -> tuple[SeriesLayout, Labels]:
     total = len(roles.targets)
     kept = _dated_rows(roles, times.is_missing)
@@ -282,7 +290,7 @@ def _by_time(
     return SeriesLayout(edges, edges[1:], np.repeat(given, steps), absent), labels
 
 
-def _dated_rows(roles: Roles, is_undated: np.ndarray) -> np.ndarray | slice:
+def _dated_rows(roles: ColumnRoles, is_undated: np.ndarray) -> np.ndarray | slice:
     """All rows but the empty ones, which files often have."""
     assert roles.time is not None
     undated = np.flatnonzero(is_undated)
@@ -458,7 +466,7 @@ class _SortedTimes:
         require_room(total * (row_bytes + 12), f"The series' {total:,} steps", cure)
 
 
-def _inspect_undated(roles: Roles, layout: SeriesLayout, labels: Labels) -> Labels:
+def _inspect_undated(roles: ColumnRoles, layout: SeriesLayout, labels: Labels) -> Labels:
     """Warns of what the index or an unused column shows, and adds its times to the labels."""
     frame = roles.frame
     if len(roles.targets) < 2:
@@ -529,7 +537,7 @@ class _TimeColumn(NamedTuple):
         return self.readings[0].type.kind == "number"
 
 
-def _candidates(roles: Roles, levels: list[int]) -> Iterator[_TimeColumn]:
+def _candidates(roles: ColumnRoles, levels: list[int]) -> Iterator[_TimeColumn]:
     """The index levels and the unused columns that hold times, with their readings."""
     frame = roles.frame
     columns = []
@@ -583,7 +591,9 @@ def _inspect(
     )
 
 
-def _warn_of_falling_numbers(roles: Roles, layout: SeriesLayout, inspected: list[Hashable]) -> None:
+def _warn_of_falling_numbers(
+    roles: ColumnRoles, layout: SeriesLayout, inspected: list[Hashable]
+) -> None:
     """Numbers may be anything, so they count as times only by their name or by being years."""
     frame, past = roles.frame, roles.inputs["past"]
     if past.is_streamed and len(past) > _FEW_STEPS:  # Whole columns would be read into memory.

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from jaxgrad._base.types import Shape
 from jaxgrad._data.frames import Frame
-from jaxgrad._data.tables import Table, as_table
+from jaxgrad._data.tables import Table, VirtualTable, as_table, placeholder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,15 +80,11 @@ def _read_joined(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _MappedColumns(Table):
-    """Some columns of a memmap, which NumPy would copy. `values` has only their shape and dtype."""
+class _MappedColumns(VirtualTable):
+    """Some columns of a memmap, which NumPy would copy."""
 
     whole: Table
     names: Sequence[Hashable]
-
-    @property
-    def is_streamed(self) -> bool:
-        return True
 
     def take(self, positions: np.ndarray | slice) -> np.ndarray:
         return self.picked(self.whole.take(positions))
@@ -106,10 +102,9 @@ def columns_table(name: str, frame: Frame, names: Sequence[Hashable]) -> Table:
     if is_all or not whole.is_streamed or np.ma.isMaskedArray(frame.data):
         return as_table(name, frame.select(names))
     first = as_table(name, Frame(name, frame.data[:1]).select(names))
-    shape = len(frame), *first.values.shape[1:]
-    outline = np.broadcast_to(np.zeros((), first.values.dtype), shape)
+    values = placeholder(len(frame), first.values.shape[1:], first.values.dtype)
     return _MappedColumns(
-        name, outline, first.columns, first.integer_columns, whole=whole, names=names
+        name, values, first.columns, first.integer_columns, whole=whole, names=names
     )
 
 

@@ -40,7 +40,7 @@ _LABEL_IS_INPUT = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
     """The caller's data, taken apart. Every table has the rows as they were given."""
 
     frame: Frame
@@ -74,7 +74,7 @@ def assign_roles(
     static: Names | None,
     categorical: Names | None,
     is_labelled: bool,
-) -> Roles:
+) -> ColumnRoles:
     """`is_labelled` says that a window's target is its own last row."""
     frame = Frame("series", series)
     if _is_list(groups) and not len(groups):  # As code that builds the list of ids may pass.
@@ -143,7 +143,7 @@ def assign_roles(
         "by_value": tuple(each for each in either if either[each] is not None and not names[each]),
         "target_names": () if value_names[:1] in (("target",), ("target_0",)) else value_names,
     }
-    return Roles(
+    return ColumnRoles(
         frame=frame,
         inputs=tables,
         input_names=numeric["past"],

@@ -16,7 +16,7 @@ from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.indices import in_ranges, slabs
 from jaxgrad._data.questions import Question
 from jaxgrad._data.rows import ArraySource, Rows, by_channel, joined_columns
-from jaxgrad._data.tables import Table, TypedTable
+from jaxgrad._data.tables import Table, TypedTable, VirtualTable, placeholder
 from jaxgrad._data.torch_data import (
     behind_subsets,
     collates_by_default,
@@ -25,7 +25,6 @@ from jaxgrad._data.torch_data import (
     positions_behind,
 )
 from jaxgrad._windows.codes import categories_of, codes_of, extended, warn_if_forgotten
-from jaxgrad._windows.filling import REAL
 from jaxgrad._windows.lazy import index_dtype, on_host
 from jaxgrad._windows.source import WindowSource
 from jaxgrad._windows.starts import Starts, rows_read
@@ -86,7 +85,7 @@ class WindowRows(Rows):
     def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:
         windows, labels, own = self.windows, self._labels, self.question.categories
         if trained_on.levels and not learns:
-            labels.levels.add(trained_on.levels)
+            labels.usage.levels.add(trained_on.levels)
         if not (learns or windows.facts.has_targets or windows.facts.keeps_codes):
             warn_if_forgotten(trained_on, own, labels)
         known = codes_of(trained_on, own, labels)
@@ -252,7 +251,7 @@ class WindowRows(Rows):
             if not len(rows):
                 continue
             if name == "past" and source.observed is not None:
-                yield rows, np.where(on_host(source.observed)[rows] == REAL, stored[rows], np.nan)
+                yield rows, np.where(source.is_real(rows), stored[rows], np.nan)
             else:
                 yield rows, source.as_read(name, stored[rows])
 
@@ -270,25 +269,18 @@ def rows_behind(data: External) -> WindowRows | None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _EntryTable(Table):
-    """One entry of every window. `values` has only the shape and dtype of the whole."""
+class _EntryTable(VirtualTable):
+    """One entry of every window."""
 
+    is_checked = True
     source: WindowSource
     starts: Starts | np.ndarray
 
     @classmethod
     def of(cls, source: WindowSource, name: str, starts: Starts | np.ndarray) -> Self:
         field = source.field(name)
-        outline = np.broadcast_to(np.zeros((), field.dtype), (len(starts), *field.shape))
-        return cls(name, outline, source=source, starts=starts)
-
-    @property
-    def is_streamed(self) -> bool:
-        return True
-
-    @property
-    def is_checked(self) -> bool:
-        return True
+        values = placeholder(len(starts), field.shape, field.dtype)
+        return cls(name, values, source=source, starts=starts)
 
     def take(self, positions: np.ndarray | slice) -> np.ndarray:
         starts = self.starts[positions]

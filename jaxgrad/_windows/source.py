@@ -21,7 +21,14 @@ from jaxgrad._data.questions import Categories
 from jaxgrad._windows import filling
 from jaxgrad._windows.codes import CodedColumn, code_table
 from jaxgrad._windows.layout import Labels
-from jaxgrad._windows.lazy import HostArray, LazyArray, StoredArray, index_dtype, windows_in
+from jaxgrad._windows.lazy import (
+    HostArray,
+    LazyArray,
+    StoredArray,
+    index_dtype,
+    on_host,
+    windows_in,
+)
 
 _SMALLEST_CAPACITY = 4096
 
@@ -140,6 +147,10 @@ class WindowSource:
     def has(self, role: str) -> bool:
         """Whether any column, of numbers or of categories, is "future" or "static"."""
         return getattr(self, role) is not None or any(role in c.roles for c in self.coded.values())
+
+    def is_real(self, rows: np.ndarray) -> np.ndarray:
+        """Which values of `series` in these stored rows were given, and not filled in."""
+        return on_host(self.array("observed"))[rows] == filling.REAL
 
     def as_read(self, name: str, stored: Batch) -> Batch:
         """Some values of `array(name)` as a model gets them: for categories, their codes."""

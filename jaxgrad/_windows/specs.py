@@ -11,15 +11,15 @@ from jaxgrad._data.frames import Frame
 from jaxgrad._data.questions import WindowSpec
 from jaxgrad._windows.calendar import Calendar, EvenTimeline
 from jaxgrad._windows.layout import Labels
-from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.roles import ColumnRoles
 from jaxgrad._windows.stored import StoredWindows
 
-_NUMBERS = ("length", "horizon", "gap", "stride", "dilation", "on_nan", "min_length")
+_SETTINGS = ("length", "horizon", "gap", "stride", "dilation", "on_nan", "min_length")
 _NAMES = ("targets", "groups", "time", "inputs", "future", "static", "categorical")
 _UNITS = {"day": "D", "business day": "B", "half month": "SMS", "month": "MS"}
 
 
-def spec_of(roles: Roles, labels: Labels, windows: StoredWindows) -> WindowSpec:
+def spec_of(roles: ColumnRoles, labels: Labels, windows: StoredWindows) -> WindowSpec:
     timeline, facts = labels.timeline, windows.facts
     calendar = timeline.calendar if isinstance(timeline, EvenTimeline) else None
     return WindowSpec(
@@ -73,7 +73,7 @@ def arguments_like(spec: WindowSpec, frame: Frame, given: Mapping[str, Any]) -> 
         return columns[name]
 
     # The step is passed on, since a few rows could suggest another: five business days are daily.
-    arguments = {option: getattr(spec, option) for option in (*_NUMBERS, "freq")}
+    arguments = {option: getattr(spec, option) for option in (*_SETTINGS, "freq")}
     for option in _NAMES:
         if option in given or not (names := getattr(spec, option)):
             continue

@@ -12,13 +12,14 @@ from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
+from jaxgrad._models.layers import default_float
 from jaxgrad._windows import filling
 from jaxgrad._windows.calendar import Timeline
 from jaxgrad._windows.codes import NOT_STATIC, CodedColumn, code_table, stored_places, with_holes
 from jaxgrad._windows.dropping import without_spoiled
 from jaxgrad._windows.layout import Labels, SeriesLayout
 from jaxgrad._windows.lazy import HostArray, LazyArray, on_host, windows_in, windows_of
-from jaxgrad._windows.roles import Roles
+from jaxgrad._windows.roles import ColumnRoles
 from jaxgrad._windows.source import Geometry, WindowSource, room_for, searchable, written_out
 from jaxgrad._windows.starts import Starts
 from jaxgrad._windows.stored import StoredWindows, TableNotes, WindowFacts, keeps_unknown_targets
@@ -27,7 +28,7 @@ _NO_STATIC = 'Its series has no value there. Fill it in, or pass on_nan="skip" t
 
 
 def store_windows(
-    roles: Roles,
+    roles: ColumnRoles,
     layout: SeriesLayout,
     labels: Labels,
     geometry: Geometry,
@@ -38,7 +39,9 @@ def store_windows(
 ) -> StoredWindows:
     """Stores the tables, and lists the windows that fit in a series and that `on_nan` keeps."""
     x, y = roles.inputs["past"], roles.targets
-    tables = {"past": x, "targets": y} | {r: t for r, t in roles.inputs.items() if r == "future"}
+    tables = {"past": x, "targets": y}
+    if "future" in roles.inputs:
+        tables["future"] = roles.inputs["future"]
     is_masked, padding = on_nan == "mask", geometry.padding(min_length)
     has_marks = is_masked or min_length is not None
     # With masks, a series that stops early has unknown targets while the others go on.
@@ -57,7 +60,7 @@ def store_windows(
             arrays[role], has_nan = arrays["past"], "past" in incomplete
         else:
             as_floats = role == "targets" and keeps_unknown_targets(on_nan, geometry, y.row_size)
-            dtype = jax.dtypes.canonicalize_dtype(float) if as_floats else _stored_dtype(table)
+            dtype = default_float() if as_floats else _stored_dtype(table)
             has_nan = _check_finite(table, dtype)
             arrays[role] = _kept(_arranged(table, layout, dtype), table)
         if has_nan or has_holes:
@@ -206,7 +209,9 @@ def _check_finite(table: Table, dtype: np.dtype) -> bool:
     return has_nan
 
 
-def _store_categories(roles: Roles, layout: SeriesLayout, on_nan: str) -> dict[str, CodedColumn]:
+def _store_categories(
+    roles: ColumnRoles, layout: SeriesLayout, on_nan: str
+) -> dict[str, CodedColumn]:
     coded = {}
     for name, column in roles.categories.items():
         places = stored_places(name, column, layout, on_nan)
@@ -252,7 +257,7 @@ def _stored_dtype(table: Table) -> np.dtype:
     fits = (
         limits.min <= int(a.min(initial=0)) and int(a.max(initial=0)) <= limits.max for a in parts
     )
-    return whole if table.is_integer and all(fits) else jax.dtypes.canonicalize_dtype(float)
+    return whole if table.is_integer and all(fits) else default_float()
 
 
 def _take_notes(table: Table) -> TableNotes:

@@ -193,11 +193,10 @@ class Windows:
             specs.warn_if_sparser(stored, spec.step)
 
         known = codes_of(question, categories_of(stored.source.coded, labels), labels)
-        labels = dataclasses.replace(
-            labels,
-            values={name: extended(values, known[name]) for name, values in labels.values.items()},
-            levels={question.levels} if question.levels else set(),
-        )
+        values = {name: extended(own, known[name]) for name, own in labels.values.items()}
+        labels = dataclasses.replace(labels, values=values)
+        if question.levels:
+            labels.usage.levels.add(question.levels)
         facts = dataclasses.replace(stored.facts, keeps_codes=True)
         self._begin(stored._replace(facts=facts), labels, known)
         return self
@@ -249,7 +248,7 @@ class Windows:
         if np.any((indices < -len(self)) | (indices >= len(self))):
             raise IndexError(f"There are {len(self):,} windows, so {index} is out of range.")
 
-        self._labels.handed_out.update(self._source.coded)
+        self._labels.usage.handed_out.update(self._source.coded)
 
         def as_item(values: np.ndarray) -> np.ndarray:
             dtype = np.int64 if values.dtype.kind == "i" else values.dtype
@@ -333,7 +332,7 @@ class Windows:
         """
         require_own_jax()
         self._require_some()
-        self._labels.handed_out.update(self._source.coded)
+        self._labels.usage.handed_out.update(self._source.coded)
         is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(indices))
         if is_traced:
             indices = jnp.asarray(indices)
