@@ -44,8 +44,13 @@ NOTEBOOK_FLAGS ?= --inplace
 notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute $(NOTEBOOK_FLAGS) --timeout 900 notebooks/*.ipynb
 
-bench: $(VENV)/.notebooks $(VENV)/.peers
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(SUITES)
+# `python3 -m benchmarks` lists the suites.
+BENCH := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks --data $(DATA)
+bench: $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.peers
+	$(BENCH) $(or $(SUITES),speed)
+
+bench-quality: $(VENV)/.dev $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
+	$(BENCH) $(or $(SUITES),quality)
 
 # For a GPU, install JAX's CUDA build into the environment first: see docs/devices.md.
 gpu: $(VENV)/.dev $(VENV)/.vision $(VENV)/.notebooks $(VENV)/.peers
@@ -58,28 +63,6 @@ h100: $(VENV)/.dev
 	test -d $(VENV)/cuda-$(JAXLIB) || $(BIN)/python -m pip install --quiet --no-deps \
 		--target $(VENV)/cuda-$(JAXLIB) jax-cuda13-plugin==$(JAXLIB) jax-cuda13-pjrt==$(JAXLIB)
 	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-$(JAXLIB) $(BIN)/pytest tests/h100.py
-
-bench-quality: $(VENV)/.quality $(VENV)/.vision $(VENV)/.peers
-	$(BIN)/python -m benchmarks.forecasts $(DATA)
-	$(BIN)/python -m benchmarks.m4 $(DATA)
-	$(BIN)/python -m benchmarks.calibration $(DATA)
-	$(BIN)/python -m benchmarks.m4_holes $(DATA)
-	$(BIN)/python -m benchmarks.masks
-	$(BIN)/python -m benchmarks.weather $(DATA)
-	$(BIN)/python -m benchmarks.window_scaling
-	$(BIN)/python -m benchmarks.categories
-	$(BIN)/python -m benchmarks.panels
-	$(BIN)/python -m benchmarks.learning_curves $(DATA)
-	$(BIN)/python -m benchmarks.influence $(DATA)
-	$(BIN)/python -m benchmarks.private_accuracy $(DATA)
-	$(BIN)/python -m benchmarks.large_pools
-	$(BIN)/python -m benchmarks.stacking
-	$(BIN)/python -m benchmarks.trees
-	$(BIN)/python -m benchmarks.coordinates
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.memmaps
-	$(BIN)/python -m benchmarks.torch_models
-	$(BIN)/python -m benchmarks.texts
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one with PYTHON=.")'

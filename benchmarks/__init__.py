@@ -1,1 +1,1 @@
-"""Benchmarks beside PyTorch and plain JAX. See docs/benchmarks.md."""
+"""Benchmarks beside PyTorch and plain JAX. `python -m benchmarks` lists them."""

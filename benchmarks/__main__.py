@@ -1,48 +1,36 @@
-"""Runs the speed comparisons, and writes docs/benchmarks.md. Name suites to run only those."""
+"""Lists the suites. Given names, it runs those and rewrites their tables in the docs."""
 
-import multiprocessing
-import sys
-from concurrent.futures import ProcessPoolExecutor
+import argparse
+import itertools
 
-from benchmarks import report
-from benchmarks.harness import run_suite
-from benchmarks.pages import machine, publish
-
-PAGE = "benchmarks.md"
-WITH_PEERS = ("norms", "training", "real_models", "private_steps", "selection")
-SUITES = (
-    "scripts",
-    *WITH_PEERS,
-    "sines",
-    "coordinates",
-    "sums",
-    "own_losses",
-    "objectives",
-    "recursion",
-    "loaders",
-    "limits",
-    "sharing",
-    "residence",
-)
+from benchmarks.common.runner import run
+from benchmarks.suites import SUITES, Suite
 
 
-def main(suites: list[str]) -> None:
-    if unknown := set(suites) - set(SUITES):
-        raise SystemExit(f"There is no suite {unknown.pop()!r}. Choose from {', '.join(SUITES)}.")
-    with_peers = []
-    for suite in suites or SUITES:
-        # A new process for each, so that none inherits another's threads and memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results = process.submit(run_suite, suite).result()
-        texts = [each if isinstance(each, str) else report.section(each) for each in results]
-        publish(PAGE, suite, "\n\n".join(texts))
-        if suite in WITH_PEERS:
-            with_peers += [each for each in results if any(map(report.is_pytorch, each.others))]
-    if set(WITH_PEERS) <= set(suites or SUITES):
-        publish(PAGE, "machine", machine("torch"))
-        publish(PAGE, "headline", report.headline(with_peers))
-        report.plot(with_peers)
+def chosen(names: list[str]) -> list[Suite]:
+    known = {word for each in SUITES for word in (each.name, each.folder, each.group)}
+    if unknown := set(names) - known:
+        raise SystemExit(f"There is no suite {unknown.pop()!r}. `python -m benchmarks` lists them.")
+    return [each for each in SUITES if {each.name, each.folder, each.group} & set(names)]
+
+
+def listing() -> str:
+    lines = []
+    for folder, suites in itertools.groupby(SUITES, lambda each: each.folder):
+        lines += [folder, *(f"  {each.name:18}{each.group:9}{each.about}" for each in suites)]
+    return "\n".join([*lines, "", "Name suites or folders to run them, or `speed` or `quality`."])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="suites, folders, `speed` or `quality`")
+    parser.add_argument("--data", default="data", help="the folder of the public data")
+    arguments = parser.parse_args()
+    if not arguments.names:
+        print(listing())
+    for suite in chosen(arguments.names):
+        run(suite, arguments.data)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

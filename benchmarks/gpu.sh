@@ -18,5 +18,5 @@ fi
 # A failed test must not cost the table, since time on a GPU is dear.
 status=0
 "$python" -m pytest -p xdist.plugin -n auto --maxprocesses 12 "${tests[@]}" || status=$?
-"$python" -m benchmarks.gpu
+"$python" -m benchmarks.devices.gpu
 exit "$status"

@@ -40,21 +40,18 @@ def test_a_wrong_shape_in_a_comment_is_noticed():
         run(["import numpy as np\nnp.ones(3)  # Shape (3, 1)."])
 
 
-def test_the_readme_replaces_the_loop_of_backward_calls():
-    names = run(CODE["README.md"][:1])
-    torch, net, pool, scores = (names[name] for name in ("torch", "net", "pool", "scores"))
-    for row in (0, 1, 1999):
-        x, y = pool[row : row + 1]
-        loss = torch.nn.functional.cross_entropy(net(x), y)
-        gradient = torch.cat([each.ravel() for each in torch.autograd.grad(loss, net.parameters())])
-        np.testing.assert_allclose(scores.loss[row], loss.item(), rtol=1e-5)
-        np.testing.assert_allclose(scores.norm[row], gradient.norm().item(), rtol=1e-5)
+def test_the_readme_replaces_its_loops():
+    scoring, training, _ = CODE["README.md"]
+    names = run([scoring, training])
+    np.testing.assert_allclose(names["scores"].norm, names["norms"], rtol=1e-5)
+    trained = names["criterion"](names["net"](names["x"]), names["y"])
+    assert trained.item() < names["scores"].loss.mean()
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")  # It runs for longer than it compiles.
 def test_the_readme_trains_networks_that_fit():
-    names = run(CODE["README.md"][1:])
+    names = run(CODE["README.md"][2:])
     x, y, (left, right) = names["x"], names["y"], names["models"]
     on_left = x[:, 0] < 0.5
     for model, rows in ((names["model"], slice(None)), (left, on_left), (right, ~on_left)):

@@ -102,7 +102,7 @@ def test_gradients_at_ties_are_those_of_the_installed_torch(tmp_path):
 def test_a_classifier_of_torchvision():
     if importlib.util.find_spec("torchvision") is None:
         pytest.skip("torchvision is not installed.")
-    from benchmarks import torch_models
+    from benchmarks.pytorch import torch_models
 
     net, x = torch_models.classifier("squeezenet1_1")
     outputs, _ = torch_models.by_backward(net, x, torch.zeros(len(x), dtype=torch.long))

@@ -1,0 +1,37 @@
+"""Runs a suite in fresh processes, and publishes what they found."""
+
+import multiprocessing
+import pkgutil
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.common import pages, report
+from benchmarks.common.results import Comparison, Result, Table, merged
+from benchmarks.suites import Suite
+
+
+def measure(suite: Suite, data: str, earlier: list[Result]) -> tuple[list[Result], str]:
+    """The results, and the machine in words. `earlier` is the first process's, if there was one."""
+    from benchmarks.common import harness  # It imports JAX, which the parent does without.
+
+    for each in earlier:
+        if isinstance(each, Comparison):
+            harness.TUNED[each.title] = [each.ours, *each.others]
+    function = pkgutil.resolve_name(f"benchmarks.{suite.function}")
+    results = function(data) if suite.reads_data else function()
+    return results if isinstance(results, list) else [results], pages.machine()
+
+
+def run(suite: Suite, data: str) -> None:
+    runs: list[list[Result]] = []
+    for _ in range(suite.processes):
+        earlier = runs[0] if runs else []
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results, machine = process.submit(measure, suite, data, earlier).result()
+        runs.append(results)
+    results = merged(runs)
+    pages.publish(suite.name, "\n\n".join([*map(report.markdown, results), machine]))
+    for each in results:
+        if isinstance(each, Table) and each.plot:
+            each.plot(each)
+        if isinstance(each, Comparison) and (line := report.summary_line(each)):
+            pages.publish_summary(line)
