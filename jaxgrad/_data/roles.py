@@ -274,10 +274,11 @@ def _of_entries(sample: _Sample, y: TargetName | None, signature: Signature) -> 
     checks.input_names(f"an item of {sample.name}" if sample.positions else sample.name, entries)
     paths: dict[str, Path] = {key: (key,) for key in entries}
     if y is None:
-        if len(paths) == 1 and not (
+        is_its_argument = len(paths) == 1 and paths.keys() <= set(signature.names)
+        if is_its_argument and not (
             signature.takes_keywords or signature.target or sample.positions
         ):
-            return _all_of(paths)  # It was meant for a model of several inputs, as that will say.
+            return _all_of(paths)  # An MLP takes {"x": x} by keyword, and checkpoints record that.
         if len(paths) > 1:
             paths.pop(str(signature.target), None)
         example = next((key for key in entries if key in USUAL_TARGETS), list(entries)[-1])

@@ -94,8 +94,8 @@ def test_bad_dicts_and_tuples_are_explained():
             jg.predict(model, data)
     with pytest.raises(ValueError, match=r"x has 2 rows, but y has 8\. A tuple is read as rows"):
         jg.losses(model, (x, x), y)
-    with pytest.raises(ValueError, match="give it a dict of their shapes"):
-        jg.predict(mlp(), {"a": x})
+    with pytest.raises(TypeError, match="give it a dict of their shapes"):
+        mlp()({"a": x})
     with pytest.raises(TypeError, match="names of the model's arguments"):
         jg.predict(model, {0: x})
 

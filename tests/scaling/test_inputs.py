@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
-from tests.helpers import assert_close, compiles, mlp, table
+from tests.helpers import assert_close, compiles, mlp, slow_except, table
 
 
 def standard(values):
@@ -51,6 +51,22 @@ def test_ids_and_masks_in_a_dict_pass_unchanged():
         assert_close(found, expected)
     with pytest.raises(TypeError, match="inputs 'ids', 'mask', 'values', but got 'ids'"):
         model(ids=x["ids"])
+
+
+@pytest.mark.parametrize("name", ["a", "x"])
+@pytest.mark.parametrize("kind", slow_except(["mlp"], ["mlp", "flax", "torch"]))
+def test_a_dict_of_one_entry_serves_a_model_of_one_array(kind, name):
+    x, y = table()
+    inner = {
+        "mlp": lambda: mlp(batch_norm=False),
+        "flax": lambda: nnx.Linear(3, 1, rngs=nnx.Rngs(0)),
+        "torch": lambda: pytest.importorskip("torch").nn.Linear(3, 1),
+    }[kind]()
+    data = {name: 100 * x + 7}
+    expected = jg.predict(inner, standard(x)) * y.std() + y.mean()
+    model = jg.standardized(inner, data, y)
+    assert_close(jg.predict(model, data), expected)
+    assert_close(jg.losses(model, data, y), (expected[:, 0] - y) ** 2)
 
 
 def test_integers_are_scaled_for_a_model_that_takes_floats_and_other_large_ones_warn():
