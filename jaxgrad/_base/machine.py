@@ -20,11 +20,12 @@ _ALIGNMENT = 64
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        count = len(os.sched_getaffinity(0))
-    else:
-        count = os.cpu_count() or 1
-    return max(1, math.ceil(min(count, _cpu_quota())))
+    return max(1, math.ceil(min(visible_cores(), _cpu_quota())))
+
+
+def visible_cores() -> int:
+    """Those that it may run on, whatever its quota."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def free_bytes() -> float:

@@ -23,6 +23,7 @@ import jaxlib
 import numpy as np
 import optax
 
+from jaxgrad._base.machine import visible_cores
 from jaxgrad._base.types import Json
 
 _LIBRARIES = ("builtins", "jaxgrad", "jax", "jaxlib", "flax", "optax", "numpy", "ml_dtypes")
@@ -125,6 +126,5 @@ def _processor() -> Json:
     info = Path("/proc/cpuinfo")
     first = info.read_text().partition("\n\n")[0] if info.exists() else ""
     features = re.findall(r"(?m)^(?:flags|Features|model|cpu family|CPU part).*", first)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     vectors = np.show_config(mode="dicts")["SIMD Extensions"]  # On every system, unlike the file.
-    return sys.platform, platform.machine(), features, vectors, cores
+    return sys.platform, platform.machine(), features, vectors, visible_cores()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Protocol, Self, TypeAlias
+from typing import Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -95,15 +95,19 @@ class Ids:
 
 
 class Codes(tuple[int, ...]):
-    """The shape of an input that holds codes below `limit`. It equals the plain shape."""
+    """The shape of an input of codes. Users hold it, in `input_shape`, as a plain shape."""
 
-    limit: int
+    _limit: int
 
-    @classmethod
-    def of(cls, shape: Shape, limit: int) -> Self:
-        codes = cls(shape)
-        codes.limit = limit
-        return codes
+
+def codes_below(limit: int, shape: Shape) -> Codes:
+    codes = Codes(shape)
+    codes._limit = limit
+    return codes
+
+
+def limit_of(codes: Codes) -> int:
+    return codes._limit
 
 
 def row_count(batch: PyTree) -> int:

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base.types import Array, Json, Leaves
-from jaxgrad._data.fields import Codes
+from jaxgrad._data.fields import codes_below, limit_of
 from jaxgrad._files import container, graphs, schema
 from jaxgrad._files.container import LimitError
 from jaxgrad._files.schema import Recipe, StackShape
@@ -21,7 +21,7 @@ from jaxgrad._models.chain import Chain, Step, frozen_of, steps_of
 from jaxgrad._models.ensemble import Ensemble
 from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.mlp import MLP, codes_in
-from jaxgrad._models.structure import AttributePath, Parts, take_apart
+from jaxgrad._models.structure import EVALUATION_FLAGS, AttributePath, Parts, take_apart
 from jaxgrad._models.tree import BETWEEN, ResidualTree
 from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized, plan_of
@@ -36,7 +36,7 @@ BY_OPTIONS: dict[str, tuple[Callable[..., nnx.Module], type[schema.Strict]]] = {
 }
 """The kinds whose recipe is their constructor's options, with the class and the form of those."""
 
-_NO_PART_OF_THE_OUTLINE = ("deterministic", "use_running_average", "param_dtype")
+_NO_PART_OF_THE_OUTLINE = (*EVALUATION_FLAGS, "param_dtype")
 
 
 class _Attribute(NamedTuple):
@@ -91,10 +91,8 @@ def _describe(model: nnx.Module, depth: int, stack: StackShape | None = None) ->
         apart = sum(len(take_apart(member).names) for member in model.members)
         if apart != len(take_apart(model).names):
             return custom
-        return {
-            "kind": "ensemble",
-            "members": [_describe(m, depth + 1, stack) for m in model.members],
-        }
+        members = [_describe(member, depth + 1, stack) for member in model.members]
+        return {"kind": "ensemble", "members": members}
     recipe = _claimed_recipe(model)
     return recipe if recipe and _is_made_by(recipe, take_apart(model), stack) else custom
 
@@ -131,7 +129,7 @@ def _claimed_recipe(model: nnx.Module) -> Recipe | None:
         names = [name for name in schema.MLPOptions.__struct_fields__ if name != "embedded"]
         options = {name: getattr(model, name) for name in names}
         if codes := codes_in(model.in_features):
-            options["embedded"] = {name: shape.limit for name, shape in codes.items()}
+            options["embedded"] = {name: limit_of(shape) for name, shape in codes.items()}
         if not model.bias:  # Format 1 has no such option.
             del options["bias"]
         if model.omega is None:  # Nor has format 2 this one.
@@ -250,7 +248,7 @@ def _build(recipe: Recipe) -> nnx.Module:
         options = dict(recipe["options"])
         for name, limit in options.pop("embedded", {}).items():
             shapes = options["in_features"]
-            options["in_features"] = shapes | {name: Codes.of(shapes[name], limit)}
+            options["in_features"] = shapes | {name: codes_below(limit, shapes[name])}
         return made(**options, rngs=rngs)
     return Chain([_step(**each) for each in recipe["steps"]], recipe["frozen"], rngs=rngs)
 

@@ -70,7 +70,7 @@ def save(model: nnx.Module, path: FilePath, *, metadata: dict[str, Any] | None =
             path, f"two of its arrays have the path {twice[0]!r}. Rename one, without a dot."
         )
     try:
-        header = {"metadata": _as_json(metadata), "model": recipes.for_saving(model)}
+        header = {"metadata": _checked_metadata(metadata), "model": recipes.for_saving(model)}
     except LimitError as error:
         raise container.unwritable(path, str(error)) from None
     header |= {"keys": generators(parts), "seen_columns": seen_columns(model)._asdict()}
@@ -128,7 +128,7 @@ def load_metadata(path: FilePath) -> dict[str, Any]:
     return container.read(path, needs_metadata=True).header.get("metadata", {})
 
 
-def _as_json(metadata: object) -> Json:
+def _checked_metadata(metadata: object) -> Json:
     def plain(value: object) -> Json:
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return value.tolist()
@@ -187,13 +187,8 @@ def _standardized(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nn
         return _edited_wrapper(stored, like)
     plan = schema.checked_plan(recipe, own, stored.stack)
     model = _restore(recipe["model"], inner, like.model if isinstance(like, Standardized) else like)
-    return Standardized(
-        model,
-        recipe["columns"],
-        outputs_were_chosen=False,
-        plan=plan,
-        **stored.placer.place_all(own),
-    )
+    statistics: dict[str, Any] = stored.placer.place_all(own)
+    return Standardized(model, recipe["columns"], plan=plan, **statistics)
 
 
 def _calibrated(recipe: Recipe, stored: Stored, like: nnx.Module | None) -> nnx.Module:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base.threads import require_own_jax
-from jaxgrad._base.types import ArrayData, ModelInput
+from jaxgrad._base.types import ArrayData, External, ModelInput
 from jaxgrad._data.fields import Constraint, Field
 from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import joined_columns
@@ -63,6 +63,16 @@ def by_name(x: ArrayData | None, keywords: dict[str, ArrayData]) -> dict[str, Ar
     """The inputs of a call of `model(x=None, **keywords)`, which may also be given as one dict."""
     given = {**x, **keywords} if isinstance(x, Mapping) else {"x": x, **keywords}
     return {name: each for name, each in given.items() if each is not None}
+
+
+def one_or_named(x: External, keywords: dict[str, External]) -> External:
+    """The same for a wrapper, which passes a sole array on without a name."""
+    return by_name(x, keywords) if keywords or isinstance(x, Mapping) else x
+
+
+def pass_on(model: Callable[..., T], x: External) -> T:
+    """Unlike `call`, it reads no signature, and fills in no input that is None."""
+    return model(**x) if isinstance(x, dict) else model(x)
 
 
 def as_batch(model: nnx.Module, x: ArrayData, name: str | None = None) -> jax.Array:

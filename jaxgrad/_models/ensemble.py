@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Model
 from jaxgrad._models import origins
-from jaxgrad._models.direct_call import by_name
+from jaxgrad._models.direct_call import one_or_named, pass_on
 from jaxgrad._models.grid import takes_unit_box
 from jaxgrad._models.outputs import combined
 from jaxgrad._models.questions import question_of
@@ -53,10 +53,7 @@ class Ensemble(origins.MayStandIn):
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
         seen_columns(self)  # Members may have been trained since.
-        if inputs or isinstance(x, Mapping):
-            outputs = [member(**by_name(x, inputs)) for member in self.members]
-        else:
-            outputs = [member(x) for member in self.members]
+        outputs = [pass_on(member, one_or_named(x, inputs)) for member in self.members]
         return combined(_mean, outputs)
 
     def _traits(self) -> Traits:

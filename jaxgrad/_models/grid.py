@@ -18,7 +18,7 @@ from jaxgrad._base.types import ArrayData, Batch, Shape
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch
-from jaxgrad._models.mlp import Block, Size, as_shape, one_row_hint, require_rngs
+from jaxgrad._models.mlp import Block, Features, as_shape, one_row_hint, require_rngs
 from jaxgrad._models.traits import Described, Traits
 
 # A file holds only the table, so these, and the layout in `levels_of`, are part of the format.
@@ -94,7 +94,7 @@ class GridMLP(Described):
     def __init__(
         self,
         in_features: int,
-        out_features: Size,
+        out_features: Features,
         *,
         resolution: int | Sequence[int],
         levels: int = 8,

@@ -11,14 +11,14 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.threads import require_own_jax
 from jaxgrad._base.types import ArrayData, Shape
-from jaxgrad._data.fields import Codes, Field, Fields, Ids
+from jaxgrad._data.fields import Codes, Field, Fields, Ids, limit_of
 from jaxgrad._data.tables import as_table
 from jaxgrad._models import layers
 from jaxgrad._models.direct_call import as_batch, by_name, read_whole
 from jaxgrad._models.questions import with_question_of
 from jaxgrad._models.traits import Described, Traits
 
-Size = int | Sequence[int]
+Features = int | Sequence[int]
 
 _WIDTH_ONCE, _WIDTH_BY_STEP = 8, 2
 """The numbers that stand for a code, in an input of one code and in one of several.
@@ -104,8 +104,8 @@ class MLP(Described):
 
     def __init__(
         self,
-        in_features: Size | Mapping[str, Size],
-        out_features: Size,
+        in_features: Features | Mapping[str, Features],
+        out_features: Features,
         *,
         depth: int = 5,
         width: int = 64,
@@ -167,7 +167,7 @@ class MLP(Described):
         for shape in codes.values():
             width = _WIDTH_ONCE if math.prod(shape) == 1 else _WIDTH_BY_STEP
             # From zero, so that a code which is never trained adds nothing to a prediction.
-            tables.append(nnx.Param(jnp.zeros((shape.limit, width), layers.default_float())))
+            tables.append(nnx.Param(jnp.zeros((limit_of(shape), width), layers.default_float())))
             size += width * math.prod(shape)
         self.embeddings = nnx.List(tables)
         # Joined to the numbers, they would make each step take a gradient for those too.
@@ -258,7 +258,7 @@ def codes_in(shapes: Shape | Shapes) -> dict[str, Codes]:
 
 def _field(shape: Shape) -> Field:
     if isinstance(shape, Codes):
-        return Field(tuple(shape), jax.dtypes.canonicalize_dtype(int), Ids(shape.limit))
+        return Field(tuple(shape), jax.dtypes.canonicalize_dtype(int), Ids(limit_of(shape)))
     return Field(shape, layers.default_float())
 
 
@@ -286,7 +286,7 @@ def one_row_hint(x: jax.Array) -> str:
     return " For a single row, as under jax.vmap, call model(x[None])[0]." if x.ndim < 2 else ""
 
 
-def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:
+def _input_shapes(features: Features | Mapping[str, Features]) -> Shape | Shapes:
     if not isinstance(features, Mapping):
         return as_shape("in_features", features)
     checks.input_names("in_features", features)
@@ -296,6 +296,6 @@ def _input_shapes(features: Size | Mapping[str, Size]) -> Shape | Shapes:
     )
 
 
-def as_shape(name: str, features: Size) -> Shape:
+def as_shape(name: str, features: Features) -> Shape:
     sizes = features if isinstance(features, Sequence) else [features]
     return tuple(checks.integer(name, size) for size in sizes)

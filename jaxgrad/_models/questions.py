@@ -7,6 +7,7 @@ from typing import TypeVar
 from jaxgrad._base import checks
 from jaxgrad._base.types import Model
 from jaxgrad._data.questions import Category, Question
+from jaxgrad._models.modes import unwrapped
 from jaxgrad._models.seen_columns import notes_of
 from jaxgrad._models.traits import wrapped_by
 
@@ -28,11 +29,8 @@ def question_of(model: Model) -> Question:
 
 
 def remember_question(model: Model, question: Question) -> None:
-    inner = wrapped_by(model).values()
-    for each in inner:
-        remember_question(each, question)
-    if not inner:
-        notes_of(model)["question"] = question
+    for _, inner in unwrapped(model):
+        notes_of(inner)["question"] = question
 
 
 def with_question_of(source: Model, copy: T) -> T:

@@ -12,7 +12,6 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
-from jaxgrad._base.checks import axes_or_new
 from jaxgrad._base.types import Array, ArrayData, Batch, External
 from jaxgrad._models.direct_call import as_batch
 from jaxgrad._models.layers import Constant
@@ -154,7 +153,7 @@ class ResidualTree(Described):
 
         Further axes are cut through the middle. Intervals are drawn as bars, by depth.
         """
-        ax, table = axes_or_new(ax), table_on_host(self)
+        ax, table = checks.axes_or_new(ax), table_on_host(self)
         from matplotlib.collections import PolyCollection
 
         # Boxes are drawn without their blends, so that they tile.

@@ -1,7 +1,6 @@
 """A wrapper that moves a model's quantiles to where held-out rows put them."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from flax import nnx
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External
 from jaxgrad._models import origins
-from jaxgrad._models.direct_call import by_name, call
+from jaxgrad._models.direct_call import call, one_or_named
 from jaxgrad._models.layers import Constant
 from jaxgrad._models.traits import Traits, label, traits_of
 from jaxgrad._scaling.model import output_units
@@ -29,7 +28,7 @@ class Calibrated(origins.MayStandIn):
         self.shifts, self.minimum = Constant(shifts), Constant(minimum)
 
     def __call__(self, /, x: ArrayData | None = None, **inputs: ArrayData) -> jax.Array:
-        given: External = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
+        given = one_or_named(x, inputs)
         y, shifts = call(self.model, given), self.shifts[...]
         if checks.squeezed(y.shape[1:]) != checks.squeezed(shifts.shape):
             raise ValueError(

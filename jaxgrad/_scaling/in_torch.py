@@ -13,7 +13,7 @@ from jaxgrad._aten.model import Graph, definition_of
 from jaxgrad._base import checks
 from jaxgrad._base.types import External, Shape
 from jaxgrad._data.fields import Field
-from jaxgrad._models.direct_call import by_name, call
+from jaxgrad._models.direct_call import call, one_or_named, pass_on
 from jaxgrad._models.layers import Constant, default_float
 from jaxgrad._models.mlp import MLP
 from jaxgrad._models.structure import take_apart
@@ -113,15 +113,14 @@ class StandardizedModule(nn.Module):
 
     def forward(self, x: torch.Tensor | None = None, **inputs: torch.Tensor) -> torch.Tensor:
         scaled, y_mean, y_scale = self._scaled(self._by_name(x, inputs))
-        given = as_given(scaled)
-        y = self.model(**given) if isinstance(given, dict) else self.model(given)
+        y = pass_on(self.model, as_given(scaled))
         if not isinstance(y, torch.Tensor):
             (y,) = picked(y, None)
         if self._output_shape is not None:
             y = y.reshape(-1, *self._output_shape)
         return y if y_mean is None or y_scale is None else self._unscale(y, y_mean, y_scale)
 
-    def deviations(self, x: External, y: torch.Tensor) -> torch.Tensor:
+    def _deviations(self, x: External, y: torch.Tensor) -> torch.Tensor:
         """What `ScalingPlan.deviations` computes."""
         *_, scale = self._scaled(self._by_name(x, {}))
         assert scale is not None
@@ -225,12 +224,12 @@ class CalibratedModule(nn.Module):
             self.register_buffer(name, torch.tensor(values, device=device))
 
     def forward(self, /, x: torch.Tensor | None = None, **inputs: External) -> torch.Tensor:
-        given = by_name(x, inputs) if inputs or isinstance(x, Mapping) else x
-        (y,) = picked(self.model(**given) if isinstance(given, dict) else self.model(given), None)
+        given = one_or_named(x, inputs)
+        (y,) = picked(pass_on(self.model, given), None)
         shifts = self.shifts.reshape(y.shape[1:])
         if self._is_per_window:  # The first wrapper has the units, as in `output_units`.
             scaler = next(each for each in self.modules() if isinstance(each, StandardizedModule))
-            shifts = shifts * scaler.deviations(given, y)
+            shifts = shifts * scaler._deviations(given, y)
         moved = (y + shifts).reshape(y.shape[0], *self.shifts.shape)
         ordered = moved.maximum(self.minimum[..., None]).sort().values
         return torch.where(moved.isnan().any(-1, keepdim=True), torch.nan, ordered).reshape(y.shape)

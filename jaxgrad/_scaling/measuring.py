@@ -14,7 +14,7 @@ from jaxgrad._data.indices import spread_over
 from jaxgrad._data.rows import Rows, by_channel
 from jaxgrad._models.grid import UnitBox, takes_unit_box
 from jaxgrad._models.layers import default_float
-from jaxgrad._scaling.model import as_given
+from jaxgrad._scaling.model import as_given, input_of
 from jaxgrad._scaling.plan import (
     LAST,
     OBSERVED,
@@ -133,7 +133,7 @@ class Planner:
     def example(self, count: int) -> np.ndarray | dict[str, np.ndarray]:
         """Some rows, as a model that has declared nothing would get them."""
         plan, first = self.plan(None), self._rows.example(count)
-        batches = {each.name: _select(first, each.name) for each in self.given}
+        batches = {each.name: input_of(first, each.name) for each in self.given}
         return as_given(plan.scale(batches, *self.input_statistics(plan)))
 
     def _input(self, given: ScaledInput, declared: Field | None) -> InputScaling:
@@ -174,9 +174,8 @@ class Planner:
         return _along(self._target_axis, rows.y_shape or (), rows.channels(targets=True))
 
     def _sampled_rows(self) -> Rows:
-        rows, size = self._rows, sum(math.prod(each.field.shape) for each in self.given)
-        count = min(_SAMPLE_ROWS, 1 + _SAMPLE_VALUES // max(size, 1))
-        return rows.at(rows.positions(spread_over(len(rows), count)))
+        size = sum(math.prod(each.field.shape) for each in self.given)
+        return _sample(self._rows, _SAMPLE_ROWS, size)
 
     def _window_units(self) -> WindowUnits:
         rows = self._rows
@@ -194,12 +193,11 @@ class Planner:
                 f"per_window=True needs windows of two rows or more, but there are {len(rows)} of "
                 f"length {past.field.shape[0]}."
             )
-        count = min(_SAMPLE_WINDOWS, 1 + _SAMPLE_VALUES // math.prod(past.field.shape))
-        sample = rows.at(rows.positions(spread_over(len(rows), count)))
+        sample = _sample(rows, _SAMPLE_WINDOWS, math.prod(past.field.shape))
         x = sample.example(len(sample))
-        windows = _select(x, past.name)
+        windows = input_of(x, past.name)
         if self._is_masked:
-            windows = np.where(_select(x, OBSERVED), windows, np.nan)
+            windows = np.where(input_of(x, OBSERVED), windows, np.nan)
         windows = windows.reshape(len(windows), -1, len(past.columns))
         least = _least_deviations(rows.past_by_series(), (rows.series_count, len(past.columns)))
         overall = self._moments(past)[1]
@@ -231,8 +229,9 @@ def _scales_outputs(rows: Rows, outputs: bool | None, per_window: bool) -> bool:
     return is_forecast or not rows.y_is_integer
 
 
-def _select(x: np.ndarray | dict[str, np.ndarray], name: InputName) -> np.ndarray:
-    return x[str(name)] if isinstance(x, dict) else x
+def _sample(rows: Rows, most: int, row_size: int) -> Rows:
+    count = min(most, 1 + _SAMPLE_VALUES // max(row_size, 1))
+    return rows.at(rows.positions(spread_over(len(rows), count)))
 
 
 # The inputs that `standardized` is given, and their channels, as `axis` and `skip` name them.

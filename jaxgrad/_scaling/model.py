@@ -35,7 +35,8 @@ class Standardized(origins.MayStandIn):
     """
 
     _floors: Setting | None = None
-    """Those of its windows. In the plan, where older pickles have them, they are in its key."""
+    """Those of its windows, as data, so that other floors compile nothing. An older pickle has them
+    in its plan."""
 
     def __init__(
         self,
@@ -196,12 +197,17 @@ def as_given(batches: Mapping[InputName, T]) -> T | dict[str, T]:
     return batches[None] if None in batches else {str(k): v for k, v in batches.items()}
 
 
+def input_of(x: T | dict[str, T], name: InputName) -> T:
+    """One input of what `as_given` returns."""
+    return x[str(name)] if isinstance(x, dict) else x
+
+
 def _beside(batch: Batch, statistic: Constant) -> Batch:
     """The statistic in the batch's own library, so that a batch on the host stays there."""
     return np.asarray(statistic[...]) if isinstance(batch, np.ndarray) else statistic[...]
 
 
-def input_names(model: Standardized) -> list[str] | None:
+def keywords_of(model: Standardized) -> list[str] | None:
     """None if it takes one array."""
     plan = model._plan
     return [str(each.name) for each in plan.inputs] if plan.takes_keywords else None

@@ -12,7 +12,6 @@ from jax.extend import core
 from jaxgrad._base import checks
 from jaxgrad._base.types import Model, Subset
 from jaxgrad._base.waiting import entry_point
-from jaxgrad._data.fields import InputForm
 from jaxgrad._data.rows import Rows, by_channel
 from jaxgrad._engine.forms import Forms, find_forms
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -30,7 +29,7 @@ from jaxgrad._models.seen_columns import (
 )
 from jaxgrad._models.traits import traits_of
 from jaxgrad._scaling.measuring import Axis, Planner, ScaledInput, Skip
-from jaxgrad._scaling.model import Standardized, plan_of
+from jaxgrad._scaling.model import Standardized, input_of, plan_of
 from jaxgrad._scaling.plan import LAST, InputName
 from jaxgrad._torch.adoption import adopted, require_model
 from jaxgrad._torch.signatures import signature_of
@@ -229,10 +228,8 @@ def _warn_of_misread_integers(
     sample = rows.example(_SAMPLE_ROWS)
     unchanged = {each.name for each in plan_of(model).inputs if each.channels == 0}
     for given in inputs:
-        values = sample[str(given.name)] if isinstance(sample, dict) else sample
-        values = (
-            np.moveaxis(values, given.axis, LAST).reshape(-1, len(given.columns)).astype(np.float64)
-        )
+        values = np.moveaxis(input_of(sample, given.name), given.axis, LAST)
+        values = values.reshape(-1, len(given.columns)).astype(np.float64)
         whole = np.flatnonzero((values % 1 == 0).all(axis=0))
         if given.name in unchanged:
             largest = np.abs(values).max(initial=0)
@@ -260,13 +257,11 @@ def _forms(model: Standardized, rows: Rows) -> Forms | None:
 
 def _use(model: Standardized, rows: Rows, name: InputName) -> IntegerUse:
     forms = _forms(model, rows)
-    return IntegerUse(set(), False) if forms is None else _use_in(Network(model), forms.x, name)
-
-
-def _use_in(network: Network, form: InputForm, name: InputName) -> IntegerUse:
-    batch = form.batch(2)
+    if forms is None:
+        return IntegerUse(set(), False)
+    network, batch = Network(model), forms.x.batch(2)
     if not isinstance(batch, dict):
-        return integer_use(network.trace_forward(form, 2)[0])
+        return integer_use(network.trace_forward(forms.x, 2)[0])
     # `integer_use` follows the last argument.
     trace = jax.make_jaxpr(lambda leaves, x, last: network.apply(leaves, x | {name: last}))
     return integer_use(trace(network.leaves, batch, batch[str(name)]))

@@ -19,7 +19,7 @@ from jaxgrad._models.seen_columns import seen_columns, seen_target
 from jaxgrad._models.structure import is_torch_module
 from jaxgrad._models.traits import Described, traits_of
 from jaxgrad._scaling.calibration import Calibrated
-from jaxgrad._scaling.model import Standardized, input_names
+from jaxgrad._scaling.model import Standardized, keywords_of
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.own_loss import without_labels
 
@@ -53,7 +53,7 @@ def _arguments(model: Model) -> Signature:
     if isinstance(model, Calibrated):
         return _arguments(model.model)
     if isinstance(model, Standardized):
-        return _settled(input_names(model), _arguments(model.model))
+        return _settled(keywords_of(model), _arguments(model.model))
     if isinstance(model, Graph):
         definition, origin = definition_of(model), notes_on(model).get("origin")
         names = [each.name for each in definition.inputs] if definition.takes_keywords else None

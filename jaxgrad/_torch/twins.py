@@ -6,7 +6,7 @@ Layers keep their names. `len` of a batch is avoided, since it fixes the size fo
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External, Shape
 from jaxgrad._models import grid, mlp, tree
-from jaxgrad._models.direct_call import by_name
+from jaxgrad._models.direct_call import by_name, one_or_named, pass_on
 from jaxgrad._torch.batches import picked
 
 
@@ -29,7 +29,7 @@ class MLPModule(nn.Module):
         self.in_features: Shape | dict[str, Shape] = (
             {name: tuple(shapes[name]) for name in shapes} if isinstance(shapes, dict) else shapes
         )
-        self.out_features, self.embedded = source.out_features, tuple(mlp.codes_in(shapes))
+        self.out_features, self._embedded = source.out_features, tuple(mlp.codes_in(shapes))
         self.frequencies: torch.Tensor | None
         if source.frequencies is None:  # torch.export miscounts buffers that are None.
             self.frequencies = None
@@ -38,7 +38,7 @@ class MLPModule(nn.Module):
         activation = str(source.activation)
         self.blocks = nn.ModuleList(_Block(b, activation, source.omega) for b in source.blocks)
         self.head = _linear(source.head)
-        if self.embedded:
+        if self._embedded:
             tables = (_tensor(table[...]) for table in source.embeddings)
             self.embeddings = nn.ModuleList(nn.Embedding.from_pretrained(t, False) for t in tables)
             self.mixer = _linear(source.mixer)
@@ -65,7 +65,7 @@ class MLPModule(nn.Module):
         if given.keys() != shapes.keys():
             raise TypeError(f"The model takes {checks.listing(shapes)} by name.")
         parts = {name: _flat(given[name], shape) for name, shape in shapes.items()}
-        found = [self.embeddings[i](parts.pop(n).long()) for i, n in enumerate(self.embedded)]
+        found = [self.embeddings[i](parts.pop(n).long()) for i, n in enumerate(self._embedded)]
         shift = self.mixer(torch.cat([each.flatten(1) for each in found], dim=1)) if found else None
         return torch.cat([part.to(dtype) for part in parts.values()], dim=1), shift
 
@@ -117,10 +117,7 @@ class EnsembleModule(nn.Module):
         self.members = nn.ModuleList(members)
 
     def forward(self, /, x: torch.Tensor | None = None, **inputs: External) -> torch.Tensor:
-        if inputs or isinstance(x, Mapping):
-            outputs = [member(**by_name(x, inputs)) for member in self.members]
-        else:
-            outputs = [member(x) for member in self.members]
+        outputs = [pass_on(member, one_or_named(x, inputs)) for member in self.members]
         return torch.stack([picked(output, None)[0] for output in outputs]).mean(dim=0)
 
 
@@ -138,7 +135,7 @@ class TreeModule(nn.Module):
     def __init__(self, source: tree.ResidualTree, networks: Sequence[nn.Module]) -> None:
         super().__init__()
         self.networks = nn.ModuleList(networks)
-        self.parents = [node.parent or 0 for node in source.nodes]
+        self._parents = [node.parent or 0 for node in source.nodes]
         table = tree.table_on_host(source)
         width, (lower, upper) = table["high"] - table["low"], tree.regions_of(table).core()
         columns = {**table, "width": width + (width == 0), "lower": lower, "upper": upper}
@@ -151,7 +148,7 @@ class TreeModule(nn.Module):
         # A program's shapes cannot follow the data. jaxgrad records one under a function mode.
         is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
         is_recorded = is_exported or torch.overrides.has_torch_function([x])
-        for node, parent in enumerate(self.parents[1:], start=1):
+        for node, parent in enumerate(self._parents[1:], start=1):
             weights.append(weights[parent] * self._share(node, x))
             weight = weights[node].reshape(-1, *[1] * (total.ndim - 1))
             if is_recorded:

@@ -105,7 +105,7 @@ def _last_starts(
     source, layout, geometry = whole.source, whole.layout, whole.source.geometry
     stops = np.minimum(whole.own_rows[1], layout.known_ends)
     starts = stops - geometry.input_offsets[-1] - 1
-    needed = geometry.input_offsets[-1] + 1 - geometry.padding(whole.facts.min_length)
+    needed = geometry.input_offsets[-1] + 1 - geometry.padding(whole.facts.spec.min_length)
     series, lacks = np.arange(len(starts)), []
 
     def name(i: int) -> str:
@@ -123,7 +123,7 @@ def _last_starts(
         if not has_cutoff and np.any(is_short & (layout.known_ends < layout.edges[1:])):
             uncounted = " Rows after the last known target do not count."
             reason, error = reason + uncounted, error + uncounted
-        if whole.facts.min_length is None:
+        if whole.facts.spec.min_length is None:
             reason += " Pass min_length= to Windows to pad them."
         lacks.append(_Lack(series[is_short], "short history", reason, error))
         series = series[~is_short]

@@ -222,10 +222,11 @@ def backtest(
         scores.append(names | _scores(fold, past, season))
 
     columns = {name: np.concatenate([each[name] for each in scores]) for name in scores[0]}
-    if whole.facts.on_nan in ("skip", "ffill") and np.any(columns["scored"] < 1):
+    on_nan = whole.facts.spec.on_nan
+    if on_nan in ("skip", "ffill") and np.any(columns["scored"] < 1):
         checks.warn(
             f"The backtest scores as few as {np.nanmin(columns['scored']):.1%} of a fold's known "
-            f"values, since on_nan={whole.facts.on_nan!r} leaves out windows that lack any. To "
+            f"values, since on_nan={on_nan!r} leaves out windows that lack any. To "
             'score the rest, pass on_nan="mask" to Windows, and min_length for new series.'
         )
     table = library.concat(tables)

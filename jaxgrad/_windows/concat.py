@@ -58,12 +58,12 @@ def _require_alike(parts: Sequence[StoredWindows], labels: Sequence[Labels]) -> 
 def _description(windows: StoredWindows, labels: Labels) -> dict[str, object]:
     source, facts = windows.source, windows.facts
     return dataclasses.asdict(source.geometry) | {
-        "stride": facts.stride,
-        "on_nan": facts.on_nan,
-        "min_length": facts.min_length,
+        "stride": facts.spec.stride,
+        "on_nan": facts.spec.on_nan,
+        "min_length": facts.spec.min_length,
         "having targets": facts.has_targets,
         "having times": facts.has_time,
-        "their step": facts.spec.step if facts.spec and facts.has_time else None,
+        "their step": facts.spec.step if facts.has_time else None,
         "input_shape": {name: tuple(shape) for name, shape in source.input_shapes.items()},
         "target_shape": source.target_shape,
         "their columns": {name: notes.columns for name, notes in facts.input_notes},

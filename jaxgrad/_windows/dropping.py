@@ -39,7 +39,7 @@ def without_spoiled(
                 continue
             own = starts[first:stop]
             is_spoiled = _are_spoiled(windows, role, own)
-            if windows.facts.on_nan == "raise" and is_spoiled.any():
+            if windows.facts.spec.on_nan == "raise" and is_spoiled.any():
                 _refuse(windows, role, own[is_spoiled.argmax()], roles, labels)
             kept.append(Starts.of(own[~is_spoiled], starts.stride))
             lost.append(Starts.of(own[is_spoiled], starts.stride))
@@ -62,7 +62,7 @@ def _are_spoiled(windows: StoredWindows, role: str, starts: np.ndarray) -> np.nd
     source, offsets = windows.source, windows.source.geometry.offsets(role)
     rows = np.arange(starts[0] + offsets[0], starts[-1] + offsets[-1] + 1)
     # Nothing would tell a model that its future or a static value is unknown.
-    if windows.facts.on_nan != "mask" or role in ("future", "static"):
+    if windows.facts.spec.on_nan != "mask" or role in ("future", "static"):
         return any_ahead(windows.is_missing(role, rows), offsets)[starts - starts[0]]
     if role == "past":
         is_known = any_in_row(source.is_real(rows))
@@ -96,11 +96,11 @@ def why_empty(windows: StoredWindows) -> str:
     geometry, layout = windows.source.geometry, windows.layout
     longest = (layout.edges[1:] - layout.firsts).max()
     message = f", and the longest has {longest}."
-    if longest < geometry.span - geometry.padding(windows.facts.min_length):
+    if longest < geometry.span - geometry.padding(windows.facts.spec.min_length):
         return message
     if column := _empty_column(windows):
         return f"{message} But {column} has no value in any row. Fill it in, or leave it out."
-    need = "a known input and target" if windows.facts.on_nan == "mask" else "no NaN"
+    need = "a known input and target" if windows.facts.spec.on_nan == "mask" else "no NaN"
     message += (
         f" Those rows must hold {need}, and the {len(geometry.target_offsets)} with its targets "
         f"must lie in this part, which has {np.ptp(windows.own_rows, 0).max()}."

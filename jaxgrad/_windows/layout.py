@@ -24,13 +24,7 @@ from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.questions import Categories
-from jaxgrad._windows.calendar import (
-    Calendar,
-    EvenTimeline,
-    Timeline,
-    TimeType,
-    UnevenTimeline,
-)
+from jaxgrad._windows.calendar import Calendar, EvenTimeline, Timeline, TimeType, UnevenTimeline
 from jaxgrad._windows.frequency import Frequency, find_calendar
 from jaxgrad._windows.ids import number_series
 from jaxgrad._windows.lazy import HostArray, LazyArray, index_dtype, rows_at

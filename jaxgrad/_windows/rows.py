@@ -62,7 +62,7 @@ class WindowRows(Rows):
         self.y_shape = source.target_shape if facts.has_targets else None
         self.y_is_integer = facts.has_targets and source.field("targets").is_integer
         self.has_unknown_targets = keeps_unknown_targets(
-            facts.on_nan, source.geometry, math.prod(source.targets.shape[1:])
+            facts.spec.on_nan, source.geometry, math.prod(source.targets.shape[1:])
         )
         self._labels = windows._own_labels() if source.coded else windows._labels
         self.question = Question(facts.spec, categories_of(source.coded, self._labels))
@@ -242,7 +242,7 @@ class WindowRows(Rows):
             if not is_used.any():
                 continue
             rows = part.start + np.flatnonzero(is_used)
-            if name != "static" and self.windows.facts.on_nan == "mask":
+            if name != "static" and self.windows.facts.spec.on_nan == "mask":
                 # A closed shop has such steps, filled in `future`, only if it opens again later.
                 rows = rows[~self.windows.layout.is_absent(rows)]
             elif name != "static" and self.windows.layout.absent is not None:

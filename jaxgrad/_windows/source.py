@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from jaxgrad._base.machine import aligned_zeros
 from jaxgrad._base.types import Batch, ModelInput, Shape
-from jaxgrad._data.fields import Codes, Field
+from jaxgrad._data.fields import Field, codes_below
 from jaxgrad._data.indices import power_of_two_above, slabs
 from jaxgrad._data.questions import Categories
 from jaxgrad._windows import filling
@@ -123,7 +123,7 @@ class WindowSource:
         for name, offsets in self.coded_inputs.items():
             roles, limit = self.coded[name].roles, len(self.coded[name].codes)
             has_steps = "past" in roles or ("future" in roles and self.geometry.horizon)
-            shapes[name] = Codes.of((sum(map(len, offsets)),) if has_steps else (), limit)
+            shapes[name] = codes_below(limit, (sum(map(len, offsets)),) if has_steps else ())
         return shapes
 
     @property

@@ -1,6 +1,5 @@
 """Notes the call that made some windows, and makes that call again for another frame."""
 
-import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -19,17 +18,13 @@ _NAMES = ("targets", "groups", "time", "inputs", "future", "static", "categorica
 _UNITS = {"day": "D", "business day": "B", "half month": "SMS", "month": "MS"}
 
 
-def spec_of(roles: ColumnRoles, labels: Labels, windows: StoredWindows) -> WindowSpec:
-    timeline, facts = labels.timeline, windows.facts
-    calendar = timeline.calendar if isinstance(timeline, EvenTimeline) else None
+def spec_of(roles: ColumnRoles, labels: Labels, **settings: Any) -> WindowSpec:
+    calendar = labels.timeline.calendar if isinstance(labels.timeline, EvenTimeline) else None
     return WindowSpec(
-        **dataclasses.asdict(windows.source.geometry),
-        stride=facts.stride,
-        on_nan=facts.on_nan,
-        min_length=facts.min_length,
+        **settings,
         **roles.named,
         step=calendar.describe_step() if calendar else None,
-        freq=_freq_of(calendar) if calendar and facts.has_time else None,
+        freq=_freq_of(calendar) if calendar and roles.time is not None else None,
     )
 
 

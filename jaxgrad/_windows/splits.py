@@ -68,7 +68,7 @@ def folds(
                 "smaller n or size."
             )
         if not len(test.starts):
-            or_stride = ", or stride=1 to Windows" if whole.facts.stride > 1 else ""
+            or_stride = ", or stride=1 to Windows" if whole.facts.spec.stride > 1 else ""
             raise ValueError(
                 f"Fold {i} has no window to test on: none has all its targets in the fold's {size} "
                 f"steps, with nothing missing. Pass a larger size{or_stride}."
@@ -152,7 +152,7 @@ def _warn_if_parts_overlap(
 
 def _warn_if_stride_skips_series(tests: Sequence[StoredWindows], size: int) -> None:
     """Starts count from each series' first row, so a short fold can fall between two of them."""
-    geometry, stride, layout = tests[0].source.geometry, tests[0].facts.stride, tests[0].layout
+    geometry, stride, layout = tests[0].source.geometry, tests[0].facts.spec.stride, tests[0].layout
     enough = len(geometry.target_offsets) + stride - 1
     if size >= enough:
         return

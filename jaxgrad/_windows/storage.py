@@ -11,6 +11,7 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._data.fields import Field
 from jaxgrad._data.indices import slabs, spread_over
+from jaxgrad._data.questions import WindowSpec
 from jaxgrad._data.tables import Table, flattened_column, merged_neighbours, rounded_integer
 from jaxgrad._models.layers import default_float
 from jaxgrad._windows import filling
@@ -28,22 +29,15 @@ _NO_STATIC = 'Its series has no value there. Fill it in, or pass on_nan="skip" t
 
 
 def store_windows(
-    roles: ColumnRoles,
-    layout: SeriesLayout,
-    labels: Labels,
-    geometry: Geometry,
-    *,
-    stride: int,
-    on_nan: str,
-    min_length: int | None,
+    roles: ColumnRoles, layout: SeriesLayout, labels: Labels, geometry: Geometry, spec: WindowSpec
 ) -> StoredWindows:
     """Stores the tables, and lists the windows that fit in a series and that `on_nan` keeps."""
-    x, y = roles.inputs["past"], roles.targets
+    x, y, on_nan, stride = roles.inputs["past"], roles.targets, spec.on_nan, spec.stride
     tables = {"past": x, "targets": y}
     if "future" in roles.inputs:
         tables["future"] = roles.inputs["future"]
-    is_masked, padding = on_nan == "mask", geometry.padding(min_length)
-    has_marks = is_masked or min_length is not None
+    is_masked, padding = on_nan == "mask", geometry.padding(spec.min_length)
+    has_marks = is_masked or spec.min_length is not None
     # With masks, a series that stops early has unknown targets while the others go on.
     timeline = labels.timeline if is_masked and roles.time is not None else None
     has_holes = layout.absent is not None or timeline is not None
@@ -67,7 +61,7 @@ def store_windows(
             incomplete.add(role)
     # With `time`, `future` or `static`, last rows that lack their targets are steps still to come.
     # Without, a NaN at the end of a series is as missing as any other.
-    may_look_ahead = roles.time is not None or roles.named["future"] or roles.named["static"]
+    may_look_ahead = roles.time is not None or spec.future or spec.static
     if may_look_ahead and geometry.horizon and "targets" in incomplete:
         layout = _with_ends(layout, arrays["targets"], timeline)
 
@@ -95,11 +89,9 @@ def store_windows(
         tuple(sorted(notes.items())),
         notes["past"] if y is x else _take_notes(y),
         roles.target_channels,
-        on_nan,
-        stride,
+        spec,
         has_time=roles.time is not None,
         given_rows=len(y),
-        min_length=min_length,
     )
     every = StoredWindows(source, starts, layout, np.stack([layout.firsts, layout.ends]), facts)
     return without_spoiled(every, incomplete, roles, labels)._replace(source=source.placed())
@@ -126,13 +118,13 @@ def ending_at(whole: StoredWindows, stops: np.ndarray) -> StoredWindows:
     if "observed" in arrays:
         marks, is_later = arrays["observed"], np.flatnonzero(layout.absent[:])
         marks[is_later] = np.where(marks[is_later] == filling.REAL, filling.FILLED, marks[is_later])
-    elif whole.facts.on_nan == "ffill":
+    elif whole.facts.spec.on_nan == "ffill":
         arrays["series"] = written_out(filling.Holes(arrays["series"], layout).filled_forward())
     coded = {}
     for name, column in source.coded.items():
         own = np.asarray(column.places)[rows]
         if "static" not in column.roles:
-            own = with_holes(own, layout, whole.facts.on_nan)
+            own = with_holes(own, layout, whole.facts.spec.on_nan)
         coded[name] = dataclasses.replace(column, places=written_out(own))
     source = dataclasses.replace(source, coded=coded, **arrays).placed()
     own_rows = np.stack([layout.firsts.clip(layout.edges[:-1], stops), stops])

@@ -33,15 +33,12 @@ class WindowFacts:
     input_notes: tuple[tuple[str, TableNotes], ...]
     target_notes: TableNotes
     target_channels: tuple[int, ...] | None
-    on_nan: str
-    stride: int
+    spec: WindowSpec
     has_time: bool
     given_rows: int
     has_targets: bool = True
-    min_length: int | None = None
     dropped: tuple[tuple[str, int], ...] = ()
     """The number of windows that were left out, for each cause that there was."""
-    spec: WindowSpec | None = None
     keeps_codes: bool = False
     """Whether the codes are a model's, so that neither a split nor training changes them."""
     has_copies: bool = False
@@ -63,7 +60,7 @@ class StoredWindows(NamedTuple):
         for column in self.source.coded.values():
             if name in column.roles and name != "targets":
                 places = np.asarray(column.places)
-                is_missing |= lacks_value(name, places, rows, self.layout, self.facts.on_nan)
+                is_missing |= lacks_value(name, places, rows, self.layout, self.facts.spec.on_nan)
         has_numbers = self.source.array(name) is not None
         return is_missing | self._lacks_number(name, rows) if has_numbers else is_missing
 
@@ -72,14 +69,15 @@ class StoredWindows(NamedTuple):
             return any_in_row(np.isnan(self.source.entry(name, rows)))
         if name == "past" and self.source.observed is not None:
             marks = on_host(self.source.observed)[rows.ravel()]
-            return any_in_row(marks < filling.LEAST_MARK[self.facts.on_nan]).reshape(rows.shape)
+            least = filling.LEAST_MARK[self.facts.spec.on_nan]
+            return any_in_row(marks < least).reshape(rows.shape)
         values = on_host(self.source.array(name))[rows.ravel()]
         return any_in_row(np.isnan(values)).reshape(rows.shape) | self.is_blank(name, rows)
 
     def is_blank(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Which rows are absent steps that were not filled. Integers have no NaN to show it."""
-        layout = self.layout
-        if layout.absent is None or name == "targets" or self.facts.on_nan not in filling.FILLING:
+        layout, on_nan = self.layout, self.facts.spec.on_nan
+        if layout.absent is None or name == "targets" or on_nan not in filling.FILLING:
             return layout.is_absent(rows)
         is_blank = layout.absent[rows]
         is_blank[is_blank] = rows[is_blank] >= layout.ends[layout.series_of(rows[is_blank])]

@@ -148,11 +148,10 @@ class Windows:
             is_labelled=horizon == 0,
         )
         layout, labels = arrange(roles, freq)
-        stored = store_windows(
-            roles, layout, labels, geometry, stride=stride, on_nan=on_nan, min_length=min_length
-        )
-        facts = dataclasses.replace(stored.facts, spec=specs.spec_of(roles, labels, stored))
-        self._begin(stored._replace(facts=facts), labels, stored.categories_seen(labels))
+        settings = {"stride": stride, "on_nan": on_nan, "min_length": min_length}
+        spec = specs.spec_of(roles, labels, **vars(geometry), **settings)
+        stored = store_windows(roles, layout, labels, geometry, spec)
+        self._begin(stored, labels, stored.categories_seen(labels))
 
     @classmethod
     def like(cls, model: Model, series: ArrayData, **options: Any) -> Self:
@@ -506,7 +505,7 @@ class Windows:
         if self._count:
             return
         geometry = self._source.geometry
-        span = geometry.span - geometry.padding(self._facts.min_length)
+        span = geometry.span - geometry.padding(self._facts.spec.min_length)
         is_traced = isinstance(self._own_rows, jax.core.Tracer)
         why = "." if is_traced else why_empty(self._stored())
         raise ValueError(f"There are no windows. One needs {span} rows in a series{why}")
