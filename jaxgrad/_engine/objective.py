@@ -58,7 +58,7 @@ class BoundObjective:
 def in_flax(objective: Objective, rows: Rows) -> BoundObjective:
     def losses(model: nnx.Module, x: ModelInput, y: jax.Array, key: jax.Array | None) -> jax.Array:
         try:
-            values = objective.function(model, x, y)
+            values = objective.f(model, x, y)
         except Exception as error:  # The user's function may raise anything.
             # Evaluation mode is always traced first.
             cure = f"It is written in JAX, since this {type(model).__name__} is a Flax model."

@@ -12,10 +12,9 @@ class Objective:
     """A loss that sees the model, to pass as `loss=`.
 
     Args:
-        function: `function(model, x, y)` gives a loss for each row of a batch, and `y` is None if
-            there are no targets. It may call the model several times, differentiate it by its
-            inputs and read its weights. It is written in torch for a PyTorch module, and in JAX
-            for any other model.
+        f: `f(model, x, y)` gives a loss for each row of a batch, and `y` is None if there are no
+            targets. It may call the model several times, differentiate it by its inputs and read
+            its weights. It is written in torch for a PyTorch module, and in JAX for any other.
 
     Examples:
         >>> def eikonal(model, x, y):
@@ -26,13 +25,13 @@ class Objective:
         (512,)
     """
 
-    function: Callable[[External, External, External], External]
+    f: Callable[[External, External, External], External]
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise TypeError(f"Objective takes a function f(model, x, y), not {self.function!r}.")
+        if not callable(self.f):
+            raise TypeError(f"Objective takes a function f(model, x, y), not {self.f!r}.")
         try:
-            signature = inspect.signature(getattr(self.function, "forward", self.function))
+            signature = inspect.signature(getattr(self.f, "forward", self.f))
             signature.bind("model", "x", "y")
         except TypeError as error:
             raise TypeError(

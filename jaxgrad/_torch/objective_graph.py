@@ -80,7 +80,7 @@ class TorchObjective:
 
 
 def _in_torch(objective: Objective, module: nn.Module, batch: External) -> torch.Tensor:
-    losses = objective.function(module, *_parted(batch))
+    losses = objective.f(module, *_parted(batch))
     if not isinstance(losses, torch.Tensor):
         raise refusal(f"an Objective that gives a {type(losses).__name__}", A_LOSS_FOR_EACH_ROW)
     if losses.ndim == 0:

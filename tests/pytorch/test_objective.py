@@ -243,7 +243,7 @@ def test_a_parameter_outside_the_model_is_said_not_to_train():
     with pytest.raises(UserWarning, match=r"will not train them: 'tensor of shape \(\)'\. "):
         jg.fit(net, X, loss=loss, epochs=1)
     rate.requires_grad_(False)
-    expected = loss.function(net, X, None).mean().item()
+    expected = loss.f(net, X, None).mean().item()
     assert_close(jg.fit(net, X, loss=loss, epochs=1).train_loss[0], expected)
 
 
