@@ -14,6 +14,7 @@ from jaxgrad._aten.ops.dtypes import dtype_named, is_float, narrowed
 from jaxgrad._aten.run import is_random, owner, run
 from jaxgrad._aten.traits import traits_of_graph
 from jaxgrad._base import checks
+from jaxgrad._base.seeds import fixed_key
 from jaxgrad._base.types import Array, ArrayData, External, PyTree
 from jaxgrad._data.columns import to_numpy
 from jaxgrad._models import layers, origins
@@ -132,7 +133,7 @@ def run_on(
 
 def key_of(arrays: Iterable[jax.Array]) -> jax.Array:
     """A hash, so that the same inputs always get the same draws, and others get others."""
-    key = jax.random.key(0, impl="threefry2x32")
+    key = fixed_key()
     for array in arrays:
         values = jax.lax.stop_gradient(array).astype(np.float32).ravel()
         bits = jax.lax.bitcast_convert_type(values, np.uint32)

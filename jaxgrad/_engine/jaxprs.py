@@ -24,10 +24,10 @@ _FUSED = ("broadcast_in_dim", "iota")
 """XLA makes the results of these only as they are used."""
 
 
-def trace(function: Callable[[], PyTree]) -> tuple[core.ClosedJaxpr, jax.tree_util.PyTreeDef]:
+def fresh_trace(function: Callable[..., PyTree], *args: PyTree) -> tuple[core.ClosedJaxpr, PyTree]:
+    """What a function computes now, and the shapes of its results."""
     # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
-    closed, shapes = jax.make_jaxpr(lambda: function(), return_shape=True)()
-    return closed, jax.tree.structure(shapes)
+    return jax.make_jaxpr(lambda *each: function(*each), return_shape=True)(*args)
 
 
 def shape_of(var: Atom) -> tuple[int, ...]:
@@ -259,15 +259,14 @@ def depends_on_last(function: Callable[..., PyTree], *arguments: PyTree) -> list
             return interpret(inner, operands, apply, lambda _: False)
         return [any(operands)] * len(eqn.outvars)
 
-    closed = jax.make_jaxpr(lambda *each: function(*each))(*arguments)  # A new one, as in `trace`.
+    closed, _ = fresh_trace(function, *arguments)
     others, last = (len(jax.tree.leaves(each)) for each in (arguments[:-1], arguments[-1]))
     return interpret(closed, [False] * others + [True] * last, apply, lambda _: False)
 
 
 def last_used(function: Callable[[list[Array]], jax.Array], arrays: list[Array]) -> int | None:
     """Which of `arrays` is the last to enter the computation of `function`'s result."""
-    # A new lambda, as in `trace`.
-    jaxpr = jax.make_jaxpr(lambda each: function(each))(arrays).jaxpr
+    jaxpr = fresh_trace(function, arrays)[0].jaxpr
     order = _uses(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
     return order[-1] if order else None
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxgrad._base.cache import notes_on
+from jaxgrad._base.interpreter import jaxpr_of
 from jaxgrad._base.naming import Private
 from jaxgrad._base.types import Array
 from jaxgrad._models.structure import is_key
@@ -67,7 +68,7 @@ def of_jaxpr(closed: core.ClosedJaxpr) -> Hashable:
 
     The jaxpr's text would not do, because it hides the contents of arrays.
     """
-    jaxpr = _opened(closed)
+    jaxpr = jaxpr_of(closed)
     numbers: dict[core.Var, int] = {}
 
     def atom(var: core.Var | core.Literal) -> Hashable:
@@ -101,7 +102,7 @@ def library_rules(closed: core.ClosedJaxpr | core.Jaxpr) -> tuple[str, ...] | No
     function settles its gradient too.
     """
     rules: list[str] = []
-    for eqn in _opened(closed).eqns:
+    for eqn in jaxpr_of(closed).eqns:
         inner = [library_rules(each) for each in core.jaxprs_in_params(eqn.params)]
         name = _name_of(eqn.primitive)
         if None in inner or isinstance(name, Private):
@@ -110,7 +111,7 @@ def library_rules(closed: core.ClosedJaxpr | core.Jaxpr) -> tuple[str, ...] | No
             rule = _place_of(eqn.params["jvp_jaxpr_fun"])
             if "/jax/_src/custom_derivatives" in rule:
                 # `defjvps` hides whose rules it was given, but only ReLU's own wrap no other rule.
-                primal = _place_of(_opened(eqn.params["call_jaxpr"]))
+                primal = _place_of(jaxpr_of(eqn.params["call_jaxpr"]))
                 if not _RELU.match(primal) or any(inner):
                     return None
             elif not _OF_A_LIBRARY.search(rule):
@@ -120,10 +121,6 @@ def library_rules(closed: core.ClosedJaxpr | core.Jaxpr) -> tuple[str, ...] | No
             return None
         rules += [rule for each in inner for rule in each or ()]
     return tuple(rules)
-
-
-def _opened(closed: core.ClosedJaxpr | core.Jaxpr) -> core.Jaxpr:
-    return getattr(closed, "jaxpr", closed)  # type: ignore[arg-type]
 
 
 def _place_of(function: Any) -> str:

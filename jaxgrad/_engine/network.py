@@ -13,11 +13,13 @@ from jax.extend import core
 
 from jaxgrad._base import checks
 from jaxgrad._base.cache import Cache
+from jaxgrad._base.seeds import fixed_key
 from jaxgrad._base.settings import full_precision, signature
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree, Wrt
 from jaxgrad._data.columns import library_of
 from jaxgrad._data.fields import InputForm, row_count
 from jaxgrad._engine import keys
+from jaxgrad._engine.jaxprs import fresh_trace
 from jaxgrad._engine.objective import BoundObjective, Labelled
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.stock import read_stock
@@ -58,6 +60,9 @@ class ParamSet:
         for path, index in zip(self.paths, self.indices, strict=True):
             result[index] = params[path]
         return result
+
+
+_NO_PARAMS = ParamSet((), ())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -212,6 +217,10 @@ class Network:
                 )
         return y, updated
 
+    def trial_train(self, leaves: Leaves, x: ModelInput) -> tuple[jax.Array, list[Array]]:
+        """`train` for a trace or a probe, where any key will do."""
+        return self.train(leaves, x, fixed_key())
+
     def _call(
         self, model: nnx.Module, leaves: Leaves, x: PyTree, key: jax.Array | None = None
     ) -> jax.Array:
@@ -281,9 +290,10 @@ class Network:
         for prefix, _, origin in self._stand_ins:
             warn_if_undone(prefix, origin.modes, training=training, held=held)
         # Flax's walks are slow, and most models are in one mode throughout.
-        for prefix, inner in unwrapped(model) if self._has_mixed_modes else ():
-            modes_of = functools.partial(flax_modes, inner)
-            warn_if_undone(prefix, modes_of, training=training, held=held)
+        if self._has_mixed_modes:
+            for prefix, inner in unwrapped(model):
+                modes_of = functools.partial(flax_modes, inner)
+                warn_if_undone(prefix, modes_of, training=training, held=held)
 
     def trace_forward(self, x: InputForm, rows: int) -> tuple[core.ClosedJaxpr, PyTree]:
         """The trace of `apply` on a batch, and the shape of what it returns."""
@@ -297,13 +307,9 @@ class Network:
         """What `apply` and its gradient compute now on one row, by custom rules too."""
         return self._gradient_key(lambda leaves, x: (self.apply(leaves, x), None), wrt, x, 1)
 
-    def training_key(self, x: InputForm, rows: int, wrt: ParamSet) -> Hashable:
+    def training_key(self, x: InputForm, rows: int, wrt: ParamSet = _NO_PARAMS) -> Hashable:
         """What `train` and its gradient compute now, on a batch of this size."""
-
-        def train(leaves: Leaves, x: ModelInput) -> tuple[jax.Array, PyTree]:
-            return self.train(leaves, x, jax.random.key(0, impl="threefry2x32"))
-
-        return self._gradient_key(train, wrt, x, rows)
+        return self._gradient_key(self.trial_train, wrt, x, rows)
 
     def _gradient_key(
         self, function: _BatchFunction, wrt: ParamSet, x: InputForm, rows: int
@@ -325,10 +331,8 @@ class Network:
     def _trace(
         self, function: _BatchFunction, x: InputForm, rows: int
     ) -> tuple[core.ClosedJaxpr, PyTree]:
-        # JAX remembers a trace by the function's identity. A new lambda makes it trace afresh.
-        trace = jax.make_jaxpr(lambda leaves, x: function(leaves, x), return_shape=True)
         with full_precision():
-            return trace(self.leaves, self.batch(x, rows))
+            return fresh_trace(function, self.leaves, self.batch(x, rows))
 
     def parameters(self, wrt: Wrt) -> ParamSet:
         """The parameters that `wrt` names, in the model's order."""
@@ -355,7 +359,7 @@ class Network:
     def param_set(self, indices: Sequence[int]) -> ParamSet:
         return ParamSet(tuple(self.architecture.paths[i] for i in indices), tuple(indices))
 
-    def holding(self, frozen_stats: bool | Wrt) -> "Network":
+    def with_frozen_stats(self, frozen_stats: bool | Wrt) -> "Network":
         """The network whose `train` keeps these layers' running statistics."""
         if frozen_stats is None or frozen_stats is False:
             return self

@@ -128,9 +128,7 @@ def _program(
     rows, network, placement = job.rows, job.network, job.placement
 
     def apply(leaves: Leaves, x: ModelInput) -> jax.Array:
-        if training:
-            return network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[0]
-        return network.apply(leaves, x)
+        return network.trial_train(leaves, x)[0] if training else network.apply(leaves, x)
 
     def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
         def outputs(x: ModelInput) -> jax.Array:
@@ -167,7 +165,7 @@ def _program(
     arguments = job.leaves, job.operands.source, block
     key: tuple[Hashable, ...] = "probe", other_rows, job.key, job.trace_key
     if training:
-        key += (network.training_key(rows.x_field, _ROWS, network.param_set(())),)
+        key += (network.training_key(rows.x_field, _ROWS),)
 
     def compute() -> _Findings:
         program = PROGRAMS.get(key, lambda: compile_now(findings, *arguments, out=placement.whole))

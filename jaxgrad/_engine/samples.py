@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxgrad._base import checks
 from jaxgrad._base.interpreter import callee, interpret
+from jaxgrad._base.seeds import bits_of_seed, fixed_key, key_of_bits
 from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.fields import Field, InputForm
 from jaxgrad._data.tables import TypedTable, as_table
@@ -46,8 +47,8 @@ def sample_pass(
     """
     require_independent_rows(job, is_sampled=True)
     job = _at_one_length(job)
-    network, form = job.network.holding(True), job.rows.x_field
-    model_key = network.training_key(form, 1, network.param_set([]))
+    network, form = job.network.with_frozen_stats(True), job.rows.x_field
+    model_key = network.training_key(form, 1)
     fact = "draws", network.architecture, form, model_key
     if not FACTS.get(fact, lambda: _draws(network, form)):
         raise ValueError(
@@ -64,11 +65,10 @@ def sample_pass(
     positions = TypedTable(
         as_table("positions", np.arange(job.rows.total, dtype=field.dtype)), field
     )
-    bits = np.random.SeedSequence(seed).generate_state(2)  # As data, it compiles nothing.
-    job = dataclasses.replace(job, network=network, argument=bits, weights=positions)
+    job = dataclasses.replace(job, network=network, argument=bits_of_seed(seed), weights=positions)
 
     def of_chunk(chunk: Chunk) -> Results:
-        root = jax.random.wrap_key_data(chunk.argument, impl="threefry2x32")
+        root = key_of_bits(chunk.argument)
 
         def of_row(row: ModelInput, position: jax.Array) -> PyTree:
             x, key = jax.tree.map(lambda a: a[None], row), jax.random.fold_in(root, position)
@@ -114,7 +114,7 @@ def _draws(network: Network, form: InputForm) -> bool:
     def train(key: jax.Array, leaves: Leaves, x: ModelInput) -> jax.Array:
         return network.train(leaves, x, key)[0]
 
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    key = jax.eval_shape(fixed_key)
     (used,) = inputs_used(jax.make_jaxpr(train)(key, network.leaves, form.batch(1)).jaxpr)
     return 0 in used
 
@@ -123,7 +123,7 @@ def _ends_differently(network: Network, form: InputForm) -> bool:
     """Training may add functions for the scale of its noise, but a log makes log-probabilities."""
 
     def train(leaves: Leaves, x: ModelInput) -> jax.Array:
-        return network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[0]
+        return network.trial_train(leaves, x)[0]
 
     predicted = _ending(network.trace_forward(form, 1)[0])
     sampled = _ending(jax.make_jaxpr(train)(network.leaves, form.batch(1)))

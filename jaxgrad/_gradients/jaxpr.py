@@ -17,7 +17,7 @@ from jax.extend import core
 
 from jaxgrad._base.interpreter import AnyJaxpr, bind, callee, interpret, jaxpr_of
 from jaxgrad._base.types import PyTree
-from jaxgrad._engine.jaxprs import Scan, trace
+from jaxgrad._engine.jaxprs import Scan, fresh_trace
 from jaxgrad._gradients.rows import Layout, Rearrangement, RowGradients
 from jaxgrad._gradients.rules import Factor, Maker, Move, Product, rule_for, total
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
@@ -47,8 +47,8 @@ def row_gradient(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree,
 
 def _read(function: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, PyTree]:
     """The value, and the gradient with a `_Traced` for each leaf."""
-    closed, structure = trace(function)
-    value, gradient = jax.tree.unflatten(structure, _run(closed, []))
+    closed, shapes = fresh_trace(function)
+    value, gradient = jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, []))
     return jax.tree.map(lambda each: each.array, value), gradient
 
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxgrad._base.seeds import bits_of_seed, key_of_bits
 from jaxgrad._base.types import Wrt
 from jaxgrad._engine.job import Job
 from jaxgrad._gradients.derivatives import Example, Gradient
@@ -21,9 +21,7 @@ def sketches(
     job: Job, gradient: Gradient, d: int, seed: int, wrt: Wrt, chunk_size: int | None
 ) -> Embedding:
     """An embedding whose one term is dense. A row's sketch depends on no other row."""
-    # The seed is an argument of the program, so that a new one compiles nothing.
-    words = np.random.SeedSequence(seed).generate_state(2)
-    job = dataclasses.replace(job, argument=words)
+    job = dataclasses.replace(job, argument=bits_of_seed(seed))
     embedding = Embedding(job, _Sketch(gradient, d), wrt, chunk_size)
     embedding.way_out = "Take a smaller sketch=, or fewer rows with subset=."
     return embedding
@@ -72,5 +70,4 @@ class _Sketch:
 
 def _key(example: Example, purpose: int) -> jax.Array:
     """The same for every row, since only sketches with the same signs can be compared."""
-    key = jax.random.wrap_key_data(example.argument, impl="threefry2x32")
-    return jax.random.fold_in(key, purpose)
+    return jax.random.fold_in(key_of_bits(example.argument), purpose)

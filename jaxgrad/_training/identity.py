@@ -155,6 +155,7 @@ def warn_of_upgrade(path: Path, changed: list[str]) -> None:
 def traced_model(job: Job) -> Hashable:
     """Tells models of one class and shape apart, such as by their dropout."""
     batch = job.batch(2)
+    # Not `trial_train`: checkpoints hold digests of this trace, with JAX's default kind of key.
     forward = lambda leaves, x: job.network.train(leaves, x, jax.random.key(0))
     with jax.default_matmul_precision(None):  # A setting is no part of the model.
         closed = jax.make_jaxpr(forward)(job.network.leaves, batch)

@@ -179,9 +179,8 @@ def _parameters_named_by(function: object, consts: Sequence[Array]) -> list[str]
 
 def require_one_row_to_work(job: Job) -> None:
     """An image has many values for each channel, so one of them can be normalised."""
-    key = jax.random.key(0, impl="threefry2x32")
     try:
-        jax.eval_shape(job.network.train, job.network.leaves, job.batch(1), key)
+        jax.eval_shape(job.network.trial_train, job.network.leaves, job.batch(1))
     except ValueError as error:
         if "more than one row" not in str(error):
             raise

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxgrad._base.seeds import fixed_key
 from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
@@ -56,18 +57,18 @@ def for_validation(job: Job, validator: Callable[[Job, ValidationData], Validato
 
 def _statistics(job: Job, options: Options) -> Measure:
     """How far a step moves them. Each call draws anew, so that dropout shows as noise."""
-    network = job.network.holding(options.frozen_stats)
+    network = job.network.with_frozen_stats(options.frozen_stats)
     seeds = itertools.count()
 
     def moves(leaves: Leaves, x: ModelInput, seed: jax.Array) -> PyTree:
-        _, after = network.train(leaves, x, jax.random.key(seed, impl="threefry2x32"))
+        _, after = network.train(leaves, x, fixed_key(seed))
         real = [i for i in network.indices(nnx.BatchStat) if leaves[i].dtype.kind not in "iu"]
         return [after[i] - leaves[i] for i in real]
 
     def measure(rows: Rows, leaves: Leaves) -> PyTree:
         x = network.input_of(*rows.source.gather(*rows.read(rows.positions())))
         arguments = leaves, x, np.int32(next(seeds))
-        trace = network.training_key(job.rows.x_field, len(rows), network.param_set([]))
+        trace = network.training_key(job.rows.x_field, len(rows))
         key = "statistics", job.key, network.held, trace, len(rows)
         build = lambda: compile_now(moves, *arguments, out=job.placement.whole)
         return job.placement.fetch(PROGRAMS.get(key, build)(*arguments))

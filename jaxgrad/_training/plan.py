@@ -156,7 +156,7 @@ class Plan:
         shared: Shared,
     ) -> None:
         options = self.options
-        network = job.network.holding(options.frozen_stats)
+        network = job.network.with_frozen_stats(options.frozen_stats)
         network.warn_if_modes_are_undone(job.model, training=True)
         job = dataclasses.replace(job, network=network)
         jobs.check_rows(job, validation, shared)
@@ -369,7 +369,7 @@ class Plan:
         """Makes a copy of a plan the variant for these rows."""
         options, usual = self.options, self.job.network
         job = jobs.job_of(self.model, rows, options, batch_size=self.size)
-        network = job.network.holding(options.frozen_stats)
+        network = job.network.with_frozen_stats(options.frozen_stats)
         wrt = self._trained(job, self.size)
         if unlike := {*wrt.paths} ^ {*self.wrt.paths}:
             raise ValueError(

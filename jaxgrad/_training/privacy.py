@@ -19,6 +19,7 @@ from flax import nnx
 
 from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes
+from jaxgrad._base.seeds import key_of_bits
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params
 from jaxgrad._engine.jaxprs import working_bytes
 from jaxgrad._engine.job import Job
@@ -194,8 +195,7 @@ def private_gradient(job: Job, wrt: ParamSet, batch_size: int) -> GradientFuncti
 
     def compute(params: Params, leaves: Leaves, batch: StepBatch) -> Slope:
         argument, room = batch.argument, len(batch.weights)
-        root = jax.random.wrap_key_data(argument.dropout_key, impl="threefry2x32")
-        key = jax.random.fold_in(root, batch.number)
+        key = jax.random.fold_in(key_of_bits(argument.dropout_key), batch.number)
 
         def chunk_at(first: jax.Array | int, size: int) -> StepBatch:
             start = jnp.minimum(first, room - size)  # The last chunk reaches back.

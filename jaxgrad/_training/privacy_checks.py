@@ -189,7 +189,7 @@ def _moved_by_rows(job: Job) -> list[int]:
         return []
 
     def after(leaves: Leaves, x: ModelInput) -> list[Array]:
-        leaves = network.train(leaves, x, jax.random.key(0, impl="threefry2x32"))[1]
+        leaves = network.trial_train(leaves, x)[1]
         return [leaves[i] for i in state]
 
     # A step sees one row. BatchNorm refuses that, so two come first.

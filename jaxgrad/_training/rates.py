@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from jaxgrad._engine.jaxprs import may_overflow
+from jaxgrad._engine.jaxprs import fresh_trace, may_overflow
 
 _BLOCK = 512
 """A schedule is evaluated in fixed blocks of steps, so that a rate depends on its step alone."""
@@ -70,7 +70,7 @@ class _Schedule:
         self.latest: tuple[int, np.ndarray] = -1, np.empty(0)
         self._trace: core.ClosedJaxpr | None
         try:
-            self._trace = jax.make_jaxpr(lambda step: function(step))(np.int32(0))
+            self._trace, _ = fresh_trace(function, np.int32(0))
         except (TypeError, IndexError, OverflowError):  # It is plain Python, with an `if`, say.
             self._trace = None
 

@@ -138,8 +138,7 @@ def _step_bytes(plan: Plan) -> int:
 
     def kept_for_gradient(leaves: Leaves, x: ModelInput) -> PyTree:
         def outputs(params: Params) -> jax.Array:
-            key = jax.random.key(0, impl="threefry2x32")
-            return job.network.train(wrt.set(leaves, params), x, key)[0]
+            return job.network.trial_train(wrt.set(leaves, params), x)[0]
 
         # The function that `vjp` returns is a pytree of what the backward pass needs.
         return jax.tree.leaves(jax.vjp(outputs, wrt.get(leaves)))

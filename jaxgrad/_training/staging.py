@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base.machine import cores
+from jaxgrad._base.seeds import bits_of_seed
 from jaxgrad._base.threads import ordered_map
 from jaxgrad._base.types import Array, Shape
 from jaxgrad._data.indices import spans
@@ -69,8 +70,7 @@ class Stager:
         self._plans, self._feed, self._feed_for = plans, feed, feed_for
         self._real = real_dtype(plans[0].job)
         self._draws = _draws(plans)
-        # The bits of the keys that dropout's masks come from.
-        seeds = [np.random.SeedSequence(plan.options.seed).generate_state(2) for plan in plans]
+        seeds = [bits_of_seed(plan.options.seed) for plan in plans]  # For dropout's masks.
         self._seeds = feed.padded(dict(enumerate(seeds)), (2,), np.uint32)
         self._weights = {slot: _row_weights(plan) for slot, plan in enumerate(plans)}
         self._are_weights_equal = all(each.ndim == 0 for each in self._weights.values())

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxgrad._base.seeds import key_of_bits
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params, PyTree
 from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
@@ -219,8 +220,7 @@ def _batch_at(
     size = jnp.asarray(steps.sizes)[i]
     weights = jnp.where(jnp.arange(batch_size) < size, weights, 0)
     x, y = job.gather(leaves, operands.source, payload)
-    # The kind of key is named, so that JAX's default kind does not decide the masks.
-    root = jax.random.wrap_key_data(jnp.asarray(steps.seed), impl="threefry2x32")
+    root = key_of_bits(jnp.asarray(steps.seed))
     number = jnp.asarray(steps.numbers)[i]
     key = jax.random.fold_in(root, number)
     return StepBatch(x, y, weights, size, key, operands.loss, number, operands.argument)

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxgrad._base.interpreter import callee, interpret
+from jaxgrad._base.seeds import fixed_key
 from jaxgrad._base.types import Array, PyTree
 from jaxgrad._engine.jaxprs import shape_of
 from jaxgrad._engine.job import Job
@@ -30,7 +31,7 @@ def paths_with_gradient(job: Job, wrt: ParamSet, size: int) -> tuple[str, ...]:
 
     def gradients(weights: jax.Array, others: PyTree) -> list[Array]:
         leaves, x, y, consts = others
-        count, key = jnp.int32(size), jax.random.key(0, impl="threefry2x32")
+        count, key = jnp.int32(size), fixed_key()
         batch = StepBatch(x, y, weights, count, key, consts, count, None)
         found = compute(wrt.get(leaves), leaves, batch).gradients
         return [found[path] for path in wrt.paths]
