@@ -49,7 +49,7 @@ class _Passes:
         for size, numbers in self._lengths.split(positions).items():
             at_size(job, size, positions[numbers])
 
-    run = Pass.run
+    run = Pass.run  # It needs only `job` and `collect`.
 
     def collect(
         self,

@@ -133,9 +133,9 @@ def _array_rows(x: External, y: External, name: str, signature: Signature) -> Ar
     if isinstance(x, Mapping):
         key = None if split else target_name
         roles = find_roles(name, [x], key, signature)
-        x, named = roles.split(x)
+        x, under_key = roles.split(x)
         if key is not None:
-            y = named
+            y = under_key
         elif y is not None and not split:
             roles = dataclasses.replace(roles, suspects=())
     elif target_name is not None and not split:

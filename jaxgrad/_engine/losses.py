@@ -57,6 +57,11 @@ class ExampleLoss:
     """Those of a loss module that require a gradient. Programs take them as constants."""
 
     @property
+    def full_key(self) -> Hashable:
+        """`key`, with the values of the arrays too."""
+        return self.key, keys.digest(*self.consts)
+
+    @property
     def mixes_rows(self) -> bool:
         """Whether a batch must hold exactly its own rows, since none can be given a weight of 0."""
         return self.of_batch is not None
@@ -201,7 +206,7 @@ def warn_if_loss_overflows(loss: ExampleLoss, rows: Rows) -> None:
 
 def warn_if_meant_for_raw_units(loss: ExampleLoss, output: Field, target: Field) -> None:
     """For a loss of the user's that will get both its arguments in their windows' units."""
-    key = "in a window's units", loss.key, keys.digest(*loss.consts), output, target
+    key = "in a window's units", loss.full_key, output, target
     if sign := FACTS.get(key, lambda: _sign_of_raw_units(loss, output, target)):
         checks.warn(
             "With per_window=True, the loss gets predictions and targets as deviations from their "

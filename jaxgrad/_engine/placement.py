@@ -21,7 +21,7 @@ from jaxgrad._base import machine
 from jaxgrad._base.threads import ordered_map, run_ahead
 from jaxgrad._base.types import Array, PyTree
 from jaxgrad._data import resident
-from jaxgrad._data.indices import spans
+from jaxgrad._data.indices import power_of_two_above, spans
 from jaxgrad._models.structure import is_key
 
 Staged = TypeVar("Staged")
@@ -152,9 +152,13 @@ class Processes:
         own = np.frombuffer(message, np.uint8)
         # An all-gather takes arrays of one shape, so the lengths go first.
         lengths = multihost_utils.process_allgather(np.int32(len(own)))
-        room = 2 ** math.ceil(math.log2(max(lengths.max(), 1024)))  # Few sizes, few compiles.
+        room = power_of_two_above(max(int(lengths.max()), 1024))  # Few sizes, few compiles.
         rows = multihost_utils.process_allgather(np.pad(own, (0, room - len(own))))
         return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def in_any(self, is_so: bool) -> bool:
+        """Whether it is so in any process, for a choice that all must make alike."""
+        return any(self.share(b"yes" if is_so else b""))
 
     @contextlib.contextmanager
     def agreement(self) -> Iterator[Agreement]:

@@ -36,7 +36,7 @@ from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.passes import Chunk, Pass, rows_of
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS, call_compiled
-from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
+from jaxgrad._gradients.derivatives import Example, Examples, Gradient, example_pass
 from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, has_vanished
 from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
@@ -423,8 +423,7 @@ def _shapes(job: Job, wrt: Wrt) -> PyTree:
         x, y = job.gather(leaves, operands.source, payload)
         is_real = jnp.ones(job.placement.size, bool)
         chunk = Chunk(leaves, operands.loss, x, y, is_real, operands.argument)
-        terms = jax.vmap(lambda x, y: _layer_terms(Example(job, params, chunk, x, y)))(x, y)
-        return _moments(terms, is_real)
+        return _moments(Examples(job, params, chunk).map(_layer_terms), is_real)
 
     payload = job.payload_shapes((job.placement.size,))
     key = "moments", job.key, params, job.network.gradient_key(job.rows.x_field, params)

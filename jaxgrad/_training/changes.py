@@ -22,7 +22,6 @@ from jaxgrad._base.types import Array, Leaves, Params
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import is_resized
 from jaxgrad._door import CONSTANT_WEIGHTS, fitted_loss
-from jaxgrad._engine.keys import digest
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._models.origins import stand_ins
 from jaxgrad._training.checkpoint import Snapshot
@@ -77,7 +76,7 @@ class Follower:
     def new_rates(self, epoch: int, *, is_last: bool) -> bool:
         """Whether the schedule may now give other rates. The plan then has those."""
         plan = self.plan
-        if _in_any_process(plan, plan.rate_watch.has_changed()):
+        if plan.job.placement.processes.in_any(plan.rate_watch.has_changed()):
             plan.read_rates(first=min(epoch * plan.batches.per_epoch, plan.steps - 1))
             return True
         if is_last and plan.rate_watch.has_code and plan.rates.are_outdated():
@@ -95,7 +94,8 @@ class Follower:
                 f"The length of a Dataset changed before epoch {epoch}, but the run goes on with "
                 f"the length that it began with. {_FIT_AGAIN}",
             )
-        is_seen = _in_any_process(self.plan, self.plan.may_be_outdated())
+        # Processes must plan again together.
+        is_seen = self.plan.job.placement.processes.in_any(self.plan.may_be_outdated())
         may_be_unseen = is_last and self.plan.watch.has_code and not self._has_declined
         if not (is_seen or may_be_unseen):
             return None
@@ -121,15 +121,13 @@ class Follower:
         old, new = self.plan, revision.plan
         # These two are traced once more as the step compiles, when a callback on another thread
         # may have changed them again. Such a program must not be found under this key.
-        if not is_alone and (old.model_key, old.optimizer.key) != (
-            new.model_key,
-            new.optimizer.key,
-        ):
+        is_retraced = old.model_key != new.model_key or old.optimizer.key != new.optimizer.key
+        if is_retraced and not is_alone:
             new.owner = object()
         self.plan, self._seen, self._stand_ins = new, new.given_arrays, _stand_ins_of(new)
         self._trained |= set(_trained_by(new))
         self._start |= revision.edits
-        self._revised_before = len(now.history.seconds)
+        self._revised_before = now.epochs
 
         def moved(leaves: Leaves) -> list[Array]:
             arrays = _named(old, leaves) | new.job.placement.replicate(revision.edits)
@@ -248,7 +246,7 @@ def warn_if_loss_has_moved(plan: Plan) -> None:
     if not any(isinstance(each, nnx.Param) for each in reach_of(job.known_loss).holders):
         return
     loss, _, read = fitted_loss(job.known_loss, job, plan.options.wrt, gradient=True)
-    if not read and _differ(plan.loss_key, (loss.key, digest(*loss.consts))):
+    if not read and _differ(plan.loss_key, loss.full_key):
         checks.warn(
             "The loss has changed with training. It seems to read the model's own weights, as "
             f"through NumPy, {CONSTANT_WEIGHTS}"
@@ -258,11 +256,6 @@ def warn_if_loss_has_moved(plan: Plan) -> None:
 @entry_point  # A call of its own, so that a module which fails its check cannot fail the run's.
 def _planned_again(plan: Plan) -> Plan:
     return plan.again()
-
-
-def _in_any_process(plan: Plan, is_so: bool) -> bool:
-    """Processes must plan again together."""
-    return any(plan.job.placement.processes.share(b"yes" if is_so else b""))
 
 
 def _differences(old: Plan, new: Plan) -> list[str]:

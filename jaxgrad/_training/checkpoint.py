@@ -52,6 +52,10 @@ class Snapshot:
     """The position of a PyTorch optimizer's options and of its scheduler."""
 
     @property
+    def epochs(self) -> int:
+        return len(self.history.seconds)
+
+    @property
     def best_leaves(self) -> list[Array]:
         return self.state.leaves if self.best is None else self.best
 
@@ -206,7 +210,7 @@ class Checkpoint:
                 snapshot = dataclasses.replace(snapshot, schedule=json.loads(saved["schedule"]))
             position = saved["loader"] if self._loader else {}
         if self._loader:
-            self._loader.resume(position, len(snapshot.history.seconds))
+            self._loader.resume(position, snapshot.epochs)
         return dataclasses.replace(snapshot, is_stopped=bool(saved.get("is_stopped")))
 
     @contextlib.contextmanager
@@ -414,7 +418,7 @@ class NetworkFile(Checkpoint):
             start = self._resumed(self._ahead, start)
         elif self._path.exists():
             start = self._resumed(container.read(self._path), start)
-            self._saved_epochs = len(start.history.seconds)
+            self._saved_epochs = start.epochs
         self._saved_at = time.monotonic()
         yield start
 
@@ -422,12 +426,12 @@ class NetworkFile(Checkpoint):
         return time.monotonic() - self._saved_at >= self._interval
 
     def catch_up(self, snapshot: Snapshot, *, before: Leaves) -> None:
-        if self._is_behind or len(snapshot.history.seconds) > self._saved_epochs:
+        if self._is_behind or snapshot.epochs > self._saved_epochs:
             self.save(snapshot, before=before)
 
     def save(self, snapshot: Snapshot, *, before: Leaves) -> None:
         super().save(snapshot, before=before)
-        self._saved_at, self._saved_epochs = time.monotonic(), len(snapshot.history.seconds)
+        self._saved_at, self._saved_epochs = time.monotonic(), snapshot.epochs
 
     def _write(self, contents: container.Contents) -> None:
         self._unwritten[self._path] = contents

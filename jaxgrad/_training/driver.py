@@ -264,7 +264,7 @@ def _capacity(plan: Plan, rows: Rows) -> int:
     block_rows = min(max(limits.block_bytes // row_bytes, enough), limits.training_rows)
     capacity = min(max(block_rows // size, 1), most_steps(plan.step_job))
     # A loader's own Python takes far longer than a call, and each shape needs a whole block.
-    return min(capacity, _ENOUGH_STEPS) if plan.loader and plan.loader.is_collated else capacity
+    return min(capacity, _ENOUGH_STEPS) if plan.is_collated else capacity
 
 
 def _advance(

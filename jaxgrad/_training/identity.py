@@ -133,13 +133,11 @@ def identity_of(plan: Plan) -> RunIdentity:
     scores = plan.validator.functions if plan.validator else {}
     for name, given in options.known_metrics.items():
         if name in scores and not isinstance(given, str):  # A `WholeSet` cannot be traced.
-            score = scores[name]
-            functions[f"metric {name!r}"] = score.key, digest(*score.consts)
-    held = plan.loader.validation if plan.loader else None
+            functions[f"metric {name!r}"] = scores[name].full_key
+    held = plan.validation_batches
     validation = plan.validator.rows if plan.validator and not (held and held.is_collated) else None
     # Such a loader's rows cannot be read without drawing. Its last epoch is compared on resuming.
-    is_collated = plan.loader is not None and plan.loader.is_collated
-    data = {"data": None if is_collated else plan.job.rows, "validation": validation}
+    data = {"data": None if plan.is_collated else plan.job.rows, "validation": validation}
     return RunIdentity(plan.plain_options, data, functions)
 
 

@@ -32,7 +32,7 @@ from jaxgrad._torch.losses import warn_if_meant_for_a_batch
 from jaxgrad._torch.signatures import signature_of
 from jaxgrad._training.options import Options
 from jaxgrad._training.shared import Shared
-from jaxgrad._training.validation import ValidationData, hold_out, own_data, rows_of
+from jaxgrad._training.validation import ValidationData, hold_out, validation_rows
 
 WEIGHTS = "sample_weight", "validation weights"
 """What errors and a run's identity call the two kinds of weights."""
@@ -46,20 +46,19 @@ def divided(
         raise ValueError(
             "Training would undo the model's calibration. Train its .model, and calibrate it again."
         )
-    validation = options.validation
     with place(options.mesh).processes.agreement():
         takes = signature_of(model, options.loss)
         rows = as_rows(x, y, options.subset, signature=takes)
         every = rows if options.subset is None else rows.at(None)
-        if validation is None:
+        if options.validation is None:
             return every, rows, None
         if held is not None:
             return every, rows, ValidationData(held)
-        given = own_data(validation)
+        given = options.validation_data
         if given is None:
-            return every, *hold_out(rows, validation, options.sample_weight)
+            return every, *hold_out(rows, options.validation, options.sample_weight)
         key = "validation", id(given.x), id(given.y), repr(rows.roles)
-        own = shared.once(key, lambda: rows_of(given, rows, takes), about=given)
+        own = shared.once(key, lambda: validation_rows(given, rows, takes), about=given)
         if rows.lengths and own.lengths:  # A PyTorch module's stand-in takes one shape.
             both = lambda: (at_same_lengths(rows, own), at_same_lengths(own, rows))
             longer, own = shared.once((rows.lengths, own.lengths), both)
@@ -154,7 +153,7 @@ def _warn_of_other_parameters(objective: Objective, job: Job) -> None:
     reached = [each for each in reach_of(objective).arrays if isinstance(each, parameter)]
     if others := [each for each in reached if id(each) not in own]:
         trace, _ = job.network.trace_forward(job.rows.x_field, TRIAL_ROWS)
-        read = [np.asarray(a) for a in arrays_in(trace) if _is_real(a)]
+        read = [np.asarray(a) for a in arrays_in(trace) if _is_float(a)]
         if found := _parameters_named_by(others, read):
             checks.warn(
                 "The Objective reads parameters that are not the model's, and fit will not train "
@@ -163,7 +162,7 @@ def _warn_of_other_parameters(objective: Objective, job: Job) -> None:
             )
 
 
-def _is_real(array: External) -> bool:
+def _is_float(array: External) -> bool:
     return jnp.issubdtype(jax.typeof(array).dtype, jnp.floating)
 
 

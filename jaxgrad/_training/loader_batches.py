@@ -43,7 +43,6 @@ from jaxgrad._training.loader_rows import (
 )
 from jaxgrad._training.loader_validation import validation_batches
 from jaxgrad._training.options import Options
-from jaxgrad._training.validation import own_data
 
 _MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
@@ -302,7 +301,7 @@ class LoaderBatches:
                 "A run's epochs are of one length, which len(loader) must give. Where it changes, "
                 "call fit once for each epoch."
             )
-        given = None if self._options.validation is None else own_data(self._options.validation)
+        given = self._options.validation_data
         # The user's loop goes through it too, and so draws, even if its rows are read otherwise.
         if given and is_loader(given.x) and self.validation is None:
             sampling.pass_over(given.x, is_first=epoch == 0)
@@ -370,7 +369,6 @@ def _empty() -> ValueError:
 
 
 def _require_alone(y: object, options: Options) -> None:
-    is_held_out = options.validation is not None and own_data(options.validation) is None
     cures = {
         "an array as y": (y is not None and not is_name(y), "Put the targets in its items."),
         "subset": (options.subset is not None, "Give the loader a Subset of its data set."),
@@ -379,7 +377,7 @@ def _require_alone(y: object, options: Options) -> None:
             "Give the loader a WeightedRandomSampler, or pass loader.dataset as x.",
         ),
         "rows of x as validation": (
-            is_held_out,
+            options.holds_rows_out,
             "Divide its data set with random_split, and pass one part as validation.",
         ),
         "a mesh of several processes": (

@@ -25,7 +25,7 @@ from jaxgrad._torch.own_loss import with_labels_as_input
 from jaxgrad._training import loader_rows
 from jaxgrad._training.options import Options
 from jaxgrad._training.shapes import form_of
-from jaxgrad._training.validation import Pair, Tally, Validator, own_data
+from jaxgrad._training.validation import Pair, Tally, Validator
 
 _NAME = "the validation DataLoader"
 _BYTES_AT_ONCE = 2**26
@@ -36,7 +36,7 @@ def validation_batches(
     y: TargetName | None, signature: Signature, options: Options
 ) -> "ValidationBatches | None":
     """None unless the run validates on a loader that PyTorch's loop could take as it is."""
-    given: External = None if options.validation is None else own_data(options.validation)
+    given: External = options.validation_data
     if not (given and is_loader(given.x)) or loaders.padded_behind(given.x) is not None:
         return None
     if given.weights is not None or not (given.y is None or is_name(given.y)):  # They go by row.

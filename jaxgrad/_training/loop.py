@@ -91,7 +91,7 @@ def train_stack(
             bar.advance(runs.start(plan, checkpoint))
         loop = _EpochLoop(plans, runs.active, runs.end, bar, cancelled)
         loop.train(lambda plans, residence: StackDriver(plans, layout, residence), residence)
-    return [runs.outcomes[slot] for slot in range(len(plans))]
+    return [runs.endings[slot] for slot in range(len(plans))]
 
 
 @dataclasses.dataclass
@@ -301,7 +301,7 @@ class _StackRuns:
 
     def __init__(self) -> None:
         self.active: dict[int, Run] = {}
-        self.outcomes: dict[int, Ending] = {}
+        self.endings: dict[int, Ending] = {}
         self._contexts: list[contextlib.ExitStack] = []
 
     def start(self, plan: Plan, checkpoint: Checkpoint | None) -> int:
@@ -321,7 +321,7 @@ class _StackRuns:
             self._contexts[slot].close()
         except Exception as failure:
             error = error or failure
-        self.outcomes[slot] = Ending(history, error)
+        self.endings[slot] = Ending(history, error)
 
     def close(self) -> None:
         for slot in list(self.active):
@@ -340,7 +340,7 @@ class Run:
 
     @property
     def epochs_done(self) -> int:
-        return len(self.now.history.seconds)
+        return self.now.epochs
 
     @property
     def steps_done(self) -> int:
@@ -429,8 +429,8 @@ class Run:
         if self._checkpoint:
             self._checkpoint.follow(self.plan, are_arrays_edited=bool(revision.edits))
 
-    def warn_of_changes(self) -> None:
-        """Of those that show only once the model has been handed back."""
+    def warn_in_hindsight(self) -> None:
+        """Of what shows only once the model has been handed back."""
         warn_if_loss_has_moved(self.plan)
         if self.plan.guarantee:
             warn_of_lost_rows(self.now.history.train_loss)
@@ -485,7 +485,7 @@ class Run:
         # Only a boolean counts: a callback may well return a plot or a count by accident.
         is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
         # If one process stops, all must, or the others would wait for it in their next step.
-        return any(job.placement.processes.share(b"stop" if is_boolean and answer else b""))
+        return job.placement.processes.in_any(is_boolean and bool(answer))
 
 
 @contextlib.contextmanager
@@ -503,11 +503,11 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         if checkpoint:
             waiting.settle()  # No file is made for a model that is refused.
             start = stack.enter_context(checkpoint.opened(start))
-        if plan.loan and (done := len(start.history.seconds)):
-            plan.loan.resume(done, start.schedule, start.state.optimizer)
+        if plan.loan and start.epochs:
+            plan.loan.resume(start.epochs, start.schedule, start.state.optimizer)
         elif plan.loan:  # A run that resumes was asked when it began.
             plan.loan.rates.require_room(plan.epochs)
-        if plan.guarantee and not len(start.history.seconds):
+        if plan.guarantee and not start.epochs:
             warn_of_gaps(plan.model, plan.job, plan.guarantee)
         # Before the first step, since `on_epoch` may predict with the model, or save it.
         remember_question(plan.model, after_training(plan.model, plan.job.question))
@@ -520,7 +520,7 @@ def running(plan: Plan, checkpoint: Checkpoint | None) -> Iterator[Run]:
         if plan.guarantee:
             stack.enter_context(telling_the_cost(plan.guarantee, lambda: run.steps_done))
         yield run
-    run.warn_of_changes()
+    run.warn_in_hindsight()
 
 
 def _hand_back(run: Run) -> None:

@@ -117,8 +117,8 @@ def fit_many(
         return []
     layout = lay_out(plans, placement) if placement else None
     with locked_folder(checkpoint, {"function": "fit_many", "stack": stack}) as folder:
-        outcomes = train_together(plans, layout, folder, "fit_many")
-    return _histories(outcomes)
+        endings = train_together(plans, layout, folder, "fit_many")
+    return _histories(endings)
 
 
 def _rows_for(
@@ -164,23 +164,23 @@ def train_together(
     with Bar(plans[0].options.progress, name, sum(p.steps for p in plans), "steps") as bar:
         tasks = [functools.partial(task, group, bar) for group in groups]
         futures = _side_by_side(tasks, layout.placement if layout else Placement())
-    outcomes: dict[Plan, Ending] = {}
+    endings: dict[Plan, Ending] = {}
     for group, future in zip(groups, futures, strict=True):
-        outcomes.update(zip(group, future.result(), strict=True))
-    return [outcomes[plan] for plan in plans]
+        endings.update(zip(group, future.result(), strict=True))
+    return [endings[plan] for plan in plans]
 
 
-def first_failure(outcomes: Sequence[Ending], *, may_diverge: bool = False) -> Exception | None:
+def first_failure(endings: Sequence[Ending], *, may_diverge: bool = False) -> Exception | None:
     """The error to raise, with a note of all the networks that failed."""
     errors = {
         i: error
-        for i, (_, error) in enumerate(outcomes)
+        for i, (_, error) in enumerate(endings)
         if error and not (may_diverge and isinstance(error, FloatingPointError))
     }
     if not errors:
         return None
     first = errors[min(errors)]
-    first.add_note(f"Of {len(outcomes)} networks, those at {list(errors)} failed.")
+    first.add_note(f"Of {len(endings)} networks, those at {list(errors)} failed.")
     return first
 
 
@@ -216,16 +216,16 @@ def require_separate(models: Sequence[Model]) -> None:
                 )
 
 
-def _histories(outcomes: Sequence[Ending]) -> list[History]:
+def _histories(endings: Sequence[Ending]) -> list[History]:
     """If a model has failed, its error says which are trained, and holds their histories."""
-    if (error := first_failure(outcomes)) is None:
-        return [outcome.history for outcome in outcomes]
-    if trained := [i for i, outcome in enumerate(outcomes) if outcome.error is None]:
+    if (error := first_failure(endings)) is None:
+        return [ending.history for ending in endings]
+    if trained := [i for i, ending in enumerate(endings) if ending.error is None]:
         error.add_note(
             f"Those at [{checks.listing(trained)}] are trained. This error's `histories` has the "
             "History of each, and None for one that failed."
         )
-    vars(error)["histories"] = [None if each.error else each.history for each in outcomes]
+    vars(error)["histories"] = [None if each.error else each.history for each in endings]
     raise error
 
 

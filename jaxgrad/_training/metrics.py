@@ -34,7 +34,7 @@ from jaxgrad._losses.kinds import (
 )
 from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
-from jaxgrad._models.traits import LOG_MEANS, Traits
+from jaxgrad._models.traits import Traits
 from jaxgrad._torch.losses import known_loss, warn_if_meant_for_a_batch
 from jaxgrad._training import whole_set
 from jaxgrad._training.history import History, Monitor
@@ -134,12 +134,12 @@ def warn_if_upside_down(
 
 
 def prepare_metric(
-    name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
+    name: str, metric: KnownMetric, job: Job, wrt: Wrt, *, is_weighted: bool
 ) -> Metric | WholeMetric:
-    """`metric`, checked against the outputs and targets of a job whose loss is `loss`."""
+    """`metric`, checked against the outputs and targets of a validation job."""
     try:
         own = for_metric(job, metric)
-        prepared = _prepared(name, metric, loss, own, wrt, is_weighted=is_weighted)
+        prepared = _prepared(name, metric, own, wrt, is_weighted=is_weighted)
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
     is_alike = own.packing == job.packing and own.network.objective is job.network.objective
@@ -147,23 +147,22 @@ def prepare_metric(
 
 
 def _prepared(
-    name: str, metric: KnownMetric, loss: KnownLoss, job: Job, wrt: Wrt, *, is_weighted: bool
+    name: str, metric: KnownMetric, job: Job, wrt: Wrt, *, is_weighted: bool
 ) -> Metric | WholeMetric:
     if isinstance(metric, Objective):
         return Metric(job.loss, job.rows.y_field or job.output)
     if isinstance(metric, WholeSet):
-        return _of_the_user(metric, loss, job, is_weighted=is_weighted)
+        return _of_the_user(metric, job, is_weighted=is_weighted)
     is_named = metric in _OF_CLASSES or kind_of(metric) in MULTICLASS
-    if loss == "model" and is_named and len(checks.squeezed(job.output.shape)) > 1:
+    if job.known_loss == "model" and is_named and len(checks.squeezed(job.output.shape)) > 1:
         raise ValueError(
             'With loss="model", only the model knows which label belongs to which place, and a '
             "language model shifts them. Pass a function of the output and the labels."
         )
     if metric in _OF_CLASSES:
-        return _of_classes(str(metric), loss, job)
-    metric = _in_the_terms_of(loss, metric)
-    gives_logs = kind_of(loss) == "poisson" or job.network.traits.last_op == LOG_MEANS
-    if gives_logs and metric in POINT_REGRESSION:
+        return _of_classes(str(metric), job)
+    metric = _in_the_terms_of(job.known_loss, metric)
+    if metric in POINT_REGRESSION and job.question.gives_logs:
         fit_targets(Traits(), metric, job.output, job.rows)  # A function would take any shape.
         of_means = NAMED[str(metric)]
         metric = lambda logs, counts: of_means(jnp.exp(logs), counts)
@@ -203,7 +202,7 @@ def _in_the_terms_of(loss: KnownLoss, metric: KnownLoss) -> KnownLoss:
     return metric
 
 
-def _of_the_user(metric: WholeSet, loss: KnownLoss, job: Job, *, is_weighted: bool) -> WholeMetric:
+def _of_the_user(metric: WholeSet, job: Job, *, is_weighted: bool) -> WholeMetric:
     if is_weighted and not whole_set.takes_weights(metric):
         raise ValueError(
             "The validation rows have weights, so its function needs an argument sample_weight."
@@ -217,7 +216,7 @@ def _of_the_user(metric: WholeSet, loss: KnownLoss, job: Job, *, is_weighted: bo
         return _whole(compute, as_given, job)
     outputs, targets = (checks.squeezed(field.shape) for field in (job.output, as_given))
     is_last = outputs[: len(targets)] == targets
-    is_first = outputs[1:] == targets != () and (class_axis(loss) == 0 or not is_last)
+    is_first = outputs[1:] == targets != () and (class_axis(job.known_loss) == 0 or not is_last)
     if not (is_last or is_first):
         raise ValueError(
             f"Unknown targets are left out with their predictions, but a target of shape "
@@ -239,8 +238,8 @@ def _whole(compute: Callable[..., float], target: Field, job: Job) -> WholeMetri
 # The metrics of a classifier.
 
 
-def _of_classes(name: str, loss: KnownLoss, job: Job) -> Metric | WholeMetric:
-    rule, target = _reading(name, loss, job)
+def _of_classes(name: str, job: Job) -> Metric | WholeMetric:
+    rule, target = _reading(name, job)
     if name == "accuracy":
         mean = lambda _: lambda output, target: rule(output, target).mean
         return Metric(ExampleLoss(rule, [], mean, bind_sum=lambda _: rule), target)
@@ -255,11 +254,9 @@ def _of_classes(name: str, loss: KnownLoss, job: Job) -> Metric | WholeMetric:
     return _whole(compute, target, job)
 
 
-def _reading(
-    name: str, loss: KnownLoss, job: Job
-) -> "tuple[_LargestIsRight | _SideIsRight, Field]":
+def _reading(name: str, job: Job) -> "tuple[_LargestIsRight | _SideIsRight, Field]":
     """How outputs name classes, and the form of a target."""
-    traits, kind = job.network.traits, kind_of(loss)
+    traits, loss, kind = job.network.traits, job.known_loss, kind_of(job.known_loss)
     target = job.rows.y_field
     assert target is not None
     # A loss in torch shows which label it skips, if it hands them to one of torch's own.

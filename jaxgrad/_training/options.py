@@ -18,7 +18,7 @@ from jaxgrad._training.metrics import KnownMetric, Metrics, known_metrics
 from jaxgrad._training.optimizer import require_optax
 from jaxgrad._training.privacy import Privacy
 from jaxgrad._training.privacy_checks import check_options
-from jaxgrad._training.validation import Validation, own_data
+from jaxgrad._training.validation import Validation, ValidationData, own_data
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,10 +121,18 @@ class Options:
         return known_metrics(self.metrics)
 
     @property
+    def validation_data(self) -> ValidationData | None:
+        """None without `validation`, and where that names rows of `x`."""
+        return None if self.validation is None else own_data(self.validation)
+
+    @property
+    def holds_rows_out(self) -> bool:
+        return self.validation is not None and self.validation_data is None
+
+    @property
     def changeable(self) -> tuple[object, ...]:
         """The user's objects that decide what a step or a score computes."""
-        is_held_out = self.validation is not None and own_data(self.validation) is None
-        rows = self.subset, self.validation if is_held_out else None
+        rows = self.subset, self.validation if self.holds_rows_out else None
         given = vars(self)["as_given"].values()
         return *given, self.optax_optimizer, self.wrt, self.frozen_stats, rows
 

@@ -103,8 +103,8 @@ class Plan:
             self.loader = LoaderBatches(x, y, signature_of(model, options.loss), options)
             x, y = self.loader.rows, None
         batch_size = self.loader.size if self.loader else options.batch_size
-        self._held_batches = self.loader.validation if self.loader else None
-        held = self._held_batches.rows if self._held_batches else None
+        self.validation_batches = self.loader.validation if self.loader else None
+        held = self.validation_batches.rows if self.validation_batches else None
         every, rows, given = jobs.divided(model, x, y, options, shared, held)
 
         # What can be checked without the model comes first, since reading a module takes a while.
@@ -144,7 +144,7 @@ class Plan:
 
     def _reads_again(self, job: Job, validation: Rows) -> bool:
         """A loader that pads has a first batch of any length, and a stand-in takes one shape."""
-        may_pad = self._held_batches or (self.loader and self.loader.is_collated)
+        may_pad = self.validation_batches or self.is_collated
         return bool(may_pad) and validation.x_given.shape != job.rows.x_given.shape
 
     def _settle_jobs(
@@ -173,15 +173,18 @@ class Plan:
             make_validator = functools.partial(self._validator, shared=shared)
             validation = one_length.for_validation(validation, make_validator)
             kind: Callable[..., Validator] = Validator
-            if self._held_batches:
-                kind = functools.partial(LoaderValidator, self._held_batches, self._validator_for)
+            if self.validation_batches:
+                kind = functools.partial(
+                    LoaderValidator, self.validation_batches, self._validator_for
+                )
             self.validator = make_validator(validation, given, kind=kind)
         self.wrt = self._trained(job, batch_size)
 
     def _settle_batches(self) -> None:
         job, options = self.job, self.options
         is_vast = isinstance(job.rows, WindowRows) and len(job.rows) > MOST_LISTED_WINDOWS
-        self.batches: Batches = self.loader or (ComputedBatches if is_vast else EvenBatches)(
+        kind = ComputedBatches if is_vast else EvenBatches
+        self.batches: Batches = self.loader or kind(
             len(job.rows), options.batch_size, options.shuffle, options.seed
         )
         self.size = self.batches.size
@@ -212,7 +215,7 @@ class Plan:
         else:
             self.rates, self.rate_watch = earlier.rates, earlier.rate_watch
         self.model_key = job.network.training_key(job.rows.x_field, self.size, self.wrt)
-        self.loss_key = job.loss.key, digest(*job.loss.consts)
+        self.loss_key = job.loss.full_key
         if options.privacy:
             self._check_privacy()
             per_epoch = self.batches.per_epoch
@@ -277,7 +280,8 @@ class Plan:
 
         A PyTorch module is read again for new shapes, which must be in the caller's own thread.
         """
-        form = form_of(self.job.rows if rows is None else rows)
+        rows = self.job.rows if rows is None else rows
+        form = form_of(rows)
         is_like_own = form == form_of(self.job.rows)
         if size == self.size and is_like_own:
             return self
@@ -286,7 +290,7 @@ class Plan:
             variant.size, variant._variants = size, {}
             # What a forward does with a single row is checked only for a run that has one.
             if not is_like_own or size == 1:
-                variant._take_up(self.job.rows if rows is None else rows)
+                variant._take_up(rows)
             job = variant.job
             if size == 1:
                 jobs.require_one_row_to_work(job)
@@ -315,10 +319,14 @@ class Plan:
         return self.step_key if self.owner is None else (self.owner, self.step_key)
 
     @property
+    def is_collated(self) -> bool:
+        """Whether a loader is itself run. The job's rows are then only its first batch."""
+        return self.loader is not None and self.loader.is_collated
+
+    @property
     def reads_items(self) -> bool:
         """Whether the user's code makes the rows, and so may fail in any epoch."""
-        is_collated = self.loader is not None and self.loader.is_collated
-        return is_collated or any(runs_users_code(each.table) for each in self.job.rows.tables)
+        return self.is_collated or any(runs_users_code(each.table) for each in self.job.rows.tables)
 
     def start(self) -> State:
         """Made only now, so that the runs that wait their turn hold no optimizer's state."""
@@ -406,7 +414,7 @@ class Plan:
             "loss": self.loss_key,
             "optimizer": self.optimizer.key,
             "learning_rate": options["learning_rate"],
-            "metrics": tuple((each.key, digest(*each.consts)) for each in scores),
+            "metrics": tuple(each.full_key for each in scores),
             "wrt": self.wrt.paths,
             "frozen_stats": job.network.held,
         } | {name: options[name] for name in jobs.WEIGHTS}
@@ -426,10 +434,10 @@ class Plan:
         shared: Shared,
         kind: Callable[..., Validator] = Validator,
     ) -> Validator:
-        loss, metrics = self.options.loss, {}
+        metrics = {}
         for name, each in self.options.known_metrics.items():
             metrics[name] = metric = prepare_metric(
-                name, each, loss, job, self.options.wrt, is_weighted=given.weights is not None
+                name, each, job, self.options.wrt, is_weighted=given.weights is not None
             )
             if metric.target.constraint is not None:
                 shared.check(job.rows.typed(job.rows.x_field, metric.target))

@@ -111,7 +111,7 @@ def hold_out(
     return left, ValidationData(rows.at(positions), None, sample_weight, "sample_weight")
 
 
-def rows_of(given: ValidationData, training: Rows, takes: Signature) -> Rows:
+def validation_rows(given: ValidationData, training: Rows, takes: Signature) -> Rows:
     """What `y` names in the training data, it names here too."""
     name = training.target_name
     if name is not None:
