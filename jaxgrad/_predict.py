@@ -135,9 +135,8 @@ def _warn_of_faults(job: Job, predictions: np.ndarray) -> None:
     """A program cannot raise, so a graph gives `missing` for a row whose integers went wrong."""
 
     def is_missing(values: np.ndarray) -> np.ndarray:
-        return (
-            values == missing(values.dtype) if values.dtype == default_int() else np.isnan(values)
-        )
+        is_int = values.dtype == default_int()
+        return values == missing(values.dtype) if is_int else np.isnan(values)
 
     with np.errstate(invalid="ignore"):
         least = predictions.min(initial=0)  # NaN wins, and no mask as large as the result is made.

@@ -23,7 +23,7 @@ _CLOSINGS: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.Con
 """The `closing` of the pool that this thread works for, and of those that wait for that pool."""
 
 
-class Pool(Generic[T, R]):
+class ThreadPool(Generic[T, R]):
     """Threads that call one function, with the JAX settings of the thread that made the pool."""
 
     def __init__(self, function: Callable[[T], R], workers: int) -> None:
@@ -69,7 +69,7 @@ def ordered_map(
     if workers == 1 or len(items) <= 1:
         yield from map(function, items)
         return
-    with contextlib.closing(Pool(function, workers)) as pool:
+    with contextlib.closing(ThreadPool(function, workers)) as pool:
         for future in run_ahead(map(pool.submit, items), workers):
             yield future.result()
 
@@ -81,7 +81,7 @@ class Prefetcher(Generic[K, R]):
     """
 
     def __init__(self, function: Callable[[K], R], workers: int = 1) -> None:
-        self._function, self._pool = function, Pool(function, workers)
+        self._function, self._pool = function, ThreadPool(function, workers)
         self._guesses: dict[K, Future[R]] = {}
 
     def get(self, key: K, upcoming: Sequence[K] = ()) -> R:

@@ -11,13 +11,13 @@ import numpy as np
 from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Leaves
 from jaxgrad._data.fields import Field
-from jaxgrad._door import traced_loss
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.packing import Packing
 from jaxgrad._engine.programs import PROGRAMS, compile_now
 from jaxgrad._losses.kinds import KnownLoss
 from jaxgrad._models.outputs import usual
+from jaxgrad._torch.loss_job import traced_loss
 from jaxgrad._torch.losses import is_torchs
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, Self
 from flax import nnx
 
 from jaxgrad._base.cache import notes_on
+from jaxgrad._base.types import External
 from jaxgrad._models.modes import Modes
 from jaxgrad._models.outputs import PREDICTIONS, Choice
 from jaxgrad._models.questions import with_question_of
@@ -27,6 +28,8 @@ class MayStandIn(Described):
 
 
 class Origin(Protocol):
+    module: External
+
     def current(self, *, training: bool, batch_size: int | None, choose: Choice) -> MayStandIn:
         """A model of what it computes now. Without `training`, in evaluation mode alone.
 

@@ -47,9 +47,7 @@ def parameters_of(model: External) -> list[object]:
         return [tensor for tensor in model.parameters() if tensor.requires_grad]
     require_module(model)
     own = [node for _, node in nnx.iter_graph(model, graph=True) if isinstance(node, nnx.Param)]
-    modules = [
-        each.origin.module for each in origins.stand_ins(model) if isinstance(each.origin, _Module)
-    ]
+    modules = [each.origin.module for each in origins.stand_ins(model)]
     return [*own, *(tensor for module in modules for tensor in parameters_of(module))]
 
 
@@ -61,7 +59,7 @@ def modules_in(model: Model) -> list[tuple[str, External]]:
     if is_torch_module(model):
         return [("", model)]
     require_module(model)
-    read = [(prefix, vars(origin)["module"]) for prefix, _, origin in origins.stand_ins(model)]
+    read = [(prefix, origin.module) for prefix, _, origin in origins.stand_ins(model)]
     return [*read, *(("", member.module) for _, _, member in unconverted(model))]
 
 
@@ -103,15 +101,14 @@ def unread(model: Model) -> Model:
         is_same = all(a is b for a, b in zip(members, model.members, strict=True))
         return model if is_same else Ensemble(members)
     own = [each.origin for each in origins.stand_ins(model) if each.model is model]
-    return own[0].module if own and isinstance(own[0], _Module) else model
+    return own[0].module if own else model
 
 
 def _check_sharing(model: nnx.Module, *, training: bool) -> None:
     """Each member of an ensemble has a graph of its own, and so a copy of a shared layer."""
     owners: dict[int, str] = {}
     for prefix, _, origin in origins.stand_ins(model):
-        named = origin.module.named_parameters() if isinstance(origin, _Module) else ()
-        for name, tensor in named:
+        for name, tensor in origin.module.named_parameters():
             path = prefix + name
             if not tensor.requires_grad or owners.setdefault(id(tensor), path) == path:
                 continue

@@ -34,7 +34,7 @@ VALIDATE = torch._is_all_true
 """What a distribution calls on the test of its arguments, only to raise."""
 IS_MASK_CAUSAL = nn.modules.transformer._detect_is_causal_mask.__code__
 """It looks into a mask only to choose a faster kernel."""
-VALUE_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
+ATEN_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 """ATen's operations that hand a tensor's values to Python."""
 HANDING_ON = ("torch.overrides", "torch._tensor")
 """torch's modules that lie between a call and the mode that sees it."""
@@ -103,7 +103,7 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
 # Operations.
 
 
-def parameters_of(op: Overload) -> list[torch.Argument]:
+def arguments_of(op: Overload) -> list[torch.Argument]:
     return op._schema.arguments
 
 

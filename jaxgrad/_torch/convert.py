@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Mapping
-from typing import cast
 
 from flax import nnx
 
@@ -70,10 +69,11 @@ def from_torch(module: External, example: Inputs | None = None) -> Chain | Graph
     warn_if_undone("", modes_of, training=False)
     if module.training:  # A layer that was held by hand stays so, and `fit` can then tell.
         now, trained = modes_of(None), modes_of(True)
-        for path, layer in nnx.iter_modules(model) if now != trained else ():
-            name = ".".join(map(str, path))
-            if trained.get(name) and not now[name]:
-                layer.eval()
+        if now != trained:
+            for path, layer in nnx.iter_modules(model):
+                name = ".".join(map(str, path))
+                if trained.get(name) and not now[name]:
+                    layer.eval()
     return model
 
 
@@ -167,7 +167,7 @@ def _in_torch(model: nnx.Module, like: External) -> External:
     elif like is not None:
         result = _copy_like(model, like)
     elif own := next(origins.stand_ins(model), None):
-        result = _copy_like(model, cast(External, own.origin).module)
+        result = _copy_like(model, own.origin.module)
     else:
         result = (twins.GridModule if type(model) is GridMLP else twins.MLPModule)(_as_built(model))
     result.eval()

@@ -340,7 +340,7 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
 def _repeat(
     source: UserModule, batch: TorchBatch, latest: dict[bool, Precedent], *, training: bool
 ) -> _Recordings | None:
-    """`_record` the quick way, which works if the module does what the latest one did."""
+    """`record` the quick way, which works if the module does what the latest one did."""
     recordings = {}
     for mode in (False, True) if training else (False,):
         recording = repeated(source, batch, latest[mode], training=mode) if mode in latest else None

@@ -637,7 +637,7 @@ class _Lowering(compat.DispatchMode):
         if self._is_in_gaussian:
             # It clamps the variance under a `no_grad` of its own, which no recording shows.
             self.is_tracked = torch.is_grad_enabled()
-            if name in compat.VALUE_READS:
+            if name in compat.ATEN_READS:
                 return op(*args, **kwargs)
         if not self._decomposing:
             self.latest = name
@@ -650,7 +650,7 @@ class _Lowering(compat.DispatchMode):
             args = args[0], [each for index in args[1] for each in self._without_mask(index)]
         result = op(*args, **kwargs)
         # Once its inputs are known never to vary, its results are constants.
-        if name in compat.VALUE_READS or _has_shape_from_values(op, args):
+        if name in compat.ATEN_READS or _has_shape_from_values(op, args):
             self.settle(name, tensors_in(args))
             for _, tensor in _tensors(result):
                 self.add_constant(tensor)
@@ -678,7 +678,7 @@ class _Lowering(compat.DispatchMode):
         """Gives a value to each tensor of `result`, which is what `op` returns."""
         name = op.overloadpacket.__name__
         # The schema marks an argument that is written to, as in `add_(Tensor(a!) self, ...)`.
-        first = next((each.alias_info for each in compat.parameters_of(op)), None)
+        first = next((each.alias_info for each in compat.arguments_of(op)), None)
         if first is not None and first.is_write:
             self._in_place(op, args, kwargs, result)
         elif isinstance(out := kwargs.get("out"), torch.Tensor):
@@ -800,7 +800,7 @@ class _Lowering(compat.DispatchMode):
 def _bind(op: Overload, args: Sequence[External], kwargs: Mapping[str, External]) -> _Arguments:
     """Every argument that affects values, by the name that a node gives it."""
     bound = {}
-    for index, parameter in enumerate(compat.parameters_of(op)):
+    for index, parameter in enumerate(compat.arguments_of(op)):
         default = kwargs.get(parameter.name, parameter.default_value)
         value = args[index] if index < len(args) else default
         if "ScalarType" in str(parameter.real_type) and isinstance(value, int):

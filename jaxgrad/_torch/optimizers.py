@@ -28,9 +28,7 @@ def kind_of(optimizer: External) -> str:
         why = ", which needs a closure" if isinstance(optimizer, optim.LBFGS) else ""
         raise TypeError(f"fit cannot take the steps of {name}{why}. {_CHOICES}")
     for method in ("step", "zero_grad"):
-        if not (
-            _is_torchs(getattr(optimizer, method)) and _is_torchs(getattr(type(optimizer), method))
-        ):
+        if not all(_is_unchanged(getattr(each, method)) for each in (optimizer, type(optimizer))):
             raise TypeError(
                 f"This {name} has a {method} of its own, which fit would not run. {_CHOICES}"
             )
@@ -47,8 +45,8 @@ def kind_of(optimizer: External) -> str:
     return kind
 
 
-def _is_torchs(function: External) -> bool:
-    """With all that it wraps. torch wraps each class's step, and a scheduler an optimizer's own."""
+def _is_unchanged(function: External) -> bool:
+    """Whether it and all that it wraps are torch's, which wraps `step` itself, as schedulers do."""
     while function is not None:
         if not is_torch_code(getattr(function, "__globals__", {})):
             return False

@@ -125,9 +125,9 @@ def read(source: UserModule, recordings: Mapping[bool, Recording]) -> TracedGrap
     definition = Definition(inputs, takes_keywords, tensors, programs[False], programs.get(True))
     # A value that Python has read is fixed in the graph, so training must not move it.
     settled = {path for each in premises.values() for path in each.settled}
-    for path in sorted(settled.intersection(changing(definition))):
+    if moved := settled.intersection(changing(definition)):
         with naming_mode(training=True):
-            what = f"a branch on data, or a number, from {path!r}, which training changes"
+            what = f"a branch on data, or a number, from {min(moved)!r}, which training changes"
             raise refusal(what, WITHOUT_VALUES)
     return TracedGraph(definition, constants, premises)
 
@@ -204,10 +204,10 @@ def _refuse_changes(request: Request, program: Subgraph) -> None:
 def _refuse_impure_loss(program: Subgraph) -> None:
     cure = 'Call its eval() if that stops it, or move it into the model and pass loss="model".'
     norms = filter(updates_statistics, program.nodes)
-    changed = [ref.name for node in norms for ref in statistics_of(node)]
-    for path in (*changed, *dict(program.updates)):
-        raise refusal(f"a loss that changes its own {path.removeprefix('loss.')!r}", cure)
-    for node in filter(needs_key, program.nodes):
+    statistics = [ref.name for node in norms for ref in statistics_of(node)]
+    if changed := [*statistics, *dict(program.updates)]:
+        raise refusal(f"a loss that changes its own {changed[0].removeprefix('loss.')!r}", cure)
+    if node := next(filter(needs_key, program.nodes), None):
         raise refusal(f"a loss with the random operation {node.op!r}", cure)
 
 

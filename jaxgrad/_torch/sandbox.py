@@ -381,7 +381,7 @@ class PrivateDraws(compat.DispatchMode):
     def dispatch(self, op: Overload, args: Sequence[External], kwargs: External) -> External:
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
-        names = [each.name for each in compat.parameters_of(op)]
+        names = [each.name for each in compat.arguments_of(op)]
         given = dict(zip(names, args, strict=False)) | kwargs
         if given.get("generator") is not None:  # It comes from another of these modes.
             return op(*args, **kwargs)
@@ -401,7 +401,7 @@ class PrivateDraws(compat.DispatchMode):
 
 def _has_overload_with_generator(op: Overload) -> bool:
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return any(p.name == "generator" for each in overloads for p in compat.parameters_of(each))
+    return any(p.name == "generator" for each in overloads for p in compat.arguments_of(each))
 
 
 class Caller(NamedTuple):

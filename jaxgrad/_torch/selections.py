@@ -147,7 +147,9 @@ class Selections(TorchFunctionMode):
         self, func: TorchFunction, name: str, args: list[External], kwargs: dict, mask: _Mask
     ) -> torch.Tensor:
         output, target = args
-        divides_otherwise = ["size_average", "reduce"] + ["weight"] * (name in _OF_ERRORS)
+        divides_otherwise = ["size_average", "reduce"]
+        if name in _OF_ERRORS:
+            divides_otherwise.append("weight")
         if any(kwargs.get(key) is not None for key in divides_otherwise):
             raise _refusal(f"{name!r} of a selection by a mask, with these options")
         reduction = kwargs["reduction"]

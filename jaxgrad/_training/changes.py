@@ -21,9 +21,9 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, Leaves, Params
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.datasets import is_resized
-from jaxgrad._door import CONSTANT_WEIGHTS, fitted_loss
 from jaxgrad._engine.watch import reach_of
 from jaxgrad._models.origins import stand_ins
+from jaxgrad._torch.loss_job import CONSTANT_WEIGHTS, fitted_loss
 from jaxgrad._training.checkpoint import Snapshot
 from jaxgrad._training.identity import digest_key
 from jaxgrad._training.plan import Plan

@@ -139,10 +139,9 @@ class Loan:
         shown: Params = {}
         for prefix, graph, origin in stand_ins(model):
             assert isinstance(graph, Graph)
-            module = vars(origin)["module"]
             own = {path: arrays[prefix + path] for path in arrays_of(graph)}
-            live.write_back(graph_with(definition_of(graph), own), module)
-            for path, tensor in modules.source_of(module).tensors.items():
+            live.write_back(graph_with(definition_of(graph), own), origin.module)
+            for path, tensor in modules.source_of(origin.module).tensors.items():
                 if path in own:
                     shown[prefix + path] = to_numpy(path, tensor)
         return shown

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 from jaxgrad._base import checks, waiting
 from jaxgrad._base.progress import Bar
-from jaxgrad._base.threads import Pool, stop_if_abandoned
+from jaxgrad._base.threads import ThreadPool, stop_if_abandoned
 from jaxgrad._base.types import FilePath, Model, Subset
 from jaxgrad._base.waiting import entry_point
 from jaxgrad._data.columns import library_of
@@ -305,7 +305,7 @@ def _side_by_side(
             pool.closing.set()
             raise
 
-    pool = Pool(run, placement.concurrent_runs)
+    pool = ThreadPool(run, placement.concurrent_runs)
     # After Ctrl-C, closing waits for the running tasks, which leave their models at a whole epoch.
     with contextlib.closing(pool):
         with starting:

@@ -15,7 +15,6 @@ from jaxgrad._base import checks
 from jaxgrad._base.machine import nbytes, require_room
 from jaxgrad._base.types import Batch, Wrt
 from jaxgrad._data.fields import Field
-from jaxgrad._door import fitted_loss, for_metric
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import MIXES_ROWS, ExampleLoss, warn_if_loss_overflows
 from jaxgrad._losses.kinds import (
@@ -35,7 +34,10 @@ from jaxgrad._losses.kinds import (
 from jaxgrad._losses.objective import Objective
 from jaxgrad._losses.targets import ClassRange, fit_targets, warn_if_loss_underflows
 from jaxgrad._models.traits import Traits
+from jaxgrad._torch.loss_job import fitted_loss
 from jaxgrad._torch.losses import known_loss, warn_if_meant_for_a_batch
+from jaxgrad._torch.needs import packing_for
+from jaxgrad._torch.objective import of_metric, predicting
 from jaxgrad._training import whole_set
 from jaxgrad._training.history import History, Monitor
 from jaxgrad._training.whole_set import WholeSet
@@ -138,12 +140,22 @@ def prepare_metric(
 ) -> Metric | WholeMetric:
     """`metric`, checked against the outputs and targets of a validation job."""
     try:
-        own = for_metric(job, metric)
+        own = _job_for(job, metric)
         prepared = _prepared(name, metric, own, wrt, is_weighted=is_weighted)
     except ValueError as error:
         raise ValueError(f"metrics[{name!r}] cannot be computed. {error}") from error
     is_alike = own.packing == job.packing and own.network.objective is job.network.objective
     return prepared if is_alike else prepared._replace(job=own)
+
+
+def _job_for(job: Job, metric: object) -> Job:
+    """A validation job whose `output` is what `metric` reads, which its loss may not."""
+    if isinstance(metric, Objective):
+        return of_metric(metric, job)
+    job = predicting(job) if job.network.objective else job
+    packing = packing_for(metric, job.returned, job.rows, job.packing.outputs)
+    network = job.network.packed({False: packing})
+    return dataclasses.replace(job, network=network, output=packing.field, packing=packing)
 
 
 def _prepared(

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from jaxgrad._base.threads import Pool, ordered_map, stop_if_abandoned
+from jaxgrad._base.threads import ThreadPool, ordered_map, stop_if_abandoned
 from tests.helpers import finish, start
 
 
@@ -16,7 +16,7 @@ def test_closing_a_pool_stops_the_threads_of_its_threads():
             stop_if_abandoned()
             threading.Event().wait(0.01)
 
-    with contextlib.closing(Pool(lambda items: list(ordered_map(work, items, 2)), 1)) as pool:
+    with contextlib.closing(ThreadPool(lambda items: list(ordered_map(work, items, 2)), 1)) as pool:
         future = pool.submit([0, 1])
         has_started.wait()
     assert isinstance(future.exception(), KeyboardInterrupt)
