@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Leaves
 from jaxgrad._data.fields import Field
 from jaxgrad._engine.losses import ExampleLoss
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import call_compiled
 from jaxgrad._losses.kinds import (
     MULTICLASS,
     Criterion,
@@ -126,8 +125,7 @@ def _adds_up(masked: ExampleLoss, output: Field, target: Field, grid: tuple[int,
         np.reshape([each for each, _ in cases], (-1, *output.shape)).astype(output.dtype),
         np.reshape([each for _, each in cases], (-1, *target.shape)).astype(np.float32),
     )
-    key = "parts on made-up rows", masked.key, signature(arguments), settings()
-    program = PROGRAMS.get(key, lambda: compile_now(masked.sums, *arguments))
+    sums = call_compiled(masked.sums, *arguments, key=("parts on made-up rows", masked.key))
 
     def holds(values: np.ndarray) -> bool:
         whole, rolled, blank, *halves = values.reshape(len(cases), -1)
@@ -138,6 +136,6 @@ def _adds_up(masked: ExampleLoss, output: Field, target: Field, grid: tuple[int,
         is_finite = np.isfinite([whole[0], blank[0]]).all()
         return all([is_finite, is_even, is_whole(sum(halves[:2])), is_whole(sum(halves[2:]))])
 
-    total, counted = jax.device_get(program(*arguments))
+    total, counted = jax.device_get(sums)
     with np.errstate(all="ignore"):
         return holds(total) and (masked.is_summed or holds(counted))

@@ -82,9 +82,11 @@ class _Uncompiled:
 Program: TypeAlias = Executable | _Uncompiled
 
 
-def call_compiled(function: Callable[..., PyTree], *args: PyTree, out: PyTree = None) -> PyTree:
-    """Calls a function that closes over nothing, compiling it for new shapes or devices."""
-    key = function, signature(args), out, settings()
+def call_compiled(
+    function: Callable[..., PyTree], *args: PyTree, key: Hashable = None, out: PyTree = None
+) -> PyTree:
+    """Compiles it for new shapes or devices. A closure needs a `key` that says what it computes."""
+    key = key or function, signature(args), out, settings()
     return PROGRAMS.get(key, lambda: compile_now(function, *args, out=out))(*args)
 
 

@@ -109,18 +109,12 @@ def example_pass(
     function: Callable[[Example], PyTree],
     wrt: Wrt,
     chunk_size: int | None,
-    fold: Callable[[PyTree, jax.Array], PyTree] | None = None,
 ) -> Pass:
-    """A pass of `function` over each row alone. `fold(results, is_real)` sums a chunk's instead.
+    """A pass of `function` over each row alone.
 
     `name` must tell `function` from every other, since it finds the compiled program.
     """
-
-    def each_row(examples: Examples) -> Results:
-        rows = examples.map(function)
-        return Results(rows) if fold is None else Results(total=fold(rows, examples.is_real))
-
-    return examples_pass(job, name, each_row, wrt, chunk_size)
+    return examples_pass(job, name, lambda rows: Results(rows.map(function)), wrt, chunk_size)
 
 
 def examples_pass(

@@ -8,7 +8,6 @@ inner products.
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -33,10 +32,10 @@ from jaxgrad._data.torch_data import is_loader
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
 from jaxgrad._engine.job import Job, Operands
-from jaxgrad._engine.passes import Chunk, Pass, rows_of
+from jaxgrad._engine.passes import Chunk, Pass, Results, rows_of
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS, call_compiled
-from jaxgrad._gradients.derivatives import Example, Examples, Gradient, example_pass
+from jaxgrad._gradients.derivatives import Example, Examples, Gradient, example_pass, examples_pass
 from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, has_vanished
 from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
@@ -236,8 +235,8 @@ def _whitening(
         chunk_size = _norm_pass(job, wrt, None).chunk_size
 
     is_padded = job.rows.lengths is not None
-    fold = functools.partial(_moments, is_padded=is_padded)
-    summing = example_pass(job, ("moments", is_padded), _layer_terms, wrt, chunk_size, fold)
+    moments = lambda examples: Results(total=_moments(examples, is_padded=is_padded))
+    summing = examples_pass(job, ("moments", is_padded), moments, wrt, chunk_size)
     rows, structure = job.rows, jax.tree.structure(shapes)
     means = [np.zeros(each.shape) for each in jax.tree.leaves(shapes)]
     # In parts only so that the bar moves: a fold says nothing until it ends.
@@ -290,13 +289,14 @@ def _with_biases_inside(terms: list[Term], paths: list[str]) -> list[Term]:
     return list(kept.values())
 
 
-def _moments(chunk: Factors, is_real: jax.Array, *, is_padded: bool = False) -> list[_Sides]:
+def _moments(examples: Examples, *, is_padded: bool = False) -> list[_Sides]:
     """Each term's second moments, summed over the rows of a chunk.
 
     The steps of a sequence and the places of an image count as independent (Grosse and Martens,
     ICML 2016). So one factor is summed over them, and the other is averaged. Padding has
     inputs but no errors, so among padded rows the average is over the steps that have errors.
     """
+    terms, is_real = examples.map(_layer_terms).terms, examples.is_real
 
     def moment(factor: jax.Array, *, diagonal: bool = False) -> jax.Array:
         # The copies that fill the last chunk would count its last row many times.
@@ -323,7 +323,7 @@ def _moments(chunk: Factors, is_real: jax.Array, *, is_padded: bool = False) -> 
             return moment(inputs), moment(term.errors)
         return moment(term.inputs) / term.inputs.shape[2], moment(term.errors)
 
-    return [sides(term) for term in chunk.terms]
+    return [sides(term) for term in terms]
 
 
 def _whitened_gradient(example: Example) -> Factors:
@@ -423,7 +423,7 @@ def _shapes(job: Job, wrt: Wrt) -> PyTree:
         x, y = job.gather(leaves, operands.source, payload)
         is_real = jnp.ones(job.placement.size, bool)
         chunk = Chunk(leaves, operands.loss, x, y, is_real, operands.argument)
-        return _moments(Examples(job, params, chunk).map(_layer_terms), is_real)
+        return _moments(Examples(job, params, chunk))
 
     payload = job.payload_shapes((job.placement.size,))
     key = "moments", job.key, params, job.network.gradient_key(job.rows.x_field, params)

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._base.settings import settings, signature
 from jaxgrad._base.types import Leaves
 from jaxgrad._data.fields import Field
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.losses import ExampleLoss
 from jaxgrad._engine.packing import Packing
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import call_compiled
 from jaxgrad._losses.kinds import KnownLoss
 from jaxgrad._models.outputs import usual
 from jaxgrad._torch.loss_job import traced_loss
@@ -84,7 +83,6 @@ def _response(loss: ExampleLoss, job: Job, target: Field, fill: int) -> _Respons
     def both(consts: Leaves, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.vmap(jax.value_and_grad(loss.bind(consts)), in_axes=(0, None))(outputs, y)
 
-    key = "loss on made-up outputs", loss.key, signature(arguments), settings()
-    program = PROGRAMS.get(key, lambda: compile_now(both, *arguments))
-    (plain, shifted), slopes = jax.device_get(program(*arguments))
+    found = call_compiled(both, *arguments, key=("loss on made-up outputs", loss.key))
+    (plain, shifted), slopes = jax.device_get(found)
     return _Response(math.isclose(plain, shifted, rel_tol=0.02), math.isfinite(shifted), slopes[0])

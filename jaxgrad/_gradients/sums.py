@@ -400,8 +400,8 @@ def _variance(job: Job, wrt: Wrt, chunk_size: int | None) -> float:
         gaps = jax.tree.map(jnp.subtract, example.value_and_grad()[1], example.argument)
         return Factors.of([Dense(gap.ravel()) for gap in gaps.values()]).squared_norm()
 
-    fold = lambda squares, is_real: jnp.sum(squares, where=is_real)
-    total = example_pass(job, "variance", distance, wrt, chunk_size, fold).fold(job.rows)
+    summed = lambda rows: Results(total=jnp.sum(rows.map(distance), where=rows.is_real))
+    total = examples_pass(job, "variance", summed, wrt, chunk_size).fold(job.rows)
     return float(total) / len(job.rows)
 
 

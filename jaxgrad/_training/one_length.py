@@ -16,7 +16,7 @@ from jaxgrad._base.types import Leaves, ModelInput, PyTree
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.one_length import Measure, at_one_length, has_positions
-from jaxgrad._engine.programs import PROGRAMS, compile_now
+from jaxgrad._engine.programs import call_compiled
 from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._training.jobs import learns_statistics
 from jaxgrad._training.options import Options
@@ -69,8 +69,8 @@ def _statistics(job: Job, options: Options) -> Measure:
         x = network.input_of(*rows.source.gather(*rows.read(rows.positions())))
         arguments = leaves, x, np.int32(next(seeds))
         trace = network.training_key(job.rows.x_field, len(rows))
-        key = "statistics", job.key, network.held, trace, len(rows)
-        build = lambda: compile_now(moves, *arguments, out=job.placement.whole)
-        return job.placement.fetch(PROGRAMS.get(key, build)(*arguments))
+        key = "statistics", job.key, network.held, trace
+        moved = call_compiled(moves, *arguments, key=key, out=job.placement.whole)
+        return job.placement.fetch(moved)
 
     return measure

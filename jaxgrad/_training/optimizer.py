@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,26 +27,30 @@ from jaxgrad._engine.placement import Placement
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._models.structure import with_keys, without_keys
 
-BatchLoss = Callable[[Params], jax.Array]
-"""A batch's loss as a function of the parameters, for optimizers that search along a line."""
-
 _MOST_KEPT_BYTES = 2**20
 _SMALL_ADAMS = Cache(8)
 """Every run starts from the same zeros. Sending them takes as long as a short run's steps."""
 
 
-class Update(Protocol):
-    """Gives the updates and the next state. `rates` is the step's, or None for a rate of 1."""
+class Slope(NamedTuple):
+    """What a gradient function finds on a batch."""
 
-    def __call__(
-        self,
-        gradients: Params,
-        state: Leaves,
-        params: Params,
-        value: jax.Array,
-        value_fn: BatchLoss,
-        rates: Array | None,
-    ) -> tuple[Params, list[Array]]: ...
+    gradients: Params
+    leaves: list[Array]
+    """The model's after its forward pass, which moves its statistics and counters."""
+    loss: jax.Array
+    """What the history reports."""
+    value: jax.Array
+    """What was differentiated, for optimizers that read it."""
+    value_fn: Callable[[Params], jax.Array]
+    """The same at other parameters, for optimizers that search along a line."""
+
+
+Update = Callable[[Slope, Leaves, Params, Array | None], tuple[Params, list[Array]]]
+"""From the state, the parameters and the step's rates, to the updates and the next state.
+
+Without rates, the rate is 1.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,16 +137,11 @@ def _with_decay(adam: Optimizer) -> Optimizer:
     """AdamW. A step's rates are its learning rate and its weight decay."""
 
     def update(
-        gradients: Params,
-        state: Leaves,
-        params: Params,
-        value: jax.Array,
-        value_fn: BatchLoss,
-        rates: Array | None,
+        slope: Slope, state: Leaves, params: Params, rates: Array | None
     ) -> tuple[Params, list[Array]]:
         assert rates is not None
         rate, decay = rates
-        updates, after = adam.update(gradients, state, params, value, value_fn, None)
+        updates, after = adam.update(slope, state, params, None)
         return {path: rate * (updates[path] - decay * params[path]) for path in params}, after
 
     return dataclasses.replace(adam, key="adamw", update=update)
@@ -158,15 +157,11 @@ def _flattened(
         return jax.tree.unflatten(treedef, with_keys(state, kinds))
 
     def update(
-        gradients: Params,
-        state: Leaves,
-        params: Params,
-        value: jax.Array,
-        value_fn: BatchLoss,
-        rates: Array | None,
+        slope: Slope, state: Leaves, params: Params, rates: Array | None
     ) -> tuple[Params, list[Array]]:
+        extras = {"value": slope.value, "grad": slope.gradients, "value_fn": slope.value_fn}
         updates, next_state = transformation.update(
-            gradients, nested(state), params, value=value, grad=gradients, value_fn=value_fn
+            slope.gradients, nested(state), params, **extras
         )
         if rates is not None:
             updates = jax.tree.map(lambda each: rates * each, updates)
@@ -185,7 +180,8 @@ def _trial_update(
     def stand_in(params: Params) -> jax.Array:
         return jnp.sum(jnp.sin(next(iter(params.values()))))
 
-    return optimizer.update(gradients, state, params, stand_in(gradients), stand_in, None)
+    value = stand_in(gradients)
+    return optimizer.update(Slope(gradients, [], value, value, stand_in), state, params, None)
 
 
 def _culprit(given: optax.GradientTransformation, error: Exception) -> str:

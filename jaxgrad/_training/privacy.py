@@ -31,7 +31,8 @@ from jaxgrad._scaling.model import Standardized
 from jaxgrad._training.accounting import Guarantee, noise_for
 from jaxgrad._training.batches import Drawn
 from jaxgrad._training.noise import noise_like
-from jaxgrad._training.step import GradientFunction, Slope, StepBatch, looped, loss_gradient
+from jaxgrad._training.optimizer import Slope
+from jaxgrad._training.step import GradientFunction, StepBatch, looped, loss_gradient
 
 _TRAINED: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 """The models that have taken private steps, by `id`."""

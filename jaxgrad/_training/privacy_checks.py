@@ -17,7 +17,7 @@ from jaxgrad._engine.job import Job
 from jaxgrad._engine.probe import require_rows_apart_in_training
 from jaxgrad._losses.kinds import MULTICLASS, Criterion
 from jaxgrad._training.accounting import accounting
-from jaxgrad._training.optimizer import Optimizer
+from jaxgrad._training.optimizer import Optimizer, Slope
 from jaxgrad._training.privacy import Privacy
 from jaxgrad._windows.rows import WindowRows
 from jaxgrad._windows.windows import Windows
@@ -154,7 +154,7 @@ def check_optimizer(optimizer: Optimizer, params: Params) -> None:
 
     def update(state: Leaves, params: Params, value: jax.Array) -> object:
         value_fn = lambda params: value * sum(jnp.sum(each) for each in params.values())
-        return optimizer.update(params, state, params, value, value_fn, None)
+        return optimizer.update(Slope(params, [], value, value, value_fn), state, params, None)
 
     if any(depends_on_last(update, optimizer.start, params, np.float32(0))):
         raise ValueError(

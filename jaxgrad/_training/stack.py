@@ -29,7 +29,7 @@ from jaxgrad._data.indices import power_of_two_above, power_of_two_within
 from jaxgrad._data.resident import ResidentTable
 from jaxgrad._data.rows import Payload, Rows
 from jaxgrad._engine.feed import Residence
-from jaxgrad._engine.job import Operands
+from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import Network
 from jaxgrad._engine.placement import Placement, place
 from jaxgrad._engine.programs import FACTS, PROGRAMS, Program, compile_now
@@ -94,6 +94,12 @@ class StackLayout:
     def stacked(self, trees: Mapping[int, PyTree]) -> PyTree:
         """A slot with no tree gets a copy of another, so that it computes nothing unusual."""
         return self.placement.stack([trees.get(slot) for slot in range(self.slots)], self.by_slots)
+
+    def operands(self, jobs: Mapping[int, Job]) -> Operands:
+        """In the form of `_OWN_LOSS`."""
+        consts = {slot: list(job.loss.consts) for slot, job in jobs.items()}
+        source = next(iter(jobs.values())).rows.source
+        return Operands(self.stacked(consts), self.placement.replicate(source))
 
 
 def stack_placement(stack: bool, mesh: Mesh | None) -> Placement | None:
@@ -253,9 +259,7 @@ class StackDriver:
         self._per_epoch = np.pad([plan.batches.per_epoch for plan in plans], padding, "edge")
         # A callback may edit the data in place, and the next epoch must then see that.
         self._reads_ahead = not any(plan.waits_for_epochs for plan in plans)
-        consts = {slot: list(plan.step_job.loss.consts) for slot, plan in enumerate(plans)}
-        source = plans[0].job.rows.source
-        self._operands = Operands(layout.stacked(consts), layout.placement.replicate(source))
+        self._operands = layout.operands({slot: plan.step_job for slot, plan in enumerate(plans)})
         rows = {slot: plan.job.rows for slot, plan in enumerate(plans)}
         self._stager = stager = Stager(plans, _StackFeed(rows, layout, residence))
         self._staged = Prefetcher[_StepRanges, Steps](
@@ -537,10 +541,7 @@ class _StackScorer:
         self._first = first = next(iter(validators.values()))
         self._feed = _StackFeed({slot: v.rows for slot, v in validators.items()}, layout, residence)
         self._weights = {slot: each.weights() for slot, each in validators.items()}
-        consts = {slot: list(each.job.loss.consts) for slot, each in validators.items()}
-        self._operands = Operands(
-            layout.stacked(consts), layout.placement.replicate(first.rows.source)
-        )
+        self._operands = layout.operands({slot: each.job for slot, each in validators.items()})
         self._block_rows = layout.capacity * layout.batch_size
         longest = max(len(each.rows) for each in validators.values())
         # A dataset may give other items at each read, and a callback may edit an array.

@@ -1,7 +1,7 @@
 """A training step, as a pure function: a gradient function, and then an update rule.
 
-    gradients      = gradient(params, leaves, batch)
-    updates, state = update(gradients, state, params, rates)
+    slope          = gradient(params, leaves, batch)
+    updates, state = update(slope, state, params, rates)
     params         = params + updates
 
 `Plan` chooses the two. Whoever stages, stacks, compiles or paces steps sees only a `StepFunction`.
@@ -22,7 +22,7 @@ from jaxgrad._data.rows import Payload
 from jaxgrad._engine.job import Job, Operands
 from jaxgrad._engine.network import ParamSet
 from jaxgrad._models.layers import counting
-from jaxgrad._training.optimizer import BatchLoss, Update
+from jaxgrad._training.optimizer import Slope, Update
 
 T = TypeVar("T")
 
@@ -85,20 +85,6 @@ class StepBatch(NamedTuple):
     """See `Job`."""
 
 
-class Slope(NamedTuple):
-    """What a gradient function finds on a batch."""
-
-    gradients: Params
-    leaves: list[Array]
-    """The model's after its forward pass, which moves its statistics and counters."""
-    loss: jax.Array
-    """What the history reports."""
-    value: jax.Array
-    """What was differentiated, for optimizers that read it."""
-    value_fn: BatchLoss
-    """The same at other parameters, for optimizers that search along a line."""
-
-
 class GradientFunction(NamedTuple):
     """A gradient function, with its part in the key of a compiled step."""
 
@@ -125,9 +111,7 @@ def make_step(
         batch = _batch_at(job, batch_size, state.leaves, operands, steps, i)
         params = wrt.get(state.leaves) | state.masters
         slope = gradient.compute(params, state.leaves, batch)
-        updates, moments = update(
-            slope.gradients, state.optimizer, params, slope.value, slope.value_fn, steps.rates[i]
-        )
+        updates, moments = update(slope, state.optimizer, params, steps.rates[i])
         params = optax.apply_updates(params, updates)
         masters = {path: params[path] for path in state.masters}
         return State(_with_params(wrt, slope.leaves, params), moments, masters), slope.loss

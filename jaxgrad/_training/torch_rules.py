@@ -8,12 +8,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._base.types import Array, External, Leaves, Params
-from jaxgrad._training.optimizer import BatchLoss
+from jaxgrad._training.optimizer import Slope
 
 Group: TypeAlias = Mapping[str, External]
 """One of an optimizer's `param_groups`."""
@@ -159,13 +158,7 @@ class GroupedUpdate:
         return len(self.rule._fields)
 
     def __call__(
-        self,
-        gradients: Params,
-        state: Leaves,
-        params: Params,
-        value: jax.Array,
-        value_fn: BatchLoss,
-        rates: Array | None,
+        self, slope: Slope, state: Leaves, params: Params, rates: Array | None
     ) -> tuple[Params, list[Array]]:
         assert rates is not None
         counts, moments = self.split(state)
@@ -175,7 +168,7 @@ class GroupedUpdate:
         updates = {}
         for i, (path, _, _) in enumerate(self.members):
             own = self.rule(*(each[i].astype(params[path].dtype) for each in numbers))
-            updates[path], moments[i] = own.step(gradients[path], params[path], moments[i])
+            updates[path], moments[i] = own.step(slope.gradients[path], params[path], moments[i])
         return updates, self.joined(counts, moments)
 
     def split(self, state: Leaves) -> tuple[Array, list[Moments]]:
