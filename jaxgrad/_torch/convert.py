@@ -44,7 +44,8 @@ def from_torch(module: External, example: Inputs | None = None) -> Chain | Graph
     model of Flax's layers, where a kernel is the transpose of PyTorch's weight. Any other module
     is recorded as it runs, and keeps PyTorch's layouts. Parameters that get no gradient stay
     frozen. The result's outputs and gradients are checked against the module's, and what cannot be
-    converted is refused by name.
+    converted is refused by name. A chain is checked on random rows, and not on `example`. If the
+    module fails on those, the chain is returned unchecked, with a warning.
 
     Args:
         module: A `torch.nn.Module`, which is left as it was.

@@ -5,7 +5,7 @@ import sys
 
 _OLDEST = (2, 11)
 """Reading a graph uses parts of torch that are private, and that change between releases.
-The tests run on 2.13 and 2.14. On any other, the check of each conversion guards the numbers."""
+The tests run on those in `requirements/`. On any other, each graph's check guards the numbers."""
 _ONLY_CHAINS = (
     "A chain holds only Linear, BatchNorm1d, LayerNorm, Dropout, Flatten and common activations."
 )
