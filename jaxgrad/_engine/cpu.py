@@ -165,7 +165,7 @@ def _last(values: Sequence[T], axis: int) -> tuple[T, ...]:
 # gradient of a dense layer's weights, which sums over the rows of a batch.
 
 _FEWEST_TERMS = 128
-_NARROW = range(8, 129)
+_NARROW = range(2, 129)
 """A sum over rows gains only if it has that many terms, and its narrower side is this wide."""
 _IS_SLOW_OVER_ROWS = jax.__version_info__ < (0, 11)
 """JAX 0.12 has quick code of its own for such a sum."""

@@ -81,6 +81,7 @@ def test_sums_over_rows_are_unchanged(monkeypatch):
     cases = {
         "ni,no->io": [(130, 9), (130, 20)],
         "no,ni->oi": [(130, 20), (130, 9)],
+        "na,nb->ab": [(130, 2), (130, 20)],
         "nti,nto->oi": [(26, 5, 8), (26, 5, 8)],
         "nit,tno->io": [(12, 9, 12), (12, 12, 10)],
         "nab,ncd->abcd": [(128, 3, 4), (128, 5, 2)],
