@@ -25,7 +25,7 @@ from jaxgrad._engine.keys import digest, of_jaxpr, raw_bytes
 from jaxgrad._training.plan import Plan
 from jaxgrad._training.shared import Shared, data_key
 
-TRACE_VERSION = 2
+TRACE_VERSION = 3
 """Raised by any change to jaxgrad that makes the same model, loss or optimizer trace differently.
 
 Under one version, another trace means that the user changed something, and the run is refused.

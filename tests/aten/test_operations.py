@@ -228,6 +228,20 @@ def test_every_case_keeps_its_shape_and_kind_in_32_bits():
         assert [(y.shape, y.dtype) for y in results] == wanted, trial.node
 
 
+def test_an_lstm_stores_no_slopes_and_has_pytorchs_second_derivatives():
+    trial = Trial(FAMILIES["recurrent"][1])
+    x, h, c, *weights = trial.tensors.values()
+    steps = lambda x: torch.lstm(x, (h, c), weights, True, 1, 0.0, False, False, False)[0]
+    expected = plain(torch.autograd.functional.hessian(lambda x: steps(x).sum(), x))
+    total = lambda x: trial.forward(trial.arrays | {"x0": x})[0][0].sum()
+    with jax.enable_x64():
+        for derivative in (jax.jacfwd, jax.jacrev):
+            assert_equal("Hessian", jax.jit(derivative(jax.grad(total)))(plain(x)), expected)
+        stored = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(total, x)[1], plain(x)))
+    # Four gates, the cell, and its tanh.
+    assert sum(each.shape == trial.results[0].shape for each in stored) == 6
+
+
 def test_random_operations_have_pytorchs_distributions():
     trials = [Trial(case) for case in RANDOM]
     with jax.enable_x64():

@@ -3,6 +3,7 @@
 Each weight goes into its primitive as it is, so that the reader of gradients can factor it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -10,6 +11,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 from jax.nn import sigmoid
 
 from jaxgrad._aten.ops import creation
@@ -187,10 +189,20 @@ _Cell = Callable[[_CellWeights, jax.Array, _Arrays], _Arrays]
 
 def _lstm(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
     h, c = state
-    i, f, g, o = jnp.split(x + linear(h, weights.hidden), 4, axis=-1)
-    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
-    h = sigmoid(o) * jnp.tanh(c)
+    h, c = _gated(x + linear(h, weights.hidden, weights.hidden_bias), c)
     return h if weights.projection is None else linear(h, weights.projection), c
+
+
+def _is_activation(primitive: core.Primitive, *_: object, **__: object) -> bool:
+    return primitive in (lax.logistic_p, lax.tanh_p)
+
+
+# Each step would also store every activation's slope, which is quicker to work out again.
+@functools.partial(jax.checkpoint, policy=_is_activation, prevent_cse=False)
+def _gated(gates: jax.Array, c: jax.Array) -> _Arrays:
+    i, f, g, o = jnp.split(gates, 4, axis=-1)
+    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
+    return sigmoid(o) * jnp.tanh(c), c
 
 
 def _gru(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
@@ -202,17 +214,21 @@ def _gru(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
 
 
 def _simple(activation: Callable[[jax.Array], jax.Array]) -> _Cell:
-    return lambda weights, x, state: (activation(x + linear(state[0], weights.hidden)),)
+    def cell(weights: _CellWeights, x: jax.Array, state: _Arrays) -> _Arrays:
+        return (activation(x + linear(state[0], weights.hidden, weights.hidden_bias)),)
+
+    return cell
 
 
 def _scan(
     cell: _Cell, weights: _CellWeights, xs: jax.Array, start: _Arrays, reverse: bool
 ) -> tuple[_Arrays, jax.Array]:
-    # All that does not need the state is done for every step at once.
+    # In the step, a bias and its gradient cost no pass over the whole sequence. A GRU's two
+    # cannot be joined, since its reset gate multiplies the hidden one.
+    if weights.input_bias is not None and weights.hidden_bias is not None and cell is not _gru:
+        joined = weights.input_bias + weights.hidden_bias
+        weights = weights._replace(input_bias=None, hidden_bias=joined)
     xs = linear(xs, weights.input, weights.input_bias)
-    # A GRU's reset gate multiplies its hidden bias, which must therefore stay in the step.
-    if weights.hidden_bias is not None and cell is not _gru:
-        xs += weights.hidden_bias[None, None]
 
     def step(state: _Arrays, x: jax.Array) -> tuple[_Arrays, jax.Array]:
         state = cell(weights, x, state)
