@@ -17,7 +17,7 @@ from jaxgrad._base.types import Model, Subset, Wrt
 from jaxgrad._data.fields import Fields
 from jaxgrad._data.indices import spread_over
 from jaxgrad._data.lengths import Size
-from jaxgrad._data.padded import name_of
+from jaxgrad._data.padded import entry_name
 from jaxgrad._data.roles import Signature
 from jaxgrad._data.rows import Rows
 from jaxgrad._engine.forms import find_forms, warn_of_leaks
@@ -234,7 +234,7 @@ class _Request:
                 with self.placement.processes.agreement():
                     jobs[size] = request.job(unread(model), lengths.rows(size, positions))
             except ValueError as error:
-                shapes = {name_of(path): shape for path, shape in lengths.shapes(size).items()}
+                shapes = {entry_name(path): shape for path, shape in lengths.shapes(size).items()}
                 raise ValueError(
                     f"Padded needs a model and a loss that take any length, but they take the "
                     f"longest row and not one of {shapes}. Of a converted model, pass the PyTorch "

@@ -145,11 +145,12 @@ class PaddedItems:
         def padded(path: EntryPath, part: External) -> External:
             if path not in self.entries:
                 return part
-            array, (shapes, fill) = to_numpy(repr(name_of(path)), part), self.entries[path]
+            name, (shapes, fill) = repr(entry_name(path)), self.entries[path]
+            array = to_numpy(name, part)
             if array.size and array.shape != tuple(shapes[index].tolist()):
                 raise ValueError(
-                    f"{name_of(path)!r} now has shape {array.shape}, unlike when Padded read it. "
-                    "Lengths must not change from read to read. After an edit, make a new Padded."
+                    f"{name} now has shape {array.shape}, unlike when Padded read it. Lengths must "
+                    "not change from read to read. After an edit, make a new Padded."
                 )
             whole = np.full(self.target[path], fill)
             if array.size:
@@ -166,7 +167,7 @@ def padded_like(whole: Padded, items: External) -> Padded:
     return Padded(items, fill=whole._fill)
 
 
-def name_of(path: EntryPath) -> Hashable:
+def entry_name(path: EntryPath) -> Hashable:
     """What `fill` calls it."""
     return path[-1] if len(path) > 1 else _SIDES.get(path[0], path[0])  # type: ignore[call-overload]
 
@@ -248,11 +249,11 @@ def _fills(fill: External, paths: list[EntryPath]) -> dict[EntryPath, External]:
     if not isinstance(fill, Mapping):
         return dict.fromkeys(paths, fill)
     # The most exact name comes first: an entry's own, and then that of its part of the item.
-    names = {path: (name_of(path), name_of(path[:1]), path[0]) for path in paths}
+    names = {path: (entry_name(path), entry_name(path[:1]), path[0]) for path in paths}
     if unknown := [key for key in fill if not any(key in each for each in names.values())]:
         raise ValueError(
             f"fill names {unknown[0]!r}, but the arrays of an item are "
-            f"{checks.listing(map(name_of, paths)) or 'none'}."
+            f"{checks.listing(map(entry_name, paths)) or 'none'}."
         )
     return {path: next((fill[n] for n in names[path] if n in fill), 0) for path in paths}
 
@@ -272,7 +273,7 @@ def _stacked(path: EntryPath, shapes: list[Shape]) -> np.ndarray:
     for index, shape in enumerate(shapes):
         if len(shape) != len(fullest):
             raise ValueError(
-                f"In item {index}, {name_of(path)!r} has shape {shape}, but in item "
+                f"In item {index}, {entry_name(path)!r} has shape {shape}, but in item "
                 f"{shapes.index(fullest)} {fullest}. Padding cannot add an axis."
             )
     return np.array(shapes, np.int32)

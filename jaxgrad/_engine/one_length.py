@@ -17,7 +17,7 @@ import numpy as np
 from jaxgrad._base.types import Array, Leaves, PyTree, Shape
 from jaxgrad._data.fields import Field
 from jaxgrad._data.lengths import Size
-from jaxgrad._data.padded import name_of
+from jaxgrad._data.padded import entry_name
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.tables import Table, TypedTable
 from jaxgrad._engine.job import Job
@@ -184,11 +184,12 @@ def _cure(job: Job) -> str:
     targets = [
         path
         for path in is_ragged
-        if any(is_ragged[path]) and (path[0] == 1 or name_of(path) in ("labels", "label", "target"))
+        if any(is_ragged[path])
+        and (path[0] == 1 or entry_name(path) in ("labels", "label", "target"))
     ]
     if not targets or (job.rows.y_field is None and targets[0][0] == 1):
         return _IN_THE_MODEL
-    name, fill = name_of(targets[0]), lengths.items.entries[targets[0]].fill
+    name, fill = entry_name(targets[0]), lengths.items.entries[targets[0]].fill
     if fill.dtype.kind == "f":
         cure = f"The loss must leave out the positions where {name!r} is its fill, {fill}."
     elif fill != -100:

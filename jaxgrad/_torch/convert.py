@@ -1,6 +1,7 @@
 """Weights to and from PyTorch. The modules that import torch are imported only when called."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -15,7 +16,7 @@ from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.stock import read_stock
 from jaxgrad._files import recipes
 from jaxgrad._models import origins
-from jaxgrad._models.chain import Chain, at_path
+from jaxgrad._models.chain import Chain, Step, at_path
 from jaxgrad._models.ensemble import Ensemble, Unconverted
 from jaxgrad._models.grid import GridMLP
 from jaxgrad._models.layers import ACTIVATIONS
@@ -142,10 +143,18 @@ def to_torch(model: nnx.Module, *, like: External = None) -> External:
         modules.with_names(like)  # Refuses what is not a module.
     origins.refresh(model, training=False)
     with modules.isolated():
-        return _in_torch(model, like)
+        return _in_torch(model, None if like is None else _Template(like))
 
 
-def _in_torch(model: nnx.Module, like: External) -> External:
+@dataclasses.dataclass
+class _Template:
+    """A module to copy for each network. A tree has many, so only the first copy is read."""
+
+    module: External
+    steps: list[Step] | None = None
+
+
+def _in_torch(model: nnx.Module, like: _Template | None) -> External:
     from jaxgrad._scaling.in_torch import CalibratedModule, StandardizedModule, wrap_like
     from jaxgrad._torch import modules, twins
 
@@ -168,7 +177,7 @@ def _in_torch(model: nnx.Module, like: External) -> External:
     elif like is not None:
         result = _copy_like(model, like)
     elif own := next(origins.stand_ins(model), None):
-        result = _copy_like(model, own.origin.module)
+        result = _copy_like(model, _Template(own.origin.module))
     else:
         result = (twins.GridModule if type(model) is GridMLP else twins.MLPModule)(_as_built(model))
     result.eval()
@@ -202,7 +211,7 @@ def _as_built(model: External) -> External:
     return model
 
 
-def _copy_like(model: nnx.Module, like: External) -> External:
+def _copy_like(model: nnx.Module, like: _Template) -> External:
     from jaxgrad._torch import modules
     from jaxgrad._torch.chain import copy_to_torch, read
     from jaxgrad._torch.chain_check import (
@@ -216,11 +225,11 @@ def _copy_like(model: nnx.Module, like: External) -> External:
         require_graphs()
         from jaxgrad._torch.live import copy_like
 
-        return copy_like(model, like)
+        return copy_like(model, like.module)
     layout = layout_of(model)
-    result = modules.duplicate(like)
+    result = modules.duplicate(like.module)
     named = modules.with_names(result)
-    steps = read(named).steps
+    steps = like.steps = like.steps or read(named).steps
     layers = matched_layers(layout, steps)
     copy_to_torch(named, steps, layers)
     training = share_statistics(layout, steps)

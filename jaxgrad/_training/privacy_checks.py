@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base.types import Array, External, Leaves, ModelInput, Params
+from jaxgrad._data.addresses import addresses
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.origins import origins
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.torch_data import is_stream, is_torch
 from jaxgrad._engine.jaxprs import depends_on_last
@@ -87,7 +87,7 @@ def check_validation(rows: Rows, validation: Rows | None, option: str) -> None:
     elif _are_copies(rows, validation):  # As a frame or a list is, each time that it is read.
         are_shared = bool(np.isin(validation.positions(), rows.positions()).any())
     else:
-        are_shared = bool(np.isin(origins(validation), origins(rows)).any())
+        are_shared = bool(np.isin(addresses(validation), addresses(rows)).any())
     if are_shared:
         raise ValueError(
             f"{option} follows the validation scores, which have no noise, but the validation "
@@ -112,7 +112,7 @@ def check_job(job: Job) -> None:
             "privacy must see that no windows overlap, which this Dataset or collate_fn hides. "
             "Pass the Windows itself, or several through Windows.concat."
         )
-    if rows.tables[0].table.dataset is not None and len(np.unique(origins(rows))) < len(rows):
+    if rows.tables[0].table.dataset is not None and len(np.unique(addresses(rows))) < len(rows):
         raise ValueError(
             "privacy protects a row that is used once, but the Dataset repeats some rows, as in "
             "oversampling. Pass each row once. To favour a class, weigh it in the loss."

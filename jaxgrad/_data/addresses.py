@@ -10,30 +10,30 @@ from jaxgrad._data.rows import Rows
 from jaxgrad._data.torch_data import is_torch
 
 
-def origins(rows: Rows) -> np.ndarray:
+def addresses(rows: Rows) -> np.ndarray:
     """A number for each of the typed `rows`. A copy of a row has another, and a view the same."""
     table = rows.tables[0].table
     data = table.values if table.dataset is None else table.dataset
-    return _origins(data, rows.positions().astype(np.int64))
+    return _addresses(data, rows.positions().astype(np.int64))
 
 
-def _origins(data: External, at: np.ndarray) -> np.ndarray:
+def _addresses(data: External, at: np.ndarray) -> np.ndarray:
     if isinstance(data, LoadedItems):
-        return _origins(data.dataset, at)
+        return _addresses(data.dataset, at)
     if isinstance(data, PaddedItems):
-        return _origins(data.sides[0], at)
+        return _addresses(data.sides[0], at)
     if isinstance(data, Padded):
-        return _origins(data._items, at)
+        return _addresses(data._items, at)
     if is_torch(data, "TensorDataset"):
-        return _origins(data.tensors[0], at)
+        return _addresses(data.tensors[0], at)
     if is_torch(data, "Subset"):
         inner = np.array([int(data.indices[i]) for i in at.tolist()], np.int64)
-        return _origins(data.dataset, np.where(inner < 0, inner + len(data.dataset), inner))
+        return _addresses(data.dataset, np.where(inner < 0, inner + len(data.dataset), inner))
     if is_torch(data, "ConcatDataset"):
         found, starts = np.empty_like(at), [0, *data.cumulative_sizes]
         parts = np.searchsorted(starts, at, side="right") - 1
         for part in np.unique(parts):
-            found[parts == part] = _origins(data.datasets[part], at[parts == part] - starts[part])
+            found[parts == part] = _addresses(data.datasets[part], at[parts == part] - starts[part])
         return found
     if type(data) is list:
         return np.array([id(data[i]) for i in at.tolist()], np.int64)
