@@ -24,6 +24,7 @@ from jaxgrad._engine.jaxprs import coarsest_rounding
 from jaxgrad._engine.job import Job
 from jaxgrad._engine.keys import digest
 from jaxgrad._engine.passes import Results, require_finite
+from jaxgrad._engine.placement import place
 from jaxgrad._gradients.derivatives import Example, Examples, example_pass, examples_pass
 from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import has_vanished
@@ -92,13 +93,20 @@ def grad_sum(
     if clip is not None and (clip := checks.number("clip", clip)) == 0:
         raise ValueError("clip must be above 0. To leave the gradients as they are, pass None.")
     table = None if weights is None else as_table("weights", weights)
-    job = prepare(model, x, y, loss, subset=subset, mesh=mesh, wrt=wrt)
+    processes = place(mesh).processes
+    with processes.agreement() as agreement:
+        rows = as_rows(x, y, subset, signature=signature_of(model, known_loss(loss)))
+        if table is not None and not len(table) == table.values.size == rows.total:
+            raise ValueError(
+                f"weights must have one number for each of the {rows.total} rows, in subset or "
+                f"not, but has shape {table.values.shape}."
+            )
+        if processes.are_several:
+            agreement.view = f"clip={clip}, weights {table and digest(table.values)[:8]}"
+    job = prepare(model, rows, loss=loss, mesh=mesh, wrt=wrt)
     job.warn_if_loss_underflows()
     dtype = _real_dtype(job, wrt)
-    with job.placement.processes.agreement() as agreement:
-        job = dataclasses.replace(job, weights=_weights(table, job.rows, dtype))
-        if job.placement.processes.are_several:
-            agreement.view = f"clip={clip}, weights {table and digest(table.values)[:8]}"
+    job = dataclasses.replace(job, weights=_weights(table, job.rows, dtype))
 
     if clip is None:
         total = _fold(job, "grad_sum", _plain_sum, wrt, chunk_size, progress)
@@ -446,11 +454,6 @@ def _weights(table: Table | None, rows: Rows, dtype: np.dtype) -> TypedTable:
     """Their values are checked as they are read, like those of `x`."""
     if table is None:  # Ones, so that one program serves with weights and without.
         table = Table("weights", np.broadcast_to(np.ones((), dtype), rows.total))
-    if len(table) != rows.total or table.values.size != rows.total:
-        raise ValueError(
-            f"weights must have one number for each of the {rows.total} rows, in subset or not, "
-            f"but has shape {table.values.shape}."
-        )
     return TypedTable(table, Field((), dtype))
 
 

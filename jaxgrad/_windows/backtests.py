@@ -12,6 +12,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import External, Model
 from jaxgrad._data.columns import library_of, to_numpy
 from jaxgrad._data.indices import slabs
+from jaxgrad._engine.placement import place
 from jaxgrad._losses.kinds import CLASSIFICATION, kind_of
 from jaxgrad._models.questions import question_of
 from jaxgrad._models.structure import is_one_model
@@ -19,6 +20,7 @@ from jaxgrad._predict import predict
 from jaxgrad._scaling.calibrate import calibrated
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._training.fit import fit
+from jaxgrad._training.options import passed_on
 from jaxgrad._windows.forecasts import as_frame, frame_library, true_values
 from jaxgrad._windows.layout import Labels
 from jaxgrad._windows.lazy import rows_at
@@ -260,6 +262,10 @@ def _check_call(
     if validation is not None or calibrate:
         name = "validation, the steps that each fold holds out at its end,"
         checks.integer(name, validation, minimum=windows._stored().source.geometry.horizon)
+    # `fit` would find these only after `make_model`, which may have converted a module.
+    given = {name: each for name, each in options.items() if name not in _OF_ONE_RUN}
+    given["validation"] = None if validation is None else windows
+    place(passed_on("backtest", given, _OF_ONE_RUN).mesh)
 
 
 def _held_out(past: Windows, steps: int, fold: int) -> tuple[Windows, Windows]:

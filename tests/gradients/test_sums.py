@@ -331,6 +331,15 @@ def test_a_shuffling_loader_with_a_named_target_and_a_loss_in_torch(torch):
     assert_sums(gradients, net, loader, "goal", total=6, loss=loss)
 
 
+def test_too_few_weights_are_refused_before_a_module_is_read(torch):
+    class Unread(torch.nn.Linear):
+        def forward(self, x):
+            pytest.fail("The module was run.")
+
+    with pytest.raises(ValueError, match="each of the 6 rows"):
+        jg.grad_sum(Unread(3, 2), torch.ones(6, 3), torch.ones(6, 2), weights=[1, 2])
+
+
 @pytest.mark.slow
 def test_a_module_that_returns_its_own_loss(torch):
     class Autoencoder(torch.nn.Linear):

@@ -220,6 +220,10 @@ def test_mistakes_are_refused_before_any_model_is_made():
         ({"sample_weight": [1.0]}, "1 entries"),
         ({"loss": "cross_entropy"}, "For labels"),
         ({"season": 0}, "season must be"),
+        ({"lr": 0.1}, "backtest does not take lr="),
+        ({"steps": 5}, "either epochs or steps"),
+        ({"patience": 2}, "needs validation="),
+        ({"mesh": 2}, "mesh must be"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             jg.backtest(never, windows, epochs=1, **options)
