@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import math
 import secrets
-import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ import numpy as np
 from flax import nnx
 
 from jaxgrad._base import checks
+from jaxgrad._base.cache import notes_on
 from jaxgrad._base.machine import nbytes
 from jaxgrad._base.seeds import key_of_bits
 from jaxgrad._base.types import Array, Leaves, ModelInput, Params
@@ -33,9 +33,6 @@ from jaxgrad._training.batches import Drawn
 from jaxgrad._training.noise import noise_like
 from jaxgrad._training.optimizer import Slope
 from jaxgrad._training.step import GradientFunction, StepBatch, looped, loss_gradient
-
-_TRAINED: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-"""The models that have taken private steps, by `id`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -258,7 +255,7 @@ def _chunk_size(job: Job, batch_size: int, room: int, most: int) -> int:
 
 
 def note_trained(model: object) -> None:
-    _TRAINED[id(model)] = model
+    notes_on(model)["took_private_steps"] = True
 
 
 def warn_of_gaps(model: object, job: Job, guarantee: Guarantee) -> None:
@@ -282,7 +279,7 @@ def warn_of_gaps(model: object, job: Job, guarantee: Guarantee) -> None:
             "values that are public."
         )
     # Opacus' accountant adds up over a loop of epochs, so a loop of `fit` looks as if it did.
-    if id(model) in _TRAINED:
+    if "took_private_steps" in notes_on(model):
         checks.warn(
             "This model has been trained with privacy before, and history.privacy counts only "
             "this call's steps. On the same rows the calls' epsilons and deltas add up. For one "
