@@ -301,7 +301,7 @@ class Network:
 
     def forward_key(self, x: InputForm, rows: int) -> Hashable:
         """What `apply` computes now, on a batch of this size."""
-        return self._key(self.apply, x, rows)
+        return None if self.is_stock else keys.of_trace(self.trace_forward(x, rows)[0])
 
     def gradient_key(self, x: InputForm, wrt: ParamSet) -> Hashable:
         """What `apply` and its gradient compute now on one row, by custom rules too."""
@@ -320,12 +320,7 @@ class Network:
         trace, _ = self._trace(function, x, rows)
         if (rules := keys.library_rules(trace)) is not None:
             return keys.of_trace(trace), rules
-        return self._key(_with_gradient(function, wrt), x, rows)
-
-    def _key(self, function: _BatchFunction, x: InputForm, rows: int) -> Hashable:
-        if self.is_stock:
-            return None
-        trace, _ = self._trace(function, x, rows)
+        trace, _ = self._trace(_with_gradient(function, wrt), x, rows)
         return keys.of_trace(trace)
 
     def _trace(

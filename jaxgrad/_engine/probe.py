@@ -127,12 +127,10 @@ def _program(
     """Its key, and a function that compiles it if need be, and runs it."""
     rows, network, placement = job.rows, job.network, job.placement
 
-    def apply(leaves: Leaves, x: ModelInput) -> jax.Array:
-        return network.trial_train(leaves, x)[0] if training else network.apply(leaves, x)
-
     def findings(leaves: Leaves, source: Source, block: Payload) -> _Findings:
         def outputs(x: ModelInput) -> jax.Array:
-            return apply(leaves, x).reshape(row_count(x), -1)
+            y = network.trial_train(leaves, x)[0] if training else network.apply(leaves, x)
+            return y.reshape(row_count(x), -1)
 
         x, _ = job.conformed(leaves, *source.gather(*(array[0, :_ROWS] for array in block)))
         # Half the rows change, and the others' outputs must stay. One loop runs all three batches,

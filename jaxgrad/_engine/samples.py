@@ -121,10 +121,7 @@ def _draws(network: Network, form: InputForm) -> bool:
 
 def _ends_differently(network: Network, form: InputForm) -> bool:
     """Training may add functions for the scale of its noise, but a log makes log-probabilities."""
-
-    def train(leaves: Leaves, x: ModelInput) -> jax.Array:
-        return network.trial_train(leaves, x)[0]
-
+    train = lambda leaves, x: network.trial_train(leaves, x)[0]
     predicted = _ending(network.trace_forward(form, 1)[0])
     sampled = _ending(jax.make_jaxpr(train)(network.leaves, form.batch(1)))
     return bool(predicted - sampled) or "log" in sampled - predicted

@@ -27,7 +27,7 @@ from jaxgrad._data.indices import spans
 from jaxgrad._data.lengths import at_same_lengths
 from jaxgrad._data.named_columns import are_names, is_frame
 from jaxgrad._data.roles import is_name
-from jaxgrad._data.rows import Payload, Rows, require_same_order
+from jaxgrad._data.rows import Payload, require_same_order
 from jaxgrad._data.torch_data import is_loader
 from jaxgrad._door import prepare
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -36,7 +36,7 @@ from jaxgrad._engine.passes import Chunk, Pass, Results, rows_of
 from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS, call_compiled
 from jaxgrad._gradients.derivatives import Example, Examples, Gradient, example_pass, examples_pass
-from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, has_vanished
+from jaxgrad._gradients.kernel import GROUP_ROWS, Embedded, Embedding, has_vanished, require_alike
 from jaxgrad._gradients.one_length import with_same_gradients
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
 from jaxgrad._losses.kinds import Loss
@@ -112,7 +112,8 @@ def influence(
     if queries is not None:
         with _about_on():
             jobs.append(prepare(model, at_same_lengths(queries, rows), None, loss, mesh=mesh))
-        _require_alike(job.rows, jobs[1].rows)
+        require_alike("x", job.rows, "on's x", jobs[1].rows)
+        require_same_order("y", job.rows.target_columns, "on's y", jobs[1].rows.target_columns)
     job.warn_if_loss_underflows()
     shape = tuple(len(each.rows) for each in jobs)
     params = job.network.parameters(wrt).get(job.leaves)
@@ -168,16 +169,6 @@ def _as_pair(on: Queries, y: Targets) -> tuple[Inputs, Targets]:
         "on must be a pair (x, y), a Windows, a Dataset or a DataLoader, but got a "
         f"{type(on).__name__}."
     )
-
-
-def _require_alike(rows: Rows, queries: Rows) -> None:
-    if rows.x_field.shape != queries.x_field.shape and len(rows) and len(queries):
-        raise ValueError(
-            f"The rows of x have shape {rows.x_given.shape}, but those of on "
-            f"{queries.x_given.shape}. If they differ in length, pass both as Padded."
-        )
-    require_same_order("x", rows.columns, "on's x", queries.columns)
-    require_same_order("y", rows.target_columns, "on's y", queries.target_columns)
 
 
 def _squared_norms(

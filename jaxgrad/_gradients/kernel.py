@@ -72,12 +72,7 @@ def grad_kernel(
     second = None if x2 is None else as_rows(x2, name="x2", signature=signature)
     job = prepare(model, at_same_lengths(first, second), wrt=wrt)
     other = job if second is None else prepare(model, at_same_lengths(second, first))
-    if other.rows.x_field.shape != job.rows.x_field.shape and len(other.rows) and len(job.rows):
-        raise ValueError(
-            f"The rows of x1 have shape {job.rows.x_given.shape}, but those of x2 "
-            f"{other.rows.x_given.shape}. If they differ in length, pass both as Padded."
-        )
-    require_same_order("x1", job.rows.columns, "x2", other.rows.columns)
+    require_alike("x1", job.rows, "x2", other.rows)
     rows = Embedding(job, Example.jacobian, wrt, chunk_size, is_pool=True)
     columns = rows if x2 is None else Embedding(other, Example.jacobian, wrt, chunk_size)
     shape, dtype = (len(job.rows), len(other.rows)), rows.dtype
@@ -95,6 +90,16 @@ def grad_kernel(
             bar.advance(count)
     rows.warn_if_vanished("The kernel's entries are")
     return kernel
+
+
+def require_alike(name: str, rows: Rows, other_name: str, other: Rows) -> None:
+    """For the two sides of a product of gradients."""
+    if rows.x_field.shape != other.x_field.shape and len(rows) and len(other):
+        raise ValueError(
+            f"The rows of {name} have shape {rows.x_given.shape}, but those of {other_name} "
+            f"{other.x_given.shape}. If they differ in length, pass both as Padded."
+        )
+    require_same_order(name, rows.columns, other_name, other.columns)
 
 
 class Embedded(NamedTuple):

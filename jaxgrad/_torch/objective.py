@@ -68,15 +68,9 @@ def objective_job(
     _warn_if_outside_a_grid(model, rows)
     rows = rows.typed(forms.x, target.with_nan() if target and rows.has_unknown_targets else target)
     packing = Packing(forms.returned.outputs)
+    packed = network.packed({False: packing, True: packing})
     job = Job(
-        model,
-        network.packed({False: packing, True: packing}),
-        rows,
-        packing.field,
-        packing,
-        forms.returned,
-        placement,
-        forms.trace_key,
+        model, packed, rows, packing.field, packing, forms.returned, placement, forms.trace_key
     )
     return dataclasses.replace(job, known_loss=objective, loss=_loss(job, is_of_batch=False))
 

@@ -18,14 +18,7 @@ from jaxgrad._aten.ops import OPERATIONS
 from jaxgrad._base.types import External
 from jaxgrad._torch import batches
 from jaxgrad._torch.errors import Refusal, refusal
-from jaxgrad._torch.lower import (
-    BATCH_SIZE,
-    Formula,
-    Replayed,
-    Request,
-    replay,
-    varying_slices,
-)
+from jaxgrad._torch.lower import BATCH_SIZE, Formula, Replayed, Request, replay, varying_slices
 from jaxgrad._torch.modules import UserModule
 from jaxgrad._torch.record import Recording, Script, key_of, record, rehearsed
 
