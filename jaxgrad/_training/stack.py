@@ -60,7 +60,7 @@ _OWN_LOSS = Operands(loss=0, source=None)  # type: ignore[arg-type]
 """For `vmap`: each network has its own loss's arrays, such as class weights, and all one source."""
 
 _CURE = "Give each kind a call of its own, or pass stack=False."
-_CALLBACK = "A host callback, such as jax.debug.print, never counts as the same."
+_CALLBACK = "A host callback, such as jax.pure_callback, never counts as the same."
 
 
 @dataclasses.dataclass(frozen=True)
