@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._base.types import PyTree, Shape
-from jaxgrad._gradients.terms import Factors, OuterSum, Term, by_row
+from jaxgrad._gradients.terms import Factors, Outer, OuterSum, Term, by_row
 
 _LARGEST_SQUARE = 1e16
 _SMALLEST_CLIP = 1e-6
@@ -80,7 +80,8 @@ class RowGradients:
             # A huge row's scale would vanish, so it is applied in two parts. The first is exact.
             first = jnp.where(norms * 2.0**-60 > clip, 2.0**-60, 1).astype(norms.dtype)
             scales = weights * clipping_scale(norms * first, clip)
-            terms = [_scaled(t, first) for t in _zeroed(factors, ~jnp.isfinite(norms)).terms]
+            finite = _zeroed(factors, ~jnp.isfinite(norms)).terms
+            terms = [_scaled(t.balanced() if isinstance(t, Outer) else t, first) for t in finite]
             sums = [
                 t.careful_sum(scales) if isinstance(t, OuterSum) else t.weighted_sum(scales)
                 for t in terms

@@ -201,6 +201,11 @@ class Outer:
         as_it_is = jax.lax.optimization_barrier
         return as_it_is(as_it_is(inputs.T) @ self.errors).ravel()
 
+    def balanced(self) -> "Outer":
+        """With inputs of norm 1, since tiny ones would vanish under a small weight."""
+        size = _scaled_norm(self.inputs)[..., None]
+        return Outer(_divided(self.inputs, size), self.errors * size)
+
     def moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         squares = Outer(_square(self.inputs), _square(self.errors))
         return self.weighted_sum(weights), squares.weighted_sum(weights)

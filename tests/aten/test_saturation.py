@@ -145,3 +145,17 @@ def test_a_loss_within_forward_has_pytorchs_norms(optimized):
         gradients = torch.autograd.grad(net(row[None]).sum(), net.fc.parameters())
         norms.append(torch.cat([each.ravel() for each in gradients]).norm())
     assert_close(jg.grad_norms(net, x, x, loss=lambda p, t: p.sum()).norm, norms)
+
+
+@pytest.mark.parametrize("norm", slow_except(["LayerNorm"], ["LayerNorm", "RMSNorm", "GroupNorm"]))
+def test_a_norm_of_huge_values_keeps_its_slope(norm, optimized):
+    torch.manual_seed(0)
+    layer = torch.nn.GroupNorm(2, 8) if norm == "GroupNorm" else getattr(torch.nn, norm)(8)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), layer, torch.nn.Linear(8, 3))
+    x, y = torch.randn(4, 4) * torch.tensor([[1], [1e10], [1e13], [1e16]]), torch.arange(4) % 3
+    norms, expected = jg.grad_norms(net, x, y, loss="cross_entropy").norm, []
+    for row, label in zip(x.double().split(1), y.split(1), strict=True):
+        loss = F.cross_entropy(net.double()(row), label)
+        gradients = torch.autograd.grad(loss, list(net.parameters()))
+        expected.append(torch.nn.utils.get_total_norm(gradients).item())
+    np.testing.assert_allclose(norms, expected, rtol=1e-4)

@@ -76,6 +76,7 @@ def test_no_row_moves_a_clipped_sum_by_more_than_the_clip(kind, monkeypatch):
     # A square overflows, vanishes, or does both.
     for left, right in [(1, 1), (1e18, 1e18), (1e35, 1), (1, 1e35), (1e18, 1e-20), (1e-25, 1e25)]:
         assert_close(added_by(left * first, right * second), clip * unit, rtol=1e-4)
+    assert_close(added_by(1e-30 * first, 1e37 * second), clip * unit, rtol=1e-4)
     # The reciprocal of a factor's size is below float32's range.
     for size in (9e37, 2e38, 3.4e38):
         top = first * (size / np.linalg.norm(first.astype(np.float64)))

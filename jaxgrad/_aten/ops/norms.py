@@ -22,9 +22,14 @@ def _widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def _inverse_root(variance: jax.Array) -> jax.Array:
+    """The slope of `rsqrt` is a power of -1.5, which vanishes in float32 for values above 1e12."""
+    return 1 / jnp.sqrt(variance)
+
+
 def _standardized(x: jax.Array, axes: Ints, eps: float) -> _WithMoments:
     mean = _widened(x).mean(axes, keepdims=True)
-    inverse = lax.rsqrt(jnp.square(x - mean).mean(axes, keepdims=True) + eps)
+    inverse = _inverse_root(jnp.square(x - mean).mean(axes, keepdims=True) + eps)
     return ((x - mean) * inverse).astype(x.dtype), mean, inverse
 
 
@@ -66,7 +71,7 @@ def rms_norm(
 ) -> jax.Array:
     axes, x = _trailing(input, normalized_shape), _widened(input)
     eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
-    y = x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + eps)
+    y = x * _inverse_root(jnp.square(x).mean(axes, keepdims=True) + eps)
     return _affine(y.astype(input.dtype), weight, None, axes)
 
 
