@@ -48,6 +48,8 @@ class BoundObjective:
     """Likewise `x`, if that is known. The model's own says nothing, since it may get other rows."""
     draws: bool = False
     """Whether the function samples in evaluation mode too."""
+    reached: frozenset[str] | None = None
+    """If it was read from torch for training, the parameters that PyTorch gives a gradient."""
 
     def __call__(self, model: nnx.Module, given: Labelled, key: jax.Array | None) -> PyTree:
         # A metric is given the rows in the forms that the run's loss takes.

@@ -51,8 +51,9 @@ class TorchObjective:
         assert isinstance(traits.inputs, Fields)
         x, y = _parted(dict(traits.inputs.items))
         constants = {path: a for path, a in arrays_of(self._graph).items() if is_constant(path)}
-        function = functools.partial(_in_jax, definition_of(self._graph), constants)
-        return BoundObjective(function, y, Fields.of(x) if type(x) is dict else x, traits.draws)
+        definition, inputs = definition_of(self._graph), Fields.of(x) if type(x) is dict else x
+        function = functools.partial(_in_jax, definition, constants)
+        return BoundObjective(function, y, inputs, traits.draws, _reached(definition))
 
     def stand_in(self, predictions: Choice | None) -> Graph:
         """It holds the module's tensors. With `predictions`, it can also be called and saved."""
@@ -77,6 +78,15 @@ class TorchObjective:
             definition = dataclasses.replace(definition, tensors=tensors)
             graph = graph_with(definition, arrays_of(predictor))
         return standing_for(source.module, graph, self._x)
+
+
+def _reached(definition: Definition) -> frozenset[str] | None:
+    """A parameter that only evaluation mode gives a gradient is detached in training."""
+    if definition.training is None:
+        return None
+    nodes = [node for node in definition.training.nodes if node.op != "detach"]
+    read = {ref.name for node in nodes for ref in node.refs}
+    return frozenset(t.path for t in definition.tensors if t.kind == "parameter") & read
 
 
 def _in_torch(objective: Objective, module: nn.Module, batch: External) -> torch.Tensor:

@@ -27,6 +27,9 @@ _Varies = np.ndarray | np.bool_
 
 
 def paths_with_gradient(job: Job, wrt: ParamSet, size: int) -> tuple[str, ...]:
+    if (objective := job.network.objective) and objective.reached is not None:
+        # Behind a ReLU's slope, PyTorch's gradient is true zeros, which look like those made up.
+        return tuple(path for path in wrt.paths if path in objective.reached)
     rows, compute = job.rows, loss_gradient(job, wrt).compute
 
     def gradients(weights: jax.Array, others: PyTree) -> list[Array]:

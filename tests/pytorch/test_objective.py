@@ -270,3 +270,19 @@ MISTAKES = [
 def test_mistakes_are_named(function, message):
     with pytest.raises((ValueError, UserWarning), match=message):
         jg.grad_norms(network(), X, Y, loss=jg.Objective(function))
+
+
+@pytest.mark.slow
+def test_weight_decay_reaches_what_pytorch_gives_a_gradient_of_zeros():
+    def steepness(model, x, y):
+        u = model(x.requires_grad_())
+        return slope(u if model.training else u * model.gain, x).square().sum(1)
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(2, 6), nn.ReLU(), nn.Linear(6, 1))
+    net.gain = nn.Parameter(torch.ones(()))
+    before, expected = net[0].bias.clone(), in_pytorch(net, steepness, halves(None))
+    options = {"optimizer": sgd(net), "epochs": 1, "batch_size": 6, "shuffle": False}
+    jg.fit(net, X, loss=jg.Objective(steepness), **options)
+    assert_same_state(net, expected)
+    assert (net[0].bias != before).all() and net.gain == 1
