@@ -183,10 +183,17 @@ class _Points:
     x: np.ndarray
     residual: np.ndarray
     weight: np.ndarray
+    is_known: np.ndarray
+    """False where `sample_weight` is 0, and so `y` may hold any filler."""
 
     def within(self, region: Region, inside: np.ndarray) -> "_Points":
         x = self.x[inside]
-        return _Points(x, self.residual[inside], self.weight[inside] * region.share(x))
+        weight = self.weight[inside] * region.share(x)
+        return _Points(x, self.residual[inside], weight, self.is_known[inside])
+
+    def rmse(self) -> float:
+        known = self.residual[self.is_known]
+        return np.sqrt(np.mean(known**2)) if len(known) else 0.0
 
     def error(self) -> float:
         return float(self.weight @ np.square(self.residual).sum(axis=1))
@@ -237,7 +244,8 @@ def _read(rows: Rows, options: Options) -> tuple[_Points, Shape]:
     # Residuals are kept in float64, but predictions are not, so the same warnings apply.
     rows.typed(x_field, dataclasses.replace(y_field, dtype=default_float()))
     points, values = rows.typed(x_field, y_field).read(rows.positions())
-    return _Points(points, values, np.ones(len(rows)) if weights is None else weights), rows.y_shape
+    weights = np.ones(len(rows)) if weights is None else weights
+    return _Points(points, values, weights, weights > 0), rows.y_shape
 
 
 def _grow(fitter: "_RoundFitter", points: _Points, growth: _Growth) -> list[_FittedNode]:
@@ -447,7 +455,7 @@ def _judged(candidate: _Candidate, outcome: Ending) -> _Fitted | None:
         "mean": candidate.mean,
         "scale": candidate.scale,
         "n_points": len(points.x),
-        "rmse": np.sqrt(np.mean(left.residual**2)),
+        "rmse": left.rmse(),
         "seconds": outcome.history.seconds.sum(),
     }
     return _Fitted(box, _FittedNode(job.network, box.region._asdict() | figures), left)

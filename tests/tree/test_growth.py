@@ -47,6 +47,17 @@ def test_nodes_go_where_the_error_is():
     assert_close(jg.predict(best_first(), X), nnx.jit(lambda t, x: t(x))(best_first(), X), 1e-4)
 
 
+def test_rows_of_no_weight_count_in_no_rmse():
+    is_known = np.arange(len(X)) % 5 > 0
+    y = np.where(is_known, Y, np.float32(-9999))
+    tree = jg.fit_tree(
+        make, X, y, **OPTIONS, sample_weight=1.0 * is_known, tolerance=10, max_depth=1
+    )
+    (root,) = tree.nodes
+    errors = (jg.predict(tree, X)[:, 0] - Y)[is_known]
+    assert_close(root.rmse, np.sqrt(np.mean(errors**2)), 1e-4)
+
+
 def test_a_nodes_model_gives_its_part_of_the_prediction():
     tree, corner = best_first(), X[(X < 0.08).all(axis=1)]
     (deepest,) = (node for node in tree.nodes[9:] if node.box[0].max() < 0.01)
