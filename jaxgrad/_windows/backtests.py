@@ -163,7 +163,7 @@ def backtest(
         folds: The number of test periods. The last one ends with the data.
         size: The steps in each. By default the horizon, which is one window per series.
         season: The steps in one cycle. The naive forecast repeats the last cycle, and MASE divides
-            by each series' mean absolute change over a cycle before the test.
+            by each series' mean absolute change over a cycle, up to the fold's first cutoff.
         validation: The steps at the end of each fold's training period to validate on instead.
         calibrate: Whether to forecast with the model `calibrated` on those steps.
         fit_options: The rest are `fit`'s. `sample_weight` has an entry for each of `windows`.
@@ -208,6 +208,11 @@ def backtest(
             positions = whole.starts.searchsorted(train._stored().starts[:])
             fit_options["sample_weight"] = weights[positions]
         model = make_model(train)
+        if question_of(model).windows:
+            checks.warn(
+                "make_model gave a model that has been trained before. If it has seen a fold's "
+                "test period, the scores are too good. Build a new network inside make_model."
+            )
         fit(model, train, validation=held_out, **fit_options)
         if calibrate and held_out is not None:
             model = calibrated(model, held_out, **placed)

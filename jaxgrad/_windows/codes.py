@@ -37,10 +37,15 @@ class CodedColumn:
 
 
 def code_table(values: tuple[Category, ...], known: tuple[Category, ...]) -> jax.Array:
-    codes = {str(value): code for code, value in enumerate(known, 1)}
     table = np.zeros(max(_FEWEST_CODES, power_of_two_above(len(values) + 1)), np.int32)
-    table[1 : len(values) + 1] = [codes.get(str(value), 0) for value in values]
+    table[1 : len(values) + 1] = _codes(values, known)
     return jax.device_put(table)
+
+
+def _codes(values: tuple[Category, ...], known: tuple[Category, ...]) -> list[int]:
+    """A value is known if it reads the same, as 7 and "7" do, or is equal, as True and 1 are."""
+    codes = {key: code for code, value in enumerate(known, 1) for key in (value, str(value))}
+    return [codes.get(str(value)) or codes.get(value, 0) for value in values]
 
 
 def categories_of(coded: Mapping[str, CodedColumn], labels: Labels) -> Categories:
@@ -87,16 +92,26 @@ def _ranks_in_time(layout: SeriesLayout, timeline: Timeline | None) -> np.ndarra
 
 
 def extended(known: tuple[Category, ...], more: tuple[Category, ...]) -> tuple[Category, ...]:
-    texts = set(map(str, known))
-    return (*known, *(value for value in more if str(value) not in texts))
+    pairs = zip(more, _codes(more, known), strict=True)
+    return (*known, *(value for value, code in pairs if not code))
 
 
-def codes_of(trained_on: Question, own: Categories, labels: Labels) -> Categories:
-    """The model's, for each column that it knows."""
+def codes_of(
+    trained_on: Question, own: Categories, labels: Labels, *, adds_codes: bool = False
+) -> Categories:
+    """The model's, for each column that it knows. With `adds_codes`, new values will get some."""
     known = {name: trained_on.categories.get(name, values) for name, values in own.items()}
-    for name in own:
-        if known[name] != own[name]:
-            _warn_if_respelt(name, labels.values[name], known[name])
+    for name, theirs in known.items():
+        if theirs == own[name]:
+            continue
+        values = labels.values[name]
+        if not adds_codes and theirs and values and not any(_codes(values, theirs)):
+            checks.warn(
+                f"The model knows none of the values in column {name!r}, so all get the code 0. "
+                f"The column has such values as {values[0]!a}, and the model as {theirs[0]!a}."
+            )
+        else:
+            _warn_if_respelt(name, values, theirs)
     return known
 
 

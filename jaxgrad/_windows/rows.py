@@ -88,8 +88,9 @@ class WindowRows(Rows):
             labels.usage.levels.add(trained_on.levels)
         if not (learns or windows.facts.has_targets or windows.facts.keeps_codes):
             warn_if_forgotten(trained_on, own, labels)
-        known = codes_of(trained_on, own, labels)
-        if learns and not windows.facts.keeps_codes:
+        adds_codes = learns and not windows.facts.keeps_codes
+        known = codes_of(trained_on, own, labels, adds_codes=adds_codes)
+        if adds_codes:
             seen = own if windows.starts_the_series else windows.categories_seen(labels)
             known = {name: extended(values, seen[name]) for name, values in known.items()}
         if known == own:

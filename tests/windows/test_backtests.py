@@ -232,3 +232,11 @@ def test_mistakes_are_refused_before_any_model_is_made():
     named = jg.Windows(pd.DataFrame({"fold": np.arange(30.0)}), length=3, horizon=1)
     with pytest.raises(ValueError, match="two columns named 'fold'"):
         jg.backtest(never, named, epochs=1)
+
+
+def test_a_model_that_may_have_seen_the_test_is_warned_of():
+    windows = jg.Windows(np.sin(np.arange(60.0)), length=4, horizon=2)
+    jg.fit(model := mlp(4, 2, depth=0), windows, epochs=1)
+    for make_model in (lambda train: model, lambda train: jg.standardized(model, train)):
+        with pytest.warns(match="make_model gave a model that has been trained before"):
+            jg.backtest(make_model, windows, folds=1, epochs=1)

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxgrad as jg
+from jaxgrad._data.fields import codes_below
 from tests.helpers import assert_close, assert_same_model, compiles, last_program, mlp, slow_except
 
 DAYS = pd.date_range("2024-01-01", periods=30)
@@ -253,8 +254,7 @@ def test_gradients_are_those_of_plain_autodiff_and_scatter_rows():
     assert_close(jg.grad_norms(model, windows).norm, np.sqrt(squares))
 
     # A dense gradient for each of these rows would be 16 MiB, and all together 1 GiB.
-    shape = windows.input_shape["store"]
-    large = mlp(windows.input_shape | {"store": shape.of((), 2**19)}, 2, depth=0)
+    large = mlp(windows.input_shape | {"store": codes_below(2**19, ())}, 2, depth=0)
     jg.grad_norms(large, windows, chunk_size=64)
     assert last_program().held_bytes < 2**26
 

@@ -64,6 +64,30 @@ def test_windows_that_are_made_by_hand_get_the_models_codes(model):
         jg.Windows.like(model, frame.replace("NW", "nw"))
 
 
+@pytest.mark.parametrize(
+    ("values", "now", "message"),
+    [
+        ([0.1, 0.5], np.float32([0.1, 0.5]), r"has 0.1000\d+, .* knows 0.1"),
+        (["yes", "no"], ["Y", "N"], "knows none of the values in column 'flag'"),
+    ],
+)
+def test_categories_that_changed_their_type_or_spelling_are_told_of(values, now, message):
+    frame = pd.DataFrame({"sold": np.arange(20.0), "flag": np.tile(values, 10)})
+    model = trained(jg.Windows(frame, "sold", length=2, horizon=1, categorical="flag"))
+    with pytest.warns(match=message):
+        jg.Windows.like(model, frame.assign(flag=np.tile(now, 10)))
+
+
+@pytest.mark.parametrize(("before", "now"), [(bool, int), (int, bool), (bool, float)])
+def test_a_flag_keeps_its_codes_as_numbers(before, now):
+    frame = pd.DataFrame({"sold": np.arange(20.0), "flag": np.arange(20) % 3 == 0})
+    options = {"length": 2, "horizon": 1, "categorical": "flag"}
+    model = trained(windows := jg.Windows(frame.astype({"flag": before}), "sold", **options))
+    later, expected = frame[1:].astype({"flag": now}), jg.predict(model, windows)[1:]
+    for each in (jg.Windows.like(model, later), jg.Windows(later, "sold", **options)):
+        assert_close(jg.predict(model, each), expected)
+
+
 @pytest.mark.slow
 def test_training_gives_new_values_codes_and_validation_the_same():
     frame = stores()
