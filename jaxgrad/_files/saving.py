@@ -33,7 +33,7 @@ from jaxgrad._models import origins
 from jaxgrad._models.ensemble import Ensemble, require_converted
 from jaxgrad._models.questions import question_of, remember_question
 from jaxgrad._models.seen_columns import SeenColumns, remember_columns, seen_columns
-from jaxgrad._models.structure import require_module, set_mode, take_apart
+from jaxgrad._models.structure import is_torch_module, require_module, set_mode, take_apart
 from jaxgrad._models.tree import ResidualTree
 from jaxgrad._scaling.calibration import Calibrated
 from jaxgrad._scaling.model import Standardized
@@ -90,6 +90,11 @@ def load(path: FilePath, *, like: nnx.Module | None = None, best: bool = False) 
         best: From the checkpoint of a run with `validation`, take the weights of the best epoch,
             by `monitor` or else the validation loss, and not those of the last.
     """
+    if is_torch_module(like):
+        raise TypeError(
+            "like must be a flax.nnx.Module, but got a PyTorch module. A saved one loads without "
+            "like. To get a module back, call to_torch(load(path), like=module)."
+        )
     if like is not None:
         require_module(like)
     if os.path.isdir(path):

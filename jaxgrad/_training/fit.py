@@ -106,7 +106,8 @@ def fit(
         learning_rate: For the default Adam: a number (by default 1e-3) or a function of the step.
         decay: For the default Adam: "cosine" anneals the rate to zero over the run.
         weight_decay: Makes the default Adam an AdamW, which decays every trained parameter.
-        batch_size: The rows in a step. Leave it and `shuffle` out with a `DataLoader`.
+        batch_size: The rows in a step. A smaller batch is filled up with other rows, which count in
+            no loss, but BatchNorm sees them. Leave it and `shuffle` out with a `DataLoader`.
         shuffle: Whether each epoch takes the rows in a new order.
         wrt: The parameters to train, as for `grad_norms`.
         frozen_stats: `True`, or some layers as for `wrt`. Those BatchNorms use their running

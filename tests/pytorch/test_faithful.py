@@ -391,3 +391,9 @@ def test_like_may_reshape_only_where_values_stay():
     model = jg.from_torch(Net(lambda m, x: x.view(-1, 2, 3).softmax(1)))
     with pytest.raises(ValueError, match="the outputs"):
         jg.to_torch(model, like=Net(lambda m, x: x.view(-1, 3, 2).softmax(1)))
+
+
+def test_load_says_that_a_saved_module_needs_no_like(tmp_path):
+    jg.save(jg.from_torch(net := nn.Sequential(nn.Linear(2, 1))), tmp_path / "net")
+    with pytest.raises(TypeError, match="loads without like"):
+        jg.load(tmp_path / "net", like=net)
