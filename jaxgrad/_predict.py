@@ -196,7 +196,8 @@ def losses(
         loss: "mse", "mae", "huber", "poisson", "cross_entropy", "binary_cross_entropy",
             `Quantiles`, any function or module `loss(output, target)` in torch, which gets a batch
             of one, a JAX function `f(prediction, target)` of one example, or an `Objective`, which
-            sees the model. A function's result is averaged.
+            sees the model. A function's result is averaged. "model" is the loss that the model
+            itself returns.
 
     Raises:
         FloatingPointError: If a row's loss is not finite.

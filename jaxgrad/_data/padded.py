@@ -32,9 +32,14 @@ class Padded:
     lengths. Results keep the rows' order. Each call first compares some padded rows with unpadded
     ones, and is refused if they differ. An output for each position is 0 past its row's end.
 
+    The lengths are the longest row's, and those of 8, 12, 16, 24, 32, 48 and so on that save the
+    most work. They are chosen from all the rows, so another `subset` has the same ones. Similar
+    data mostly differ only in the longest, which truncating the rows avoids.
+
     Args:
         dataset: A `Dataset` or a list, whose items are arrays, pairs `(x, y)` or dicts. Or a dict
-            of such lists, as a tokenizer returns. Each item is read once now, for its lengths.
+            of such lists, as a tokenizer returns. Each item is read once now, for its lengths,
+            which must not change.
         fill: What to pad with: one number, or a dict by the entries' names. The parts of a pair are
             "x" and "y". Entries that it does not name get 0.
 

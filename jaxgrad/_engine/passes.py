@@ -336,7 +336,7 @@ def _first_chunk(job: Job) -> int:
     """The rows for each device. A good guess saves tracing twice, and keeps a chunk in cache."""
     limits = job.placement.limits
     room = max(limits.chunk_activation_bytes, nbytes(job.leaves))  # Each chunk reads the weights.
-    # A small call is padded to one chunk, and half of one costs a light model's long pass only 2%.
+    # A small call is padded to one chunk, and half of one costs a light model's long pass little.
     most = limits.chunk_rows // 2 if _is_light(job) else limits.chunk_rows
     return min(most, power_of_two_within(room // max(activation_bytes(job), 1)))
 

@@ -139,7 +139,8 @@ class Masked:
 
     Args:
         loss: A name, `Quantiles`, one of PyTorch's, or a function of your own that is a sum or a
-            mean of a term for each target. It never sees a NaN.
+            mean of a term for each target. It never sees a NaN. A sum within a row is scaled up to
+            all of the row's targets, unless the loss is a sum over the batch too.
 
     Examples:
         >>> holes = np.where(np.arange(512) % 3, y.ravel(), np.nan)

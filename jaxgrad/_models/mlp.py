@@ -71,7 +71,9 @@ class MLP(Described):
     parameter paths are `blocks.<i>.linear`, `blocks.<i>.norm` and `head`.
 
     Built from the `input_shape` of windows with categories, it looks the i-th of those up in
-    `embeddings.<i>`. The layer `mixer` adds what it finds to the output of the first Linear.
+    `embeddings.<i>`. The layer `mixer` adds what it finds to the output of the first Linear. An
+    input of one code gets 8 numbers, and one of several gets 2 for each. A table has 64 rows or a
+    greater power of two. It starts at zero, so a code that was never trained adds nothing.
 
     Args:
         in_features: The size or shape of one input, such as `windows.input_shape`. For several

@@ -76,6 +76,8 @@ def standardized(
             and with `per_window` also where they are among the inputs. A prediction may have one
             more axis than a target, at the end, as for `Quantiles`. With "log" it is the log of
             the target's mean, as a loss for counts takes it. `fit` sets that for "poisson".
+            An inner output z then gives `log(m) + z * log(1 + s / m)`, for the mean m, at least
+            0.01, and the deviation s of the targets, or with `per_window` of the window.
         subset: The rows to take statistics from.
         per_window: For a `Windows`, scale each window's past by its own mean and deviation, and
             the outputs by those of the target's column. Losses are then in the window's units.

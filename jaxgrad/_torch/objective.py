@@ -130,7 +130,7 @@ def _loss(job: Job, *, is_of_batch: bool) -> ExampleLoss:
 
 def _warn_of_slips(objective: Objective, model: nnx.Module, network: Network, forms: Forms) -> None:
     trace, _ = network.trace_forward(forms.x, TRIAL_ROWS)
-    # No two traces with a callback, such as `jax.debug.print`, are equal.
+    # No two traces with a callback, such as `jax.debug.callback`, are equal.
     if not trace.effects and of_trace(trace) != forms.trace_key:
         checks.warn(
             "The Objective computes something else each time it is called, as by drawing from "

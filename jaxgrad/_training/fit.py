@@ -130,7 +130,7 @@ def fit(
             changes of the schedule, the loss or the model takes effect from the next epoch.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
             the same model as an unbroken run. One run at a time may use it.
-        seed: Decides the shuffles and dropout.
+        seed: Decides the shuffles and dropout. The model's own random keys are not used.
         subset: The rows to train on, as indices or a boolean mask. No other row is read.
         mesh: The devices to shard each batch over.
         progress: Whether to show a bar. By default, for long work in a terminal or notebook.

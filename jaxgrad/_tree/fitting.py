@@ -98,7 +98,7 @@ def fit_tree(
         min_points: A child with fewer points is left out.
         stack: Whether to train many nodes in one program, as `fit_many` does.
         checkpoint: A folder. After a kill or Ctrl-C, the same call goes on from what was saved
-            there, and gives the same tree as an unbroken one.
+            there, and gives the same tree as an unbroken one. Without it, such a call is lost.
         mesh: With `stack`, the devices to share the nodes among.
         **fit_options: Those of `fit`, for each node, except `privacy`, `validation` and those
             that need validation.

@@ -207,6 +207,7 @@ class Windows:
         Each series of each part stays a series of its own, so no window crosses two, and a split
         cuts each. Memmaps stay in their files. The parts must have the same columns and arguments.
         `to_frame` numbers them in a column `part`, and `starts` counts through their rows in turn.
+        Categories get one set of codes. The result is a copy, unless any part is a memmap.
 
         Examples:
             >>> files = [np.arange(10.0), np.arange(6.0)]
@@ -353,7 +354,8 @@ class Windows:
         Args:
             cuts: Rising times, each the same moment in every series and the first of the later
                 part. Or rising row positions within each series, or fractions of its rows. Where
-                `time` holds whole numbers, a whole number is a time.
+                `time` holds whole numbers, a whole number is a time. In a part that is split again,
+                a fraction is of that part, but a position still counts from the series' start.
         """
         self._require_targets("split")
         parts = split(self._stored(), self._own_labels(may_do_without=True), cuts)
@@ -390,7 +392,8 @@ class Windows:
     def latest(self) -> np.ndarray | dict[str, np.ndarray]:
         """The inputs of `ahead()` as an array: (number of series, *input_shape), or a dict of them.
 
-        Its rows have no ids, so it refuses to leave a series out.
+        Its rows have no ids, so it refuses to leave a series out. Nor has it column names, so a
+        standardized model cannot check them.
         """
         return latest(self._stored(), self._own_labels(may_do_without=True))
 
