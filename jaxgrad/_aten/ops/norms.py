@@ -28,9 +28,14 @@ def _inverse_root(variance: jax.Array) -> jax.Array:
 
 
 def _standardized(x: jax.Array, axes: Ints, eps: float) -> _WithMoments:
-    mean = _widened(x).mean(axes, keepdims=True)
-    inverse = _inverse_root(jnp.square(x - mean).mean(axes, keepdims=True) + eps)
-    return ((x - mean) * inverse).astype(x.dtype), mean, inverse
+    # Measured from its first value, a flat row is exactly 0. The rounding of its own mean would
+    # otherwise be divided by the root of `eps`.
+    corner = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    first = lax.stop_gradient(_widened(lax.slice(x, [0] * x.ndim, corner)))
+    shifted = x - first
+    mean = shifted.mean(axes, keepdims=True)
+    inverse = _inverse_root(jnp.square(shifted - mean).mean(axes, keepdims=True) + eps)
+    return ((shifted - mean) * inverse).astype(x.dtype), first + mean, inverse
 
 
 def _affine(x: jax.Array, weight: _Optional, bias: _Optional, axes: Ints) -> jax.Array:
