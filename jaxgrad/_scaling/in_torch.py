@@ -120,7 +120,7 @@ class StandardizedModule(nn.Module):
             y = y.reshape(-1, *self._output_shape)
         return y if y_mean is None or y_scale is None else self._unscale(y, y_mean, y_scale)
 
-    def _deviations(self, x: External, y: torch.Tensor) -> torch.Tensor:
+    def deviations(self, x: External, y: torch.Tensor) -> torch.Tensor:
         """What `ScalingPlan.deviations` computes."""
         *_, scale = self._scaled(self._by_name(x, {}))
         assert scale is not None
@@ -229,7 +229,7 @@ class CalibratedModule(nn.Module):
         shifts = self.shifts.reshape(y.shape[1:])
         if self._is_per_window:  # The first wrapper has the units, as in `output_units`.
             scaler = next(each for each in self.modules() if isinstance(each, StandardizedModule))
-            shifts = shifts * scaler._deviations(given, y)
+            shifts = shifts * scaler.deviations(given, y)
         moved = (y + shifts).reshape(y.shape[0], *self.shifts.shape)
         ordered = moved.maximum(self.minimum[..., None]).sort().values
         return torch.where(moved.isnan().any(-1, keepdim=True), torch.nan, ordered).reshape(y.shape)

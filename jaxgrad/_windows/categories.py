@@ -139,7 +139,7 @@ def loosely(value: Category) -> str:
     """The same for two spellings of one value. A spreadsheet turns "007" into 7."""
     if isinstance(value, float):  # float32 moves its last digits.
         return f"{value:.6g}"
-    text = as_seen(str(value)).lower()
+    text = as_seen(str(value)).lower().removesuffix(".0")
     return text.lstrip("0") if text.isdigit() else text
 
 

@@ -71,7 +71,8 @@ def long_table(
     if (label := windows.source.label) is not None:
         truth = _decoded(np.nan_to_num(truth), labels.values[label])
         if values.dtype.kind in "iu":
-            values = _decoded(values, categories_of(windows.source.coded, labels)[label])
+            known = labels.usage.codes or categories_of(windows.source.coded, labels)
+            values = _decoded(values, known[label])
     for i, target in enumerate(labels.target_names):
         columns.append((target, truth[:, i]))
         columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]

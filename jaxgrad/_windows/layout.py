@@ -143,6 +143,8 @@ class Usage:
     """A hash of the first row of each array of predictions that holds logs of means."""
     handed_out: set[str] = dataclasses.field(default_factory=set)
     """The columns whose codes a user has taken in batches, as to train a model in their loop."""
+    codes: Categories = dataclasses.field(default_factory=dict)
+    """Those of the last model that was given the windows. Its predicted classes are in them."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -93,6 +93,7 @@ class WindowRows(Rows):
         if adds_codes:
             seen = own if windows.starts_the_series else windows.categories_seen(labels)
             known = {name: extended(values, seen[name]) for name, values in known.items()}
+        labels.usage.codes = known
         if known == own:
             return self
         rows = copy.copy(self)

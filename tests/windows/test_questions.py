@@ -68,6 +68,7 @@ def test_windows_that_are_made_by_hand_get_the_models_codes(model):
     ("values", "now", "message"),
     [
         ([0.1, 0.5], np.float32([0.1, 0.5]), r"has 0.1000\d+, .* knows 0.1"),
+        ([1.0, 0.5], ["1.0", "0.5"], "has '1.0', .* knows 1"),
         (["yes", "no"], ["Y", "N"], "knows none of the values in column 'flag'"),
     ],
 )
@@ -88,6 +89,15 @@ def test_a_flag_keeps_its_codes_as_numbers(before, now):
         assert_close(jg.predict(model, each), expected)
 
 
+def test_predicted_classes_are_named_by_the_models_codes():
+    frame = pd.DataFrame({"legs": np.arange(9.0), "kind": ["ant", "bee", "cat"] * 3})
+    make = lambda rows: jg.Windows(rows, "kind", length=1, horizon=0, inputs=["legs"])
+    jg.fit(model := mlp((1, 1), 4, depth=0), make(frame), epochs=1, loss="cross_entropy")
+    later = make(frame[1:4].reset_index(drop=True))
+    jg.predict(model, later)
+    assert list(later.to_frame(np.array([1, 2, 3]))["kind_predicted"]) == ["ant", "bee", "cat"]
+
+
 @pytest.mark.slow
 def test_training_gives_new_values_codes_and_validation_the_same():
     frame = stores()
@@ -103,7 +113,8 @@ def test_training_gives_new_values_codes_and_validation_the_same():
     many = frame.assign(wind=[f"w{i % 70}" for i in range(len(frame))])
     with pytest.raises(ValueError, match=r"category 'w\d+' of 'wind' has the code.*Windows.like"):
         jg.fit(model, jg.Windows(many, "sold", **OPTIONS), epochs=1)
-    jg.fit(model, jg.Windows.like(model, many), epochs=1)
+    with pytest.warns(match="knows none of the values in column 'wind'"):
+        jg.fit(model, jg.Windows.like(model, many), epochs=1)
     assert jg.Windows.like(model, many).categories == vocabulary(frame, before=DAYS[26])
 
     earlier = trained(first)
