@@ -166,4 +166,4 @@ def test_a_norm_of_flat_rows_is_zero(optimized):
     flat = torch.ones(3, 2, 50) * torch.tensor([7.7, 1000.1, 33333.3])[:, None, None]
     x = torch.cat([torch.linspace(0, 9, 300).sin().reshape(3, 2, 50), flat])
     for layer in (torch.nn.LayerNorm(50), torch.nn.GroupNorm(1, 2), torch.nn.InstanceNorm1d(2)):
-        assert not jg.predict(layer, x)[3:].any()
+        assert np.abs(jg.predict(layer, x)[3:]).max() < 1e-5

@@ -28,14 +28,12 @@ def _inverse_root(variance: jax.Array) -> jax.Array:
 
 
 def _standardized(x: jax.Array, axes: Ints, eps: float) -> _WithMoments:
-    # Measured from its first value, a flat row is exactly 0. The rounding of its own mean would
-    # otherwise be divided by the root of `eps`.
-    corner = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    first = lax.stop_gradient(_widened(lax.slice(x, [0] * x.ndim, corner)))
-    shifted = x - first
-    mean = shifted.mean(axes, keepdims=True)
-    inverse = _inverse_root(jnp.square(shifted - mean).mean(axes, keepdims=True) + eps)
-    return ((shifted - mean) * inverse).astype(x.dtype), first + mean, inverse
+    mean = _widened(x).mean(axes, keepdims=True)
+    centred = x - mean
+    # What rounding has left of the mean. In a flat row it would be divided by the root of `eps`.
+    centred -= lax.stop_gradient(centred.mean(axes, keepdims=True))
+    inverse = _inverse_root(jnp.square(centred).mean(axes, keepdims=True) + eps)
+    return (centred * inverse).astype(x.dtype), mean, inverse
 
 
 def _affine(x: jax.Array, weight: _Optional, bias: _Optional, axes: Ints) -> jax.Array:
