@@ -101,7 +101,7 @@ def forget_programs() -> None:
 def _best_time(call: Call) -> float:
     """A short call is tried several times, or noise would choose the peer's setting."""
     seconds = [timed(call)[0]]
-    while len(seconds) < 9 and sum(seconds) < 0.3:
+    while len(seconds) < 9 and sum(seconds) < 1:
         seconds.append(timed(call)[0])
     return min(seconds)
 

@@ -115,7 +115,7 @@ def test_training_gives_new_values_codes_and_validation_the_same():
         jg.fit(model, jg.Windows(many, "sold", **OPTIONS), epochs=1)
     with pytest.warns(match="knows none of the values in column 'wind'"):
         jg.fit(model, jg.Windows.like(model, many), epochs=1)
-    assert jg.Windows.like(model, many).categories == vocabulary(frame, before=DAYS[26])
+        assert jg.Windows.like(model, many).categories == vocabulary(frame, before=DAYS[26])
 
     earlier = trained(first)
     assert jg.Windows.like(jg.Ensemble([earlier, model]), frame).categories["store"][-1] == 9
