@@ -85,6 +85,5 @@ SUITES = [
     Suite("signals", "networks.coordinates:other_signals", "a grid on other signals", **_ONCE),
     Suite("trees", "networks.trees:run", "what fit_tree reaches", **_ONCE),
     Suite("torch_models", "pytorch.torch_models:run", "errors of converted public models", **_ONCE),
-    Suite("residence", "devices.residence:run", "a GPU's way of working, on a CPU"),
     Suite("two_devices", "devices.two_devices:run", "two CPU devices against one"),
 ]
