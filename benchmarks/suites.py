@@ -14,6 +14,8 @@ class Suite(NamedTuple):
     """Whether it takes long, or needs data or a download."""
     reads_data: bool = False
     """Whether the function takes the folder of the public data."""
+    keeps_heap: bool = True
+    """Whether glibc keeps freed memory. If not, page faults slow PyTorch by a random amount."""
 
     @property
     def folder(self) -> str:
@@ -24,11 +26,17 @@ class Suite(NamedTuple):
         return "quality" if self.is_long else "speed"
 
 
-_ONCE: dict[str, Any] = {"processes": 1, "is_long": True}
+_ONCE: dict[str, Any] = {"processes": 1, "is_long": True, "keeps_heap": False}
 _ON_DATA = _ONCE | {"reads_data": True}
 
 SUITES = [
-    Suite("scripts", "scripts.timing:run", "whole scripts, first run and later runs", processes=1),
+    Suite(
+        "scripts",
+        "scripts.timing:run",
+        "whole scripts, first run and later runs",
+        processes=1,
+        keeps_heap=False,
+    ),
     Suite("norms", "gradients.norms:run", "per-example gradient norms of MLPs"),
     Suite("sums", "gradients.sums:run", "moments, dots and clipped sums"),
     Suite("texts", "gradients.texts:run", "LoRA on texts of different lengths", is_long=True),
@@ -69,7 +77,7 @@ SUITES = [
     Suite("window_scaling", "windows.step_costs:scaling", "what scaling each window adds"),
     Suite("masks", "windows.step_costs:masks", "what masks add"),
     Suite("categories", "windows.step_costs:categories", "what embedding categories adds"),
-    Suite("panels", "windows.panels:run", "building windows over many series"),
+    Suite("panels", "windows.panels:run", "building windows over many series", keeps_heap=False),
     Suite("long_series", "windows.long_series:run", "ten million rows", **_ONCE),
     Suite("memmaps", "windows.memmaps:run", "windows of a 4 GiB file", **_ONCE),
     Suite("forecasts", "windows.forecasts:run", "errors on ETTh1 and Beijing's smog", **_ON_DATA),
@@ -81,7 +89,13 @@ SUITES = [
     Suite("stacking", "networks.stacking:run", "when a stack pays"),
     Suite("sines", "networks.sines:run", "steps of a SIREN"),
     Suite("grid", "networks.coordinates:run", "steps of a hash grid"),
-    Suite("race", "networks.coordinates:race", "quality for the time, on an image", **_ONCE),
+    Suite(
+        "race",
+        "networks.coordinates:race",
+        "quality for the time, on an image",
+        processes=1,
+        is_long=True,
+    ),
     Suite("signals", "networks.coordinates:other_signals", "a grid on other signals", **_ONCE),
     Suite("trees", "networks.trees:run", "what fit_tree reaches", **_ONCE),
     Suite("torch_models", "pytorch.torch_models:run", "errors of converted public models", **_ONCE),

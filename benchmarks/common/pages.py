@@ -20,9 +20,8 @@ def machine() -> str:
     """Names the packages that this process has imported."""
     import jax
 
-    device, info = jax.devices()[0], Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    hardware = f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+    device = jax.devices()[0]
+    hardware = f"{os.cpu_count()} cores of {_processor()}"
     hardware += "" if device.platform == "cpu" else f" and {device.device_kind}"
     versions = ", ".join(
         f"{module} {importlib.metadata.version(name)}"
@@ -30,6 +29,14 @@ def machine() -> str:
         if module in sys.modules
     )
     return f"Measured on {hardware}, with Python {platform.python_version()}, {versions}."
+
+
+def _processor() -> str:
+    """A virtual machine gives several generations one name, so the family and model go with it."""
+    info = Path("/proc/cpuinfo")
+    pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)"
+    found = re.search(pattern, info.read_text() if info.exists() else "")
+    return f"{found[3]} (family {found[1]}, model {found[2]})" if found else platform.machine()
 
 
 def publish(name: str, text: str) -> None:

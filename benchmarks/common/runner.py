@@ -1,12 +1,15 @@
 """Runs a suite in fresh processes, and publishes what they found."""
 
 import multiprocessing
+import os
 import pkgutil
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.common import pages, report
 from benchmarks.common.results import Comparison, Result, Table, merged
 from benchmarks.suites import Suite
+
+_KEEP_HEAP = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"
 
 
 def measure(suite: Suite, data: str, earlier: list[Result]) -> tuple[list[Result], str]:
@@ -22,6 +25,7 @@ def measure(suite: Suite, data: str, earlier: list[Result]) -> tuple[list[Result
 
 
 def run(suite: Suite, data: str) -> None:
+    os.environ["GLIBC_TUNABLES"] = _KEEP_HEAP if suite.keeps_heap else ""  # For the new processes.
     runs: list[list[Result]] = []
     for _ in range(suite.processes):
         earlier = runs[0] if runs else []
