@@ -72,11 +72,10 @@ def _checked_and_tuned(
 ) -> list[Timing]:
     timings, reference = [], None
     for each in contenders:
-        first, fastest = {}, {}
+        first = {}
         for setting, call in each.settings.items():
             first[setting], result = timed(call)
-            fastest[setting] = _best_time(call) if len(each.settings) > 1 else 0
-        best = min(fastest, key=fastest.__getitem__)
+        best = _fastest(each.settings)
         numbers = each.check() if each.check else result
         reference = numbers if reference is None else reference
         if not agree(numbers, reference):
@@ -98,12 +97,15 @@ def forget_programs() -> None:
     jax.clear_caches()
 
 
-def _best_time(call: Call) -> float:
-    """A short call is tried several times, or noise would choose the peer's setting."""
-    seconds = [timed(call)[0]]
-    while len(seconds) < 9 and sum(seconds) < 1:
-        seconds.append(timed(call)[0])
-    return min(seconds)
+def _fastest(settings: dict[str, Call]) -> str:
+    """The settings take turns, or a noisy second would choose the peer's setting."""
+    seconds: dict[str, list[float]] = {name: [] for name in settings}
+    for _ in range(9 if len(settings) > 1 else 0):
+        for name, call in settings.items():
+            seconds[name].append(timed(call)[0])
+        if sum(map(sum, seconds.values())) > 1.5 * len(settings):
+            break
+    return min(settings, key=lambda name: min(seconds[name], default=0))
 
 
 def close(numbers: Any, reference: Any) -> bool:
