@@ -31,7 +31,7 @@ def timed(*command: object, cache: str = "") -> tuple[float, np.ndarray]:
     done = subprocess.run(
         [sys.executable, *map(str, command)],
         cwd=ROOT,
-        env=os.environ | {"JAXGRAD_CACHE_DIR": cache},
+        env=os.environ | {"JAXGRAD_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""},
         capture_output=True,
         text=True,
         check=True,
@@ -62,7 +62,9 @@ def row(case: str) -> list[Any]:
 def run() -> list[Result]:
     import torch  # noqa: F401  So that the line on the machine names it.
 
-    compileall.compile_dir(ROOT / "jaxgrad", quiet=1)  # As pip does when it installs a package.
+    # pip leaves bytecode, but a checkout has none, and imports without it take twice as long.
+    compileall.compile_dir(ROOT / "jaxgrad", quiet=1)
+    timed("-c", "import torch, jaxgrad")
     header = ["a whole script", "PyTorch's loop", "jaxgrad's first run", "its later runs"]
     rows = [row(case) for case in TITLES]
     alone, both = (
