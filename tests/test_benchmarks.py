@@ -72,11 +72,7 @@ def test_publishing_changes_only_its_own_block_and_row(tmp_path, monkeypatch):
 
 
 def test_suites_are_chosen_by_name_folder_or_group():
-    assert [each.name for each in chosen(["devices", "norms"])] == [
-        "norms",
-        "residence",
-        "two_devices",
-    ]
+    assert [each.name for each in chosen(["devices", "norms"])] == ["norms", "two_devices"]
     assert len(chosen(["speed"])) + len(chosen(["quality"])) == len(SUITES)
     with pytest.raises(SystemExit, match="no suite 'norm'"):
         chosen(["norm"])
