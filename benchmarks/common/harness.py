@@ -99,13 +99,15 @@ def forget_programs() -> None:
 
 def _fastest(settings: dict[str, Call]) -> str:
     """The settings take turns, or a noisy second would choose the peer's setting."""
+    if len(settings) == 1:
+        return next(iter(settings))
     seconds: dict[str, list[float]] = {name: [] for name in settings}
-    for _ in range(9 if len(settings) > 1 else 0):
+    for _ in range(9):
         for name, call in settings.items():
             seconds[name].append(timed(call)[0])
         if sum(map(sum, seconds.values())) > 1.5 * len(settings):
             break
-    return min(settings, key=lambda name: min(seconds[name], default=0))
+    return min(settings, key=lambda name: min(seconds[name]))
 
 
 def close(numbers: Any, reference: Any) -> bool:
