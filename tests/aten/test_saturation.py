@@ -163,7 +163,8 @@ def test_a_norm_of_huge_values_keeps_its_slope(norm, optimized):
 
 @pytest.mark.slow
 def test_a_norm_of_flat_rows_is_zero(optimized):
-    flat = torch.ones(3, 2, 50) * torch.tensor([7.7, 1000.1, 33333.3])[:, None, None]
-    x = torch.cat([torch.linspace(0, 9, 300).sin().reshape(3, 2, 50), flat])
-    for layer in (torch.nn.LayerNorm(50), torch.nn.GroupNorm(1, 2), torch.nn.InstanceNorm1d(2)):
-        assert np.abs(jg.predict(layer, x)[3:]).max() < 1e-5
+    # XLA divides by multiplying with a reciprocal, and 41 times that of 41 is not 1 in float32.
+    flat = torch.ones(40, 2, 41) * torch.logspace(-1, 11, 40)[:, None, None]
+    x = torch.cat([torch.linspace(0, 9, 246).sin().reshape(3, 2, 41), flat])
+    for layer in (torch.nn.LayerNorm(41), torch.nn.GroupNorm(1, 2), torch.nn.InstanceNorm1d(2)):
+        assert not jg.predict(layer, x)[3:].any()

@@ -31,7 +31,10 @@ def _standardized(x: jax.Array, axes: Ints, eps: float) -> _WithMoments:
     mean = _widened(x).mean(axes, keepdims=True)
     centred = x - mean
     # What rounding has left of the mean. In a flat row it would be divided by the root of `eps`.
-    centred -= lax.stop_gradient(centred.mean(axes, keepdims=True))
+    rest = lax.stop_gradient(centred.mean(axes, keepdims=True))
+    # Its own last bits are rounding too. Without them, a flat row is exactly 0.
+    bits = jnp.finfo(rest.dtype)
+    centred -= lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)
     inverse = _inverse_root(jnp.square(centred).mean(axes, keepdims=True) + eps)
     return (centred * inverse).astype(x.dtype), mean, inverse
 
