@@ -14,8 +14,6 @@ class Suite(NamedTuple):
     """Whether it takes long, or needs data or a download."""
     reads_data: bool = False
     """Whether the function takes the folder of the public data."""
-    keeps_heap: bool = False
-    """Whether glibc keeps freed memory. Page faults otherwise slow a peer by a random amount."""
 
     @property
     def folder(self) -> str:
@@ -31,30 +29,21 @@ _ON_DATA = _ONCE | {"reads_data": True}
 
 SUITES = [
     Suite("scripts", "scripts.timing:run", "whole scripts, first run and later runs", processes=1),
-    Suite("norms", "gradients.norms:run", "per-example gradient norms of MLPs", keeps_heap=True),
-    Suite("sums", "gradients.sums:run", "moments, dots and clipped sums", keeps_heap=True),
-    Suite(
-        "texts",
-        "gradients.texts:run",
-        "LoRA on texts of different lengths",
-        is_long=True,
-        keeps_heap=True,
-    ),
+    Suite("norms", "gradients.norms:run", "per-example gradient norms of MLPs"),
+    Suite("sums", "gradients.sums:run", "moments, dots and clipped sums"),
+    Suite("texts", "gradients.texts:run", "LoRA on texts of different lengths", is_long=True),
     Suite(
         "influence",
         "gradients.influence:speed",
         "influence beside Kronfluence",
         is_long=True,
         reads_data=True,
-        keeps_heap=True,
     ),
     Suite(
         "retraining", "gradients.influence:retraining", "influence against retraining", **_ON_DATA
     ),
     Suite("wrong_labels", "gradients.influence:wrong_labels", "finding wrong labels", **_ON_DATA),
-    Suite(
-        "lcmd", "selection.lcmd:run", "LCMD beside bmdal_reg and whole Jacobians", keeps_heap=True
-    ),
+    Suite("lcmd", "selection.lcmd:run", "LCMD beside bmdal_reg and whole Jacobians"),
     Suite(
         "curves", "selection.learning_curves:clean", "learning curves of every method", **_ON_DATA
     ),
@@ -67,26 +56,16 @@ SUITES = [
     Suite("sketched_pools", "selection.large_pools:sketched", "a million rows, sketched", **_ONCE),
     Suite("exact_pools", "selection.large_pools:exact", "a million rows, exact", **_ONCE),
     Suite("classes", "selection.large_pools:classes", "up to 1,000 classes", **_ONCE),
-    Suite(
-        "steps",
-        "training.mlp_steps:run",
-        "steps of an MLP, on arrays and on windows",
-        keeps_heap=True,
-    ),
-    Suite(
-        "real_models",
-        "training.real_models:run",
-        "a CNN, an LSTM and a transformer",
-        keeps_heap=True,
-    ),
+    Suite("steps", "training.mlp_steps:run", "steps of an MLP, on arrays and on windows"),
+    Suite("real_models", "training.real_models:run", "a CNN, an LSTM and a transformer"),
     Suite("loaders", "training.loaders:run", "what a DataLoader adds"),
     Suite("own_losses", "training.own_losses:run", "what a loss in torch adds"),
-    Suite("objectives", "training.objectives:run", "losses on derivatives", keeps_heap=True),
-    Suite("private_steps", "training.private_steps:run", "DP-SGD beside Opacus", keeps_heap=True),
+    Suite("objectives", "training.objectives:run", "losses on derivatives"),
+    Suite("private_steps", "training.private_steps:run", "DP-SGD beside Opacus"),
     Suite(
         "private_accuracy", "training.private_accuracy:run", "accuracy beside Opacus", **_ON_DATA
     ),
-    Suite("limits", "training.limits:run", "the distance to the machine's limit", keeps_heap=True),
+    Suite("limits", "training.limits:run", "the distance to the machine's limit"),
     Suite("window_scaling", "windows.step_costs:scaling", "what scaling each window adds"),
     Suite("masks", "windows.step_costs:masks", "what masks add"),
     Suite("categories", "windows.step_costs:categories", "what embedding categories adds"),
@@ -98,15 +77,10 @@ SUITES = [
     Suite("m4", "windows.m4:run", "errors on M4's hourly series", **_ON_DATA),
     Suite("m4_holes", "windows.m4_holes:run", "the same with holes", **_ON_DATA),
     Suite("calibration", "windows.calibration:run", "what a band covers", **_ON_DATA),
-    Suite(
-        "recursion",
-        "networks.recursion:run",
-        "twelve networks on shrinking regions",
-        keeps_heap=True,
-    ),
+    Suite("recursion", "networks.recursion:run", "twelve networks on shrinking regions"),
     Suite("stacking", "networks.stacking:run", "when a stack pays"),
-    Suite("sines", "networks.sines:run", "steps of a SIREN", keeps_heap=True),
-    Suite("grid", "networks.coordinates:run", "steps of a hash grid", keeps_heap=True),
+    Suite("sines", "networks.sines:run", "steps of a SIREN"),
+    Suite("grid", "networks.coordinates:run", "steps of a hash grid"),
     Suite("race", "networks.coordinates:race", "quality for the time, on an image", **_ONCE),
     Suite("signals", "networks.coordinates:other_signals", "a grid on other signals", **_ONCE),
     Suite("trees", "networks.trees:run", "what fit_tree reaches", **_ONCE),

@@ -25,7 +25,8 @@ def measure(suite: Suite, data: str, earlier: list[Result]) -> tuple[list[Result
 
 
 def run(suite: Suite, data: str) -> None:
-    os.environ["GLIBC_TUNABLES"] = _KEEP_HEAP if suite.keeps_heap else ""  # For the new processes.
+    # Page faults slow a warm call by a random amount. A single run is timed as users would meet it.
+    os.environ["GLIBC_TUNABLES"] = _KEEP_HEAP if suite.processes > 1 else ""
     runs: list[list[Result]] = []
     for _ in range(suite.processes):
         earlier = runs[0] if runs else []

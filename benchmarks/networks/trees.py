@@ -15,7 +15,7 @@ _ADVISED = {"overlap": 0.05, "steps": 1000, "learning_rate": 0.005, "decay": "co
 
 def image(name: str, pixels: np.ndarray, held_out: float = 0, **options: Any) -> list[Any]:
     x = np.indices(pixels.shape[:2]).reshape(2, -1).T / (len(pixels) - 1)
-    y = pixels.reshape(len(x), -1) / 255
+    x, y = np.float32(x), np.float32(pixels.reshape(len(x), -1) / 255)
     seen = np.random.default_rng(0).random(len(x)) >= held_out
     make = lambda rngs: jg.MLP(2, y.shape[1], fourier_features=32, rngs=rngs)
     options |= {"divide": "all", "subset": seen}
