@@ -84,9 +84,8 @@ class _Norm(nnx.Module):
         self.scale = nnx.data(nnx.Param(jnp.ones(shape, default_float())) if scale else None)
         self.bias = nnx.data(nnx.Param(jnp.zeros(shape, default_float())) if bias else None)
 
-    def _normalize(self, centred: jax.Array, variance: jax.Array) -> jax.Array:
-        gain = jax.lax.rsqrt(variance + self.eps)
-        x = centred * (gain if self.scale is None else gain * self.scale[...])
+    def _affine(self, x: jax.Array, gain: ArrayLike = 1.0) -> jax.Array:
+        x = x * (gain if self.scale is None else gain * self.scale[...])
         return x if self.bias is None else x + self.bias[...]
 
 
@@ -117,7 +116,8 @@ class BatchNorm(_Norm):
             raise ValueError(f"BatchNorm takes {len(self.mean[...])} features, not {x.shape[1:]}.")
         x = jnp.moveaxis(x, 1, -1)
         if self.use_running_average:
-            return jnp.moveaxis(self._normalize(x - self.mean[...], self.var[...]), -1, 1)
+            gain = jax.lax.rsqrt(self.var[...] + self.eps)
+            return jnp.moveaxis(self._affine(x - self.mean[...], gain), -1, 1)
 
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.result_type(x, float))
         if len(rows) < 2:
@@ -215,6 +215,33 @@ class LayerNorm(_Norm):
     def __call__(self, x: jax.Array) -> jax.Array:
         if x.shape[1:][-len(self.shape) :] != self.shape:
             raise ValueError(f"LayerNorm takes rows that end in {self.shape}, not {x.shape[1:]}.")
-        axes = tuple(range(-len(self.shape), 0))
-        centred = x - x.mean(axes, keepdims=True)
-        return self._normalize(centred, jnp.square(centred).mean(axes, keepdims=True))
+        y, _, _ = normalized(x, tuple(range(-len(self.shape), 0)), self.eps)
+        return self._affine(y)
+
+
+def normalized(
+    x: jax.Array, axes: tuple[int, ...], eps: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With the mean, and one over the deviation."""
+    deviations, mean = centred(x, axes)
+    inverse = inverse_root(jnp.square(deviations).mean(axes, keepdims=True) + eps)
+    return (deviations * inverse).astype(jnp.result_type(x, float)), mean, inverse
+
+
+def centred(x: jax.Array, axes: int | tuple[int, ...] | None) -> tuple[jax.Array, jax.Array]:
+    """With the mean. Equal values give exactly 0, since a norm would blow up any rounding."""
+    mean = widened(x).mean(axes, keepdims=True)
+    rest = jax.lax.stop_gradient((x - mean).mean(axes, keepdims=True))
+    bits = jnp.finfo(rest.dtype)
+    rest = jax.lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)  # This mean was rounded too.
+    return x - mean - rest, mean + rest
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """PyTorch too takes the moments of a half in 32 bits."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def inverse_root(variance: jax.Array) -> jax.Array:
+    """The slope of `rsqrt` is a power of -1.5, which vanishes in float32 for values above 1e12."""
+    return 1 / jnp.sqrt(variance)

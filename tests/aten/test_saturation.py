@@ -148,17 +148,24 @@ def test_a_loss_within_forward_has_pytorchs_norms(optimized):
 
 
 @pytest.mark.parametrize("norm", slow_except(["LayerNorm"], ["LayerNorm", "RMSNorm", "GroupNorm"]))
-def test_a_norm_of_huge_values_keeps_its_slope(norm, optimized):
+@pytest.mark.parametrize("converts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_norm_of_huge_values_keeps_its_slope(norm, converts, optimized):
     torch.manual_seed(0)
     layer = torch.nn.GroupNorm(2, 8) if norm == "GroupNorm" else getattr(torch.nn, norm)(8)
     net = torch.nn.Sequential(torch.nn.Linear(4, 8), layer, torch.nn.Linear(8, 3))
     x, y = torch.randn(4, 4) * torch.tensor([[1], [1e10], [1e13], [1e16]]), torch.arange(4) % 3
-    norms, expected = jg.grad_norms(net, x, y, loss="cross_entropy").norm, []
+    model = jg.from_torch(net, x[:1]) if converts else net
+    norms, expected = jg.grad_norms(model, x, y, loss="cross_entropy").norm, []
     for row, label in zip(x.double().split(1), y.split(1), strict=True):
         loss = F.cross_entropy(net.double()(row), label)
         gradients = torch.autograd.grad(loss, list(net.parameters()))
         expected.append(torch.nn.utils.get_total_norm(gradients).item())
     np.testing.assert_allclose(norms, expected, rtol=1e-4)
+
+
+class Moments(torch.nn.Module):
+    def forward(self, x):
+        return torch.stack(torch.var_mean(x, -1), -1)
 
 
 @pytest.mark.slow
@@ -168,3 +175,7 @@ def test_a_norm_of_flat_rows_is_zero(optimized):
     x = torch.cat([torch.linspace(0, 9, 246).sin().reshape(3, 2, 41), flat])
     for layer in (torch.nn.LayerNorm(41), torch.nn.GroupNorm(1, 2), torch.nn.InstanceNorm1d(2)):
         assert not jg.predict(layer, x)[3:].any()
+    chain = jg.from_torch(torch.nn.Sequential(torch.nn.LayerNorm(41)))
+    assert not jg.predict(chain, x)[3:].any()
+    variance, mean = jg.predict(Moments(), x)[3:].T
+    assert not variance.any() and np.array_equal(mean.T, flat[..., 0])

@@ -17,28 +17,6 @@ _WithMoments = tuple[jax.Array, jax.Array, jax.Array]
 """The output, the mean, and one over the deviation."""
 
 
-def _widened(x: jax.Array) -> jax.Array:
-    """PyTorch too takes the moments of a half in 32 bits."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def _inverse_root(variance: jax.Array) -> jax.Array:
-    """The slope of `rsqrt` is a power of -1.5, which vanishes in float32 for values above 1e12."""
-    return 1 / jnp.sqrt(variance)
-
-
-def _standardized(x: jax.Array, axes: Ints, eps: float) -> _WithMoments:
-    mean = _widened(x).mean(axes, keepdims=True)
-    centred = x - mean
-    # What rounding has left of the mean. In a flat row it would be divided by the root of `eps`.
-    rest = lax.stop_gradient(centred.mean(axes, keepdims=True))
-    # Its own last bits are rounding too. Without them, a flat row is exactly 0.
-    bits = jnp.finfo(rest.dtype)
-    centred -= lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)
-    inverse = _inverse_root(jnp.square(centred).mean(axes, keepdims=True) + eps)
-    return (centred * inverse).astype(x.dtype), mean, inverse
-
-
 def _affine(x: jax.Array, weight: _Optional, bias: _Optional, axes: Ints) -> jax.Array:
     if weight is not None:
         x = x * lax.broadcast_in_dim(weight, x.shape, axes)
@@ -56,7 +34,7 @@ def native_layer_norm(
     input: jax.Array, normalized_shape: Ints, weight: _Optional, bias: _Optional, eps: float
 ) -> _WithMoments:
     axes = _trailing(input, normalized_shape)
-    y, mean, inverse = _standardized(input, axes, eps)
+    y, mean, inverse = layers.normalized(input, axes, eps)
     return _affine(y, weight, bias, axes), mean, inverse
 
 
@@ -75,9 +53,9 @@ def layer_norm(
 def rms_norm(
     input: jax.Array, normalized_shape: Ints, weight: _Optional = None, eps: float | None = None
 ) -> jax.Array:
-    axes, x = _trailing(input, normalized_shape), _widened(input)
+    axes, x = _trailing(input, normalized_shape), layers.widened(input)
     eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
-    y = x * _inverse_root(jnp.square(x).mean(axes, keepdims=True) + eps)
+    y = x * layers.inverse_root(jnp.square(x).mean(axes, keepdims=True) + eps)
     return _affine(y.astype(input.dtype), weight, None, axes)
 
 
@@ -92,7 +70,7 @@ def native_group_norm(
     group: int,
     eps: float,
 ) -> _WithMoments:
-    y, mean, inverse = _standardized(input.reshape(N, group, C * HxW // group), (2,), eps)
+    y, mean, inverse = layers.normalized(input.reshape(N, group, C * HxW // group), (2,), eps)
     return _affine(y.reshape(input.shape), weight, bias, (1,)), mean[..., 0], inverse[..., 0]
 
 
@@ -123,7 +101,7 @@ def batch_norm(
 ) -> jax.Array:
     if training:
         # Every place of every row is one sample of the channels.
-        x = jnp.moveaxis(_widened(input), 1, -1)
+        x = jnp.moveaxis(layers.widened(input), 1, -1)
         scale, shift = 1.0 if weight is None else weight, 0.0 if bias is None else bias
         y = layers.batch_norm(eps, _as_rows(x), scale, shift).reshape(x.shape)
         return jnp.moveaxis(y, -1, 1).astype(input.dtype)
@@ -154,16 +132,18 @@ def instance_norm(
 ) -> jax.Array:
     if not use_input_stats:
         return batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
-    return _affine(_standardized(input, tuple(range(2, input.ndim)), eps)[0], weight, bias, (1,))
+    return _affine(
+        layers.normalized(input, tuple(range(2, input.ndim)), eps)[0], weight, bias, (1,)
+    )
 
 
 def _batch_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     # PyTorch normalises by the biased variance, but keeps the unbiased one.
-    return layers.unbiased_moments(_as_rows(jnp.moveaxis(_widened(x), 1, -1)))
+    return layers.unbiased_moments(_as_rows(jnp.moveaxis(layers.widened(x), 1, -1)))
 
 
 def _instance_statistics(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x = _widened(x).reshape(*x.shape[:2], -1)
+    x = layers.widened(x).reshape(*x.shape[:2], -1)
     return x.mean((0, 2)), x.var(2, ddof=1).mean(0)
 
 

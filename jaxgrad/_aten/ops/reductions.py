@@ -11,6 +11,7 @@ from jaxgrad._aten.ops.dtypes import DType, Ints, as_floats, as_named, is_float
 from jaxgrad._aten.ops.pointwise import absolute
 from jaxgrad._aten.ops.table import Value, operation
 from jaxgrad._aten.ops.views import axis_of
+from jaxgrad._models.layers import centred
 
 _Dims: TypeAlias = int | Ints | None
 _Reduce = Callable[..., jax.Array]
@@ -84,13 +85,13 @@ def _spread(finish: _Reduce, *, with_mean: bool) -> Callable[..., Value]:
         unbiased: bool = True,
     ) -> Value:
         axes = _axes(input, dim)
-        mean = input.mean(axes, keepdims=True)
-        squares = jnp.square(input - mean).sum(axes, keepdims=keepdim)
+        deviations, mean = centred(input, axes)
+        squares = jnp.square(deviations).sum(axes, keepdims=keepdim)
         count = input.size // max(squares.size, 1)
         if correction is None:  # Older overloads have a flag in its place.
             correction = 1 if unbiased else 0
-        spread = finish(squares / max(count - correction, 0))
-        return (spread, mean.reshape(spread.shape)) if with_mean else spread
+        spread = finish(squares / max(count - correction, 0)).astype(input.dtype)
+        return (spread, mean.reshape(spread.shape).astype(input.dtype)) if with_mean else spread
 
     return apply
 
