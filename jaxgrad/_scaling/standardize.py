@@ -99,7 +99,9 @@ def standardized(
     outputs = None if outputs is None else bool(outputs)
     if isinstance(model, Standardized):
         raise ValueError("The model is already standardized. For new statistics, pass model.model.")
-    rows = as_rows(x, y, subset, signature=signature_of(model)).for_model(question_of(model))
+    rows = as_rows(x, y, subset, signature=signature_of(model))
+    if (trained_on := question_of(model)).categories:  # A new model has no codes to forget.
+        rows = rows.for_model(trained_on)
     if rows.lengths is not None:
         raise TypeError(
             "standardized takes no Padded, since it would measure and shift the padding too. Scale "

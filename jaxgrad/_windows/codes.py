@@ -119,9 +119,9 @@ def warn_if_forgotten(trained_on: Question, own: Categories, labels: Labels) -> 
     """Codes follow from a frame's rows, so tomorrow's frame may give others than training's."""
     if names := sorted(own.keys() - trained_on.categories.keys() - labels.usage.handed_out):
         checks.warn(
-            f"The model remembers no codes for {checks.listing(names, 5)}, as after a state_dict "
-            "or a pickle, so it gets those of these windows. They are right only if it was trained "
-            "on the same frame. Keep a trained model with save, and use Windows.like."
+            f"The model remembers no codes for {checks.listing(names, 5)}, as when it is new or "
+            "from a state_dict or a pickle, so it gets those of these windows. If it was trained "
+            "on another frame, they may be wrong. Keep a model with save, and use Windows.like."
         )
 
 

@@ -71,8 +71,7 @@ def long_table(
     if (label := windows.source.label) is not None:
         truth = _decoded(np.nan_to_num(truth), labels.values[label])
         if values.dtype.kind in "iu":
-            known = labels.usage.codes or categories_of(windows.source.coded, labels)
-            values = _decoded(values, known[label])
+            values = _decoded(values, _classes(windows, labels, label))
     for i, target in enumerate(labels.target_names):
         columns.append((target, truth[:, i]))
         columns += [(f"{target}_{suffix}", values[:, i, j]) for j, suffix in enumerate(suffixes)]
@@ -101,6 +100,24 @@ def _levels_of(
     return levels
 
 
+def _classes(windows: StoredWindows, labels: Labels, label: str) -> tuple[Category, ...]:
+    """What predicted codes stand for. An array does not show which model it came from."""
+    if not labels.usage.classes:
+        if not windows.facts.keeps_codes and label not in labels.usage.handed_out:
+            checks.warn(
+                "No model was given these windows, so the classes are named by their own codes, "
+                "and a model's may differ. Call to_frame on the windows that you gave to predict."
+            )
+        return categories_of(windows.source.coded, labels)[label]
+    *others, latest = labels.usage.classes
+    if any(each[: len(latest)] != latest[: len(each)] for each in others):
+        checks.warn(
+            f"Models with different codes for {label!r} were given these windows, and the classes "
+            "are named by the latest one's. Give each its own Windows.like(model, frame)."
+        )
+    return latest
+
+
 def _decoded(codes: np.ndarray, values: tuple[Category, ...]) -> np.ndarray:
     """None for a code that stands for no value."""
     return np.array([None, *values, None], object)[codes.astype(int).clip(0, len(values) + 1)]
@@ -124,7 +141,10 @@ def _check_shape(found: Shape, count: int, row: Shape, levels: list[float] | Non
     if found[:1] != (count,):
         hint = " Predict on these same windows, without a subset."
     elif levels is None and checks.squeezed(found[1:-1]) == checks.squeezed(row):
-        hint = " If the last axis holds quantiles, pass their levels as quantiles=."
+        hint = (
+            " If the last axis holds quantiles, pass their levels as quantiles=. If it holds "
+            "classes, pass predictions.argmax(-1)."
+        )
     else:
         hint = "" if levels is None else " The last axis has one value for each quantile."
     raise ValueError(f"predictions must have shape {wanted}, but has {found}.{hint}")

@@ -23,7 +23,7 @@ from jaxgrad._data.columns import Column, library_of
 from jaxgrad._data.fields import any_in_row
 from jaxgrad._data.frames import Frame
 from jaxgrad._data.indices import spread_over
-from jaxgrad._data.questions import Categories
+from jaxgrad._data.questions import Categories, Category
 from jaxgrad._windows.calendar import Calendar, EvenTimeline, Timeline, TimeType, UnevenTimeline
 from jaxgrad._windows.frequency import Frequency, find_calendar
 from jaxgrad._windows.ids import number_series
@@ -142,9 +142,9 @@ class Usage:
     logs: set[int] = dataclasses.field(default_factory=set)
     """A hash of the first row of each array of predictions that holds logs of means."""
     handed_out: set[str] = dataclasses.field(default_factory=set)
-    """The columns whose codes a user has taken in batches, as to train a model in their loop."""
-    codes: Categories = dataclasses.field(default_factory=dict)
-    """Those of the last model that was given the windows. Its predicted classes are in them."""
+    """The columns whose own codes were used for training, or taken in batches as if for that."""
+    classes: list[tuple[Category, ...]] = dataclasses.field(default_factory=list)
+    """What the outputs stand for in each classifier that was given the windows, the latest last."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

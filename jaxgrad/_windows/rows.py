@@ -86,14 +86,18 @@ class WindowRows(Rows):
         windows, labels, own = self.windows, self._labels, self.question.categories
         if trained_on.levels and not learns:
             labels.usage.levels.add(trained_on.levels)
-        if not (learns or windows.facts.has_targets or windows.facts.keeps_codes):
+        if not (learns or windows.facts.keeps_codes):
             warn_if_forgotten(trained_on, own, labels)
         adds_codes = learns and not windows.facts.keeps_codes
         known = codes_of(trained_on, own, labels, adds_codes=adds_codes)
         if adds_codes:
             seen = own if windows.starts_the_series else windows.categories_seen(labels)
             known = {name: extended(values, seen[name]) for name, values in known.items()}
-        labels.usage.codes = known
+        if learns:
+            labels.usage.handed_out.update(name for name in own if known[name] == own[name])
+        if (label := windows.source.label) is not None:
+            others = [each for each in labels.usage.classes if each != known[label]]
+            labels.usage.classes = [*others, known[label]]
         if known == own:
             return self
         rows = copy.copy(self)

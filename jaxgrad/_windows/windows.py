@@ -288,7 +288,8 @@ class Windows:
         """For each column of categories, the values whose codes are 1, 2 and so on.
 
         They come in order of time. Any other value has the code 0. The parts of a split or a fold
-        all have those of the first part, so 0 is a value that training never saw.
+        all have those of the first part, so 0 is a value that training never saw. A model that
+        was trained on another frame has its own: `Windows.like(model, frame).categories`.
         """
         known = categories_of(self._source.coded, self._own_labels(may_do_without=True))
         return {name: list(values) for name, values in known.items()}
@@ -407,7 +408,8 @@ class Windows:
         `cutoff` and `time` are positions within each series.
 
         Args:
-            predictions: What `predict` gives for these windows.
+            predictions: What `predict` gives for these windows. For a target of categories, its
+                `argmax(-1)`, which is named by the codes of the last model to be given the windows.
             quantiles: The `Quantiles` loss or its levels, if the last axis of `predictions` holds
                 quantiles. Each then gets a column such as `<target>_q0.9`. By default, the levels
                 that the model which predicted these windows was trained on.

@@ -330,7 +330,7 @@ def test_likely_slips_warn():
     with pytest.raises(ValueError, match="'past' has another meaning"):
         jg.Windows(pd.DataFrame({"v": range(8), "past": list("ab") * 4}), length=2, horizon=1)
     with pytest.warns(match="codes of 'c' as quantities"):
-        jg.predict(mlp({"past": (2, 1), "c": 2}, 1, depth=0), windows(["a", "b"] * 10))
+        jg.fit(mlp({"past": (2, 1), "c": 2}, 1, depth=0), windows(["a", "b"] * 10), epochs=1)
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])

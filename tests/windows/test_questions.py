@@ -89,13 +89,39 @@ def test_a_flag_keeps_its_codes_as_numbers(before, now):
         assert_close(jg.predict(model, each), expected)
 
 
-def test_predicted_classes_are_named_by_the_models_codes():
-    frame = pd.DataFrame({"legs": np.arange(9.0), "kind": ["ant", "bee", "cat"] * 3})
-    make = lambda rows: jg.Windows(rows, "kind", length=1, horizon=0, inputs=["legs"])
-    jg.fit(model := mlp((1, 1), 4, depth=0), make(frame), epochs=1, loss="cross_entropy")
-    later = make(frame[1:4].reset_index(drop=True))
+def animals(*kinds):
+    frame = pd.DataFrame({"legs": np.arange(3.0), "kind": kinds})
+    return jg.Windows(frame, "kind", length=1, horizon=0, inputs=["legs"])
+
+
+def classifier(windows):
+    jg.fit(model := mlp((1, 1), 4, depth=0), windows, epochs=1, loss="cross_entropy")
+    return model
+
+
+def test_predicted_classes_are_named_by_the_models_codes_or_with_a_warning():
+    names = lambda windows: list(windows.to_frame(np.array([1, 2, 3]))["kind_predicted"])
+    model, later = classifier(animals("ant", "bee", "cat")), animals("bee", "cat", "ant")
+    with pytest.warns(match="No model was given these windows"):
+        assert names(later) == ["bee", "cat", "ant"]
+    jg.predict(classifier(animals("ant", "bee", "bee")), later)  # Fewer codes are no other codes.
     jg.predict(model, later)
-    assert list(later.to_frame(np.array([1, 2, 3]))["kind_predicted"]) == ["ant", "bee", "cat"]
+    assert names(later) == ["ant", "bee", "cat"]
+
+    jg.predict(other := classifier(animals("cat", "ant", "bee")), later)
+    with pytest.warns(match="Models with different codes for 'kind'"):
+        assert names(later) == ["cat", "ant", "bee"]
+    frame = pd.DataFrame({"legs": np.arange(3.0), "kind": ["bee", "cat", "ant"]})
+    assert names(jg.Windows.like(model, frame)) == ["ant", "bee", "cat"]
+    assert names(jg.Windows.like(other, frame)) == ["cat", "ant", "bee"]
+
+
+def test_scoring_a_model_that_has_forgotten_its_codes_warns_unless_on_its_own_windows():
+    model = classifier(windows := animals("ant", "bee", "cat"))
+    forgetful = pickle.loads(pickle.dumps(model))
+    with pytest.warns(match="remembers no codes for 'kind'"):
+        jg.losses(forgetful, animals("bee", "cat", "ant"), loss="cross_entropy")
+    assert_close(*(jg.losses(each, windows, loss="cross_entropy") for each in (forgetful, model)))
 
 
 @pytest.mark.slow
