@@ -234,7 +234,7 @@ def centred(x: jax.Array, axes: int | tuple[int, ...] | None) -> tuple[jax.Array
     rest = jax.lax.stop_gradient((x - mean).mean(axes, keepdims=True))
     bits = jnp.finfo(rest.dtype)
     rest = jax.lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)  # This mean was rounded too.
-    return x - mean - rest, mean + rest
+    return x - mean - rest, jnp.where(jnp.isfinite(rest), mean + rest, mean)
 
 
 def widened(x: jax.Array) -> jax.Array:

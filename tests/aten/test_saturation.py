@@ -165,7 +165,7 @@ def test_a_norm_of_huge_values_keeps_its_slope(norm, converts, optimized):
 
 class Moments(torch.nn.Module):
     def forward(self, x):
-        return torch.stack(torch.var_mean(x, -1), -1)
+        return torch.stack([*torch.var_mean(x, -1), x.mean(-1)], -1)
 
 
 @pytest.mark.slow
@@ -177,5 +177,5 @@ def test_a_norm_of_flat_rows_is_zero(optimized):
         assert not jg.predict(layer, x)[3:].any()
     chain = jg.from_torch(torch.nn.Sequential(torch.nn.LayerNorm(41)))
     assert not jg.predict(chain, x)[3:].any()
-    variance, mean = jg.predict(Moments(), x)[3:].T
-    assert not variance.any() and np.array_equal(mean.T, flat[..., 0])
+    variance, *means = jg.predict(Moments(), x)[3:].T
+    assert not variance.any() and all(np.array_equal(each.T, flat[..., 0]) for each in means)

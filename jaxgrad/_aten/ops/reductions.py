@@ -54,6 +54,12 @@ def _running(scan: _Reduce) -> _Reduce:
     return apply
 
 
+def _mean(x: jax.Array, axes: _Dims, dtype: jnp.dtype, keepdims: bool) -> jax.Array:
+    """The one that `std` takes, or a flat row's z-score would be its rounding divided by `eps`."""
+    mean = centred(x, axes)[1].astype(dtype)
+    return mean if keepdims else mean.squeeze(axes)
+
+
 def _cumulative_logsumexp(x: jax.Array, axis: int) -> jax.Array:
     # What is masked gets no gradient. Two masked neighbours would give each other NaN.
     return lax.cumlogsumexp(jnp.where(x == -jnp.inf, -jnp.inf, x), axis)
@@ -61,8 +67,9 @@ def _cumulative_logsumexp(x: jax.Array, axis: int) -> jax.Array:
 
 for _name in ("amax", "amin", "argmax", "argmin", "any", "all"):
     operation(_name)(_plain(getattr(jnp, _name)))
-for _name in ("sum", "prod", "mean"):
+for _name in ("sum", "prod"):
     operation(_name)(_accumulating(getattr(jnp, _name)))
+operation("mean")(_accumulating(_mean))
 operation("logsumexp")(_plain(jax.nn.logsumexp))
 operation("cumsum")(_running(lax.cumsum))
 operation("cumprod")(_running(lax.cumprod))
