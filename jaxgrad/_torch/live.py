@@ -327,8 +327,8 @@ def _require_passed(check: ModeCheck, key: Hashable) -> None:
         if found:
             raise refusal(
                 f"this {type(source.module).__name__}: its graph differs from it in {found}",
-                "A graph misses what is done behind torch's back, as through `.data`. Take that "
-                "out of forward, or write the model as an nnx.Module.",
+                "A graph misses what is done behind torch's back, as through `.data`, and rounds "
+                "arithmetic on halves otherwise. Take that out of forward, or write an nnx.Module.",
             )
         # Only a pass is kept, so a module that has failed is checked again.
         _PASSED.get(key, lambda: True)

@@ -127,7 +127,8 @@ def fit(
         patience: Stop after this many epochs without a better `monitor`, and in any case keep the
             best epoch's weights.
         on_epoch: Called with an `Epoch` after each one. Returning True stops the run. What it
-            changes of the schedule, the loss or the model takes effect from the next epoch.
+            changes of the schedule, the loss or the model takes effect from the next epoch. Read
+            the weights from `Epoch.model`, since your own model may keep its first until the end.
         checkpoint: A file saved after each epoch. The same call resumes from it, and ends with
             the same model as an unbroken run. One run at a time may use it.
         seed: Decides the shuffles and dropout. The model's own random keys are not used.

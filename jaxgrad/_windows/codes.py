@@ -119,9 +119,10 @@ def warn_if_forgotten(trained_on: Question, own: Categories, labels: Labels) -> 
     """Codes follow from a frame's rows, so tomorrow's frame may give others than training's."""
     if names := sorted(own.keys() - trained_on.categories.keys() - labels.usage.handed_out):
         checks.warn(
-            f"The model remembers no codes for {checks.listing(names, 5)}, as when it is new or "
-            "from a state_dict or a pickle, so it gets those of these windows. If it was trained "
-            "on another frame, they may be wrong. Keep a model with save, and use Windows.like."
+            f"The model remembers no codes for {checks.listing(names, 5)}, so it gets those of "
+            "these windows. That is fine if it is untrained, or was trained on this frame. But a "
+            "state_dict, a pickle or a copy loses the codes of another frame. Keep a trained "
+            "model with save, and use Windows.like."
         )
 
 

@@ -142,7 +142,7 @@ class Usage:
     logs: set[int] = dataclasses.field(default_factory=set)
     """A hash of the first row of each array of predictions that holds logs of means."""
     handed_out: set[str] = dataclasses.field(default_factory=set)
-    """The columns whose own codes were used for training, or taken in batches as if for that."""
+    """The columns whose codes a user has taken in batches, as to train a model in their loop."""
     classes: list[tuple[Category, ...]] = dataclasses.field(default_factory=list)
     """What the outputs stand for in each classifier that was given the windows, the latest last."""
 

@@ -93,8 +93,6 @@ class WindowRows(Rows):
         if adds_codes:
             seen = own if windows.starts_the_series else windows.categories_seen(labels)
             known = {name: extended(values, seen[name]) for name, values in known.items()}
-        if learns:
-            labels.usage.handed_out.update(name for name in own if known[name] == own[name])
         if (label := windows.source.label) is not None:
             others = [each for each in labels.usage.classes if each != known[label]]
             labels.usage.classes = [*others, known[label]]

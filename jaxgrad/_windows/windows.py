@@ -394,7 +394,8 @@ class Windows:
         """The inputs of `ahead()` as an array: (number of series, *input_shape), or a dict of them.
 
         Its rows have no ids, so it refuses to leave a series out. Nor has it column names, so a
-        standardized model cannot check them.
+        standardized model cannot check them. Categories keep these windows' codes, which are a
+        trained model's only if the windows come from `like`.
         """
         return latest(self._stored(), self._own_labels(may_do_without=True))
 

@@ -116,12 +116,11 @@ def test_predicted_classes_are_named_by_the_models_codes_or_with_a_warning():
     assert names(jg.Windows.like(other, frame)) == ["cat", "ant", "bee"]
 
 
-def test_scoring_a_model_that_has_forgotten_its_codes_warns_unless_on_its_own_windows():
-    model = classifier(windows := animals("ant", "bee", "cat"))
-    forgetful = pickle.loads(pickle.dumps(model))
+def test_scoring_a_model_that_has_forgotten_its_codes_warns():
+    forgetful = pickle.loads(pickle.dumps(classifier(animals("ant", "bee", "cat"))))
+    classifier(later := animals("bee", "cat", "ant"))  # Training another model settles nothing.
     with pytest.warns(match="remembers no codes for 'kind'"):
-        jg.losses(forgetful, animals("bee", "cat", "ant"), loss="cross_entropy")
-    assert_close(*(jg.losses(each, windows, loss="cross_entropy") for each in (forgetful, model)))
+        jg.losses(forgetful, later, loss="cross_entropy")
 
 
 @pytest.mark.slow
