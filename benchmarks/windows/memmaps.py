@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import re
 import resource
+import signal
 import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -56,6 +57,7 @@ def measure(path: Path, columns: int) -> list[str]:
     network = jg.MLP(mapped.input_shape, mapped.target_shape, rngs=nnx.Rngs(0))
     scaling, model = timed(lambda: jg.standardized(network, mapped))
     fit(train_part(series[:9999]))  # Compiles.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     (timer := threading.Timer(SECONDS, _thread.interrupt_main)).start()
     with contextlib.suppress(KeyboardInterrupt):  # An epoch of a billion windows takes an hour.
         fit(mapped)
