@@ -329,8 +329,8 @@ def test_likely_slips_warn():
     assert windows(pd.Categorical([4, 2] * 10), categorical="c").categories == {"c": [4, 2]}
     with pytest.raises(ValueError, match="'past' has another meaning"):
         jg.Windows(pd.DataFrame({"v": range(8), "past": list("ab") * 4}), length=2, horizon=1)
-    with pytest.warns(match="codes of 'c' as quantities"):
-        jg.fit(mlp({"past": (2, 1), "c": 2}, 1, depth=0), windows(["a", "b"] * 10), epochs=1)
+    with pytest.warns(match="remembers no codes"), pytest.warns(match="codes of 'c' as quantities"):
+        jg.predict(mlp({"past": (2, 1), "c": 2}, 1, depth=0), windows(["a", "b"] * 10))
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])
