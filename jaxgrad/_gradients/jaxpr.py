@@ -21,6 +21,7 @@ from jaxgrad._engine.jaxprs import Scan, fresh_trace
 from jaxgrad._gradients.rows import Layout, Rearrangement, RowGradients
 from jaxgrad._gradients.rules import Factor, Maker, Move, Product, rule_for, total
 from jaxgrad._gradients.terms import Dense, Factors, Outer, OuterSum, ScatteredRows, Term
+from jaxgrad._models.layers import widened
 
 _SUMS = ("add_any", "add")
 _LONGEST_CHAIN = 64
@@ -94,11 +95,6 @@ def _placed_term(leaf: "_Traced") -> tuple[Term, Layout]:
     if groups == 1 and steps == 1:
         return Outer(narrow.ravel(), wide.ravel()), layout
     return OuterSum(narrow, wide), layout
-
-
-def widened(array: jax.Array) -> jax.Array:
-    """To at least float32, since a sum of squares in 16 bits would keep few digits."""
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 class _Traced:

@@ -26,7 +26,6 @@ from jaxgrad._engine.keys import digest
 from jaxgrad._engine.passes import Results, require_finite
 from jaxgrad._engine.placement import place
 from jaxgrad._gradients.derivatives import Example, Examples, example_pass, examples_pass
-from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import has_vanished
 from jaxgrad._gradients.labels import LabelSpace
 from jaxgrad._gradients.norms import in_model_order, mean_and_deviations, with_separate_labels
@@ -34,6 +33,7 @@ from jaxgrad._gradients.rows import RowGradients, unfused
 from jaxgrad._gradients.terms import Dense, Factors
 from jaxgrad._losses.kinds import KnownLoss, Loss, needs_targets
 from jaxgrad._losses.targets import check_logits
+from jaxgrad._models.layers import widened
 from jaxgrad._torch.losses import known_loss
 from jaxgrad._torch.signatures import signature_of
 

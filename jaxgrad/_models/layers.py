@@ -238,7 +238,7 @@ def centred(x: jax.Array, axes: int | tuple[int, ...] | None) -> tuple[jax.Array
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """PyTorch too takes the moments of a half in 32 bits."""
+    """To at least float32, since a sum in 16 bits would keep few digits."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

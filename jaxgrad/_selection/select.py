@@ -27,7 +27,6 @@ from jaxgrad._engine.placement import place
 from jaxgrad._engine.programs import FACTS
 from jaxgrad._engine.samples import member_pass, sample_pass
 from jaxgrad._gradients.derivatives import Example, Gradient, example_pass
-from jaxgrad._gradients.jaxpr import widened
 from jaxgrad._gradients.kernel import Embedding
 from jaxgrad._gradients.labels import LabelSpace, PredictedClassGradient, with_labels
 from jaxgrad._gradients.norms import expected_norms
@@ -37,6 +36,7 @@ from jaxgrad._losses.kinds import CLASSIFICATION, REGRESSION, KnownLoss, Loss, k
 from jaxgrad._losses.objective import refuse_objective
 from jaxgrad._losses.targets import check_logits
 from jaxgrad._models.ensemble import members_of
+from jaxgrad._models.layers import widened
 from jaxgrad._selection import rules
 from jaxgrad._selection.bait import BaitLoop, sketch_size
 from jaxgrad._selection.loops import GreedyLoop, greedy_loop
