@@ -85,12 +85,12 @@ def _as_declared(declared: InputForm, rows: Rows) -> InputForm:
 def _of_several(network: Network, given: Fields) -> Forms:
     """Each input keeps its own kind of dtype, so that ids stay integers and masks booleans."""
 
-    def form(widened: str) -> Fields:
-        """The inputs of one number gain an axis if their kind of dtype is in `widened`."""
+    def form(kinds: str) -> Fields:
+        """The inputs of one number gain an axis if their kind of dtype is in `kinds`."""
         fields = {}
         for name, field in given.items:
             dtype = field.dtype if field.is_integer else _real(network)
-            shape = field.shape or ((1,) if dtype.kind in widened else ())
+            shape = field.shape or ((1,) if dtype.kind in kinds else ())
             fields[name] = Field(shape, jax.dtypes.canonicalize_dtype(dtype))
         return Fields.of(fields)
 

@@ -21,6 +21,7 @@ from jaxgrad._base import checks
 from jaxgrad._base.types import Array, External
 from jaxgrad._data.fields import Field
 from jaxgrad._losses.objective import Objective
+from jaxgrad._models.layers import widened
 
 _PADDING = -100
 """The label that counts for nothing, unless one of PyTorch's losses names another."""
@@ -66,9 +67,7 @@ class Rule:
         target: jax.Array,
         is_known: jax.Array | None = None,
     ) -> Sum:
-        # A sum in half precision would lose its small terms.
-        output = output.astype(jnp.promote_types(output.dtype, jnp.float32))
-        losses, counts = KINDS[self.kind].formula(self, weights, output, target)
+        losses, counts = KINDS[self.kind].formula(self, weights, widened(output), target)
         if self.reduction == "none":  # Averaged as `.mean()` would, so ignored targets count too.
             counts = 1
         if is_known is not None:

@@ -438,14 +438,14 @@ class _WithoutDropout(TorchFunctionMode):
     ) -> External:
         if func in _DROPOUTS or func is torch.Tensor.float:
             return args[0]
-        args = [_widened(value) for value in args]
+        args = [_in_float64(value) for value in args]
         if self._nudge and func in _LAYERS and args:
             noise = self._generator.normal(1, self._nudge, args[0].shape)
             args[0] = args[0] * torch.from_numpy(noise)
-        return func(*args, **{key: _widened(value) for key, value in (kwargs or {}).items()})
+        return func(*args, **{key: _in_float64(value) for key, value in (kwargs or {}).items()})
 
 
-def _widened(value: External) -> External:
+def _in_float64(value: External) -> External:
     return torch.float64 if value is torch.float32 else value
 
 

@@ -16,6 +16,7 @@ from jaxgrad._aten.ops.pointwise import hardtanh
 from jaxgrad._aten.ops.products import per_axis
 from jaxgrad._aten.ops.table import OPERATIONS, operation
 from jaxgrad._aten.ops.views import along, axis_of
+from jaxgrad._models.layers import widened
 
 # Pooling, one axis at a time and by strided slices.
 #
@@ -220,7 +221,7 @@ def _enter(ndim: int) -> None:
 
 def _means(x: jax.Array, windows: Sequence[_AnyWindows], sizes: list[jax.Array]) -> jax.Array:
     """By one division. One for each axis would round, and so miss a mean that is a whole number."""
-    sums = _sums(x.astype(jnp.promote_types(x.dtype, "float32")), windows)  # float16 overflows.
+    sums = _sums(widened(x), windows)
     counts = functools.reduce(jnp.multiply, jnp.meshgrid(*sizes, indexing="ij"))
     return (sums / jnp.broadcast_to(counts.astype(sums.dtype), sums.shape)).astype(x.dtype)
 

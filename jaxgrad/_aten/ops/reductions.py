@@ -25,7 +25,7 @@ def _axes(x: jax.Array, dim: _Dims) -> int | Ints | None:
     return None if dim == () or x.ndim == 0 else dim
 
 
-def _widened(x: jax.Array, dtype: DType | None) -> jax.Array:
+def _as_summed(x: jax.Array, dtype: DType | None) -> jax.Array:
     # PyTorch sums booleans and narrow integers in int64.
     return as_named(x, dtype or (None if is_float(x.dtype) else "int64"))
 
@@ -41,7 +41,7 @@ def _accumulating(reduce: _Reduce) -> _Reduce:
     def apply(
         input: jax.Array, dim: _Dims = None, keepdim: bool = False, dtype: DType | None = None
     ) -> jax.Array:
-        x = _widened(input, dtype)
+        x = _as_summed(input, dtype)
         return reduce(x, _axes(x, dim), dtype=x.dtype, keepdims=keepdim)
 
     return apply
@@ -49,7 +49,7 @@ def _accumulating(reduce: _Reduce) -> _Reduce:
 
 def _running(scan: _Reduce) -> _Reduce:
     def apply(input: jax.Array, dim: int, dtype: DType | None = None) -> jax.Array:
-        return scan(_widened(input, dtype), axis_of(dim, input.ndim))
+        return scan(_as_summed(input, dtype), axis_of(dim, input.ndim))
 
     return apply
 
