@@ -234,7 +234,9 @@ def centred(x: jax.Array, axes: int | tuple[int, ...] | None) -> tuple[jax.Array
     rest = jax.lax.stop_gradient((x - mean).mean(axes, keepdims=True))
     bits = jnp.finfo(rest.dtype)
     rest = jax.lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)  # This mean was rounded too.
-    return x - mean - rest, jnp.where(jnp.isfinite(rest), mean + rest, mean)
+    # Far from the mean, `x - mean` is itself rounded, and `rest` would only spoil the mean.
+    is_near = (jnp.abs(x - mean) < jnp.abs(mean) / 2).all(axes, keepdims=True)
+    return x - mean - rest, jnp.where(is_near, mean + rest, mean)
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -52,6 +52,7 @@ RARE = [
     lambda n: (n * n).sqrt().floor(),
     lambda n: torch.exp2(n % 9 * 2).rsqrt() == torch.exp2(-(n % 9)),
     lambda n: n.expand(-1, 41).mean(1, keepdim=True).floor(),
+    lambda n: (torch.arange(100) < n % 101).float().mean(1, keepdim=True) == n % 101 / 100,
     lambda n: F.avg_pool1d(n.expand(-1, 41)[:, None], 41)[:, 0].floor(),
     lambda n: F.avg_pool2d(uneven(n), 7).flatten(1).ceil(),
     lambda n: F.adaptive_avg_pool2d(uneven(n).repeat(1, 1, 2, 1), (2, 1))[:, 0, 0].ceil(),

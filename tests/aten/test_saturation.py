@@ -168,6 +168,12 @@ class Moments(torch.nn.Module):
         return torch.stack([*torch.var_mean(x, -1), x.mean(-1)], -1)
 
 
+def test_a_mean_of_values_that_cancel_is_exact():
+    x = torch.tensor([[1.0, 2, 4], [1e4, -1e4, 1], [1e6, -1e6, 1]])  # Exact sums, in any order.
+    means = jg.predict(Moments(), x)[:, 2]
+    np.testing.assert_allclose(means, x.double().mean(1), rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_a_norm_of_flat_rows_is_zero(optimized):
     # XLA divides by multiplying with a reciprocal, and 41 times that of 41 is not 1 in float32.
