@@ -1,7 +1,7 @@
 """The question that a model was trained to answer, as plain values that a file can hold."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from jaxgrad._base import checks
@@ -82,3 +82,15 @@ def same_levels(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
     """Up to rounding, as by float32 or in 1 - 0.9."""
     pairs = zip(ours, theirs, strict=False)
     return len(ours) == len(theirs) and all(abs(a - b) < 1e-6 for a, b in pairs)
+
+
+def warn_if_codes_differ(every: Sequence[Categories]) -> None:
+    """Fewer codes are no other codes."""
+    for name in dict.fromkeys(name for each in every for name in each):
+        *others, longest = sorted((each.get(name, ()) for each in every), key=len)
+        if any(other != longest[: len(other)] for other in others):
+            checks.warn(
+                f"These windows have other codes for {name!r} than the model or one another, and "
+                "keep them behind a collate_fn or a ConcatDataset. Make them with Windows.like, or "
+                "join them with Windows.concat and pass that."
+            )

@@ -20,7 +20,7 @@ from jaxgrad._data.columns import to_numpy
 from jaxgrad._data.fields import Field, Fields, InputForm, fields_of
 from jaxgrad._data.indices import slabs, spread_over
 from jaxgrad._data.lengths import Lengths
-from jaxgrad._data.questions import Question
+from jaxgrad._data.questions import Categories, Question, warn_if_codes_differ
 from jaxgrad._data.roles import USUAL_TARGETS, Roles, TargetName
 from jaxgrad._data.tables import Table, TypedTable, as_table, flattened_column
 
@@ -62,6 +62,8 @@ class Rows(abc.ABC):
     """The `y` that said where the data hold their targets."""
     question: Question = Question()
     """Only windows ask one by themselves."""
+    item_codes: Sequence[Categories] = ()
+    """Of each `Windows` that is read item by item, so that its codes cannot be changed."""
     has_unknown_targets: bool = False
     """Whether a NaN in `y` is a target that counts for nothing, and no mistake."""
     is_for_own_loss: bool = False
@@ -92,6 +94,7 @@ class Rows(abc.ABC):
 
     def for_model(self, trained_on: Question, *, learns: bool = False) -> Self:
         """With a model's own codes for any categories. If it `learns`, new values get codes too."""
+        warn_if_codes_differ([trained_on.categories, *self.item_codes])
         return self
 
     def typed(self, x: InputForm, y: Field | None = None) -> Self:

@@ -21,7 +21,7 @@ from jaxgrad._data.rows import ArrayRows, Rows, as_positions
 from jaxgrad._data.sampling import reachable
 from jaxgrad._data.tables import Table, warn_if_misaligned
 from jaxgrad._data.torch_data import Loader, is_loader, is_stream
-from jaxgrad._windows.rows import WindowRows, rows_behind
+from jaxgrad._windows.rows import WindowRows, codes_behind, rows_behind
 from jaxgrad._windows.windows import Windows
 
 Inputs = ArrayData | Mapping[str, ArrayData] | Windows | Dataset | Loader
@@ -58,10 +58,12 @@ def as_rows(
         rows = windows.at(reachable(x)) if is_loader(x) else windows
     elif is_loader(x):
         rows = _loader_rows(x, y, subset, name, signature)
+        rows.item_codes = codes_behind(x)
     elif loaders.padded_behind(x) is not None or isinstance(y, Padded):
         rows = _padded_rows(loaders.padded_if_ragged(x), y, subset, name, signature)
     elif not offers_arrow(x) and is_dataset(x, subset, of_parts=is_name(y) or signature.least > 1):
         rows = _dataset_rows(x, y, subset, name, signature)
+        rows.item_codes = codes_behind(x)
     else:
         rows = _array_rows(x, y, name, signature)
     return rows if subset is None else rows.at(as_positions("subset", subset, rows.total))

@@ -43,6 +43,7 @@ from jaxgrad._training.loader_rows import (
 )
 from jaxgrad._training.loader_validation import validation_batches
 from jaxgrad._training.options import Options
+from jaxgrad._windows.rows import codes_behind
 
 _MOST_IDLE_ROWS = 2**16
 """A `batch_size` that is far beyond the data is not topped up to."""
@@ -236,6 +237,7 @@ class LoaderBatches:
             )
         self._batches = itertools.chain(held, self._batches)
         rows = as_array_rows(held[0], self._roles, self._target, "the DataLoader's first batch")
+        rows.item_codes = codes_behind(loader)
         return rows, length
 
     def _iterated(self) -> Iterator[External]:

@@ -26,6 +26,7 @@ from jaxgrad._training import loader_rows
 from jaxgrad._training.options import Options
 from jaxgrad._training.shapes import form_of
 from jaxgrad._training.validation import Pair, Tally, Validator
+from jaxgrad._windows.rows import codes_behind
 
 _NAME = "the validation DataLoader"
 _BYTES_AT_ONCE = 2**26
@@ -68,6 +69,7 @@ class ValidationBatches:
             raise _empty()
         self._roles = loader_rows.roles_of(loader, first, y, signature)
         self.rows = self._as_rows(loader_rows.arrays_of(loader, self._roles, first))
+        self.rows.item_codes = codes_behind(loader)
 
     @property
     def is_collated(self) -> bool:

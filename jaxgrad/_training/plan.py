@@ -18,6 +18,7 @@ from jaxgrad._base import checks, waiting
 from jaxgrad._base.settings import signature
 from jaxgrad._base.types import Json, Model, Params
 from jaxgrad._data.datasets import runs_users_code
+from jaxgrad._data.questions import warn_if_codes_differ
 from jaxgrad._data.rows import Rows
 from jaxgrad._data.torch_data import is_loader
 from jaxgrad._engine.inputs import Inputs, Targets, as_rows
@@ -140,7 +141,10 @@ class Plan:
     def _validation_job(self, job: Job, rows: Rows) -> Job:
         """A PyTorch module's stand-in serves both jobs if it can, so that they share its leaves."""
         model = self.model if self._reads_again(job, rows) else job.model
-        return jobs.job_of(model, rows.for_model(job.question), self.options)
+        rows = rows.for_model(job.question)
+        if job.rows.item_codes:  # They are no part of its question.
+            warn_if_codes_differ([*job.rows.item_codes, *rows.item_codes, rows.question.categories])
+        return jobs.job_of(model, rows, self.options)
 
     def _reads_again(self, job: Job, validation: Rows) -> bool:
         """A loader that pads has a first batch of any length, and a stand-in takes one shape."""

@@ -14,7 +14,7 @@ from jaxgrad._base.machine import aligned_empty
 from jaxgrad._base.types import External
 from jaxgrad._data.fields import Field, Fields, any_in_row, fields_of
 from jaxgrad._data.indices import in_ranges, slabs
-from jaxgrad._data.questions import Question
+from jaxgrad._data.questions import Categories, Question
 from jaxgrad._data.rows import ArraySource, Rows, by_channel, joined_columns
 from jaxgrad._data.tables import Table, TypedTable, VirtualTable, placeholder
 from jaxgrad._data.torch_data import (
@@ -22,6 +22,7 @@ from jaxgrad._data.torch_data import (
     collates_by_default,
     is_loader,
     is_stream,
+    is_torch,
     positions_behind,
 )
 from jaxgrad._windows.codes import categories_of, codes_of, extended, warn_if_forgotten
@@ -270,6 +271,16 @@ def rows_behind(data: External) -> WindowRows | None:
         return rows_behind(data.dataset) if is_plain else None
     root = behind_subsets(data)
     return WindowRows(root, positions_behind(data)) if type(root) is Windows else None
+
+
+def codes_behind(data: External) -> list[Categories]:
+    """Those of each `Windows` whose items it hands out."""
+    if is_loader(data) or is_torch(data, "Subset"):
+        return codes_behind(data.dataset)
+    if is_torch(data, "ConcatDataset"):
+        return [codes for part in data.datasets for codes in codes_behind(part)]
+    known = data.categories if isinstance(data, Windows) else {}
+    return [{name: tuple(values) for name, values in known.items()}] if known else []
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

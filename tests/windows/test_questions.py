@@ -123,6 +123,28 @@ def test_scoring_a_model_that_has_forgotten_its_codes_warns():
         jg.losses(forgetful, later, loss="cross_entropy")
 
 
+@pytest.mark.parametrize("holder", ["collate_fn", "ConcatDataset"])
+def test_items_with_other_codes_than_the_models_warn(holder):
+    data = pytest.importorskip("torch").utils.data
+
+    def held(windows):
+        if holder == "ConcatDataset":
+            return data.ConcatDataset([data.Subset(windows, range(3))])
+        return data.DataLoader(windows, 3, collate_fn=lambda items: data.default_collate(items))
+
+    model, later = classifier(first := animals("ant", "bee", "cat")), animals("bee", "cat", "ant")
+    losses = lambda x: jg.losses(model, x, loss="cross_entropy")
+    fit = lambda x, **options: jg.fit(model, x, epochs=1, loss="cross_entropy", **options)
+    frame = pd.DataFrame({"legs": np.arange(3.0), "kind": ["bee", "cat", "ant"]})
+    assert_close(losses(held(jg.Windows.like(model, frame))), losses(later))
+    losses(held(animals("ant", "bee", "bee")))  # Fewer codes are no other codes.
+    for use in (losses, fit, lambda x: fit(held(first), validation=x)):
+        with pytest.warns(match="other codes for 'kind'"):
+            use(held(later))
+    with pytest.warns(match="other codes for 'kind'"):
+        classifier(data.ConcatDataset([first, later]))
+
+
 @pytest.mark.slow
 def test_training_gives_new_values_codes_and_validation_the_same():
     frame = stores()
