@@ -387,6 +387,7 @@ SPECTRA = [
     *[call("_fft_c2r", np.fft.rfftn(real(3, size)), [0, 1], 2, size) for size in (4, 5)],
     *each("view_as_real _conj _conj_physical angle abs exp", COMPLEX),
     *each("mul div", COMPLEX, real(4)),
+    *each("sum mean var std var_mean", COMPLEX, [1]),
     call("mul", COMPLEX, 0.5),
     call("view_as_complex", real(3, 2)),
     *each("complex polar", X * X, real(4)),

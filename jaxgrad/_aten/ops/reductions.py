@@ -93,11 +93,11 @@ def _spread(finish: _Reduce, *, with_mean: bool) -> Callable[..., Value]:
     ) -> Value:
         axes = _axes(input, dim)
         deviations, mean = centred(input, axes)
-        squares = jnp.square(deviations).sum(axes, keepdims=keepdim)
+        squares = (deviations * deviations.conj()).real.sum(axes, keepdims=keepdim)
         count = input.size // max(squares.size, 1)
         if correction is None:  # Older overloads have a flag in its place.
             correction = 1 if unbiased else 0
-        spread = finish(squares / max(count - correction, 0)).astype(input.dtype)
+        spread = finish(squares / max(count - correction, 0)).astype(input.real.dtype)
         return (spread, mean.reshape(spread.shape).astype(input.dtype)) if with_mean else spread
 
     return apply
