@@ -29,6 +29,7 @@ from jaxgrad._engine.watch import Watch
 from jaxgrad._losses.kinds import needs_targets
 from jaxgrad._losses.targets import require_targets
 from jaxgrad._models.origins import stand_ins
+from jaxgrad._models.questions import after_training
 from jaxgrad._torch.adoption import require_model, require_parts
 from jaxgrad._torch.errors import require_graphs
 from jaxgrad._torch.signatures import signature_of
@@ -141,7 +142,7 @@ class Plan:
     def _validation_job(self, job: Job, rows: Rows) -> Job:
         """A PyTorch module's stand-in serves both jobs if it can, so that they share its leaves."""
         model = self.model if self._reads_again(job, rows) else job.model
-        rows = rows.for_model(job.question)
+        rows = rows.for_model(after_training(self.model, job.question))
         if job.rows.item_codes:  # They are no part of its question.
             warn_if_codes_differ([*job.rows.item_codes, *rows.item_codes, rows.question.categories])
         return jobs.job_of(model, rows, self.options)

@@ -138,6 +138,8 @@ def test_items_with_other_codes_than_the_models_warn(holder):
     frame = pd.DataFrame({"legs": np.arange(3.0), "kind": ["bee", "cat", "ant"]})
     assert_close(losses(held(jg.Windows.like(model, frame))), losses(later))
     losses(held(animals("ant", "bee", "bee")))  # Fewer codes are no other codes.
+    history = fit(held(first), validation=later)  # Plain windows get the model's codes.
+    assert_close(history.val_loss[-1], losses(later).mean())
     for use in (losses, fit, lambda x: fit(held(first), validation=x)):
         with pytest.warns(match="other codes for 'kind'"):
             use(held(later))
