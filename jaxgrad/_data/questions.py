@@ -84,11 +84,15 @@ def same_levels(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
     return len(ours) == len(theirs) and all(abs(a - b) < 1e-6 for a, b in pairs)
 
 
+def codes_differ(ours: tuple[Category, ...], theirs: tuple[Category, ...]) -> bool:
+    """Whether a code stands for another value. Fewer codes are no other codes."""
+    return ours[: len(theirs)] != theirs[: len(ours)]
+
+
 def warn_if_codes_differ(every: Sequence[Categories]) -> None:
-    """Fewer codes are no other codes."""
     for name in dict.fromkeys(name for each in every for name in each):
         *others, longest = sorted((each.get(name, ()) for each in every), key=len)
-        if any(other != longest[: len(other)] for other in others):
+        if any(codes_differ(other, longest) for other in others):
             checks.warn(
                 f"These windows have other codes for {name!r} than the model or one another, and "
                 "keep them behind a collate_fn or a ConcatDataset. Make them with Windows.like, or "

@@ -232,7 +232,8 @@ def centred(x: jax.Array, axes: int | tuple[int, ...] | None) -> tuple[jax.Array
     """With the mean. Equal values give exactly 0, since a norm would blow up any rounding."""
     mean = widened(x).mean(axes, keepdims=True)
     rest = jax.lax.stop_gradient((x - mean).mean(axes, keepdims=True))
-    if not jnp.iscomplexobj(rest):  # This mean was rounded too.
+    if not jnp.iscomplexobj(rest):  # `reduce_precision` takes only real values.
+        # This mean was rounded too.
         bits = jnp.finfo(rest.dtype)
         rest = jax.lax.reduce_precision(rest, bits.nexp, bits.nmant - 4)
     # Far from the mean, `x - mean` is itself rounded, and `rest` would only spoil the mean.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from jaxgrad._base import checks
 from jaxgrad._base.types import Model
-from jaxgrad._data.questions import Category, Question
+from jaxgrad._data.questions import Category, Question, codes_differ
 from jaxgrad._models.modes import unwrapped
 from jaxgrad._models.seen_columns import notes_of
 from jaxgrad._models.traits import wrapped_by
@@ -57,7 +57,7 @@ def _agreed(column: str, by_member: Sequence[tuple[Category, ...]]) -> tuple[Cat
     """Members may know more or fewer values, as those of several folds do."""
     longest = max(by_member, key=len)
     for member, values in enumerate(by_member):
-        if values != longest[: len(values)]:
+        if codes_differ(values, longest):
             raise ValueError(
                 f"Members {by_member.index(longest)} and {member} of the Ensemble have other codes "
                 f"for the categories of {column!r}. Train the first, and the others on "

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad._base import checks
 from jaxgrad._base.types import ArrayData, External, Shape
 from jaxgrad._data.columns import library_of, to_numpy
-from jaxgrad._data.questions import Category, same_levels
+from jaxgrad._data.questions import Category, codes_differ, same_levels
 from jaxgrad._windows.calendar import TimeType
 from jaxgrad._windows.codes import categories_of
 from jaxgrad._windows.layout import Labels
@@ -110,7 +110,7 @@ def _classes(windows: StoredWindows, labels: Labels, label: str) -> tuple[Catego
             )
         return categories_of(windows.source.coded, labels)[label]
     *others, latest = labels.usage.classes
-    if any(each[: len(latest)] != latest[: len(each)] for each in others):
+    if any(codes_differ(each, latest) for each in others):
         checks.warn(
             f"Models with different codes for {label!r} were given these windows, and the classes "
             "are named by the latest one's. Give each its own Windows.like(model, frame)."
